@@ -1,0 +1,45 @@
+"""Find the training settings that stay stable, before the long job starts."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from stabsearch.api import check, load, search
+    from stabsearch.core.errors import StabsearchError
+    from stabsearch.result import Result
+    from stabsearch.training.cache import cached
+    from stabsearch.training.workload import TrialContext, Workload
+
+__version__ = "0.1.0"
+__all__ = [
+    "Result",
+    "StabsearchError",
+    "TrialContext",
+    "Workload",
+    "cached",
+    "check",
+    "load",
+    "search",
+]
+
+# Imported on first use: `--help` must be quick, and workers need neither Optuna nor pandas.
+_HOMES = {
+    "Result": "result",
+    "StabsearchError": "core.errors",
+    "TrialContext": "training.workload",
+    "Workload": "training.workload",
+    "cached": "training.cache",
+    "check": "api",
+    "load": "api",
+    "search": "api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'stabsearch' has no attribute {name!r}")
+    return getattr(import_module(f"stabsearch.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,3 @@
+from stabsearch.cli.main import main
+
+main()

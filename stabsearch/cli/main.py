@@ -1,0 +1,63 @@
+"""The `stabsearch` command. Heavy imports wait inside the commands, so `--help` is quick."""
+
+import json
+import signal
+import sys
+import traceback
+from types import FrameType
+
+import click
+
+import stabsearch
+from stabsearch.cli import init, sweeps
+from stabsearch.core.errors import StabsearchError
+
+BAD_INPUT, INTERRUPTED = 2, 130
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> None:
+        try:
+            super().invoke(ctx)
+        except KeyboardInterrupt as interrupt:
+            _fail(f"Interrupted. {interrupt}".strip(), INTERRUPTED, prefix="")
+        except StabsearchError as error:
+            _fail(str(error), BAD_INPUT)
+        except OSError as error:
+            _fail(f"{error.filename or 'a file'}: {error.strerror or error}.", BAD_INPUT)
+        except (click.ClickException, click.exceptions.Exit):
+            raise
+        except Exception:
+            # Exit code 1 would read as "no-go" to a launch script.
+            _fail(f"this is a bug in stabsearch.\n{traceback.format_exc()}", BAD_INPUT)
+
+
+def _fail(message: str, code: int, prefix: str = "Error: ") -> None:
+    if "--json" in sys.argv:
+        click.echo(json.dumps({"error": message}))
+    click.echo(prefix + message, err=True)
+    sys.exit(code)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(stabsearch.__version__)
+def commands() -> None:
+    """Find the training settings that stay stable, before the long job starts.
+
+    \b
+    Exit codes: 0 recommended or go; 1 no stable setting or no-go;
+    2 bad input or an error; 3 inconclusive or marginal; 130 interrupted.
+    """
+
+
+for command in (sweeps.demo, init.init, sweeps.run, sweeps.check, sweeps.report):
+    commands.add_command(command)
+
+
+def _interrupt(number: int, frame: FrameType | None) -> None:
+    raise KeyboardInterrupt
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, _interrupt)
+    commands(prog_name="stabsearch")

@@ -1,0 +1,184 @@
+"""A config with every default filled in: what the sweep will do."""
+
+import itertools
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from typing import Any, Self
+
+from stabsearch.config.schema import Config
+from stabsearch.core.errors import StabsearchError
+from stabsearch.core.settings import PARAM_PREFIX, PRECISIONS, Cell, Settings
+
+MAX_CELLS = 100_000
+DEFAULT_RATES = (1e-6, 1.0)
+# How far a default range may widen.
+WIDEST_RATES = (1e-12, 1e4)
+_DEFAULTS = {"warmup_steps": 0, "precision": "fp32", "batch_size": 32}
+
+
+@dataclass(frozen=True, kw_only=True)
+class RateAxis:
+    """Bounds that the user set are kept; missing ones widen until they hold the limit."""
+
+    low: float | None = None
+    high: float | None = None
+    values: list[float] | None = None
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        if self.values:
+            return min(self.values), max(self.values)
+        low, high = self.low or WIDEST_RATES[0], self.high or WIDEST_RATES[1]
+        return min(low, high), max(low, high)
+
+    @property
+    def is_swept(self) -> bool:
+        return self.bounds[0] < self.bounds[1]
+
+    def nearest(self, lr: float) -> float:
+        if self.values:
+            return min(self.values, key=lambda value: abs(math.log(value / lr)))
+        return min(max(float(f"{lr:.3g}"), self.bounds[0]), self.bounds[1])
+
+    def at_most(self, lr: float) -> float | None:
+        """The highest allowed rate that is not above `lr`."""
+        if self.values:
+            return max((value for value in self.values if value <= lr), default=None)
+        return min(lr, self.bounds[1]) if lr >= self.bounds[0] else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    label: str
+    rates: RateAxis
+    # Each axis but the rate, with its values. `chosen` names those that the user gave.
+    axes: dict[str, list[Any]]
+    chosen: list[str]
+    max_grad_norm: float | None
+    warmup_start: float
+    baseline: Settings | None
+    trial_steps: int
+    job_steps: int
+    budget_steps: int | None
+    budget_trials: int | None
+    budget_seconds: float | None
+    confirm_runs: int  # 0 for the map alone
+    confirm_steps: int
+    seed: int
+    # A check judges the baseline and looks for no recommendation.
+    check: bool = False
+
+    @cached_property
+    def cells(self) -> list[Cell]:
+        rows = itertools.product(*self.axes.values())
+        return [self.cell_at(dict(zip(self.axes, row, strict=True))) for row in rows]
+
+    def cell_at(self, values: Mapping[str, Any]) -> Cell:
+        own = {name: value for name, value in values.items() if name in _DEFAULTS}
+        params = [(name.removeprefix(PARAM_PREFIX), values[name]) for name in values.keys() - own]
+        return Cell(
+            **own,
+            params=tuple(sorted(params)),
+            max_grad_norm=self.max_grad_norm,
+            warmup_start=self.warmup_start,
+        )
+
+    def trial_length(self, cell: Cell) -> int:
+        """A run that ends inside its warmup proves nothing."""
+        return max(self.trial_steps, 2 * cell.warmup_steps)
+
+    def confirm_length(self, cell: Cell) -> int:
+        return max(self.confirm_steps, self.trial_length(cell))
+
+    def with_axis(self, name: str, values: list[Any]) -> Self:
+        return replace(self, axes={**self.axes, name: values})
+
+    def to_dict(self) -> dict[str, Any]:
+        return {**asdict(self), "baseline": self.baseline and self.baseline.to_dict()}
+
+    @classmethod
+    def from_dict(cls, fields: Mapping[str, Any]) -> Self:
+        baseline = fields["baseline"] and Settings.from_dict(fields["baseline"])
+        return cls(**{**fields, "rates": RateAxis(**fields["rates"]), "baseline": baseline})
+
+
+def make_plan(config: Config, label: str, *, check: bool) -> Plan:
+    space, confirm = config.space, config.confirm
+    trial_steps = config.trial_steps or max(5, min(100, config.job_steps or 100))
+    baseline = _baseline(config, required=check)
+    given = {name: getattr(space, name) for name in _DEFAULTS if getattr(space, name)}
+    given |= {PARAM_PREFIX + name: values for name, values in space.params.items()}
+    axes = {
+        name: [value] for name, value in (baseline.cell.axes() if baseline else _DEFAULTS).items()
+    }
+    if not check:
+        warmups = {round(share * trial_steps) for share in (0, 0.05, 0.15, 0.4)}
+        axes["warmup_steps"] = list(warmups | set(axes["warmup_steps"]))
+    axes |= given
+    for name in ("warmup_steps", "batch_size"):
+        axes[name] = sorted(axes[name])
+    if (size := math.prod(map(len, axes.values()))) > MAX_CELLS:
+        raise StabsearchError(
+            f"space has {size:,} cells, and at most {MAX_CELLS:,} are supported. List fewer values."
+        )
+    warmup = max(*axes["warmup_steps"], baseline.cell.warmup_steps if baseline else 0)
+    job_steps = config.job_steps or max(10 * trial_steps, 2 * warmup)
+    if job_steps < max(warmup, trial_steps):
+        key, value = (
+            ("warmup_steps", warmup) if warmup > job_steps else ("trial_steps", trial_steps)
+        )
+        raise StabsearchError(
+            f"{key} ({value}) is longer than the job (job_steps: {job_steps}). Correct one of them."
+        )
+    # With no failure in n runs, the risk is under 1 - 0.05 ** (1 / n) at 95% confidence.
+    runs_for_risk = math.ceil(math.log(0.05) / math.log1p(-confirm.risk)) if confirm.risk else 0
+    pinned = config.baseline.model_fields_set if config.baseline else set()
+    return Plan(
+        label=label,
+        rates=RateAxis(**space.lr.model_dump()),
+        axes=axes,
+        chosen=[*given, *sorted(pinned & {"batch_size"} - given.keys())],
+        max_grad_norm=space.max_grad_norm or (baseline.cell.max_grad_norm if baseline else None),
+        warmup_start=space.warmup_start or (baseline.cell.warmup_start if baseline else 0.0),
+        baseline=baseline,
+        trial_steps=trial_steps,
+        job_steps=job_steps,
+        budget_steps=config.budget.steps,
+        budget_trials=config.budget.trials,
+        budget_seconds=config.budget.time,
+        confirm_runs=(max(confirm.runs or 0, runs_for_risk) or 10) if confirm.enabled else 0,
+        confirm_steps=confirm.steps or min(10 * trial_steps, job_steps),
+        seed=config.seed,
+        check=check,
+    )
+
+
+def _baseline(config: Config, *, required: bool) -> Settings | None:
+    """What the baseline leaves out comes from the space, where that has one value to offer."""
+    if config.baseline is None and not required:
+        return None
+    space = config.space
+    fields = config.baseline.model_dump(exclude_none=True) if config.baseline else {}
+    offered = {name: getattr(space, name) or [default] for name, default in _DEFAULTS.items()}
+    offered["lr"] = space.lr.values or []
+    missing = [name for name, values in offered.items() if name not in fields and len(values) != 1]
+    if "lr" in missing:
+        raise StabsearchError(
+            "baseline.lr is missing. Give the settings that you mean to launch under `baseline`, "
+            "or to `check` as --lr, --warmup-steps, --precision and --batch-size."
+        )
+    if missing:
+        raise StabsearchError(
+            f"baseline.{missing[0]} is missing, and the space has several. Say which you mean."
+        )
+    # A swept param that the baseline leaves out stays at the factory's own default.
+    fixed = {name: values[0] for name, values in space.params.items() if len(values) == 1}
+    defaults = {name: values[0] for name, values in offered.items() if values}
+    defaults |= {"max_grad_norm": space.max_grad_norm, "warmup_start": space.warmup_start}
+    return Settings.from_dict(defaults | fields | {"params": fixed | fields.get("params", {})})
+
+
+def safest(precisions: list[str]) -> str:
+    return min(precisions, key=PRECISIONS.index)

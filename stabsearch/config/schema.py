@@ -1,0 +1,139 @@
+"""The config's keys, and the messages for getting them wrong."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
+
+from stabsearch.config.values import (
+    Count,
+    CountOrZero,
+    Device,
+    Param,
+    Positive,
+    PrecisionName,
+    Seconds,
+    Share,
+    distinct,
+    listed,
+)
+from stabsearch.core.errors import StabsearchError, suggest
+
+_ONE_OR_MANY, _DISTINCT = BeforeValidator(listed), AfterValidator(distinct)
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, given: Any) -> Any:
+        keys = list(cls.model_fields)
+        if isinstance(given, cls):
+            return given
+        if not isinstance(given, Mapping):
+            raise ValueError(f"expected keys such as {', '.join(keys[:3])}, but found {given!r}")
+        for key in given:
+            if key not in keys:
+                inner = [name for name, section in _SECTIONS.items() if key in section.model_fields]
+                hint = (
+                    f"It belongs under `{'` or `'.join(inner)}`" if cls is Config and inner else ""
+                )
+                raise ValueError(f"unknown key '{key}'. {hint or suggest(str(key), keys)}")
+        # A key left empty takes its default.
+        return {key: value for key, value in given.items() if value is not None}
+
+
+class Rates(_Section):
+    low: Positive | None = None
+    high: Positive | None = None
+    values: Annotated[list[Positive], _ONE_OR_MANY, _DISTINCT] | None = None
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.low and self.high and self.low > self.high:
+            raise ValueError(f"low ({self.low:g}) is above high ({self.high:g}). Swap them")
+        return self
+
+
+def _range_or_values(given: Any) -> Any:
+    return given if isinstance(given, Mapping | Rates) else {"values": given}
+
+
+class Space(_Section):
+    lr: Annotated[Rates, BeforeValidator(_range_or_values)] = Rates()
+    warmup_steps: Annotated[list[CountOrZero], _ONE_OR_MANY, _DISTINCT] | None = None
+    precision: Annotated[list[PrecisionName], _ONE_OR_MANY, _DISTINCT] | None = None
+    batch_size: Annotated[list[Count], _ONE_OR_MANY, _DISTINCT] | None = None
+    params: dict[str, Annotated[list[Param], _ONE_OR_MANY, _DISTINCT]] = {}
+    max_grad_norm: Positive | None = None
+    warmup_start: Share = 0.0
+
+
+class Baseline(_Section):
+    lr: Positive | None = None
+    warmup_steps: CountOrZero | None = None
+    precision: PrecisionName | None = None
+    batch_size: Count | None = None
+    params: dict[str, Param] = {}
+    max_grad_norm: Positive | None = None
+    warmup_start: Share | None = None
+
+
+class Budget(_Section):
+    steps: Count | None = None
+    trials: Count | None = None
+    time: Seconds | None = None
+
+
+class Confirm(_Section):
+    runs: Count | None = None
+    steps: Count | None = None
+    risk: Annotated[Positive, Field(ge=0.001, lt=1)] | None = None
+    enabled: bool = True
+
+
+def _switch(given: Any) -> Any:
+    return {"enabled": given} if isinstance(given, bool) else given
+
+
+class Config(_Section):
+    workload: str | None = None
+    space: Space = Space()
+    baseline: Baseline | None = None
+    trial_steps: Annotated[Count, Field(ge=5)] | None = None
+    job_steps: Count | None = None
+    budget: Budget = Budget()
+    confirm: Annotated[Confirm, BeforeValidator(_switch)] = Confirm()
+    executor: Literal["local"] = "local"
+    workers: Count | None = None
+    device: Device = "auto"
+    seed: CountOrZero = 0
+    stall_timeout: Seconds | None = None
+
+
+_SECTIONS: dict[str, type[_Section]] = {"space": Space, "baseline": Baseline}
+
+
+def validate(given: Any, source: str) -> Config:
+    try:
+        return Config.model_validate(given)
+    except ValidationError as error:
+        problems = []
+        for problem in error.errors()[:5]:
+            path = [part for part in problem["loc"] if isinstance(part, str) and part != "values"]
+            if problem["type"] == "value_error":
+                message = str(problem["ctx"]["error"])
+            else:
+                message = f"{problem['input']!r} {problem['msg'].removeprefix('Input ')}"
+            where = ".".join(path) + ": " if path else ""
+            problems.append(f"{source}: {where}{message.rstrip('.')}")
+        raise StabsearchError("\n".join(problems)) from None

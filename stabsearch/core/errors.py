@@ -1,0 +1,17 @@
+"""Errors that the user can act on."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class StabsearchError(Exception):
+    """Bad input or a broken workload. The message names the cause and the fix."""
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest choice, or else all of them."""
+    names = list(choices)
+    nearest = get_close_matches(word.lower(), names, n=1)
+    if nearest:
+        return f"Did you mean '{nearest[0]}'?"
+    return f"The choices are: {', '.join(names) or 'none'}."

@@ -1,0 +1,179 @@
+"""Everything that a report says. Every format renders this, and `report.json` is its fields."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+from stabsearch.core.trial import Outcome, Phase
+
+Status = Literal["recommended", "no_stable_setting", "inconclusive"]
+Verdict = Literal["go", "marginal", "no_go"]
+
+
+class Tally(BaseModel):
+    """Runs of one setting on different seeds."""
+
+    runs: int
+    failures: int
+    steps: int
+    risk_upper_95: float
+    stalled: int = 0
+    # Runs that gave no evidence (an error, a timeout, no memory), which `runs` leaves out.
+    lost: int = 0
+    nonfinite: int = 0
+    failed_steps: list[int] = []
+
+
+class Attempt(Tally):
+    settings: dict[str, Any]
+    passed: bool
+    reason: str = ""
+
+
+class Horizon(BaseModel):
+    """One cell's limit at a trial's length, at the longest length tested, and at the job's."""
+
+    cell: dict[str, Any]
+    trial_steps: int
+    tested_steps: int
+    long_runs: int
+    # The limits are null where no run failed.
+    lr_limit: float | None
+    lr_limit_tested: float | None
+    lr_limit_job: float | None
+    lr_safe_job: float
+    octaves_per_doubling: float
+    extrapolated: bool
+
+
+class Fix(Tally):
+    change: dict[str, Any]
+
+
+class BaselineVerdict(Tally):
+    settings: dict[str, Any]
+    verdict: Verdict
+    reason: str
+    # The limit at the job's length over the baseline's rate.
+    margin: float | None = None
+    horizon: Horizon | None = None
+    fixes: list[Fix] = []
+    # Axes on which no change alone was enough.
+    no_fix: list[str] = []
+
+
+class Diagnosis(BaseModel):
+    cause: str
+    phase: Phase | None = None
+    step: int | None = None
+    where: str | None = None
+    samples: list[int] = []
+    fixable_by_settings: bool
+    advice: str
+    finding: str = ""
+    ruled_out: list[str] = []
+    trial: int | None = None
+    # How many replays of the same seed failed again, of how many.
+    reproduced: int = 0
+    replays: int = 0
+    # Figures and names behind the finding: magnitudes, the source line, file names.
+    evidence: dict[str, Any] = {}
+    command: str | None = None
+    steps: int = 0
+
+
+class Conclusion(BaseModel):
+    """What a sweep decided. It is stored, and the rest of the summary is computed from trials."""
+
+    status: Status = "inconclusive"
+    reason: str = "The sweep has not finished. Run the same command again to carry on."
+    recommended: dict[str, Any] | None = None
+    confirmation: Tally | None = None
+    margin: float | None = None
+    horizon: Horizon | None = None
+    baseline: BaselineVerdict | None = None
+    diagnoses: list[Diagnosis] = []
+    warnings: list[str] = []
+    notes: list[str] = []
+
+
+class RegionEntry(BaseModel):
+    warmup_steps: int
+    precision: str
+    batch_size: int
+    params: dict[str, Any]
+    steps: int
+    lr_limit: float | None = None
+    lr_limit_low: float | None = None
+    lr_limit_high: float | None = None
+    lr_safe: float | None = None
+    lr_safe_job: float | None = None
+    job_extrapolated: bool | None = None
+    # Trials in this very cell. With none, its figures are inferred from its neighbours.
+    trials: int = 0
+    failures: int = 0
+    state: Literal["mapped", "none_failed", "no_rate_works", "oom", "error", "untested"] = "mapped"
+    reason: str | None = None
+
+
+class TrialRow(BaseModel):
+    number: int
+    kind: str
+    lr: float
+    warmup_steps: int
+    precision: str
+    batch_size: int
+    params: dict[str, Any]
+    max_grad_norm: float | None
+    warmup_start: float
+    seed: int
+    outcome: Outcome
+    steps: int
+    planned_steps: int
+    phase: Phase | None
+    first_loss: float | None
+    final_loss: float | None
+    skipped_updates: int
+    seconds: float
+    step_seconds: float | None
+    peak_memory_mb: float | None
+    device: str
+    detail: str
+    losses: list[float] = Field(exclude=True)
+    # Whether the map counts it as a failure; null where the map leaves it out.
+    failed_on_map: bool | None = Field(exclude=True)
+
+
+class Cost(BaseModel):
+    trials: int
+    steps: int
+    search_trials: int
+    search_steps: int
+    preflight_steps: int
+    baseline_steps: int
+    longer_steps: int
+    confirm_steps: int
+    fix_steps: int
+    diagnosis_steps: int
+    seconds: float
+
+
+class Summary(Conclusion):
+    format: int = 1
+    command: Literal["run", "check"]
+    workload: str
+    trial_steps: int
+    job_steps: int
+    attempts: list[Attempt]
+    progress_judged: bool
+    outcomes: dict[str, int]
+    not_tested: list[str]
+    environment: dict[str, str]
+    cost: Cost
+    region: list[RegionEntry]
+    trials: list[TrialRow] = Field(exclude=True)
+
+    @property
+    def exit_code(self) -> int:
+        answer = self.baseline.verdict if self.command == "check" and self.baseline else self.status
+        return {"recommended": 0, "go": 0, "no_stable_setting": 1, "no_go": 1}.get(answer, 3)

@@ -1,0 +1,70 @@
+"""The demo's workload: a CTC recogniser that reads strings of three handwritten digits.
+
+digits.npz holds the test set of "Optical Recognition of Handwritten Digits" by E. Alpaydin and
+C. Kaynak (UCI Machine Learning Repository, CC BY 4.0), as scikit-learn ships it.
+"""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import TensorDataset
+
+import stabsearch as ss
+
+DIGITS_PER_LINE = 3
+BLANK = 10
+WIDTH = 48
+
+
+@ss.cached
+def handwritten_lines() -> TensorDataset:
+    """Lines of 8 x 24 pixels, each with the digits that it shows."""
+    with np.load(Path(__file__).with_name("digits.npz")) as archive:
+        images = torch.tensor(archive["images"], dtype=torch.float32)
+        labels = torch.tensor(archive["labels"], dtype=torch.long)
+    images = (images - images.mean()) / images.std()
+    picks = torch.randint(len(images), (4096, DIGITS_PER_LINE))
+    return TensorDataset(torch.cat(images[picks].unbind(1), dim=2), labels[picks])
+
+
+class Reader(nn.Module):
+    """Slides a window along the line, and scores the digits and a blank at each stop.
+
+    The residual blocks have no normalisation, so the first steps are sharp: it needs a warmup.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.embed = nn.Linear(64, WIDTH)
+        self.blocks = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(6))
+        for layer in (self.embed, *self.blocks):
+            nn.init.kaiming_normal_(layer.get_parameter("weight"))
+        self.scores = nn.Linear(WIDTH, BLANK + 1)
+
+    def forward(self, lines: torch.Tensor) -> torch.Tensor:
+        frames = self.embed(lines.unfold(2, size=8, step=4).transpose(1, 2).flatten(2))
+        for block in self.blocks:
+            frames = frames + block(frames.relu())
+        scores: torch.Tensor = self.scores(frames)
+        return scores
+
+
+def ctc(model: nn.Module, batch: list[torch.Tensor]) -> torch.Tensor:
+    lines, digits = batch
+    log_probs = model(lines).float().log_softmax(-1).transpose(0, 1)
+    frames, size = log_probs.shape[:2]
+    lengths = [frames] * size, [DIGITS_PER_LINE] * size
+    return F.ctc_loss(log_probs, digits, *lengths, blank=BLANK)  # type: ignore[arg-type]
+
+
+def build(trial: ss.TrialContext) -> ss.Workload:
+    model = Reader()
+    return ss.Workload(
+        model=model,
+        data=handwritten_lines(),
+        loss=ctc,
+        optimizer=torch.optim.SGD(model.parameters(), lr=trial.lr, momentum=0.5),
+    )

@@ -1,0 +1,99 @@
+"""The wiring from a target to a folder of reports, shared by the Python API and the commands."""
+
+import os
+from collections.abc import Mapping
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from threadpoolctl import threadpool_limits
+
+from stabsearch.config.plan import Plan, make_plan
+from stabsearch.config.target import Request, Target, resolve
+from stabsearch.core.errors import StabsearchError
+from stabsearch.core.summary import Summary
+from stabsearch.executors.base import WorkerSetup
+from stabsearch.executors.local import LocalExecutor
+from stabsearch.report.files import render_files
+from stabsearch.report.progress import progress_display
+from stabsearch.store.folder import WORKER_LOG, claimed, write_atomically
+from stabsearch.store.journal import Journal
+from stabsearch.sweep.conduct import conduct
+from stabsearch.sweep.runner import Runner
+from stabsearch.sweep.summarise import summarise
+
+Folder = str | os.PathLike[str]
+
+
+def read_summary(folder: Path) -> Summary:
+    return summarise(Journal(folder, writable=False))
+
+
+def write_reports(summary: Summary, folder: Path) -> None:
+    for name, text in render_files(summary).items():
+        if text is None:
+            (folder / name).unlink(missing_ok=True)
+        else:
+            write_atomically(folder / name, text)
+
+
+def execute(
+    target: Target, out: Folder | None, config: Mapping[str, Any], *, check: bool
+) -> tuple[Summary, Path]:
+    request = resolve(target, config)
+    plan = make_plan(request.config, request.label, check=check)
+    folder = Path(out).expanduser() if out else _new_folder(request.name + "-check" * check)
+    setup = WorkerSetup(
+        factory=request.factory,
+        device=request.config.device,
+        base_dir=request.base_dir,
+        log_path=folder / WORKER_LOG,
+        stall_seconds=request.config.stall_timeout,
+    )
+    # The driver's small matrices gain nothing from threads, and the cores are the workers'.
+    with claimed(folder), threadpool_limits(1):
+        journal = Journal(folder, writable=True)
+        _refuse_changed_definition(journal, folder, request, plan)
+        try:
+            with (
+                closing(LocalExecutor(setup, request.config.workers)) as executor,
+                progress_display() as on_progress,
+            ):
+                conduct(Runner(plan, executor, journal, on_progress), request.notes)
+        except KeyboardInterrupt:
+            raise KeyboardInterrupt(f"To carry on, run it again with --out {folder}") from None
+        finally:
+            # A sweep that was cut off leaves a report too, and never an outdated recommendation.
+            if journal.get("plan"):
+                summary = summarise(journal)
+                write_reports(summary, folder)
+    return summary, folder
+
+
+def _new_folder(name: str) -> Path:
+    folder, count = Path("runs", name), 1
+    while folder.exists():
+        count += 1
+        folder = Path("runs", f"{name}-{count}")
+    return folder
+
+
+def _refuse_changed_definition(
+    journal: Journal, folder: Path, request: Request, plan: Plan
+) -> None:
+    """Trials of another factory, or of another length, would make a false map together."""
+    definition = {
+        "the factory's source": request.fingerprint,
+        "trial_steps": plan.trial_steps,
+        "job_steps": plan.job_steps,
+    }
+    stored = journal.get("definition", definition)
+    changed = [name for name in definition if stored[name] != definition[name]]
+    if changed and journal.trials:
+        name = changed[0]
+        values = "" if name.endswith("source") else f" from {stored[name]} to {definition[name]}"
+        raise StabsearchError(
+            f"{folder} holds a sweep, and {name} has changed{values} since. Its trials cannot be "
+            "pooled with new ones: choose another --out."
+        )
+    journal.set("definition", definition)

@@ -1,0 +1,44 @@
+"""What the sweep asks of anything that runs trials."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from stabsearch.core.trial import TrialResult, TrialSpec
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerSetup:
+    # `file.py:function`, `module:function`, or a pickled function that is never written to disk.
+    factory: str | bytes
+    device: str
+    # Where the config lies: modules are looked for there.
+    base_dir: Path
+    # Whatever the user's code prints goes here, so that standard output stays ours.
+    log_path: Path
+    stall_seconds: float | None = None
+
+
+@dataclass(frozen=True)
+class Finished:
+    ticket: int
+    result: TrialResult
+
+
+class Executor(Protocol):
+    @property
+    def slots(self) -> int:
+        """How many trials run at once."""
+
+    @property
+    def steps_in_flight(self) -> int:
+        """Steps that the running trials have taken so far."""
+
+    def submit(self, ticket: int, spec: TrialSpec) -> None:
+        """Start a trial in a free slot."""
+
+    def collect(self, timeout: float) -> list[Finished]:
+        """The trials that end within `timeout` seconds. A crash or a hang is a result too."""
+
+    def close(self) -> None:
+        """End every worker, and whatever it started."""

@@ -1,0 +1,71 @@
+"""Robust readings of one loss curve."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stabsearch.core.trial import TrialResult
+
+# Curves with this prefix are the separate losses of a custom step, one for each optimizer.
+PART_PREFIX = "backward/"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reading:
+    """The few numbers by which a finished run is compared with others."""
+
+    first: float
+    final: float
+    # The standard error of `final`, and the step-to-step noise at the start.
+    error: float
+    start_noise: float
+    # The lowest level that the loss held, and the last step nearer to that than to `final`.
+    lowest: float
+    good_until: int
+    # Whether the run has several losses, and one of them did not fall: a GAN.
+    contested: bool
+
+
+def level(values: NDArray[np.float64]) -> float:
+    """The mean of the middle of the values: one spike does not move it."""
+    cut = len(values) // 5
+    return float(np.sort(values)[cut : len(values) - cut].mean())
+
+
+def noise(values: NDArray[np.float64]) -> float:
+    """The deviation of one step's loss, read from neighbouring steps so that trends drop out."""
+    if len(values) < 3:
+        return 0.0
+    jumps = np.diff(values)
+    return 1.05 * float(np.median(np.abs(jumps - np.median(jumps))))
+
+
+def window_for(steps: int) -> int:
+    return max(1, min(10, steps // 3), steps // 10)
+
+
+def read(result: TrialResult) -> Reading:
+    losses = np.array(result.losses)
+    window = window_for(len(losses))
+    ends = range(len(losses), window - 1, -max(1, window // 2))
+    levels = [level(losses[end - window : end]) for end in ends]
+    halfway = (min(levels) + levels[0]) / 2
+    parts = [
+        np.array(curve, dtype=float)
+        for name, curve in result.curves.items()
+        if name.startswith(PART_PREFIX)
+    ]
+    return Reading(
+        first=float(losses[0]),
+        final=levels[0],
+        error=1.1 * noise(losses[-3 * window :]) / window**0.5,
+        start_noise=noise(losses[: 2 * window]),
+        lowest=min(levels),
+        good_until=next(end for end, each in zip(ends, levels, strict=True) if each <= halfway),
+        contested=any(not _fell_by_half(part[np.isfinite(part)], window) for part in parts),
+    )
+
+
+def _fell_by_half(values: NDArray[np.float64], window: int) -> bool:
+    return len(values) > 0 and level(values[-window:]) < values[0] - abs(values[0]) / 2

@@ -1,0 +1,202 @@
+"""Tell dead runs from slow ones, by comparing finished trials with each other.
+
+One curve cannot do it: a dead run and a slow one may end at the same loss. docs/method.md
+explains the rules.
+"""
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from stabsearch.core.settings import Cell
+from stabsearch.core.trial import Outcome, Trial
+from stabsearch.guard.curves import Reading, read
+
+# A run has learnt nothing when it made less than this share of the best run's progress.
+NO_PROGRESS = 0.1
+# Standard errors that two losses must differ by before the difference is believed.
+CLEARLY = 3.5
+# Two rates, or two distances that weights moved, differ when one is this many times the other.
+CLEAR_RATIO = 1.4
+# Weights have not moved when this share of them ended exactly where they began.
+UNMOVED = 0.995
+
+
+@dataclass(frozen=True, kw_only=True)
+class Judgement:
+    outcome: Outcome
+    detail: str = ""
+    # The step by which a failed run had failed.
+    failed_step: int | None = None
+    final_loss: float | None = None
+    final_error: float = 0.0
+    # The loss that learning is measured from: a constant guess, or the start if that is lower.
+    idle_loss: float | None = None
+    # Whether it is a yardstick: its loss fell, and it is known to use its input.
+    learns: bool = False
+    # Whether some comparable run's loss fell, so that not learning means something.
+    progress_judged: bool = False
+
+
+@dataclass(frozen=True)
+class _Run:
+    trial: Trial
+    reading: Reading
+
+    @property
+    def lr(self) -> float:
+        return self.trial.spec.settings.lr
+
+    @property
+    def cell(self) -> Cell:
+        return self.trial.spec.settings.cell
+
+    @property
+    def gain(self) -> float | None:
+        return self.trial.result.input_gain
+
+    def clearly_beats(self, other: "_Run") -> bool:
+        error = np.hypot(self.reading.error, other.reading.error)
+        return bool(other.reading.final - self.reading.final > CLEARLY * error)
+
+    def is_gentler_than(self, other: "_Run") -> bool:
+        """The other's rate is higher or its weights went further, so it is not merely slower."""
+        mine, theirs = self.trial.result.movement, other.trial.result.movement
+        lower_rate = self.cell.params == other.cell.params and CLEAR_RATIO * self.lr <= other.lr
+        if mine is None or theirs is None:
+            return lower_rate
+        return CLEAR_RATIO * mine < theirs or (lower_rate and mine < 2 * theirs)
+
+
+class _Yardstick:
+    """What a group of comparable runs says about the best loss and that of a constant guess."""
+
+    def __init__(self, runs: Sequence[_Run]) -> None:
+        self.best = min(runs, key=lambda run: run.reading.final + run.reading.error)
+        best = self.best.reading
+        self.first = float(np.median([run.reading.first for run in runs]))
+        start_noise = float(np.median([run.reading.start_noise for run in runs]))
+        error = np.hypot(1.25 * start_noise / len(runs) ** 0.5, best.error)
+        # A converged checkpoint may still creep down, by nothing beside what it already knows.
+        least = max(CLEARLY * error, 0.01 * (self.best.gain or 0.0), 1e-4 * abs(self.first))
+        self.falls = bool(self.first - best.final > least) and not best.contested
+        levels = [run.reading.final for run in runs if self._ignores_input(run)]
+        self.constant = min([*levels, self.first] if self.falls else levels, default=None)
+        self.learners = [run for run in runs if self.share(run.reading.final) > 0.5]
+
+    def share(self, loss: float) -> float:
+        """0 at the loss of a constant guess and 1 at the best loss."""
+        if self.constant is None:
+            return 1.0
+        return (self.constant - loss) / (self.constant - self.best.reading.final)
+
+    def _ignores_input(self, run: _Run) -> bool:
+        if run.gain is None or self.best.gain is None or self.best.reading.contested:
+            return False
+        gap = run.reading.final - self.best.reading.final
+        # Where blinding the best run costs it little, the probed layer is not the one that counts.
+        probe_works = self.best.gain > 0.25 * gap
+        return (
+            probe_works
+            and self.best.clearly_beats(run)
+            and run.gain < NO_PROGRESS * min(gap, self.best.gain)
+        )
+
+
+class Judge:
+    """Judges trials together. It keeps each curve's reading, so judging again is cheap."""
+
+    def __init__(self) -> None:
+        self._runs: dict[Trial, _Run] = {}
+
+    def __call__(self, trials: Sequence[Trial]) -> dict[Trial, Judgement]:
+        judgements = {}
+        finished = []
+        for trial in trials:
+            result = trial.result
+            if result.outcome is Outcome.STABLE:
+                if trial not in self._runs:
+                    self._runs[trial] = _Run(trial, read(result))
+                finished.append(self._runs[trial])
+            else:
+                judgements[trial] = Judgement(
+                    outcome=result.outcome,
+                    detail=result.detail,
+                    failed_step=result.steps if result.outcome.failed else None,
+                )
+        peers = _Peers(finished)
+        for run in finished:
+            judgements[run.trial] = _judge(run, peers.yardsticks_for(run))
+        return judgements
+
+
+class _Peers:
+    """Finds the runs to compare one with: the most alike first, and none that ran much longer."""
+
+    def __init__(self, runs: Sequence[_Run]) -> None:
+        self._groups: dict[Hashable, list[_Run]] = defaultdict(list)
+        self._yardsticks: dict[Hashable, _Yardstick] = {}
+        for run in runs:
+            for key in self._keys(run):
+                self._groups[key].append(run)
+
+    @staticmethod
+    def _keys(run: _Run) -> list[Hashable]:
+        return [(run.cell.params, run.cell.batch_size), (run.cell.params,), ()]
+
+    def yardsticks_for(self, run: _Run) -> list[_Yardstick]:
+        steps = run.trial.spec.steps
+        for key in self._keys(run):
+            if (key, steps) not in self._yardsticks:
+                alike = [peer for peer in self._groups[key] if peer.trial.spec.steps <= 1.5 * steps]
+                self._yardsticks[key, steps] = _Yardstick(alike)
+        return [self._yardsticks[key, steps] for key in self._keys(run)]
+
+
+def _judge(run: _Run, yardsticks: Sequence[_Yardstick]) -> Judgement:
+    reading, own = run.reading, yardsticks[0]
+    outcome, detail, failed_step = Outcome.STABLE, "", None
+    uses_input = run.gain is None or run.gain > max(
+        CLEARLY * reading.error, 0.02 * (own.first - reading.final)
+    )
+    learns = own.falls and uses_input and own.share(reading.final) > 0.5
+    # Losses of other batch sizes or params may be on another scale, so a run that is known to
+    # learn is not held against them.
+    for yardstick in [own] if learns else yardsticks:
+        idle = yardstick.share(reading.final) < NO_PROGRESS
+        if not (idle and yardstick.best.clearly_beats(run)):
+            continue
+        overshot = any(peer.is_gentler_than(run) for peer in yardstick.learners) and not any(
+            peer.cell == run.cell and peer.lr > 2 * run.lr and run.is_gentler_than(peer)
+            for peer in yardstick.learners
+        )
+        had_learnt = yardstick.share(reading.lowest) > 0.5 and (
+            reading.final - reading.lowest > 2 * CLEARLY * reading.error
+        )
+        if overshot or had_learnt:
+            outcome = Outcome.COLLAPSED
+            failed_step = reading.good_until if had_learnt else None
+            detail = (
+                f"the loss fell to {reading.lowest:.3g}, then went back to {reading.final:.3g}"
+                if had_learnt
+                else f"the loss ended at {reading.final:.3g}, no better than a constant guess or "
+                f"its start, where trial {yardstick.best.trial.number} reached "
+                f"{yardstick.best.reading.final:.3g}"
+            )
+            break
+        if yardstick.falls:
+            outcome, detail = Outcome.STALLED, "healthy, but too slow to learn in this many steps"
+    if outcome is Outcome.STABLE and (run.trial.result.unmoved_share or 0.0) > UNMOVED:
+        outcome, detail = Outcome.STALLED, "the weights did not move"
+    return Judgement(
+        outcome=outcome,
+        detail=detail,
+        failed_step=failed_step,
+        final_loss=reading.final,
+        final_error=reading.error,
+        idle_loss=own.constant,
+        learns=learns and outcome is Outcome.STABLE,
+        progress_judged=any(yardstick.falls for yardstick in yardsticks),
+    )

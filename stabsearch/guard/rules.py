@@ -1,0 +1,78 @@
+"""The rules that judge one run as it goes. Plain numbers in, an alarm out."""
+
+import math
+from dataclasses import dataclass
+from statistics import median
+
+from stabsearch.core.trial import Outcome
+
+# A loss has blown up when it is this many times its own scale above where it began.
+BLOW_UP = 10.0
+# No run was seen to come back from this far.
+BEYOND_RETURN = 1e12
+# Steps that a blown-up loss is given to start falling again.
+PATIENCE = 20
+# A scale below this cannot lift any gradient into fp16's range; it is reached after 30 skips.
+MIN_LOSS_SCALE = 2.0**-14
+# An output is dead when it varies across a batch by less than this share of its size.
+DEAD_SPREAD = 1e-6
+LIVE_SPREAD = 1e-3
+DEAD_READINGS = 4
+
+
+@dataclass(frozen=True)
+class Alarm:
+    outcome: Outcome
+    detail: str
+
+
+class RunMonitor:
+    """Watches for failures that stay finite."""
+
+    def __init__(self) -> None:
+        self._losses: list[float] = []
+        self._ceiling = math.inf
+        self._blown_steps = 0
+        self._was_alive = False
+        self._dead_readings = 0
+
+    def see_loss(self, loss: float) -> Alarm | None:
+        self._losses.append(loss)
+        first = self._losses[0]
+        # A loss may start near zero or below it, so its scale is never taken as less than 1.
+        scale = max(abs(first), 1.0)
+        self._ceiling = first + BLOW_UP * scale
+        self._blown_steps = self._blown_steps + 1 if loss > self._ceiling else 0
+        if self._blown_steps >= 3 and min(self._losses[-3:]) > BEYOND_RETURN * scale:
+            return self._blow_up()
+        if self._blown_steps >= PATIENCE:
+            earlier, later = (
+                self._losses[-PATIENCE : -PATIENCE // 2],
+                self._losses[-PATIENCE // 2 :],
+            )
+            if median(later) > 0.7 * median(earlier):
+                return self._blow_up()
+        return None
+
+    def see_loss_scale(self, scale: float) -> Alarm | None:
+        if scale < MIN_LOSS_SCALE:
+            return Alarm(Outcome.DIVERGED, "the loss scale collapsed: every update overflows")
+        return None
+
+    def see_output_spread(self, spread: float) -> Alarm | None:
+        """`spread` is the output's deviation across the batch, as a share of its size."""
+        self._was_alive |= spread > LIVE_SPREAD
+        self._dead_readings = self._dead_readings + 1 if spread < DEAD_SPREAD else 0
+        if self._was_alive and self._dead_readings >= DEAD_READINGS:
+            return Alarm(Outcome.COLLAPSED, "the output became the same for every input")
+        return None
+
+    def finish(self) -> Alarm | None:
+        """A run that ends blown up has not shown that it recovers."""
+        if median(self._losses[-5:]) > self._ceiling:
+            return self._blow_up()
+        return None
+
+    def _blow_up(self) -> Alarm:
+        first, last = self._losses[0], self._losses[-1]
+        return Alarm(Outcome.DIVERGED, f"the loss rose from {first:.3g} to {last:.3g}")

@@ -1,0 +1,62 @@
+"""The files of a sweep's folder, as text."""
+
+import csv
+import io
+import json
+from typing import Any
+
+import yaml
+
+from stabsearch.core.settings import PARAM_PREFIX
+from stabsearch.core.summary import Summary, TrialRow
+
+_FIRST_FIELDS = ("format", "status")
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+def report_fields(summary: Summary) -> dict[str, Any]:
+    fields: dict[str, Any] = json.loads(summary.model_dump_json())  # this turns NaN into null
+    return {name: fields[name] for name in _FIRST_FIELDS} | fields
+
+
+def render_json(summary: Summary) -> str:
+    return json.dumps(report_fields(summary), indent=2, allow_nan=False) + "\n"
+
+
+def trial_rows(summary: Summary) -> tuple[list[str], list[dict[str, Any]]]:
+    """The columns and the rows of the trials' table, with a column for each of the user's axes."""
+    rows = [trial.model_dump(mode="json") for trial in summary.trials]
+    params = sorted({PARAM_PREFIX + name for row in rows for name in row["params"]})
+    for row in rows:
+        row.update({PARAM_PREFIX + name: value for name, value in row.pop("params").items()})
+    columns = [name for name, field in TrialRow.model_fields.items() if not field.exclude]
+    at = columns.index("params")
+    return [*columns[:at], *params, *columns[at + 1 :]], rows
+
+
+def render_files(summary: Summary) -> dict[str, str | None]:
+    """Each file's text by its name; None for one that must not exist."""
+    from stabsearch.report.page import render_page  # matplotlib is slow to import
+
+    settings = summary.recommended
+    return {
+        "report.json": render_json(summary),
+        "trials.csv": _csv(summary),
+        "recommended.yaml": yaml.safe_dump(settings, sort_keys=False) if settings else None,
+        "report.html": render_page(summary),
+    }
+
+
+def _csv(summary: Summary) -> str:
+    columns, rows = trial_rows(summary)
+    text = io.StringIO()
+    writer = csv.DictWriter(text, columns)
+    writer.writeheader()
+    writer.writerows({name: _inert(value) for name, value in row.items()} for row in rows)
+    return text.getvalue()
+
+
+def _inert(value: Any) -> Any:
+    """A spreadsheet would run text that starts like a formula."""
+    formula = isinstance(value, str) and value.lstrip(" ").startswith(_FORMULA_STARTS)
+    return f"'{value}" if formula else value

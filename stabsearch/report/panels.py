@@ -1,0 +1,52 @@
+"""Cut the region into rate-by-warmup panels, and choose which to show when there are many."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+from stabsearch.core.settings import describe
+from stabsearch.core.summary import RegionEntry, Summary
+from stabsearch.report.wording import focus_of
+
+
+@dataclass(frozen=True)
+class Panel:
+    precision: str
+    batch_size: int
+    params: dict[str, Any]
+    entries: list[RegionEntry]
+
+    @property
+    def title(self) -> str:
+        return describe(
+            {"precision": self.precision, "batch_size": self.batch_size, "params": self.params}
+        )
+
+    def holds(self, settings: dict[str, Any]) -> bool:
+        return not self.distance_to(settings)
+
+    def distance_to(self, settings: dict[str, Any]) -> float:
+        params = settings.get("params", {})
+        return (
+            2 * sum(params.get(name) != value for name, value in self.params.items())
+            + 0.5 * (settings.get("precision") != self.precision)
+            + 0.5 * (settings.get("batch_size") != self.batch_size)
+        )
+
+
+def panels_of(summary: Summary, most: int) -> tuple[list[Panel], int]:
+    """Up to `most` panels, those nearest the answer, and the number that are left out."""
+    groups = defaultdict(list)
+    for entry in summary.region:
+        groups[tuple(entry.params.items()), entry.precision, entry.batch_size].append(entry)
+    order = list(dict.fromkeys(params for params, _, _ in groups))
+    rank = {params: position for position, params in enumerate(order)}
+    panels = [
+        Panel(precision, batch_size, dict(params), entries)
+        for (params, precision, batch_size), entries in sorted(
+            groups.items(), key=lambda g: rank[g[0][0]]
+        )
+    ]
+    focus = focus_of(summary) or {"params": panels[0].params}
+    nearest = sorted(range(len(panels)), key=lambda index: panels[index].distance_to(focus))[:most]
+    return [panels[index] for index in sorted(nearest)], len(panels) - len(nearest)

@@ -1,0 +1,146 @@
+"""The sentences that the terminal and the page share."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from stabsearch.core.settings import describe, format_rate
+from stabsearch.core.summary import BaselineVerdict, Diagnosis, Horizon, RegionEntry, Summary, Tally
+
+Tone = Literal["good", "bad", "unsure"]
+_VERDICT_TONES: dict[str, Tone] = {"go": "good", "no_go": "bad", "marginal": "unsure"}
+_AXIS_WORDS = {
+    "warmup_steps": "warmup",
+    "batch_size": "batch size",
+    "max_grad_norm": "clipping",
+    "warmup_start": "the starting rate",
+}
+
+
+@dataclass(frozen=True)
+class Answer:
+    title: str
+    subject: str
+    tone: Tone
+    lines: list[str] = field(default_factory=list)
+
+
+def answers(summary: Summary) -> list[Answer]:
+    """What the reader came for, most important first."""
+    found = [_baseline(summary.baseline)] if summary.baseline else []
+    if summary.command == "run" or summary.status == "no_stable_setting" or not found:
+        found.append(_recommendation(summary))
+    return found
+
+
+def explain(diagnosis: Diagnosis) -> Answer:
+    place = [f"step {diagnosis.step}"] * bool(diagnosis.step) + [diagnosis.phase, diagnosis.where]
+    lines = [diagnosis.finding]
+    if diagnosis.ruled_out:
+        lines.append(f"Ruled out: {'; '.join(diagnosis.ruled_out)}.")
+    lines += [diagnosis.advice, f"Replay it: {diagnosis.command}" if diagnosis.command else ""]
+    return Answer(
+        f"Cause: {diagnosis.cause.replace('_', ' ')}",
+        ", ".join(filter(None, place)),
+        "unsure" if diagnosis.fixable_by_settings else "bad",
+        [line for line in lines if line],
+    )
+
+
+def safe_rate(entry: RegionEntry) -> str:
+    """A cell's highest safe rate, or a word for why it has none."""
+    if entry.lr_safe is not None:
+        return format_rate(entry.lr_safe)
+    return {"mapped": "unproven", "no_rate_works": "none", "none_failed": "no failure"}.get(
+        entry.state, entry.state
+    )
+
+
+def cost_line(summary: Summary) -> str:
+    cost, counts = summary.cost, ", ".join(f"{n} {name}" for name, n in summary.outcomes.items())
+    return (
+        f"{cost.trials} trials ({counts or 'none ended'}); {cost.steps:,} steps, "
+        f"{cost.search_steps:,} of them in the search; {cost.seconds:.0f} s."
+    )
+
+
+def focus_of(summary: Summary) -> dict[str, Any]:
+    """The settings that a reader is most likely to look for on the map."""
+    return summary.recommended or (summary.baseline.settings if summary.baseline else {})
+
+
+def _recommendation(summary: Summary) -> Answer:
+    failed = [attempt for attempt in summary.attempts if not attempt.passed]
+    baseline = summary.baseline.settings if summary.baseline else None
+    earlier = [
+        f"Turned down: {describe(attempt.settings)} ({attempt.reason})."
+        for attempt in failed
+        if attempt.settings != baseline
+    ]
+    if not (summary.recommended and summary.confirmation):
+        hopeless = summary.status == "no_stable_setting"
+        title = "No stable setting" if hopeless else "Inconclusive"
+        return Answer(title, "", "bad" if hopeless else "unsure", [summary.reason, *earlier])
+    lines = [_passed(summary.confirmation), *_margin(summary.margin, summary.horizon), *earlier]
+    return Answer("Recommended", describe(summary.recommended), "good", lines)
+
+
+def _baseline(verdict: BaselineVerdict) -> Answer:
+    if verdict.failures:
+        lines = [_failed(verdict)]
+    elif verdict.stalled:
+        lines = [f"{verdict.stalled} of {verdict.runs} seeds stayed healthy but did not learn."]
+    else:
+        lines = [verdict.reason, *([_passed(verdict)] if verdict.runs else [])]
+    if verdict.runs and (verdict.verdict != "no_go" or (verdict.margin or 1) < 1):
+        lines += _margin(verdict.margin, verdict.horizon)
+    lines += [
+        f"Fix: {_change(fix.change, verdict.settings)} "
+        f"({fix.failures} of {fix.runs} failed in {fix.steps:,} steps)."
+        for fix in verdict.fixes
+    ]
+    if verdict.fixes:
+        lines.append("Each is the smallest change that passed alone, with no margin added.")
+    if verdict.no_fix:
+        axes = ", ".join(_AXIS_WORDS.get(axis, axis) for axis in verdict.no_fix)
+        lines.append(f"No cure from changing only one of: {axes}.")
+    title = f"Your config: {verdict.verdict.upper().replace('_', '-')}"
+    return Answer(title, describe(verdict.settings), _VERDICT_TONES[verdict.verdict], lines)
+
+
+def _passed(tally: Tally) -> str:
+    return (
+        f"{tally.failures} of {tally.runs} fresh seeds failed in {tally.steps:,} steps "
+        f"(risk under {tally.risk_upper_95:.0%}, at 95% confidence)."
+    )
+
+
+def _failed(tally: Tally) -> str:
+    verb = "went NaN" if tally.nonfinite == tally.failures else "failed"
+    if 0 < tally.nonfinite < tally.failures:
+        verb += f" ({tally.nonfinite} with a NaN)"
+    when = f" within {tally.steps:,} steps"
+    if len(tally.failed_steps) == tally.failures:
+        first, last = tally.failed_steps[0], tally.failed_steps[-1]
+        when = (
+            f", at step {first:,}" if first == last else f", between steps {first:,} and {last:,}"
+        )
+    return f"{tally.failures} of {tally.runs} seeds {verb}{when}."
+
+
+def _margin(margin: float | None, horizon: Horizon | None) -> list[str]:
+    if not (margin and horizon and horizon.lr_limit_job):
+        return ["No rate that was tried failed, so the distance to the limit is not known."]
+    distance = f"{margin:.1f}x below" if margin >= 1 else f"{1 / margin:.1f}x above"
+    source = f", extrapolated from {horizon.tested_steps:,} steps" if horizon.extrapolated else ""
+    return [f"{distance} the limit for the job (lr {format_rate(horizon.lr_limit_job)}{source})."]
+
+
+def _change(change: dict[str, Any], settings: dict[str, Any]) -> str:
+    ((axis, value),) = change.items()
+    if axis == "lr":
+        return f"{'lower' if value < settings['lr'] else 'raise'} lr to {format_rate(value)}"
+    return {
+        "warmup_steps": f"lengthen warmup to {value} steps",
+        "max_grad_norm": f"clip gradients at norm {value}",
+        "warmup_start": f"start the warmup from {value} of the peak",
+    }.get(axis, f"use {describe(change)}")

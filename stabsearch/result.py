@@ -1,0 +1,69 @@
+"""The result type of `search`, `check` and `load`."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from stabsearch.core.summary import Summary
+from stabsearch.report.files import report_fields, trial_rows
+from stabsearch.report.terminal import render_text
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class Record(dict[str, Any]):
+    """A plain dict whose keys can also be read as attributes."""
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return self[name]
+        except KeyError:
+            raise AttributeError(name) from None
+
+
+class Result:
+    """The fields of `report.json` as attributes, with `region` and `trials` as DataFrames."""
+
+    def __init__(self, summary: Summary, folder: Path) -> None:
+        self._summary = summary
+        self.folder = folder
+        self._fields = _as_records(report_fields(summary))
+
+    @cached_property
+    def region(self) -> "pd.DataFrame":
+        import pandas as pd
+
+        table = pd.DataFrame([entry.model_dump() for entry in self._summary.region])
+        rates = [name for name in table if name.startswith("lr_")]
+        params = pd.DataFrame(list(table["params"])).add_prefix("params.")
+        return table.astype(dict.fromkeys(rates, float)).join(params)
+
+    @cached_property
+    def trials(self) -> "pd.DataFrame":
+        import pandas as pd
+
+        columns, rows = trial_rows(self._summary)
+        return pd.DataFrame(rows, columns=columns)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The contents of `report.json`."""
+        return report_fields(self._summary)
+
+    def __getattr__(self, name: str) -> Any:
+        fields = self.__dict__.get("_fields", {})
+        if name not in fields:
+            raise AttributeError(f"Result has no field {name!r}")
+        return fields[name]
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *self._fields]
+
+    def __repr__(self) -> str:
+        return render_text(self._summary, self.folder).plain
+
+
+def _as_records(value: Any) -> Any:
+    if isinstance(value, dict):
+        return Record({key: _as_records(item) for key, item in value.items()})
+    return [_as_records(item) for item in value] if isinstance(value, list) else value

@@ -1,0 +1,125 @@
+"""The posterior of every cell's limit, in octaves (log2 of the rate)."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import softmax
+
+from stabsearch.stats import probit
+from stabsearch.stats.kernel import CellPrior, Floats, Indices
+
+CENTRE_SD = 3.0
+# How widely seeds disagree, and how much cells differ, each with its prior weight. The posterior
+# averages over every pairing.
+WIDTHS = {0.08: 0.12, 0.18: 0.28, 0.32: 0.36, 0.55: 0.19, 1.0: 0.05}
+AMPLITUDES = {0.45: 0.3, 1.0: 0.5, 2.0: 0.2}
+# A group of cells may break the pattern by this much. The narrower the group, the more such
+# groups there are, and the more evidence it takes: log odds by the number of its conditions.
+BREAK_SD = 4.0
+BREAK_LOG_ODDS = {1: -2.5, 2: -4.5}
+LONE_BREAK_LOG_ODDS = -5.5
+MAX_BREAKS = 6
+# Beyond this many tried cells, the pairing is chosen on a part of them, and used alone.
+MAX_CELLS_AVERAGED = 100
+
+
+@dataclass(frozen=True)
+class Observation:
+    cell: int
+    log_rate: float
+    failed: bool
+
+
+class LimitModel:
+    def __init__(
+        self, prior: CellPrior, centre: float, observations: Sequence[Observation]
+    ) -> None:
+        self._prior, self._mean = prior, centre + prior.trend
+        self._widths = np.repeat(list(WIDTHS), len(AMPLITUDES))
+        self._amplitudes = np.tile(list(AMPLITUDES), len(WIDTHS))
+        self._log_prior = np.log(np.outer(list(WIDTHS.values()), list(AMPLITUDES.values()))).ravel()
+        self._breaks = np.zeros((0, len(self._mean)))
+        busiest = np.argsort(
+            -np.bincount([each.cell for each in observations] or [0]), kind="stable"
+        )
+        if len({each.cell for each in observations}) > MAX_CELLS_AVERAGED:
+            part = set(busiest[:MAX_CELLS_AVERAGED].tolist())
+            self._fit([each for each in observations if each.cell in part])
+            best = [int(self._shares.argmax())]
+            self._widths, self._amplitudes = self._widths[best], self._amplitudes[best]
+            self._log_prior = np.zeros(1)
+        self._fit(observations)
+        while len(self._breaks) < MAX_BREAKS and (group := self._likeliest_break()) is not None:
+            self._breaks = np.vstack([self._breaks, group])
+            self._fit(observations)
+
+    @property
+    def width(self) -> float:
+        """The deviation, between seeds, of the log rate at which a trial fails."""
+        return float(np.sqrt(self._shares @ self._widths**2))
+
+    def marginals(self) -> tuple[Floats, Floats]:
+        """The mean and the deviation of every cell's limit."""
+        chunks = np.array_split(np.arange(len(self._mean)), 1 + len(self._mean) // 2000)
+        means, variances = zip(*map(self._marginals, chunks), strict=True)
+        return np.concatenate(means), np.sqrt(np.concatenate(variances))
+
+    def joint(self, cells: Indices) -> tuple[Floats, Floats]:
+        """The mean and the covariance of some cells' limits."""
+        cross = self._covariances(cells, self._tried)
+        means = np.einsum("hij,hj->hi", cross, self._fitted.weights)
+        explained = cross @ self._fitted.precision @ cross.transpose(0, 2, 1)
+        mean = self._shares @ means
+        between = (means - mean).T * self._shares @ (means - mean)
+        within = np.tensordot(self._shares, self._covariances(cells, cells) - explained, 1)
+        return self._mean[cells] + mean, within + between
+
+    def _marginals(self, cells: Indices) -> tuple[Floats, Floats]:
+        cross = self._covariances(cells, self._tried)
+        means = np.einsum("hij,hj->hi", cross, self._fitted.weights)
+        own = np.outer(self._amplitudes**2, self._prior.variance(cells))
+        own += CENTRE_SD**2 + BREAK_SD**2 * self._breaks[:, cells].sum(0)
+        variances = own - (cross @ self._fitted.precision * cross).sum(-1)
+        mean = self._shares @ means
+        return self._mean[cells] + mean, self._shares @ (variances + (means - mean) ** 2)
+
+    def _covariances(self, left: Indices, right: Indices) -> Floats:
+        shared = CENTRE_SD**2 + BREAK_SD**2 * self._breaks[:, left].T @ self._breaks[:, right]
+        scaled: Floats = self._amplitudes[:, None, None] ** 2 * self._prior.covariance(left, right)
+        return scaled + shared
+
+    def _fit(self, observations: Sequence[Observation]) -> None:
+        cells = np.array([each.cell for each in observations], dtype=np.intp)
+        self._tried, position = np.unique(cells, return_inverse=True)
+        if observations:
+            x = np.array([each.log_rate for each in observations]) - self._mean[cells]
+            failed = np.array([each.failed for each in observations], dtype=float)
+            priors = self._covariances(self._tried, self._tried)
+            self._fitted = probit.fit(priors, self._widths, position, x, failed)
+        else:
+            count = len(self._widths)
+            self._fitted = probit.Fit(
+                np.zeros((count, 0)), np.zeros((count, 0, 0)), np.zeros(count)
+            )
+        self._shares: Floats = softmax(self._log_prior + self._fitted.log_evidence)
+
+    def _likeliest_break(self) -> Floats | None:
+        """The group whose own free offset would most raise the evidence, if any is worth it."""
+        best, best_score = None, 0.0
+        groups = self._prior.groups(self._tried)
+        if not groups:
+            return None
+        inside = np.zeros((len(groups), len(self._tried)))
+        for row, (_, members) in enumerate(groups):
+            inside[row, members] = 1.0
+        pull = self._fitted.weights @ inside.T
+        stiffness = 1 + BREAK_SD**2 * (inside @ self._fitted.precision * inside).sum(-1)
+        gains = 0.5 * ((BREAK_SD * pull) ** 2 / stiffness - np.log(stiffness))
+        with np.errstate(divide="ignore"):
+            scores = np.logaddexp.reduce(gains + np.log(self._shares)[:, None], axis=0)
+        for (conditions, _), gain in zip(groups, scores, strict=True):
+            score = gain + BREAK_LOG_ODDS.get(len(conditions), LONE_BREAK_LOG_ODDS)
+            if score > best_score:
+                best, best_score = conditions, score
+        return None if best is None else self._prior.members(best)

@@ -1,0 +1,60 @@
+"""A sweep's folder: claim it, and write into it without ever leaving half a file."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from stabsearch.core.errors import StabsearchError
+
+JOURNAL = "study.log"
+WORKER_LOG = "workers.log"
+_LOCK = ".stabsearch.lock"
+_LITTER = {".DS_Store", "Thumbs.db", ".gitkeep", ".ipynb_checkpoints"}
+
+
+def is_sweep(folder: Path) -> bool:
+    """Another tool's `study.log` does not count: ours begins by creating the study."""
+    try:
+        with (folder / JOURNAL).open("rb") as journal:
+            return b'"stabsearch"' in journal.readline(4096)
+    except OSError:
+        return False
+
+
+@contextmanager
+def claimed(folder: Path) -> Iterator[None]:
+    """Hold the folder for this process. The system frees the lock however the process ends."""
+    if folder.exists() and not folder.is_dir():
+        raise StabsearchError(f"{folder} is a file. Choose a new or empty folder for --out.")
+    names = {path.name for path in folder.glob("*")} - _LITTER
+    if names and _LOCK not in names and not is_sweep(folder):
+        raise StabsearchError(
+            f"{folder} holds something other than a sweep ({min(names)}), and was left as it is. "
+            "Choose a new or empty folder for --out."
+        )
+    lock = FileLock(folder / _LOCK)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire(timeout=0)
+    except Timeout:
+        raise StabsearchError(
+            f"Another stabsearch is running in {folder}. Wait for it, or choose another --out."
+        ) from None
+    except OSError as error:
+        raise StabsearchError(f"Cannot write to {folder}: {error.strerror}.") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def write_atomically(path: Path, text: str) -> None:
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        draft.write_text(text, encoding="utf-8", newline="")
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,170 @@
+"""The store: an Optuna journal that plain Optuna opens. The driver is its only writer."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import optuna
+from optuna.distributions import (
+    BaseDistribution,
+    CategoricalDistribution,
+    FloatDistribution,
+    IntDistribution,
+)
+from optuna.storages import JournalStorage
+from optuna.storages.journal import JournalFileBackend
+from optuna.trial import TrialState
+
+from stabsearch.core.errors import StabsearchError
+from stabsearch.core.settings import PRECISIONS, Settings
+from stabsearch.core.trial import Trial, TrialResult, TrialSpec
+from stabsearch.store.folder import JOURNAL, is_sweep
+
+STUDY_NAME = "stabsearch"
+FORMAT = 1
+
+
+def optuna_params(settings: Settings) -> dict[str, Any]:
+    return {"lr": settings.lr, **settings.cell.axes()}
+
+
+class _NoLock:
+    """The folder's lock already keeps other writers out, and unlike Optuna's it cannot go stale."""
+
+    def acquire(self) -> bool:
+        return True
+
+    def release(self) -> None:
+        return None
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    verbosity = optuna.logging.get_verbosity()
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    try:
+        yield
+    finally:
+        optuna.logging.set_verbosity(verbosity)
+
+
+class Journal:
+    def __init__(self, folder: Path, *, writable: bool) -> None:
+        """To write, the caller must have claimed the folder."""
+        path = (folder / JOURNAL).absolute()
+        if not writable and not is_sweep(folder):
+            raise StabsearchError(f"{folder} is not a sweep's folder: it has no {JOURNAL} of ours.")
+        if writable and path.exists():
+            _cut_torn_line(path)
+        try:
+            self._storage = JournalStorage(JournalFileBackend(str(path), lock_obj=_NoLock()))  # type: ignore[arg-type]
+        except (ValueError, KeyError) as error:
+            raise StabsearchError(
+                f"{path} is damaged ({error}). Restore it from a copy, or use another folder."
+            ) from None
+        with _quiet():
+            if self._storage.get_all_studies():
+                self._study = optuna.load_study(study_name=STUDY_NAME, storage=self._storage)
+            else:
+                self._study = optuna.create_study(study_name=STUDY_NAME, storage=self._storage)
+        if (stored := self.get("format", FORMAT)) > FORMAT:
+            raise StabsearchError(
+                f"{folder} is in format {stored}, and this stabsearch reads up to {FORMAT}. "
+                "Upgrade stabsearch."
+            )
+        self.trials: list[Trial] = []
+        self._choices: dict[str, BaseDistribution] = {}
+        self._running: dict[int, tuple[int, TrialSpec]] = {}
+        for frozen in self._study.get_trials(deepcopy=False):
+            self._choices.update(frozen.distributions)
+            record = frozen.user_attrs.get("record")
+            if record:
+                spec, result = TrialSpec.from_dict(record["spec"]), record["result"]
+                trial = Trial(number=frozen.number, spec=spec, result=TrialResult.from_dict(result))
+                self.trials.append(trial)
+            if writable and not frozen.state.is_finished():  # the last driver died
+                self._close(frozen._trial_id, self.trials[-1].result if record else None)
+        if writable and self.get("format") is None:
+            self.set("format", FORMAT)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self._storage.get_study_user_attrs(self._study._study_id).get(key, default)
+
+    def set(self, key: str, value: Any) -> None:
+        if self.get(key) != (plain := json.loads(json.dumps(value, allow_nan=False))):
+            self._study.set_user_attr(key, plain)
+
+    def declare_choices(self, axes: dict[str, list[Any]]) -> None:
+        """Optuna fixes a categorical parameter's choices with the first trial that uses it."""
+        for name, values in axes.items():
+            self._choices.setdefault(name, CategoricalDistribution(values))
+
+    def distributions(self, settings: Settings) -> dict[str, BaseDistribution]:
+        """A value added to a param later is left out here; the trial's record always has it."""
+        found: dict[str, BaseDistribution] = {
+            "lr": FloatDistribution(min(1e-12, settings.lr), max(1e4, settings.lr), log=True),
+            "warmup_steps": IntDistribution(0, max(2**31, settings.cell.warmup_steps)),
+            "precision": CategoricalDistribution(PRECISIONS),
+            "batch_size": IntDistribution(1, max(2**31, settings.cell.batch_size)),
+        }
+        for name, value in settings.cell.axes().items():
+            known = self._choices.get(name)
+            if isinstance(known, CategoricalDistribution) and value in known.choices:
+                found.setdefault(name, known)
+        return found
+
+    def start(self, spec: TrialSpec, sampler: optuna.samplers.BaseSampler | None = None) -> int:
+        """Open a trial: asked from the sampler that proposed it, or else added as it is."""
+        distributions = self.distributions(spec.settings)
+        if sampler:
+            self._study.sampler = sampler
+            trial_id = self._study.ask(distributions)._trial_id
+        else:
+            params = {k: v for k, v in optuna_params(spec.settings).items() if k in distributions}
+            template = optuna.create_trial(
+                state=TrialState.RUNNING, params=params, distributions=distributions
+            )
+            trial_id = self._storage.create_new_trial(self._study._study_id, template)
+        number = self._storage.get_trial_number_from_id(trial_id)
+        self._running[number] = trial_id, spec
+        return number
+
+    def finish(self, number: int, result: TrialResult) -> Trial:
+        trial_id, spec = self._running.pop(number)
+        # The record is one line, so a trial is either stored whole or not at all.
+        attributes: dict[str, Any] = {
+            "record": {"spec": spec.to_dict(), "result": result.to_dict()}
+        }
+        attributes |= {"outcome": result.outcome.value, "kind": spec.kind.value}
+        if result.outcome.failed:
+            attributes |= {"step": result.steps, "phase": result.phase}
+        for key, value in attributes.items():
+            self._storage.set_trial_user_attr(trial_id, key, value)
+        self._close(trial_id, result)
+        self.trials.append(Trial(number=number, spec=spec, result=result))
+        return self.trials[-1]
+
+    def abandon_running(self) -> None:
+        for trial_id, _ in self._running.values():
+            if not self._storage.get_trial(trial_id).state.is_finished():
+                self._close(trial_id, None)
+        self._running.clear()
+
+    def _close(self, trial_id: int, result: TrialResult | None) -> None:
+        if result is None or not result.outcome.is_evidence:
+            self._storage.set_trial_state_values(trial_id, TrialState.FAIL)
+        elif result.outcome.failed:
+            self._storage.set_trial_state_values(trial_id, TrialState.PRUNED)
+        else:
+            final_loss = [fmean(result.losses[-10:])]
+            self._storage.set_trial_state_values(trial_id, TrialState.COMPLETE, final_loss)
+
+
+def _cut_torn_line(path: Path) -> None:
+    """Optuna reads past a torn last line, but its next append would ruin the file."""
+    with path.open("rb+") as file:
+        whole = sum(len(line) for line in file if line.endswith(b"\n"))
+        file.truncate(whole)

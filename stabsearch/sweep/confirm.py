@@ -1,0 +1,75 @@
+"""Run one setting on fresh seeds, and count what happens."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from stabsearch.core.settings import Settings
+from stabsearch.core.summary import Attempt, Tally
+from stabsearch.core.trial import Kind, Outcome, Trial
+from stabsearch.guard.judge import Judge, Judgement
+from stabsearch.stats.risk import risk_upper_95
+from stabsearch.sweep.runner import Runner
+from stabsearch.sweep.trends import trend_alarm
+
+
+def repeat(
+    runner: Runner,
+    judge: Judge,
+    settings: Settings,
+    kind: Kind,
+    *,
+    runs: int,
+    steps: int,
+    stop_at_failure: bool = True,
+) -> list[Trial]:
+    """The seeds follow from the setting, so asking again cannot draw luckier ones."""
+
+    def is_bad(trial: Trial) -> bool:
+        outcome = judge(runner.trials)[trial].outcome
+        return stop_at_failure and outcome.is_evidence and outcome is not Outcome.STABLE
+
+    def run(indices: range) -> list[Trial]:
+        specs = [runner.spec(settings, kind, steps, settings, steps, index) for index in indices]
+        return runner.run(specs, until=is_bad)
+
+    trials = run(range(min(runs, 2)))
+    if any(t.result.outcome.is_evidence for t in trials) and not any(map(is_bad, trials)):
+        trials = run(range(runs))
+    # A crash says nothing about stability, so a few may be made up for.
+    lost = sum(not trial.result.outcome.is_evidence for trial in trials)
+    if len(trials) == runs and 0 < lost <= max(2, runs // 3) and not any(map(is_bad, trials)):
+        trials += run(range(runs, runs + lost))
+    return trials
+
+
+def tally(trials: Sequence[Trial], judgements: Mapping[Trial, Judgement]) -> Tally:
+    judged = [judgements[trial] for trial in trials if judgements[trial].outcome.is_evidence]
+    failures = [each for each in judged if each.outcome.failed]
+    return Tally(
+        runs=len(judged),
+        failures=len(failures),
+        steps=max(trial.spec.steps for trial in trials),
+        risk_upper_95=round(risk_upper_95(len(failures), len(judged)), 4),
+        stalled=sum(each.outcome is Outcome.STALLED for each in judged),
+        lost=len(trials) - len(judged),
+        nonfinite=sum(each.outcome is Outcome.NONFINITE for each in judged),
+        failed_steps=sorted(each.failed_step for each in failures if each.failed_step is not None),
+    )
+
+
+def assess(trials: Sequence[Trial], judgements: Mapping[Trial, Judgement], runs: int) -> Attempt:
+    """Whether these runs confirm their setting."""
+    counts = tally(trials, judgements)
+    if counts.failures:
+        reason = f"{counts.failures} of {counts.runs} runs failed"
+    elif counts.stalled:
+        reason = f"{counts.stalled} of {counts.runs} runs did not learn"
+    elif counts.runs < runs:
+        lost = [trial.result for trial in trials if not trial.result.outcome.is_evidence]
+        why = f" ({lost[0].outcome}: {lost[0].detail.splitlines()[-1]})" if lost else ""
+        reason = f"only {counts.runs} of {runs} runs ended{why}"
+    else:
+        reason = trend_alarm([t for t in trials if t.result.outcome.is_evidence]) or ""
+    fields: dict[str, Any] = counts.model_dump()
+    settings = trials[0].spec.settings.to_dict()
+    return Attempt(**fields, settings=settings, passed=not reason, reason=reason)

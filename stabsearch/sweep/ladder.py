@@ -1,0 +1,43 @@
+"""The first trials: step through rates in one cell until a run is seen to learn.
+
+Until then a finite run cannot be judged, since it may be dead.
+"""
+
+from collections.abc import Sequence
+
+from stabsearch.core.settings import Cell
+from stabsearch.core.trial import Trial
+from stabsearch.sweep.stability_map import StabilityMap
+
+RUNG = 8.0
+MAX_SURVIVORS = 4
+# The weights' root mean square change above which a run that did not learn was probably too fast.
+BRISK_MOVEMENT = 3e-3
+
+
+def next_rung(stability: StabilityMap, cell: Cell, trials: Sequence[Trial]) -> float | None:
+    """The next rate to try, or None when the ladder has done what it can."""
+    if stability.learners:
+        return None
+    plan, rungs = stability.plan, [t for t in trials if t.spec.settings.cell == cell]
+    outcomes = {trial: stability.judgements[trial].outcome for trial in rungs}
+    alive = sorted((t for t in rungs if outcomes[t].survived), key=lambda t: t.spec.settings.lr)
+    broke = [trial.spec.settings.lr for trial in rungs if not outcomes[trial].survived]
+    if not rungs:
+        first = (
+            plan.baseline.lr if plan.baseline and plan.check else 2**stability.territory.centre / 8
+        )
+        return plan.rates.nearest(first)
+    if not alive:
+        # Each failure widens the stride, so that a hopeless workload is known in a few trials.
+        lower = plan.rates.nearest(max(min(broke) / RUNG ** len(broke), stability.floor))
+        return lower if lower < min(broke) else None
+    if len(alive) >= MAX_SURVIVORS:
+        return None
+    lowest, highest = alive[0], alive[-1]
+    # Below the user's range if need be: all of the range may be dead.
+    lower = float(f"{lowest.spec.settings.lr / RUNG:.3g}")
+    higher = plan.rates.nearest(highest.spec.settings.lr * RUNG)
+    can_fall = (lowest.result.movement or 0.0) > BRISK_MOVEMENT and lower not in broke
+    can_rise = highest.spec.settings.lr < higher < min(broke, default=float("inf"))
+    return lower if can_fall else higher if can_rise else None

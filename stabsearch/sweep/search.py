@@ -1,0 +1,64 @@
+"""The search: keep the workers busy with the sampler's proposals until the budget is spent."""
+
+import math
+from collections.abc import Callable
+
+from stabsearch.core.trial import Kind
+from stabsearch.sweep.runner import Runner
+from stabsearch.sweep.sampler import BoundarySampler
+from stabsearch.sweep.stability_map import StabilityMap, Territory
+
+# With no budget, the search ends when the limits' mean deviation is this many octaves.
+SHARP = 0.22
+# A check needs its one limit only roughly: the longer runs refine it where that matters.
+CHECK_TRIALS = 7
+# The search's share of a time budget, when confirmation is still to come.
+TIME_SHARE = 0.3
+
+
+def search(
+    runner: Runner,
+    territory: Territory,
+    steps_after: int,
+    interruption: Callable[[StabilityMap], Callable[[], bool] | None] = lambda stability: None,
+) -> None:
+    """`interruption` may ask to run something on idle workers; True from that ends the search."""
+    plan, sampler = runner.plan, BoundarySampler(territory)
+    budgeted = bool(plan.budget_steps or plan.budget_trials) and not plan.check
+    usual_trials = CHECK_TRIALS if plan.check else round(20 + 8 * len(territory.targets) ** 0.5)
+    max_trials = plan.budget_trials or math.inf
+    if not budgeted:
+        max_trials = min(max_trials, usual_trials if plan.check else 2 * usual_trials)
+    max_seconds = (plan.budget_seconds or math.inf) * (TIME_SHARE if plan.confirm_runs else 0.9)
+    reported = set(territory.targets)
+    while True:
+        paid = [trial.result.steps for trial in runner.trials if trial.spec.kind.is_search]
+        count = len(paid) + len(runner.running)
+        steps_left = (plan.budget_steps or math.inf) - sum(paid)
+        expected = (plan.budget_trials or (math.inf if budgeted else usual_trials)) - len(paid)
+        forecast = max(0, min(steps_left, expected * plan.trial_steps))
+        runner.begin("Searching", int(forecast) + steps_after)
+        sampler.refresh(runner.trials)
+        if interrupt := interruption(sampler.stability):
+            while runner.running:
+                runner.wait()
+            if interrupt():
+                return
+            continue
+        # A running trial may last to its end, so all its steps are set aside.
+        steps_left -= sum(spec.steps for spec in runner.running.values())
+        sharp = not budgeted and len(paid) >= min(10, max_trials) and sampler.deviation < SHARP
+        # Starting the workers may have taken the share; a few trials are run regardless.
+        late = runner.seconds > max_seconds and count >= 8
+        settings = None
+        if runner.has_free_slot and count < max_trials and not (sharp or late):
+            running = [spec.settings for spec in runner.running.values()]
+            settings = sampler.propose(runner.trials, running, steps_left)
+        if settings:
+            real = settings.cell in reported and settings.lr >= plan.rates.bounds[0]
+            kind, steps = Kind.SEARCH if real else Kind.SCOUT, plan.trial_length(settings.cell)
+            runner.launch(runner.spec(settings, kind, steps, count), sampler)
+        elif runner.running:
+            runner.wait()
+        else:
+            return

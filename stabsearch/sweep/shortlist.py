@@ -1,0 +1,76 @@
+"""From the search's survivors, guess which few cells deserve longer runs."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from scipy.stats import rankdata
+
+from stabsearch.core.settings import PRECISIONS, Cell
+from stabsearch.core.trial import Trial
+from stabsearch.stats.kernel import Floats
+from stabsearch.sweep.quality import FASTER, Quality
+from stabsearch.sweep.region import region_of
+from stabsearch.sweep.stability_map import StabilityMap
+
+PROMISING = 3
+QUICK = 2
+
+
+def shortlist(stability: StabilityMap) -> list[Cell]:
+    """The most promising cells, then the quickest and the safest variants of the first."""
+    cells = [
+        cell
+        for cell, entry in region_of(stability).items()
+        if entry.state in ("mapped", "none_failed")
+        or (entry.state == "untested" and cell in stability.territory.stand_ins)
+        if not stability.zone_of(cell)
+    ]
+    survivors = [t for t, judged in stability.judgements.items() if judged.outcome.survived]
+    if not cells or not survivors:
+        return []
+    limits = np.array([mean - deviation for mean, deviation in map(stability.limit, cells)])
+    quality = Quality(stability.judgements)
+    ranks = rankdata([quality.of(trial) for trial in survivors]) / len(survivors)
+    known = [t.spec.settings for t in survivors]
+    # Runs near their limit learn worse whatever their cell, so that distance is accounted for.
+    depth = np.array(
+        [
+            max(-6.0, math.log2(each.lr) - stability.limit(each.cell)[0])
+            if each.cell in stability.territory.index
+            else -2.0
+            for each in known
+        ]
+    )
+    learning = _level_effects(survivors, ranks, cells, np.c_[depth, depth**2 / 4], ridge=3.0)
+    times = np.log([trial.result.step_seconds or 1.0 for trial in survivors])
+    slowness = _level_effects(survivors, times, cells, np.zeros((len(survivors), 0)), ridge=0.3)
+    score = 0.15 * limits + (learning if stability.progress_judged else 0.0)
+    score -= [0.01 * PRECISIONS.index(cell.precision) for cell in cells]
+    ranked = [cells[position] for position in np.argsort(-score, kind="stable")]
+    best, time_of = ranked[0], dict(zip(cells, slowness, strict=True))
+    variants = [cell for cell in ranked if len(cell.axes().items() - best.axes().items()) == 1]
+    quick = [cell for cell in variants if time_of[cell] < time_of[best] - math.log(FASTER) / 2]
+    quick = [cell for cell in quick if cell.warmup_steps == best.warmup_steps]
+    safest = min([best, *variants], key=lambda cell: PRECISIONS.index(cell.precision))
+    quickest = sorted(quick, key=time_of.__getitem__)[:QUICK]
+    return list(dict.fromkeys([*ranked[:PROMISING], *quickest, safest]))
+
+
+def _level_effects(
+    trials: Sequence[Trial], values: Floats, cells: Sequence[Cell], others: Floats, *, ridge: float
+) -> Floats:
+    """An additive ridge regression on the axes' values, read off at each cell."""
+    known = [trial.spec.settings.cell for trial in trials]
+    levels = list(dict.fromkeys(level for cell in known for level in cell.axes().items()))
+
+    def indicators(rows: Sequence[Cell]) -> Floats:
+        held = [cell.axes().items() for cell in rows]
+        return np.array([[level in each for level in levels] for each in held], dtype=float)
+
+    design = np.c_[indicators(known), others]
+    design -= design.mean(0)
+    gram = design.T @ design + ridge * np.eye(design.shape[1])
+    effects = np.linalg.solve(gram, design.T @ (values - values.mean()))
+    predicted: Floats = indicators(cells) @ effects[: len(levels)]
+    return predicted

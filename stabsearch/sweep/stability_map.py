@@ -1,0 +1,120 @@
+"""What the trials so far say about every cell."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import cached_property
+from statistics import median
+
+from stabsearch.config.plan import Plan
+from stabsearch.core.settings import Cell, ParamValue
+from stabsearch.core.trial import Outcome, Trial
+from stabsearch.guard.judge import Judge
+from stabsearch.stats.kernel import CellPrior, Floats
+from stabsearch.stats.limits import LimitModel, Observation
+from stabsearch.sweep.dead_zones import DeadZone, find_dead_zones
+from stabsearch.sweep.preflight import Facts
+
+Level = tuple[str, ParamValue]
+
+# A cell whose trials are longer than this many `trial_steps` is scouted with a compressed warmup.
+COSTLY = 3
+# Octaves below the rates that work elsewhere at which a failure can no longer be the rate's fault.
+FLOOR_DEPTH = 13
+
+
+class Territory:
+    """The cells of a sweep, and what is known of them before any trial."""
+
+    def __init__(self, plan: Plan, facts: Facts) -> None:
+        self.plan, self.facts, self.judge = plan, facts, Judge()
+        baseline = [plan.baseline.cell] if plan.baseline else []
+        self.reported = baseline if plan.check else plan.cells
+        self.targets = list(dict.fromkeys([*self.reported, *baseline]))
+        self.stand_ins = {
+            cell: cell.changed({"warmup_steps": plan.trial_steps // 2})
+            for cell in self.targets
+            if plan.trial_length(cell) > COSTLY * plan.trial_steps
+        }
+        self.cells = list(dict.fromkeys([*self.targets, *self.stand_ins.values()]))
+        self.index = {cell: position for position, cell in enumerate(self.cells)}
+        self.prior = CellPrior(self.cells)
+        # Adaptive optimizers take steps of about the rate itself, so their limits lie lower.
+        self.centre = math.log2(0.25 if "SGD" in facts.optimizer else 0.015)
+
+
+class StabilityMap:
+    def __init__(
+        self, territory: Territory, trials: Sequence[Trial], *, wary: bool = False
+    ) -> None:
+        """While `wary`, no run is known to learn yet, so a finite one may be dead."""
+        self.territory, self.plan = territory, territory.plan
+        self.judgements = territory.judge(trials)
+        self.learners = [trial for trial, judged in self.judgements.items() if judged.learns]
+        own = {
+            trial: judged
+            for trial, judged in self.judgements.items()
+            if trial.spec.settings.cell in territory.index
+        }
+        alive = [t.spec.settings.lr for t, judged in own.items() if judged.outcome.survived]
+        usual = median(alive) if alive else 2**territory.centre
+        low, high = self.plan.rates.bounds
+        # A power of two, so that it does not creep below the trials that were run at it.
+        self.floor = min(max(low, 2.0 ** round(math.log2(usual) - FLOOR_DEPTH)), high)
+        reach = self.floor if self.floor == low else 4 * self.floor
+        self.zones = find_dead_zones(own, floor=reach, on_cpu=territory.facts.on_cpu)
+        learning_rate = median([t.spec.settings.lr for t in self.learners] or [math.inf])
+        # Whether each trial failed within its cell's trial length.
+        self.failed: dict[Trial, bool] = {}
+        self.by_cell: dict[Cell, list[Trial]] = defaultdict(list)
+        self.survivors_by_level: dict[Level, list[Trial]] = defaultdict(list)
+        for trial, judged in own.items():
+            settings = trial.spec.settings
+            if not judged.outcome.is_evidence:
+                continue
+            self.by_cell[settings.cell].append(trial)
+            length = self.plan.trial_length(settings.cell)
+            failed = judged.outcome.failed and (judged.failed_step or 0) <= length
+            # Not learning at a rate as high as those that learn could be death as well as slowness.
+            doubtful = judged.outcome is Outcome.STALLED and settings.lr > learning_rate
+            if failed or not (doubtful or (wary and not self.learners)):
+                self.failed[trial] = failed
+            if not failed:
+                for level in settings.cell.axes().items():
+                    self.survivors_by_level[level].append(trial)
+
+    @property
+    def progress_judged(self) -> bool:
+        return any(judged.progress_judged for judged in self.judgements.values())
+
+    @cached_property
+    def observations(self) -> list[Observation]:
+        return [
+            Observation(self.territory.index[settings.cell], math.log2(settings.lr), failed)
+            for trial, failed in self.failed.items()
+            if not self.zone_of((settings := trial.spec.settings).cell)
+        ]
+
+    @cached_property
+    def model(self) -> LimitModel:
+        return LimitModel(self.territory.prior, self.territory.centre, self.observations)
+
+    @cached_property
+    def _marginals(self) -> tuple[Floats, Floats]:
+        return self.model.marginals()
+
+    def limit(self, cell: Cell) -> tuple[float, float]:
+        """The mean and the deviation of the cell's limit, in octaves."""
+        position = self.territory.index[cell]
+        return float(self._marginals[0][position]), float(self._marginals[1][position])
+
+    def zone_of(self, cell: Cell) -> DeadZone | None:
+        return next((zone for zone in self.zones if zone.holds(cell)), None)
+
+    def unproven_levels(self, cell: Cell) -> list[Level]:
+        """The cell's values with which no trial has yet survived."""
+        return [level for level in cell.axes().items() if level not in self.survivors_by_level]
+
+    def rates_in(self, cell: Cell, *, failed: bool) -> list[float]:
+        trials = self.by_cell.get(cell, [])
+        return [trial.spec.settings.lr for trial in trials if self.failed.get(trial) is failed]

@@ -1,0 +1,150 @@
+"""Build the one summary from a journal. Trials are judged afresh from their stored curves."""
+
+import platform
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+import stabsearch
+from stabsearch.config.plan import Plan
+from stabsearch.core.errors import StabsearchError
+from stabsearch.core.settings import PRECISIONS, Cell, round_down
+from stabsearch.core.summary import Conclusion, Cost, RegionEntry, Summary, TrialRow
+from stabsearch.core.trial import Kind, Trial
+from stabsearch.store.journal import Journal
+from stabsearch.sweep.confirm import assess
+from stabsearch.sweep.preflight import Facts
+from stabsearch.sweep.region import region_of
+from stabsearch.sweep.stability_map import StabilityMap, Territory
+
+
+def summarise(journal: Journal) -> Summary:
+    if journal.get("plan") is None:
+        raise StabsearchError("This sweep has no trials yet. Run its command again.")
+    plan, facts = Plan.from_dict(journal.get("plan")), Facts(**journal.get("facts", {}))
+    conclusion = Conclusion(**journal.get("conclusion", {}))
+    trials = sorted(journal.trials, key=lambda trial: trial.number)
+    stability = StabilityMap(Territory(plan, facts), trials)
+    region = region_of(stability)
+    _add_job_estimates(region, conclusion)
+    attempts = defaultdict(list)
+    for trial in trials:
+        if trial.spec.kind is Kind.CONFIRM:
+            attempts[trial.spec.settings, trial.spec.steps].append(trial)
+    outcomes = Counter(judged.outcome.value for judged in stability.judgements.values())
+    conclusion.notes += facts.notes
+    conclusion.warnings += _lost_trial_warnings(trials)
+    if stability.by_cell and outcomes["stable"] and not stability.progress_judged:
+        conclusion.notes.append(
+            "Progress was not judged: no setting's loss fell, so this rests on stability alone."
+        )
+    versions = {"stabsearch": stabsearch.__version__, "python": platform.python_version()}
+    return Summary(
+        **dict(conclusion),
+        command="check" if plan.check else "run",
+        workload=plan.label,
+        trial_steps=plan.trial_steps,
+        job_steps=plan.job_steps,
+        attempts=[
+            assess(runs, stability.judgements, plan.confirm_runs) for runs in attempts.values()
+        ],
+        progress_judged=stability.progress_judged,
+        outcomes=dict(outcomes.most_common()),
+        not_tested=_not_tested(plan, facts, conclusion, list(region.values())),
+        environment=versions | facts.environment,
+        cost=_cost(journal),
+        region=list(region.values()),
+        trials=[_row(trial, stability) for trial in trials],
+    )
+
+
+def _add_job_estimates(region: dict[Cell, RegionEntry], conclusion: Conclusion) -> None:
+    """The fall with length is measured in one cell, and assumed for the others."""
+    horizon = conclusion.horizon or (conclusion.baseline and conclusion.baseline.horizon)
+    if not horizon or not horizon.lr_limit:
+        return
+    for cell, entry in region.items():
+        if entry.lr_safe and entry.lr_limit:
+            measured = cell.to_dict() == horizon.cell
+            scale = 1.0 if measured else entry.lr_limit / horizon.lr_limit
+            entry.lr_safe_job = min(entry.lr_safe, round_down(horizon.lr_safe_job * scale))
+            entry.job_extrapolated = horizon.extrapolated or not measured
+
+
+def _lost_trial_warnings(trials: Sequence[Trial]) -> list[str]:
+    lost = defaultdict(list)
+    for trial in trials:
+        if not trial.result.outcome.is_evidence:
+            lost[trial.result.outcome].append(trial)
+    return [
+        f"{len(group)} of the trials ended in {outcome}, and say nothing about stability. "
+        f"Trial {group[0].number}: {group[0].result.detail.splitlines()[-1][:200]}"
+        for outcome, group in lost.items()
+    ]
+
+
+def _not_tested(
+    plan: Plan, facts: Facts, conclusion: Conclusion, region: list[RegionEntry]
+) -> list[str]:
+    gaps = []
+    tallies = [conclusion.confirmation, conclusion.baseline]
+    reached = next((tally.steps for tally in tallies if tally and tally.runs), plan.trial_steps)
+    if reached < plan.job_steps:
+        gaps.append(f"Steps {reached + 1:,} to {plan.job_steps:,} of the job.")
+    if inferred := sum(not entry.trials and entry.lr_limit is not None for entry in region):
+        gaps.append(
+            f"{inferred:,} of {len(region):,} cells had no trial of their own: their limits are "
+            "inferred from their neighbours."
+        )
+    precisions = {entry.precision for entry in region}
+    if facts.on_cpu:
+        if "tf32" in precisions:
+            gaps.append("tf32, which needs a GPU.")
+        rehearsed = precisions - {"fp32", "tf32"}
+        how = (
+            " Half precision followed CUDA's rules, but its speed is the CPU's."
+            if rehearsed
+            else ""
+        )
+        gaps.append(f"A GPU: this was measured on a CPU.{how}")
+    if len(precisions) == 1 < len(PRECISIONS):
+        gaps.append(f"Precisions other than {min(precisions)}.")
+    return gaps
+
+
+def _cost(journal: Journal) -> Cost:
+    steps = Counter[str](journal.get("probe_steps", {}))
+    for trial in journal.trials:
+        steps[Kind.SEARCH if trial.spec.kind.is_search else trial.spec.kind] += trial.result.steps
+    return Cost(
+        trials=len(journal.trials),
+        steps=steps.total(),
+        search_trials=sum(trial.spec.kind.is_search for trial in journal.trials),
+        seconds=round(journal.get("seconds", 0.0), 1),
+        **{f"{kind}_steps": steps[kind] for kind in Kind if kind is not Kind.SCOUT},
+    )
+
+
+def _row(trial: Trial, stability: StabilityMap) -> TrialRow:
+    spec, result, judged = trial.spec, trial.result, stability.judgements[trial]
+    cell, losses = spec.settings.cell, result.losses
+    return TrialRow(
+        number=trial.number,
+        kind=spec.kind,
+        lr=spec.settings.lr,
+        **vars(cell) | {"params": dict(cell.params)},
+        seed=spec.seed,
+        outcome=judged.outcome,
+        steps=result.steps,
+        planned_steps=spec.steps,
+        phase=result.phase,
+        first_loss=losses[0] if losses else None,
+        final_loss=judged.final_loss,
+        skipped_updates=result.skipped_updates,
+        seconds=round(result.seconds, 3),
+        step_seconds=result.step_seconds,
+        peak_memory_mb=result.peak_memory_mb,
+        device=result.device,
+        detail=judged.detail,
+        losses=losses,
+        failed_on_map=stability.failed.get(trial),
+    )

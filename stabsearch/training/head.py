@@ -1,0 +1,71 @@
+"""Watch the model's last layer, to see whether its output still depends on the input."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import torch
+
+SPREAD_COLUMNS = 4096
+
+
+class Head:
+    """The last module with parameters to run in a forward pass."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._model = model
+        self._module: torch.nn.Module | None = None
+        self._searched = False
+        self.output: torch.Tensor | None = None
+
+    @property
+    def found(self) -> bool:
+        return self._module is not None
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        """Keep the head's output. The first time, listen to every layer to find the head."""
+        if self._searched:
+            modules = [self._module] if self._module is not None else []
+        else:
+            modules = [m for m in self._model.modules() if m._parameters and not m._modules]
+        with ExitStack() as stack:
+            for module in modules:
+                with suppress(RuntimeError):  # scripted modules take no hooks
+                    stack.enter_context(module.register_forward_hook(self._keep))
+            yield
+        self._searched = True
+
+    @contextmanager
+    def blinded(self, batch_size: int) -> Iterator[None]:
+        """Give each sample the mean output of the others: a constant guess, in effect."""
+
+        def others_mean(module: torch.nn.Module, inputs: Any, output: torch.Tensor) -> torch.Tensor:
+            dim = _batch_dim(output, batch_size)
+            wide = output.float()
+            others = (wide.sum(dim, keepdim=True) - wide) / (output.shape[dim] - 1)
+            return others.to(output.dtype)
+
+        assert self._module is not None
+        with self._module.register_forward_hook(others_mean):
+            yield
+
+    def spread(self, batch_size: int) -> torch.Tensor | None:
+        """The last output's deviation across the batch, as a share of its size."""
+        if self.output is None or batch_size < 4:
+            return None
+        rows = self.output.movedim(_batch_dim(self.output, batch_size), 0)
+        if len(rows) < 4:
+            return None
+        rows = rows.flatten(1) if rows.dim() > 1 else rows.unsqueeze(1)
+        rows = rows[:, :: max(1, rows.shape[1] // SPREAD_COLUMNS)].float()
+        return (rows - rows[0]).abs().mean() / rows.abs().mean().clamp_min(1e-30)
+
+    def _keep(self, module: torch.nn.Module, inputs: Any, output: Any) -> None:
+        if isinstance(output, torch.Tensor) and output.requires_grad and output.dim():
+            self._module, self.output = module, output.detach()
+
+
+def _batch_dim(output: torch.Tensor, batch_size: int) -> int:
+    time_first = output.dim() > 2 and len(output) != batch_size == output.shape[1]
+    return 1 if time_first else 0

@@ -1,0 +1,91 @@
+"""What each precision means on a device."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from stabsearch.core.errors import StabsearchError
+from stabsearch.training.cuda_rehearsal import cuda_rules_on_cpu
+
+
+def resolve_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name.startswith("cuda") and not torch.cuda.is_available():
+        raise StabsearchError(f"device is '{name}', but torch finds no GPU. Use `device: cpu`.")
+    return torch.device(name)
+
+
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
+
+
+@dataclass(frozen=True)
+class Precision:
+    name: str
+    device: torch.device
+
+    @property
+    def half(self) -> torch.dtype | None:
+        return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(self.name[:4])
+
+    @property
+    def weights(self) -> torch.dtype:
+        return self.half if self.half and self.name.endswith("-true") else torch.float32
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        if self.name.endswith("-mixed"):
+            return torch.autocast(self.device.type, dtype=self.half)
+        return nullcontext()
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """The process-wide switches, for the length of a trial."""
+        with ExitStack() as stack:
+            if self.device.type == "cuda":
+                # Convolutions use tf32 unless told not to, which would make fp32 a misnomer.
+                torch.backends.cuda.matmul.allow_tf32 = self.name == "tf32"
+                torch.backends.cudnn.allow_tf32 = self.name != "fp32"
+            elif self.half:
+                stack.enter_context(cuda_rules_on_cpu(self.half))
+                stack.enter_context(_portable_recurrence(self.half))
+            yield
+
+
+@contextmanager
+def _portable_recurrence(half: torch.dtype) -> Iterator[None]:
+    """oneDNN has no fp16 LSTM on most CPUs, and raises where torch's own kernel works."""
+    backend: Any = torch.backends.mkldnn
+    was_enabled = backend.enabled
+    backend.enabled = was_enabled and half is torch.bfloat16
+    try:
+        yield
+    finally:
+        backend.enabled = was_enabled
+
+
+class LossScale:
+    """GradScaler's default policy, kept on the host.
+
+    GradScaler reads the device to decide each skip. The loop already reads the gradient norm,
+    so deciding from that saves a synchronisation and shows which updates were skipped.
+    """
+
+    GROWTH_INTERVAL = 2000
+
+    def __init__(self, *, enabled: bool) -> None:
+        self.enabled = enabled
+        self.value = 2.0**16 if enabled else 1.0
+        self._clean_steps = 0
+
+    def end_step(self, *, overflowed: bool) -> None:
+        if not self.enabled:
+            return
+        self._clean_steps = 0 if overflowed else self._clean_steps + 1
+        if overflowed:
+            self.value /= 2
+        elif self._clean_steps % self.GROWTH_INTERVAL == 0:
+            self.value *= 2

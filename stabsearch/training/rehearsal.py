@@ -1,0 +1,124 @@
+"""The worker's side of the preflight: run a few steps, and note what the settings changed."""
+
+import dis
+import hashlib
+import inspect
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch.nn.parameter import is_lazy
+
+from stabsearch.core.errors import StabsearchError, suggest
+from stabsearch.core.trial import TrialResult, TrialSpec
+from stabsearch.training.assembly import Assembly, call_factory
+from stabsearch.training.data import MicroBatch
+from stabsearch.training.factory import Factory
+from stabsearch.training.loop import Observer, OnStep, run_trial
+from stabsearch.training.precision import device_name
+from stabsearch.training.stepper import Stepper
+from stabsearch.training.tensors import named_tensors
+
+# Steps of a schedule that are played through without training.
+MAX_SCHEDULE_STEPS = 5000
+
+
+def rehearse(
+    factory: Factory, spec: TrialSpec, device: torch.device, on_step: OnStep
+) -> TrialResult:
+    unread = _unread_params(factory, [name for name, _ in spec.settings.cell.params])
+    result = run_trial(factory, spec, device, on_step, _Rehearsal(factory))
+    result.findings["unread_params"] = unread
+    return result
+
+
+class _Rehearsal(Observer):
+    def __init__(self, factory: Factory) -> None:
+        self._factory = factory
+        self._findings: dict[str, Any] = {}
+        self._rates: list[list[float]] = []
+
+    def assembled(self, assembly: Assembly, stack: ExitStack) -> None:
+        twin = call_factory(self._factory, assembly.spec, assembly.precision.device)
+        elsewhere = {_storage(weight) for weight in twin.model.parameters()} - {0}
+        shared = [
+            name
+            for name, weight in assembly.parameters.items()
+            if weight.requires_grad and _storage(weight) in elsewhere
+        ]
+        self._findings.update(
+            shared_weights=shared[:1],
+            own_scheduler=assembly.workload.scheduler is not None,
+            optimizer=type(assembly.optimizers[0]).__name__,
+            environment={
+                "device": device_name(assembly.precision.device),
+                "torch": str(torch.__version__),
+            },
+        )
+
+    def steps(self, assembly: Assembly) -> Iterator[list[MicroBatch]]:
+        for micro_batches in super().steps(assembly):
+            self._rates.append(assembly.schedule.rates)
+            if "shapes" not in self._findings:
+                # Batches with no tensor in them have no size to tell, and none is compared.
+                tensors = list(named_tensors([each.batch for each in micro_batches]))
+                shapes = [list(tensor.shape) for _, tensor in tensors if tensor.dim()]
+                self._findings["shapes"] = shapes and _digest(shapes)
+                self._findings["batch_size"] = sum(each.size for each in micro_batches)
+            yield micro_batches
+
+    def ended(self, stepper: Stepper, result: TrialResult) -> None:
+        assembly = stepper.assembly
+        # A run that failed early has seen fewer rates, so all are played to the same step.
+        for _ in range(min(assembly.spec.job_steps, MAX_SCHEDULE_STEPS) - len(self._rates)):
+            self._rates.append(assembly.schedule.rates)
+            assembly.schedule.advance(0.0)
+        options = [
+            {key: value for key, value in group.items() if key != "params"}
+            for optimizer in assembly.optimizers
+            for group in optimizer.param_groups
+        ]
+        behaviour = [result.curves, result.movement, str(assembly.workload.model), options]
+        result.findings.update(
+            self._findings,
+            rates=_digest(self._rates),
+            behaviour=_digest([*behaviour, self._rates, assembly.max_grad_norm]),
+        )
+
+
+def _storage(weight: torch.Tensor) -> int:
+    return id(weight) if is_lazy(weight) else weight.untyped_storage().data_ptr()
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
+
+
+def _unread_params(factory: Factory, names: list[str]) -> list[str]:
+    """Refuses params that the factory does not take, and lists those that it never reads."""
+    signature = inspect.signature(factory)
+    accepted = list(signature.parameters)[1:]
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
+    for name in names:
+        if name not in accepted and not takes_any:
+            raise StabsearchError(
+                f"The factory has no argument '{name}'. Add it as a keyword argument, or correct "
+                f"space.params. {suggest(name, accepted)}"
+            )
+    try:
+        signature.bind(None, **dict.fromkeys(names))
+    except TypeError as error:
+        raise StabsearchError(
+            f"The factory cannot be called as `factory(trial, **params)`: {error}. It takes the "
+            "trial first; give its other arguments a default, or values under space.params."
+        ) from None
+    function = inspect.unwrap(factory)
+    if not inspect.isfunction(function) or "locals" in function.__code__.co_names:
+        return []
+    read = set(function.__code__.co_cellvars)
+    for instruction in dis.get_instructions(function):
+        if "LOAD_FAST" in instruction.opname:
+            value = instruction.argval
+            read.update(value if isinstance(value, tuple) else [value])
+    return [name for name in names if name in accepted and name not in read]

@@ -1,0 +1,238 @@
+"""One optimizer step, in any precision, from a loss function or a custom step."""
+
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+from stabsearch.core.errors import StabsearchError
+from stabsearch.core.trial import Phase
+from stabsearch.guard.curves import PART_PREFIX
+from stabsearch.training.assembly import Assembly, weights_of
+from stabsearch.training.data import MicroBatch
+from stabsearch.training.head import Head
+from stabsearch.training.precision import LossScale
+from stabsearch.training.tensors import is_finite, joint_norm, named_tensors
+from stabsearch.training.weights import WeightWatch
+
+
+class NonFinite(Exception):
+    def __init__(self, phase: Phase, where: str, *, steps_ago: int = 0) -> None:
+        super().__init__(f"NaN or Inf in {where}")
+        self.phase, self.steps_ago = phase, steps_ago
+
+
+class StepContext:
+    """What a custom `step(ctx, batch)` is given."""
+
+    def __init__(self, stepper: "Stepper") -> None:
+        self._stepper = stepper
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        """Run a forward pass in the trial's precision."""
+        return self._stepper.assembly.precision.autocast()
+
+    def backward(self, loss: torch.Tensor, optimizer: torch.optim.Optimizer) -> None:
+        """Compute the loss's gradients for this optimizer, clearing stale ones first."""
+        self._stepper.backward_for(optimizer, loss)
+
+    def update(self, optimizer: torch.optim.Optimizer) -> None:
+        """Unscale, check and clip the gradients, then step the optimizer."""
+        self._stepper.update([optimizer])
+
+
+class Stepper:
+    """Numbers wait on the device until the update, so a step reads the device once."""
+
+    def __init__(self, assembly: Assembly) -> None:
+        self.assembly = assembly
+        self.head = Head(assembly.workload.model)
+        self.weights = WeightWatch(assembly)
+        self.scale = LossScale(enabled=assembly.precision.name == "fp16-mixed")
+        self.overflowed = False
+        self._device = assembly.precision.device
+        self._context = StepContext(self)
+        self._micro_batches: Sequence[MicroBatch] = []
+        self._waiting: dict[str, torch.Tensor] = {}
+        self._values: dict[str, float] = {}
+        self._weight_norm: torch.Tensor | None = None
+        self._backwards = 0
+        # Optimizers of a custom step that have had a backward pass and wait for their update.
+        self._pending: list[torch.optim.Optimizer] = []
+        self._dry = False
+
+    def step(self, micro_batches: Sequence[MicroBatch], *, spread: bool) -> dict[str, float]:
+        """Train on one batch. Gives its loss, its gradient norm and whatever else is watched."""
+        self._micro_batches, self._values, self.overflowed = micro_batches, {}, False
+        if self.assembly.workload.step is None:
+            self._accumulate(micro_batches)
+        else:
+            with self.head.recording():
+                self._custom_step(micro_batches[0])
+        if spread and (variation := self.head.spread(micro_batches[-1].size)) is not None:
+            self._waiting["output_spread"] = variation
+        if self.assembly.workload.step is None:
+            self.update(self.assembly.optimizers)
+        else:
+            self._read()
+        self.scale.end_step(overflowed=self.overflowed)
+        self.head.output = None
+        self._weight_norm = self.weights.norm()
+        if self._device.type == "cpu":  # on a GPU this waits for the next step's read
+            self.check_weights()
+        return self._values
+
+    def measure(self, micro_batch: MicroBatch) -> float:
+        """The loss of a batch, without training on it."""
+        if self.assembly.workload.step is None:
+            return float(self._forward(micro_batch)["loss"].detach())
+        self._dry, self._waiting, self._values = True, {}, {}
+        try:
+            self._custom_step(micro_batch)
+        finally:
+            self._dry = False
+        return float(self._waiting.pop("loss"))
+
+    def check_weights(self, *, steps_ago: int = 0) -> None:
+        norm, self._weight_norm = self._weight_norm, None
+        if norm is not None and not math.isfinite(norm) and (bad := self.weights.first_bad()):
+            raise NonFinite(*bad, steps_ago=steps_ago)
+
+    def backward_for(self, optimizer: torch.optim.Optimizer, loss: torch.Tensor) -> None:
+        if optimizer not in self.assembly.optimizers:
+            raise StabsearchError("List every optimizer of the step in `Workload(optimizer=...)`.")
+        loss = _scalars(loss)["loss"]
+        self._add(f"{PART_PREFIX}{self.assembly.optimizers.index(optimizer)}", loss)
+        self._backwards += 1
+        if self._dry:
+            return
+        # Whatever an earlier loss left in this optimizer's gradients is not its own.
+        for each in [optimizer] if self._pending else self.assembly.optimizers:
+            if each not in self._pending:
+                each.zero_grad()
+        others = [each for each in self._pending if each is not optimizer]
+        spared = [(weight, weight.grad) for each in others for weight in weights_of(each)]
+        for weight, _ in spared:
+            weight.grad = None
+        # The graph is kept because the next loss of the step may share part of it.
+        (loss.float() * self.scale.value).backward(retain_graph=True)
+        for weight, gradient in spared:
+            weight.grad = gradient
+        self._pending = [*others, optimizer]
+
+    def update(self, optimizers: Sequence[torch.optim.Optimizer]) -> None:
+        if self._dry:
+            return
+        gradients = [w.grad for each in optimizers for w in weights_of(each) if w.grad is not None]
+        if self.scale.enabled and gradients:
+            torch._foreach_mul_(gradients, 1 / self.scale.value)
+        self._waiting["grad_norm"] = joint_norm(gradients, self._device)
+        self._read()
+        self._pending = [each for each in self._pending if each not in optimizers]
+        norm, limit = self._values["grad_norm"], self.assembly.max_grad_norm
+        # Checked before clipping, which would spread one NaN to every gradient.
+        if not math.isfinite(norm) and not all(map(is_finite, gradients)):
+            if not self.scale.enabled:
+                raise NonFinite("backward", f"the gradient of {self._first_bad_gradient()}")
+            self.overflowed = True
+            return
+        if limit is not None and norm > limit:
+            torch._foreach_mul_(gradients, limit / (norm + 1e-6))
+        for optimizer in optimizers:
+            optimizer.step()
+
+    def _accumulate(self, micro_batches: Sequence[MicroBatch]) -> None:
+        for optimizer in self.assembly.optimizers:
+            optimizer.zero_grad()
+        total = sum(micro_batch.size for micro_batch in micro_batches)
+        for micro_batch in micro_batches:
+            with self.head.recording():
+                scalars = self._forward(micro_batch)
+            loss, share = scalars["loss"], micro_batch.size / total
+            if not loss.requires_grad and is_finite(loss):
+                raise StabsearchError(
+                    "The loss has no gradient. Return the tensor that the model computed, "
+                    "without .item(), .detach() or torch.no_grad()."
+                )
+            for name, value in scalars.items():
+                self._add(name, value if share == 1 else value * share)
+            if loss.requires_grad:
+                factor = share * self.scale.value
+                (loss if factor == 1 else loss.float() * factor).backward()
+
+    def _forward(self, micro_batch: MicroBatch) -> dict[str, torch.Tensor]:
+        workload, batch = self.assembly.workload, self.assembly.place(micro_batch.batch)
+        assert workload.loss is not None
+        with self.assembly.precision.autocast():
+            return _scalars(workload.loss(workload.model, batch))
+
+    def _custom_step(self, micro_batch: MicroBatch) -> None:
+        assert self.assembly.workload.step is not None
+        self._backwards = 0
+        returned = self.assembly.workload.step(
+            self._context, self.assembly.place(micro_batch.batch)
+        )
+        if not self._backwards:
+            raise StabsearchError("`step` never called ctx.backward(loss, optimizer).")
+        for name, value in _scalars(returned, need_loss=False).items():
+            self._add(name, value)
+        if "loss" not in self._waiting:
+            parts = [*self._values.items(), *self._waiting.items()]
+            total = sum(value for name, value in parts if name.startswith(PART_PREFIX))
+            self._add("loss", torch.as_tensor(total))
+
+    def _add(self, name: str, value: torch.Tensor) -> None:
+        value = value.detach().to(self._device, torch.float32)
+        self._waiting[name] = self._waiting[name] + value if name in self._waiting else value
+
+    def _read(self) -> None:
+        waiting, self._waiting = self._waiting, {}
+        earlier = [] if self._weight_norm is None else [self._weight_norm]
+        numbers = torch.stack([*waiting.values(), *earlier]).tolist()
+        if earlier and not math.isfinite(numbers[-1]):
+            self.check_weights(steps_ago=1)
+        self._weight_norm = None
+        self._values.update(zip(waiting, numbers, strict=False))
+        for name in waiting:
+            trains = name == "loss" or name.startswith(PART_PREFIX)
+            if trains and not math.isfinite(self._values[name]):
+                raise self._locate_bad_loss()
+
+    def _locate_bad_loss(self) -> NonFinite:
+        """A first reading from what is at hand; a diagnosis replays the step to be exact."""
+        for micro_batch in self._micro_batches:
+            for name, tensor in named_tensors(micro_batch.batch):
+                if tensor.isnan().any() or tensor.isposinf().any():  # -inf is usually a mask
+                    return NonFinite("input", name)
+        if self.head.output is not None and not is_finite(self.head.output):
+            return NonFinite("forward", "the model's output")
+        return NonFinite("loss", "the loss")
+
+    def _first_bad_gradient(self) -> str:
+        weights = self.assembly.parameters.items()
+        return next(name for name, w in weights if w.grad is not None and not is_finite(w.grad))
+
+
+def _scalars(returned: Any, *, need_loss: bool = True) -> dict[str, torch.Tensor]:
+    """The named scalars in what a loss function or step returned."""
+    if returned is None and not need_loss:
+        return {}
+    named = dict(returned) if isinstance(returned, Mapping) else {"loss": returned}
+    scalars = {
+        str(name): torch.as_tensor(value).reshape(())
+        for name, value in named.items()
+        if isinstance(value, int | float)
+        or (isinstance(value, torch.Tensor) and value.numel() == 1)
+    }
+    if need_loss and "loss" not in scalars:
+        value = named.get("loss")
+        if "loss" not in named:
+            found = f"the keys {list(named)}, with none named 'loss'"
+        elif isinstance(value, torch.Tensor):
+            found = f"a tensor of shape {tuple(value.shape)}: reduce it with .mean()"
+        else:
+            found = f"{type(value).__name__}: return a scalar tensor, or a dict with a 'loss'"
+        raise StabsearchError(f"The loss must be one number, but the workload gave {found}.")
+    return scalars

@@ -1,0 +1,101 @@
+"""Sample what grows slowly before a late failure: activations and attention logits."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.overrides import TorchFunctionMode
+
+from stabsearch.training.tensors import named_tensors
+
+# Scores below this are masks, not logits.
+MASKED = -1e4
+SAMPLED_QUERIES = 128
+
+
+class Peaks(TorchFunctionMode):
+    """The largest activation and attention logit of the passes that it sees, and their modules."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        self._model = model
+        self._running: list[str] = []
+        self._seen: dict[str, list[tuple[str, torch.Tensor]]] = {}
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for name, module in self._model.named_modules():
+                with suppress(RuntimeError):  # scripted modules take no hooks
+                    stack.enter_context(module.register_forward_pre_hook(self._entering(name)))
+                    stack.enter_context(module.register_forward_hook(self._leaving(name)))
+            stack.enter_context(self)
+            yield
+
+    def largest(self) -> dict[str, tuple[str, float]]:
+        """For "activation" and "attention_logit": the module, and the magnitude."""
+        peaks = {}
+        for kind, seen in self._seen.items():
+            values = torch.stack([value for _, value in seen]).tolist()
+            peaks[kind] = max(zip((name for name, _ in seen), values, strict=True), key=_magnitude)
+        return peaks
+
+    def _entering(self, name: str) -> Any:
+        return lambda module, inputs: self._running.append(name)
+
+    def _leaving(self, name: str) -> Any:
+        def note(module: torch.nn.Module, inputs: Any, output: Any) -> None:
+            self._running.pop()
+            # Only a layer's own result: what blocks pass along includes masks.
+            if not module._modules:
+                for _, tensor in named_tensors(output):
+                    if tensor.is_floating_point() and tensor.numel() and not tensor.is_sparse:
+                        self._note("activation", name, tensor.detach().abs())
+
+        return note
+
+    def _note(self, kind: str, name: str, magnitudes: torch.Tensor) -> None:
+        peak = magnitudes.nan_to_num(0.0, 0.0, 0.0).max().float()
+        self._seen.setdefault(kind, []).append((name, peak))
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        # An unusual call is not worth failing a trial for.
+        with torch.no_grad(), suppress(RuntimeError, LookupError, TypeError):
+            logits = _attention_logits(func, args, kwargs)
+            if logits is not None:
+                self._note("attention_logit", "".join(self._running[-1:]), logits.abs())
+        return func(*args, **kwargs)
+
+
+def _magnitude(peak: tuple[str, float]) -> float:
+    return peak[1]
+
+
+def _attention_logits(func: Any, args: Any, kwargs: dict[str, Any]) -> torch.Tensor | None:
+    if func is F.scaled_dot_product_attention:
+        query, key = args[:2] if len(args) > 1 else (kwargs["query"], kwargs["key"])
+        if query.dim() > 2:
+            key = key.repeat_interleave(query.shape[-3] // key.shape[-3], dim=-3)
+        return _scores(query[:2], key[:2], kwargs.get("scale"))
+    if func is F.multi_head_attention_forward and args[5] is not None:
+        heads, weights = args[4], args[5].chunk(3)
+        query, key = (
+            F.linear(x, weight).unflatten(-1, (heads, -1)).movedim(0, -2)
+            for x, weight in zip(args[:2], weights, strict=False)
+        )
+        return _scores(query[:2], key[:2], None)
+    if func in (F.softmax, torch.softmax, torch.Tensor.softmax):
+        scores: torch.Tensor = args[0]
+        if scores.dim() > 2 and scores.shape[-1] == scores.shape[-2]:
+            return scores.float().masked_fill(scores <= MASKED, 0.0)
+    return None
+
+
+def _scores(query: torch.Tensor, key: torch.Tensor, scale: float | None) -> torch.Tensor:
+    with torch.autocast(query.device.type, enabled=False):
+        scores = query[..., -SAMPLED_QUERIES:, :].float() @ key.float().mT
+    scaled: torch.Tensor = scores * (scale or query.shape[-1] ** -0.5)
+    return scaled
