@@ -4,26 +4,37 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from stabsearch.adapters.huggingface import from_trainer
+    from stabsearch.adapters.lightning import from_lightning
     from stabsearch.api import check, load, search
     from stabsearch.core.errors import StabsearchError
+    from stabsearch.live.guard import Guard, TrainingBroke
     from stabsearch.result import Result
     from stabsearch.training.cache import cached
     from stabsearch.training.workload import TrialContext, Workload
 
 __version__ = "0.1.0"
 __all__ = [
+    "Guard",
     "Result",
     "StabsearchError",
+    "TrainingBroke",
     "TrialContext",
     "Workload",
     "cached",
     "check",
+    "from_lightning",
+    "from_trainer",
     "load",
     "search",
 ]
 
 # Imported on first use: `--help` must be quick, and workers need neither Optuna nor pandas.
 _HOMES = {
+    "Guard": "live.guard",
+    "TrainingBroke": "live.guard",
+    "from_lightning": "adapters.lightning",
+    "from_trainer": "adapters.huggingface",
     "Result": "result",
     "StabsearchError": "core.errors",
     "TrialContext": "training.workload",

@@ -13,10 +13,10 @@ from stabsearch.config.target import Request, Target, resolve
 from stabsearch.core.errors import StabsearchError
 from stabsearch.core.summary import Summary
 from stabsearch.executors.base import WorkerSetup
-from stabsearch.executors.local import LocalExecutor
+from stabsearch.executors.choose import open_executor
 from stabsearch.report.files import render_files
 from stabsearch.report.progress import progress_display
-from stabsearch.store.folder import WORKER_LOG, claimed, write_atomically
+from stabsearch.store.folder import PROGRESS, WORKER_LOG, claimed, progress_file, write_atomically
 from stabsearch.store.journal import Journal
 from stabsearch.sweep.conduct import conduct
 from stabsearch.sweep.runner import Runner
@@ -56,13 +56,16 @@ def execute(
         _refuse_changed_definition(journal, folder, request, plan)
         try:
             with (
-                closing(LocalExecutor(setup, request.config.workers)) as executor,
-                progress_display() as on_progress,
+                closing(open_executor(request.config, setup)) as executor,
+                progress_display() as display,
             ):
-                conduct(Runner(plan, executor, journal, on_progress), request.notes)
+                conduct(
+                    Runner(plan, executor, journal, [display, progress_file(folder)]), request.notes
+                )
         except KeyboardInterrupt:
             raise KeyboardInterrupt(f"To carry on, run it again with --out {folder}") from None
         finally:
+            (folder / PROGRESS).unlink(missing_ok=True)
             # A sweep that was cut off leaves a report too, and never an outdated recommendation.
             if journal.get("plan"):
                 summary = summarise(journal)

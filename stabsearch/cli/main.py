@@ -9,7 +9,7 @@ from types import FrameType
 import click
 
 import stabsearch
-from stabsearch.cli import init, sweeps
+from stabsearch.cli import init, logs, service, sweeps
 from stabsearch.core.errors import StabsearchError
 
 BAD_INPUT, INTERRUPTED = 2, 130
@@ -50,7 +50,7 @@ def commands() -> None:
     """
 
 
-for command in (sweeps.demo, init.init, sweeps.run, sweeps.check, sweeps.report):
+for command in (init.init, *sweeps.COMMANDS, *logs.COMMANDS, *service.COMMANDS):
     commands.add_command(command)
 
 

@@ -100,3 +100,6 @@ def _show(summary: "Summary", folder: Path, as_json: bool) -> None:
         click.echo(render_json(summary), nl=False)
     else:
         Console(soft_wrap=True).print(render_text(summary, folder))
+
+
+COMMANDS = [demo, run, check, report]

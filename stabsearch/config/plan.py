@@ -15,7 +15,7 @@ MAX_CELLS = 100_000
 DEFAULT_RATES = (1e-6, 1.0)
 # How far a default range may widen.
 WIDEST_RATES = (1e-12, 1e4)
-_DEFAULTS = {"warmup_steps": 0, "precision": "fp32", "batch_size": 32}
+_DEFAULTS: dict[str, Any] = {"warmup_steps": 0, "precision": "fp32", "batch_size": 32}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,7 +110,7 @@ def make_plan(config: Config, label: str, *, check: bool) -> Plan:
     baseline = _baseline(config, required=check)
     given = {name: getattr(space, name) for name in _DEFAULTS if getattr(space, name)}
     given |= {PARAM_PREFIX + name: values for name, values in space.params.items()}
-    axes = {
+    axes: dict[str, list[Any]] = {
         name: [value] for name, value in (baseline.cell.axes() if baseline else _DEFAULTS).items()
     }
     if not check:

@@ -17,6 +17,7 @@ from stabsearch.config.values import (
     Count,
     CountOrZero,
     Device,
+    Number,
     Param,
     Positive,
     PrecisionName,
@@ -101,6 +102,13 @@ class Confirm(_Section):
     enabled: bool = True
 
 
+class Ray(_Section):
+    address: str | None = None
+    # For each trial.
+    cpus: Positive | None = None
+    gpus: Annotated[Number, Field(ge=0)] | None = None
+
+
 def _switch(given: Any) -> Any:
     return {"enabled": given} if isinstance(given, bool) else given
 
@@ -113,7 +121,8 @@ class Config(_Section):
     job_steps: Count | None = None
     budget: Budget = Budget()
     confirm: Annotated[Confirm, BeforeValidator(_switch)] = Confirm()
-    executor: Literal["local"] = "local"
+    executor: Literal["local", "ray"] = "local"
+    ray: Ray = Ray()
     workers: Count | None = None
     device: Device = "auto"
     seed: CountOrZero = 0

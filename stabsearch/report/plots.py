@@ -134,11 +134,11 @@ def _draw_panel(axes: Axes, summary: Summary, panel: Panel) -> set[str]:
     points: dict[str, list[tuple[float, float]]] = {}
     for trial in summary.trials:
         if trial.outcome.is_evidence and trial.warmup_steps in warmups and panel.holds(vars(trial)):
-            x = warmups.index(trial.warmup_steps) + (trial.number * 0.618 % 1 - 0.5) * 0.6
+            across = warmups.index(trial.warmup_steps) + (trial.number * 0.618 % 1 - 0.5) * 0.6
             lr = min(max(trial.lr, bottom * 1.1), top / 1.1)
             # A trial of another clipping or starting rate is not one of this cell's.
             if trial.failed_on_map is not None or trial.outcome is Outcome.STALLED:
-                points.setdefault(_mark_for(trial), []).append((x, lr))
+                points.setdefault(_mark_for(trial), []).append((across, lr))
     baseline = summary.baseline.settings if summary.baseline else None
     for name, settings in [("your config", baseline), ("recommended", summary.recommended)]:
         if settings and panel.holds(settings) and settings["warmup_steps"] in warmups:

@@ -38,7 +38,8 @@ def fit(priors: Floats, widths: Floats, cell: Indices, x: Floats, failed: Floats
     slots = (np.arange(count)[:, None] * size + cell).ravel()
 
     def by_cell(values: Floats) -> Floats:
-        return np.bincount(slots, values.ravel(), count * size).reshape(count, size)
+        sums = np.bincount(slots, values.ravel(), count * size)
+        return np.asarray(sums, dtype=float).reshape(count, size)
 
     # Each trial's likelihood is stood in for by exp(shift * f - tightness * f^2 / 2).
     tightness = np.full((count, len(x)), 0.3)

@@ -1,16 +1,21 @@
 """A sweep's folder: claim it, and write into it without ever leaving half a file."""
 
+import json
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from stabsearch.core.errors import StabsearchError
+from stabsearch.core.progress import OnProgress, Progress
 
 JOURNAL = "study.log"
 WORKER_LOG = "workers.log"
+PROGRESS = "progress.json"
 _LOCK = ".stabsearch.lock"
 _LITTER = {".DS_Store", "Thumbs.db", ".gitkeep", ".ipynb_checkpoints"}
 
@@ -58,3 +63,16 @@ def write_atomically(path: Path, text: str) -> None:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def progress_file(folder: Path) -> OnProgress:
+    """Keeps progress.json up to date, about twice a second, for whatever watches from outside."""
+    written = 0.0
+
+    def write(progress: Progress) -> None:
+        nonlocal written
+        if time.monotonic() - written > 0.5:
+            written = time.monotonic()
+            write_atomically(folder / PROGRESS, json.dumps(asdict(progress)))
+
+    return write

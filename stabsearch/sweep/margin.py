@@ -64,7 +64,7 @@ def _fit(
     limits = [model.log_rate_at(0.5, length), model.log_rate_at(0.5, tested)]
     limits.append(limits[1] - beyond)
     safe = min(model.log_rate_at(ACCEPTED_RISK, tested), limits[1] - math.log2(MIN_MARGIN)) - beyond
-    bounded = any(each.failed for each in [*stability.observations, *runs])
+    bounded = any(each.failed for each in stability.observations) or any(run.failed for run in runs)
     shown = [float(f"{2**limit:.3g}") if bounded else None for limit in limits]
     horizon = Horizon(
         cell=cell.to_dict(),

@@ -25,7 +25,7 @@ class OutOfTime(Exception):
 
 class Runner:
     def __init__(
-        self, plan: Plan, executor: Executor, journal: Journal, on_progress: OnProgress
+        self, plan: Plan, executor: Executor, journal: Journal, watchers: Sequence[OnProgress]
     ) -> None:
         self.plan, self.journal = plan, journal
         # What decisions may rest on: the search, and the runs that this sweep has asked for so
@@ -33,7 +33,7 @@ class Runner:
         self.trials = [trial for trial in journal.trials if trial.spec.kind.is_search]
         self.running: dict[int, TrialSpec] = {}
         self.started = time.monotonic()
-        self._executor, self._on_progress = executor, on_progress
+        self._executor, self._watchers = executor, watchers
         self._stored = {t.spec: t for t in journal.trials if t.result.outcome.is_evidence}
         self._recent_errors: list[str] = []
         self._stage, self._steps, self._forecast, self._failures = "Starting", 0, 0, 0
@@ -133,16 +133,16 @@ class Runner:
             left = (total - steps) * self._training_seconds / self._steps / self._executor.slots
             if self.plan.budget_seconds:
                 left = max(0.0, min(left, self.plan.budget_seconds - self.seconds))
-        self._on_progress(
-            Progress(
-                stage=self._stage,
-                trials=len(self.journal.trials),
-                failures=self._failures,
-                steps=steps,
-                total_steps=total,
-                seconds_left=left,
-            )
+        progress = Progress(
+            stage=self._stage,
+            trials=len(self.journal.trials),
+            failures=self._failures,
+            steps=steps,
+            total_steps=total,
+            seconds_left=left,
         )
+        for watcher in self._watchers:
+            watcher(progress)
 
     def _stop_on_identical_errors(self, result: TrialResult) -> None:
         last_line = result.detail.rpartition("\n")[2]

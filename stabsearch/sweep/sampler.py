@@ -216,7 +216,7 @@ class BoundarySampler(BaseSampler):
         row, column = np.unravel_index(score.argmax(), score.shape)
         if score[row, column] <= 0:
             return None
-        cell, log_rate = self._cells[row], log_rates[row, column]
+        cell, log_rate = self._cells[row], float(log_rates[row, column])
         for level in wanted & cell.axes().items() if len(trials) >= PROVE_AFTER else ():
             if failures := self._failures_by_unproven[level]:
                 log_rate = min(log_rate, math.log2(min(failures)) - len(failures) + 0.5)

@@ -3,6 +3,7 @@
 import platform
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 import stabsearch
 from stabsearch.config.plan import Plan
@@ -131,7 +132,7 @@ def _row(trial: Trial, stability: StabilityMap) -> TrialRow:
         number=trial.number,
         kind=spec.kind,
         lr=spec.settings.lr,
-        **vars(cell) | {"params": dict(cell.params)},
+        **dict[str, Any](vars(cell), params=dict(cell.params)),
         seed=spec.seed,
         outcome=judged.outcome,
         steps=result.steps,

@@ -179,7 +179,7 @@ class Stepper:
         for name, value in _scalars(returned, need_loss=False).items():
             self._add(name, value)
         if "loss" not in self._waiting:
-            parts = [*self._values.items(), *self._waiting.items()]
+            parts: list[tuple[str, Any]] = [*self._values.items(), *self._waiting.items()]
             total = sum(value for name, value in parts if name.startswith(PART_PREFIX))
             self._add("loss", torch.as_tensor(total))
 
