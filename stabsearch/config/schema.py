@@ -126,6 +126,7 @@ class Config(_Section):
     workers: Count | None = None
     device: Device = "auto"
     seed: CountOrZero = 0
+    allow_changed: bool = False
     stall_timeout: Seconds | None = None
 
 

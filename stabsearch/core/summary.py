@@ -72,7 +72,9 @@ class Diagnosis(BaseModel):
     advice: str
     finding: str = ""
     ruled_out: list[str] = []
+    # The trial that was replayed, and all that failed in the same way.
     trial: int | None = None
+    trials: list[int] = []
     # How many replays of the same seed failed again, of how many.
     reproduced: int = 0
     replays: int = 0
