@@ -12,8 +12,8 @@ from stabsearch.core.errors import StabsearchError
 from stabsearch.core.settings import PARAM_PREFIX, PRECISIONS, Cell, Settings
 
 MAX_CELLS = 100_000
-DEFAULT_RATES = (1e-6, 1.0)
-# How far a default range may widen.
+SCAN_SECONDS = 10.0
+# The rates that a search may reach when the user sets no bounds.
 WIDEST_RATES = (1e-12, 1e4)
 _DEFAULTS: dict[str, Any] = {"warmup_steps": 0, "precision": "fp32", "batch_size": 32}
 
@@ -69,6 +69,9 @@ class Plan:
     seed: int
     # A check judges the baseline and looks for no recommendation.
     check: bool = False
+    # The time for scanning the data: None for no limit, 0 for no scan.
+    scan_seconds: float | None = 0
+    scan_forward: bool = False
 
     @cached_property
     def cells(self) -> list[Cell]:
@@ -134,6 +137,7 @@ def make_plan(config: Config, label: str, *, check: bool) -> Plan:
         )
     # With no failure in n runs, the risk is under 1 - 0.05 ** (1 / n) at 95% confidence.
     runs_for_risk = math.ceil(math.log(0.05) / math.log1p(-confirm.risk)) if confirm.risk else 0
+    scan_seconds = config.scan.time or (None if config.scan.forward else SCAN_SECONDS)
     pinned = config.baseline.model_fields_set if config.baseline else set()
     return Plan(
         label=label,
@@ -152,6 +156,8 @@ def make_plan(config: Config, label: str, *, check: bool) -> Plan:
         confirm_steps=confirm.steps or min(10 * trial_steps, job_steps),
         seed=config.seed,
         check=check,
+        scan_seconds=scan_seconds if config.scan.enabled else 0,
+        scan_forward=config.scan.forward,
     )
 
 

@@ -102,6 +102,12 @@ class Confirm(_Section):
     enabled: bool = True
 
 
+class Scan(_Section):
+    time: Seconds | None = None
+    forward: bool = False
+    enabled: bool = True
+
+
 class Ray(_Section):
     address: str | None = None
     # For each trial.
@@ -121,6 +127,7 @@ class Config(_Section):
     job_steps: Count | None = None
     budget: Budget = Budget()
     confirm: Annotated[Confirm, BeforeValidator(_switch)] = Confirm()
+    scan: Annotated[Scan, BeforeValidator(_switch)] = Scan()
     executor: Literal["local", "ray"] = "local"
     ray: Ray = Ray()
     workers: Count | None = None

@@ -80,8 +80,19 @@ class Diagnosis(BaseModel):
     replays: int = 0
     # Figures and names behind the finding: magnitudes, the source line, file names.
     evidence: dict[str, Any] = {}
+    # The cells in which no rate can work because of it: those with these values, {} for all.
+    rules_out: dict[str, Any] | None = None
     command: str | None = None
     steps: int = 0
+
+
+class DataScan(BaseModel):
+    """Samples read, and samples that the model was run on, of `total` where that is known."""
+
+    total: int | None
+    scanned: int
+    forwarded: int
+    share: float | None
 
 
 class Conclusion(BaseModel):
@@ -95,6 +106,7 @@ class Conclusion(BaseModel):
     horizon: Horizon | None = None
     baseline: BaselineVerdict | None = None
     diagnoses: list[Diagnosis] = []
+    data_scan: DataScan | None = None
     warnings: list[str] = []
     notes: list[str] = []
 

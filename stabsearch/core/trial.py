@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, Literal, Self
 
+from stabsearch.core.experiment import Experiment
 from stabsearch.core.settings import Settings
 
 Phase = Literal["init", "input", "forward", "loss", "backward", "update", "buffer"]
@@ -59,9 +60,12 @@ class TrialSpec:
     steps: int
     job_steps: int
     kind: Kind = Kind.SEARCH
+    # Only replays have one, and they are not stored.
+    experiment: Experiment | None = None
 
     def to_dict(self) -> dict[str, Any]:
-        return {**vars(self), "settings": self.settings.to_dict(), "kind": self.kind.value}
+        fields = {name: value for name, value in vars(self).items() if name != "experiment"}
+        return {**fields, "settings": self.settings.to_dict(), "kind": self.kind.value}
 
     @classmethod
     def from_dict(cls, fields: Mapping[str, Any]) -> Self:

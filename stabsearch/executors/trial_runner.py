@@ -29,6 +29,7 @@ class TrialRunner:
 
     def run(self, spec: TrialSpec, heartbeat: Callable[[int], None]) -> TrialResult:
         """`heartbeat` is told the current step a few times a second."""
+        from stabsearch.diagnose.replay import replay
         from stabsearch.training.loop import run_trial
         from stabsearch.training.rehearsal import rehearse
 
@@ -40,5 +41,5 @@ class TrialRunner:
                 last_beat = time.monotonic()
                 heartbeat(step)
 
-        run = rehearse if spec.kind is Kind.PREFLIGHT else run_trial
+        run = {Kind.PREFLIGHT: rehearse, Kind.DIAGNOSIS: replay}.get(spec.kind, run_trial)
         return run(self.factory, spec, self.device, on_step)

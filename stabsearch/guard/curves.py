@@ -16,7 +16,10 @@ class Reading:
     """The few numbers by which a finished run is compared with others."""
 
     first: float
+    # The loss's level over its first and its last `window` steps.
+    early: float
     final: float
+    window: int
     # The standard error of `final`, and the step-to-step noise at the start.
     error: float
     start_noise: float
@@ -58,7 +61,9 @@ def read(result: TrialResult) -> Reading:
     ]
     return Reading(
         first=float(losses[0]),
+        early=level(losses[:window]),
         final=levels[0],
+        window=window,
         error=1.1 * noise(losses[-3 * window :]) / window**0.5,
         start_noise=noise(losses[: 2 * window]),
         lowest=min(levels),

@@ -4,6 +4,7 @@ One curve cannot do it: a dead run and a slow one may end at the same loss. docs
 explains the rules.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -21,7 +22,7 @@ CLEARLY = 3.5
 # Two rates, or two distances that weights moved, differ when one is this many times the other.
 CLEAR_RATIO = 1.4
 # Weights have not moved when this share of them ended exactly where they began.
-UNMOVED = 0.995
+UNMOVED = 0.9
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +39,8 @@ class Judgement:
     learns: bool = False
     # Whether some comparable run's loss fell, so that not learning means something.
     progress_judged: bool = False
+    # Whether its losses compete, as a GAN's do, so that lower is not better.
+    contested: bool = False
 
 
 @dataclass(frozen=True)
@@ -57,10 +60,6 @@ class _Run:
     def gain(self) -> float | None:
         return self.trial.result.input_gain
 
-    def clearly_beats(self, other: "_Run") -> bool:
-        error = np.hypot(self.reading.error, other.reading.error)
-        return bool(other.reading.final - self.reading.final > CLEARLY * error)
-
     def is_gentler_than(self, other: "_Run") -> bool:
         """The other's rate is higher or its weights went further, so it is not merely slower."""
         mine, theirs = self.trial.result.movement, other.trial.result.movement
@@ -77,14 +76,20 @@ class _Yardstick:
         self.best = min(runs, key=lambda run: run.reading.final + run.reading.error)
         best = self.best.reading
         self.first = float(np.median([run.reading.first for run in runs]))
-        start_noise = float(np.median([run.reading.start_noise for run in runs]))
-        error = np.hypot(1.25 * start_noise / len(runs) ** 0.5, best.error)
+        # The data's own noise is that of the calmer runs: the rest add their instability to it.
+        self._noise = float(np.percentile([run.reading.start_noise for run in runs], 20))
+        error = math.hypot(1.25 * self._noise / len(runs) ** 0.5, best.error)
         # A converged checkpoint may still creep down, by nothing beside what it already knows.
         least = max(CLEARLY * error, 0.01 * (self.best.gain or 0.0), 1e-4 * abs(self.first))
-        self.falls = bool(self.first - best.final > least) and not best.contested
+        self.falls = self.first - best.final > least and self.fell(self.best)
         levels = [run.reading.final for run in runs if self._ignores_input(run)]
+        self._guess = min(levels, default=math.inf)
         self.constant = min([*levels, self.first] if self.falls else levels, default=None)
-        self.learners = [run for run in runs if self.share(run.reading.final) > 0.5]
+        self.learners = [
+            run
+            for run in runs
+            if self.share(run.reading.final) > 0.5 and (self.fell(run) or not self.falls)
+        ]
 
     def share(self, loss: float) -> float:
         """0 at the loss of a constant guess and 1 at the best loss."""
@@ -92,15 +97,44 @@ class _Yardstick:
             return 1.0
         return (self.constant - loss) / (self.constant - self.best.reading.final)
 
+    def fell(self, run: _Run) -> bool:
+        """By its own curve, since a lucky initialisation is no progress."""
+        reading = run.reading
+        from_first = CLEARLY * math.hypot(self._noise, reading.error)
+        from_early = CLEARLY * math.hypot(self._noise / reading.window**0.5, reading.error)
+        return not reading.contested and (
+            reading.first - reading.final > from_first or reading.early - reading.final > from_early
+        )
+
+    def is_idle(self, run: _Run) -> bool:
+        """It has learnt nothing, where the best run has."""
+        reading, best = run.reading, self.best.reading
+        if self.share(reading.final) >= NO_PROGRESS or not self._is_clearly_worse(run):
+            return False
+        if self.constant == self._guess or self._ignores_input(run):
+            return True
+        # Measured from the start, which differs by seed: it may have begun high and come far.
+        return not (
+            self.fell(run) and reading.first - reading.final > (best.first - best.final) / 2
+        )
+
+    def _is_clearly_worse(self, run: _Run) -> bool:
+        reading, best = run.reading, self.best.reading
+        # A wild run's swings are no excuse for it.
+        error = min(reading.error, 2 * max(self._noise / reading.window**0.5, best.error))
+        return reading.final - best.final > CLEARLY * math.hypot(error, best.error)
+
     def _ignores_input(self, run: _Run) -> bool:
         if run.gain is None or self.best.gain is None or self.best.reading.contested:
             return False
         gap = run.reading.final - self.best.reading.final
         # Where blinding the best run costs it little, the probed layer is not the one that counts.
-        probe_works = self.best.gain > 0.25 * gap
+        probe_works = self.best.gain > max(0.25 * gap, CLEARLY * self.best.reading.error)
+        # The gain is noisy, so a run far better than the best one blinded is not taken for blind.
         return (
             probe_works
-            and self.best.clearly_beats(run)
+            and gap > 0.1 * self.best.gain
+            and self._is_clearly_worse(run)
             and run.gain < NO_PROGRESS * min(gap, self.best.gain)
         )
 
@@ -161,12 +195,11 @@ def _judge(run: _Run, yardsticks: Sequence[_Yardstick]) -> Judgement:
     uses_input = run.gain is None or run.gain > max(
         CLEARLY * reading.error, 0.02 * (own.first - reading.final)
     )
-    learns = own.falls and uses_input and own.share(reading.final) > 0.5
+    learns = own.falls and uses_input and own.share(reading.final) > 0.5 and own.fell(run)
     # Losses of other batch sizes or params may be on another scale, so a run that is known to
     # learn is not held against them.
     for yardstick in [own] if learns else yardsticks:
-        idle = yardstick.share(reading.final) < NO_PROGRESS
-        if not (idle and yardstick.best.clearly_beats(run)):
+        if not yardstick.is_idle(run):
             continue
         overshot = any(peer.is_gentler_than(run) for peer in yardstick.learners) and not any(
             peer.cell == run.cell and peer.lr > 2 * run.lr and run.is_gentler_than(peer)
@@ -194,6 +227,7 @@ def _judge(run: _Run, yardsticks: Sequence[_Yardstick]) -> Judgement:
         outcome=outcome,
         detail=detail,
         failed_step=failed_step,
+        contested=reading.contested,
         final_loss=reading.final,
         final_error=reading.error,
         idle_loss=own.constant,

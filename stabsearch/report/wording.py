@@ -58,7 +58,7 @@ def safe_rate(entry: RegionEntry) -> str:
 def cost_line(summary: Summary) -> str:
     cost, counts = summary.cost, ", ".join(f"{n} {name}" for name, n in summary.outcomes.items())
     return (
-        f"{cost.trials} trials ({counts or 'none ended'}); {cost.steps:,} steps, "
+        f"Trials: {cost.trials} ({counts or 'none ended'}); {cost.steps:,} steps, "
         f"{cost.search_steps:,} of them in the search; {cost.seconds:.0f} s."
     )
 
@@ -91,7 +91,7 @@ def _baseline(verdict: BaselineVerdict) -> Answer:
         lines = [f"{verdict.stalled} of {verdict.runs} seeds stayed healthy but did not learn."]
     else:
         lines = [verdict.reason, *([_passed(verdict)] if verdict.runs else [])]
-    if verdict.runs and (verdict.verdict != "no_go" or (verdict.margin or 1) < 1):
+    if verdict.runs and (verdict.verdict != "no_go" or (verdict.margin or 1) < 0.9):
         lines += _margin(verdict.margin, verdict.horizon)
     lines += [
         f"Fix: {_change(fix.change, verdict.settings)} "

@@ -15,8 +15,8 @@ from stabsearch.core.settings import Cell
 Floats = NDArray[np.float64]
 Indices = NDArray[np.intp]
 
-INTERACTION_SD = 0.35
-OWN_SD = 0.1
+INTERACTION_SD = 0.5
+OWN_SD = 0.15
 
 
 @dataclass(frozen=True)

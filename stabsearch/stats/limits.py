@@ -9,10 +9,10 @@ from scipy.special import softmax
 from stabsearch.stats import probit
 from stabsearch.stats.kernel import CellPrior, Floats, Indices
 
-CENTRE_SD = 3.0
+CENTRE_SD = 2.2
 # How widely seeds disagree, and how much cells differ, each with its prior weight. The posterior
 # averages over every pairing.
-WIDTHS = {0.08: 0.12, 0.18: 0.28, 0.32: 0.36, 0.55: 0.19, 1.0: 0.05}
+WIDTHS = {0.08: 0.08, 0.18: 0.2, 0.32: 0.37, 0.55: 0.28, 1.0: 0.07}
 AMPLITUDES = {0.45: 0.3, 1.0: 0.5, 2.0: 0.2}
 # A group of cells may break the pattern by this much. The narrower the group, the more such
 # groups there are, and the more evidence it takes: log odds by the number of its conditions.

@@ -6,7 +6,7 @@ from stabsearch.core.trial import Kind, Trial
 from stabsearch.sweep.confirm import assess, repeat, tally
 from stabsearch.sweep.margin import horizon_of, margin_of, measure_horizon
 from stabsearch.sweep.runner import Runner
-from stabsearch.sweep.stability_map import Territory
+from stabsearch.sweep.stability_map import StabilityMap, Territory
 
 FIRST_SEEDS = 3
 # A failing baseline is run this often, so that its failure comes as a rate.
@@ -40,7 +40,8 @@ def judge_baseline(runner: Runner, territory: Territory, baseline: Settings) -> 
         return without_evidence(baseline, "tf32 cannot be tested on a CPU.")
     trials = first_look(runner, territory, baseline)
     attempt = assess(trials, judge(runner.trials), FIRST_SEEDS)
-    if attempt.passed and plan.confirm_runs:
+    doomed = next((zone for zone in territory.condemned if zone.holds(cell)), None)
+    if attempt.passed and plan.confirm_runs and not doomed:
         steps = plan.confirm_length(cell)
         runner.begin("Confirming your config", plan.confirm_runs * steps)
         trials = repeat(runner, judge, baseline, Kind.CONFIRM, runs=plan.confirm_runs, steps=steps)
@@ -58,8 +59,12 @@ def judge_baseline(runner: Runner, territory: Territory, baseline: Settings) -> 
     verdict: Verdict = "marginal"
     if counts.failures or counts.stalled:
         verdict, reason = "no_go", "It fails." if counts.failures else "It does not learn."
+    elif doomed:
+        verdict, reason = "no_go", f"These short runs missed it, but {doomed.reason}."
     elif not attempt.passed:
         reason = f"No run failed, but {attempt.reason}."
+    elif StabilityMap(territory, runner.trials).wary:
+        reason = "It stayed finite, but the budget ended before it could be told from a dead run."
     elif not plan.confirm_runs:
         reason = "It passed short trials, but confirmation is switched off."
     elif baseline.lr > horizon.lr_safe_job:
@@ -69,7 +74,7 @@ def judge_baseline(runner: Runner, territory: Territory, baseline: Settings) -> 
         )
     else:
         verdict, reason = "go", "It passed its confirmation, and keeps a margin."
-    measured = counts.failures < counts.runs or any(each.learns for each in judgements.values())
+    measured = not doomed and any(each.outcome.survived for each in judgements.values())
     return BaselineVerdict(
         **counts.model_dump(),
         settings=baseline.to_dict(),

@@ -1,12 +1,17 @@
 """A whole sweep or check, stage by stage."""
 
 from dataclasses import asdict
+from pathlib import Path
+from typing import Any
 
 from stabsearch.core.errors import StabsearchError
-from stabsearch.core.settings import describe
-from stabsearch.core.summary import Conclusion
+from stabsearch.core.settings import PARAM_PREFIX, Settings, describe
+from stabsearch.core.summary import Conclusion, Fix
 from stabsearch.core.trial import Outcome
 from stabsearch.sweep.baseline import first_look, judge_baseline, without_evidence
+from stabsearch.sweep.causes.diagnostician import Diagnostician
+from stabsearch.sweep.causes.scan import scan_data
+from stabsearch.sweep.dead_zones import DeadZone
 from stabsearch.sweep.fixes import find_fixes
 from stabsearch.sweep.preflight import fitted, preflight
 from stabsearch.sweep.recommend import expected_steps, recommend
@@ -14,6 +19,8 @@ from stabsearch.sweep.region import region_of
 from stabsearch.sweep.runner import OutOfTime, Runner
 from stabsearch.sweep.search import search
 from stabsearch.sweep.stability_map import StabilityMap, Territory
+
+TRIALS_WHEN_DOOMED = 4
 
 
 def conduct(runner: Runner, notes: list[str]) -> None:
@@ -26,7 +33,7 @@ def conduct(runner: Runner, notes: list[str]) -> None:
     except OutOfTime:
         if journal.get("plan") is None:
             journal.set("plan", runner.plan.to_dict())
-        if conclusion.status == "inconclusive":
+        if conclusion.status == "inconclusive" and not (runner.plan.check and conclusion.baseline):
             conclusion.reason = "The time budget ran out. Run the same command again to carry on."
         else:
             conclusion.warnings.append("The time budget ran out before every stage had ended.")
@@ -55,41 +62,102 @@ def _prepare(runner: Runner) -> Territory:
 
 
 def _decide(runner: Runner, territory: Territory, conclusion: Conclusion) -> None:
+    scan = scan_data(runner, territory)
+    conclusion.data_scan, conclusion.warnings = scan.coverage, scan.warnings
+    folder = Path(runner.journal._storage._backend._file_path).parent
+    diagnostician = Diagnostician(runner, territory, scan, folder)
+    try:
+        if any(each.rules_out == {} for each in scan.diagnoses) and not runner.plan.check:
+            # A trial that meets the fault gives the user something to replay.
+            search(runner, territory, diagnostician, steps_after=0, most=TRIALS_WHEN_DOOMED)
+        territory.condemn(scan.diagnoses)
+        _map_and_recommend(runner, territory, diagnostician, conclusion)
+        if runner.plan.baseline:
+            _judge_and_fix(runner, territory, diagnostician, conclusion, runner.plan.baseline)
+        diagnostician.explain_the_rest(conclusion.baseline)
+    finally:
+        conclusion.diagnoses = diagnostician.diagnoses
+        _withdraw_what_is_doomed(runner, territory, conclusion)
+
+
+def _map_and_recommend(
+    runner: Runner, territory: Territory, diagnostician: Diagnostician, conclusion: Conclusion
+) -> None:
     plan, baseline = runner.plan, runner.plan.baseline
-    if (
-        plan.check
-        and baseline
-        and not (baseline.cell.precision == "tf32" and territory.facts.on_cpu)
-    ):
+    if plan.check and baseline and not StabilityMap(territory, []).zone_of(baseline.cell):
         first_look(runner, territory, baseline)
-    search(runner, territory, expected_steps(runner))
+    search(runner, territory, diagnostician, steps_after=expected_steps(runner))
     stability = StabilityMap(territory, runner.trials)
-    _refuse_if_nothing_ran(stability)
-    states = {entry.state for entry in region_of(stability).values()}
-    if states <= {"no_rate_works", "untested", "oom", "error"} and _all_hopeless(stability):
-        conclusion.status = "no_stable_setting"
-        conclusion.reason = "Every setting that could be run fails, down to the lowest rate."
-    elif plan.check:
+    if not territory.condemned:
+        _refuse_if_nothing_ran(stability)
+    if plan.check:
         conclusion.reason = "A check judges one config. `stabsearch run` recommends one."
     elif not any(judged.outcome.survived for judged in stability.judgements.values()):
         conclusion.reason = _why_no_survivor(stability)
+    elif stability.wary:
+        conclusion.reason = "The budget ended before any run was seen to learn. Raise it."
     elif not plan.confirm_runs:
         conclusion.reason = "Confirmation is switched off, so this is the map alone."
     else:
-        found = recommend(runner, territory)
+        found = recommend(runner, territory, diagnostician)
         for name in found.model_fields_set:
             setattr(conclusion, name, getattr(found, name))
-    if baseline:
-        conclusion.baseline = verdict = judge_baseline(runner, territory, baseline)
-        if verdict.verdict == "no_go" and plan.confirm_runs:
-            conclusion.baseline = find_fixes(runner, territory, baseline, verdict)
-        if plan.check and verdict.verdict == "go":
-            conclusion.status, conclusion.reason = "recommended", ""
-            conclusion.recommended, conclusion.confirmation = verdict.settings, verdict
-            conclusion.margin, conclusion.horizon = verdict.margin, verdict.horizon
-        elif plan.check and conclusion.baseline.fixes:
-            conclusion.status = "inconclusive"
-            conclusion.reason = "A check judges one config. `stabsearch run` recommends one."
+
+
+def _judge_and_fix(
+    runner: Runner,
+    territory: Territory,
+    diagnostician: Diagnostician,
+    conclusion: Conclusion,
+    baseline: Settings,
+) -> None:
+    conclusion.baseline = verdict = judge_baseline(runner, territory, baseline)
+    diagnostician.look_into_suspects()
+    if verdict.verdict == "no_go" and runner.plan.confirm_runs:
+        conclusion.baseline = find_fixes(runner, territory, baseline, verdict)
+    if runner.plan.check and verdict.verdict == "go":
+        conclusion.status, conclusion.reason = "recommended", ""
+        conclusion.recommended, conclusion.confirmation = verdict.settings, verdict
+        conclusion.margin, conclusion.horizon = verdict.margin, verdict.horizon
+
+
+def _withdraw_what_is_doomed(runner: Runner, territory: Territory, conclusion: Conclusion) -> None:
+    """A setting that passed in spite of a fault that no rate cures has only been lucky."""
+
+    def doom(settings: Settings) -> DeadZone | None:
+        return next((zone for zone in territory.condemned if zone.holds(settings.cell)), None)
+
+    if conclusion.recommended and (zone := doom(Settings.from_dict(conclusion.recommended))):
+        conclusion.status, conclusion.reason = (
+            "inconclusive",
+            f"One setting passed, but {zone.reason}.",
+        )
+        conclusion.recommended = conclusion.confirmation = conclusion.margin = (
+            conclusion.horizon
+        ) = None
+    verdict, baseline = conclusion.baseline, runner.plan.baseline
+    if verdict and baseline and (zone := doom(baseline)):
+        verdict.fixes = [fix for fix in verdict.fixes if not doom(baseline.changed(_axes_of(fix)))]
+        verdict.margin = verdict.horizon = None
+        if verdict.verdict != "no_go":
+            verdict.verdict, verdict.reason = "no_go", f"Its own runs missed it, but {zone.reason}."
+    # A check looks at one cell, which says nothing of the others.
+    everywhere = any(not zone.conditions for zone in territory.condemned)
+    hopeless = not runner.plan.check and _all_hopeless(StabilityMap(territory, runner.trials))
+    if (everywhere or hopeless) and not conclusion.recommended:
+        conclusion.status = "no_stable_setting"
+        for diagnosis in conclusion.diagnoses:
+            diagnosis.fixable_by_settings &= diagnosis.cause != "bad_sample"
+        conclusion.reason = (
+            "The failure does not depend on the settings."
+            if everywhere
+            else "Every setting that could be run fails, down to the lowest rate allowed."
+        )
+
+
+def _axes_of(fix: Fix) -> dict[str, Any]:
+    params = fix.change.get("params")
+    return {PARAM_PREFIX + name: value for name, value in params.items()} if params else fix.change
 
 
 def _all_hopeless(stability: StabilityMap) -> bool:

@@ -25,6 +25,9 @@ def find_fixes(
 ) -> BaselineVerdict:
     plan, fixes, no_fix = runner.plan, [], []
     ladders = _ladders(runner, territory, baseline, verdict)
+    for zone in territory.condemned:
+        if zone.holds(baseline.cell):  # any other change could only pass by luck
+            ladders = {axis: values for axis, values in ladders.items() if axis in zone.conditions}
     for done, (axis, values) in enumerate(ladders.items()):
         steps_left = (len(ladders) - done) * plan.confirm_runs * plan.confirm_steps // 2
         runner.begin(f"Looking for a fix: {axis}", steps_left)
@@ -43,6 +46,8 @@ def _first_cure(
     while waiting and confirmations < MAX_CONFIRMATIONS:
         change = {axis: waiting.pop(0)}
         settings = baseline.changed(change)
+        if any(zone.holds(settings.cell) for zone in territory.condemned):
+            continue
         short, long = plan.trial_length(settings.cell), plan.confirm_length(settings.cell)
         stages = [(min(SCREEN_RUNS, 2 * plan.confirm_runs), short)] if short < long else []
         for runs, steps in [*stages, (plan.confirm_runs, long)]:
@@ -78,7 +83,7 @@ def _ladders(
         ]
     }
     ceiling = verdict.horizon.lr_limit_tested if verdict.horizon else None
-    if not verdict.failures:  # it stalls, so the cure is a larger step
+    if verdict.stalled and not verdict.failures:  # it stalls, so the cure is a larger step
         higher = [round_down(baseline.lr * 3.2**power) for power in range(1, 14)]
         return _usable(
             ladders | {"lr": [lr for lr in higher if lr < (ceiling or 1.0)]}, facts.ignored

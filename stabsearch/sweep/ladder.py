@@ -3,16 +3,17 @@
 Until then a finite run cannot be judged, since it may be dead.
 """
 
+import math
 from collections.abc import Sequence
 
+from stabsearch.config.plan import WIDEST_RATES
 from stabsearch.core.settings import Cell
 from stabsearch.core.trial import Trial
-from stabsearch.sweep.stability_map import StabilityMap
+from stabsearch.sweep.stability_map import BRISK_MOVEMENT, StabilityMap
 
 RUNG = 8.0
-MAX_SURVIVORS = 4
-# The weights' root mean square change above which a run that did not learn was probably too fast.
-BRISK_MOVEMENT = 3e-3
+# Rates are raised in search of learning only until the survivors span this factor.
+WIDEST_SPAN = RUNG**3
 
 
 def next_rung(stability: StabilityMap, cell: Cell, trials: Sequence[Trial]) -> float | None:
@@ -32,12 +33,15 @@ def next_rung(stability: StabilityMap, cell: Cell, trials: Sequence[Trial]) -> f
         # Each failure widens the stride, so that a hopeless workload is known in a few trials.
         lower = plan.rates.nearest(max(min(broke) / RUNG ** len(broke), stability.floor))
         return lower if lower < min(broke) else None
-    if len(alive) >= MAX_SURVIVORS:
-        return None
     lowest, highest = alive[0], alive[-1]
     # Below the user's range if need be: all of the range may be dead.
     lower = float(f"{lowest.spec.settings.lr / RUNG:.3g}")
     higher = plan.rates.nearest(highest.spec.settings.lr * RUNG)
-    can_fall = (lowest.result.movement or 0.0) > BRISK_MOVEMENT and lower not in broke
-    can_rise = highest.spec.settings.lr < higher < min(broke, default=float("inf"))
+    # A script does not tell how far its weights moved, so it gets a fixed number of rungs.
+    unknown = math.inf if len({trial.spec.settings.lr for trial in alive}) < 4 else 0.0
+    movement = unknown if lowest.result.movement is None else lowest.result.movement
+    can_fall = movement > BRISK_MOVEMENT and lower not in broke
+    can_fall &= lower > WIDEST_RATES[0]
+    can_rise = highest.spec.settings.lr < higher < min(broke, default=math.inf)
+    can_rise &= higher < 1.1 * WIDEST_SPAN * lowest.spec.settings.lr
     return lower if can_fall else higher if can_rise else None

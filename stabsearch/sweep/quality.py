@@ -39,9 +39,12 @@ class Quality:
             return []
         best = max(stable, key=self.of)
         judged = self._judgements[best]
-        if not judged.progress_judged or judged.idle_loss is None or judged.final_loss is None:
+        if judged.contested or judged.final_loss is None:
             return stable
-        slack = max(EQUAL * (judged.idle_loss - judged.final_loss), 1.5 * judged.final_error)
+        # What the best run has learnt, or else, for a converged one, what it already knew.
+        known = best.result.input_gain or 0.0
+        progress = known if judged.idle_loss is None else judged.idle_loss - judged.final_loss
+        slack = max(EQUAL * progress, 1.5 * judged.final_error)
         return [t for t in stable if self.of(t) >= self.of(best) - slack / self._scale(best)]
 
     def _scale(self, trial: Trial) -> float:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from stabsearch.core.settings import PRECISIONS, Cell, Settings, format_rate, round_down
 from stabsearch.core.summary import Conclusion, Horizon, Tally
 from stabsearch.core.trial import Kind, Trial
+from stabsearch.sweep.causes.diagnostician import Diagnostician
 from stabsearch.sweep.confirm import assess, repeat
 from stabsearch.sweep.margin import MIN_MARGIN, horizon_of, margin_of, measure_horizon
 from stabsearch.sweep.quality import FASTER, Quality
@@ -28,7 +29,7 @@ def expected_steps(runner: Runner) -> int:
     return tryouts + (plan.confirm_runs + 3) * plan.confirm_steps if plan.confirm_runs else 0
 
 
-def recommend(runner: Runner, territory: Territory) -> Conclusion:
+def recommend(runner: Runner, territory: Territory, diagnostician: Diagnostician) -> Conclusion:
     plan, stability = runner.plan, StabilityMap(territory, runner.trials)
     cells = shortlist(stability)
     runner.begin("Comparing candidates", expected_steps(runner))
@@ -37,9 +38,16 @@ def recommend(runner: Runner, territory: Territory) -> Conclusion:
     for settings in candidates:
         runner.begin("Running longer", (plan.confirm_runs + 3) * plan.confirm_steps)
         cell, ceiling = settings.cell, settings.lr
+        diagnostician.look_into_suspects()
+        if any(zone.holds(cell) for zone in territory.condemned):
+            continue
         horizon = measure_horizon(runner, territory, cell, ceiling)
         # A cell gets two attempts while others wait, since its trouble may not be the rate.
         for _ in range(MAX_ATTEMPTS if settings is candidates[-1] else 2):
+            # Whatever the longer runs met may be nothing that a lower rate would cure.
+            diagnostician.look_into_suspects()
+            if any(zone.holds(cell) for zone in territory.condemned):
+                break
             lr = _rate_with_margin(runner, horizon, ceiling)
             if lr is None or attempts == MAX_ATTEMPTS:
                 if not attempts:
@@ -124,14 +132,15 @@ class _Tryouts:
 
     def _best_rate(self, cell: Cell) -> float:
         """The rate that learns best, or infinity where only stability holds the rate down."""
-        if not self.stability.progress_judged:
+        if any(judged.contested for judged in self.stability.judgements.values()):
             return math.inf
         rates, top = self.runner.plan.rates, self._rate(cell)
         steps_down = [rates.at_most(round_down(top / RATE_STEP**k)) for k in range(1, 30)]
         rungs = list(dict.fromkeys([top, *filter(None, steps_down)]))
         # Quality can fall long before the limit, so the search's best rate is a start too.
         quality = self._quality()
-        hint = max(self.stability.judgements, key=quality.of).spec.settings.lr
+        equals = quality.equals_of_best(list(self.stability.judgements))
+        hint = max((trial.spec.settings.lr for trial in equals), default=top)
         wanted = {0, 1, min(range(len(rungs)), key=lambda k: abs(math.log(rungs[k] / hint)))}
         tried: dict[int, Trial] = {}
         best = 0

@@ -106,7 +106,8 @@ class Runner:
             results.update((-1 - ticket, result) for ticket, result in self._collect())
         spent = self.journal.get("probe_steps", {})
         for index, spec in enumerate(specs):
-            spent = {**spent, spec.kind.value: spent.get(spec.kind, 0) + results[index].steps}
+            steps = results[index].steps + results[index].findings.get("extra_steps", 0)
+            spent = {**spent, spec.kind.value: spent.get(spec.kind, 0) + steps}
         self.journal.set("probe_steps", spent)
         return [results[index] for index in range(len(specs))]
 

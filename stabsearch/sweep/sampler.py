@@ -24,7 +24,7 @@ from stabsearch.sweep.stability_map import Level, StabilityMap, Territory
 REFIT_GROWTH = 0.06
 WORKING_CELLS = 200
 # Candidate rates, in deviations from a cell's limit.
-OFFSETS = np.array([-1.0, -0.6, -0.3, 0.0, 0.3, 0.6, 1.0])
+OFFSETS = np.array([-1.0, -0.6, -0.3, 0.0, 0.3, 0.6])
 # Trials after which each value of each axis is made to show a survivor.
 PROVE_AFTER = 14
 
@@ -39,7 +39,7 @@ class BoundarySampler(BaseSampler):
         self._territory, self._plan = territory, territory.plan
         self._fitted_on = -1
         self._proposal: Settings | None = None
-        self._climbing = True
+        self.climbing = True
 
     def infer_relative_search_space(
         self, study: Study, trial: FrozenTrial
@@ -81,21 +81,21 @@ class BoundarySampler(BaseSampler):
         fresh = trials[max(0, self._fitted_on) :]
         lost = any(not trial.result.outcome.is_evidence for trial in fresh)
         overdue = len(fresh) > REFIT_GROWTH * self._fitted_on
-        if overdue or lost or (fresh and self._climbing):
+        if overdue or lost or (fresh and self.climbing):
             self._fit(trials)
 
     @property
     def deviation(self) -> float:
         """The mean deviation of the limits that can be measured cheaply, in octaves."""
-        return math.inf if self._climbing or self._failures_by_unproven else self._deviation
+        return math.inf if self.climbing or self._failures_by_unproven else self._deviation
 
     def _fit(self, trials: Sequence[Trial]) -> None:
         territory, self._fitted_on = self._territory, len(trials)
         stability = StabilityMap(territory, trials, wary=True)
         self._open = [cell for cell in territory.cells if not stability.zone_of(cell)]
         self._rung = self._next_rung(stability, trials)
-        self._climbing = self._rung is not None
-        if not self._climbing and not stability.learners:
+        self.climbing = self._rung is not None
+        if not self.climbing and not stability.learners:
             stability = StabilityMap(territory, trials)
         self.stability = stability
         self._failures_by_unproven = self._unproven()
@@ -171,7 +171,7 @@ class BoundarySampler(BaseSampler):
         """Settle at the floor rate whatever looks as if no rate will help it."""
         suspects = [("precision", name) for name in self._territory.facts.suspect_precisions]
         for level, failures in self._failures_by_unproven.items():
-            doubted = level in suspects or (len(failures) >= 4 and not self._climbing)
+            doubted = level in suspects or (len(failures) >= 4 and not self.climbing)
             if not doubted or any(level in each.cell.axes().items() for each in unseen):
                 continue
             cells = [cell for cell in self._open if level in cell.axes().items()]

@@ -1,12 +1,12 @@
 """The search: keep the workers busy with the sampler's proposals until the budget is spent."""
 
 import math
-from collections.abc import Callable
 
 from stabsearch.core.trial import Kind
+from stabsearch.sweep.causes.diagnostician import Diagnostician
 from stabsearch.sweep.runner import Runner
 from stabsearch.sweep.sampler import BoundarySampler
-from stabsearch.sweep.stability_map import StabilityMap, Territory
+from stabsearch.sweep.stability_map import Territory
 
 # With no budget, the search ends when the limits' mean deviation is this many octaves.
 SHARP = 0.22
@@ -19,16 +19,17 @@ TIME_SHARE = 0.3
 def search(
     runner: Runner,
     territory: Territory,
+    diagnostician: Diagnostician,
+    *,
     steps_after: int,
-    interruption: Callable[[StabilityMap], Callable[[], bool] | None] = lambda stability: None,
+    most: float = math.inf,
 ) -> None:
-    """`interruption` may ask to run something on idle workers; True from that ends the search."""
-    plan, sampler = runner.plan, BoundarySampler(territory)
+    """`steps_after` is the forecast for the later stages, and `most` a cap on the trials."""
+    plan, sampler, examined = runner.plan, BoundarySampler(territory), None
     budgeted = bool(plan.budget_steps or plan.budget_trials) and not plan.check
     usual_trials = CHECK_TRIALS if plan.check else round(20 + 8 * len(territory.targets) ** 0.5)
-    max_trials = plan.budget_trials or math.inf
-    if not budgeted:
-        max_trials = min(max_trials, usual_trials if plan.check else 2 * usual_trials)
+    max_trials = min(most, plan.budget_trials or math.inf)
+    enough_trials = math.inf if budgeted else usual_trials * (1 if plan.check else 2)
     max_seconds = (plan.budget_seconds or math.inf) * (TIME_SHARE if plan.confirm_runs else 0.9)
     reported = set(territory.targets)
     while True:
@@ -39,17 +40,21 @@ def search(
         forecast = max(0, min(steps_left, expected * plan.trial_steps))
         runner.begin("Searching", int(forecast) + steps_after)
         sampler.refresh(runner.trials)
-        if interrupt := interruption(sampler.stability):
+        if sampler.stability is not examined and diagnostician.suspect(
+            examined := sampler.stability
+        ):
             while runner.running:
                 runner.wait()
-            if interrupt():
-                return
+            diagnostician.look_into_suspects()
+            sampler = BoundarySampler(territory)  # some cells may have been closed
             continue
         # A running trial may last to its end, so all its steps are set aside.
         steps_left -= sum(spec.steps for spec in runner.running.values())
         sharp = not budgeted and len(paid) >= min(10, max_trials) and sampler.deviation < SHARP
         # Starting the workers may have taken the share; a few trials are run regardless.
         late = runner.seconds > max_seconds and count >= 8
+        # Nothing can be judged until the ladder has found a run to judge by.
+        sharp |= count >= enough_trials * (3 if sampler.climbing else 1)
         settings = None
         if runner.has_free_slot and count < max_trials and not (sharp or late):
             running = [spec.settings for spec in runner.running.values()]

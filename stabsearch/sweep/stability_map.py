@@ -8,6 +8,7 @@ from statistics import median
 
 from stabsearch.config.plan import Plan
 from stabsearch.core.settings import Cell, ParamValue
+from stabsearch.core.summary import Diagnosis
 from stabsearch.core.trial import Outcome, Trial
 from stabsearch.guard.judge import Judge
 from stabsearch.stats.kernel import CellPrior, Floats
@@ -21,6 +22,8 @@ Level = tuple[str, ParamValue]
 COSTLY = 3
 # Octaves below the rates that work elsewhere at which a failure can no longer be the rate's fault.
 FLOOR_DEPTH = 13
+# The weights' root mean square change above which a run that did not learn may have been too fast.
+BRISK_MOVEMENT = 3e-3
 
 
 class Territory:
@@ -41,13 +44,21 @@ class Territory:
         self.prior = CellPrior(self.cells)
         # Adaptive optimizers take steps of about the rate itself, so their limits lie lower.
         self.centre = math.log2(0.25 if "SGD" in facts.optimizer else 0.015)
+        self.condemned: list[DeadZone] = []
+
+    def condemn(self, diagnoses: Sequence[Diagnosis]) -> None:
+        """Close the cells in which these causes leave no rate that works."""
+        for each in diagnoses:
+            if each.rules_out is not None:
+                reason = f"no rate works: {each.cause.replace('_', ' ')}"
+                self.condemned.append(DeadZone(each.rules_out, "no_rate_works", reason))
 
 
 class StabilityMap:
     def __init__(
         self, territory: Territory, trials: Sequence[Trial], *, wary: bool = False
     ) -> None:
-        """While `wary`, no run is known to learn yet, so a finite one may be dead."""
+        """While `wary`, finite runs are not believed until some run is seen to learn."""
         self.territory, self.plan = territory, territory.plan
         self.judgements = territory.judge(trials)
         self.learners = [trial for trial, judged in self.judgements.items() if judged.learns]
@@ -62,7 +73,13 @@ class StabilityMap:
         # A power of two, so that it does not creep below the trials that were run at it.
         self.floor = min(max(low, 2.0 ** round(math.log2(usual) - FLOOR_DEPTH)), high)
         reach = self.floor if self.floor == low else 4 * self.floor
-        self.zones = find_dead_zones(own, floor=reach, on_cpu=territory.facts.on_cpu)
+        found = find_dead_zones(own, floor=reach, on_cpu=territory.facts.on_cpu)
+        self.zones = sorted([*territory.condemned, *found], key=lambda z: z.state != "untested")
+        movements = [
+            t.result.movement or 0.0 for t, judged in own.items() if judged.outcome.survived
+        ]
+        # With no run that learns and none that is gentle, all the finite ones may be dead.
+        self.wary = not self.learners and (wary or min(movements, default=0.0) > BRISK_MOVEMENT)
         learning_rate = median([t.spec.settings.lr for t in self.learners] or [math.inf])
         # Whether each trial failed within its cell's trial length.
         self.failed: dict[Trial, bool] = {}
@@ -77,7 +94,7 @@ class StabilityMap:
             failed = judged.outcome.failed and (judged.failed_step or 0) <= length
             # Not learning at a rate as high as those that learn could be death as well as slowness.
             doubtful = judged.outcome is Outcome.STALLED and settings.lr > learning_rate
-            if failed or not (doubtful or (wary and not self.learners)):
+            if failed or not (doubtful or self.wary):
                 self.failed[trial] = failed
             if not failed:
                 for level in settings.cell.axes().items():

@@ -16,6 +16,7 @@ from stabsearch.sweep.confirm import assess
 from stabsearch.sweep.preflight import Facts
 from stabsearch.sweep.region import region_of
 from stabsearch.sweep.stability_map import StabilityMap, Territory
+from stabsearch.sweep.trends import FP16_MAX
 
 
 def summarise(journal: Journal) -> Summary:
@@ -24,7 +25,9 @@ def summarise(journal: Journal) -> Summary:
     plan, facts = Plan.from_dict(journal.get("plan")), Facts(**journal.get("facts", {}))
     conclusion = Conclusion(**journal.get("conclusion", {}))
     trials = sorted(journal.trials, key=lambda trial: trial.number)
-    stability = StabilityMap(Territory(plan, facts), trials)
+    territory = Territory(plan, facts)
+    territory.condemn(conclusion.diagnoses)
+    stability = StabilityMap(territory, trials)
     region = region_of(stability)
     _add_job_estimates(region, conclusion)
     attempts = defaultdict(list)
@@ -33,7 +36,7 @@ def summarise(journal: Journal) -> Summary:
             attempts[trial.spec.settings, trial.spec.steps].append(trial)
     outcomes = Counter(judged.outcome.value for judged in stability.judgements.values())
     conclusion.notes += facts.notes
-    conclusion.warnings += _lost_trial_warnings(trials)
+    conclusion.warnings += _lost_trial_warnings(trials) + _headroom_warnings(trials, conclusion)
     if stability.by_cell and outcomes["stable"] and not stability.progress_judged:
         conclusion.notes.append(
             "Progress was not judged: no setting's loss fell, so this rests on stability alone."
@@ -83,11 +86,34 @@ def _lost_trial_warnings(trials: Sequence[Trial]) -> list[str]:
     ]
 
 
+def _headroom_warnings(trials: Sequence[Trial], conclusion: Conclusion) -> list[str]:
+    """Finite so far, but close to fp16's limit in a setting that the user may launch."""
+    launched = [conclusion.recommended, conclusion.baseline and conclusion.baseline.settings]
+    peak = max(
+        (
+            value
+            for trial in trials
+            if trial.spec.settings.cell.precision.startswith("fp16")
+            and trial.result.outcome.survived
+            and trial.spec.settings.to_dict() in launched
+            for _, value in trial.result.trends.get("activation", [])
+        ),
+        default=0.0,
+    )
+    if peak < FP16_MAX / 4:
+        return []
+    return [
+        f"Activations reach {peak:,.0f}, close to fp16's limit of {FP16_MAX:,.0f}: a long job may "
+        "overflow. bf16 has no such limit."
+    ]
+
+
 def _not_tested(
     plan: Plan, facts: Facts, conclusion: Conclusion, region: list[RegionEntry]
 ) -> list[str]:
     gaps = []
-    tallies = [conclusion.confirmation, conclusion.baseline]
+    baseline = conclusion.baseline
+    tallies = [conclusion.confirmation, *(baseline.fixes if baseline else []), baseline]
     reached = next((tally.steps for tally in tallies if tally and tally.runs), plan.trial_steps)
     if reached < plan.job_steps:
         gaps.append(f"Steps {reached + 1:,} to {plan.job_steps:,} of the job.")
@@ -95,6 +121,12 @@ def _not_tested(
         gaps.append(
             f"{inferred:,} of {len(region):,} cells had no trial of their own: their limits are "
             "inferred from their neighbours."
+        )
+    if (scan := conclusion.data_scan) and (scan.total is None or scan.forwarded < scan.total):
+        whole = f" of {scan.total:,} samples ({scan.share:.0%})" if scan.total else " samples"
+        gaps.append(
+            f"All of the data: the scan read {scan.scanned:,}{whole}, and ran the model on "
+            f"{scan.forwarded:,}. `scan: {{forward: true}}` runs it on all."
         )
     precisions = {entry.precision for entry in region}
     if facts.on_cpu:

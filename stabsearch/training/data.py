@@ -22,6 +22,8 @@ class MicroBatch:
     size: int
     # Indices into `data`; ready batches have none.
     samples: Sequence[int] | None = None
+    # The samples as they were collated, so that a part of the batch can be collated again.
+    items: Sequence[Any] | None = None
 
 
 def is_map_style(data: Any) -> bool:
@@ -48,7 +50,9 @@ def fetch(workload: Workload, indices: Sequence[int]) -> MicroBatch:
 
 
 def collated(workload: Workload, samples: list[Any], indices: Sequence[int]) -> MicroBatch:
-    return MicroBatch((workload.collate or default_collate)(samples), len(indices), indices)
+    return MicroBatch(
+        (workload.collate or default_collate)(samples), len(indices), indices, samples
+    )
 
 
 def _from_samples(workload: Workload, batch_size: int, seed: int) -> Iterator[list[MicroBatch]]:

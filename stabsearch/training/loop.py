@@ -5,13 +5,15 @@ import math
 import re
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from statistics import fmean, median
+from typing import Any
 
 import torch
 
 from stabsearch.core.trial import Kind, Outcome, TrialResult, TrialSpec
 from stabsearch.guard.rules import Alarm, RunMonitor
+from stabsearch.training import memory
 from stabsearch.training.assembly import Assembly, assemble, call_factory
 from stabsearch.training.data import MicroBatch, steps_of
 from stabsearch.training.factory import Factory, explain
@@ -40,6 +42,10 @@ class Observer:
         spec = assembly.spec
         return steps_of(assembly.workload, spec.settings.cell.batch_size, spec.seed)
 
+    def around(self, step: int, stepper: Stepper) -> AbstractContextManager[Any]:
+        """What the step runs inside."""
+        return nullcontext()
+
     def ended(self, stepper: Stepper, result: TrialResult) -> None:
         """After the last step, however the trial ended."""
 
@@ -55,8 +61,7 @@ def run_trial(
     started = time.perf_counter()
     result = TrialResult(device=device_name(device))
     observer = observer or Observer()
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
+    memory.reset_peak(device)
     try:
         with ExitStack() as stack:
             workload = call_factory(factory, spec, device)
@@ -65,30 +70,31 @@ def run_trial(
             assembly = stack.enter_context(assemble(workload, spec, precision))
             observer.assembled(assembly, stack)
             stepper = Stepper(assembly)
-            _train(stepper, observer.steps(assembly), result, on_step)
+            _train(stepper, observer, result, on_step)
             observer.ended(stepper, result)
     except (Exception, SystemExit) as error:
         oom = isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error))
         result.outcome, result.detail = Outcome.OOM if oom else Outcome.ERROR, explain(error)
-    if device.type == "cuda":
-        result.peak_memory_mb = torch.cuda.max_memory_allocated(device) / 2**20
+    result.peak_memory_mb = memory.peak_mb(device)
     if result.outcome is Outcome.OOM:
         gc.collect()  # the traceback held the tensors, and the next trial needs the room
     result.seconds = time.perf_counter() - started
     return result
 
 
-def _train(
-    stepper: Stepper, steps: Iterator[list[MicroBatch]], result: TrialResult, on_step: OnStep
-) -> None:
+def _train(stepper: Stepper, observer: Observer, result: TrialResult, on_step: OnStep) -> None:
     if bad := stepper.weights.nan_at_start():
         result.outcome, result.phase, result.detail = Outcome.NONFINITE, "init", f"NaN in {bad}"
         return
+    if not stepper.assembly.spec.steps:
+        return
+    steps = observer.steps(stepper.assembly)
     try:
-        alarm = _take_steps(stepper, steps, result, on_step)
+        alarm = _take_steps(stepper, steps, observer, result, on_step)
     except NonFinite as failure:
         result.outcome, result.phase, result.detail = Outcome.NONFINITE, failure.phase, str(failure)
         result.steps -= failure.steps_ago
+        stepper.culprit = failure.tensor
     except (RuntimeError, ValueError, AssertionError, FloatingPointError) as error:
         if not _NAN_COMPLAINT.search(str(error)):
             raise
@@ -103,12 +109,16 @@ def _train(
 
 
 def _take_steps(
-    stepper: Stepper, steps: Iterator[list[MicroBatch]], result: TrialResult, on_step: OnStep
+    stepper: Stepper,
+    steps: Iterator[list[MicroBatch]],
+    observer: Observer,
+    result: TrialResult,
+    on_step: OnStep,
 ) -> Alarm | None:
     assembly, monitor, durations = stepper.assembly, RunMonitor(), []
     spec = assembly.spec
     watches_trends = spec.kind in (Kind.LONGER, Kind.CONFIRM, Kind.FIX)
-    trend_every = max(20, spec.steps // TREND_SAMPLES)
+    trend_every = max(min(20, spec.steps), spec.steps // TREND_SAMPLES)
     for step in range(1, spec.steps + 1):
         began = time.perf_counter()
         micro_batches = next(steps)
@@ -116,7 +126,7 @@ def _take_steps(
         peaks = (
             Peaks(assembly.workload.model) if watches_trends and not step % trend_every else None
         )
-        with peaks.watching() if peaks else nullcontext():
+        with peaks.watching() if peaks else observer.around(step, stepper):
             values = stepper.step(micro_batches, spread=step % SPREAD_EVERY == 1)
         assembly.schedule.advance(values["loss"])
         durations.append(time.perf_counter() - began)
@@ -152,9 +162,9 @@ def _input_gain(stepper: Stepper, steps: Iterator[list[MicroBatch]]) -> float | 
             micro_batch = next(steps)[0]
             probed += micro_batch.size
             with borrowed_randomness(probed):  # the same dropout and noise in both passes
-                sighted = stepper.measure(micro_batch)
+                sighted = float(stepper.loss_of(micro_batch).detach())
             with borrowed_randomness(probed), stepper.head.blinded(micro_batch.size):
-                gains.append(stepper.measure(micro_batch) - sighted)
+                gains.append(float(stepper.loss_of(micro_batch).detach()) - sighted)
     except Exception:
         pass  # the trial itself went well, and can be judged without this reading
     finite = [gain for gain in gains if math.isfinite(gain)]

@@ -19,9 +19,11 @@ from stabsearch.training.weights import WeightWatch
 
 
 class NonFinite(Exception):
-    def __init__(self, phase: Phase, where: str, *, steps_ago: int = 0) -> None:
+    def __init__(
+        self, phase: Phase, where: str, tensor: torch.Tensor, *, steps_ago: int = 0
+    ) -> None:
         super().__init__(f"NaN or Inf in {where}")
-        self.phase, self.steps_ago = phase, steps_ago
+        self.phase, self.tensor, self.steps_ago = phase, tensor, steps_ago
 
 
 class StepContext:
@@ -52,6 +54,8 @@ class Stepper:
         self.weights = WeightWatch(assembly)
         self.scale = LossScale(enabled=assembly.precision.name == "fp16-mixed")
         self.overflowed = False
+        # The latest tensor found not finite, for a replay to trace back.
+        self.culprit: torch.Tensor | None = None
         self._device = assembly.precision.device
         self._context = StepContext(self)
         self._micro_batches: Sequence[MicroBatch] = []
@@ -84,16 +88,16 @@ class Stepper:
             self.check_weights()
         return self._values
 
-    def measure(self, micro_batch: MicroBatch) -> float:
+    def loss_of(self, micro_batch: MicroBatch) -> torch.Tensor:
         """The loss of a batch, without training on it."""
         if self.assembly.workload.step is None:
-            return float(self._forward(micro_batch)["loss"].detach())
+            return self._forward(micro_batch)["loss"]
         self._dry, self._waiting, self._values = True, {}, {}
         try:
             self._custom_step(micro_batch)
         finally:
             self._dry = False
-        return float(self._waiting.pop("loss"))
+        return self._waiting.pop("loss")
 
     def check_weights(self, *, steps_ago: int = 0) -> None:
         norm, self._weight_norm = self._weight_norm, None
@@ -134,8 +138,9 @@ class Stepper:
         norm, limit = self._values["grad_norm"], self.assembly.max_grad_norm
         # Checked before clipping, which would spread one NaN to every gradient.
         if not math.isfinite(norm) and not all(map(is_finite, gradients)):
+            name, self.culprit = self._first_bad_gradient()
             if not self.scale.enabled:
-                raise NonFinite("backward", f"the gradient of {self._first_bad_gradient()}")
+                raise NonFinite("backward", f"the gradient of {name}", self.culprit)
             self.overflowed = True
             return
         if limit is not None and norm > limit:
@@ -198,21 +203,23 @@ class Stepper:
         for name in waiting:
             trains = name == "loss" or name.startswith(PART_PREFIX)
             if trains and not math.isfinite(self._values[name]):
-                raise self._locate_bad_loss()
+                raise NonFinite(*self._locate_bad_loss(), waiting[name])
 
-    def _locate_bad_loss(self) -> NonFinite:
+    def _locate_bad_loss(self) -> tuple[Phase, str]:
         """A first reading from what is at hand; a diagnosis replays the step to be exact."""
         for micro_batch in self._micro_batches:
             for name, tensor in named_tensors(micro_batch.batch):
                 if tensor.isnan().any() or tensor.isposinf().any():  # -inf is usually a mask
-                    return NonFinite("input", name)
+                    return "input", name
         if self.head.output is not None and not is_finite(self.head.output):
-            return NonFinite("forward", "the model's output")
-        return NonFinite("loss", "the loss")
+            return "forward", "the model's output"
+        return "loss", "the loss"
 
-    def _first_bad_gradient(self) -> str:
+    def _first_bad_gradient(self) -> tuple[str, torch.Tensor]:
         weights = self.assembly.parameters.items()
-        return next(name for name, w in weights if w.grad is not None and not is_finite(w.grad))
+        return next(
+            (name, w.grad) for name, w in weights if w.grad is not None and not is_finite(w.grad)
+        )
 
 
 def _scalars(returned: Any, *, need_loss: bool = True) -> dict[str, torch.Tensor]:

@@ -42,6 +42,13 @@ class Peaks(TorchFunctionMode):
             peaks[kind] = max(zip((name for name, _ in seen), values, strict=True), key=_magnitude)
         return peaks
 
+    def activations(self) -> dict[str, float]:
+        """The largest output of each layer."""
+        largest: dict[str, float] = {}
+        for name, value in self._seen.get("activation", []):
+            largest[name] = max(float(value), largest.get(name, 0.0))
+        return largest
+
     def _entering(self, name: str) -> Any:
         return lambda module, inputs: self._running.append(name)
 

@@ -1,0 +1,63 @@
+"""Drive the real sampler against an oracle in place of training, and read maps off trials."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from stabsearch.config.plan import make_plan
+from stabsearch.config.schema import validate
+from stabsearch.core.settings import Settings
+from stabsearch.core.summary import RegionEntry
+from stabsearch.core.trial import Outcome, Trial, TrialResult, TrialSpec
+from stabsearch.sweep.preflight import Facts
+from stabsearch.sweep.region import region_of
+from stabsearch.sweep.sampler import BoundarySampler
+from stabsearch.sweep.stability_map import StabilityMap, Territory
+
+# Whether a trial of these settings fails, and the steps that it takes.
+Oracle = Callable[[Settings], tuple[bool, int]]
+LEARNING_CURVE = [1 / step for step in range(1, 31)]
+
+
+def territory_for(space: dict, steps: int, optimizer: str = "") -> Territory:
+    config = validate({"space": space, "trial_steps": steps}, "benchmark")
+    return Territory(make_plan(config, "benchmark", check=False), Facts(optimizer=optimizer))
+
+
+def as_trial(number: int, settings: Settings, failed: bool, steps: int, length: int) -> Trial:
+    outcome = Outcome.NONFINITE if failed else Outcome.STABLE
+    result = TrialResult(outcome=outcome, steps=steps, curves={"loss": LEARNING_CURVE})
+    spec = TrialSpec(settings=settings, seed=number, steps=length, job_steps=length)
+    return Trial(number=number, spec=spec, result=result)
+
+
+def sampled(territory: Territory, oracle: Oracle, budget: int) -> list[Trial]:
+    sampler, trials = BoundarySampler(territory), []
+    while settings := sampler.propose(trials, [], budget - sum(t.result.steps for t in trials)):
+        length = territory.plan.trial_length(settings.cell)
+        trials.append(as_trial(len(trials), settings, *oracle(settings), length))
+    return trials
+
+
+def within(trials: Sequence[Trial], costs: Sequence[float], budget: float) -> list[Trial]:
+    return list(trials[: np.searchsorted(np.cumsum(costs), budget, side="right")])
+
+
+def estimated_limits(territory: Territory, trials: Sequence[Trial]) -> dict[tuple, float]:
+    """The model's log2 limit for each cell, whether or not a report would show it yet."""
+    stability = StabilityMap(territory, trials)
+    return {tuple(cell.axes().values()): stability.limit(cell)[0] for cell in territory.reported}
+
+
+def intervals(
+    territory: Territory, trials: Sequence[Trial], limits: dict[tuple, float]
+) -> Iterator[tuple[RegionEntry, float]]:
+    """Each reported entry that has an interval, with the true limit as a rate."""
+    for cell, entry in region_of(StabilityMap(territory, trials)).items():
+        if entry.lr_limit is not None:
+            yield entry, 2 ** limits[tuple(cell.axes().values())]
+
+
+def mean_error(estimates: dict[tuple, float], limits: dict[tuple, float]) -> float:
+    return math.fsum(abs(estimates[cell] - limits[cell]) for cell in limits) / len(limits)

@@ -1,0 +1,31 @@
+"""What a diagnosis changes in a replay, and what it asks to have looked at."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Survey:
+    """A look at the data and the rare paths that short trials miss."""
+
+    seconds: float | None
+    # Batches to draw, and to run the model on; None for all.
+    max_batches: int
+    max_forward: int | None
+    batch_sizes: tuple[int, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Experiment:
+    # Follow every operation of this step, and shrink its batch if it fails.
+    trace_step: int | None = None
+    # Record the largest activations and attention logits as the run goes.
+    peaks: bool = False
+    order_seed: int | None = None
+    without_samples: tuple[int, ...] = ()
+    without_step: int | None = None
+    first_batch: tuple[int, ...] = ()
+    drop_last: bool = False
+    fresh_optimizer: bool = False
+    eps: float | None = None
+    device: str | None = None
+    survey: Survey | None = None

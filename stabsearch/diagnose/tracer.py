@@ -1,0 +1,190 @@
+"""Follow NaN and Inf through one step, back to the operation that made them.
+
+Each non-finite tensor inherits its origin from its inputs. Masks, and a NaN that the model hides
+itself, never reach the loss, so they are not blamed.
+"""
+
+import math
+import re
+import traceback
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from stabsearch.core.trial import Phase
+from stabsearch.training.assembly import Assembly
+from stabsearch.training.factory import is_users_file
+from stabsearch.training.tensors import is_finite, named_tensors
+
+_FRAME = re.compile(r'File "(.+)", line (\d+), in .*\n\s*(.*)')
+_UNINITIALISED = ("empty", "new_empty", "resize", "set_")
+
+
+@dataclass(kw_only=True)
+class Origin:
+    phase: Phase | None
+    # A field of the batch, a parameter or a buffer, where no operation made the value.
+    name: str | None = None
+    operation: str | None = None
+    module: str | None = None
+    source: str | None = None
+    dtype: str | None = None
+    largest_input: float | None = None
+    # An infinity put there on purpose; and a NaN made from nothing but those.
+    is_mask: bool = False
+    from_mask: bool = False
+    details: dict[str, Any] = field(default_factory=dict)
+
+
+class Tracer(TorchDispatchMode):
+    def __init__(self, assembly: Assembly) -> None:
+        super().__init__()
+        self._assembly = assembly
+        self._origins: dict[int, Origin] = {}
+        self._modules: list[tuple[str, torch.nn.Module]] = []
+        # Made outside any layer: "forward" if a layer runs after them, or else "loss".
+        self._unplaced: list[Origin] = []
+
+    @contextmanager
+    def following(self, batch: Any) -> Iterator[None]:
+        model = self._assembly.workload.model
+        known: list[tuple[Phase, Any]] = [
+            ("input", named_tensors(batch)),
+            ("init", self._assembly.parameters.items()),
+            ("buffer", model.named_buffers()),
+        ]
+        for phase, tensors in known:
+            for name, tensor in tensors:
+                if _is_bad(tensor):
+                    is_mask = not (tensor.isnan().any() or tensor.isposinf().any())
+                    self._origins[_key(tensor)] = Origin(phase=phase, name=name, is_mask=is_mask)
+        with ExitStack() as stack:
+            for name, module in model.named_modules():
+                with suppress(RuntimeError):  # scripted modules take no hooks
+                    stack.enter_context(module.register_forward_pre_hook(self._entering(name)))
+                    stack.enter_context(
+                        module.register_forward_hook(self._leaving, always_call=True)
+                    )
+            # This makes autograd remember each node's source line.
+            stack.enter_context(torch.autograd.set_detect_anomaly(True, check_nan=False))
+            stack.enter_context(self)
+            yield
+
+    def origin_of(self, tensor: torch.Tensor | None) -> Origin | None:
+        """Without a tensor, as when an operation raised, the latest origin stands in."""
+        self._place("loss")
+        if tensor is None:
+            return next((o for o in reversed(self._origins.values()) if not o.is_mask), None)
+        return self._origins.get(_key(tensor))
+
+    def _entering(self, name: str) -> Any:
+        def enter(module: torch.nn.Module, inputs: Any) -> None:
+            self._modules.append((name, module))
+            if module._parameters:
+                self._place("forward")
+
+        return enter
+
+    def _leaving(self, module: torch.nn.Module, inputs: Any, output: Any) -> None:
+        self._modules.pop()
+
+    def _place(self, phase: Phase) -> None:
+        for origin in self._unplaced:
+            origin.phase = phase
+        self._unplaced.clear()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, func.overloadpacket.__name__
+        if torch._C._current_autograd_node() is not None:
+            self._place("loss")
+        inputs = [tensor for _, tensor in named_tensors([args, kwargs]) if _is_traced(tensor)]
+        mutates = func._schema.is_mutable
+        # Inputs are read before an operation overwrites them, and otherwise only when needed.
+        before = self._read(inputs) if mutates else None
+        result = func(*args, **kwargs)
+        outputs = [tensor for _, tensor in named_tensors([result, args[:1] if mutates else ()])]
+        bad = [] if name.startswith(_UNINITIALISED) else [t for t in outputs if _is_bad(t)]
+        if bad:
+            inherited, largest = before or self._read(inputs)
+            origin = next((each for each in inherited if not each.is_mask), None)
+            has_nan = any(bool(tensor.isnan().any()) for tensor in bad)
+            written_in = any(isinstance(a, float) and math.isinf(a) for a in args)
+            if origin is None and (inherited or written_in) and not has_nan:
+                origin = inherited[0] if inherited else self._new(name, bad[0], largest, args)
+                origin.is_mask = True
+            elif origin is None:
+                origin = self._new(name, bad[0], largest, args)
+                origin.from_mask = bool(inherited)
+            for tensor in bad:
+                self._origins[_key(tensor)] = origin
+        return result
+
+    def _read(self, inputs: list[torch.Tensor]) -> tuple[list[Origin], float]:
+        unknown = Origin(phase=None, is_mask=True)  # a constant made before this step
+        inherited = [self._origins.get(_key(t), unknown) for t in inputs if not is_finite(t)]
+        sizes = [float(t.abs().nan_to_num(0.0, 0.0, 0.0).max()) for t in inputs]
+        return inherited, max(sizes, default=0.0)
+
+    def _new(self, name: str, output: torch.Tensor, largest: float, args: Any) -> Origin:
+        origin = Origin(
+            phase="forward",
+            operation=name.strip("_").removeprefix("foreach_").removesuffix("_forward"),
+            dtype=str(output.dtype).removeprefix("torch."),
+            largest_input=largest,
+            details=_details(name, output, args),
+        )
+        stack = traceback.extract_stack()
+        node: Any = torch._C._current_autograd_node()
+        if node is not None:
+            origin.phase, origin.operation = "backward", node.name()
+            stack_text = "".join(node.metadata.get("traceback_", []))
+        else:
+            stack_text = "".join(traceback.format_list(stack))
+            origin.module, module = self._modules[-1] if self._modules else (None, None)
+            if any(Path(frame.filename).parent.name == "optim" for frame in stack):
+                origin.phase = "update"
+            elif "loss" in name or isinstance(module, torch.nn.modules.loss._Loss):
+                origin.phase = "loss"
+            elif (
+                module is None or module is self._assembly.workload.model or not module._parameters
+            ):
+                self._unplaced.append(origin)
+        origin.source = _source_line(stack_text)
+        return origin
+
+
+def _source_line(stack_text: str) -> str | None:
+    """The innermost line of the user's code, from below the training loop."""
+    frames = _FRAME.findall(stack_text.rpartition("stepper.py")[2])
+    for filename, line, code in reversed(frames):
+        if is_users_file(filename):
+            return f"{Path(filename).name}:{line}: {code.strip()}"
+    return None
+
+
+def _details(name: str, output: torch.Tensor, args: Any) -> dict[str, Any]:
+    rows = (~output.isfinite()).nonzero()
+    if name == "_ctc_loss" and output.dim() == 1:
+        row = int(rows[0, 0])
+        return {"input_length": int(args[2][row]), "target_length": int(args[3][row])}
+    if name.startswith("nll_loss") and "forward" in name:
+        return {"no_supervised_token": bool((args[1] == args[4]).all())}
+    return {"row": int(rows[0, -2])} if "softmax" in name and output.dim() > 1 else {}
+
+
+def _is_traced(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.numel() > 0 and tensor.layout is torch.strided
+
+
+def _is_bad(tensor: torch.Tensor) -> bool:
+    return _is_traced(tensor) and not is_finite(tensor.detach())
+
+
+def _key(tensor: torch.Tensor) -> int:
+    """Views share their storage, and so their origin."""
+    return tensor.untyped_storage().data_ptr() if tensor.layout is torch.strided else 0

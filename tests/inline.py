@@ -1,0 +1,57 @@
+"""Run whole sweeps in the test's own process.
+
+Training, Optuna and the journal are real; only the seconds that a worker takes to import torch
+are saved. tests/executors holds the real executors to the same behaviour.
+"""
+
+import importlib
+import sys
+from pathlib import Path
+from unittest import mock
+
+import torch
+
+import stabsearch as ss
+from stabsearch.executors.base import Finished
+from stabsearch.executors.trial_runner import TrialRunner
+
+ROOT = Path(__file__).parents[1]
+sys.path.insert(0, str(ROOT / "experiments" / "incidents"))
+faults = importlib.import_module("faults")
+torch.set_num_threads(1)
+
+
+class InlineExecutor:
+    slots = 1
+    steps_in_flight = 0
+
+    def __init__(self, config, setup):
+        self._runner = TrialRunner(setup)
+        self._finished = []
+
+    def submit(self, ticket, spec):
+        self._finished.append(Finished(ticket, self._runner.run(spec, lambda step: None)))
+
+    def collect(self, timeout):
+        finished, self._finished = self._finished, []
+        return finished
+
+    def close(self):
+        self._finished = []
+
+
+def _inline(command):
+    def run(factory, out, **config):
+        config = {
+            "trial_steps": 40,
+            "job_steps": 120,
+            "confirm": {"runs": 3},
+            "device": "cpu",
+        } | config
+        with mock.patch("stabsearch.driver.open_executor", InlineExecutor):
+            return command(factory, out=out, **config)
+
+    return run
+
+
+search, check = _inline(ss.search), _inline(ss.check)
