@@ -25,6 +25,7 @@ class Problem:
     factory: str
     constant_loss: float
     lowest_lr: float
+    optimizer: str
     held_out: bool = False
     warmups: tuple[int, ...] = (0, 5, 15, 40)
     precisions: tuple[str, ...] = ("fp32", "bf16-mixed")
@@ -63,24 +64,36 @@ def settings_of(cell: tuple[int, str, int], lr: float) -> dict:
 PROBLEMS = {
     problem.name: problem
     for problem in [
-        Problem("ctc", "stabsearch.demo.reader:build", CONSTANT_CTC_LOSS, 1e-4),
-        Problem("mlp", "classifiers:mlp", math.log(10), 1e-4),
+        Problem("ctc", "stabsearch.demo.reader:build", CONSTANT_CTC_LOSS, 1e-4, "SGD"),
+        Problem("mlp", "classifiers:mlp", math.log(10), 1e-4, "SGD"),
         Problem(
-            "transformer", "language_models:transformer", UNIGRAM_LOSS, 1e-5, batch_sizes=(8, 32)
+            "transformer",
+            "language_models:transformer",
+            UNIGRAM_LOSS,
+            1e-5,
+            "AdamW",
+            batch_sizes=(8, 32),
         ),
         Problem(
             "minilm",
             "minilm:build",
             math.log(4),
             1e-6,
+            "AdamW",
             warmups=(0, 20),
             precisions=("fp32",),
             batch_sizes=(4, 8),
             steps=60,
         ),
-        Problem("convnet", "classifiers:convnet", math.log(10), 1e-5, held_out=True),
+        Problem("convnet", "classifiers:convnet", math.log(10), 1e-5, "Adam", held_out=True),
         Problem(
-            "lstm", "language_models:lstm", UNIGRAM_LOSS, 1e-3, held_out=True, batch_sizes=(8, 32)
+            "lstm",
+            "language_models:lstm",
+            UNIGRAM_LOSS,
+            1e-3,
+            "SGD",
+            held_out=True,
+            batch_sizes=(8, 32),
         ),
     ]
 }

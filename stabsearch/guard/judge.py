@@ -19,6 +19,8 @@ from stabsearch.guard.curves import Reading, read
 NO_PROGRESS = 0.1
 # Standard errors that two losses must differ by before the difference is believed.
 CLEARLY = 3.5
+# A converged model has collapsed when it loses this share of its advantage over a blind guess.
+FORGOTTEN = 0.2
 # Two rates, or two distances that weights moved, differ when one is this many times the other.
 CLEAR_RATIO = 1.4
 # Weights have not moved when this share of them ended exactly where they began.
@@ -83,6 +85,11 @@ class _Yardstick:
         least = max(CLEARLY * error, 0.01 * (self.best.gain or 0.0), 1e-4 * abs(self.first))
         self.falls = self.first - best.final > least and self.fell(self.best)
         levels = [run.reading.final for run in runs if self._ignores_input(run)]
+        knows = self.best.gain or 0.0
+        if not (self.falls or best.contested) and knows > max(
+            CLEARLY * best.error, abs(best.final) / 4
+        ):
+            levels.append(best.final + FORGOTTEN * knows)
         self._guess = min(levels, default=math.inf)
         self.constant = min([*levels, self.first] if self.falls else levels, default=None)
         self.learners = [

@@ -1,13 +1,16 @@
 """Each cell's entry in the report: its limit, or the reason that it has none."""
 
+import itertools
 import math
 from typing import Any
 
 from stabsearch.core.settings import Cell, describe, format_rate, round_down
 from stabsearch.core.summary import RegionEntry
-from stabsearch.sweep.stability_map import StabilityMap
+from stabsearch.sweep.stability_map import Level, StabilityMap
 
 Z_95 = 1.645
+# A pair of values that has failed this often and never survived is given no safe rate.
+DOUBTFUL_FAILURES = 3
 
 
 def region_of(stability: StabilityMap) -> dict[Cell, RegionEntry]:
@@ -44,7 +47,7 @@ def _figures(stability: StabilityMap, cell: Cell, seen: set[bool]) -> dict[str, 
     if 2**mean < low and not any(lr >= low for lr in survivors):
         reason = f"no rate works: the limit is below the lowest allowed, {format_rate(low)}"
         return {"state": "no_rate_works", "reason": reason}
-    unproven = stability.unproven_levels(cell)
+    unproven = stability.unproven_levels(cell)[:1] or _doubted_levels(stability, cell)
     if True not in seen or (2**mean > high and not failures):
         if unproven:
             return {"state": "untested", "reason": _unproven(unproven)}
@@ -65,10 +68,16 @@ def _figures(stability: StabilityMap, cell: Cell, seen: set[bool]) -> dict[str, 
     }
 
 
-def _unproven(levels: list[tuple[str, Any]]) -> str:
-    return (
-        f"no full trial with {describe(dict(levels[:1]))} has survived, so no rate is called safe"
-    )
+def _doubted_levels(stability: StabilityMap, cell: Cell) -> list[Level]:
+    levels = cell.axes().items()
+    for pair in itertools.combinations(levels, 2):
+        if len(stability.doubts.get(frozenset(pair), [])) >= DOUBTFUL_FAILURES:
+            return list(pair)
+    return []
+
+
+def _unproven(levels: list[Level]) -> str:
+    return f"no full trial with {describe(dict(levels))} has survived, so no rate is called safe"
 
 
 def _rounded(value: float) -> float:

@@ -18,7 +18,7 @@ from stabsearch.stats.acquisition import Lookahead
 from stabsearch.stats.kernel import Floats
 from stabsearch.store.journal import optuna_params
 from stabsearch.sweep.ladder import next_rung
-from stabsearch.sweep.stability_map import Level, StabilityMap, Territory
+from stabsearch.sweep.stability_map import Group, StabilityMap, Territory
 
 # The model is fitted again once the trials have grown by this share.
 REFIT_GROWTH = 0.06
@@ -101,6 +101,7 @@ class BoundarySampler(BaseSampler):
         self._failures_by_unproven = self._unproven()
         self._cells = self._working_set()
         self._position = {cell: position for position, cell in enumerate(self._cells)}
+        self._levels = [frozenset(cell.axes().items()) for cell in self._cells]
         indices = np.array([territory.index[cell] for cell in self._cells], dtype=np.intp)
         mean, covariance = stability.model.joint(indices)
         wanted = set(territory.targets)
@@ -137,14 +138,17 @@ class BoundarySampler(BaseSampler):
         lr = next_rung(stability, gentlest, trials)
         return None if lr is None else gentlest.at(lr)
 
-    def _unproven(self) -> dict[Level, list[float]]:
-        """Values of an axis with no survivor yet, and the rates at which they have failed."""
-        stability, found = self.stability, defaultdict[Level, list[float]](list)
+    def _unproven(self) -> dict[Group, list[float]]:
+        """What must still show a survivor, and the rates at which it has failed."""
+        stability, found = self.stability, defaultdict[Group, list[float]](list)
         for cell in self._open:
             if cell not in self._territory.stand_ins:
                 for level in stability.unproven_levels(cell):
-                    found[level] += stability.rates_in(cell, failed=True)
-        return dict(found)
+                    found[frozenset([level])] += stability.rates_in(cell, failed=True)
+        doubts = stability.doubts.items()
+        return {
+            group: rates for group, rates in doubts if len(rates) >= min(3, len(group)) > 1
+        } | found
 
     def _working_set(self) -> list[Cell]:
         if len(self._open) <= WORKING_CELLS:
@@ -170,7 +174,10 @@ class BoundarySampler(BaseSampler):
     def _screen(self, unseen: Sequence[Settings], max_steps: float) -> Settings | None:
         """Settle at the floor rate whatever looks as if no rate will help it."""
         suspects = [("precision", name) for name in self._territory.facts.suspect_precisions]
-        for level, failures in self._failures_by_unproven.items():
+        for group, failures in self._failures_by_unproven.items():
+            if len(group) > 1:
+                continue
+            (level,) = group
             doubted = level in suspects or (len(failures) >= 4 and not self.climbing)
             if not doubted or any(level in each.cell.axes().items() for each in unseen):
                 continue
@@ -207,9 +214,13 @@ class BoundarySampler(BaseSampler):
         risk = lookahead.risk(log_rates)
         cost = self._lengths[:, None] * (1 - risk + risk * self._failure_cost + 0.05)
         score = lookahead.value(log_rates) / cost * affordable[:, None]
-        claimed = {level for each in unseen for level in each.cell.axes().items()}
-        if wanted := self._failures_by_unproven.keys() - claimed:
-            proves = np.array([len(wanted & cell.axes().items()) for cell in self._cells])
+        wanted = [
+            group
+            for group in self._failures_by_unproven
+            if not any(group <= each.cell.axes().items() for each in unseen)
+        ]
+        if wanted:
+            proves = np.array([sum(group <= levels for group in wanted) for levels in self._levels])
             score *= 1 + 0.2 * proves[:, None]
             if len(trials) >= PROVE_AFTER and (proves * affordable).any():
                 score = score * (proves == (proves * affordable).max())[:, None] * (OFFSETS < -0.5)
@@ -217,9 +228,11 @@ class BoundarySampler(BaseSampler):
         if score[row, column] <= 0:
             return None
         cell, log_rate = self._cells[row], float(log_rates[row, column])
-        for level in wanted & cell.axes().items() if len(trials) >= PROVE_AFTER else ():
-            if failures := self._failures_by_unproven[level]:
-                log_rate = min(log_rate, math.log2(min(failures)) - len(failures) + 0.5)
+        for group in wanted if len(trials) >= PROVE_AFTER else ():
+            failures = self._failures_by_unproven[group]
+            if failures and group <= self._levels[row]:
+                # The more it has failed, the further below those failures the next trial goes.
+                log_rate = min(log_rate, math.log2(min(failures)) - 0.4 * (len(failures) - 1))
         return cell.at(self._plan.rates.nearest(max(2.0**log_rate, self.stability.floor)))
 
     def _allowed(self, log_rates: Floats) -> Floats:

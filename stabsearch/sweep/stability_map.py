@@ -1,5 +1,6 @@
 """What the trials so far say about every cell."""
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Sequence
@@ -17,6 +18,7 @@ from stabsearch.sweep.dead_zones import DeadZone, find_dead_zones
 from stabsearch.sweep.preflight import Facts
 
 Level = tuple[str, ParamValue]
+Group = frozenset[Level]
 
 # A cell whose trials are longer than this many `trial_steps` is scouted with a compressed warmup.
 COSTLY = 3
@@ -24,6 +26,11 @@ COSTLY = 3
 FLOOR_DEPTH = 13
 # The weights' root mean square change above which a run that did not learn may have been too fast.
 BRISK_MOVEMENT = 3e-3
+
+
+def usual_limit(facts: Facts) -> float:
+    """Adaptive optimizers take steps of about the rate itself, so their limits lie lower."""
+    return 0.25 if "SGD" in facts.optimizer else 0.015
 
 
 class Territory:
@@ -41,9 +48,9 @@ class Territory:
         }
         self.cells = list(dict.fromkeys([*self.targets, *self.stand_ins.values()]))
         self.index = {cell: position for position, cell in enumerate(self.cells)}
+        self.swept = {name for name, values in plan.axes.items() if len(values) > 1}
         self.prior = CellPrior(self.cells)
-        # Adaptive optimizers take steps of about the rate itself, so their limits lie lower.
-        self.centre = math.log2(0.25 if "SGD" in facts.optimizer else 0.015)
+        self.centre = math.log2(usual_limit(facts))
         self.condemned: list[DeadZone] = []
 
     def condemn(self, diagnoses: Sequence[Diagnosis]) -> None:
@@ -131,6 +138,26 @@ class StabilityMap:
     def unproven_levels(self, cell: Cell) -> list[Level]:
         """The cell's values with which no trial has yet survived."""
         return [level for level in cell.axes().items() if level not in self.survivors_by_level]
+
+    @cached_property
+    def doubts(self) -> dict[Group, list[float]]:
+        """Pairs of values, and single cells, that have only failed so far, with those rates.
+
+        Near the limit that happens by chance, but it is also how a break in the pattern looks.
+        """
+        failures, proven = defaultdict[Group, list[float]](list), set[Group]()
+        for cell in self.by_cell:
+            if not self.zone_of(cell):
+                levels = [each for each in cell.axes().items() if each[0] in self.territory.swept]
+                groups = {*map(frozenset, itertools.combinations(levels, 2)), frozenset(levels)}
+                proven |= (
+                    groups
+                    if len(self.rates_in(cell, failed=True)) < len(self.by_cell[cell])
+                    else set()
+                )
+                for group in groups:
+                    failures[group] += self.rates_in(cell, failed=True)
+        return {group: rates for group, rates in failures.items() if group not in proven}
 
     def rates_in(self, cell: Cell, *, failed: bool) -> list[float]:
         trials = self.by_cell.get(cell, [])

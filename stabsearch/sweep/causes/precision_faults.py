@@ -111,7 +111,7 @@ def _fastest_cure(case: Case) -> str:
     case.evidence["precisions"] = measured
     sound = [name for name in others if measured[name]["outcome"] == Outcome.STABLE]
     if not sound:
-        return "Use fp32, which stayed finite on the same seed."
+        return "Keep the weights in fp32, which stayed finite on the same seed."
     sound.sort(key=lambda name: measured[name]["step_ms"])
 
     def cost(name: str) -> str:

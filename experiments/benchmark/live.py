@@ -1,0 +1,61 @@
+"""Real stabsearch sweeps, which label their own trials, scored against the ground truth."""
+
+import tempfile
+from pathlib import Path
+
+from problems import Problem
+from simulate import estimated_limits, intervals, mean_error, within
+from truth import read
+
+import stabsearch as ss
+from stabsearch.config.plan import Plan
+from stabsearch.core.trial import Trial
+from stabsearch.store.journal import Journal
+from stabsearch.sweep.preflight import Facts
+from stabsearch.sweep.stability_map import Territory
+
+
+def cost_of(trial: Trial) -> float:
+    """Its steps, and a third of a step for each forward pass of the probe at its end."""
+    batches = min(4, -(-32 // trial.spec.settings.cell.batch_size))
+    return trial.result.steps + (2 * batches / 3 if trial.result.input_gain is not None else 0)
+
+
+def sweep(problem: Problem, seed: int, costs: list[int], *, recommend: bool) -> tuple[list, dict]:
+    """The map's error as its cost grows, and the report. It is given no range of rates."""
+    space = {name: values for name, values in problem.space.items() if name != "lr"}
+    with tempfile.TemporaryDirectory() as folder:
+        result = ss.search(
+            problem.factory,
+            out=folder,
+            space=space,
+            trial_steps=problem.steps,
+            budget={"steps": costs[-1] * problem.steps},
+            confirm=recommend,
+            seed=seed,
+            workers=1,
+            device="cpu",
+        )
+        journal = Journal(Path(folder), writable=False)
+        territory = Territory(Plan.from_dict(journal.get("plan")), Facts(**journal.get("facts")))
+    trials = [trial for trial in journal.trials if trial.spec.kind.is_search]
+    limits, rows = read(problem)[1], []
+    for cost in costs:
+        paid = within(
+            trials, list(map(cost_of, trials)), cost * problem.steps - result.cost.preflight_steps
+        )
+        shown = list(intervals(territory, paid, limits))
+        rows.append(
+            {
+                "workload": problem.name,
+                "method": "stabsearch",
+                "seed": seed,
+                "cost": cost,
+                "error": mean_error(estimated_limits(territory, paid), limits),
+                "intervals": len(shown),
+                "covered": sum(
+                    entry.lr_limit_low <= lr <= entry.lr_limit_high for entry, lr in shown
+                ),
+            }
+        )
+    return rows, result.to_dict()
