@@ -17,6 +17,9 @@ from stabsearch.guard.curves import Reading, read
 
 # A run has learnt nothing when it made less than this share of the best run's progress.
 NO_PROGRESS = 0.1
+# Above a rate that learns the bar is higher, since the best run that a hunt for the boundary
+# meets is well short of the best there is.
+LITTLE_PROGRESS = 0.2
 # Standard errors that two losses must differ by before the difference is believed.
 CLEARLY = 3.5
 # A converged model has collapsed when it loses this share of its advantage over a blind guess.
@@ -74,7 +77,8 @@ class _Run:
 class _Yardstick:
     """What a group of comparable runs says about the best loss and that of a constant guess."""
 
-    def __init__(self, runs: Sequence[_Run]) -> None:
+    def __init__(self, runs: Sequence[_Run], dead_losses: Sequence[float]) -> None:
+        """`dead_losses` are the last losses of runs that were stopped as dead."""
         self.best = min(runs, key=lambda run: run.reading.final + run.reading.error)
         best = self.best.reading
         self.first = float(np.median([run.reading.first for run in runs]))
@@ -85,6 +89,9 @@ class _Yardstick:
         least = max(CLEARLY * error, 0.01 * (self.best.gain or 0.0), 1e-4 * abs(self.first))
         self.falls = self.first - best.final > least and self.fell(self.best)
         levels = [run.reading.final for run in runs if self._ignores_input(run)]
+        if self.falls and (self.best.gain or 0.0) > CLEARLY * best.error and dead_losses:
+            dead = float(np.percentile(dead_losses, 25))
+            levels += [dead] if dead - best.final > 2 * CLEARLY * best.error else []
         knows = self.best.gain or 0.0
         if not (self.falls or best.contested) and knows > max(
             CLEARLY * best.error, abs(best.final) / 4
@@ -114,9 +121,9 @@ class _Yardstick:
         )
 
     def is_idle(self, run: _Run) -> bool:
-        """It has learnt nothing, where the best run has."""
+        """It has learnt little, where the best run has."""
         reading, best = run.reading, self.best.reading
-        if self.share(reading.final) >= NO_PROGRESS or not self._is_clearly_worse(run):
+        if self.share(reading.final) >= LITTLE_PROGRESS or not self._is_clearly_worse(run):
             return False
         if self.constant == self._guess or self._ignores_input(run):
             return True
@@ -167,7 +174,7 @@ class Judge:
                     detail=result.detail,
                     failed_step=result.steps if result.outcome.failed else None,
                 )
-        peers = _Peers(finished)
+        peers = _Peers(finished, [t for t in trials if t.result.outcome is Outcome.COLLAPSED])
         for run in finished:
             judgements[run.trial] = _judge(run, peers.yardsticks_for(run))
         return judgements
@@ -176,24 +183,29 @@ class Judge:
 class _Peers:
     """Finds the runs to compare one with: the most alike first, and none that ran much longer."""
 
-    def __init__(self, runs: Sequence[_Run]) -> None:
+    def __init__(self, runs: Sequence[_Run], dead: Sequence[Trial]) -> None:
+        self._dead_losses: dict[Hashable, list[float]] = defaultdict(list)
+        for trial in dead:
+            for key in self._keys(trial):
+                self._dead_losses[key].append(float(np.median(trial.result.losses[-10:])))
         self._groups: dict[Hashable, list[_Run]] = defaultdict(list)
         self._yardsticks: dict[Hashable, _Yardstick] = {}
         for run in runs:
-            for key in self._keys(run):
+            for key in self._keys(run.trial):
                 self._groups[key].append(run)
 
     @staticmethod
-    def _keys(run: _Run) -> list[Hashable]:
-        return [(run.cell.params, run.cell.batch_size), (run.cell.params,), ()]
+    def _keys(trial: Trial) -> list[Hashable]:
+        cell = trial.spec.settings.cell
+        return [(cell.params, cell.batch_size), (cell.params,), ()]
 
     def yardsticks_for(self, run: _Run) -> list[_Yardstick]:
         steps = run.trial.spec.steps
-        for key in self._keys(run):
+        for key in self._keys(run.trial):
             if (key, steps) not in self._yardsticks:
                 alike = [peer for peer in self._groups[key] if peer.trial.spec.steps <= 1.5 * steps]
-                self._yardsticks[key, steps] = _Yardstick(alike)
-        return [self._yardsticks[key, steps] for key in self._keys(run)]
+                self._yardsticks[key, steps] = _Yardstick(alike, self._dead_losses[key])
+        return [self._yardsticks[key, steps] for key in self._keys(run.trial)]
 
 
 def _judge(run: _Run, yardsticks: Sequence[_Yardstick]) -> Judgement:
@@ -221,12 +233,12 @@ def _judge(run: _Run, yardsticks: Sequence[_Yardstick]) -> Judgement:
             detail = (
                 f"the loss fell to {reading.lowest:.3g}, then went back to {reading.final:.3g}"
                 if had_learnt
-                else f"the loss ended at {reading.final:.3g}, no better than a constant guess or "
-                f"its start, where trial {yardstick.best.trial.number} reached "
+                else f"the loss ended at {reading.final:.3g}, little better than a constant guess "
+                f"or its start, where trial {yardstick.best.trial.number} reached "
                 f"{yardstick.best.reading.final:.3g}"
             )
             break
-        if yardstick.falls:
+        if yardstick.falls and yardstick.share(reading.final) < NO_PROGRESS:
             outcome, detail = Outcome.STALLED, "healthy, but too slow to learn in this many steps"
     if outcome is Outcome.STABLE and (run.trial.result.unmoved_share or 0.0) > UNMOVED:
         outcome, detail = Outcome.STALLED, "the weights did not move"

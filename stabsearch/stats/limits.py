@@ -1,5 +1,6 @@
 """The posterior of every cell's limit, in octaves (log2 of the rate)."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -11,16 +12,19 @@ from stabsearch.stats.kernel import CellPrior, Floats, Indices
 
 CENTRE_SD = 2.2
 # How widely seeds disagree, and how much cells differ, each with its prior weight. The posterior
-# averages over every pairing.
+# averages over every combination.
 WIDTHS = {0.08: 0.08, 0.18: 0.2, 0.32: 0.37, 0.55: 0.28, 1.0: 0.07}
 AMPLITUDES = {0.45: 0.3, 1.0: 0.5, 2.0: 0.2}
+# Octaves that a seed's limit falls for each deviation by which its first loss is high. On some
+# workloads the initialisation decides much, and allowing for it leaves less noise.
+START_EFFECTS = {0.0: 0.6, 0.4: 0.4}
 # A group of cells may break the pattern by this much. The narrower the group, the more such
 # groups there are, and the more evidence it takes: log odds by the number of its conditions.
 BREAK_SD = 4.0
 BREAK_LOG_ODDS = {1: -2.5, 2: -4.5}
 LONE_BREAK_LOG_ODDS = -5.5
 MAX_BREAKS = 6
-# Beyond this many tried cells, the pairing is chosen on a part of them, and used alone.
+# Beyond this many tried cells, the combination is chosen on a part of them, and used alone.
 MAX_CELLS_AVERAGED = 100
 
 
@@ -29,6 +33,8 @@ class Observation:
     cell: int
     log_rate: float
     failed: bool
+    # The normal score of its first loss among all the trials.
+    start: float = 0.0
 
 
 class LimitModel:
@@ -36,9 +42,12 @@ class LimitModel:
         self, prior: CellPrior, centre: float, observations: Sequence[Observation]
     ) -> None:
         self._prior, self._mean = prior, centre + prior.trend
-        self._widths = np.repeat(list(WIDTHS), len(AMPLITUDES))
-        self._amplitudes = np.tile(list(AMPLITUDES), len(WIDTHS))
-        self._log_prior = np.log(np.outer(list(WIDTHS.values()), list(AMPLITUDES.values()))).ravel()
+        starts = START_EFFECTS if any(each.start for each in observations) else {0.0: 1.0}
+        choices = np.array(
+            list(itertools.product(WIDTHS.items(), AMPLITUDES.items(), starts.items()))
+        )
+        self._widths, self._amplitudes, self._start_effects = choices[:, :, 0].T
+        self._log_prior = np.log(choices[:, :, 1]).sum(1)
         self._breaks = np.zeros((0, len(self._mean)))
         busiest = np.argsort(
             -np.bincount([each.cell for each in observations] or [0]), kind="stable"
@@ -48,7 +57,7 @@ class LimitModel:
             self._fit([each for each in observations if each.cell in part])
             best = [int(self._shares.argmax())]
             self._widths, self._amplitudes = self._widths[best], self._amplitudes[best]
-            self._log_prior = np.zeros(1)
+            self._start_effects, self._log_prior = self._start_effects[best], np.zeros(1)
         self._fit(observations)
         while len(self._breaks) < MAX_BREAKS and (group := self._likeliest_break()) is not None:
             self._breaks = np.vstack([self._breaks, group])
@@ -57,7 +66,7 @@ class LimitModel:
     @property
     def width(self) -> float:
         """The deviation, between seeds, of the log rate at which a trial fails."""
-        return float(np.sqrt(self._shares @ self._widths**2))
+        return float(np.sqrt(self._shares @ (self._widths**2 + self._start_effects**2)))
 
     def marginals(self) -> tuple[Floats, Floats]:
         """The mean and the deviation of every cell's limit."""
@@ -94,6 +103,7 @@ class LimitModel:
         self._tried, position = np.unique(cells, return_inverse=True)
         if observations:
             x = np.array([each.log_rate for each in observations]) - self._mean[cells]
+            x = x + np.outer(self._start_effects, [each.start for each in observations])
             failed = np.array([each.failed for each in observations], dtype=float)
             priors = self._covariances(self._tried, self._tried)
             self._fitted = probit.fit(priors, self._widths, position, x, failed)

@@ -32,7 +32,10 @@ def inverse_mills(z: Floats) -> Floats:
 
 
 def fit(priors: Floats, widths: Floats, cell: Indices, x: Floats, failed: Floats) -> Fit:
-    """`priors` are covariances of zero-mean limits; `cell`, `x` and `failed` describe trials."""
+    """`priors` are covariances of zero-mean limits; `cell`, `x` and `failed` describe trials.
+
+    `x` has a row for each prior.
+    """
     count, size = priors.shape[:2]
     sign, noise = 1 - 2 * failed, widths[:, None] ** 2
     slots = (np.arange(count)[:, None] * size + cell).ravel()
@@ -42,7 +45,7 @@ def fit(priors: Floats, widths: Floats, cell: Indices, x: Floats, failed: Floats
         return np.asarray(sums, dtype=float).reshape(count, size)
 
     # Each trial's likelihood is stood in for by exp(shift * f - tightness * f^2 / 2).
-    tightness = np.full((count, len(x)), 0.3)
+    tightness = np.full(x.shape, 0.3)
     shift = tightness * (x + 0.5 * sign)
     previous = np.full((count, size), np.inf)
     for round_number in range(MAX_ROUNDS + 1):

@@ -5,10 +5,9 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from statistics import median
 
-from scipy.stats import f_oneway
-
 from stabsearch.core.trial import Outcome, Trial
 from stabsearch.guard.judge import Judgement
+from stabsearch.stats.groups import differ
 
 # Runs are equals when they differ by less than this share of the best one's progress.
 EQUAL = 0.02
@@ -54,7 +53,5 @@ class Quality:
 def _loss_scales(firsts: Mapping[int, list[float]]) -> dict[int, float]:
     """A contrastive or summed loss grows with the batch, and is compared relative to its start."""
     levels = {size: median(values) for size, values in firsts.items()}
-    groups = [values for values in firsts.values() if len(set(values)) > 1]
-    if len(groups) < 2 or not 0 < 1.15 * min(levels.values()) < max(levels.values()):
-        return {}
-    return levels if f_oneway(*groups).pvalue < 1e-3 else {}
+    apart = levels and 0 < 1.15 * min(levels.values()) < max(levels.values())
+    return levels if apart and differ(list(firsts.values()), 0.003) else {}

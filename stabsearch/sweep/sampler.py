@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from statistics import fmean
 from typing import Any
 
@@ -23,10 +23,13 @@ from stabsearch.sweep.stability_map import Group, StabilityMap, Territory
 # The model is fitted again once the trials have grown by this share.
 REFIT_GROWTH = 0.06
 WORKING_CELLS = 200
-# Candidate rates, in deviations from a cell's limit.
-OFFSETS = np.array([-1.0, -0.6, -0.3, 0.0, 0.3, 0.6])
+# Candidate rates, in deviations from a cell's limit. Higher ones would fail sooner and cost less,
+# but lucky survivors are commoner up there than a probit expects, and would lift the estimate.
+OFFSETS = np.array([-1.0, -0.6, -0.3, 0.0, 0.3])
 # Trials after which each value of each axis is made to show a survivor.
 PROVE_AFTER = 14
+# Or sooner, once it has failed this often.
+MANY_FAILURES = 4
 
 
 class BoundarySampler(BaseSampler):
@@ -178,7 +181,8 @@ class BoundarySampler(BaseSampler):
             if len(group) > 1:
                 continue
             (level,) = group
-            doubted = level in suspects or (len(failures) >= 4 and not self.climbing)
+            sinking = len(failures) >= MANY_FAILURES and min(failures) < self.stability.usual / 16
+            doubted = level in suspects or (sinking and not self.climbing)
             if not doubted or any(level in each.cell.axes().items() for each in unseen):
                 continue
             cells = [cell for cell in self._open if level in cell.axes().items()]
@@ -214,26 +218,32 @@ class BoundarySampler(BaseSampler):
         risk = lookahead.risk(log_rates)
         cost = self._lengths[:, None] * (1 - risk + risk * self._failure_cost + 0.05)
         score = lookahead.value(log_rates) / cost * affordable[:, None]
-        wanted = [
-            group
-            for group in self._failures_by_unproven
+        wanted = {
+            group: failures
+            for group, failures in self._failures_by_unproven.items()
             if not any(group <= each.cell.axes().items() for each in unseen)
+        }
+        urgent = [
+            group
+            for group, failures in wanted.items()
+            if len(trials) >= PROVE_AFTER or len(failures) >= MANY_FAILURES
         ]
-        if wanted:
-            proves = np.array([sum(group <= levels for group in wanted) for levels in self._levels])
-            score *= 1 + 0.2 * proves[:, None]
-            if len(trials) >= PROVE_AFTER and (proves * affordable).any():
-                score = score * (proves == (proves * affordable).max())[:, None] * (OFFSETS < -0.5)
+        score *= 1 + 0.2 * self._count_held(wanted)[:, None]
+        proves = self._count_held(urgent) * affordable
+        if proves.any():
+            score = score * (proves == proves.max())[:, None] * (OFFSETS < -0.5)
         row, column = np.unravel_index(score.argmax(), score.shape)
         if score[row, column] <= 0:
             return None
         cell, log_rate = self._cells[row], float(log_rates[row, column])
-        for group in wanted if len(trials) >= PROVE_AFTER else ():
-            failures = self._failures_by_unproven[group]
-            if failures and group <= self._levels[row]:
+        for group in urgent:
+            if (failures := wanted[group]) and group <= self._levels[row]:
                 # The more it has failed, the further below those failures the next trial goes.
                 log_rate = min(log_rate, math.log2(min(failures)) - 0.4 * (len(failures) - 1))
         return cell.at(self._plan.rates.nearest(max(2.0**log_rate, self.stability.floor)))
+
+    def _count_held(self, groups: Collection[Group]) -> Floats:
+        return np.array([sum(group <= levels for group in groups) for levels in self._levels])
 
     def _allowed(self, log_rates: Floats) -> Floats:
         rates = self._plan.rates

@@ -7,11 +7,15 @@ from collections.abc import Sequence
 from functools import cached_property
 from statistics import median
 
+from scipy.special import ndtri
+from scipy.stats import rankdata
+
 from stabsearch.config.plan import Plan
 from stabsearch.core.settings import Cell, ParamValue
 from stabsearch.core.summary import Diagnosis
 from stabsearch.core.trial import Outcome, Trial
 from stabsearch.guard.judge import Judge
+from stabsearch.stats.groups import differ
 from stabsearch.stats.kernel import CellPrior, Floats
 from stabsearch.stats.limits import LimitModel, Observation
 from stabsearch.sweep.dead_zones import DeadZone, find_dead_zones
@@ -75,10 +79,10 @@ class StabilityMap:
             if trial.spec.settings.cell in territory.index
         }
         alive = [t.spec.settings.lr for t, judged in own.items() if judged.outcome.survived]
-        usual = median(alive) if alive else 2**territory.centre
+        self.usual = median(alive) if alive else 2**territory.centre
         low, high = self.plan.rates.bounds
         # A power of two, so that it does not creep below the trials that were run at it.
-        self.floor = min(max(low, 2.0 ** round(math.log2(usual) - FLOOR_DEPTH)), high)
+        self.floor = min(max(low, 2.0 ** round(math.log2(self.usual) - FLOOR_DEPTH)), high)
         reach = self.floor if self.floor == low else 4 * self.floor
         found = find_dead_zones(own, floor=reach, on_cpu=territory.facts.on_cpu)
         self.zones = sorted([*territory.condemned, *found], key=lambda z: z.state != "untested")
@@ -113,10 +117,15 @@ class StabilityMap:
 
     @cached_property
     def observations(self) -> list[Observation]:
+        trials = [trial for trial in self.failed if not self.zone_of(trial.spec.settings.cell)]
         return [
-            Observation(self.territory.index[settings.cell], math.log2(settings.lr), failed)
-            for trial, failed in self.failed.items()
-            if not self.zone_of((settings := trial.spec.settings).cell)
+            Observation(
+                self.territory.index[trial.spec.settings.cell],
+                math.log2(trial.spec.settings.lr),
+                self.failed[trial],
+                start,
+            )
+            for trial, start in zip(trials, _start_scores(trials), strict=True)
         ]
 
     @cached_property
@@ -162,3 +171,17 @@ class StabilityMap:
     def rates_in(self, cell: Cell, *, failed: bool) -> list[float]:
         trials = self.by_cell.get(cell, [])
         return [trial.spec.settings.lr for trial in trials if self.failed.get(trial) is failed]
+
+
+def _start_scores(trials: Sequence[Trial]) -> list[float]:
+    """How high each trial's first loss was, where that tells of its seed and not of its cell."""
+    firsts = [trial.result.curves.get("loss", [None])[0] or 0.0 for trial in trials]
+    scores = ndtri(rankdata(firsts) / (len(trials) + 1))
+    by_level = defaultdict[str, dict[ParamValue, list[float]]](lambda: defaultdict(list))
+    for trial, score in zip(trials, scores, strict=True):
+        for axis, value in trial.spec.settings.cell.axes().items():
+            if axis not in ("warmup_steps", "precision"):
+                by_level[axis][value].append(score)
+    if len(trials) < 10 or any(differ(list(groups.values()), 0.01) for groups in by_level.values()):
+        return [0.0] * len(trials)
+    return list(scores)
