@@ -1,0 +1,51 @@
+"""Hand out this machine's GPUs."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+from stabsearch.config.schema import Config
+from stabsearch.core.errors import StabsearchError
+
+
+def on_cluster(config: Config) -> bool:
+    """A Ray cluster hands out its own GPUs."""
+    return config.executor == "ray" and config.ray.address not in (None, "local")
+
+
+class GpuPool:
+    def __init__(self, names: Sequence[str], sweeps_each: int) -> None:
+        self.names, self._sweeps_each = list(dict.fromkeys(names)), sweeps_each
+        self._users = Counter[str]()
+
+    @property
+    def capacity(self) -> int:
+        return len(self.names) * self._sweeps_each
+
+    def needed(self, config: Config, workers: int | None) -> int:
+        """One GPU for each worker that was asked for, as far as the machine has them."""
+        if config.device == "cpu" or on_cluster(config):
+            return 0
+        if ":" in config.device:
+            return 1
+        each = config.ray.gpus if config.executor == "ray" and config.ray.gpus is not None else 1
+        return min(math.ceil((workers or config.workers or 1) * each), len(self.names))
+
+    def find(self, config: Config, workers: int | None) -> list[str] | None:
+        """The GPUs for a sweep, least used first, or None if it has to wait."""
+        count, candidates = self.needed(config, workers), self.names
+        if count and ":" in config.device:
+            index = int(config.device.partition(":")[2])
+            if not (candidates := self.names[index : index + 1]):
+                raise StabsearchError(
+                    f"device is {config.device}, and the service sees {len(self.names)} GPUs. "
+                    "Correct the workload's config."
+                )
+        free = [name for name in candidates if self._users[name] < self._sweeps_each]
+        return sorted(free, key=self._users.__getitem__)[:count] if len(free) >= count else None
+
+    def take(self, names: Sequence[str]) -> None:
+        self._users.update(names)
+
+    def give_back(self, names: Sequence[str]) -> None:
+        self._users.subtract(names)

@@ -1,0 +1,85 @@
+"""What the API takes and gives. The OpenAPI schema is made from these."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from stabsearch.core.errors import StabsearchError
+from stabsearch.core.progress import Progress
+
+State = Literal["queued", "running", "done", "failed", "cancelled"]
+Kind = Literal["run", "check"]
+Overrides = dict[str, Any]
+
+
+class Refusal(StabsearchError):
+    """A request that is turned down, with the HTTP status that says why."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Problem(BaseModel):
+    detail: str
+
+
+class Extension(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    set: Overrides = Field(
+        default={}, description="Config keys to override.", examples=[{"budget.steps": 2000}]
+    )
+
+
+class Submission(Extension):
+    workload: str = Field(max_length=100)
+    kind: Kind = "run"
+    name: str = Field(default="", max_length=100, description="A label for the list.")
+
+
+class Sweep(BaseModel):
+    id: str
+    name: str
+    workload: str
+    kind: Kind
+    set: Overrides
+    state: State
+    position: int | None = Field(description="Its place in the queue, from 1, while it waits.")
+    submitted: str
+    started: str | None
+    ended: str | None
+    gpus: list[str]
+    answer: str | None = Field(description="Once done: a run's status, or a check's verdict.")
+    exit_code: int | None = Field(description="Once ended: what `run` or `check` would exit with.")
+    error: str | None
+    progress: Progress | None = None
+
+    @property
+    def has_ended(self) -> bool:
+        return self.state not in ("queued", "running")
+
+
+class Page(BaseModel):
+    sweeps: list[Sweep]
+    next: int | None = Field(description="The `cursor` of the next, older page.")
+
+
+class WorkloadInfo(BaseModel):
+    name: str
+    settings: Overrides = Field(description="Each key that a request may set, with its default.")
+
+
+class Limits(BaseModel):
+    body_bytes: int = 65_536
+    steps: int = 1_000_000
+    seconds: int = 7 * 86_400
+    cells: int = 2_000
+    rates: int = 200
+    batch_size: int = 65_536
+    queue: int = 100
+
+
+class Catalogue(BaseModel):
+    workloads: list[WorkloadInfo]
+    limits: Limits

@@ -1,0 +1,89 @@
+"""One sweep's process: start it, stop it, and read how it ended."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from stabsearch.core.errors import StabsearchError
+from stabsearch.service.gpus import on_cluster
+from stabsearch.service.models import Sweep
+from stabsearch.service.queue import CANCELLED_CODE, Queue
+from stabsearch.service.workloads import Workload, assignments
+from stabsearch.store.folder import PROGRESS
+
+TOKEN_VARIABLE = "STABSEARCH_TOKEN"
+_ANSWER_CODES = (0, 1, 3)
+
+
+def tail(path: Path, size: int) -> str:
+    try:
+        with path.open("rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - size))
+            return file.read(size).decode(errors="replace")
+    except OSError:
+        return ""
+
+
+class SweepProcess:
+    def __init__(self, sweep: Sweep, workload: Workload, queue: Queue, held_lock: int) -> None:
+        """The process inherits `held_lock`, and so keeps it locked for as long as it lives."""
+        self.gpus, self._log_path = sweep.gpus, queue.log_path(sweep.id)
+        folder, overrides = queue.folder(sweep.id), dict(sweep.set)
+        environment = {key: value for key, value in os.environ.items() if key != TOKEN_VARIABLE}
+        if not on_cluster(workload.config):
+            environment["CUDA_VISIBLE_DEVICES"] = ",".join(sweep.gpus)
+            if ":" in workload.config.device:
+                overrides["device"] = "cuda"  # the one GPU that it sees
+        command = [sys.executable, "-m", "stabsearch.service.tether", sweep.kind, workload.target]
+        command += [f"--out={folder}", "--json", *(f"--set={a}" for a in assignments(overrides))]
+        (folder / PROGRESS).unlink(missing_ok=True)
+        self._log_path.parent.mkdir(exist_ok=True)
+        self._output = tempfile.TemporaryFile(dir=self._log_path.parent)  # noqa: SIM115
+        with self._log_path.open("ab") as log:
+            self._process = subprocess.Popen(
+                command,
+                stdin=subprocess.PIPE,
+                stdout=self._output,
+                stderr=log,
+                env=environment,
+                pass_fds=[held_lock],
+                start_new_session=True,
+            )
+        self.stopped = False
+
+    @property
+    def has_ended(self) -> bool:
+        return self._process.poll() is not None
+
+    def stop(self) -> None:
+        self.stopped = True
+        if self._process.stdin:
+            self._process.stdin.close()
+
+    def close(self) -> None:
+        self.stop()
+        self._process.wait()
+        self._output.close()
+
+    def result(self) -> tuple[str, int] | None:
+        """Its answer and exit code; None if it was cut off; an error if it failed."""
+        code = self._process.returncode
+        if code < 0 or code == CANCELLED_CODE:
+            return None
+        self._output.seek(0)
+        try:
+            printed: dict[str, Any] = json.load(self._output)
+        except ValueError:
+            printed = {}
+        # Python also exits with 1 when it cannot start, which must not read as a no-go.
+        if code in _ANSWER_CODES and "status" in printed:
+            judged = printed["command"] == "check" and printed["baseline"]
+            return judged["verdict"] if judged else printed["status"], code
+        raise StabsearchError(
+            printed.get("error")
+            or f"The sweep exited with code {code}.\n{tail(self._log_path, 2000)}".strip()
+        )

@@ -1,0 +1,126 @@
+"""Start waiting sweeps in turn as room comes free, and record how they end."""
+
+import fcntl
+import logging
+import threading
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+
+from stabsearch.core.errors import StabsearchError
+from stabsearch.service.gpus import GpuPool
+from stabsearch.service.models import Sweep
+from stabsearch.service.process import SweepProcess
+from stabsearch.service.queue import Queue
+from stabsearch.service.workloads import Workload
+
+TICK_SECONDS = 0.2
+# How often a sweep whose process is killed from outside is started again.
+RESTARTS = 3
+_log = logging.getLogger(__name__)
+
+
+class Scheduler:
+    def __init__(
+        self,
+        queue: Queue,
+        workloads: Mapping[str, Workload],
+        gpus: GpuPool,
+        parallel: int,
+        lock_path: Path,
+    ) -> None:
+        self._queue, self._workloads, self._gpus, self._parallel = queue, workloads, gpus, parallel
+        self._lock = lock_path.open("ab")
+        self._running: dict[str, SweepProcess] = {}
+        self._kills = Counter[str]()
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._work, name="scheduler", daemon=True)
+        self.trouble: str | None = None
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def close(self) -> None:
+        """Running sweeps are interrupted, and the next server carries on with them."""
+        self._closing.set()
+        self._thread.join()
+        for process in self._running.values():
+            process.stop()
+        for process in self._running.values():
+            process.close()
+        self._lock.close()
+
+    def _work(self) -> None:
+        while not self._closing.wait(TICK_SECONDS):
+            try:
+                self._collect()
+                if len(self._running) < self._parallel and self._earlier_sweeps_are_gone():
+                    self._start_waiting()
+                self.trouble = None
+            except Exception as error:  # a full disk must not end the queue for good
+                if self.trouble != repr(error):
+                    _log.exception("The queue cannot advance.")
+                self.trouble = repr(error)
+
+    def _earlier_sweeps_are_gone(self) -> bool:
+        """A killed server's sweeps take a moment to end, and hold their folders and GPUs so long."""
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        return True
+
+    def _collect(self) -> None:
+        for id, process in list(self._running.items()):
+            if process.has_ended:
+                if not process.stopped:
+                    self._record(id, process)
+                self._running.pop(id).close()
+                self._gpus.give_back(process.gpus)
+            elif self._queue.get(id).state != "running":
+                process.stop()
+
+    def _record(self, id: str, process: SweepProcess) -> None:
+        kills = self._kills.pop(id, 0)
+        try:
+            if result := process.result():
+                self._queue.finish(id, *result)
+            elif kills < RESTARTS:
+                self._kills[id] = kills + 1
+                self._queue.put_back(id)
+            else:
+                raise StabsearchError(
+                    f"The sweep's process was killed {kills + 1} times, as happens when the machine "
+                    "runs out of memory. Its trials are kept: extend it to carry on."
+                )
+        except StabsearchError as error:
+            self._queue.fail(id, str(error))
+
+    def _start_waiting(self) -> None:
+        # Once one sweep waits for GPUs, later ones may not take them, or it could wait for ever.
+        gpus_awaited = False
+        for sweep in self._queue.waiting():
+            if len(self._running) >= self._parallel:
+                return
+            if sweep.id in self._running:  # cancelled and extended again, and not yet gone
+                continue
+            try:
+                workload = self._workload_of(sweep)
+                gpus = self._gpus.find(workload.config, sweep.set.get("workers"))
+                if gpus is None or (gpus and gpus_awaited):
+                    gpus_awaited = True
+                elif started := self._queue.start(sweep.id, gpus):
+                    lock = self._lock.fileno()
+                    self._running[sweep.id] = SweepProcess(started, workload, self._queue, lock)
+                    self._gpus.take(gpus)
+            except (StabsearchError, OSError) as error:
+                self._queue.start(sweep.id, [])
+                self._queue.fail(sweep.id, f"The sweep could not start: {error}")
+
+    def _workload_of(self, sweep: Sweep) -> Workload:
+        if sweep.workload not in self._workloads:
+            raise StabsearchError(
+                f"the service no longer offers {sweep.workload}. Name it with --workload, and "
+                "extend the sweep to carry on."
+            )
+        return self._workloads[sweep.workload]

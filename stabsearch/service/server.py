@@ -1,0 +1,112 @@
+"""Start the service: claim its folder, settle the token, listen, and run the queue."""
+
+import ipaddress
+import os
+import re
+import secrets
+import socket
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+
+import uvicorn
+from filelock import FileLock, Timeout
+
+from stabsearch.core.errors import StabsearchError
+from stabsearch.executors.devices import visible_gpus
+from stabsearch.service.app import make_app
+from stabsearch.service.gpus import GpuPool
+from stabsearch.service.models import Limits
+from stabsearch.service.process import TOKEN_VARIABLE
+from stabsearch.service.queue import Queue
+from stabsearch.service.routes import Service
+from stabsearch.service.scheduler import Scheduler
+from stabsearch.service.workloads import Workload
+
+
+def run_server(
+    workloads: Mapping[str, Workload],
+    limits: Limits,
+    *,
+    data: Path,
+    host: str,
+    port: int,
+    parallel: int | None,
+    sweeps_per_gpu: int,
+    say: Callable[[str], None],
+) -> None:
+    data = data.expanduser().absolute()
+    gpus = GpuPool(visible_gpus(), sweeps_per_gpu)
+    parallel = parallel or gpus.capacity or 1
+    with ExitStack() as stack:
+        stack.enter_context(_claimed(data))
+        given = os.environ.get(TOKEN_VARIABLE, "").strip()
+        token = _checked(given) if given else _kept_token(data / "token")
+        listener = stack.enter_context(_listen(host, port))
+        queue = stack.enter_context(closing(Queue(data, limits.queue)))
+        scheduler = Scheduler(queue, workloads, gpus, parallel, data / "sweeps.lock")
+        service = Service(queue, workloads, limits, is_closing=lambda: server.should_exit)
+        server: uvicorn.Server = uvicorn.Server(
+            uvicorn.Config(
+                make_app(service, scheduler, token),
+                log_level="warning",
+                lifespan="off",
+                ws="none",
+                server_header=False,
+                timeout_graceful_shutdown=5,
+            )
+        )
+        address, port = listener.getsockname()[:2]
+        say(f"Workloads: {', '.join(workloads)}. GPUs: {len(gpus.names)}. At once: {parallel}.")
+        say(f"Token: from {TOKEN_VARIABLE}" if given else f"Token: {token}")
+        if not ipaddress.ip_address(address).is_loopback:
+            say("Warning: this is plain HTTP beyond loopback. Put a TLS proxy in front of it.")
+        say(f"Serving on http://{f'[{address}]' if ':' in address else address}:{port}")
+        scheduler.start()
+        stack.callback(scheduler.close)
+        server.run([listener])
+
+
+@contextmanager
+def _claimed(data: Path) -> Iterator[None]:
+    if data.exists() and not data.is_dir():
+        raise StabsearchError(f"{data} is a file. Choose a folder for --data.")
+    data.mkdir(parents=True, exist_ok=True)
+    try:
+        held = FileLock(data / "server.lock").acquire(timeout=0)
+    except Timeout:
+        raise StabsearchError(
+            f"Another `stabsearch serve` is using {data}. Stop it, or choose another --data."
+        ) from None
+    with held:
+        yield
+
+
+def _checked(token: str) -> str:
+    if not re.fullmatch(r"[!-~]+", token):
+        raise StabsearchError(
+            "The token cannot be sent in an HTTP header. Use ASCII letters, digits and marks only."
+        )
+    return token
+
+
+def _kept_token(path: Path) -> str:
+    """Kept for the next start, so that a restart signs nobody out."""
+    path.touch(mode=0o600)
+    if not (token := path.read_text(encoding="utf-8-sig", errors="replace").strip()):
+        path.write_text((token := secrets.token_urlsafe(24)) + "\n")
+    return _checked(token)
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family, backlog=2048)
+    except OSError as error:
+        raise StabsearchError(
+            f"Cannot listen on {host}, port {port}: {error.strerror}. "
+            "Choose another --port or --host."
+        ) from None
+    # Without this, each answer on a kept connection waits for a delayed acknowledgement.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener

@@ -1,0 +1,42 @@
+// The list of sweeps, under the form.
+import { json, repeat } from "./api.js";
+import { action, alertLine, html, redraw, table } from "./dom.js";
+import { submitForm } from "./form.js";
+import { badge, kindOf, progressLine, titleOf, when } from "./words.js";
+
+const COLUMNS = [
+  ["Name", "words", (sweep) =>
+    html("a", { id: `sweep-${sweep.id}`, href: `#/sweeps/${sweep.id}` }, titleOf(sweep))],
+  ["Kind", "wide", (sweep) => `${kindOf(sweep)} of ${sweep.workload}`],
+  ["Submitted", "wide", (sweep) => when(sweep.submitted)],
+  ["State", null, (sweep) => [badge(sweep), " ", progressLine(sweep)]],
+];
+
+export async function showList(view, signal) {
+  const form = html("div");
+  const list = html("div");
+  const alert = alertLine();
+  const cursors = [];
+  view.append(html("h1", { tabindex: -1 }, "Sweeps"), form, list, alert);
+
+  const turn = (label, move) => html("button", {
+    id: label, type: "button", onclick: action(alert, () => (move(), load())),
+  }, label);
+
+  async function load() {
+    const cursor = cursors.at(-1);
+    const page = await json(cursor ? `sweeps?cursor=${cursor}` : "sweeps", { signal });
+    if (cursor !== cursors.at(-1)) return;
+    redraw(list, page, () => [
+      page.sweeps.length ? table(COLUMNS, page.sweeps) : html("p", { class: "quiet" }, "No sweeps yet."),
+      html("div", { class: "row" },
+        cursor ? turn("Newer", () => cursors.pop()) : null,
+        page.next ? turn("Older", () => cursors.push(page.next)) : null),
+    ]);
+  }
+
+  await repeat(signal, 2000, async () => {
+    if (!form.firstChild) form.append(submitForm((await json("workloads", { signal })).workloads));
+    await load();
+  });
+}

@@ -1,0 +1,158 @@
+"""The workloads that the operator named, and what a request may change in them."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from stabsearch.config.files import parse_overrides
+from stabsearch.config.plan import Plan, make_plan
+from stabsearch.config.schema import Config
+from stabsearch.config.target import resolve
+from stabsearch.config.values import listed
+from stabsearch.core.errors import StabsearchError, suggest
+from stabsearch.executors.devices import worker_environments
+from stabsearch.service.models import Kind, Limits, Overrides, Refusal, WorkloadInfo
+
+# An allowed list, so that a key which the config gains later is closed until it is added here.
+EXTENDABLE = (
+    *("budget.steps", "budget.trials", "budget.time"),
+    *("confirm", "confirm.runs", "confirm.steps", "confirm.risk"),
+)
+_SETTINGS = ("lr", "warmup_steps", "precision", "batch_size", "max_grad_norm", "warmup_start")
+_ALLOWED = (
+    *(f"{section}.{name}" for section in ("space", "baseline") for name in _SETTINGS),
+    *("space.lr.low", "space.lr.high", "trial_steps", "job_steps", "seed", "workers"),
+    *EXTENDABLE,
+)
+_DEEPEST_KEY = 3
+
+
+def assignments(overrides: Overrides) -> list[str]:
+    """As `--set` takes them. These very strings are checked, and later run."""
+    return [f"{key}={json.dumps(value)}" for key, value in overrides.items()]
+
+
+def flattened(overrides: Mapping[str, Any], depth: int = _DEEPEST_KEY) -> Overrides:
+    """`{"budget": {"steps": 5}}` means the same as `{"budget.steps": 5}`."""
+    flat: Overrides = {}
+    for key, value in overrides.items():
+        if isinstance(value, Mapping) and value and depth > 1:
+            flat |= {f"{key}.{inner}": item for inner, item in flattened(value, depth - 1).items()}
+        else:
+            flat[key] = value
+    return flat
+
+
+class Workload:
+    def __init__(self, name: str, target: str, opened: Sequence[str], limits: Limits) -> None:
+        self.name, self.target = name, target
+        self._opened, self._limits = set(opened), limits
+        self.config, self._plan = self._planned({}, "run")
+        self._most_workers = len(worker_environments(self.config.device, self.config.workers))
+        self._offered: dict[str, list[Any]] = {param: [] for param in opened}
+        self._offered |= self.config.space.params
+        for param, value in self.config.baseline.params.items() if self.config.baseline else ():
+            self._offered[param] = [*self._offered.get(param, []), value]
+        params = [
+            f"{part}.params.{each}" for part in ("space", "baseline") for each in self._offered
+        ]
+        self._keys = [*_ALLOWED, *params]
+
+    def info(self) -> WorkloadInfo:
+        plan, given = self._plan, flattened(self.config.model_dump())
+        given |= {f"space.{axis}": values for axis, values in plan.axes.items()}
+        given |= {
+            "space.lr": plan.rates.values,
+            "trial_steps": plan.trial_steps,
+            "job_steps": plan.job_steps,
+            "confirm": self.config.confirm.enabled,
+        }
+        return WorkloadInfo(name=self.name, settings={key: given.get(key) for key in self._keys})
+
+    def vetted(self, overrides: Mapping[str, Any], kind: Kind) -> Overrides:
+        """The overrides by their dotted keys, or a refusal."""
+        flat = flattened(overrides)
+        for key, value in flat.items():
+            self._check_key(key, value)
+        try:
+            config, plan = self._planned(flat, kind)
+        except StabsearchError as error:
+            raise Refusal(422, str(error).replace(self.target, self.name)) from None
+        # What the operator's own config asks for is within the limits.
+        own = {what: size for what, size, _ in _sizes(self._plan, self._limits)}
+        for what, size, limit in _sizes(plan, self._limits):
+            if size > (most := max(limit, own[what])):
+                raise Refusal(422, f"{what} is over this service's limit of {most:,}. Lower it.")
+        if "workers" in flat:
+            flat["workers"] = config.workers
+            if flat["workers"] > self._most_workers:
+                raise Refusal(422, f"workers is over the limit of {self._most_workers}. Lower it.")
+        return flat
+
+    def _planned(self, overrides: Overrides, kind: Kind) -> tuple[Config, Plan]:
+        request = resolve(self.target, parse_overrides(assignments(overrides)))
+        return request.config, make_plan(request.config, request.label, check=kind == "check")
+
+    def _check_key(self, key: str, value: Any) -> None:
+        _, is_param, param = key.partition(".params.")
+        if key not in self._keys:
+            hint = "Its operator can open it with --open." if is_param else suggest(key, self._keys)
+            raise Refusal(422, f"A request may not set '{key}' for {self.name}. {hint}")
+        for each in listed(value):
+            if isinstance(each, list | Mapping) or (each is None and not is_param):
+                raise Refusal(422, f"{key} takes a value or a list of values, such as 10 or [1, 2].")
+            # Text could be a path or an argument of a command, so only the operator's is passed on.
+            free = not is_param or (param in self._opened and isinstance(each, int | float))
+            if not free and each not in self._offered[param]:
+                offered = json.dumps(list(dict.fromkeys(self._offered[param])))
+                more = " and any number" if param in self._opened else ""
+                raise Refusal(422, f"{key} may take only the values {offered}{more}.")
+
+
+def _sizes(plan: Plan, limits: Limits) -> Iterator[tuple[str, int, int]]:
+    """Each thing that is limited, with its size in this plan and its limit."""
+    axes = {name: list(values) for name, values in plan.axes.items()}
+    cells = 1
+    for name, values in axes.items():
+        cells *= len(values)
+        values.extend([plan.baseline.cell.axes().get(name)] if plan.baseline else [])
+    trial = max(plan.trial_steps, 2 * max(axes["warmup_steps"]))
+    # With no budget, a search ends by itself after about this many trials at most.
+    trials = plan.budget_trials or (1 if plan.budget_steps else 40 + round(16 * cells**0.5))
+    confirmation = plan.confirm_runs * max(plan.confirm_steps, trial)
+    yield "The number of cells in space", cells, limits.cells
+    yield "The number of rates in space.lr", len(plan.rates.values or []), limits.rates
+    yield "batch_size", max(axes["batch_size"]), limits.batch_size
+    yield "budget.steps", plan.budget_steps or 0, limits.steps
+    yield "budget.time, in seconds,", round(min(plan.budget_seconds or 0, 1e18)), limits.seconds
+    yield "The search's budget (trials times their steps)", trials * trial, limits.steps
+    yield "The confirmation (runs times their steps)", confirmation, limits.steps
+
+
+def load_workloads(
+    named: Sequence[str], opened: Sequence[str], limits: Limits
+) -> dict[str, Workload]:
+    """From the values of `--workload NAME=CONFIG` and `--open NAME=PARAM`."""
+    targets: dict[str, str] = {}
+    for text in named:
+        name, _, target = text.partition("=")
+        if not (target and re.fullmatch(r"\w[\w.-]{0,99}", name)):
+            raise StabsearchError(
+                f"--workload {text}: write NAME=CONFIG, as in asr=configs/asr.yaml. A name has "
+                "letters, digits, dots, dashes and underscores."
+            )
+        if name in targets:
+            raise StabsearchError(f"--workload {name} is given twice. Give each its own name.")
+        is_module = ":" in target and ".py:" not in target and not Path(target).exists()
+        targets[name] = target if is_module else str(Path(target).expanduser().absolute())
+    params: dict[str, list[str]] = {name: [] for name in targets}
+    for text in opened:
+        name, _, param = text.partition("=")
+        if name not in targets or not param.isidentifier():
+            raise StabsearchError(
+                f"--open {text}: write NAME=PARAM, where NAME is one of: {', '.join(targets)}."
+            )
+        params[name].append(param)
+    return {name: Workload(name, target, params[name], limits) for name, target in targets.items()}
