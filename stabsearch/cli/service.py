@@ -1,5 +1,6 @@
 """`serve` and `submit`."""
 
+import json
 import os
 import sys
 from collections.abc import Sequence
@@ -181,8 +182,6 @@ def _wait(client: "Client", sweep: "Sweep") -> "Sweep":
 
 
 def _save(client: "Client", sweep: "Sweep", report: bytes, folder: Path) -> None:
-    import json
-
     # An earlier recommendation must not outlive a sweep that has none.
     (folder / "recommended.yaml").unlink(missing_ok=True)
     (folder / "report.json").write_bytes(report)
@@ -192,8 +191,6 @@ def _save(client: "Client", sweep: "Sweep", report: bytes, folder: Path) -> None
 
 
 def _answer(report: bytes, link: str) -> str:
-    import json
-
     from stabsearch.core.summary import Summary
     from stabsearch.report.terminal import render_answers
     from stabsearch.report.wording import Answer, answers, explain

@@ -60,7 +60,9 @@ class Queue:
             ) from None
         self._db.row_factory = sqlite3.Row
         with self._transaction():  # whatever ran when the last server ended keeps its turn
-            self._db.execute("UPDATE sweeps SET state = 'queued', gpus = '' WHERE state = 'running'")
+            self._db.execute(
+                "UPDATE sweeps SET state = 'queued', gpus = '' WHERE state = 'running'"
+            )
 
     def close(self) -> None:
         with self._lock:
@@ -165,7 +167,9 @@ class Queue:
             return changed.rowcount == 1
 
     def _next_turn(self) -> int:
-        (waiting,) = self._db.execute("SELECT count(*) FROM sweeps WHERE state = 'queued'").fetchone()
+        (waiting,) = self._db.execute(
+            "SELECT count(*) FROM sweeps WHERE state = 'queued'"
+        ).fetchone()
         if waiting >= self._most_waiting:
             raise Refusal(
                 429,

@@ -177,12 +177,12 @@ def trial(service: Served, id: str, number: int) -> Response:
     return _json(trial_view(service.snapshot(service.queue.get(id)), number))
 
 
-@router.get("/sweeps/{id}/log", response_class=PlainTextResponse)
-def log(service: Served, id: str) -> str:
+@router.get("/sweeps/{id}/log", **_gives("text/plain"))
+def log(service: Served, id: str) -> Response:
     """The end of what the sweep and its workers printed."""
     sweep = service.queue.get(id)
     paths = [service.queue.log_path(sweep.id), service.queue.folder(sweep.id) / WORKER_LOG]
-    return "\n".join(filter(None, (tail(path, LOG_BYTES) for path in paths)))
+    return PlainTextResponse("\n".join(filter(None, (tail(path, LOG_BYTES) for path in paths))))
 
 
 def _file_route(name: str, media_type: str) -> Callable[..., Response]:

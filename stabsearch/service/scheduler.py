@@ -63,7 +63,7 @@ class Scheduler:
                 self.trouble = repr(error)
 
     def _earlier_sweeps_are_gone(self) -> bool:
-        """A killed server's sweeps take a moment to end, and hold their folders and GPUs so long."""
+        """A killed server's sweeps hold their folders and GPUs until they have ended."""
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -90,8 +90,8 @@ class Scheduler:
                 self._queue.put_back(id)
             else:
                 raise StabsearchError(
-                    f"The sweep's process was killed {kills + 1} times, as happens when the machine "
-                    "runs out of memory. Its trials are kept: extend it to carry on."
+                    f"The sweep's process was killed {kills + 1} times, as happens when memory "
+                    "runs out. Its trials are kept: extend it to carry on."
                 )
         except StabsearchError as error:
             self._queue.fail(id, str(error))

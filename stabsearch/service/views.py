@@ -17,8 +17,6 @@ from stabsearch.report import wording
 from stabsearch.report.panels import Panel, panels_of
 from stabsearch.service.models import Refusal, Sweep
 from stabsearch.store.folder import JOURNAL, is_sweep
-from stabsearch.store.journal import Journal
-from stabsearch.sweep.summarise import summarise
 
 KEPT = 8
 MAX_PANELS = 24
@@ -61,6 +59,10 @@ class Snapshots:
 
 
 def _read(folder: Path, size: int) -> Snapshot | None:
+    # Optuna and scipy are slow to import, and the server should be back quickly after a restart.
+    from stabsearch.store.journal import Journal
+    from stabsearch.sweep.summarise import summarise
+
     began = time.monotonic()
     try:
         journal = Journal(folder, writable=False)
@@ -151,7 +153,7 @@ def _diagnosis_of(trial: TrialRow, diagnoses: list[Diagnosis]) -> Diagnosis | No
 
 
 def _thinned(values: list[float | None]) -> list[tuple[int, float | None]]:
-    """Steps with their values. A long curve keeps the worst of each stretch, so no spike is lost."""
+    """Steps with their values. A long curve keeps each stretch's worst, so no spike is lost."""
     stride = max(1, math.ceil(len(values) / CURVE_POINTS))
     points = list(enumerate(values, start=1))
     return [

@@ -1,6 +1,7 @@
 """The workloads that the operator named, and what a request may change in them."""
 
 import json
+import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -102,7 +103,9 @@ class Workload:
             raise Refusal(422, f"A request may not set '{key}' for {self.name}. {hint}")
         for each in listed(value):
             if isinstance(each, list | Mapping) or (each is None and not is_param):
-                raise Refusal(422, f"{key} takes a value or a list of values, such as 10 or [1, 2].")
+                raise Refusal(
+                    422, f"{key} takes a value or a list of values, such as 10 or [1, 2]."
+                )
             # Text could be a path or an argument of a command, so only the operator's is passed on.
             free = not is_param or (param in self._opened and isinstance(each, int | float))
             if not free and each not in self._offered[param]:
@@ -113,11 +116,9 @@ class Workload:
 
 def _sizes(plan: Plan, limits: Limits) -> Iterator[tuple[str, int, int]]:
     """Each thing that is limited, with its size in this plan and its limit."""
-    axes = {name: list(values) for name, values in plan.axes.items()}
-    cells = 1
-    for name, values in axes.items():
-        cells *= len(values)
-        values.extend([plan.baseline.cell.axes().get(name)] if plan.baseline else [])
+    cells = math.prod(map(len, plan.axes.values()))
+    own = plan.baseline.cell.axes() if plan.baseline else {}
+    axes = {name: [*values, own.get(name, values[0])] for name, values in plan.axes.items()}
     trial = max(plan.trial_steps, 2 * max(axes["warmup_steps"]))
     # With no budget, a search ends by itself after about this many trials at most.
     trials = plan.budget_trials or (1 if plan.budget_steps else 40 + round(16 * cells**0.5))

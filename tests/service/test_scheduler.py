@@ -1,0 +1,130 @@
+import json
+import signal
+
+import psutil
+import yaml
+
+CHECK = ("submit", "tiny", "--check", "--set", "baseline.warmup_steps=0")
+
+
+def gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_killing_the_server_loses_nothing(server):
+    """One sweep runs and two wait, each with a launch script that outlasts the restart."""
+    server.allow(12)
+    server.start()
+    scripts = []
+    for count, arguments in enumerate(
+        [
+            ("submit", "tiny", "--out", "saved"),
+            (*CHECK, "--set", "baseline.lr=50", "--wait", "--json"),
+            ("submit", "tiny", "--wait", "--set", "confirm=false", "--set", "budget.trials=3"),
+        ]
+    ):
+        scripts.append(server.popen(*arguments))
+        server.until(lambda n=count: len(server.http.get("/api/sweeps").json()["sweeps"]) > n)
+    ids = [sweep["id"] for sweep in server.http.get("/api/sweeps").json()["sweeps"]][::-1]
+    before = server.until(lambda: server.get(f"{ids[0]}/trials")["trials"])
+    assert [server.get(id)["state"] for id in ids] == ["running", "queued", "queued"]
+    driver = server.driver(ids[0])
+    (worker,) = driver.children()
+
+    # A driver that is slow to end still holds its folder when the next server starts.
+    driver.suspend()
+    try:
+        server.process.kill()
+        server.process.wait()
+        server.start()
+        assert [server.get(id)["position"] for id in ids] == [1, 2, 3]
+    finally:
+        driver.resume()
+    server.until(lambda: gone(driver) and gone(worker))
+    server.allow()
+
+    outputs = [script.communicate(timeout=400) for script in scripts]
+    assert [script.returncode for script in scripts] == [0, 1, 3], outputs
+    sweeps = [server.get(id) for id in ids]
+    assert [sweep["state"] for sweep in sweeps] == ["done"] * 3
+    assert [sweep["answer"] for sweep in sweeps] == ["recommended", "no_go", "inconclusive"]
+    assert sweeps[0]["ended"] <= sweeps[1]["started"] <= sweeps[1]["ended"] <= sweeps[2]["started"]
+    after = {trial["number"]: trial for trial in server.get(f"{ids[0]}/trials")["trials"]}
+    assert all(after[trial["number"]]["seconds"] == trial["seconds"] for trial in before)
+
+    report = server.get(f"{ids[0]}/report")
+    assert report["cost"]["search_trials"] <= 16
+    saved = yaml.safe_load((server.folder / "saved/recommended.yaml").read_text())
+    assert saved == report["recommended"]
+    assert "Recommended" in outputs[0][0]
+    assert json.loads(outputs[1][0]) == server.get(f"{ids[1]}/report")
+    assert "Number 2 in the queue" in outputs[2][1]
+    assert server.http.get(f"/api/sweeps/{ids[2]}/recommended.yaml").status_code == 404
+
+    server.post(f"{ids[2]}/extend", {"set": {"budget.trials": 6}}).raise_for_status()
+    assert server.reaches(ids[2], "done", "failed")["error"] is None
+    assert server.get(f"{ids[2]}/report")["cost"]["search_trials"] == 6
+
+
+def test_no_gpu_goes_to_two_sweeps(server):
+    """The GPUs are only names here: the sweeps are cancelled before they train."""
+    server.allow(0)
+    (server.folder / "pair.yaml").write_text("workload: tiny.py:build\nworkers: 2\n")
+    env = {"CUDA_VISIBLE_DEVICES": "4,7"}
+    server.start("--workload", "pair=pair.yaml", "--parallel", "9", env=env)
+
+    def gpus_of(id):
+        environment = server.until(lambda: server.driver(id)).environ()
+        assert "STABSEARCH_TOKEN" not in environment
+        return environment["CUDA_VISIBLE_DEVICES"]
+
+    first, pair, last = server.submit(), server.submit(workload="pair"), server.submit()
+    assert gpus_of(first) == "4"
+    driver = server.driver(first)
+    server.post(f"{first}/cancel")
+    assert gpus_of(pair) == "4,7"
+    assert gone(driver)
+    assert server.get(last)["state"] == "queued"
+    server.post(f"{pair}/cancel")
+    assert gpus_of(last) == "4"
+    assert server.get(first)["state"] == "cancelled"
+
+
+def test_a_killed_sweep_starts_again_but_not_for_ever(server):
+    server.allow(0)
+    id = server.start().submit()
+    for _ in range(4):
+        driver = server.until(lambda: server.driver(id))
+        driver.kill()
+        server.until(lambda driver=driver: gone(driver))
+    assert "killed 4 times" in server.reaches(id, "failed")["error"]
+
+
+def test_stopping_the_server_keeps_its_sweeps_and_its_token(server):
+    server.allow(0)
+    (server.folder / "other.yaml").write_text("workload: tiny.py:build\n")
+    server.start("--workload", "other=other.yaml", env={"STABSEARCH_TOKEN": ""})
+    token = (server.folder / "data/token").read_text().strip()
+    assert f"Token: {token}\n" in server.printed
+    assert (server.folder / "data/token").stat().st_mode & 0o077 == 0
+    assert server.http.get("/api/sweeps").status_code == 401
+    listening = psutil.Process(server.process.pid).net_connections()
+    assert {connection.laddr.ip for connection in listening} == {"127.0.0.1"}
+
+    server.http.headers["Authorization"] = f"Bearer {token}"
+    dropped, kept = server.submit(workload="other"), server.submit()
+    driver = server.until(lambda: server.driver(dropped))
+    with server.http.stream("GET", f"/api/sweeps/{kept}/events") as stream:
+        server.process.send_signal(signal.SIGTERM)
+        stream.read()
+    assert server.process.wait(120) == 130
+    assert gone(driver)
+    assert "Traceback" not in (server.folder / "server.txt").read_text()
+
+    server.start(env={"STABSEARCH_TOKEN": ""})
+    server.http.headers["Authorization"] = f"Bearer {token}"
+    server.reaches(kept, "running")
+    assert "no longer offers other" in server.get(dropped)["error"]

@@ -1,0 +1,76 @@
+import pytest
+
+from stabsearch.core.errors import StabsearchError
+from stabsearch.service.models import Limits, Refusal
+from stabsearch.service.workloads import load_workloads
+
+
+@pytest.fixture
+def tiny(server):
+    return load_workloads([f"tiny={server.folder / 'tiny.yaml'}"], ["tiny=width"], Limits())["tiny"]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "words"),
+    [
+        ({"space": {"params": {"note": "data/other"}}}, "may take only"),
+        ({"baseline.params.note": "data/other"}, "may take only"),
+        ({"space.params.note": [5]}, "may take only"),
+        ({"space.params.width": ["data/other"]}, "any number"),
+        ({"space.params": {"depth": 2}}, "--open"),
+        ({"space.params": None}, "may not set"),
+        ({"space": {}}, "may not set"),
+        ({"budget": None}, "may not set"),
+        ({"budget.trials": None}, "takes a value"),
+        ({"seed=1\nworkload": "other.py:build"}, "may not set"),
+        ({"space.lr": [{"low": 1}]}, "takes a value"),
+        ({"budget.step": 5}, "Did you mean 'budget.steps'"),
+        ({"budget.steps": float("nan")}, "not a number"),
+        ({"space.precision": "fp8"}, "tiny: space.precision"),
+        ({"workers": 2}, "limit of 1"),
+        ({"budget.trials": 10**6}, "search's budget"),
+        ({"trial_steps": 10**6, "job_steps": 10**7}, "search's budget"),
+        ({"baseline": {"lr": 1, "warmup_steps": 10**6}, "job_steps": 10**7}, "search's budget"),
+        ({"confirm.runs": 10**6}, "confirmation"),
+        ({"confirm.risk": 0.001, "confirm.steps": 1000}, "confirmation"),
+        ({"budget.time": "1000d"}, "budget.time"),
+        ({"space.batch_size": [2, 10**9]}, "batch_size"),
+        ({"space.lr": list(range(1, 500))}, "number of rates"),
+    ],
+)
+def test_refuses(tiny, overrides, words):
+    with pytest.raises(Refusal, match=words):
+        tiny.vetted(overrides, "run")
+
+
+def test_nested_and_dotted_keys_mean_the_same(tiny):
+    given = {"space": {"lr": {"low": 1e-5}, "params.width": [2, 9]}, "workers": "1"}
+    expected = {"space.lr.low": 1e-5, "space.params.width": [2, 9], "workers": 1}
+    assert tiny.vetted(given, "run") == expected
+
+
+def test_a_check_needs_a_baseline(tiny):
+    with pytest.raises(Refusal, match=r"baseline\.lr is missing"):
+        tiny.vetted({}, "check")
+
+
+def test_the_operators_own_config_is_within_the_limits(server):
+    tiny = load_workloads([f"t={server.folder / 'tiny.yaml'}"], [], Limits(steps=10))["t"]
+    assert tiny.vetted({"seed": 3}, "run") == {"seed": 3}
+    with pytest.raises(Refusal, match="limit of 320"):
+        tiny.vetted({"budget.trials": 17}, "run")
+
+
+@pytest.mark.parametrize(
+    ("named", "opened", "words"),
+    [
+        (["tiny.yaml"], [], "write NAME=CONFIG"),
+        (["a=tiny.yaml", "a=tiny.yaml"], [], "given twice"),
+        (["a=missing.yaml"], [], "Cannot read"),
+        (["a=tiny.yaml"], ["b=width"], "write NAME=PARAM"),
+    ],
+)
+def test_bad_arguments(server, monkeypatch, named, opened, words):
+    monkeypatch.chdir(server.folder)
+    with pytest.raises(StabsearchError, match=words):
+        load_workloads(named, opened, Limits())
