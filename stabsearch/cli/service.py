@@ -3,7 +3,7 @@
 import json
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 DEFAULT_PORT = 8765
 
 
-def _count_option(name: str, help: str) -> Any:
+def _count_option(name: str, help: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
     return click.option(name, type=click.IntRange(min=1), metavar="N", help=help)
 
 
@@ -193,13 +193,10 @@ def _save(client: "Client", sweep: "Sweep", report: bytes, folder: Path) -> None
 def _answer(report: bytes, link: str) -> str:
     from stabsearch.core.summary import Summary
     from stabsearch.report.terminal import render_answers
-    from stabsearch.report.wording import Answer, answers, explain
+    from stabsearch.service.views import conclusions
 
     summary = Summary(**json.loads(report), trials=[])
-    remarks = {"Warning": summary.warnings, "Not tested": summary.not_tested}
-    found = [*answers(summary), *map(explain, summary.diagnoses)]
-    found += [Answer(f"{title}:", "", "unsure", lines) for title, lines in remarks.items() if lines]
-    return f"{render_answers(found).plain}Report: {link}"
+    return f"{render_answers(conclusions(summary)).plain}Report: {link}"
 
 
 COMMANDS: list[click.Command] = [serve, submit]

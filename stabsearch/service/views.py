@@ -77,15 +77,24 @@ def _read(folder: Path, size: int) -> Snapshot | None:
     return Snapshot(summary, curves, size, now + REST * (now - began))
 
 
+def conclusions(summary: Summary) -> list[wording.Answer]:
+    """The answer with its limits, and the causes where no setting was found."""
+    causes = [] if summary.recommended else summary.diagnoses
+    remarks = {"Warning": summary.warnings, "Not tested": summary.not_tested}
+    return [
+        *wording.answers(summary),
+        *map(wording.explain, causes),
+        *(wording.Answer(title, "", "unsure", lines) for title, lines in remarks.items() if lines),
+    ]
+
+
 def map_view(sweep: Sweep, snapshot: Snapshot | None) -> dict[str, Any]:
     if snapshot is None:
         return {"answers": [], "panels": [], "hidden_panels": 0, "trials": [], "marks": []}
     summary, done = snapshot.summary, sweep.state == "done"
     panels, hidden = panels_of(summary, MAX_PANELS)
     # An unfinished sweep has no answer yet, though its journal may hold an earlier one.
-    answers = wording.answers(summary) if done else []
-    if done and summary.warnings:
-        answers.append(wording.Answer("Warning", "", "unsure", summary.warnings))
+    answers = conclusions(summary) if done else []
     marked = {
         "your config": summary.baseline and summary.baseline.settings,
         "recommended": summary.recommended,

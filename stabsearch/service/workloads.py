@@ -28,6 +28,7 @@ _ALLOWED = (
     *EXTENDABLE,
 )
 _DEEPEST_KEY = 3
+_LONGEST_TEXT = 200
 
 
 def assignments(overrides: Overrides) -> list[str]:
@@ -101,7 +102,14 @@ class Workload:
         if key not in self._keys:
             hint = "Its operator can open it with --open." if is_param else suggest(key, self._keys)
             raise Refusal(422, f"A request may not set '{key}' for {self.name}. {hint}")
+        # Checked before any parsing, so that the refusal of a huge value is quick.
+        if len(listed(value)) > (most := max(self._limits.cells, self._limits.rates)):
+            raise Refusal(422, f"{key} is over this service's limit of {most:,} values.")
         for each in listed(value):
+            if isinstance(each, float) and not math.isfinite(each):
+                raise Refusal(422, f"{key}: {each} is not a number.")
+            if isinstance(each, str) and len(each) > _LONGEST_TEXT and not is_param:
+                raise Refusal(422, f"{key} is longer than {_LONGEST_TEXT} characters.")
             if isinstance(each, list | Mapping) or (each is None and not is_param):
                 raise Refusal(
                     422, f"{key} takes a value or a list of values, such as 10 or [1, 2]."
@@ -117,7 +125,7 @@ class Workload:
 def _sizes(plan: Plan, limits: Limits) -> Iterator[tuple[str, int, int]]:
     """Each thing that is limited, with its size in this plan and its limit."""
     cells = math.prod(map(len, plan.axes.values()))
-    own = plan.baseline.cell.axes() if plan.baseline else {}
+    own: dict[str, Any] = plan.baseline.cell.axes() if plan.baseline else {}
     axes = {name: [*values, own.get(name, values[0])] for name, values in plan.axes.items()}
     trial = max(plan.trial_steps, 2 * max(axes["warmup_steps"]))
     # With no budget, a search ends by itself after about this many trials at most.

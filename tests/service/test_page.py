@@ -93,8 +93,8 @@ def test_from_signing_in_to_the_recommended_config(page, server):
     expect(dialog).to_contain_text(f"Outcome: {trial['outcome']}")
     assert trial["failed"] and trial["detail"] in dialog.text_content()
     expect(dialog.locator("figcaption")).to_have_text(list(trial["curves"]))
-    if trial["explanation"]:
-        expect(dialog).to_contain_text(trial["explanation"]["title"])
+    explanation = trial["explanation"] or {"title": "has not been replayed"}
+    expect(dialog).to_contain_text(explanation["title"])
     page.keyboard.press("Escape")
     expect(failed).to_be_focused()
     marks.last.click()

@@ -1,4 +1,9 @@
+import json
+from contextlib import suppress
+
 import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
 from stabsearch.core.errors import StabsearchError
 from stabsearch.service.models import Limits, Refusal
@@ -27,6 +32,9 @@ def tiny(server):
         ({"budget.step": 5}, "Did you mean 'budget.steps'"),
         ({"budget.steps": float("nan")}, "not a number"),
         ({"space.precision": "fp8"}, "tiny: space.precision"),
+        ({"space.params.width": float("inf")}, "not a number"),
+        ({"budget.time": "1" * 60_000}, "longer than"),
+        ({"space.batch_size": [1] * 30_000}, "2,000 values"),
         ({"workers": 2}, "limit of 1"),
         ({"budget.trials": 10**6}, "search's budget"),
         ({"trial_steps": 10**6, "job_steps": 10**7}, "search's budget"),
@@ -43,10 +51,29 @@ def test_refuses(tiny, overrides, words):
         tiny.vetted(overrides, "run")
 
 
+SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5)
+
+
+@settings(
+    max_examples=150,
+    deadline=None,
+    derandomize=True,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+@given(data=st.data(), kind=st.sampled_from(["run", "check"]))
+def test_any_value_is_refused_or_can_be_stored(tiny, data, kind):
+    keys = st.sampled_from(list(tiny.info().settings))
+    overrides = data.draw(st.dictionaries(keys, SCALARS | st.lists(SCALARS), max_size=2))
+    with suppress(Refusal):
+        vetted = tiny.vetted({"baseline.lr": 1, "baseline.warmup_steps": 0, **overrides}, kind)
+        assert json.loads(json.dumps(vetted, allow_nan=False)).keys() >= overrides.keys()
+
+
 def test_nested_and_dotted_keys_mean_the_same(tiny):
-    given = {"space": {"lr": {"low": 1e-5}, "params.width": [2, 9]}, "workers": "1"}
+    nested = {"space": {"lr": {"low": 1e-5}, "params.width": [2, 9]}, "workers": "1"}
     expected = {"space.lr.low": 1e-5, "space.params.width": [2, 9], "workers": 1}
-    assert tiny.vetted(given, "run") == expected
+    assert tiny.vetted(nested, "run") == expected
 
 
 def test_a_check_needs_a_baseline(tiny):

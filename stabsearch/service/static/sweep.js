@@ -97,7 +97,7 @@ export async function showSweep(view, id, signal, reload) {
   view.append(title, body);
 
   const open = (number) => json(`${path}/trials/${number}`, { signal }).then(
-    (trial) => openTrial(view, trial),
+    (trial) => openTrial(view, id, trial),
     (error) => (alert.textContent = error.message));
   let sweep = null;
   let mapped = null;

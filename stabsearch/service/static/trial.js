@@ -14,10 +14,11 @@ function outcomeCard(trial) {
   return card({ title: `Outcome: ${trial.outcome}`, subject: trial.settings, tone, lines: lines.filter(Boolean) });
 }
 
-function diagnosis(trial) {
+function diagnosis(id, trial) {
   if (!trial.explanation) {
     return trial.failed && html("p", { class: "quiet" },
-      `This failure has not been replayed. On the server, stabsearch diagnose DIR --trial ${trial.number} does that.`);
+      `This failure has not been replayed. To do that, run in the service's data folder: `,
+      html("code", {}, `stabsearch diagnose sweeps/${id} --trial ${trial.number}`));
   }
   const replayed = trial.diagnosis.trial;
   return [
@@ -27,7 +28,7 @@ function diagnosis(trial) {
   ];
 }
 
-export function openTrial(view, trial) {
+export function openTrial(view, id, trial) {
   const opener = document.activeElement.id;
   const onclose = () => {
     dialog.remove();
@@ -40,7 +41,7 @@ export function openTrial(view, trial) {
       html("h2", { id: "trial-title" }, `Trial ${trial.number}`),
       html("button", { type: "button", onclick: () => dialog.close() }, "Close")),
     outcomeCard(trial),
-    diagnosis(trial),
+    diagnosis(id, trial),
     html("div", { class: "plots" }, curves.map(([name, points]) => curvePlot(name, points))));
   view.querySelector("dialog")?.remove();
   view.append(dialog);
