@@ -43,10 +43,7 @@ def fill(port: int) -> list[str]:
         ids.append(call(connection, "sweeps", request)["id"])
         if 0 < number < SWEEPS - WAITING:
             call(connection, f"sweeps/{ids[-1]}/cancel", {"set": {}})
-    while (
-        not (first := call(connection, f"sweeps/{ids[0]}"))["progress"]
-        or not first["progress"]["trials"]
-    ):
+    while not ((first := call(connection, f"sweeps/{ids[0]}"))["progress"] or {}).get("trials"):
         if first["error"]:
             raise RuntimeError(first["error"])
         time.sleep(0.5)
@@ -73,9 +70,7 @@ def poll(port: int, ids: list[str], pause: float, seed: int) -> dict[str, list[f
 
 def measure(port: int) -> bool:
     ids, met = fill(port), True
-    print(
-        f"{SWEEPS:,} sweeps, {CLIENTS} clients, {os.cpu_count()} cores. Target: p95 < {TARGET_MS} ms"
-    )
+    print(f"{SWEEPS:,} sweeps, {CLIENTS} clients, {os.cpu_count()} cores. Target: {TARGET_MS} ms")
     for label, pause in [("four requests a second each", 0.25), ("without a pause", 0.0)]:
         with ThreadPoolExecutor(CLIENTS) as pool:
             clients = [pool.submit(poll, port, ids, pause, seed) for seed in range(CLIENTS)]
@@ -84,7 +79,8 @@ def measure(port: int) -> bool:
             cuts = statistics.quantiles(times, n=100)
             met &= cuts[94] < TARGET_MS
             print(
-                f"{name:8} {label:28} median {cuts[49]:6.1f} ms  p95 {cuts[94]:6.1f} ms  ({len(times):,} requests)"
+                f"{name:8} {label:28} median {cuts[49]:6.1f} ms  "
+                f"p95 {cuts[94]:6.1f} ms  ({len(times):,} requests)"
             )
     return met
 

@@ -1,5 +1,6 @@
 import json
 import signal
+import time
 
 import psutil
 import yaml
@@ -40,6 +41,7 @@ def test_killing_the_server_loses_nothing(server):
         server.process.kill()
         server.process.wait()
         server.start()
+        time.sleep(1)  # time enough to start a sweep, which it must not
         assert [server.get(id)["position"] for id in ids] == [1, 2, 3]
     finally:
         driver.resume()
