@@ -1,8 +1,10 @@
 """The rules that judge one run as it goes. Plain numbers in, an alarm out."""
 
-import math
+from collections import deque
+from collections.abc import Mapping
 from dataclasses import dataclass
 from statistics import median
+from typing import Any
 
 from stabsearch.core.trial import Outcome
 
@@ -24,32 +26,37 @@ DEAD_READINGS = 4
 class Alarm:
     outcome: Outcome
     detail: str
+    # The first bad step, where it is known. A divergence is recognised some steps after it.
+    step: int | None = None
+
+
+def ceiling_over(loss: float) -> float:
+    # A loss may start near zero or below it, so its scale is never taken as less than 1.
+    return loss + BLOW_UP * max(abs(loss), 1.0)
 
 
 class RunMonitor:
-    """Watches for failures that stay finite."""
+    """Watches for failures that stay finite, in constant memory."""
 
     def __init__(self) -> None:
-        self._losses: list[float] = []
-        self._ceiling = math.inf
+        self._first: float | None = None
+        self._recent: deque[float] = deque(maxlen=PATIENCE)
         self._blown_steps = 0
         self._was_alive = False
         self._dead_readings = 0
 
     def see_loss(self, loss: float) -> Alarm | None:
-        self._losses.append(loss)
-        first = self._losses[0]
-        # A loss may start near zero or below it, so its scale is never taken as less than 1.
-        scale = max(abs(first), 1.0)
-        self._ceiling = first + BLOW_UP * scale
-        self._blown_steps = self._blown_steps + 1 if loss > self._ceiling else 0
-        if self._blown_steps >= 3 and min(self._losses[-3:]) > BEYOND_RETURN * scale:
+        if self._first is None:
+            self._first = loss
+        self._recent.append(loss)
+        self._blown_steps = self._blown_steps + 1 if loss > ceiling_over(self._first) else 0
+        if self._blown_steps < 3:
+            return None
+        recent = list(self._recent)
+        if min(recent[-3:]) > BEYOND_RETURN * max(abs(self._first), 1.0):
             return self._blow_up()
         if self._blown_steps >= PATIENCE:
-            earlier, later = (
-                self._losses[-PATIENCE : -PATIENCE // 2],
-                self._losses[-PATIENCE // 2 :],
-            )
+            earlier, later = recent[: PATIENCE // 2], recent[PATIENCE // 2 :]
             if median(later) > 0.7 * median(earlier):
                 return self._blow_up()
         return None
@@ -69,10 +76,26 @@ class RunMonitor:
 
     def finish(self) -> Alarm | None:
         """A run that ends blown up has not shown that it recovers."""
-        if median(self._losses[-5:]) > self._ceiling:
+        if self._first is not None and median(list(self._recent)[-5:]) > ceiling_over(self._first):
             return self._blow_up()
         return None
 
+    def state_dict(self) -> dict[str, Any]:
+        """Plain numbers and lists, which JSON and `torch.load(weights_only=True)` both accept."""
+        return {
+            name.lstrip("_"): list(value) if isinstance(value, deque | list) else value
+            for name, value in vars(self).items()
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for name, value in vars(self).items():
+            saved = state[name.lstrip("_")]
+            if isinstance(value, deque | list):
+                value.clear()
+                value.extend(saved)
+            else:
+                setattr(self, name, saved)
+
     def _blow_up(self) -> Alarm:
-        first, last = self._losses[0], self._losses[-1]
+        first, last = self._first, self._recent[-1]
         return Alarm(Outcome.DIVERGED, f"the loss rose from {first:.3g} to {last:.3g}")

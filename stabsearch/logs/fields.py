@@ -1,0 +1,134 @@
+"""What a field's name means, and the event that a record's fields add up to."""
+
+import math
+import re
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import Any
+
+from stabsearch.logs.events import Event, Signal
+
+_LOSS = {"loss", "losses", "cost", "nll"}
+_VALIDATION = {"val", "valid", "validation", "eval", "evaluation", "test", "dev"}
+_TRAINING = {"train", "training", "tr", "total", "lm", "step", "batch", "iter", "current", "main"}
+_AVERAGE = {"avg", "avr", "average", "mean", "smooth", "smoothed", "running", "ema", "epoch"}
+_SETTING = {
+    *("best", "min", "max", "lowest", "previous", "prev", "target", "std", "var", "time", "ms"),
+    *("weight", "weights", "coef", "coeff", "coefficient", "factor", "multiplier", "lambda"),
+    *("alpha", "beta", "gamma", "eps", "threshold", "tol", "patience", "window", "ratio"),
+    *("scale", "scaler", "scaling", "fn", "type", "every", "interval", "count", "num", "tokens"),
+}
+_NOT_A_COUNT = {"max", "total", "warmup", "per", "sec", "s", "ms", "num", "decay", "accumulation"}
+_WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+# Ranks of a training loss: the first found of the lowest rank is the record's loss.
+TOTAL, NAMED_TOTAL, AVERAGE, PART = range(4)
+
+
+@lru_cache(maxsize=4096)
+def meaning(name: str) -> tuple[str, int]:
+    """The field's role ("" for none) and its rank among the fields with that role."""
+    words = [word.lower() for word in _WORDS.findall(name)]
+    if not words:
+        return "", 0
+    known, last, ending = set(words), words[-1], " ".join(words[-2:])
+    if ending in ("loss scale", "grad scale") or words == ["lossscale"]:
+        return ("", 0) if known & {"min", "max", "initial", "init"} else ("loss_scale", 0)
+    if known & _LOSS:
+        return _loss_meaning(words)
+    if known & {"max", "min", "clip", "base", "initial", "peak"}:
+        return "", 0
+    if ending in ("grad norm", "gradient norm") or last in ("gnorm", "gradnorm"):
+        return "grad_norm", 0
+    if "lr" in (last, words[0]) or ending == "learning rate":
+        return "lr", 0
+    if ending in ("global step", "num updates", "global steps", "optimizer step"):
+        return "count", 0
+    if ending in ("skipped iterations", "nan iterations"):
+        return words[-2], 0
+    if known & _NOT_A_COUNT:
+        return "", 0
+    if last in ("step", "iter", "iteration", "itr", "update") or words in (["it"], ["steps"]):
+        return "count", 1
+    if last == "batch" or ending == "batch idx":
+        return "count", 2
+    return ("epoch", 0) if last in ("epoch", "ep") else ("", 0)
+
+
+def _loss_meaning(words: list[str]) -> tuple[str, int]:
+    others = set(words) - _LOSS
+    if others & _SETTING:
+        return "", 0
+    if others & _VALIDATION:
+        return "validation_loss", 0
+    if "loss" not in words or not others <= _TRAINING | _AVERAGE:
+        return "loss", PART
+    return "loss", AVERAGE if others & _AVERAGE else NAMED_TOTAL if others else TOTAL
+
+
+def to_number(value: Any) -> float | None:
+    if isinstance(value, bool) or not isinstance(value, str | int | float):
+        return None
+    try:
+        return float(value)
+    except OverflowError:
+        return math.inf
+    except ValueError:
+        padded = str(value).strip().lower()  # Lightning's bar prints nan.0
+        return float(padded[:-2]) if padded in ("nan.0", "inf.0", "-inf.0") else None
+
+
+def to_event(fields: Iterable[tuple[str, float]], *, validating: bool = False) -> Event:
+    event = Event()
+    found: dict[str, tuple[int, float]] = {}
+    losses: list[tuple[int, str, float]] = []
+    for name, value in fields:
+        role, rank = meaning(name)
+        if role == "loss" and validating:
+            role = "validation_loss"
+        if role == "loss":
+            losses.append((rank, name, value))
+        elif role == "count" and not (0 <= value < 1e15 and value.is_integer()):
+            continue
+        elif role and (role not in found or rank < found[role][0]):
+            found[role] = rank, value
+    for role in ("lr", "grad_norm", "loss_scale", "validation_loss"):
+        if role in found:
+            setattr(event, role, found[role][1])
+    if "count" in found:
+        event.count = int(found["count"][1])
+    if "epoch" in found and math.isfinite(found["epoch"][1]):
+        event.epoch = found["epoch"][1]
+    if losses:
+        _choose_loss(event, losses)
+    if "nan" in found:
+        _read_megatron(event, found["nan"][1], found.get("skipped", (0, 0.0))[1])
+    return event
+
+
+def _choose_loss(event: Event, losses: list[tuple[int, str, float]]) -> None:
+    rank, event.loss_name, event.loss = min(losses, key=lambda loss: loss[0])
+    if len(losses) == 1:
+        return
+    if rank == PART:
+        event.loss_name = "+".join(name for _, name, _ in losses)
+        event.loss = sum(value for _, _, value in losses)
+    elif math.isfinite(event.loss):
+        for other_rank, name, value in losses:
+            if math.isfinite(value):
+                continue
+            if other_rank == PART:
+                event.signal = Signal("warning", f"{name} was {value} beside a finite total loss")
+            else:  # another rank's loss, or an average that holds a step which was not printed
+                event.loss = value
+
+
+def _read_megatron(event: Event, nan_iterations: float, skipped: float) -> None:
+    """Its loss is left out when it is NaN, and also when every update was skipped."""
+    if nan_iterations > 0:
+        event.signal = Signal("nonfinite", f"number of nan iterations: {nan_iterations:g}")
+    elif event.loss is None and skipped > 0:
+        event.signal = Signal("overflow", f"number of skipped iterations: {skipped:g}")
+    elif event.loss is None:
+        event.signal = Signal("nonfinite", "the loss is missing, which is how Megatron prints NaN")
+    if event.loss is None and event.signal and event.signal.kind == "nonfinite":
+        event.loss = math.nan

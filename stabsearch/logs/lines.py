@@ -1,0 +1,77 @@
+"""Bytes to clean lines, whatever the encoding and however the bytes are cut into chunks."""
+
+import codecs
+import re
+
+from stabsearch.core.errors import StabsearchError
+
+MAX_LINE = 4 * 2**20
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_CONTROLS = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b]*(?:\x07|\x1b\\)|[\0\b\ufeff]")
+_WHOLE_BAR = re.compile(r"\d \[[\d:]+<[^\[\]]*\]$")
+
+
+class EndlessLine(StabsearchError):
+    """The rest of that line is dropped, so a caller may go on feeding."""
+
+
+class LineSplitter:
+    def __init__(self) -> None:
+        self._head = b""
+        self._decoder: codecs.IncrementalDecoder | None = None
+        self._tail = ""
+        self._dropping = False
+        self._number = 1
+
+    def feed(self, chunk: bytes) -> list[tuple[int, str]]:
+        """Each finished line with its number. A bar's redraws share a number."""
+        if self._decoder is None:
+            self._head += chunk
+            if len(self._head) < 4:
+                return []
+            chunk, self._head = self._head, b""
+            self._decoder = codecs.getincrementaldecoder(_encoding(chunk))("replace")
+        text = self._decoder.decode(chunk).replace("\0", "")
+        lines = []
+        for row in text.split("\n"):
+            lines += [(self._number, part) for part in row.split("\r")]
+            self._number += 1
+        self._number -= 1
+        lines[0] = (lines[0][0], "" if self._dropping else self._tail + lines[0][1])
+        self._dropping &= len(lines) == 1
+        self._tail = lines.pop()[1]
+        if len(self._tail) > MAX_LINE:
+            self._tail, self._dropping = "", True
+            raise EndlessLine(
+                f"Line {self._number} runs past {MAX_LINE // 2**20} MB without ending, so this is "
+                "not a training log. Give a text log, JSON Lines, CSV or trainer_state.json."
+            )
+        if _WHOLE_BAR.search(self._tail[-400:]):
+            # A bar has no line end until its next redraw, which a stuck job never sends.
+            lines.append((self._number, self._tail))
+            self._tail = ""
+        return [(number, _clean(line)) for number, line in lines if line]
+
+    def close(self) -> tuple[int, str]:
+        """The last line, which never ended and may have been cut off."""
+        rest, self._tail = self._tail, ""
+        return self._number, _clean(rest)
+
+
+def _clean(line: str) -> str:
+    return line if line.isprintable() else _CONTROLS.sub("", line)
+
+
+def _encoding(head: bytes) -> str:
+    for mark, name in _MARKS:
+        if head.startswith(mark):
+            return name
+    zeros = [byte == 0 for byte in head[:4]]
+    if zeros == [False, True, False, True]:
+        return "utf-16-le"
+    return "utf-16-be" if zeros == [True, False, True, False] else "utf-8"

@@ -1,0 +1,70 @@
+"""Trainers' own messages about NaN, overflow and memory."""
+
+import re
+
+from stabsearch.logs.events import Event, Signal, SignalKind
+
+_BAD = r"(?:nan|inf|infinite|non-?finite|not finite)\b"
+_MESSAGES: dict[SignalKind, list[str]] = {
+    "diverged": [
+        r"minimum loss scale reached",
+        r"loss scale already at minimum",
+        r"grad_scale is too small, exiting",
+        r"training broke at step \d+: the (?:loss (?:rose|stays|scale)|gradients were)",
+    ],
+    "nonfinite": [
+        r"training broke at step \d",
+        rf"aborting training due to {_BAD}",
+        rf"(?<!if )(?<!if the )(?<!when )(?<!when the )\bloss (?:is|was|became|has become) {_BAD}",
+        rf"(?<!no )\b{_BAD} (?:training )?loss (?:detected|encountered)",
+        r"invalid loss, terminating training",
+        r"model seems broken, got inf or nan",
+        r"inf/nan score in step",
+        rf"unexpected result -?{_BAD}",
+        r"found (?:nan|inf) in local (?:grad norm|forward loss)",
+        rf"monitored metric \S+ = -?{_BAD} is not finite",
+        r"contain inf/nan\. training has diverged",
+        r"returned nan values in its \w+ output",
+        r"nan found in latents",
+        r"error: the total norm of order \S+ for gradients from `parameters` is non-finite",
+    ],
+    "oom": [
+        r"outofmemoryerror\b",
+        r"(?:cuda|hip|mps backend|xpu|cuda error:) out of memory",
+        r"can't allocate memory",
+        r"resource_?exhausted(?:error)?:.*(?:oom|memory)",
+        r"^memoryerror\b",
+    ],
+    "overflow": [r"overflow detected", r"overflow! rank", r"gradient overflow\."],
+    "warning": [r"nan or inf found in input tensor", r"^(?:\[rank\d+\]: )?traceback \(most recent"],
+}
+_PATTERNS = {kind: re.compile("|".join(messages)) for kind, messages in _MESSAGES.items()}
+_HINTS = (
+    *("nan", "inf", "finite", "overflow", "memory", "exhausted", "minimum", "too small"),
+    *("invalid loss", "traceback", "broke"),
+)
+_HARMLESS = re.compile(r"number of nan iterations|\binfo\b")
+_STEP = re.compile(r"\b(?:step|iteration|batch)[ =](\d{1,15})\b")
+_SCALE = re.compile(r"(?:scale to:?|reducing to|exiting:) (\d+(?:\.\d+)?(?:e[-+]?\d+)?)")
+
+
+def read_signal(line: str, lowered: str) -> Event | None:
+    rest = _HARMLESS.sub("", lowered) if "nan it" in lowered or "info" in lowered else lowered
+    if not any(hint in rest for hint in _HINTS):
+        return None
+    for kind, pattern in _PATTERNS.items():
+        if pattern.search(lowered):
+            if kind != "overflow" and _is_about_skipping(lowered):
+                kind = "overflow"
+            step, scale = _STEP.search(lowered), _SCALE.search(lowered)
+            return Event(
+                signal=Signal(kind, line.strip()[:300]),
+                count=int(step[1]) if step else None,
+                loss_scale=float(scale[1]) if scale else None,
+            )
+    return None
+
+
+def _is_about_skipping(lowered: str) -> bool:
+    """A script that drops a bad batch by itself has absorbed it, as a scaler does."""
+    return "skipping" in lowered and "memory" not in lowered

@@ -1,0 +1,145 @@
+"""A job's output, in chunks as they come, read as events."""
+
+import math
+import re
+from collections import defaultdict
+
+from stabsearch.logs.events import Event
+from stabsearch.logs.fields import PART, meaning
+from stabsearch.logs.lines import LineSplitter
+from stabsearch.logs.signals import read_signal
+from stabsearch.logs.steps import StepCounter
+from stabsearch.logs.tables import IndentedJson, Table, read_json
+from stabsearch.logs.text import BAR, UserPattern, read_text
+
+__all__ = ["Event", "LogStream"]
+
+_READ_CHARACTERS = 20_000
+_PLAIN_BAR = re.compile(r"\s*\d+%\|[^|]*\| *(\d{1,15})/(\d{1,15}) \[")
+_EPOCH_HEADING = re.compile(r"\W*epoch:? *(\d{1,9})(?: ?/ ?\d+)?\W*$")
+_CUT_ZERO = re.compile(r"(?<![\d.])0\.?0*$")
+
+
+class LogStream:
+    """`pattern` is a regular expression with the group loss, and maybe step, lr and grad_norm."""
+
+    def __init__(self, pattern: str | None = None) -> None:
+        self._pattern = None if pattern is None else UserPattern(pattern)
+        self._splitters: defaultdict[int, LineSplitter] = defaultdict(LineSplitter)
+        self._indented, self._table, self._counter = IndentedJson(), Table(), StepCounter()
+        self._epoch: float | None = None
+        self._seen_loss = False
+        self._seen_total_loss = False
+        self._last: tuple[object, ...] = ()
+        # Trainer prints no step. It wipes its bar, prints, and redraws the bar at the right step.
+        self._bar: tuple[int, int] | None = None
+        self._bar_wiped = False
+        self._held: list[Event] = []
+
+    def feed(self, chunk: bytes, channel: int = 0) -> list[Event]:
+        """Give each pipe of one job its own `channel`, so that their half lines do not mix."""
+        events = []
+        for number, line in self._splitters[channel].feed(chunk):
+            events += self._read(number, line)
+        return events
+
+    def close(self) -> list[Event]:
+        events = []
+        for splitter in self._splitters.values():
+            number, line = splitter.close()
+            events += self._read(number, _CUT_ZERO.sub("", line))  # it may have gone on to 0.53
+        return events + self._release() + self._finished(self._indented.close())
+
+    def _read(self, number: int, line: str) -> list[Event]:
+        stripped = line.strip()
+        if not stripped:
+            self._bar_wiped = self._bar is not None and len(line) > 20
+            return []
+        released = []
+        if "%|" in line and (bar := _PLAIN_BAR.match(line)):
+            self._bar, self._bar_wiped = (int(bar[1]), int(bar[2])), False
+            released = self._release()
+        events = self._parse(line, stripped)
+        if not events:
+            return released
+        released += self._release()
+        for event in events:
+            event.line, event.text = number, stripped[:400]
+        if events[0].hides_nan and events[0].count is None and self._bar:
+            self._held = events
+            return released if self._bar_wiped else released + self._release()
+        return released + self._finished(events)
+
+    def _release(self) -> list[Event]:
+        held, self._held = self._held, []
+        for event in held:
+            event.count, event.total = self._bar or (None, None)
+        return self._finished(held)
+
+    def _parse(self, line: str, stripped: str) -> list[Event]:
+        if self._pattern is None and stripped[0] in "{[" and (events := read_json(stripped)):
+            return events
+        line = line[:_READ_CHARACTERS]
+        lowered = line.lower()
+        signal = read_signal(line, lowered)
+        events = self._pattern.read(line) if self._pattern else self._known_forms(line, lowered)
+        if signal is None:
+            return events
+        if events and events[-1].loss is not None and events[-1].count is not None:
+            events[-1].signal = signal.signal
+            return events
+        return [signal]
+
+    def _known_forms(self, line: str, lowered: str) -> list[Event]:
+        if (events := self._indented.read(line.strip() or " ")) is not None:
+            return events
+        if (events := self._table.read(line, lowered)) is not None:
+            return events
+        if not (
+            "loss" in lowered or "cost" in lowered or "nll" in lowered or "train, step" in line
+        ):
+            if "epoch" in lowered and (heading := _EPOCH_HEADING.match(lowered)):
+                self._epoch = float(heading[1])
+            return []
+        events = read_text(line, lowered)
+        for event in events:
+            if "train_runtime" in line:
+                event.loss_name = "train_runtime"
+            if event.epoch is None:
+                event.epoch = self._epoch
+        if self._seen_loss and " 0/" in line and (bar := BAR.search(line)) and bar[1] == "0":
+            # A bar that was reset still shows the last epoch's loss.
+            return [event for event in events if not math.isfinite(event.loss or 0)]
+        return events
+
+    def _finished(self, events: list[Event]) -> list[Event]:
+        kept = []
+        for event in events:
+            if event.loss is not None and not self._is_training_loss(event):
+                event.loss = None
+            if event.loss is None and not (event.signal or event.blank):
+                if event.validation_loss is None:
+                    continue
+                event.loss_scale = None
+            event.step = self._counter.place(event)
+            self._seen_loss |= event.loss is not None
+            if event.step is not None and event.signal is None:
+                identity = (event.step, repr(event.loss), repr(event.validation_loss))
+                if identity == self._last:
+                    continue  # a bar's redraw, or another rank's copy
+                self._last = identity
+            kept.append(event)
+        return kept
+
+    def _is_training_loss(self, event: Event) -> bool:
+        name, finite = event.loss_name, math.isfinite(event.loss or 0)
+        if name == "train_runtime":
+            # Trainer's closing average matters only where it logged nothing else.
+            event.loss_name, event.hides_nan = "loss", True
+            return not self._seen_loss
+        placed = event.count is not None or event.epoch is not None
+        if "+" not in name and meaning(name)[1] != PART:
+            self._seen_total_loss |= placed
+            return True
+        # A lone "z_loss: 0.0001" is a setting, and a part says little once the total is known.
+        return (placed or "+" in name) and not (finite and self._seen_total_loss)

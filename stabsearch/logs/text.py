@@ -1,0 +1,156 @@
+"""One line of free text or of a progress bar, read as names and numbers."""
+
+import math
+import re
+
+from stabsearch.core.errors import StabsearchError
+from stabsearch.logs.events import Event
+from stabsearch.logs.fields import PART, meaning, to_event, to_number
+
+_NUMBER = (
+    r"[-+]?(?:(?:\d++\.?+\d*+|\.\d++)(?:e[-+]?\d++)?+(?!%)"
+    # Another rank's line may follow without a break.
+    r"|(?:nan|inf(?:inity)?+)(?:\.0)?+(?:(?![a-z_])|(?=iter|step|epoch|loss|rank|train)))"
+)
+_FIELD = re.compile(
+    r"(?<![a-z_])((?:[a-z]{1,20}+ )??[a-z_][\w/.-]{0,60}+(?::(?!nan|inf)[a-z][\w/.:-]{0,60}+)?+)"
+    r"""['"]?+(?:\s*+[:=]\s*+|\s++)(?:['"]|\[\s*+|(?:tensor|array|np\.float\d\d)\(\[?)?+"""
+    rf"({_NUMBER})(?:\s?/\s*+(\d{{1,15}}+))?",
+    re.IGNORECASE,
+)
+BAR = re.compile(r"(?<![\d.])(\d{1,15})(?:/(\d{1,15}|\?)|it) \[[\d:]++[<,]")
+_FRACTION = re.compile(r"(?:^|[\s\[(])(\d{1,15}) ?/ *(\d{1,15})(?![\d/])")
+_EPOCH = re.compile(r"(?:Epoch\(train\)\s*\[|\bTrain: )(\d{1,9})")
+_NOT_STEPS = re.compile(r"\s*(?:epochs?|caching|sampling)\s*:", re.IGNORECASE)
+_VALIDATING = re.compile(
+    r"(?:^|[\s\[(|])(?:val|valid|validation|validating|eval|evaluation|evaluating|test|testing|dev)"
+    r"(?: \(ema\))?(?:[:\])]| [|\[]|,? (?:dataloader|set|epoch|step|iter|batch|on|results)\b)"
+)
+_SETTINGS = re.compile(r"namespace\(|arguments\(|\bconfig param\b|\b(?:config|args|hparams)\s*[:=]")
+_RETURNN = re.compile(
+    r"\bep \d+ train, step \d+, (.*?), (?:num_seqs|max_size|mem_usage|[\d.]+ sec)"
+)
+_GROUPS = ("loss", "step", "lr", "grad_norm")
+
+Field = tuple[str, float]
+
+
+def read_text(line: str, lowered: str) -> list[Event]:
+    """Usually one event, or one for each rank where their lines ran together."""
+    if _SETTINGS.search(lowered):
+        return []
+    records: list[tuple[int, list[Field], dict[str, int]]] = [(0, [], {})]
+    seen: set[str] = set()
+    for match in _FIELD.finditer(line):
+        name, number, total = match.groups()
+        role, rank = meaning(name)
+        if not role:
+            continue
+        if rank == PART and " " in name and role == "loss" and _is_prose(name):
+            name = name.partition(" ")[2]
+        if name in seen and role in ("loss", "count"):
+            records.append((match.start(), [], {}))
+            seen.clear()
+        seen.add(name)
+        records[-1][1].append((name, float(number.removesuffix(".0"))))
+        if total:
+            records[-1][2][role] = int(total)
+    marker = _VALIDATING.search(lowered)
+    validating = marker is not None and marker.start() < lowered.find("loss")
+    ends = [start for start, _, _ in records[1:]] + [len(line)]
+    events = []
+    for (start, fields, totals), end in zip(records, ends, strict=True):
+        fields = _with_trainers_habits(fields, line)
+        event = to_event(fields, validating=validating)
+        event.total = totals.get("count")
+        event.hides_nan = "'loss':" in line and is_trainer_record(line) and "}" in line
+        _locate(event, line[start:end], totals.get("epoch"))
+        events.append(event)
+    return events
+
+
+def is_trainer_record(names: str) -> bool:
+    """Its reinforcement learning subclasses do have losses of exactly 0."""
+    return "epoch" in names and "learning_rate" in names and "reward" not in names
+
+
+def _is_prose(name: str) -> bool:
+    """In "INFO loss 2.3" the first word is no part of the name, as it is in "G loss 2.3"."""
+    first = name.partition(" ")[0]
+    return first.lower() in ("info", "debug", "warning", "the", "with", "and", "done", "s", "ms")
+
+
+def _with_trainers_habits(fields: list[Field], line: str) -> list[Field]:
+    if " train, step " in line and (returnn := _RETURNN.search(line)):
+        # Its torch losses have the user's own names, and stand between the step and the sizes.
+        pairs = [part.rpartition(" ") for part in returnn[1].split(", ")]
+        return fields + [
+            (f"cost:{name}", value)
+            for name, _, text in pairs
+            if (value := to_number(text)) is not None and not meaning(name)[0]
+        ]
+    if "loss=nan, v_num" in line:
+        # Lightning 1.x shows this before its first update, and under manual optimisation.
+        others = [field for field in fields if field[0] != "loss"]
+        if " 0/" in line or any(meaning(name)[0] == "loss" for name, _ in others):
+            return others
+    return fields
+
+
+def _locate(event: Event, text: str, epochs: int | None) -> None:
+    """Find a position that has no name: a bar's, or a bare "350/1800"."""
+    if event.count is not None or event.loss is None:
+        return
+    if event.epoch is None and (epoch := _EPOCH.search(text)):
+        event.epoch = float(epoch[1])
+    if bars := BAR.findall(text):
+        if not _NOT_STEPS.match(text):
+            count, total = bars[-1]
+            event.count, event.total = int(count), int(total) if total.isdigit() else None
+        return
+    for count, total in _FRACTION.findall(text[: text.lower().find("loss")]):
+        if (int(count), int(total)) == (event.epoch, epochs):
+            epochs = None
+        elif int(count) <= int(total):
+            event.count, event.total = int(count), int(total)
+            return
+
+
+class UserPattern:
+    """The user's own regular expression, for a form that is not known."""
+
+    def __init__(self, pattern: str) -> None:
+        example = r"as in 'it (?P<step>\d+) L=(?P<loss>\S+)'"
+        try:
+            self._regex = re.compile(pattern)
+        except re.error as error:
+            raise StabsearchError(
+                f"The pattern is not a regular expression: {error}. Write it {example}."
+            ) from None
+        names = set(self._regex.groupindex)
+        if "loss" not in names or not names <= set(_GROUPS):
+            raise StabsearchError(
+                "The pattern needs a group named loss, and may have step, lr and grad_norm, "
+                f"{example}. It has: {', '.join(sorted(names)) or 'none'}."
+            )
+
+    def read(self, line: str) -> list[Event]:
+        events = []
+        for match in self._regex.finditer(line):
+            values = {name: _lenient(text) for name, text in match.groupdict().items() if text}
+            events.append(to_event((k, v) for k, v in values.items() if v is not None))
+        if not events and (bad := _NOT_FINITE.search(line)):
+            # A pattern such as [\d.]+ would let the very line that matters go by.
+            events = self.read(_NOT_FINITE.sub(_STAND_IN, line))
+            events = [event for event in events if event.loss == float(_STAND_IN)]
+            for event in events:
+                event.loss = math.nan if "nan" in bad[0].lower() else math.inf
+        return events
+
+
+_NOT_FINITE = re.compile(r"-?\b(?:nan|inf|infinity)\b(?:\.0)?", re.IGNORECASE)
+_STAND_IN = "7.0707"
+
+
+def _lenient(text: str) -> float | None:
+    return to_number(text.strip(" '\",;|)]}"))
