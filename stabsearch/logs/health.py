@@ -63,7 +63,7 @@ class LogJudge:
         alarm = (
             self._see_updates(event)
             or (self._see_loss(event, event.loss) if event.loss is not None else None)
-            or (self._see_signal(event.signal) if event.signal else None)
+            or (self._see_signal(event, event.signal) if event.signal else None)
         )
         if alarm:
             self.alarm = alarm if alarm.step is not None else replace(alarm, step=self.step)
@@ -135,13 +135,15 @@ class LogJudge:
             alarm = self._updates.see_loss_scale(event.loss_scale) or alarm
         return alarm
 
-    def _see_signal(self, signal: Signal) -> Alarm | None:
+    def _see_signal(self, event: Event, signal: Signal) -> Alarm | None:
         if signal.kind == "oom":
             self._pending.setdefault("oom", Alarm(Outcome.OOM, signal.message, self.step))
         elif signal.kind == "diverged":
             return Alarm(Outcome.DIVERGED, signal.message, self._updates.overflow_since)
         elif signal.kind == "nonfinite" and self._on_nan:
-            return Alarm(Outcome.NONFINITE, signal.message)
+            # The last step that was printed was healthy.
+            after = self.step + 1 if event.step is None and self.step is not None else None
+            return Alarm(Outcome.NONFINITE, signal.message, after)
         elif signal.kind == "warning":
             self._warn(signal.message)
         return None

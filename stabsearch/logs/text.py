@@ -10,7 +10,8 @@ from stabsearch.logs.fields import PART, meaning, to_event, to_number
 _NUMBER = (
     r"[-+]?(?:(?:\d++\.?+\d*+|\.\d++)(?:e[-+]?\d++)?+(?!%)"
     # Another rank's line may follow without a break.
-    r"|(?:nan|inf(?:inity)?+)(?:\.0)?+(?:(?![a-z_])|(?=iter|step|epoch|loss|rank|train)))"
+    r"|(?:nan|inf(?:inity)?+)(?:\.0)?+(?! iterations)"
+    r"(?:(?![a-z_])|(?=iter|step|epoch|loss|rank|train)))"
 )
 _FIELD = re.compile(
     r"(?<![a-z_])((?:[a-z]{1,20}+ )??[a-z_][\w/.-]{0,60}+(?::(?!nan|inf)[a-z][\w/.:-]{0,60}+)?+)"
@@ -19,7 +20,8 @@ _FIELD = re.compile(
     re.IGNORECASE,
 )
 BAR = re.compile(r"(?<![\d.])(\d{1,15})(?:/(\d{1,15}|\?)|it) \[[\d:]++[<,]")
-_FRACTION = re.compile(r"(?:^|[\s\[(])(\d{1,15}) ?/ *(\d{1,15})(?![\d/])")
+# Neither "03/12 09:15" nor "3/12/2026" is a position.
+_FRACTION = re.compile(r"(?:^|[\s\[(])(\d{1,15}) ?/ *(\d{1,15})(?![\d/]| \d+:\d\d)")
 _EPOCH = re.compile(r"(?:Epoch\(train\)\s*\[|\bTrain: )(\d{1,9})")
 _NOT_STEPS = re.compile(r"\s*(?:epochs?|caching|sampling)\s*:", re.IGNORECASE)
 _VALIDATING = re.compile(
