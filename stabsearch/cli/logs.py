@@ -1,5 +1,98 @@
-"""Commands."""
+"""`inspect` and `watch`."""
+
+import json
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
-COMMANDS: list[click.Command] = []
+from stabsearch.cli.sweeps import json_option
+
+if TYPE_CHECKING:
+    from stabsearch.logs.health import LogJudge
+
+_SWITCHES = {
+    "nan-loss": "Whether a NaN loss is a failure.",
+    "inf-loss": "Whether an infinite loss is a failure.",
+    "divergence": "Whether a finite loss that rises and stays up is a failure.",
+}
+
+
+def _judging_options(command: Callable[..., None]) -> Callable[..., None]:
+    for name, text in reversed(_SWITCHES.items()):
+        flags = f"--abort-on-{name}/--no-abort-on-{name}"
+        command = click.option(flags, default=True, help=f"{text} [yes]")(command)
+    sweep = click.option("--sweep", metavar="DIR", help="Take thresholds from a finished sweep.")
+    pattern = click.option(
+        "--pattern",
+        metavar="REGEX",
+        help="For an unknown form: named groups loss, and maybe step, lr and grad_norm.",
+    )
+    return pattern(sweep(command))
+
+
+def _judge(sweep: str | None, switches: dict[str, bool]) -> "LogJudge":
+    from stabsearch.guard.expectation import read_expectation
+    from stabsearch.logs.health import LogJudge
+
+    return LogJudge(read_expectation(sweep) if sweep else None, **switches)
+
+
+@click.command()
+@click.argument("log", type=click.Path(path_type=Path, allow_dash=True))
+@click.option(
+    "--plot", metavar="FILE", type=click.Path(path_type=Path), help="Draw it: .png, .svg or .pdf."
+)
+@_judging_options
+@json_option
+def inspect(
+    log: Path,
+    plot: Path | None,
+    pattern: str | None,
+    sweep: str | None,
+    as_json: bool,
+    **switches: bool,
+) -> None:
+    """Find the first bad step in a training log.
+
+    LOG is text, JSON Lines, CSV or trainer_state.json, gzipped or not; - is standard input.
+    Exits with 0 if it is healthy, 1 if it is broken, and 2 if it holds no loss.
+    """
+    from stabsearch.logs import display
+    from stabsearch.logs.inspection import inspect_log
+
+    if plot:
+        display.check_plot_path(plot)
+    found = inspect_log(log, _judge(sweep, switches), pattern)
+    if plot:
+        display.plot(found, plot)
+    click.echo(json.dumps(found.to_json(), indent=2) if as_json else display.describe(found))
+    sys.exit(1 if found.alarm else 0)
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
+@click.option(
+    "--grace",
+    metavar="SECONDS",
+    type=click.FloatRange(min=0),
+    default=15,
+    help="How long a broken job has between SIGTERM and SIGKILL. [15]",
+)
+@_judging_options
+def watch(
+    command: tuple[str, ...], grace: float, pattern: str | None, sweep: str | None, **switches: bool
+) -> None:
+    """Run a job, and stop it when it breaks: watch -- python train.py
+
+    Output, signals and the exit code pass through. Exits with 86 if the job is found broken.
+    """
+    from stabsearch.logs.stream import LogStream
+    from stabsearch.logs.watch import watch_job
+
+    sys.exit(watch_job(command, LogStream(pattern), _judge(sweep, switches), grace))
+
+
+COMMANDS: list[click.Command] = [inspect, watch]

@@ -37,7 +37,7 @@ class JobMonitor(RunMonitor):
 
     def __init__(self, expected: Expectation | None = None, *, may_rise: bool = False) -> None:
         super().__init__()
-        self._may_rise = may_rise
+        self.may_rise = may_rise
         self._opening: list[float] = []
         self._due_step: int | None = None
         self._due_loss = 0.0
@@ -115,7 +115,7 @@ class JobMonitor(RunMonitor):
             held = min(held, self._due_loss)
         self._best = best = held if self._best is None else min(self._best, held)
         bar, start = ceiling_over(best), median(self._opening)
-        if 0 <= best < start / 2 and not self._may_rise:
+        if 0 <= best < start / 2 and not self.may_rise:
             if self._fall_steps is None:
                 self._fall_steps = step - (self._first_step or 0)
             # Half of the progress is gone, and the loss has doubled or is back at its start.

@@ -1,0 +1,79 @@
+"""An inspection, as text and as a plot."""
+
+import math
+from pathlib import Path
+
+from stabsearch.core.errors import StabsearchError
+from stabsearch.logs.inspection import SERIES, Inspection
+
+PLOT_KINDS = (".png", ".svg", ".pdf")
+_BLUE, _ORANGE = "#0072B2", "#D55E00"
+
+
+def printable(text: str) -> str:
+    """A log's text must not steer the terminal."""
+    return "".join(each if each.isprintable() else " " for each in text)
+
+
+def headline(found: Inspection) -> str:
+    if found.alarm is None:
+        reach = f", up to step {found.last_step:,}" if found.has_steps else ""
+        return f"Healthy: {found.losses:,} logged loss{'es' * (found.losses != 1)}{reach}."
+    step = found.alarm.step
+    if step is None:
+        place = "before any step was logged"
+    else:
+        place = f"at step {step:,}" if found.has_steps else f"at logged loss number {step:,}"
+    return f"Broken {place}: {printable(found.reason).rstrip('.')}."
+
+
+def describe(found: Inspection) -> str:
+    lines = [headline(found)]
+    if culprit := found.culprit:
+        lines.append(f"  Line {culprit.line:,}: {printable(culprit.text)[:200]}")
+    if len(found.lead_up) > 1:
+        names = _present(found)
+        lines += ["", "What led up to it:", "".join(f"{name:>12}" for name in ("step", *names))]
+        for step, event in found.lead_up:
+            values = (getattr(event, name) for name in names)
+            cells = ("" if value is None else f"{value:.5g}" for value in values)
+            lines.append("".join(f"{cell:>12}" for cell in (step, *cells)))
+        lines += [f"  {trend}" for trend in found.trends()]
+    lines += [f"Note: {printable(warning)}" for warning in found.warnings]
+    return "\n".join(lines)
+
+
+def _present(found: Inspection) -> list[str]:
+    return [
+        name for name in SERIES if any(getattr(event, name) is not None for _, event in found.curve)
+    ]
+
+
+def check_plot_path(path: Path) -> None:
+    if path.suffix.lower() not in PLOT_KINDS:
+        raise StabsearchError(f"--plot must end in {', '.join(PLOT_KINDS)}, and {path} does not.")
+
+
+def plot(found: Inspection, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    names = _present(found) or ["loss"]
+    figure = Figure(figsize=(8, 1.2 + 1.7 * len(names)), layout="constrained")
+    panels = figure.subplots(len(names), sharex=True, squeeze=False)[:, 0]
+    for axes, name in zip(panels, names, strict=True):
+        points = [(step, getattr(event, name)) for step, event in found.curve]
+        points = [(step, y) for step, y in points if y is not None and abs(y) < 1e200]
+        values = [y for _, y in points]
+        axes.plot([step for step, _ in points], values, ".-", color=_BLUE, lw=1, markersize=2)
+        if values and 0 < 50 * min(values) < max(values) < math.inf and name != "lr":
+            axes.set_yscale("log")
+        if found.alarm and found.alarm.step is not None:
+            axes.axvline(found.alarm.step, color=_ORANGE, linestyle="--", label="first bad step")
+        axes.set_ylabel(name)
+        axes.spines[["top", "right"]].set_visible(False)
+    if found.alarm and found.alarm.step is not None:
+        panels[0].legend(frameon=False)
+    panels[0].set_title(headline(found)[:110], loc="left", fontsize=10, parse_math=False)
+    panels[-1].set_xlabel("step" if found.has_steps else "logged loss number")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path, dpi=120)

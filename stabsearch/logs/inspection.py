@@ -1,0 +1,175 @@
+"""A whole log, read once: its verdict, what led up to it, and a curve small enough to plot."""
+
+import gzip
+import math
+import sys
+import zlib
+from collections import deque
+from collections.abc import Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from stabsearch.core.errors import StabsearchError
+from stabsearch.guard.rules import Alarm
+from stabsearch.logs.events import Event
+from stabsearch.logs.health import LogJudge
+from stabsearch.logs.stream import LogStream
+
+SERIES = ("loss", "grad_norm", "lr", "loss_scale")
+_CHUNK = 2**16
+_LEAD_UP = 8
+_REMEMBERED = 5000
+_CURVE_POINTS = 2000
+
+Reading = tuple[int, Event]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Inspection:
+    alarm: Alarm | None
+    # The record at the first bad step, and the few before it.
+    culprit: Event | None
+    lead_up: list[Reading]
+    curve: list[Reading]
+    losses: int
+    last_step: int | None
+    has_steps: bool
+    warnings: list[str]
+
+    @property
+    def reason(self) -> str:
+        return self.alarm.detail if self.alarm else "no step was bad"
+
+    def to_json(self) -> dict[str, Any]:
+        culprit = self.culprit or Event()
+        return {
+            "format": 1,
+            "healthy": self.alarm is None,
+            "first_bad_step": self.alarm and self.alarm.step,
+            "reason": self.reason,
+            "outcome": self.alarm.outcome.value if self.alarm else "stable",
+            "line": culprit.line or None,
+            "epoch": culprit.epoch,
+            "logged_step": culprit.count,
+            "steps_are_counted": not self.has_steps,
+            "losses_read": self.losses,
+            "last_step": self.last_step,
+            "lead_up": [
+                {"step": step, **{name: _strict(getattr(event, name)) for name in SERIES}}
+                for step, event in self.lead_up
+            ],
+            "trends": self.trends(),
+            "warnings": self.warnings,
+        }
+
+    def trends(self) -> list[str]:
+        """How each series moved from its usual level to the last healthy reading."""
+        if self.alarm is None:
+            return []
+        end = self.alarm.step or 0
+        found = []
+        for name, words in zip(
+            SERIES, ("loss", "gradient norm", "rate", "loss scale"), strict=True
+        ):
+            values = _finite(name, [pair for pair in self.curve if pair[0] < end])
+            last = _finite(name, [pair for pair in self.lead_up if pair[0] < end])[-1:]
+            if len(values) < 3 or not last:
+                continue
+            recent = sorted(values[len(values) // 2 :])
+            usual = recent[len(recent) // 2]
+            if name == "lr" and last[0] >= max(values) and last[0] > usual:
+                found.append(f"The rate was still rising, and had reached {last[0]:.3g}.")
+            elif name == "loss_scale" and last[0] < usual / 4:
+                found.append(f"The {words} had fallen from about {usual:.3g} to {last[0]:.3g}.")
+            elif name in ("loss", "grad_norm") and last[0] > 2 * usual > 0:
+                found.append(f"The {words} had risen from about {usual:.3g} to {last[0]:.3g}.")
+        return found
+
+
+def _finite(name: str, readings: list[Reading]) -> list[float]:
+    values = (getattr(event, name) for _, event in readings)
+    return [value for value in values if value is not None and math.isfinite(value)]
+
+
+def _strict(value: float | None) -> float | str | None:
+    return value if value is None or math.isfinite(value) else str(value)
+
+
+def inspect_log(path: Path, judge: LogJudge, pattern: str | None = None) -> Inspection:
+    """Reads up to the first failure. `path` may be "-" for standard input."""
+    recent: deque[Reading] = deque(maxlen=_REMEMBERED)
+    curve: list[Reading] = []
+    stride, seen = 1, 0
+    for event in _events(path, LogStream(pattern)):
+        alarm = judge.see(event)
+        if event.loss is not None or event.signal or event.blank:
+            recent.append((judge.step or 0, event))
+        if event.loss is not None:
+            if seen % stride == 0:
+                curve.append(recent[-1])
+            if len(curve) == _CURVE_POINTS:
+                curve, stride = curve[::2], 2 * stride
+            seen += 1
+        if alarm:
+            break
+    alarm = judge.finish()
+    if alarm is None and not judge.losses:
+        name = "standard input" if str(path) == "-" else path
+        hint = r"give --pattern, as in 'it (?P<step>\d+) L=(?P<loss>\S+)'"
+        raise StabsearchError(
+            f"No training loss was found in {name}, so it was not judged. "
+            + (
+                "Check --pattern against a line of the log."
+                if pattern
+                else f"If it has one, {hint}."
+            )
+        )
+    # The curve is thinned, but its end is what matters.
+    oldest = recent[-min(len(recent), 200)][0] if recent else 0
+    tail = [pair for pair in recent if pair[0] >= oldest and pair[1].loss is not None]
+    curve = [pair for pair in curve if pair[0] < oldest] + tail
+    culprit, lead_up = _around(alarm, list(recent), curve) if alarm else (None, [])
+    return Inspection(
+        alarm=alarm,
+        culprit=culprit,
+        lead_up=lead_up,
+        curve=curve,
+        losses=judge.losses,
+        last_step=judge.step,
+        has_steps=judge.has_steps,
+        warnings=judge.warnings,
+    )
+
+
+def _around(
+    alarm: Alarm, recent: list[Reading], curve: list[Reading]
+) -> tuple[Event | None, list[Reading]]:
+    step = alarm.step or 0
+    readings = [pair for pair in curve if recent and pair[0] < recent[0][0]] + recent
+    at = len(readings) - 1
+    if readings and readings[-1][0] > step:
+        while at > 0 and readings[at - 1][0] >= step:
+            at -= 1
+    before = [pair for pair in readings[: at + 1] if pair[1].loss is not None]
+    return readings[at][1] if readings else None, before[-_LEAD_UP:]
+
+
+def _events(path: Path, stream: LogStream) -> Iterator[Event]:
+    if path.is_dir():
+        if not (path / "trainer_state.json").is_file():
+            raise StabsearchError(f"{path} is a folder. Name the log in it.")
+        path /= "trainer_state.json"
+    with nullcontext(sys.stdin.buffer) if str(path) == "-" else path.open("rb") as file:
+        source: Any = file
+        if source.peek(2)[:2] == b"\x1f\x8b":
+            source = gzip.GzipFile(fileobj=file)
+        try:
+            while chunk := source.read1(_CHUNK):
+                yield from stream.feed(chunk)
+        except EOFError:
+            pass  # a compressed log that is still being written
+        except (zlib.error, gzip.BadGzipFile) as error:
+            raise StabsearchError(f"{path} is a damaged gzip file: {error}.") from None
+    yield from stream.close()
