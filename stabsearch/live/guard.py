@@ -132,7 +132,8 @@ class Guard:
             self._hooks.pop().remove()
 
     def _after_update(self, optimizer: Optimizer, *arguments: object) -> None:
-        self._updated = True
+        # Under a scaler, a fused optimizer is stepped even when it must skip the update.
+        self._updated = getattr(optimizer, "found_inf", None) is None
         if self._trial_file:
             self._lr = max(float(group["lr"]) for group in optimizer.param_groups)
         if self._trial_file or (self._on_gradients and not self._on_parameters):
@@ -156,6 +157,7 @@ class Guard:
         self._scale = scale
         overflowed = not math.isfinite(grad_norm or 0) or (scale or 0) < (last_scale or 0)
         fault = self._fault(loss, grad_norm, scaled=scale is not None)
+        self._updated = False
 
         mean_loss, faults, overflows, mean_scale = ranks.mean(
             [loss or 0.0, fault is not None, overflowed, 1.0 if scale is None else scale]
@@ -185,34 +187,33 @@ class Guard:
 
     def _grad_norm(self, given: Number | None) -> float | None:
         norms, self._update_norms = self._update_norms, []
-        updated, self._updated = self._updated, False
         if given is not None:
             return _number(given)
         if norms:
             return math.hypot(*map(float, norms))
         # A bad gradient that was applied shows in the weights, which saves a second pass.
-        if not self._on_gradients or updated or not (gradients := self._watched.gradients()):
-            return None
-        return float(norm(gradients.values()))
+        gradients = self._watched.gradients() if self._on_gradients and not self._updated else {}
+        return float(norm(gradients.values())) if gradients else None
 
     def _fault(self, loss: float | None, grad_norm: float | None, *, scaled: bool) -> str | None:
         """What is not finite on this rank, if it is of a kind that stops the job."""
-        bad_loss = not math.isfinite(loss or 0)
         if self._on_nan and math.isnan(loss or 0):
             return "the loss is NaN"
         if self._on_inf and math.isinf(loss or 0):
             return "the loss is infinite"
-        state = self._watched.state() if self._on_parameters else {}
-        spoiled = None if math.isfinite(norm(state.values())) else first_bad(state)
         # A scaler absorbs bad gradients, and a loss that is let through explains them.
-        if self._on_gradients and not scaled and not bad_loss:
-            suspect = not math.isfinite(grad_norm or 0)
-            gradients = self._watched.gradients() if suspect or spoiled else {}
+        blames_gradients = self._on_gradients and not scaled and math.isfinite(loss or 0)
+        suspect = blames_gradients and not math.isfinite(grad_norm or 0)
+        state = self._watched.state() if self._on_parameters or suspect else {}
+        spoiled = None if math.isfinite(norm(state.values())) else first_bad(state)
+        # A bad gradient whose update was skipped has done no harm.
+        if blames_gradients and (spoiled or (suspect and (self._updated or not state))):
+            gradients = self._watched.gradients()
             if name := first_bad(gradients):
                 return f"the gradient of {name} is not finite"
             if suspect and (not gradients or math.isnan(grad_norm or 0)):
                 return "the gradients are not finite"
-        return spoiled and f"{spoiled} is not finite"
+        return f"{spoiled} is not finite" if spoiled and self._on_parameters else None
 
     def _divergence(self, loss: float | None, overflows: float, scale: float) -> Alarm | None:
         stuck = self._monitor.see_update(self._steps, overflowed=overflows > 0)

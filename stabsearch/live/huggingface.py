@@ -1,5 +1,6 @@
 """The guard as a callback of Hugging Face's Trainer."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -28,7 +29,7 @@ class GuardCallback(TrainerCallback):
         model, optimizer = parts["model"], parts.get("optimizer")
         known = isinstance(getattr(optimizer, "optimizer", optimizer), torch.optim.Optimizer)
         scaler = getattr(optimizer, "scaler", None)
-        saved = state.stateful_callbacks.get(_STATE_KEY) if state.global_step else None
+        saved = json.loads(state.stateful_callbacks.get(_STATE_KEY, "null"))
         self._guard._begin(model, optimizer if known else None, scaler, state.global_step, saved)
         self._hook = model.register_forward_hook(self._take_loss, with_kwargs=True)
 
@@ -72,7 +73,7 @@ class GuardCallback(TrainerCallback):
         self._detach()
 
     def _save(self, state: Any) -> None:
-        state.stateful_callbacks[_STATE_KEY] = self._guard.state_dict()
+        state.stateful_callbacks[_STATE_KEY] = json.dumps(self._guard.state_dict())  # one line
 
     def _raise_if_broken(self) -> None:
         broke, self._broke = self._broke, None

@@ -51,7 +51,7 @@ class GuardCallback(Callback):
             return
         loss, self._loss, self._global_step = self._loss, None, trainer.global_step
         if broke := self._guard._judge(loss):
-            # Checkpoints are saved right after this hook, and the loggers only then have their turn.
+            # Lightning would save the broken weights before it came to its loggers.
             metrics = {
                 name: float(value)
                 for name, value in trainer.callback_metrics.items()

@@ -100,7 +100,7 @@ def to_event(fields: Iterable[tuple[str, float]], *, validating: bool = False) -
         event.epoch = found["epoch"][1]
     if losses:
         _choose_loss(event, losses)
-    if "nan" in found:
+    if "nan" in found and "count" in found:
         _read_megatron(event, found["nan"][1], found.get("skipped", (0, 0.0))[1])
     return event
 
