@@ -63,7 +63,9 @@ def main() -> None:
     for build in (mlp, convnet, transformer):
         step, guard = measure(build)
         share = guard / step
-        print(f"{build.__name__:12} step {step * 1e3:5.1f} ms  guard {guard * 1e6:4.0f} us  {share:.2%}")
+        print(
+            f"{build.__name__:12} step {step * 1e3:5.1f} ms  guard {guard * 1e6:4.0f} us  {share:.2%}"
+        )
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Time and peak memory of `stabsearch inspect` on a large log whose last step is NaN.
 
-    python experiments/speed/log_reader.py [MEGABYTES]
+python experiments/speed/log_reader.py [MEGABYTES]
 """
 
 import json

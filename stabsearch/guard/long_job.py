@@ -114,7 +114,7 @@ class JobMonitor(RunMonitor):
         if self._due_step is not None and step >= self._due_step:
             held = min(held, self._due_loss)
         self._best = best = held if self._best is None else min(self._best, held)
-        bar, start = ceiling_over(best), median(self._opening)
+        bar, start = ceiling_over(best), sorted(self._opening)[1]
         if 0 <= best < start / 2 and not self.may_rise:
             if self._fall_steps is None:
                 self._fall_steps = step - (self._first_step or 0)

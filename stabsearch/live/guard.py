@@ -178,7 +178,7 @@ class Guard:
         return TrainingBroke(alarm.detail, self._steps, alarm.outcome.value, began)
 
     def _total(self, losses: Number | Mapping[str, Number] | None) -> float | None:
-        if not isinstance(losses, Mapping):
+        if isinstance(losses, Tensor) or not isinstance(losses, Mapping):
             return None if losses is None else _number(losses)
         if "loss" in losses:
             return _number(losses["loss"])
@@ -204,10 +204,10 @@ class Guard:
         # A scaler absorbs bad gradients, and a loss that is let through explains them.
         blames_gradients = self._on_gradients and not scaled and math.isfinite(loss or 0)
         suspect = blames_gradients and not math.isfinite(grad_norm or 0)
-        state = self._watched.state() if self._on_parameters or suspect else {}
-        spoiled = None if math.isfinite(norm(state.values())) else first_bad(state)
+        spoiled = self._watched.first_spoiled() if self._on_parameters or suspect else None
         # A bad gradient whose update was skipped has done no harm.
-        if blames_gradients and (spoiled or (suspect and (self._updated or not state))):
+        applied = self._updated or self._watched.is_empty
+        if blames_gradients and (spoiled or (suspect and applied)):
             gradients = self._watched.gradients()
             if name := first_bad(gradients):
                 return f"the gradient of {name} is not finite"

@@ -1,17 +1,22 @@
 """The tensors of a running job, looked over in one fused pass."""
 
+import math
 from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+_SMALL = 10_000
+_NOTHING = torch.zeros(0)
+
 
 class Watched:
     """Trained parameters and buffers, but for those that hold Inf from the start, as masks do."""
 
     def __init__(self, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> None:
-        self._models, self._optimizers = models, optimizers
+        self._models = [(f"model[{n}]" * (len(models) > 1), each) for n, each in enumerate(models)]
+        self._optimizers = optimizers
         self._masks = {
             name
             for name, tensor in (*self._named_parameters(), *self._named_buffers())
@@ -27,29 +32,48 @@ class Watched:
             if parameter.requires_grad and name not in self._masks
         }
         # A module rebinds its buffers when it moves, so they are looked up each time.
-        self._buffers = [
-            (f"{prefix}.{name}".lstrip("."), module._buffers, name)
-            for model in self._models
-            for prefix, module in model.named_modules()
+        self._buffers = {
+            label: (module._buffers, name)
+            for prefix, module in self._named_modules()
             for name, buffer in module._buffers.items()
-            if buffer is not None and buffer.is_floating_point()
-        ]
-
-    def state(self) -> dict[str, Tensor]:
-        buffers = {
-            label: buffer
-            for label, held, name in self._buffers
-            if label not in self._masks and (buffer := held.get(name)) is not None
+            if (label := f"{prefix}.{name}".lstrip(".")) not in self._masks
+            and buffer is not None
+            and buffer.is_floating_point()
         }
-        return {**self._parameters, **buffers}
+        self._addresses: list[int] | None = None
+        self._views: tuple[list[Tensor], list[Tensor]] | None = None
+
+    def first_spoiled(self) -> str | None:
+        """The name of a parameter or buffer that is not finite."""
+        tensors = [*self._parameters.values()]
+        tensors += [held.get(name, _NOTHING) for held, name in self._buffers.values()]
+        if not tensors or math.isfinite(self._total(tensors)):
+            return None
+        return first_bad(dict(zip([*self._parameters, *self._buffers], tensors, strict=True)))
+
+    def _total(self, tensors: list[Tensor]) -> float:
+        """A number that is not finite if any value is not."""
+        if self._addresses is None:
+            self._addresses, self._views = [], _flat_views(tensors)
+            if self._views:
+                self._addresses = [tensor.data_ptr() for tensor in tensors]
+        if self._views and self._addresses != [t is not None and t.data_ptr() for t in tensors]:
+            self._views = None  # the model has moved
+        if not self._views:
+            return float(norm(tensors))
+        small, large = self._views
+        return sum([view.sum().item() for view in [torch.cat(small), *large]])
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._parameters
 
     def gradients(self) -> dict[str, Tensor]:
         return {name: p.grad for name, p in self._parameters.items() if p.grad is not None}
 
     def _named_parameters(self) -> list[tuple[str, Tensor]]:
         found: dict[int, tuple[str, Tensor]] = {}
-        for number, model in enumerate(self._models):
-            prefix = f"model[{number}]" if len(self._models) > 1 else ""
+        for prefix, model in self._models:
             for name, parameter in model.named_parameters(prefix):
                 found.setdefault(id(parameter), (name, parameter))
         for optimizer in self._optimizers:
@@ -58,12 +82,29 @@ class Watched:
                     found.setdefault(id(parameter), (f"parameter {len(found)}", parameter))
         return list(found.values())
 
+    def _named_modules(self) -> list[tuple[str, nn.Module]]:
+        return [
+            pair for prefix, model in self._models for pair in model.named_modules(None, prefix)
+        ]
+
     def _named_buffers(self) -> list[tuple[str, Tensor]]:
-        return [pair for model in self._models for pair in model.named_buffers()]
+        return [pair for prefix, model in self._models for pair in model.named_buffers(prefix)]
 
 
-def _holds_values(tensor: Tensor) -> bool:
-    return not (nn.parameter.is_lazy(tensor) or tensor.is_meta)
+def _flat_views(tensors: list[Tensor]) -> tuple[list[Tensor], list[Tensor]] | None:
+    """On a CPU, torch's fused norm is a slow loop: one sum of the small tensors is quicker."""
+    for tensor in tensors:
+        if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout is not torch.strided:
+            return None
+        if not (tensor.is_cpu and tensor.dtype is torch.float32 and tensor.is_contiguous()):
+            return None
+    views = [tensor.detach().view(-1) for tensor in tensors]
+    small = [view for view in views if len(view) < _SMALL]
+    return small or [_NOTHING], [view for view in views if len(view) >= _SMALL]
+
+
+def _holds_values(tensor: Tensor | None) -> bool:
+    return not (tensor is None or nn.parameter.is_lazy(tensor) or tensor.is_meta)
 
 
 def _is_mask(tensor: Tensor) -> bool:

@@ -39,18 +39,27 @@ _MESSAGES: dict[SignalKind, list[str]] = {
     "warning": [r"nan or inf found in input tensor", r"^(?:\[rank\d+\]: )?traceback \(most recent"],
 }
 _PATTERNS = {kind: re.compile("|".join(messages)) for kind, messages in _MESSAGES.items()}
+# Most lines have none of these, and looking for words is far quicker than the patterns.
 _HINTS = (
-    *("nan", "inf", "finite", "overflow", "memory", "exhausted", "minimum", "too small"),
-    *("invalid loss", "traceback", "broke"),
+    "nan",
+    "inf",
+    "finite",
+    "overflow",
+    "memory",
+    "minimum",
+    "small",
+    "invalid",
+    "traceback",
+    "broke",
+    "exhausted",
 )
-_HARMLESS = re.compile(r"number of nan iterations|\binfo\b")
 _STEP = re.compile(r"\b(?:step|iteration|batch)[ =](\d{1,15})\b")
 _SCALE = re.compile(r"(?:scale to:?|reducing to|exiting:) (\d+(?:\.\d+)?(?:e[-+]?\d+)?)")
 
 
 def read_signal(line: str, lowered: str) -> Event | None:
-    rest = _HARMLESS.sub("", lowered) if "nan it" in lowered or "info" in lowered else lowered
-    if not any(hint in rest for hint in _HINTS):
+    rest = lowered.replace("nan iterations", "").replace("info", "")
+    if not any(map(rest.__contains__, _HINTS)):
         return None
     for kind, pattern in _PATTERNS.items():
         if pattern.search(lowered):

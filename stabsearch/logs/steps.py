@@ -19,24 +19,20 @@ class StepCounter:
 
     def place(self, event: Event) -> int | None:
         count = event.count
-        if count is None:
-            return None
+        if count is None or event.hides_nan:
+            return count  # Trainer's count never starts again
         if event.loss is None and not event.blank:
             # A message may quote either count. An evaluation's own batches are not steps.
             if event.signal is None:
                 return None
-            return (
-                count
-                if self._offset and count > self._offset + self._highest // 2
-                else count + self._offset
-            )
+            return count if count >= self._offset + self._highest else self._offset + count
         epoch = None if event.epoch is None else int(event.epoch)
         if self._lowest is None:
             self._lowest = self._highest = count
         elif epoch is not None and self._epoch is not None:
             if epoch < self._epoch:
                 return self._earlier_offset + count
-            repeats = count == self._highest and event.total == count
+            repeats = count == self._highest and count in (event.total, self._lowest)
             if epoch > self._epoch and (self._restarts or count < self._highest or repeats):
                 self._restart(count, epoch - self._epoch)
         elif self._looks_restarted(count):

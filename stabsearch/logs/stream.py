@@ -11,11 +11,11 @@ from stabsearch.logs.signals import read_signal
 from stabsearch.logs.steps import StepCounter
 from stabsearch.logs.tables import IndentedJson, Table, read_json
 from stabsearch.logs.text import BAR, UserPattern, read_text
+from stabsearch.logs.trainer_bar import TrainerBar
 
 __all__ = ["Event", "LogStream"]
 
 _READ_CHARACTERS = 20_000
-_PLAIN_BAR = re.compile(r"\s*\d+%\|[^|]*\| *(\d{1,15})/(\d{1,15}) \[")
 _EPOCH_HEADING = re.compile(r"\W*epoch:? *(\d{1,9})(?: ?/ ?\d+)?\W*$")
 _CUT_ZERO = re.compile(r"(?<![\d.])0\.?0*$")
 
@@ -31,10 +31,8 @@ class LogStream:
         self._seen_loss = False
         self._seen_total_loss = False
         self._last: tuple[object, ...] = ()
-        # Trainer prints no step. It wipes its bar, prints, and redraws the bar at the right step.
-        self._bar: tuple[int, int] | None = None
-        self._bar_wiped = False
-        self._held: list[Event] = []
+        self._lone_parts: dict[str, float | None] = {}
+        self._trainer_bar = TrainerBar()
 
     def feed(self, chunk: bytes, channel: int = 0) -> list[Event]:
         """Give each pipe of one job its own `channel`, so that their half lines do not mix."""
@@ -48,33 +46,19 @@ class LogStream:
         for splitter in self._splitters.values():
             number, line = splitter.close()
             events += self._read(number, _CUT_ZERO.sub("", line))  # it may have gone on to 0.53
-        return events + self._release() + self._finished(self._indented.close())
+        return events + self._finished(self._trainer_bar.release() + self._indented.close())
 
     def _read(self, number: int, line: str) -> list[Event]:
         stripped = line.strip()
         if not stripped:
-            self._bar_wiped = self._bar is not None and len(line) > 20
+            self._trainer_bar.see_blank(line)
             return []
-        released = []
-        if "%|" in line and (bar := _PLAIN_BAR.match(line)):
-            self._bar, self._bar_wiped = (int(bar[1]), int(bar[2])), False
-            released = self._release()
-        events = self._parse(line, stripped)
-        if not events:
-            return released
-        released += self._release()
-        for event in events:
-            event.line, event.text = number, stripped[:400]
-        if events[0].hides_nan and events[0].count is None and self._bar:
-            self._held = events
-            return released if self._bar_wiped else released + self._release()
-        return released + self._finished(events)
-
-    def _release(self) -> list[Event]:
-        held, self._held = self._held, []
-        for event in held:
-            event.count, event.total = self._bar or (None, None)
-        return self._finished(held)
+        ready = self._trainer_bar.see_line(line)
+        if events := self._parse(line, stripped):
+            for event in events:
+                event.line, event.text = number, stripped[:400]
+            ready += self._trainer_bar.place(events)
+        return ready and self._finished(ready)
 
     def _parse(self, line: str, stripped: str) -> list[Event]:
         if self._pattern is None and stripped[0] in "{[" and (events := read_json(stripped)):
@@ -141,5 +125,8 @@ class LogStream:
         if "+" not in name and meaning(name)[1] != PART:
             self._seen_total_loss |= placed
             return True
-        # A lone "z_loss: 0.0001" is a setting, and a part says little once the total is known.
+        if not placed and "+" not in name and len(self._lone_parts) < 100:
+            # A lone "z_loss: 0.0001" is a setting until its value changes.
+            placed = repr(self._lone_parts.setdefault(name, event.loss)) != repr(event.loss)
+        # A part says little once the total is known.
         return (placed or "+" in name) and not (finite and self._seen_total_loss)

@@ -43,7 +43,7 @@ def from_record(record: Mapping[str, Any]) -> Event:
 def read_json(line: str) -> list[Event]:
     """Nothing, unless the line is a JSON document that holds a loss."""
     try:
-        events = [from_record(record) for record in _records(json.loads(line))]
+        events = [from_record(record) for record in _records(json.loads(line.rstrip(",")))]
     except (ValueError, RecursionError):
         return []
     return [
@@ -74,21 +74,31 @@ def _flatten(record: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
 
 
 class IndentedJson:
-    """Reads the innermost objects a line at a time, so a file of any size or a torn one will do."""
+    """Reads a list's objects a line at a time, so a file of any size or a torn one will do."""
 
     def __init__(self) -> None:
         self._members: dict[str, Any] | None = None
+        self._path: list[str] = []
 
     def read(self, line: str) -> list[Event] | None:
         """None where the line is no part of such an object."""
-        if line in ("{", "[{", "}, {") or (line.endswith(": {") and line[0] == '"'):
-            events, self._members = self.close() if line == "}, {" else [], {}
+        if line in ("{", "[{", "}, {"):
+            events = self.close() if line == "}, {" else []
+            self._members, self._path = {}, []
             return events
         if line in ("}", "},", "}]"):
-            return self.close()
+            if not self._path:
+                return self.close()
+            self._path.pop()
+            return []
         if line[0] == '"' and (member := _MEMBER.match(line)) and '", "' not in line:
-            if self._members is not None and len(self._members) < _MAX_MEMBERS:
-                self._members[member[1]] = member[2].strip('"')[:200]
+            if self._members is None or len(self._members) + len(self._path) > _MAX_MEMBERS:
+                return []
+            if member[2] == "{":
+                self._path.append(member[1])
+            else:
+                name = "/".join([*self._path[-2:], member[1]])
+                self._members[name] = member[2].strip('"')[:200]
             return []
         return None
 
@@ -100,7 +110,7 @@ class IndentedJson:
 
 
 class Table:
-    """CSV with commas, semicolons or tabs, from the header that names a loss onwards."""
+    """Columns between commas, semicolons, tabs or spaces, from the header that names a loss onwards."""
 
     def __init__(self) -> None:
         self._columns: list[str] = []
@@ -117,11 +127,12 @@ class Table:
             return None
         if self._delimiter != ",":
             cells = [cell.replace(",", ".") for cell in cells]
-        if all(to_number(cell) is None for cell in cells):
+        numbers = sum(to_number(cell) is not None for cell in cells)
+        if numbers < (len(self._columns) if self._delimiter == " " else 1):
             return None
         record = dict(zip(self._columns, cells, strict=False))
         for name, cell in record.items():
-            if meaning(name)[0] == "count" and re.fullmatch(r"\d{1,3}([,. ]\d{3})+", cell):
+            if meaning(name)[0] == "count" and re.fullmatch(r"\d{1,3}([,.\s']\d{3})+", cell):
                 record[name] = re.sub(r"\D", "", cell)
         return [from_record(record)]
 
@@ -129,6 +140,8 @@ class Table:
         if "=" in line or ":" in line or re.search(r"(?i)loss\s+[-\d]|loss\s+(nan|inf)", line):
             return False
         delimiter = max(",;\t|", key=line.count)
+        if delimiter not in line and any(meaning(word)[0] == "count" for word in line.split()):
+            delimiter = " "
         cells = _cells(line, delimiter)
         if not all(_COLUMN.fullmatch(cell) and to_number(cell) is None for cell in cells):
             return False
@@ -140,6 +153,8 @@ class Table:
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
+    if delimiter == " ":
+        return line.split()
     try:
         return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter))]
     except csv.Error:

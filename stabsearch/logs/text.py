@@ -21,13 +21,22 @@ _FIELD = re.compile(
 )
 BAR = re.compile(r"(?<![\d.])(\d{1,15})(?:/(\d{1,15}|\?)|it) \[[\d:]++[<,]")
 # Neither "03/12 09:15" nor "3/12/2026" is a position.
-_FRACTION = re.compile(r"(?:^|[\s\[(])(\d{1,15}) ?/ *(\d{1,15})(?![\d/]| \d+:\d\d)")
+_FRACTION = re.compile(r"(?:^|[\s\[(])(\d{1,15}) ?/ *(\d{1,15})(?![\d/]| \d\d:\d\d)")
 _EPOCH = re.compile(r"(?:Epoch\(train\)\s*\[|\bTrain: )(\d{1,9})")
+# "[2/25][50/1583]" and "[2,  4000]", as in PyTorch's tutorials.
+_EPOCH_AND_COUNT = re.compile(r"\[(\d{1,9})(?:/\d+\]\[ *|, +)(\d{1,15})(?:/(\d{1,15}))?\]")
+_LOSS_AT_STEP = re.compile(
+    r"loss(?: \([\w ]{1,30}\))? (?:at|after|for) (?:(?:step|iter|iteration|batch) (\d+)"
+    r"|(\d+) (?:steps|iterations|batches))(?: is|:| =)",
+    re.IGNORECASE,
+)
+_GROUPED_STEP = re.compile(r"(?:step|iter|iteration)[:= ]+\d{1,3}(?:,\d{3})+\b", re.IGNORECASE)
 _NOT_STEPS = re.compile(r"\s*(?:epochs?|caching|sampling)\s*:", re.IGNORECASE)
 _VALIDATING = re.compile(
     r"(?:^|[\s\[(|])(?:val|valid|validation|validating|eval|evaluation|evaluating|test|testing|dev)"
     r"(?: \(ema\))?(?:[:\])]| [|\[]|,? (?:dataloader|set|epoch|step|iter|batch|on|results)\b)"
 )
+_SETTING_HINTS = ("namespace", "arg", "config", "hparams")  # quicker than the search
 _SETTINGS = re.compile(r"namespace\(|arguments\(|\bconfig param\b|\b(?:config|args|hparams)\s*[:=]")
 _RETURNN = re.compile(
     r"\bep \d+ train, step \d+, (.*?), (?:num_seqs|max_size|mem_usage|[\d.]+ sec)"
@@ -39,8 +48,10 @@ Field = tuple[str, float]
 
 def read_text(line: str, lowered: str) -> list[Event]:
     """Usually one event, or one for each rank where their lines ran together."""
-    if _SETTINGS.search(lowered):
+    opening = lowered[: lowered.find("loss")]
+    if any(word in opening for word in _SETTING_HINTS) and _SETTINGS.search(opening):
         return []
+    line = _reworded(line, lowered)
     records: list[tuple[int, list[Field], dict[str, int]]] = [(0, [], {})]
     seen: set[str] = set()
     for match in _FIELD.finditer(line):
@@ -57,8 +68,8 @@ def read_text(line: str, lowered: str) -> list[Event]:
         records[-1][1].append((name, float(number.removesuffix(".0"))))
         if total:
             records[-1][2][role] = int(total)
-    marker = _VALIDATING.search(lowered)
-    validating = marker is not None and marker.start() < lowered.find("loss")
+    hinted = "val" in opening or "test" in opening or "dev" in opening
+    validating = hinted and _VALIDATING.search(opening) is not None
     ends = [start for start, _, _ in records[1:]] + [len(line)]
     events = []
     for (start, fields, totals), end in zip(records, ends, strict=True):
@@ -69,6 +80,14 @@ def read_text(line: str, lowered: str) -> list[Event]:
         _locate(event, line[start:end], totals.get("epoch"))
         events.append(event)
     return events
+
+
+def _reworded(line: str, lowered: str) -> str:
+    if " at " in lowered or " after " in lowered or " for " in lowered:
+        line = _LOSS_AT_STEP.sub(r"step \1\2 loss", line)
+    if "," in line:
+        line = _GROUPED_STEP.sub(lambda step: step[0].replace(",", ""), line)
+    return line
 
 
 def is_trainer_record(names: str) -> bool:
@@ -101,7 +120,7 @@ def _with_trainers_habits(fields: list[Field], line: str) -> list[Field]:
 
 def _locate(event: Event, text: str, epochs: int | None) -> None:
     """Find a position that has no name: a bar's, or a bare "350/1800"."""
-    if event.count is not None or event.loss is None:
+    if event.count is not None or event.loss is None or event.hides_nan:
         return
     if event.epoch is None and (epoch := _EPOCH.search(text)):
         event.epoch = float(epoch[1])
@@ -109,6 +128,10 @@ def _locate(event: Event, text: str, epochs: int | None) -> None:
         if not _NOT_STEPS.match(text):
             count, total = bars[-1]
             event.count, event.total = int(count), int(total) if total.isdigit() else None
+        return
+    if both := _EPOCH_AND_COUNT.search(text):
+        event.epoch, event.count = float(both[1]), int(both[2])
+        event.total = int(both[3]) if both[3] else None
         return
     for count, total in _FRACTION.findall(text[: text.lower().find("loss")]):
         if (int(count), int(total)) == (event.epoch, epochs):

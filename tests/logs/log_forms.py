@@ -110,6 +110,10 @@ FORMS = {
     "tensor": lambda s, x: (
         f"[rank0]: global_step={s} train/loss=tensor({x:.4f}, device='cuda:0')\n"
     ),
+    "dcgan": lambda s, x: f"[{epoch(s)}/9][{within(s)}/{EPOCH}]\tLoss_D: 0.0\tLoss_G: {x:.4f}\n",
+    "prose": lambda s, x: f"Training loss (for one batch) at step {s}: {x:.4f}\n",
+    "columns": lambda s, x: "step    loss    lr\n" * (s == 1) + f"{s:4d}  {x:.4f}  0.1\n",
+    "indented json": lambda s, x: json.dumps({"step": s, "train": {"loss": x}}, indent=1) + ",\n",
     "json lines": lambda s, x: json.dumps({"step": s, "train": {"loss": x}, "note": "a"}) + "\n",
     "csv": lambda s, x: "step,val_loss,train_loss\n" * (s == 1) + f"{s},,{x}\n",
     "csv semicolons": lambda s, x: "Step;Loss\n" * (s == 1) + f"{s};{x}\n".replace(".", ","),

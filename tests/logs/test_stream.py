@@ -113,6 +113,8 @@ def test_trainers_step_comes_from_the_bar_that_it_redraws():
     bar = "\r 10%|█    | {}/100 [00:01<00:09, 9.9it/s]".format
     record = "{'loss': 2.0, 'learning_rate': 0.1, 'epoch': 0.1}\n"
     assert [e.step for e in read(bar(7) + "\r" + " " * 40 + "\r" + record + bar(10))] == [10]
+    redraws = "".join(bar(step - 3) + "\r" + " " * 40 + bar(step) for step in (10, 20))
+    assert [e.step for e in read(redraws + bar(24) + record * 2)] == [10, 20]  # held in a buffer
     assert [e.step for e in read(bar(7) + "\n" + record + bar(8))] == [7]
 
 
