@@ -96,6 +96,10 @@ class JobMonitor(RunMonitor):
     def finish(self) -> Alarm | None:
         if alarm := super().finish():
             return self._dated(alarm)
+        if self._high and self._best is not None and self._high_since is not None:
+            start = max(self._opening)
+            if min(self._high[-5:]) > 2 * start - self._best and (alarm := self._relapse(0, 5)):
+                return alarm  # as far above its start as it had been below
         return self._stuck() or self._relapse(max(FINAL_RELAPSE_STEPS, self._fall_steps or 0))
 
     def _dated(self, alarm: Alarm) -> Alarm:
@@ -135,9 +139,9 @@ class JobMonitor(RunMonitor):
         if came_down or self._high_count < HIGH_SHARE * self._high_readings:
             self._high_since = None
 
-    def _relapse(self, patience: int) -> Alarm | None:
+    def _relapse(self, patience: int, readings: int = WINDOW) -> Alarm | None:
         since, best, high = self._high_since, self._best, self._high
-        if since is None or best is None or self._high_readings < WINDOW:
+        if since is None or best is None or self._high_readings < readings:
             return None
         if self._steps[-1] - since < patience:
             return None

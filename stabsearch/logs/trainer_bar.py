@@ -33,7 +33,7 @@ class TrainerBar:
             return []
         position, wiped, self._wiped = (int(found[1]), int(found[2])), self._wiped, False
         if self._bar and self._bar[0] < self._bar[1] != position[1]:
-            self._evaluating = True
+            self._evaluating |= position[0] == 0
             return []  # an evaluation's bar, inside the training's
         self._bar = position
         evaluating, self._evaluating = self._evaluating, False

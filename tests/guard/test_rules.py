@@ -34,6 +34,11 @@ def test_a_loss_that_fell_and_then_stayed_up_is_dated_from_its_rise(level, every
     assert (alarm.outcome, alarm.step) == ("diverged", 1001)
 
 
+def test_a_log_that_ends_high_is_broken_unless_it_was_coming_down():
+    assert first_alarm([*falling(300), *[9.0] * 6]).step == 301
+    assert first_alarm([*falling(300), 9.0, 8.0, 7.0, 6.0, 5.5, 5.0]) is None
+
+
 def test_a_loss_that_may_rise_is_held_only_to_not_blowing_up():
     assert first_alarm(np.r_[falling(500), [2.3] * 500], JobMonitor(may_rise=True)) is None
     assert first_alarm(np.r_[falling(500), [90.0] * 500], JobMonitor(may_rise=True))

@@ -118,6 +118,14 @@ def test_trainers_step_comes_from_the_bar_that_it_redraws():
     assert [e.step for e in read(bar(7) + "\n" + record + bar(8))] == [7]
 
 
+def test_an_evaluation_does_not_shift_trainers_buffered_records():
+    bar, wipe = "\r 10%|█    | {}/{} [00:01<00:09, 9.9it/s]".format, "\r" + " " * 40
+    evaluation = bar(0, 5) + wipe + bar(13, 100) + bar(5, 5) + wipe
+    bars = bar(9, 100) + wipe + bar(10, 100) + evaluation + wipe + bar(20, 100)
+    records = "\n{'loss': 2.0, 'learning_rate': 0.1, 'epoch': 0.1}\n" * 2
+    assert [event.step for event in read(bars + records)] == [10, 20]
+
+
 def test_a_bar_is_read_before_its_next_redraw():
     assert math.isnan(LogStream().feed(FORMS["tqdm"](4, math.nan).encode())[0].loss)
 
