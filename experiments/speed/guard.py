@@ -32,7 +32,7 @@ def transformer() -> tuple[nn.Module, tuple[int, ...]]:
 
 
 def measure(build: Callable[[], tuple[nn.Module, tuple[int, ...]]]) -> tuple[float, float]:
-    """Median seconds of the step and of the guard, timed in one loop so that both share the noise."""
+    """Median seconds of the step and of the guard. One loop times both, under the same noise."""
     model, shape = build()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
     guard = ss.Guard(model, optimizer)
@@ -62,10 +62,8 @@ def main() -> None:
     torch.manual_seed(0)
     for build in (mlp, convnet, transformer):
         step, guard = measure(build)
-        share = guard / step
-        print(
-            f"{build.__name__:12} step {step * 1e3:5.1f} ms  guard {guard * 1e6:4.0f} us  {share:.2%}"
-        )
+        times = f"step {step * 1e3:5.1f} ms  guard {guard * 1e6:4.0f} us"
+        print(f"{build.__name__:12} {times}  {guard / step:.2%}")
 
 
 if __name__ == "__main__":

@@ -46,7 +46,8 @@ class Watched:
     def first_spoiled(self) -> str | None:
         """The name of a parameter or buffer that is not finite."""
         tensors = [*self._parameters.values()]
-        tensors += [held.get(name, _NOTHING) for held, name in self._buffers.values()]
+        buffers = [held.get(name) for held, name in self._buffers.values()]
+        tensors += [_NOTHING if buffer is None else buffer for buffer in buffers]
         if not tensors or math.isfinite(self._total(tensors)):
             return None
         return first_bad(dict(zip([*self._parameters, *self._buffers], tensors, strict=True)))
@@ -57,7 +58,7 @@ class Watched:
             self._addresses, self._views = [], _flat_views(tensors)
             if self._views:
                 self._addresses = [tensor.data_ptr() for tensor in tensors]
-        if self._views and self._addresses != [t is not None and t.data_ptr() for t in tensors]:
+        if self._views and self._addresses != [tensor.data_ptr() for tensor in tensors]:
             self._views = None  # the model has moved
         if not self._views:
             return float(norm(tensors))
@@ -103,8 +104,8 @@ def _flat_views(tensors: list[Tensor]) -> tuple[list[Tensor], list[Tensor]] | No
     return small or [_NOTHING], [view for view in views if len(view) >= _SMALL]
 
 
-def _holds_values(tensor: Tensor | None) -> bool:
-    return not (tensor is None or nn.parameter.is_lazy(tensor) or tensor.is_meta)
+def _holds_values(tensor: Tensor) -> bool:
+    return not (nn.parameter.is_lazy(tensor) or tensor.is_meta)
 
 
 def _is_mask(tensor: Tensor) -> bool:

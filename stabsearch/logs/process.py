@@ -129,7 +129,7 @@ class Job:
             else:
                 del self._pipes[pipe]
                 pipe.close()
-        return output
+        return output[::-1]  # a bar on standard error dates the record that follows it
 
     def _living(self) -> set[psutil.Process]:
         """The job's processes: its session, its descendants, and those seen earlier."""

@@ -110,7 +110,7 @@ class IndentedJson:
 
 
 class Table:
-    """Columns between commas, semicolons, tabs or spaces, from the header that names a loss onwards."""
+    """CSV, or columns between tabs or spaces, from the header that names a loss onwards."""
 
     def __init__(self) -> None:
         self._columns: list[str] = []

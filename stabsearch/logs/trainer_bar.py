@@ -19,6 +19,7 @@ class TrainerBar:
         self._bar: Position | None = None
         self._wiped = False
         self._in_use = False
+        self._unbuffered = False
         self._evaluating = False
         self._held: list[Event] = []
         # Redraws whose records have not come yet.
@@ -38,7 +39,7 @@ class TrainerBar:
         self._bar = position
         evaluating, self._evaluating = self._evaluating, False
         # The bar is redrawn for an evaluation's record too, which needs no step.
-        if wiped and not (self._held or evaluating):
+        if wiped and not (self._unbuffered or evaluating):
             self._owed.append(position)
         return self.release()
 
@@ -53,7 +54,7 @@ class TrainerBar:
         if self._owed:
             return ready + self._at(self._owed.popleft(), events)
         if self._wiped:
-            self._held = events
+            self._held, self._unbuffered = events, True
             return ready
         # A finished bar that was never redrawn for a record is something else's.
         return ready + (self._at(bar, events) if self._in_use or bar[0] < bar[1] else events)

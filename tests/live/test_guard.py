@@ -67,6 +67,15 @@ def test_it_stops_at_the_very_step(change, reason, with_optimizer):
     assert str(pickle.loads(pickle.dumps(error))) == str(error)
 
 
+def test_a_model_that_moves_is_still_watched():
+    model, optimizer = make()
+    guard = ss.Guard(model, optimizer)
+    train(model, optimizer, guard, steps=2)
+    model.double()[1].running_mean.fill_(math.nan)
+    with pytest.raises(ss.TrainingBroke, match="running_mean"):
+        guard.step(1.0)
+
+
 def test_half_weights_break_at_the_first_update():
     model = nn.Embedding(4, 2).half()
     optimizer = torch.optim.AdamW(model.parameters())
@@ -143,7 +152,7 @@ def test_a_resumed_guard_remembers_the_progress_that_was_lost():
         before.step(0.1 + 2 * 0.9**step)
     torch.save(before.state_dict(), checkpoint)
     after.load_state_dict(torch.load(io.BytesIO(checkpoint.getvalue()), weights_only=True))
-    with pytest.raises(ss.TrainingBroke, match="stayed up. It began at step 101"):
+    with pytest.raises(ss.TrainingBroke, match=r"stayed up\. It began at step 101"):
         for _ in range(300):
             after.step(2.1)
 

@@ -43,7 +43,8 @@ def lightning(step, loss):
 
 def keras(step, loss, bar):
     heading = f"\nEpoch {epoch(step) + 1}/9\n" if within(step) == 1 else ""
-    return f"{heading}\b\b\b\r{within(step):3d}/{EPOCH} {bar} 2s 9ms/step - acc: 0.5 - loss: {loss:.4e}"
+    values = f"2s 9ms/step - acc: 0.5 - loss: {loss:.4e}"
+    return f"{heading}\b\b\b\r{within(step):3d}/{EPOCH} {bar} {values}"
 
 
 FORMS = {
