@@ -1,0 +1,150 @@
+"""Recommended settings, written the way that the user's framework or script takes them."""
+
+import json
+import re
+import shlex
+from collections.abc import Mapping
+from typing import Any
+
+from stabsearch.adapters.batching import groups_in, split_batch
+from stabsearch.core.errors import StabsearchError, suggest
+from stabsearch.core.settings import format_rate
+
+Fields = Mapping[str, Any]
+
+_PLACEHOLDER = re.compile(r"\{(\w+)\}")
+_HALF_TYPES = {"bf16-true": "bfloat16", "fp16-true": "float16"}
+_ONE_DEVICE = "# On several devices, keep the samples per step at {batch_size} in all."
+_PLATEAU = "# Trials run no validation, so a scheduler that waits for it never lowered the rate."
+
+
+def launch_text(launch: Fields, settings: Fields) -> str:
+    """`launch` comes from a workload or a command; `settings` is a report's `recommended`."""
+    writers = {"huggingface": _huggingface, "lightning": _lightning, "command": _command}
+    style = str(launch.get("style"))
+    if style not in writers:
+        raise StabsearchError(f"Unknown launch style '{style}'. {suggest(style, writers)}")
+    return "\n".join(writers[style](launch, settings))
+
+
+def _huggingface(launch: Fields, settings: Fields) -> list[str]:
+    precision = settings["precision"]
+    size, count = split_batch(settings["batch_size"], launch.get("micro_batch_size"))
+    rate = _rate(settings["lr"])
+    arguments = {
+        "learning_rate": rate,
+        "warmup_steps": settings["warmup_steps"],
+        "lr_scheduler_type": '"constant_with_warmup"' if launch.get("constant") else None,
+        "max_steps": launch.get("job_steps"),
+        "per_device_train_batch_size": size,
+        "gradient_accumulation_steps": count,
+        "max_grad_norm": settings.get("max_grad_norm"),
+        "bf16": precision == "bf16-mixed",
+        "fp16": precision == "fp16-mixed",
+        "tf32": True if precision == "tf32" else None,
+    }
+    lines = _params(settings)
+    if precision in _HALF_TYPES:
+        lines.append(f"model = model.to(torch.{_HALF_TYPES[precision]})")
+    elif launch.get("half_weights"):
+        lines.append("model = model.float()")
+    lines += _call("TrainingArguments", arguments)
+    if launch.get("own_optimizer"):
+        lines.append(f"# Your own optimizer does not read these: give it lr={rate}.")
+    if launch.get("own_scheduler"):
+        warmup = settings["warmup_steps"]
+        lines.append(f"# Your own scheduler does not read these: give it {warmup} warmup steps.")
+    return [*lines, *_caveats(launch, settings)]
+
+
+def _lightning(launch: Fields, settings: Fields) -> list[str]:
+    precision, clip = settings["precision"], settings.get("max_grad_norm")
+    size, count = split_batch(settings["batch_size"], launch.get("micro_batch_size"))
+    own_batches = launch.get("own_batches")
+    named = "32-true" if precision in ("fp32", "tf32") else precision.removeprefix("fp")
+    arguments = {
+        "precision": f'"{named}"',
+        "max_steps": launch.get("job_steps"),
+        "max_epochs": _epochs(launch, size, count),
+        "accumulate_grad_batches": None if own_batches else count,
+        "gradient_clip_val": None if launch.get("own_clipping") else clip,
+    }
+    lines = _params(settings)
+    if precision == "tf32":
+        lines.append('torch.set_float32_matmul_precision("high")')
+    if launch.get("half_weights") and precision not in _HALF_TYPES:
+        lines.append("module = module.float()")
+    lines += _call("Trainer", arguments)
+    rate = _rate(settings["lr"])
+    if launch.get("hard_coded_rate"):
+        lines.append(f"# Scale all rates in configure_optimizers alike, the highest to {rate}.")
+    else:
+        lines.append(f"# Give the module {launch.get('rate_name') or 'lr'}={rate}.")
+    where = "the factory, as trial.batch_size," if own_batches else "the DataLoader"
+    lines.append(f"# Give {where} batch_size={size}.")
+    lines += _lightning_warmup(launch, settings)
+    if clip and launch.get("own_clipping"):
+        lines.append(f"# Clip the gradient norm at {clip} just before each optimizer step.")
+    return [*lines, *_caveats(launch, settings)]
+
+
+def _epochs(launch: Fields, size: int, count: int) -> int | None:
+    """What the module read as `trainer.max_epochs`, which its schedule may depend on."""
+    batches = groups_in(launch.get("samples") or 0, size, drop_last=bool(launch.get("drop_last")))
+    if not (batches and launch.get("job_steps")):
+        return None
+    return groups_in(launch["job_steps"], groups_in(batches, count))
+
+
+def _lightning_warmup(launch: Fields, settings: Fields) -> list[str]:
+    warmup, start = settings["warmup_steps"], settings.get("warmup_start", 0.0)
+    if launch.get("own_scheduler"):
+        return [f"# Give the module's scheduler {warmup} warmup steps."] if warmup else []
+    if warmup < 2:
+        return []
+    first = f"{start + (1 - start) / warmup:.6g}"
+    return [
+        '# Warm up: return this from configure_optimizers, with "interval": "step".',
+        f"torch.optim.lr_scheduler.LinearLR(optimizer, {first}, total_iters={warmup - 1})",
+    ]
+
+
+def _command(launch: Fields, settings: Fields) -> list[str]:
+    values = {
+        "trial_dir": "output",
+        **launch.get("values", {}),
+        **settings.get("params", {}),
+        **{name: value for name, value in settings.items() if name != "params"},
+    }
+
+    def fill(match: re.Match[str]) -> str:
+        if match[1] not in values:
+            return match[0]  # braces of the script's own, such as a shell's or a format's
+        value = values[match[1]]
+        return value if isinstance(value, str) else json.dumps(value)
+
+    return [shlex.join(_PLACEHOLDER.sub(fill, str(word)) for word in launch["argv"])]
+
+
+def _call(name: str, arguments: Fields) -> list[str]:
+    given = [f"    {key}={value}," for key, value in arguments.items() if value is not None]
+    return [f"{name}(", *given, "    # and your other arguments, as before", ")"]
+
+
+def _params(settings: Fields) -> list[str]:
+    # repr, so that a line break in a user's text cannot end the comment.
+    params = [f"{name}={value!r}" for name, value in settings.get("params", {}).items()]
+    return [f"# Build it with {', '.join(params)}."] if params else []
+
+
+def _caveats(launch: Fields, settings: Fields) -> list[str]:
+    lines = [_PLATEAU] if launch.get("plateau") else []
+    if launch.get("job_steps"):
+        lines.append("# max_steps is the sweep's job_steps. For another length, sweep with that.")
+    return [*lines, _ONE_DEVICE.format(batch_size=settings["batch_size"])]
+
+
+def _rate(lr: float) -> str:
+    """Short where that loses nothing: the text must give the very rate that was confirmed."""
+    short = format_rate(lr)
+    return short if float(short) == lr else repr(lr)
