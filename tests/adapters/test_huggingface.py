@@ -140,7 +140,7 @@ CASES = {
     "activation checkpointing": {"activation_checkpointing": True},
     "sequential": {"train_sampling_strategy": "sequential"},
     "drop_last": {"train_sampling_strategy": "sequential", "dataloader_drop_last": True},
-    "stream": {"parts": lambda: {"train_dataset": Stream()}},
+    "stream": {"parts": lambda: {"train_dataset": Stream()}, "max_steps": 99},
     "model_init": {"parts": lambda: {"model_init": lambda: gpt()}, "seed": 0},
     "bf16": {"kind": Penalised, "precision": "bf16-mixed"},
 }

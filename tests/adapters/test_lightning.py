@@ -249,7 +249,7 @@ def test_fp16_gradients_are_unscaled_before_they_are_clipped(algorithm, run):
 
 @pytest.mark.parametrize("module", [configured(scheduled(halving)), modules.Gan])
 def test_a_rate_far_too_high_fails(module, run):
-    assert run(factory_of(module), lr=1e38).outcome is Outcome.NONFINITE
+    assert run(factory_of(module), lr=1e30).outcome is Outcome.NONFINITE
 
 
 def test_the_older_package_name_works_too(run):
