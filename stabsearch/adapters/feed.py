@@ -57,7 +57,8 @@ class Feed:
 
     def _one_epoch(self) -> Iterator[Any]:
         samplers = [getattr(self._loader, name, None) for name in ("sampler", "batch_sampler")]
-        for source in [self._loader, *samplers]:
+        sources: list[Any] = [self._loader, *samplers]
+        for source in sources:
             if hasattr(source, "set_epoch"):
                 source.set_epoch(self._epoch)
         self._epoch += 1

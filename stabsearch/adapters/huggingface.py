@@ -124,6 +124,7 @@ def _take_settings(trainer: Any, trial: TrialContext, transformers: Any) -> dict
         "style": "huggingface",
         "micro_batch_size": micro,
         "job_steps": trial.job_steps,
+        "own_max_steps": max(args.max_steps, 0),
         "half_weights": has_half_weights(trainer.model),
         "own_optimizer": bool(trainer.optimizer or trainer.optimizer_cls_and_kwargs),
         "own_scheduler": trainer.lr_scheduler is not None,
@@ -138,6 +139,9 @@ def _take_settings(trainer: Any, trial: TrialContext, transformers: Any) -> dict
     args.learning_rate, args.warmup_steps, args.warmup_ratio = trial.lr, trial.warmup_steps, 0.0
     args.max_steps = trainer.state.max_steps = trial.job_steps
     args.seed = args.data_seed = trainer.accelerator.dataloader_config.data_seed = trial.seed
+    args.bf16, args.fp16 = trial.precision == "bf16-mixed", trial.precision == "fp16-mixed"
+    trainer.use_cpu_amp = False  # an autocast of its own, before transformers 5
+    args.dataloader_persistent_workers = False  # they would outlive the trial
     # An override may call `self.log`, which must not reach an experiment tracker.
     trainer.callback_handler.callbacks = []
     return launch
@@ -175,7 +179,7 @@ def _prepare_model(trainer: Any, trial: TrialContext, transformers: Any) -> None
 
 def _mixed(forward: Callable[..., Any], precision: Precision) -> Callable[..., Any]:
     """As in a Trainer, only the model runs under autocast, and a custom loss is given fp32."""
-    from accelerate.utils import convert_to_fp32
+    convert_to_fp32 = import_extra("accelerate.utils", extra="huggingface").convert_to_fp32
 
     @functools.wraps(forward)
     def mixed_forward(*args: Any, **kwargs: Any) -> Any:

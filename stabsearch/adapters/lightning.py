@@ -123,6 +123,7 @@ def from_lightning(
             **launch,
             "style": "lightning",
             "job_steps": trial.job_steps,
+            "own_max_steps": max(trainer.max_steps, 0) if trainer else 0,
             "half_weights": has_half_weights(module),
             "hard_coded_rate": rates.hard_coded,
             "rate_name": rate_name,

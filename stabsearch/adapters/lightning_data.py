@@ -9,6 +9,7 @@ from stabsearch.adapters.framework import overridden
 from stabsearch.core.errors import StabsearchError
 from stabsearch.training.data import is_map_style
 
+# Not `persistent_workers`: they would outlive the trial.
 _KEPT_OPTIONS = (
     "num_workers",
     "collate_fn",
@@ -19,7 +20,6 @@ _KEPT_OPTIONS = (
     "multiprocessing_context",
     "generator",
     "prefetch_factor",
-    "persistent_workers",
 )
 
 

@@ -46,8 +46,9 @@ class Fit:
         if self._modes:
             module.to(self._precision.weights)  # tells `self.dtype`; the weights are cast already
             # Unlike a plain workload's, a part that was loaded in evaluation mode stays there.
-            while self._modes:
-                part, part.training = self._modes.pop()
+            for part, training in self._modes:
+                part.training = training
+            self._modes = []
         self.backprop = Backprop(ctx, trainer.optimizers)
         window = micro_batches(batch)
         if self.backprop.trains:
@@ -119,9 +120,10 @@ class Fit:
 
     def _optimise(self, batch: Any, *, first: bool, last: bool) -> dict[str, Any]:
         module, trainer, index = self._module, self._trainer, self._batch_index
-        (optimizer,), output = trainer.optimizers, {}
+        (optimizer,) = trainer.optimizers
+        output: dict[str, Any] = {}
 
-        def closure() -> torch.Tensor:
+        def closure() -> Any:
             returned = self._forward(batch)
             loss = _loss_of(returned) / trainer.accumulate_grad_batches
             if first:

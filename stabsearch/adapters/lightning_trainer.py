@@ -21,6 +21,8 @@ _PROGRESS = {
     "train_dataloader": None,
 }
 _RESERVED = ("loss", "grad_norm", "output_spread")
+# Each is a curve in the store, and some modules log a number for every layer.
+MAX_WATCHED = 16
 
 
 @functools.cache
@@ -93,11 +95,8 @@ class Logbook:
 
     def end_step(self) -> dict[str, torch.Tensor]:
         logged, self._step = self._step, {}
-        return {
-            name: value
-            for name, value in logged.items()
-            if name not in _RESERVED and not name.startswith(PART_PREFIX)
-        }
+        names = [n for n in logged if n not in _RESERVED and not n.startswith(PART_PREFIX)]
+        return {name: logged[name] for name in names[:MAX_WATCHED]}
 
     def end_epoch(self) -> None:
         for name, values in self._epoch.items():

@@ -76,10 +76,10 @@ def _lightning(launch: Fields, settings: Fields) -> list[str]:
         lines.append("module = module.float()")
     lines += _call("Trainer", arguments)
     rate = _rate(settings["lr"])
+    if launch.get("rate_name") or not launch.get("hard_coded_rate"):
+        lines.append(f"# Give the module {launch.get('rate_name') or 'lr'}={rate}.")
     if launch.get("hard_coded_rate"):
         lines.append(f"# Scale all rates in configure_optimizers alike, the highest to {rate}.")
-    else:
-        lines.append(f"# Give the module {launch.get('rate_name') or 'lr'}={rate}.")
     where = "the factory, as trial.batch_size," if own_batches else "the DataLoader"
     lines.append(f"# Give {where} batch_size={size}.")
     lines += _lightning_warmup(launch, settings)
@@ -139,8 +139,10 @@ def _params(settings: Fields) -> list[str]:
 
 def _caveats(launch: Fields, settings: Fields) -> list[str]:
     lines = [_PLATEAU] if launch.get("plateau") else []
-    if launch.get("job_steps"):
-        lines.append("# max_steps is the sweep's job_steps. For another length, sweep with that.")
+    own = launch.get("own_max_steps")
+    if launch.get("job_steps") and own != launch["job_steps"]:
+        yours = f"your {own} steps" if own else "another length"
+        lines.append(f"# max_steps is the sweep's job_steps. For {yours}, sweep again with that.")
     return [*lines, _ONE_DEVICE.format(batch_size=settings["batch_size"])]
 
 

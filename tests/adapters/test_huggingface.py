@@ -195,6 +195,11 @@ def test_the_trials_seed_replaces_the_trainers(case, make, run):
     assert first[0] != pytest.approx(other[0], abs=1e-5)
 
 
+def test_shuffled_data_stays_samples_that_a_diagnosis_can_name(make):
+    trainer = make()
+    assert ss.from_trainer(trainer, context()).data is trainer.train_dataset
+
+
 def test_neftune_adds_its_noise(make, run):
     plain, noisy = (run(factory_of(make, neftune_noise_alpha=a), steps=1) for a in (None, 50))
     assert plain.losses[0] != pytest.approx(noisy.losses[0], abs=1e-4)

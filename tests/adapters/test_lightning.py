@@ -227,6 +227,11 @@ def test_trial_seeds_differ_although_the_factory_seeds_everything(run):
         assert first.losses == again.losses != other.losses
 
 
+def test_shuffled_data_stays_samples_that_a_diagnosis_can_name():
+    loader = shuffled(5)
+    assert ss.from_lightning(Net(), context(), loader).data is loader.dataset
+
+
 def test_a_part_loaded_in_evaluation_mode_stays_there(run):
     module = Net()
     module.net.eval()

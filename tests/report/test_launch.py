@@ -77,6 +77,12 @@ def test_lightning_trainer(ours, theirs):
     assert ("matmul_precision" in text) == (ours == "tf32")
 
 
+@pytest.mark.parametrize(("own", "warned"), [(1000, False), (50000, True)])
+def test_a_job_of_another_length_than_the_sweeps_is_pointed_out(own, warned):
+    launch = {"style": "huggingface", "job_steps": 1000, "own_max_steps": own}
+    assert (f"your {own} steps" in launch_text(launch, SETTINGS)) == warned
+
+
 def test_a_rate_is_never_rounded():
     text = launch_text({"style": "huggingface"}, SETTINGS | {"lr": 1.23456e-4})
     assert arguments(text, "TrainingArguments")["learning_rate"] == 1.23456e-4
