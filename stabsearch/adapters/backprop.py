@@ -25,13 +25,13 @@ class Backprop:
 
     @property
     def trains(self) -> bool:
-        """False when the step is run only to measure its loss."""
+        """False when a batch is only being tried: it gets its gradients, but no update."""
         return self._scale is not None
 
-    def scaled(self, loss: torch.Tensor) -> torch.Tensor | None:
-        """What to call `backward` on, if anything."""
+    def scaled(self, loss: torch.Tensor) -> torch.Tensor:
+        """What to call `backward` on."""
         self.losses.append(loss.detach().float().sum())
-        return None if self._scale is None else loss.float() * float(self._scale)
+        return loss.float() * (1.0 if self._scale is None else float(self._scale))
 
     def update(self, optimizer: torch.optim.Optimizer) -> None:
         if fresh := self.losses[self._shown :]:

@@ -207,16 +207,18 @@ def _step(trainer: Any, feed: Feed, ctx: StepContext, batch: Any) -> torch.Tenso
     backprop = Backprop(ctx, [trainer.optimizer])
 
     def backward(loss: torch.Tensor, **options: Any) -> None:
-        if (scaled := backprop.scaled(loss)) is not None:
-            scaled.backward(**options)
+        backprop.scaled(loss).backward(**options)
 
     trainer.accelerator.backward = backward
-    if backprop.trains:
-        trainer.model.zero_grad()
-    window = micro_batches(batch)
+    model, window = trainer.model, micro_batches(batch)
+    if not (backprop.trains or model.training):
+        # Evaluation mode is being tried, and `training_step` would leave it.
+        losses = [trainer.compute_loss(model, trainer._prepare_inputs(each)) for each in window]
+        return torch.stack(losses).mean()
+    model.zero_grad()
     window, items = trainer.get_batch_samples(iter(window), len(window), trainer.args.device)
     trainer.current_gradient_accumulation_steps = len(window)
-    losses = [trainer.training_step(trainer.model, inputs, items) for inputs in window]
+    losses = [trainer.training_step(model, inputs, items) for inputs in window]
     if not backprop.losses:
         raise StabsearchError(
             "The Trainer's `training_step` must call `self.accelerator.backward(loss)`, or its "

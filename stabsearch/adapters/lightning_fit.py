@@ -58,7 +58,9 @@ class Fit:
             for each in map(self._transfer, window):
                 output = self._forward(each)
                 if module.automatic_optimization:
-                    self.backprop.scaled(_loss_of(output) / trainer.accumulate_grad_batches)
+                    trainer.strategy.backward(
+                        _loss_of(output) / trainer.accumulate_grad_batches, None
+                    )
         if not self.backprop.losses:
             raise StabsearchError(
                 "`training_step` never called `self.manual_backward(loss)`, so there is no loss "

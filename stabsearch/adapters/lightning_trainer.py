@@ -35,9 +35,8 @@ def _classes(pl: Any) -> tuple[Any, Any]:
         fit: Any
 
         def backward(self, tensor: Any, *args: Any, **kwargs: Any) -> None:
-            if (scaled := self.fit.backprop.scaled(tensor)) is not None:
-                with torch.autocast(scaled.device.type, enabled=False):
-                    super().backward(scaled, *args, **kwargs)
+            with torch.autocast(tensor.device.type, enabled=False):
+                super().backward(self.fit.backprop.scaled(tensor), *args, **kwargs)
 
         def optimizer_step(self, optimizer: Any, model: Any, closure: Callable[[], Any]) -> Any:
             result = closure()

@@ -1,5 +1,6 @@
 import json
 
+import inline
 import pytest
 import torch
 import torch.nn.functional as F
@@ -15,9 +16,14 @@ from transformers import (
 )
 
 import stabsearch as ss
-from stabsearch.core.trial import Outcome
+from stabsearch.core.settings import Settings
+from stabsearch.core.trial import Outcome, TrialSpec
 from stabsearch.guard.curves import read
 from stabsearch.report.launch import launch_text
+from stabsearch.training.assembly import assemble
+from stabsearch.training.data import fetch
+from stabsearch.training.precision import Precision
+from stabsearch.training.stepper import Stepper
 
 # Not a multiple of the batch size, so each epoch ends with a short step.
 SAMPLES = 43
@@ -195,9 +201,31 @@ def test_the_trials_seed_replaces_the_trainers(case, make, run):
     assert first[0] != pytest.approx(other[0], abs=1e-5)
 
 
-def test_shuffled_data_stays_samples_that_a_diagnosis_can_name(make):
-    trainer = make()
-    assert ss.from_trainer(trainer, context()).data is trainer.train_dataset
+def test_a_check_names_the_bad_sample(make, tmp_path):
+    class Weighted(Trainer):
+        def compute_loss(self, model, inputs, num_items_in_batch=None):
+            return inputs.pop("weight").mean() * super().compute_loss(model, inputs)
+
+    def parts():
+        rows = [{"input_ids": row["input_ids"], "weight": 1.0} for row in samples()]
+        rows[17]["weight"] = float("nan")
+        weights = lambda rows: {"weight": torch.tensor([row["weight"] for row in rows])}  # noqa: E731
+        return {"train_dataset": rows, "data_collator": lambda rows: pad(rows) | weights(rows)}
+
+    factory = factory_of(make, kind=Weighted, parts=parts, remove_unused_columns=False)
+    result = inline.check(factory, tmp_path / "sweep", baseline=SETTINGS)
+    assert result.baseline.verdict == "no_go"
+    assert (result.diagnoses[0].cause, result.diagnoses[0].samples) == ("bad_sample", [17])
+
+
+def test_a_batch_can_be_tried_in_evaluation_mode(make):
+    workload = factory_of(make, parts=lambda: {"model": gpt(dropout=0.5)})(context())
+    spec = TrialSpec(settings=Settings.from_dict(SETTINGS), seed=0, steps=1, job_steps=30)
+    with assemble(workload, spec, Precision("fp32", torch.device("cpu"))) as assembly:
+        stepper, batch = Stepper(assembly), fetch(workload, range(8))
+        assert stepper.loss_of(batch) != stepper.loss_of(batch)
+        workload.model.eval()
+        assert stepper.loss_of(batch) == stepper.loss_of(batch)
 
 
 def test_neftune_adds_its_noise(make, run):

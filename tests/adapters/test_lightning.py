@@ -1,6 +1,7 @@
 import json
 from statistics import fmean
 
+import inline
 import lightning as L
 import pytest
 import torch
@@ -227,9 +228,19 @@ def test_trial_seeds_differ_although_the_factory_seeds_everything(run):
         assert first.losses == again.losses != other.losses
 
 
-def test_shuffled_data_stays_samples_that_a_diagnosis_can_name():
-    loader = shuffled(5)
-    assert ss.from_lightning(Net(), context(), loader).data is loader.dataset
+def test_a_check_names_the_sample_whose_gradient_is_not_finite(tmp_path):
+    class Rooted(Net):
+        def loss(self, batch):
+            return (self.net(batch[0]) * batch[1]).square().sqrt().mean()
+
+    def data(size):
+        loader = shuffled(size)
+        loader.dataset.tensors[1][17] = 0
+        return loader
+
+    result = inline.check(factory_of(Rooted, data, **ACCUMULATING), tmp_path, baseline=SETTINGS)
+    assert result.baseline.verdict == "no_go"
+    assert (result.diagnoses[0].phase, result.diagnoses[0].samples) == ("backward", [17])
 
 
 def test_a_part_loaded_in_evaluation_mode_stays_there(run):
