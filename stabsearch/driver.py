@@ -8,14 +8,14 @@ from typing import Any
 
 from threadpoolctl import threadpool_limits
 
-from stabsearch.config.plan import Plan, make_plan
-from stabsearch.config.target import Request, Target, resolve
-from stabsearch.core.errors import StabsearchError
+from stabsearch.config.plan import make_plan
+from stabsearch.config.target import Target, resolve
 from stabsearch.core.summary import Summary
 from stabsearch.executors.base import WorkerSetup
 from stabsearch.executors.choose import open_executor
 from stabsearch.report.files import render_files
 from stabsearch.report.progress import progress_display
+from stabsearch.store.definition import reconciled
 from stabsearch.store.folder import PROGRESS, WORKER_LOG, claimed, progress_file, write_atomically
 from stabsearch.store.journal import Journal
 from stabsearch.sweep.conduct import conduct
@@ -30,7 +30,9 @@ def read_summary(folder: Path) -> Summary:
 
 
 def write_reports(summary: Summary, folder: Path) -> None:
-    for name, text in render_files(summary).items():
+    files = render_files(summary)
+    # Removals come first: they work on a full disk, and an old recommendation must not linger.
+    for name, text in sorted(files.items(), key=lambda file: file[1] is not None):
         if text is None:
             (folder / name).unlink(missing_ok=True)
         else:
@@ -47,21 +49,20 @@ def execute(
         factory=request.factory,
         device=request.config.device,
         base_dir=request.base_dir,
-        log_path=folder / WORKER_LOG,
+        log_path=folder.absolute() / WORKER_LOG,
         stall_seconds=request.config.stall_timeout,
     )
     # The driver's small matrices gain nothing from threads, and the cores are the workers'.
     with claimed(folder), threadpool_limits(1):
         journal = Journal(folder, writable=True)
-        _refuse_changed_definition(journal, folder, request, plan)
+        plan, notes = reconciled(journal, folder, target, request, plan)
         try:
             with (
                 closing(open_executor(request.config, setup)) as executor,
                 progress_display() as display,
             ):
-                conduct(
-                    Runner(plan, executor, journal, [display, progress_file(folder)]), request.notes
-                )
+                runner = Runner(plan, executor, journal, [display, progress_file(folder)])
+                conduct(runner, [*request.notes, *notes])
         except KeyboardInterrupt:
             raise KeyboardInterrupt(f"To carry on, run it again with --out {folder}") from None
         finally:
@@ -79,24 +80,3 @@ def _new_folder(name: str) -> Path:
         count += 1
         folder = Path("runs", f"{name}-{count}")
     return folder
-
-
-def _refuse_changed_definition(
-    journal: Journal, folder: Path, request: Request, plan: Plan
-) -> None:
-    """Trials of another factory, or of another length, would make a false map together."""
-    definition = {
-        "the factory's source": request.fingerprint,
-        "trial_steps": plan.trial_steps,
-        "job_steps": plan.job_steps,
-    }
-    stored = journal.get("definition", definition)
-    changed = [name for name in definition if stored[name] != definition[name]]
-    if changed and journal.trials:
-        name = changed[0]
-        values = "" if name.endswith("source") else f" from {stored[name]} to {definition[name]}"
-        raise StabsearchError(
-            f"{folder} holds a sweep, and {name} has changed{values} since. Its trials cannot be "
-            "pooled with new ones: choose another --out."
-        )
-    journal.set("definition", definition)

@@ -3,6 +3,8 @@
 import os
 import subprocess
 
+from stabsearch.core.errors import StabsearchError
+
 MAX_DEFAULT_CPU_WORKERS = 4
 
 
@@ -44,3 +46,18 @@ def worker_environments(device: str, workers: int | None) -> list[dict[str, str]
         | ({"CUDA_VISIBLE_DEVICES": gpus[slot % len(gpus)]} if gpus else {})
         for slot in range(count)
     ]
+
+
+class OneDevice:
+    """Limits differ between kinds of device, so one map must not mix them."""
+
+    def __init__(self) -> None:
+        self._first = ""
+
+    def check(self, name: str) -> None:
+        self._first = self._first or name
+        if name and name != self._first:
+            raise StabsearchError(
+                f"Some workers run on {self._first} and others on {name}, and limits differ "
+                "between devices. List GPUs of one kind in CUDA_VISIBLE_DEVICES, or set `device`."
+            )

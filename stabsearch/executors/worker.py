@@ -1,39 +1,114 @@
-"""A worker process: it loads the factory once, then runs the trials that it is sent."""
+"""A worker process, which loads the factory once and then runs trials, and the handle on it."""
 
 import os
+import re
 import signal
 import sys
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import IO
 
 from stabsearch.core.errors import StabsearchError
-from stabsearch.executors.trial_runner import TrialRunner
+from stabsearch.core.trial import Outcome, TrialResult, TrialSpec
+from stabsearch.executors.base import WorkerSetup
+from stabsearch.executors.child import Child, describe_exit
+from stabsearch.executors.patience import Patience, Wait
+
+# After one of these the CUDA context may be spoilt for good.
+_CUDA_ERROR = re.compile(r"CUDA (driver )?error|cuDNN error|CU(BLAS|DNN)_STATUS|AcceleratorError")
 
 
-def _end_with_driver(lifeline: int, channel: int) -> None:
-    """Fork a sentinel that kills this process group once the driver is gone, however it went.
+@dataclass(frozen=True, kw_only=True)
+class Surroundings:
+    """Where a worker runs and looks for modules."""
 
-    A thread would not do: a trial stuck in native code can hold the interpreter lock.
-    """
-    if os.fork() == 0:
-        os.close(channel)
-        os.read(lifeline, 1)
-        os.killpg(0, signal.SIGKILL)
-    os.close(lifeline)
+    directory: Path
+    search_path: list[str]
+
+    @classmethod
+    def here(cls) -> "Surroundings":
+        entries = [str(Path(entry).absolute()) for entry in sys.path]
+        return cls(directory=Path.cwd(), search_path=entries)
 
 
-def main() -> None:
-    channel_fd, lifeline = map(int, sys.argv[1:])
-    _end_with_driver(lifeline, channel_fd)
-    os.set_inheritable(channel_fd, False)
-    del sys.argv[1:]  # the user's module may parse arguments as it is imported
-    channel = Connection(channel_fd)
-    search_path, setup = channel.recv()
-    sys.path[:] = [*search_path, str(setup.base_dir), str(Path.cwd())]
+def main(channel: Connection) -> None:
+    from stabsearch.executors.trial_runner import TrialRunner
+
+    surroundings, setup = channel.recv()
+    os.chdir(surroundings.directory)
+    sys.path[:] = [*surroundings.search_path, str(setup.base_dir), str(surroundings.directory)]
     try:
         runner = TrialRunner(setup)
         while True:
             channel.send(runner.run(channel.recv(), channel.send))
     except StabsearchError as error:
         channel.send(error)
-        signal.pause()  # the driver reads the refusal, then ends this process
+        signal.pause()  # the owner reads the refusal, then ends this process
+
+
+class Worker:
+    """Turns a crash or a hang into a result, for the local executor and on Ray's nodes alike."""
+
+    def __init__(
+        self,
+        setup: WorkerSetup,
+        surroundings: Surroundings,
+        environment: Mapping[str, str],
+        log: IO[bytes],
+        patience: Patience,
+        scratch: Path | None = None,
+    ) -> None:
+        self._child, self._patience = Child(__name__, log, environment, scratch), patience
+        self._child.send((surroundings, setup))
+        self.channel = self._child.channel
+        self.warm = False
+        self.step = 0
+        self._began = self._heard = time.monotonic()
+
+    def is_usable(self) -> bool:
+        """Between trials. One that died while idle must not be blamed on the next trial."""
+        if not self.channel.closed and self.channel.poll():
+            self.read()
+        return not self.channel.closed
+
+    def begin(self, spec: TrialSpec) -> None:
+        self.step = 0
+        self._began = self._heard = time.monotonic()
+        self._child.send(spec)
+
+    def read(self) -> TrialResult | None:
+        """The trial's result, once there is one. Never waits for the trial."""
+        try:
+            while self.channel.poll():
+                message = self.channel.recv()
+                if isinstance(message, StabsearchError):
+                    raise message
+                if isinstance(message, TrialResult):
+                    self.warm = True
+                    if _CUDA_ERROR.search(message.detail):
+                        self.end()
+                    return message
+                self._patience.saw(self._waiting_for, time.monotonic() - self._heard)
+                self.step, self._heard = message, time.monotonic()
+        except (EOFError, OSError):
+            how = describe_exit(self._child.exit_code())
+            return self._lost(Outcome.ERROR, f"The worker {how}. See workers.log.")
+        if (silence := time.monotonic() - self._heard) > self._patience.limit(self._waiting_for):
+            detail = f"No step ended for {silence:.0f} s. If that is normal, raise `stall_timeout`."
+            return self._lost(Outcome.TIMEOUT, detail)
+        return None
+
+    def end(self) -> None:
+        self._child.end()
+
+    @property
+    def _waiting_for(self) -> Wait:
+        return "step" if self.step else "setup" if self.warm else "loading"
+
+    def _lost(self, outcome: Outcome, detail: str) -> TrialResult:
+        self.end()
+        seconds = time.monotonic() - self._began
+        return TrialResult(outcome=outcome, detail=detail, steps=self.step, seconds=seconds)

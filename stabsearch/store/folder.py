@@ -1,10 +1,11 @@
 """A sweep's folder: claim it, and write into it without ever leaving half a file."""
 
+import errno
 import json
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 
@@ -51,15 +52,36 @@ def claimed(folder: Path) -> Iterator[None]:
     except OSError as error:
         raise StabsearchError(f"Cannot write to {folder}: {error.strerror}.") from None
     try:
+        _remove_dead_drafts(folder)
         yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise StabsearchError(
+            f"Cannot write to {folder}: {error.strerror}. The finished trials are kept: free some "
+            f"space, and run it again with --out {folder}"
+        ) from None
     finally:
         lock.release()
 
 
+def _remove_dead_drafts(folder: Path) -> None:
+    """What a driver was writing when it was killed."""
+    for draft in folder.glob(".*.*.draft"):
+        with suppress(ValueError, PermissionError, OverflowError):
+            try:
+                os.kill(int(draft.suffixes[-2][1:]), 0)  # `report` may be at work beside us
+            except ProcessLookupError:
+                draft.unlink(missing_ok=True)
+
+
 def write_atomically(path: Path, text: str) -> None:
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    draft = path.with_name(f".{path.name}.{os.getpid()}.draft")
     try:
-        draft.write_text(text, encoding="utf-8", newline="")
+        with draft.open("w", encoding="utf-8", newline="") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())  # or a power cut could leave the new name on an empty file
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

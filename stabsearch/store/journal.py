@@ -15,13 +15,13 @@ from optuna.distributions import (
     IntDistribution,
 )
 from optuna.storages import JournalStorage
-from optuna.storages.journal import JournalFileBackend
 from optuna.trial import TrialState
 
 from stabsearch.core.errors import StabsearchError
 from stabsearch.core.settings import PRECISIONS, Settings
 from stabsearch.core.trial import Trial, TrialResult, TrialSpec
 from stabsearch.store.folder import JOURNAL, is_sweep
+from stabsearch.store.journal_file import JournalFile, cut_torn_line, uninterrupted
 
 STUDY_NAME = "stabsearch"
 FORMAT = 1
@@ -29,16 +29,6 @@ FORMAT = 1
 
 def optuna_params(settings: Settings) -> dict[str, Any]:
     return {"lr": settings.lr, **settings.cell.axes()}
-
-
-class _NoLock:
-    """The folder's lock already keeps other writers out, and unlike Optuna's it cannot go stale."""
-
-    def acquire(self) -> bool:
-        return True
-
-    def release(self) -> None:
-        return None
 
 
 @contextmanager
@@ -58,10 +48,10 @@ class Journal:
         if not writable and not is_sweep(folder):
             raise StabsearchError(f"{folder} is not a sweep's folder: it has no {JOURNAL} of ours.")
         if writable and path.exists():
-            _cut_torn_line(path)
+            cut_torn_line(path)
         try:
-            self._storage = JournalStorage(JournalFileBackend(str(path), lock_obj=_NoLock()))  # type: ignore[arg-type]
-        except (ValueError, KeyError) as error:
+            self._storage = JournalStorage(JournalFile(path))
+        except (ValueError, KeyError, TypeError) as error:
             raise StabsearchError(
                 f"{path} is damaged ({error}). Restore it from a copy, or use another folder."
             ) from None
@@ -86,13 +76,14 @@ class Journal:
                 trial = Trial(number=frozen.number, spec=spec, result=TrialResult.from_dict(result))
                 self.trials.append(trial)
             if writable and not frozen.state.is_finished():  # the last driver died
-                self._close(frozen._trial_id, self.trials[-1].result if record else None)
+                self._close(frozen._trial_id, self.trials[-1] if record else None)
         if writable and self.get("format") is None:
             self.set("format", FORMAT)
 
     def get(self, key: str, default: Any = None) -> Any:
         return self._storage.get_study_user_attrs(self._study._study_id).get(key, default)
 
+    @uninterrupted()
     def set(self, key: str, value: Any) -> None:
         if self.get(key) != (plain := json.loads(json.dumps(value, allow_nan=False))):
             self._study.set_user_attr(key, plain)
@@ -116,6 +107,7 @@ class Journal:
                 found.setdefault(name, known)
         return found
 
+    @uninterrupted()
     def start(self, spec: TrialSpec, sampler: optuna.samplers.BaseSampler | None = None) -> int:
         """Open a trial: asked from the sampler that proposed it, or else added as it is."""
         distributions = self.distributions(spec.settings)
@@ -132,39 +124,38 @@ class Journal:
         self._running[number] = trial_id, spec
         return number
 
+    @uninterrupted()
     def finish(self, number: int, result: TrialResult) -> Trial:
         trial_id, spec = self._running.pop(number)
         # The record is one line, so a trial is either stored whole or not at all.
-        attributes: dict[str, Any] = {
-            "record": {"spec": spec.to_dict(), "result": result.to_dict()}
-        }
-        attributes |= {"outcome": result.outcome.value, "kind": spec.kind.value}
-        if result.outcome.failed:
-            attributes |= {"step": result.steps, "phase": result.phase}
-        for key, value in attributes.items():
-            self._storage.set_trial_user_attr(trial_id, key, value)
-        self._close(trial_id, result)
+        record = {"spec": spec.to_dict(), "result": result.to_dict()}
+        self._storage.set_trial_user_attr(trial_id, "record", record)
         self.trials.append(Trial(number=number, spec=spec, result=result))
+        self._close(trial_id, self.trials[-1])
         return self.trials[-1]
 
+    @uninterrupted()
     def abandon_running(self) -> None:
         for trial_id, _ in self._running.values():
             if not self._storage.get_trial(trial_id).state.is_finished():
                 self._close(trial_id, None)
         self._running.clear()
 
-    def _close(self, trial_id: int, result: TrialResult | None) -> None:
-        if result is None or not result.outcome.is_evidence:
+    def _close(self, trial_id: int, trial: Trial | None) -> None:
+        """Everything here follows from the record, so the next driver can finish it."""
+        if trial is None:
+            self._storage.set_trial_state_values(trial_id, TrialState.FAIL)
+            return
+        result = trial.result
+        labels: dict[str, Any] = {"outcome": result.outcome.value, "kind": trial.spec.kind.value}
+        if result.outcome.failed:
+            labels |= {"step": result.steps, "phase": result.phase}
+        for key, value in labels.items():
+            self._storage.set_trial_user_attr(trial_id, key, value)
+        if not result.outcome.is_evidence:
             self._storage.set_trial_state_values(trial_id, TrialState.FAIL)
         elif result.outcome.failed:
             self._storage.set_trial_state_values(trial_id, TrialState.PRUNED)
         else:
             final_loss = [fmean(result.losses[-10:])]
             self._storage.set_trial_state_values(trial_id, TrialState.COMPLETE, final_loss)
-
-
-def _cut_torn_line(path: Path) -> None:
-    """Optuna reads past a torn last line, but its next append would ruin the file."""
-    with path.open("rb+") as file:
-        whole = sum(len(line) for line in file if line.endswith(b"\n"))
-        file.truncate(whole)

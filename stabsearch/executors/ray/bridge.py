@@ -1,0 +1,216 @@
+"""The process that starts or joins Ray, and hands the driver's trials to actors."""
+
+import math
+import os
+import queue
+import socket
+import sys
+import threading
+import time
+import traceback
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from multiprocessing.connection import Connection
+from typing import Any
+from urllib.parse import urlsplit
+
+import ray
+from ray.exceptions import GetTimeoutError, RayError, RayTaskError, RuntimeEnvSetupError
+
+from stabsearch.core.errors import StabsearchError
+from stabsearch.core.trial import Outcome, TrialResult, TrialSpec
+from stabsearch.executors.base import Finished
+from stabsearch.executors.child import PACKAGE
+from stabsearch.executors.devices import visible_gpus
+from stabsearch.executors.patience import Patience
+from stabsearch.executors.ray.executor import Job, Status
+from stabsearch.executors.ray.host import Host, Update
+from stabsearch.executors.ray.project import Project
+from stabsearch.executors.ray.resources import Allotment, on_cluster, on_this_machine
+
+# How many nodes a trial may go down with before it is given up as the cause.
+ATTEMPTS = 3
+# A host answers twice a second whatever its trial does, so this much silence is a frozen node.
+HOST_SILENCE_SECONDS = 120.0
+# How long trials wait with no worker at all: an autoscaler needs minutes.
+NO_WORKER_SECONDS = 600.0
+_OBJECT_STORE_BYTES = 200 * 2**20
+
+
+def main(channel: Connection) -> None:
+    job: Job = channel.recv()
+    try:
+        allotment = _start(job) if job.scratch else _join(job)
+    except StabsearchError as refusal:
+        channel.send(refusal)
+    except Exception as error:
+        traceback.print_exc()
+        verb = "started" if job.scratch else f"joined at {job.options.address}"
+        channel.send(StabsearchError(f"Ray could not be {verb}: {error}"))
+    else:
+        Dispatcher(channel, job, allotment).serve()
+    threading.Event().wait()  # the driver reads the refusal, then ends this process
+
+
+def _start(job: Job) -> Allotment:
+    allotment = on_this_machine(job.setup.device, job.workers, job.options)
+    ray.init(
+        address="local",
+        num_cpus=math.ceil(allotment.workers * allotment.cpus),
+        num_gpus=len(visible_gpus()) if allotment.gpus else 0,
+        object_store_memory=_OBJECT_STORE_BYTES,
+        include_dashboard=False,
+        _node_ip_address="127.0.0.1",
+        _temp_dir=str(job.scratch),
+    )
+    return allotment
+
+
+def _join(job: Job) -> Allotment:
+    address = job.options.address or ""
+    where = urlsplit(address if "://" in address else f"//{address}")
+    try:
+        if where.port:  # Ray itself would keep trying for many minutes
+            socket.create_connection((where.hostname, where.port), timeout=20).close()
+    except (OSError, ValueError) as error:
+        raise StabsearchError(
+            f"No Ray answers at {address} ({error}). Give the address that `ray start --head` "
+            "printed, or leave `ray.address` out to run on this machine."
+        ) from None
+    # Sending the package spares the nodes an install of this very version.
+    ray.init(address=address, runtime_env={"py_modules": [str(PACKAGE)]})
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    return on_cluster(nodes, job.setup.device, job.workers, job.options)
+
+
+@dataclass(frozen=True)
+class _Order:
+    ticket: int
+    spec: TrialSpec
+    attempt: int = 1
+
+
+class Dispatcher:
+    """A thread for each worker keeps an actor alive, and feeds it from one queue."""
+
+    def __init__(self, channel: Connection, job: Job, allotment: Allotment) -> None:
+        self._channel, self._allotment, self._scratch = channel, allotment, job.scratch
+        self._project = Project.of(job.setup, job.surroundings)
+        self._patience = Patience(job.setup.stall_seconds)
+        # Ray shows every GPU to an actor that asked for none.
+        self._environment = job.restored | ({} if allotment.gpus else {"CUDA_VISIBLE_DEVICES": ""})
+        self._orders = queue.SimpleQueue[_Order]()
+        # The current step of each slot that has a live actor.
+        self._steps: dict[int, int] = {}
+        self._archive: Any = None
+        self._sending, self._packing = threading.Lock(), threading.Lock()
+
+    def serve(self) -> None:
+        self._report()
+        asked = f"{self._allotment.cpus:g} CPUs and {self._allotment.gpus:g} GPUs"
+        print(f"stabsearch: asking Ray for {self._allotment.workers} workers, each with {asked}")
+        for slot in range(self._allotment.workers):
+            threading.Thread(target=self._staff, args=(slot,), daemon=True).start()
+        staffed = time.monotonic()
+        while time.monotonic() - staffed < NO_WORKER_SECONDS:
+            if self._channel.poll(1):
+                self._orders.put(_Order(*self._channel.recv()))
+            if self._steps:
+                staffed = time.monotonic()
+        self._send(
+            StabsearchError(
+                f"For {NO_WORKER_SECONDS:.0f} s no node had {asked} free. Lower `ray.cpus` or "
+                "`ray.gpus`, or add nodes, and run the same command again."
+            )
+        )
+
+    def _staff(self, slot: int) -> None:
+        failed_starts = 0
+        try:
+            while True:
+                actor = self._new_actor()
+                try:
+                    self._prepare(actor)
+                    self._steps[slot] = failed_starts = 0
+                    while True:
+                        self._serve_one(slot, actor)
+                except (RayTaskError, RuntimeEnvSetupError):
+                    raise
+                except RayError as error:
+                    print(f"stabsearch: replacing a worker that Ray lost: {error}")
+                    failed_starts += self._steps.pop(slot, None) is None
+                    if failed_starts > ATTEMPTS:
+                        raise
+                    ray.kill(actor)
+        except Exception as error:
+            traceback.print_exc()
+            self._send(
+                StabsearchError(
+                    "A worker cannot run on Ray. Each node needs this machine's versions of Python "
+                    f"and Ray, and stabsearch's dependencies.\n{error}"
+                )
+            )
+
+    def _new_actor(self) -> Any:
+        allotment = self._allotment
+        remote: Any = ray.remote(Host)
+        return remote.options(
+            num_cpus=allotment.cpus, num_gpus=allotment.gpus, resources=allotment.resources
+        ).remote(self._project, self._environment, self._scratch)
+
+    def _prepare(self, actor: Any) -> None:
+        archive = None if ray.get(actor.sees_project.remote()) else self._packed()
+        ray.get(actor.prepare.remote(archive))
+
+    def _packed(self) -> Any:
+        with self._packing:
+            if self._archive is None:
+                archive, left = self._project.pack()
+                for path in left:
+                    print(f"stabsearch: too large to send to other nodes: {path}")
+                self._archive = ray.put(archive)
+            return self._archive
+
+    def _serve_one(self, slot: int, actor: Any) -> None:
+        try:
+            order = self._orders.get(timeout=5)
+        except queue.Empty:
+            # Finds a node that went while idle, so that it is replaced before it is needed.
+            ray.get(actor.__ray_ready__.remote(), timeout=HOST_SILENCE_SECONDS)
+            return
+        began = False
+        try:
+            update = self._heard(slot, actor.begin.remote(order.spec, self._patience))
+            began = True
+            while update.outcome is None:
+                update = self._heard(slot, actor.poll.remote())
+        except RayError as error:
+            self._retry(order, error, counts=began)
+            raise
+        outcome = update.outcome
+        self._send(Finished(order.ticket, outcome) if isinstance(outcome, TrialResult) else outcome)
+
+    def _retry(self, order: _Order, error: RayError, *, counts: bool) -> None:
+        if order.attempt < ATTEMPTS or not counts:
+            self._orders.put(replace(order, attempt=order.attempt + counts))
+            return
+        how = "stopped answering" if isinstance(error, GetTimeoutError) else "was lost"
+        detail = f"The Ray worker {how} on each of {ATTEMPTS} attempts. See workers.log."
+        self._send(Finished(order.ticket, TrialResult(outcome=Outcome.ERROR, detail=detail)))
+
+    def _heard(self, slot: int, answer: Any) -> Update:
+        update: Update = ray.get(answer, timeout=HOST_SILENCE_SECONDS)
+        with suppress(OSError):  # the driver is the one to report a full disk
+            os.write(sys.stdout.fileno(), update.printed)
+        self._patience.learn_from(update.patience)
+        self._steps[slot] = 0 if update.outcome else update.step
+        self._report()
+        return update
+
+    def _report(self) -> None:
+        with self._sending:
+            self._channel.send(Status(self._allotment.workers, sum(self._steps.copy().values())))
+
+    def _send(self, message: object) -> None:
+        with self._sending:
+            self._channel.send(message)

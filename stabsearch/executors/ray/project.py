@@ -1,0 +1,131 @@
+"""Carry the user's code to nodes that cannot see it.
+
+Ray's own `working_dir` takes one folder, leaves out whatever git ignores, and copies even where
+the nodes share a file system, which would hide large data that lies beside the code.
+"""
+
+import hashlib
+import io
+import os
+import site
+import sys
+import zipfile
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import Path
+from typing import Self
+
+from stabsearch.executors.base import WorkerSetup
+from stabsearch.executors.child import PACKAGE
+from stabsearch.executors.worker import Surroundings
+
+MAX_BYTES = 100 * 2**20
+MAX_FILES = 20_000
+_NOT_SOURCE = {"__pycache__", "node_modules", "site-packages"}
+# What marks a folder as an environment or a sweep.
+_MARKERS = {"pyvenv.cfg", "conda-meta", "study.log"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Project:
+    setup: WorkerSetup
+    # Its search path holds the user's own folders only: a node has its own installed packages.
+    surroundings: Surroundings
+    folders: list[Path]
+    code: list[Path]
+    digest: str
+
+    @classmethod
+    def of(cls, setup: WorkerSetup, surroundings: Surroundings) -> Self:
+        installed = (sys.prefix, sys.base_prefix, site.getusersitepackages())
+        own = [
+            entry
+            for entry in surroundings.search_path
+            if Path(entry).is_dir() and not any(map(Path(entry).is_relative_to, installed))
+        ]
+        folders = [setup.base_dir]
+        if isinstance(setup.factory, str) and (file := _file_of(setup.factory)):
+            folders.append(file.parent)
+        searched = dict.fromkeys([*folders, *map(Path, own)])
+        found = (path for folder in searched for path in _files(folder) if path.suffix == ".py")
+        code = sorted(set(found))
+        return cls(
+            setup=setup,
+            surroundings=replace(surroundings, search_path=own),
+            folders=folders,
+            code=code,
+            digest=_digest(code),
+        )
+
+    def is_here(self) -> bool:
+        """Whether this node sees the same code at the same paths."""
+        folders = [*self.folders, self.surroundings.directory]
+        return all(map(os.path.isdir, folders)) and _digest(self.code) == self.digest
+
+    def pack(self) -> tuple[bytes, list[Path]]:
+        """The code and the smallest of the files beside it, and those that were left behind."""
+        others = {path for folder in self.folders for path in _files(folder)} - set(self.code)
+        archive, room, left = io.BytesIO(), MAX_BYTES, []
+        with zipfile.ZipFile(archive, "w", strict_timestamps=False) as packed:
+            for path in [*self.code, *sorted(others, key=_size)]:
+                room -= _size(path)
+                if room < 0:
+                    left.append(path)
+                else:
+                    with suppress(OSError):
+                        packed.write(path)
+        return archive.getvalue(), left
+
+    def unpacked(self, archive: bytes, root: Path) -> Self:
+        """Every path keeps its place below `root`, so relative ones hold."""
+
+        def moved(path: Path | str) -> Path:
+            return root / os.path.normpath(path).lstrip("/")
+
+        with zipfile.ZipFile(io.BytesIO(archive)) as packed:
+            for member in packed.infolist():
+                Path(packed.extract(member, root)).chmod(member.external_attr >> 16 & 0o777)
+        setup = replace(self.setup, base_dir=moved(self.setup.base_dir))
+        if isinstance(setup.factory, str) and _file_of(setup.factory):
+            setup = replace(setup, factory=str(moved(setup.factory)))
+        surroundings = Surroundings(
+            directory=moved(self.surroundings.directory),
+            search_path=[str(moved(entry)) for entry in self.surroundings.search_path],
+        )
+        for folder in (setup.base_dir, surroundings.directory):
+            folder.mkdir(parents=True, exist_ok=True)
+        return replace(self, setup=setup, surroundings=surroundings)
+
+
+def _file_of(factory: str) -> Path | None:
+    source = factory.rpartition(":")[0]
+    return Path(source) if source.endswith(".py") else None
+
+
+def _files(folder: Path) -> Iterator[Path]:
+    def walk() -> Iterator[Path]:
+        for parent, children, names in os.walk(os.path.normpath(folder)):
+            foreign = Path(parent) == PACKAGE or _MARKERS.intersection([*names, *children])
+            if foreign and Path(parent) != folder:
+                children.clear()
+                continue
+            children[:] = sorted(n for n in children if n[0] != "." and n not in _NOT_SOURCE)
+            yield from (Path(parent, name) for name in sorted(names) if name[0] != ".")
+
+    return filter(os.path.isfile, islice(walk(), MAX_FILES))
+
+
+def _size(path: Path) -> int:
+    with suppress(OSError):
+        return path.stat().st_size
+    return 0
+
+
+def _digest(paths: list[Path]) -> str:
+    digest = hashlib.sha256()
+    for path in paths:
+        with suppress(OSError):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()

@@ -1,0 +1,73 @@
+"""What each trial asks of Ray, and how many fit."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from stabsearch.config.schema import Ray
+from stabsearch.core.errors import StabsearchError
+from stabsearch.executors.devices import usable_cores, visible_gpus, worker_environments
+
+# The sampler gains little from more at once, and a cluster is usually shared.
+MAX_DEFAULT_WORKERS = 64
+_GPU_KIND = "accelerator_type:"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Allotment:
+    workers: int
+    # For each worker.
+    cpus: float
+    gpus: float
+    resources: dict[str, float] = field(default_factory=dict)
+
+
+def on_this_machine(device: str, workers: int | None, options: Ray) -> Allotment:
+    """By default, the share that the local executor would give."""
+    found = len(visible_gpus())
+    gpus = options.gpus
+    if gpus is None:
+        sharers = math.ceil((workers or 1) / found) if found and device != "cpu" else math.inf
+        gpus = math.floor(1000 / sharers) / 1000
+    if math.ceil(gpus) > found:
+        raise StabsearchError(
+            f"ray.gpus asks for {gpus:g} a trial, but this machine shows {found}. Lower it, "
+            "check CUDA_VISIBLE_DEVICES, or give a cluster's `ray.address`."
+        )
+    if gpus:
+        fit = _gpu_places(found, gpus)
+        workers = min(workers or fit, fit)
+    elif not workers:
+        usual = len(worker_environments("cpu", None))
+        workers = max(1, int(usable_cores() / options.cpus)) if options.cpus else usual
+    cpus = options.cpus or max(1, usable_cores() // workers)
+    return Allotment(workers=workers, cpus=cpus, gpus=gpus)
+
+
+def on_cluster(
+    nodes: Sequence[Mapping[str, float]], device: str, workers: int | None, options: Ray
+) -> Allotment:
+    """More workers than fit are asked for all the same: an autoscaler may add nodes."""
+    gpus, cpus = options.gpus, options.cpus or 1
+    if gpus is None:
+        gpus = device == "cuda" or (device == "auto" and any(node.get("GPU") for node in nodes))
+    # Limits differ between devices, so a mixed cluster lends its commonest kind of GPU.
+    kinds = Counter[str]()
+    for node in nodes if gpus else ():
+        kinds.update({name: int(node.get("GPU", 0)) for name in node if name.startswith(_GPU_KIND)})
+    resources = {max(sorted(kinds), key=kinds.__getitem__): 0.001} if len(kinds) > 1 else {}
+    fit = sum(
+        min(int(node.get("CPU", 0) / cpus), _gpu_places(node.get("GPU", 0), gpus))
+        for node in nodes
+        if resources.keys() <= node.keys()
+    )
+    workers = workers or min(max(1, fit), MAX_DEFAULT_WORKERS)
+    return Allotment(workers=workers, cpus=cpus, gpus=float(gpus), resources=resources)
+
+
+def _gpu_places(count: float, share: float) -> int:
+    """A fraction is never pieced together from two GPUs."""
+    if not share:
+        return 10**6
+    return int(count) * int(1 / share + 1e-9) if share < 1 else int(count / share)

@@ -1,0 +1,77 @@
+"""The journal's file, kept readable through full disks, signals and power cuts."""
+
+import json
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from optuna.storages.journal import JournalFileBackend
+
+
+class _NoLock:
+    """The folder's lock already keeps other writers out, and unlike Optuna's it cannot go stale."""
+
+    def acquire(self) -> bool:
+        return True
+
+    def release(self) -> None:
+        return None
+
+
+class JournalFile(JournalFileBackend):
+    def __init__(self, path: Path) -> None:
+        super().__init__(str(path), lock_obj=_NoLock())  # type: ignore[arg-type]
+        self._path = path
+
+    def append_logs(self, logs: list[dict[str, Any]]) -> None:
+        """Half a line is taken back: the next append would otherwise ruin the file."""
+        size = self._path.stat().st_size
+        try:
+            super().append_logs(logs)
+        except BaseException:
+            with suppress(OSError):
+                os.truncate(self._path, size)
+            raise
+
+
+def cut_torn_line(path: Path) -> None:
+    """Optuna reads past a torn last line, but its next append would ruin the file."""
+    with path.open("rb+") as file:
+        start = end = 0
+        last = b"{}\n"
+        for line in file:
+            if line.strip(b"\0 \r\n"):  # a power cut can leave zeros, and an editor blank lines
+                start, last = end, line
+            end += len(line)
+        try:
+            json.loads(last)
+            whole = last.endswith(b"\n")
+        except ValueError:
+            whole = False
+        if (keep := min(end, start + len(last)) if whole else start) < end:
+            file.truncate(keep)
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Ctrl-C waits for the end of this block, so that the file and its copy in memory agree."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    caught: list[int] = []
+    handlers = {
+        number: signal.signal(number, lambda number, frame: caught.append(number))
+        for number in (signal.SIGINT, signal.SIGTERM)
+        if callable(signal.getsignal(number))
+    }
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        if caught:
+            signal.raise_signal(caught[0])
