@@ -45,8 +45,8 @@ def digests_of_function(factory: Any) -> dict[str, str]:
     """A notebook's factory, with the plain values and its module's functions that it uses."""
     parts: dict[str, str] = {}
     if isinstance(factory, functools.partial):
-        given = {**dict(enumerate(factory.args)), **factory.keywords}
-        parts |= {f"the argument `{k}`": repr(v) for k, v in given.items() if _is_plain(v)}
+        given = [*enumerate(factory.args), *factory.keywords.items()]
+        parts |= {f"the argument `{k}`": repr(v) for k, v in given if _is_plain(v)}
         factory = factory.func
     functions = [factory] if isinstance(factory, FunctionType) else []
     for function in functions:  # it grows as calls are found
@@ -104,9 +104,12 @@ def _imported(tree: ast.Module, path: Path, roots: list[Path]) -> Iterator[Path]
                 yield from filter(None, (_module_file(name, place) for place in places))
 
 
-def _is_plain(value: Any) -> bool:
-    """Containers that can grow are left out: they are as often a log or a cache as a setting."""
-    return all(map(_is_plain, value)) if type(value) is tuple else type(value) in _PLAIN
+def _is_plain(value: Any, depth: int = 3) -> bool:
+    """A setting, as opposed to data: small, and with a `repr` that says all there is to it."""
+    if type(value) in (tuple, list, dict):
+        items = [*value, *value.values()] if isinstance(value, dict) else value
+        return depth > 0 and len(items) <= 200 and all(_is_plain(each, depth - 1) for each in items)
+    return type(value) in _PLAIN
 
 
 def _defaults(function: FunctionType) -> list[Any]:
