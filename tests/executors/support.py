@@ -22,8 +22,16 @@ def misbehaving_factory(folder):
         with Path(folder, name).open("a") as file:
             file.write(json.dumps({"pid": os.getpid(), **facts}) + "\n")
 
+    def check_source():
+        if Path(folder, "broken").exists():
+            raise ImportError("a module is missing")
+
+    class Source:
+        def __reduce__(self):  # runs as a worker loads the factory
+            return check_source, ()
+
     @ss.cached
-    def load():
+    def load(source=Source()):  # noqa: B008
         import torch
 
         note("loads")

@@ -131,13 +131,12 @@ def test_a_worker_is_replaced_after_a_cuda_error_or_a_death_while_idle(executor,
     assert [each.outcome for each in run(executor, spec(), spec())] == [Outcome.STABLE] * 2
 
 
-def test_a_factory_that_cannot_load_is_refused_with_its_own_error(kind, tmp_path):
-    (tmp_path / "model.py").write_text("import a_module_that_is_missing\n")
-    with (
-        opened(kind, tmp_path, f"{tmp_path}/model.py:build", 1) as executor,
-        pytest.raises(StabsearchError, match="a_module_that_is_missing"),
-    ):
-        run(executor, spec())
+def test_a_factory_that_cannot_load_is_refused_with_its_own_error(executor, folder):
+    """Last, since a refusal ends the executor's work."""
+    (folder / "broken").touch()
+    with pytest.raises(StabsearchError, match="ImportError: a module is missing"):
+        for _ in range(3):  # each ends a worker, and there are two
+            run(executor, spec(fault="CUDA error"))
 
 
 DRIVER = """

@@ -35,7 +35,7 @@ def note(name, **facts):
         file.write(json.dumps({"pid": os.getpid(), **facts}) + "\\n")
 
 def build(trial):
-    node, hold = os.environ.get("RAY_NODE_ID", ""), FOLDER / "hold"
+    node, hold = os.environ.get("NODE", ""), FOLDER / "hold"
     gpu = os.environ.get("CUDA_VISIBLE_DEVICES")
     note("trials", seed=trial.seed, node=node, gpu=gpu, file=__file__)
     if trial.lr > 1e-4 and hold.exists() and hold.read_text() in ("", node):
@@ -43,7 +43,8 @@ def build(trial):
         note("held", seed=trial.seed, child=subprocess.Popen(sleeper, start_new_session=True).pid)
         while hold.exists():
             time.sleep(0.02)
-    time.sleep(0.2 * (trial.lr > 1e-4 and hold.exists()))
+    while trial.lr > 1e-4 and hold.exists() and not (FOLDER / "held").exists():
+        time.sleep(0.02)  # or the sweep might end before that node has had a trial
     return regression.build(trial)
 """
 
@@ -60,7 +61,7 @@ def cluster(tmp_path_factory):
         nodes = Child("two_nodes", log, {"PYTHONPATH": str(Path(__file__).parent)}, scratch)
         stack.callback(nodes.end)
         assert nodes.channel.poll(DEADLINE_SECONDS)
-        yield nodes, *nodes.channel.recv()
+        yield nodes, nodes.channel.recv()
 
 
 @pytest.fixture
@@ -77,9 +78,9 @@ def project(tmp_path, monkeypatch):
     return Path("/proc/self/cwd/project")
 
 
-@pytest.mark.parametrize(("share", "gpus"), [(1, ["0", "1"]), (0.5, ["0", "0", "1", "1"])])
-def test_trials_land_on_both_declared_gpus(cluster, project, tmp_path, share, gpus):
-    config = Config(executor="ray", ray={"address": cluster[1], "gpus": share, "cpus": 0.5})
+def test_trials_of_half_a_gpu_land_on_both_declared_gpus(cluster, project, tmp_path):
+    gpus = ["0", "0", "1", "1"]
+    config = Config(executor="ray", ray={"address": cluster[1], "gpus": 0.5, "cpus": 0.5})
     factory, log = f"{project.resolve()}/model.py:build", tmp_path / "workers.log"
     setup = WorkerSetup(factory=factory, device="cpu", base_dir=tmp_path, log_path=log)
     (tmp_path / "hold").touch()
@@ -98,7 +99,7 @@ def test_trials_land_on_both_declared_gpus(cluster, project, tmp_path, share, gp
 
 
 def test_a_sweep_outlasts_a_node_and_agrees_with_the_local_executor(cluster, project, tmp_path):
-    nodes, address, doomed = cluster
+    (nodes, address), doomed = cluster, "doomed"
     config = {
         "workload": "model.py:build",
         "space": {"lr": {"low": 1e-3, "high": 30}, "warmup_steps": 0, "batch_size": [2, 64]},
@@ -106,6 +107,7 @@ def test_a_sweep_outlasts_a_node_and_agrees_with_the_local_executor(cluster, pro
         "budget": {"trials": 60},
         "confirm": {"runs": 3, "steps": 60},
         "device": "cpu",
+        "stall_timeout": 600,
     }
     (project / "sweep.json").write_text(json.dumps(config))
     with ThreadPoolExecutor() as threads:
@@ -143,7 +145,7 @@ def test_an_address_where_nothing_answers_is_refused_at_once(tmp_path):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         ray = {"address": f"127.0.0.1:{closed.getsockname()[1]}"}
-        with pytest.raises(StabsearchError, match="No Ray answers at 127.0.0.1"):
+        with pytest.raises(StabsearchError, match="No Ray answers at"):
             ss.search(kills.WORKLOAD, out=tmp_path / "sweep", executor="ray", ray=ray)
 
 

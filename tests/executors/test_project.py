@@ -1,0 +1,35 @@
+from pathlib import Path
+
+from stabsearch.executors.base import WorkerSetup
+from stabsearch.executors.ray import project as shipping
+from stabsearch.executors.worker import Surroundings
+
+
+def test_code_and_small_files_travel_but_not_secrets_environments_or_sweeps(tmp_path, monkeypatch):
+    monkeypatch.setattr(shipping, "MAX_BYTES", 1000)
+    home, node = tmp_path / "home", tmp_path / "node"
+    sent = ["configs/a.yaml", "models/net.py", "models/vocabulary.txt", "library/layers.py"]
+    spared = ["configs/.env", "configs/env/pyvenv.cfg", "configs/runs/a/study.log", "library/x.txt"]
+    for name in [*sent, *spared, "models/huge.bin"]:
+        (home / name).parent.mkdir(parents=True, exist_ok=True)
+        (home / name).write_text("#" * (2000 if "huge" in name else 10))
+    setup = WorkerSetup(
+        factory=f"{home}/configs/../models/net.py:build",
+        device="cpu",
+        base_dir=home / "configs",
+        log_path=home / "log",
+    )
+    project = shipping.Project.of(
+        setup, Surroundings(directory=home, search_path=[str(home / "library")])
+    )
+    archive, left = project.pack()
+    moved = project.unpacked(archive, node)
+    root = moved.surroundings.directory
+    assert {path for path in node.rglob("*") if path.is_file()} == {root / name for name in sent}
+    assert left == [home / "models/huge.bin"]
+    assert moved.setup.factory == f"{root}/models/net.py:build"
+    assert list(map(Path, moved.surroundings.search_path)) == [root / "library"]
+
+    assert project.is_here()
+    (home / "library/layers.py").write_text("an older checkout")
+    assert not project.is_here()
