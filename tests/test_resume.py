@@ -78,7 +78,9 @@ def test_a_sweep_is_extended_and_a_changed_factory_is_confirmed_afresh(tmp_path)
 
     def search(trials, space, **config):
         config |= {"trial_steps": 20, "confirm": {"runs": 2, "steps": 40}, "workers": 1}
-        return ss.search(f"{model}:build", out=out, space=space, budget={"trials": trials}, **config)
+        return ss.search(
+            f"{model}:build", out=out, space=space, budget={"trials": trials}, **config
+        )
 
     narrow = {"warmup_steps": [0], "params": {"scale": [1.0]}}
     assert search(12, narrow).cost.search_trials == 12

@@ -1,6 +1,6 @@
 """Kill a sweep's driver and workers at random moments, and audit what is left each time.
 
-    python experiments/faults/kills.py [--kills 50] [--executor ray] [--seed 0]
+python experiments/faults/kills.py [--kills 50] [--executor ray] [--seed 0]
 """
 
 import argparse
@@ -114,12 +114,13 @@ class Sweep:
         audit.lost |= {number for number, old in audit.trials.items() if now.get(number) != old}
         audit.trials = now
         # A worker that began another trial had finished the one before.
-        kept = {(each["spec"]["seed"], each["spec"]["settings"]["lr"]) for each in now.values()}
-        latest: dict[int, tuple[int, float]] = {}
-        for pid, seed, lr in self.starts():
+        # A diagnosis is not a trial: it replays a stored one, with its seed or the next few.
+        kept = {each["spec"]["seed"] + shift for each in now.values() for shift in range(20)}
+        latest: dict[int, int] = {}
+        for pid, seed, _ in self.starts():
             if pid in latest and latest[pid] not in kept:
                 audit.lost.add(latest[pid])
-            latest[pid] = seed, lr
+            latest[pid] = seed
         specs = {json.dumps(each["spec"]) for each in now.values()}
         audit.counted_twice = len(now) - len(specs)
 

@@ -1,6 +1,6 @@
-"""A worker's memory over many LoRA trials on one shared frozen base, and whether the base is intact.
+"""A worker's memory over many LoRA trials on one frozen base, and whether the base is intact.
 
-    python experiments/speed/memory.py [--trials 500]
+python experiments/speed/memory.py [--trials 500]
 """
 
 import argparse
@@ -38,9 +38,11 @@ def lora_factory(log: Path) -> Callable[[ss.TrialContext], ss.Workload]:
 
     @ss.cached
     def load() -> tuple[nn.Sequential, list[tuple[torch.Tensor, torch.Tensor]]]:
-        base = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH), nn.Linear(WIDTH, WIDTH))
+        base = nn.Sequential(
+            nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH), nn.Linear(WIDTH, WIDTH)
+        )
         inputs = torch.randn(64, WIDTH)
-        return base.requires_grad_(False), list(zip(inputs, inputs[:, :1].expand_as(inputs)))
+        return base.requires_grad_(False), list(zip(inputs, inputs[:, :1].expand_as(inputs), strict=True))
 
     def build(trial: ss.TrialContext) -> ss.Workload:
         base, data = load()
@@ -48,6 +50,7 @@ def lora_factory(log: Path) -> Callable[[ss.TrialContext], ss.Workload]:
         for tensor in base.state_dict().values():
             digest.update(tensor.flatten().view(torch.uint8).numpy().tobytes())
         found = {
+            "seed": trial.seed,
             "base": digest.hexdigest(),
             "address": base[0].weight.data_ptr(),
             "mb": psutil.Process().memory_info().rss / 2**20,
@@ -70,13 +73,20 @@ def sweep(root: Path, trials: int) -> tuple[Any, list[dict[str, Any]]]:
     result = ss.search(
         lora_factory(root / "log"),
         out=root / "sweep",
-        space={"warmup_steps": 0, "precision": ["fp32", "fp16-mixed", "bf16-true"], "batch_size": 8},
+        space={
+            "warmup_steps": 0,
+            "precision": ["fp32", "fp16-mixed", "bf16-true"],
+            "batch_size": 8,
+        },
         trial_steps=10,
         budget={"trials": trials},
         confirm=False,
         workers=1,
     )
-    return result, [json.loads(line) for line in (root / "log").read_text().splitlines()]
+    calls = [json.loads(line) for line in (root / "log").read_text().splitlines()]
+    # The preflight also calls the factory in the middle of a run, when the base may be cast.
+    seeds = set(result.trials.seed)
+    return result, [calls[0], *(call for call in calls if call["seed"] in seeds)]
 
 
 def main() -> None:
@@ -85,7 +95,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as root:
         result, calls = sweep(Path(root), parser.parse_args().trials)
     tenth = len(calls) // 10
-    early, late = (median(c["mb"] for c in part) for part in (calls[tenth:][:tenth], calls[-tenth:]))
+    early, late = (
+        median(c["mb"] for c in part) for part in (calls[tenth:][:tenth], calls[-tenth:])
+    )
     states, copies = (len({call[key] for call in calls}) for key in ("base", "address"))
     print(f"{result.cost.trials} trials on one worker: {dict(result.outcomes)}")
     print(f"worker memory: {early:.1f} MB in the second tenth, {late:.1f} MB in the last")

@@ -100,6 +100,13 @@ class SimulatedExecutor:
         self._running.clear()
 
 
+class NoDiagnosis:
+    """A simulated failure has no model to replay, so the search never pauses for one."""
+
+    def suspect(self, stability: StabilityMap) -> None:
+        return None
+
+
 def plan_for(**config: object) -> Plan:
     return make_plan(Config(space=SPACE, confirm=False, **config), "simulated", check=False)
 
@@ -110,7 +117,7 @@ def simulate(workers: int, steps: int, seed: int) -> tuple[float, float, int]:
     territory = Territory(plan, FACTS)
     with tempfile.TemporaryDirectory() as folder, threadpool_limits(1):
         runner = Runner(plan, executor, Journal(Path(folder), writable=True), [])
-        search(runner, territory, 0)
+        search(runner, territory, NoDiagnosis(), steps_after=0)
     busy = executor.busy_seconds / (workers * executor.now)
     stability = StabilityMap(territory, runner.trials)
     error = fmean(abs(stability.limit(cell)[0] - true_limit(cell)) for cell in plan.cells)
@@ -147,7 +154,9 @@ def reopen(trials: int) -> None:
             sys.exit("The report failed.")
         sizes = {path.name: path.stat().st_size / 2**20 for path in Path(folder).iterdir()}
     print(f"{trials:,} simulated trials of 100 steps, in a journal of {sizes['study.log']:.0f} MB")
-    print(f"reopened and reported in {seconds:.1f} s ({usage.ru_utime + usage.ru_stime:.1f} s of CPU)")
+    print(
+        f"reopened and reported in {seconds:.1f} s ({usage.ru_utime + usage.ru_stime:.1f} s of CPU)"
+    )
     print(f"peak memory {usage.ru_maxrss / 1024:.0f} MB; report.html {sizes['report.html']:.1f} MB")
 
 
