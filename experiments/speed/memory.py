@@ -42,7 +42,9 @@ def lora_factory(log: Path) -> Callable[[ss.TrialContext], ss.Workload]:
             nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH), nn.Linear(WIDTH, WIDTH)
         )
         inputs = torch.randn(64, WIDTH)
-        return base.requires_grad_(False), list(zip(inputs, inputs[:, :1].expand_as(inputs), strict=True))
+        return base.requires_grad_(False), list(
+            zip(inputs, inputs[:, :1].expand_as(inputs), strict=True)
+        )
 
     def build(trial: ss.TrialContext) -> ss.Workload:
         base, data = load()

@@ -12,26 +12,23 @@ from typing import Any
 from optuna.storages.journal import JournalFileBackend
 
 
-class _NoLock:
-    """The folder's lock already keeps other writers out, and unlike Optuna's it cannot go stale."""
-
-    def acquire(self) -> bool:
-        return True
-
-    def release(self) -> None:
-        return None
-
-
 class JournalFile(JournalFileBackend):
+    """Takes no lock. The folder's keeps other writers out, and unlike Optuna's cannot go stale."""
+
     def __init__(self, path: Path) -> None:
-        super().__init__(str(path), lock_obj=_NoLock())  # type: ignore[arg-type]
+        super().__init__(str(path))
         self._path = path
 
     def append_logs(self, logs: list[dict[str, Any]]) -> None:
         """Half a line is taken back: the next append would otherwise ruin the file."""
         size = self._path.stat().st_size
         try:
-            super().append_logs(logs)
+            with self._path.open("a", encoding="utf-8") as file:
+                file.writelines(json.dumps(log, separators=(",", ":")) + "\n" for log in logs)
+                # Waiting for the disk is most of a write's cost, and only a result is worth it.
+                if any("record" in log.get("user_attr", ()) for log in logs):
+                    file.flush()
+                    os.fsync(file.fileno())
         except BaseException:
             with suppress(OSError):
                 os.truncate(self._path, size)
