@@ -169,6 +169,8 @@ def main() -> None:
     parser.add_argument("--executor", choices=["local", "ray"], default="local")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
+    # A job in the background ignores Ctrl-C, and the driver would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     rng = random.Random(arguments.seed)
     with tempfile.TemporaryDirectory() as root:
         sweep = Sweep(Path(root), arguments.executor)

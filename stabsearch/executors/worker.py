@@ -1,13 +1,10 @@
-"""A worker process, which loads the factory once and then runs trials, and the handle on it."""
+"""The handle on a worker process."""
 
-import os
 import re
-import signal
 import sys
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import IO
 
@@ -34,21 +31,6 @@ class Surroundings:
         return cls(directory=Path.cwd(), search_path=entries)
 
 
-def main(channel: Connection) -> None:
-    from stabsearch.executors.trial_runner import TrialRunner
-
-    surroundings, setup = channel.recv()
-    os.chdir(surroundings.directory)
-    sys.path[:] = [*surroundings.search_path, str(setup.base_dir), str(surroundings.directory)]
-    try:
-        runner = TrialRunner(setup)
-        while True:
-            channel.send(runner.run(channel.recv(), channel.send))
-    except StabsearchError as error:
-        channel.send(error)
-        signal.pause()  # the owner reads the refusal, then ends this process
-
-
 class Worker:
     """Turns a crash or a hang into a result, for the local executor and on Ray's nodes alike."""
 
@@ -61,7 +43,8 @@ class Worker:
         patience: Patience,
         scratch: Path | None = None,
     ) -> None:
-        self._child, self._patience = Child(__name__, log, environment, scratch), patience
+        self._child = Child(f"{__package__}.worker_main", log, environment, scratch)
+        self._patience = patience
         self._child.send((surroundings, setup))
         self.channel = self._child.channel
         self.warm = False

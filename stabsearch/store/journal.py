@@ -44,6 +44,7 @@ def _quiet() -> Iterator[None]:
 class Journal:
     def __init__(self, folder: Path, *, writable: bool) -> None:
         """To write, the caller must have claimed the folder."""
+        self.folder = folder
         path = (folder / JOURNAL).absolute()
         if not writable and not is_sweep(folder):
             raise StabsearchError(f"{folder} is not a sweep's folder: it has no {JOURNAL} of ours.")

@@ -1,0 +1,22 @@
+"""A worker process: it loads the factory once, then runs the trials that it is sent."""
+
+import os
+import signal
+import sys
+from multiprocessing.connection import Connection
+
+from stabsearch.core.errors import StabsearchError
+from stabsearch.executors.trial_runner import TrialRunner
+
+
+def main(channel: Connection) -> None:
+    surroundings, setup = channel.recv()
+    os.chdir(surroundings.directory)
+    sys.path[:] = [*surroundings.search_path, str(setup.base_dir), str(surroundings.directory)]
+    try:
+        runner = TrialRunner(setup)
+        while True:
+            channel.send(runner.run(channel.recv(), channel.send))
+    except StabsearchError as error:
+        channel.send(error)
+        signal.pause()  # the owner reads the refusal, then ends this process
