@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from stabsearch.adapters.huggingface import from_trainer
     from stabsearch.adapters.lightning import from_lightning
-    from stabsearch.api import check, load, search
+    from stabsearch.api import check, diagnose, load, search
     from stabsearch.core.errors import StabsearchError
     from stabsearch.live.guard import Guard, TrainingBroke
     from stabsearch.result import Result
@@ -23,6 +23,7 @@ __all__ = [
     "Workload",
     "cached",
     "check",
+    "diagnose",
     "from_lightning",
     "from_trainer",
     "load",
@@ -41,6 +42,7 @@ _HOMES = {
     "Workload": "training.workload",
     "cached": "training.cache",
     "check": "api",
+    "diagnose": "api",
     "load": "api",
     "search": "api",
 }

@@ -1,28 +1,35 @@
-"""`ss.search`, `ss.check` and `ss.load`."""
+"""`ss.search`, `ss.check`, `ss.diagnose` and `ss.load`."""
 
 from pathlib import Path
 from typing import Any
 
+from stabsearch import driver
 from stabsearch.config.target import Target
-from stabsearch.driver import Folder, execute, read_summary
-from stabsearch.result import Result
+from stabsearch.driver import Folder
+from stabsearch.result import Record, Result
 
 
-def search(target: Target, *, out: Folder | None = None, **config: Any) -> Result:
+def search(target: Target = None, *, out: Folder | None = None, **config: Any) -> Result:
     """Map the stable region, and recommend a setting that is confirmed on fresh seeds.
 
     `target` is a config file, `"file.py:function"` or the factory itself, and the keywords are
     the config's keys. Given the same `out` again, it resumes; with none, it makes a new folder
     under `runs/`.
     """
-    return Result(*execute(target, out, config, check=False))
+    return Result(*driver.execute(target, out, config, check=False))
 
 
-def check(target: Target, *, out: Folder | None = None, **config: Any) -> Result:
+def check(target: Target = None, *, out: Folder | None = None, **config: Any) -> Result:
     """Judge `baseline` as go, marginal or no-go, and find its smallest fixes. See `search`."""
-    return Result(*execute(target, out, config, check=True))
+    return Result(*driver.execute(target, out, config, check=True))
 
 
 def load(folder: Folder) -> Result:
     """Read a sweep's folder, finished or not, without training or writing anything."""
-    return Result(read_summary(Path(folder)), Path(folder))
+    return Result(driver.read_summary(Path(folder)), Path(folder))
+
+
+def diagnose(folder: Folder, *, trial: int | None = None, target: Target = None) -> list[Record]:
+    """Replay a failed trial and explain it. A factory from a notebook must be passed again."""
+    found = driver.diagnose(Path(folder), trial, target)
+    return [Record(each.model_dump(mode="json")) for each in found]

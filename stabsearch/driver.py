@@ -1,16 +1,19 @@
 """The wiring from a target to a folder of reports, shared by the Python API and the commands."""
 
 import os
-from collections.abc import Mapping
-from contextlib import closing
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from threadpoolctl import threadpool_limits
 
-from stabsearch.config.plan import make_plan
-from stabsearch.config.target import Target, resolve
-from stabsearch.core.summary import Summary
+from stabsearch.config.plan import Plan, make_plan
+from stabsearch.config.target import Request, Target, resolve
+from stabsearch.core.errors import StabsearchError
+from stabsearch.core.summary import Diagnosis, Summary
 from stabsearch.executors.base import WorkerSetup
 from stabsearch.executors.choose import open_executor
 from stabsearch.report.files import render_files
@@ -18,6 +21,7 @@ from stabsearch.report.progress import progress_display
 from stabsearch.store.definition import reconciled
 from stabsearch.store.folder import PROGRESS, WORKER_LOG, claimed, progress_file, write_atomically
 from stabsearch.store.journal import Journal
+from stabsearch.sweep.causes.revisit import revisit
 from stabsearch.sweep.conduct import conduct
 from stabsearch.sweep.runner import Runner
 from stabsearch.sweep.summarise import summarise
@@ -45,6 +49,52 @@ def execute(
     request = resolve(target, config)
     plan = make_plan(request.config, request.label, check=check)
     folder = Path(out).expanduser() if out else _new_folder(request.name + "-check" * check)
+    for warning in request.warnings:
+        print(f"Warning: {warning}", file=sys.stderr)
+    with claimed(folder):
+        journal = Journal(folder, writable=True)
+        plan, notes = reconciled(journal, folder, target, request, plan)
+        # What `diagnose` needs to find the workload again.
+        given = request.config.model_dump(mode="json", exclude_unset=True)
+        source = {"config": given, "base_dir": str(request.base_dir), "in_memory": callable(target)}
+        journal.set("source", source)
+        try:
+            with _runner(request, plan, journal) as runner:
+                conduct(runner, [*request.notes, *notes])
+        except KeyboardInterrupt:
+            raise KeyboardInterrupt(f"To carry on, run it again with --out {folder}") from None
+        finally:
+            # A sweep that was cut off leaves a report too, and never an outdated recommendation.
+            if journal.get("plan"):
+                summary = summarise(journal)
+                write_reports(summary, folder)
+    return summary, folder
+
+
+def diagnose(folder: Path, trial: int | None, target: Target = None) -> list[Diagnosis]:
+    read_summary(folder)  # refuses anything but a sweep, before the folder is touched
+    with claimed(folder):
+        journal = Journal(folder, writable=True)
+        source = journal.get("source")
+        if source["in_memory"] and target is None:
+            raise StabsearchError(
+                "This sweep's factory was passed in memory, and is not stored. Pass it again: "
+                "`ss.diagnose(folder, target=build)`, or --target file.py:function."
+            )
+        config = source["config"]
+        if target is not None:
+            config = {key: config[key] for key in config.keys() - {"workload", "command"}}
+        request = resolve(target, config, Path(source["base_dir"]) if target is None else None)
+        if target is None and request.fingerprint != journal.get("definition")["fingerprint"]:
+            print("Warning: the workload has changed since this sweep.", file=sys.stderr)
+        plan = replace(Plan.from_dict(journal.get("plan")), budget_seconds=None)
+        with _runner(request, plan, journal) as runner:
+            return revisit(runner, trial)
+
+
+@contextmanager
+def _runner(request: Request, plan: Plan, journal: Journal) -> Iterator[Runner]:
+    folder = journal.folder
     setup = WorkerSetup(
         factory=request.factory,
         device=request.config.device,
@@ -52,26 +102,16 @@ def execute(
         log_path=folder.absolute() / WORKER_LOG,
         stall_seconds=request.config.stall_timeout,
     )
-    # The driver's small matrices gain nothing from threads, and the cores are the workers'.
-    with claimed(folder), threadpool_limits(1):
-        journal = Journal(folder, writable=True)
-        plan, notes = reconciled(journal, folder, target, request, plan)
-        try:
-            with (
-                closing(open_executor(request.config, setup)) as executor,
-                progress_display() as display,
-            ):
-                runner = Runner(plan, executor, journal, [display, progress_file(folder)])
-                conduct(runner, [*request.notes, *notes])
-        except KeyboardInterrupt:
-            raise KeyboardInterrupt(f"To carry on, run it again with --out {folder}") from None
-        finally:
-            (folder / PROGRESS).unlink(missing_ok=True)
-            # A sweep that was cut off leaves a report too, and never an outdated recommendation.
-            if journal.get("plan"):
-                summary = summarise(journal)
-                write_reports(summary, folder)
-    return summary, folder
+    try:
+        # The driver's small matrices gain nothing from threads, and the cores are the workers'.
+        with (
+            threadpool_limits(1),
+            closing(open_executor(request.config, setup)) as executor,
+            progress_display() as display,
+        ):
+            yield Runner(plan, executor, journal, [display, progress_file(folder)])
+    finally:
+        (folder / PROGRESS).unlink(missing_ok=True)
 
 
 def _new_folder(name: str) -> Path:

@@ -12,8 +12,11 @@ from unittest import mock
 import torch
 
 import stabsearch as ss
+from stabsearch.core.settings import Cell
+from stabsearch.core.trial import TrialSpec
 from stabsearch.executors.base import Finished
 from stabsearch.executors.trial_runner import TrialRunner
+from stabsearch.training.loop import run_trial
 
 ROOT = Path(__file__).parents[1]
 sys.path.insert(0, str(ROOT / "experiments" / "incidents"))
@@ -55,3 +58,17 @@ def _inline(command):
 
 
 search, check = _inline(ss.search), _inline(ss.check)
+
+
+def diagnose(folder, **options):
+    with mock.patch("stabsearch.driver.open_executor", InlineExecutor):
+        return ss.diagnose(folder, **options)
+
+
+def spec_of(lr=0.01, seed=0, steps=30, **cell):
+    cell = Cell(**{"warmup_steps": 0, "precision": "fp32", "batch_size": 32} | cell)
+    return TrialSpec(settings=cell.at(lr), seed=seed, steps=steps, job_steps=1000)
+
+
+def trial_of(factory, **settings):
+    return run_trial(factory, spec_of(**settings), torch.device("cpu"))

@@ -1,8 +1,10 @@
 """The `stabsearch` command. Heavy imports wait inside the commands, so `--help` is quick."""
 
 import json
+import os
 import signal
 import sys
+import threading
 import traceback
 from types import FrameType
 
@@ -58,6 +60,15 @@ def _interrupt(number: int, frame: FrameType | None) -> None:
     raise KeyboardInterrupt
 
 
+def _interrupt_again(lost: "sys.UnraisableHookArgs") -> None:
+    """Python drops an interrupt that lands in a finaliser, as it may during an import."""
+    if lost.exc_type is KeyboardInterrupt:
+        threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGTERM)).start()
+    else:
+        sys.__unraisablehook__(lost)
+
+
 def main() -> None:
+    sys.unraisablehook = _interrupt_again
     signal.signal(signal.SIGTERM, _interrupt)
     commands(prog_name="stabsearch")

@@ -1,9 +1,9 @@
-"""`demo`, `run`, `check` and `report`."""
+"""`demo`, `run`, `check`, `report` and `diagnose`."""
 
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import click
 
@@ -33,22 +33,29 @@ def _sweep_options(command: Callable[..., None]) -> Callable[..., None]:
 @_sweep_options
 def demo(out: str | None, assignments: Sequence[str], as_json: bool) -> None:
     """Sweep a small handwriting recogniser that needs a warmup."""
-    _sweep(Path(__file__).parents[1] / "demo" / "demo.yaml", out, assignments, as_json, check=False)
+    _sweep(
+        [str(Path(__file__).parents[1] / "demo" / "demo.yaml")],
+        out,
+        assignments,
+        as_json,
+        check=False,
+    )
 
 
 @click.command()
-@click.argument("target")
+@click.argument("words", metavar="TARGET | -- COMMAND...", nargs=-1, required=True)
 @_sweep_options
-def run(target: str, out: str | None, assignments: Sequence[str], as_json: bool) -> None:
+def run(words: Sequence[str], out: str | None, assignments: Sequence[str], as_json: bool) -> None:
     """Map the stable region and recommend a setting.
 
-    TARGET is a config file, or file.py:function.
+    TARGET is a config file, or file.py:function. An unchanged script goes after --, as in
+    `stabsearch run -- python train.py --lr {lr}`.
     """
-    _sweep(target, out, assignments, as_json, check=False)
+    _sweep(words, out, assignments, as_json, check=False)
 
 
 @click.command()
-@click.argument("target")
+@click.argument("words", metavar="TARGET | -- COMMAND...", nargs=-1, required=True)
 @click.option("--lr", metavar="RATE", help="The peak learning rate.")
 @click.option("--warmup-steps", "--warmup", metavar="N", help="The warmup's length.")
 @click.option("--precision", metavar="NAME", help="fp32, bf16-mixed, fp16-mixed, ...")
@@ -57,14 +64,18 @@ def run(target: str, out: str | None, assignments: Sequence[str], as_json: bool)
 @click.option("--warmup-start", metavar="SHARE", help="The share of the peak to warm up from.")
 @_sweep_options
 def check(
-    target: str, out: str | None, assignments: Sequence[str], as_json: bool, **flags: str | None
+    words: Sequence[str],
+    out: str | None,
+    assignments: Sequence[str],
+    as_json: bool,
+    **flags: str | None,
 ) -> None:
     """Judge one config, and find its smallest fixes.
 
     TARGET is a config file, or file.py:function. The flags override its baseline.
     """
     baseline = [f"baseline.{name}={value}" for name, value in flags.items() if value is not None]
-    _sweep(target, out, [*assignments, *baseline], as_json, check=True)
+    _sweep(words, out, [*assignments, *baseline], as_json, check=True)
 
 
 @click.command()
@@ -79,13 +90,38 @@ def report(folder: Path, as_json: bool) -> None:
     _show(summary, folder, as_json)
 
 
+@click.command()
+@click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
+@click.option("--trial", type=int, metavar="N", help="A number in trials.csv. [the main failure]")
+@click.option("--target", metavar="TARGET", help="The workload, if it is no longer where it was.")
+@json_option
+def diagnose(folder: Path, trial: int | None, target: str | None, as_json: bool) -> None:
+    """Replay a failed trial and explain it."""
+    from rich.console import Console
+
+    from stabsearch import driver
+    from stabsearch.report.diagnosis import diagnoses_as_json, diagnoses_as_text
+
+    found = driver.diagnose(folder, trial, target)
+    if as_json:
+        click.echo(diagnoses_as_json(found))
+    else:
+        Console(soft_wrap=True).print(diagnoses_as_text(found))
+
+
 def _sweep(
-    target: Any, out: str | None, assignments: Sequence[str], as_json: bool, *, check: bool
+    words: Sequence[str], out: str | None, assignments: Sequence[str], as_json: bool, *, check: bool
 ) -> None:
     from stabsearch.config.files import parse_overrides
+    from stabsearch.config.target import CONFIG_SUFFIXES
     from stabsearch.driver import execute
 
-    summary, folder = execute(target, out, parse_overrides(assignments), check=check)
+    config = parse_overrides(assignments)
+    if len(words) > 1 and words[0].endswith(CONFIG_SUFFIXES):
+        words, config = words[:1], config | {"command": list(words[1:])}
+    elif len(words) > 1 or "{lr}" in words[0]:
+        words, config = [], config | {"command": list(words) if words[1:] else words[0]}
+    summary, folder = execute(words[0] if words else None, out, config, check=check)
     _show(summary, folder, as_json)
     sys.exit(summary.exit_code)
 
@@ -102,4 +138,4 @@ def _show(summary: "Summary", folder: Path, as_json: bool) -> None:
         Console(soft_wrap=True).print(render_text(summary, folder))
 
 
-COMMANDS = [demo, run, check, report]
+COMMANDS = [demo, run, check, report, diagnose]

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any, Self
 
 from stabsearch.config.schema import Config
+from stabsearch.core.command import Command
 from stabsearch.core.errors import StabsearchError
 from stabsearch.core.settings import PARAM_PREFIX, PRECISIONS, Cell, Settings
 
@@ -72,6 +73,11 @@ class Plan:
     # The time for scanning the data: None for no limit, 0 for no scan.
     scan_seconds: float | None = 0
     scan_forward: bool = False
+    command: list[str] | None = None
+
+    @property
+    def placeholders(self) -> set[str]:
+        return Command(argv=tuple(self.command or ())).placeholders
 
     @cached_property
     def cells(self) -> list[Cell]:
@@ -116,7 +122,7 @@ def make_plan(config: Config, label: str, *, check: bool) -> Plan:
     axes: dict[str, list[Any]] = {
         name: [value] for name, value in (baseline.cell.axes() if baseline else _DEFAULTS).items()
     }
-    if not check:
+    if not check and (not config.command or "{warmup_steps}" in " ".join(config.command)):
         warmups = {round(share * trial_steps) for share in (0, 0.05, 0.15, 0.4)}
         axes["warmup_steps"] = list(warmups | set(axes["warmup_steps"]))
     axes |= given
@@ -156,7 +162,8 @@ def make_plan(config: Config, label: str, *, check: bool) -> Plan:
         confirm_steps=confirm.steps or min(10 * trial_steps, job_steps),
         seed=config.seed,
         check=check,
-        scan_seconds=scan_seconds if config.scan.enabled else 0,
+        scan_seconds=scan_seconds if config.scan.enabled and not config.command else 0,
+        command=config.command,
         scan_forward=config.scan.forward,
     )
 

@@ -25,6 +25,7 @@ from stabsearch.config.values import (
     Share,
     distinct,
     listed,
+    words,
 )
 from stabsearch.core.errors import StabsearchError, suggest
 
@@ -121,6 +122,8 @@ def _switch(given: Any) -> Any:
 
 class Config(_Section):
     workload: str | None = None
+    command: Annotated[list[str], BeforeValidator(words), Field(min_length=1)] | None = None
+    loss_pattern: str | None = None
     space: Space = Space()
     baseline: Baseline | None = None
     trial_steps: Annotated[Count, Field(ge=5)] | None = None

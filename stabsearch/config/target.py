@@ -3,6 +3,7 @@
 import hashlib
 import inspect
 import os
+import shlex
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,13 +11,15 @@ from typing import Any
 
 import cloudpickle
 
+from stabsearch.config.command import checkpoint_warnings, command_of, scripts_in
 from stabsearch.config.files import merged, read_config
 from stabsearch.config.schema import Config, validate
 from stabsearch.config.values import BARE_HALVES, listed
+from stabsearch.core.command import Command
 from stabsearch.core.errors import StabsearchError
 
-Target = str | os.PathLike[str] | Callable[..., Any]
-_CONFIG_SUFFIXES = (".yaml", ".yml", ".toml", ".json")
+Target = str | os.PathLike[str] | Callable[..., Any] | None
+CONFIG_SUFFIXES = (".yaml", ".yml", ".toml", ".json")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,19 +28,23 @@ class Request:
     # A short name for the default folder, and the workload as reports show it.
     name: str
     label: str
-    factory: str | bytes
+    factory: str | bytes | Command
     # Changes when the factory's source does, so that unlike trials are not pooled.
     fingerprint: str
     base_dir: Path
     notes: list[str]
+    # Notes that must be seen before any trial runs.
+    warnings: list[str]
 
 
-def resolve(target: Target, overrides: Mapping[str, Any]) -> Request:
+def resolve(target: Target, overrides: Mapping[str, Any], base_dir: Path | None = None) -> Request:
+    """With no `target`, `overrides` are the whole config."""
     given: Any = {}
-    base_dir, source, name = Path.cwd(), "config", None
-    if not callable(target):
+    base_dir, source, name = base_dir or Path.cwd(), "config", None
+    warnings: list[str] = []
+    if target is not None and not callable(target):
         text = os.fspath(target)
-        if text.lower().endswith(_CONFIG_SUFFIXES) or not (":" in text or text.endswith(".py")):
+        if text.lower().endswith(CONFIG_SUFFIXES) or not (":" in text or text.endswith(".py")):
             path = Path(text).expanduser()
             given, base_dir, source, name = (
                 read_config(path),
@@ -51,8 +58,15 @@ def resolve(target: Target, overrides: Mapping[str, Any]) -> Request:
         raise StabsearchError(f"{source} must hold keys, such as `workload: model.py:build`.")
     given = merged(given, overrides)
     config = validate(given, source)
-    factory: str | bytes
-    if callable(target):
+    factory: str | bytes | Command
+    if config.command and (config.workload or callable(target)):
+        raise StabsearchError(f"{source}: give `workload` or `command`, not both.")
+    if config.command:
+        factory, label = command_of(config), shlex.join(config.command)
+        scripts, warnings = scripts_in(factory, base_dir), checkpoint_warnings(factory, base_dir)
+        code = b"".join([label.encode(), *(path.read_bytes() for path in scripts)])
+        stem = scripts[0].stem if scripts else "command"
+    elif callable(target):
         label = getattr(target, "__name__", "workload")
         factory, code, stem = _pickled(target), _source_of(target), label.strip("<>")
     elif config.workload is None:
@@ -67,7 +81,8 @@ def resolve(target: Target, overrides: Mapping[str, Any]) -> Request:
         factory=factory,
         fingerprint=hashlib.sha256(code).hexdigest()[:16],
         base_dir=base_dir,
-        notes=_precision_notes(given),
+        notes=[*_precision_notes(given), *warnings],
+        warnings=warnings,
     )
 
 

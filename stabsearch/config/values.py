@@ -2,6 +2,7 @@
 
 import math
 import re
+import shlex
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
@@ -82,6 +83,18 @@ def listed(value: Any) -> Any:
     if hasattr(value, "tolist"):
         value = value.tolist()
     return list(value) if isinstance(value, list | tuple | range) else [value]
+
+
+def words(value: Any) -> Any:
+    """A command as a list, or as one line. In a YAML list, a bare {lr} reads as a mapping."""
+    if isinstance(value, str):
+        return shlex.split(value)
+    return [
+        f"{{{next(iter(word))}}}"
+        if isinstance(word, dict) and [*word.values()] == [None]
+        else str(word)
+        for word in listed(value)
+    ]
 
 
 def distinct(values: list[Any]) -> list[Any]:

@@ -20,6 +20,8 @@ class Tally(BaseModel):
     stalled: int = 0
     # Runs that gave no evidence (an error, a timeout, no memory), which `runs` leaves out.
     lost: int = 0
+    # Runs of a script that came out identical to another, which `runs` leaves out too.
+    repeats: int = 0
     nonfinite: int = 0
     failed_steps: list[int] = []
 
@@ -176,6 +178,9 @@ class Summary(Conclusion):
     format: int = 1
     command: Literal["run", "check"]
     workload: str
+    # Settings that a script does not take, and how to write the others for it or its framework.
+    unswept: list[str] = Field(default=[], exclude=True)
+    launch_style: dict[str, Any] | None = Field(default=None, exclude=True)
     trial_steps: int
     job_steps: int
     attempts: list[Attempt]

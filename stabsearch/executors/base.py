@@ -4,13 +4,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+from stabsearch.core.command import Command
 from stabsearch.core.trial import TrialResult, TrialSpec
 
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerSetup:
-    # `file.py:function`, `module:function`, or a pickled function that is never written to disk.
-    factory: str | bytes
+    # `file.py:function`, `module:function`, a script, or a pickled function that is never stored.
+    factory: str | bytes | Command
     device: str
     # Where the config lies: modules are looked for there.
     base_dir: Path

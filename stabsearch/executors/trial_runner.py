@@ -1,38 +1,33 @@
 """What runs inside a worker, on any executor."""
 
+import functools
 import pickle
 import time
 from collections.abc import Callable
 
+from stabsearch.core.command import Command
 from stabsearch.core.errors import StabsearchError
 from stabsearch.core.trial import Kind, TrialResult, TrialSpec
 from stabsearch.executors.base import WorkerSetup
+from stabsearch.script.trial import run_script_trial
 
 HEARTBEAT_SECONDS = 0.2
+
+Run = Callable[[TrialSpec, Callable[[int], None]], TrialResult]
 
 
 class TrialRunner:
     """Loads the factory once, then runs trials. Bad input raises a StabsearchError."""
 
     def __init__(self, setup: WorkerSetup) -> None:
-        from stabsearch.training.factory import explain, load_factory
-        from stabsearch.training.precision import resolve_device
-
-        self.device = resolve_device(setup.device)
-        try:
-            source = setup.factory
-            self.factory = load_factory(source) if isinstance(source, str) else pickle.loads(source)
-        except StabsearchError:
-            raise
-        except (Exception, SystemExit) as error:
-            raise StabsearchError(f"The factory could not be loaded:\n{explain(error)}") from None
+        self._run: Run
+        if isinstance(setup.factory, Command):  # its workers need no torch
+            self._run = functools.partial(run_script_trial, setup.factory, setup.base_dir)
+        else:
+            self._run = _training_run(setup.factory, setup.device)
 
     def run(self, spec: TrialSpec, heartbeat: Callable[[int], None]) -> TrialResult:
         """`heartbeat` is told the current step a few times a second."""
-        from stabsearch.diagnose.replay import replay
-        from stabsearch.training.loop import run_trial
-        from stabsearch.training.rehearsal import rehearse
-
         last_beat = 0.0
 
         def on_step(step: int) -> None:
@@ -41,5 +36,22 @@ class TrialRunner:
                 last_beat = time.monotonic()
                 heartbeat(step)
 
-        run = {Kind.PREFLIGHT: rehearse, Kind.DIAGNOSIS: replay}.get(spec.kind, run_trial)
-        return run(self.factory, spec, self.device, on_step)
+        return self._run(spec, on_step)
+
+
+def _training_run(source: str | bytes, device_name: str) -> Run:
+    from stabsearch.forensics.replay import replay
+    from stabsearch.training.factory import explain, load_factory
+    from stabsearch.training.loop import run_trial
+    from stabsearch.training.precision import resolve_device
+    from stabsearch.training.rehearsal import rehearse
+
+    device = resolve_device(device_name)
+    try:
+        factory = load_factory(source) if isinstance(source, str) else pickle.loads(source)
+    except StabsearchError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise StabsearchError(f"The factory could not be loaded:\n{explain(error)}") from None
+    special = {Kind.PREFLIGHT: rehearse, Kind.DIAGNOSIS: replay}
+    return lambda spec, on_step: special.get(spec.kind, run_trial)(factory, spec, device, on_step)

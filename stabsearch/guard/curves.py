@@ -16,8 +16,9 @@ class Reading:
     """The few numbers by which a finished run is compared with others."""
 
     first: float
-    # The loss's level over its first and its last `window` steps.
+    # The loss's level over its first, middle and last `window` steps.
     early: float
+    middle: float
     final: float
     window: int
     # The standard error of `final`, and the step-to-step noise at the start.
@@ -54,6 +55,7 @@ def read(result: TrialResult) -> Reading:
     ends = range(len(losses), window - 1, -max(1, window // 2))
     levels = [level(losses[end - window : end]) for end in ends]
     halfway = (min(levels) + levels[0]) / 2
+    good_until = next(end for end, each in zip(ends, levels, strict=True) if each <= halfway)
     parts = [
         np.array(curve, dtype=float)
         for name, curve in result.curves.items()
@@ -62,13 +64,15 @@ def read(result: TrialResult) -> Reading:
     return Reading(
         first=float(losses[0]),
         early=level(losses[:window]),
+        middle=levels[len(levels) // 2],
         final=levels[0],
         window=window,
         error=1.1 * noise(losses[-3 * window :]) / window**0.5,
         start_noise=noise(losses[: 2 * window]),
         lowest=min(levels),
-        good_until=next(end for end, each in zip(ends, levels, strict=True) if each <= halfway),
-        contested=any(not _fell_by_half(part[np.isfinite(part)], window) for part in parts),
+        good_until=round(good_until * result.steps / len(losses)),  # a script may log sparsely
+        contested=len(parts) > 1
+        and any(not _fell_by_half(part[np.isfinite(part)], window) for part in parts),
     )
 
 

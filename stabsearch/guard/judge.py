@@ -4,6 +4,7 @@ One curve cannot do it: a dead run and a slow one may end at the same loss. docs
 explains the rules.
 """
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
@@ -23,7 +24,7 @@ LITTLE_PROGRESS = 0.2
 # Standard errors that two losses must differ by before the difference is believed.
 CLEARLY = 3.5
 # A converged model has collapsed when it loses this share of its advantage over a blind guess.
-FORGOTTEN = 0.2
+FORGOTTEN = 0.1
 # Two rates, or two distances that weights moved, differ when one is this many times the other.
 CLEAR_RATIO = 1.4
 # Weights have not moved when this share of them ended exactly where they began.
@@ -92,6 +93,8 @@ class _Yardstick:
         if self.falls and (self.best.gain or 0.0) > CLEARLY * best.error and dead_losses:
             dead = float(np.percentile(dead_losses, 25))
             levels += [dead] if dead - best.final > 2 * CLEARLY * best.error else []
+        if self.falls and self.best.gain is None:
+            levels += self._plateaus(runs)[-1:]
         knows = self.best.gain or 0.0
         if not (self.falls or best.contested) and knows > max(
             CLEARLY * best.error, abs(best.final) / 4
@@ -131,6 +134,32 @@ class _Yardstick:
         return not (
             self.fell(run) and reading.first - reading.final > (best.first - best.final) / 2
         )
+
+    def _plateaus(self, runs: Sequence[_Run]) -> list[float]:
+        """Without a probe: the levels at which unlike rates above the best came to the same rest.
+
+        A noise floor rises with the rate, and the loss of a constant guess does not.
+        """
+        best = self.best.reading.final
+        resting = sorted(
+            (
+                run
+                for run in runs
+                if run.lr > self.best.lr
+                and best + 0.05 * (self.first - best) < run.reading.final < self.first
+                and run.reading.middle - run.reading.final < 0.15 * (run.reading.final - best)
+                and self._is_clearly_worse(run)
+            ),
+            key=lambda run: run.reading.final,
+        )
+        levels = [
+            low.reading.final
+            for low, high in itertools.pairwise(resting)
+            if high.reading.final - low.reading.final < 0.05 * (low.reading.final - best)
+            and abs(math.log(low.lr / high.lr)) > math.log(1.2)
+        ]
+        # Of those near the highest plateau, the lowest: dead runs at wild rates sit a little above.
+        return [level for level in levels[::-1] if level - best > 0.75 * (levels[-1] - best)]
 
     def _is_clearly_worse(self, run: _Run) -> bool:
         reading, best = run.reading, self.best.reading

@@ -9,6 +9,7 @@ import yaml
 
 from stabsearch.core.settings import PARAM_PREFIX
 from stabsearch.core.summary import Summary, TrialRow
+from stabsearch.report.wording import launch_of
 
 _FIRST_FIELDS = ("format", "status")
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
@@ -16,7 +17,7 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 def report_fields(summary: Summary) -> dict[str, Any]:
     fields: dict[str, Any] = json.loads(summary.model_dump_json())  # this turns NaN into null
-    return {name: fields[name] for name in _FIRST_FIELDS} | fields
+    return {name: fields[name] for name in _FIRST_FIELDS} | fields | {"launch": launch_of(summary)}
 
 
 def render_json(summary: Summary) -> str:

@@ -1,18 +1,16 @@
 """Recommended settings, written the way that the user's framework or script takes them."""
 
-import json
-import re
 import shlex
 from collections.abc import Mapping
 from typing import Any
 
 from stabsearch.adapters.batching import groups_in, split_batch
+from stabsearch.core.command import Command
 from stabsearch.core.errors import StabsearchError, suggest
 from stabsearch.core.settings import format_rate
 
 Fields = Mapping[str, Any]
 
-_PLACEHOLDER = re.compile(r"\{(\w+)\}")
 _HALF_TYPES = {"bf16-true": "bfloat16", "fp16-true": "float16"}
 _ONE_DEVICE = "# On several devices, keep the samples per step at {batch_size} in all."
 _PLATEAU = "# Trials run no validation, so a scheduler that waits for it never lowered the rate."
@@ -117,13 +115,7 @@ def _command(launch: Fields, settings: Fields) -> list[str]:
         **{name: value for name, value in settings.items() if name != "params"},
     }
 
-    def fill(match: re.Match[str]) -> str:
-        if match[1] not in values:
-            return match[0]  # braces of the script's own, such as a shell's or a format's
-        value = values[match[1]]
-        return value if isinstance(value, str) else json.dumps(value)
-
-    return [shlex.join(_PLACEHOLDER.sub(fill, str(word)) for word in launch["argv"])]
+    return [shlex.join(Command(argv=tuple(launch["argv"])).filled(values))]
 
 
 def _call(name: str, arguments: Fields) -> list[str]:

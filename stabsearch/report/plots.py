@@ -213,9 +213,10 @@ def _draw_curves(axes: Axes, trials: Sequence[TrialRow]) -> None:
         low, high = low - 0.05 * (high - low), high + (0.4 * (high - low) or 1.0)
     for trial in trials:
         parts = np.array_split(np.arange(len(trial.losses)), min(len(trial.losses), CURVE_POINTS))
+        stride = max(1, trial.steps // len(trial.losses))  # a script may log every few steps
         starts = [int(part[0]) for part in parts]
         means = np.add.reduceat(trial.losses, starts) / [len(part) for part in parts]
-        steps, losses = np.array(starts) + 1, np.clip(means, low, high)
+        steps, losses = (np.array(starts) + 1) * stride, np.clip(means, low, high)
         if trial.outcome.failed:
             style: Any = {"ls": "--", "marker": "x", "markevery": [len(steps) - 1], "color": ORANGE}
         else:

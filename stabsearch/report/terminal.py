@@ -30,9 +30,10 @@ def render_text(summary: Summary, folder: Path) -> Text:
 def render_answers(found: Iterable[Answer]) -> Text:
     text = Text()
     for answer in found:
+        lines = [*answer.lines, *(f"  {line}" for line in (answer.code or "").splitlines())]
         text.append(answer.title.ljust(20 * bool(answer.subject)), _STYLES[answer.tone])
         text.append(_plain(f" {answer.subject}".rstrip()), "bold")
-        text.append(_plain("".join(f"\n  {line}" for line in answer.lines)) + "\n\n")
+        text.append(_plain("".join(f"\n  {line}" for line in lines)) + "\n\n")
     return text
 
 

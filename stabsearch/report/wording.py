@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from stabsearch.core.settings import describe, format_rate
 from stabsearch.core.summary import BaselineVerdict, Diagnosis, Horizon, RegionEntry, Summary, Tally
+from stabsearch.report.launch import launch_text
 
 Tone = Literal["good", "bad", "unsure"]
 _VERDICT_TONES: dict[str, Tone] = {"go": "good", "no_go": "bad", "marginal": "unsure"}
@@ -22,11 +23,13 @@ class Answer:
     subject: str
     tone: Tone
     lines: list[str] = field(default_factory=list)
+    # Text to copy as it is.
+    code: str | None = None
 
 
 def answers(summary: Summary) -> list[Answer]:
     """What the reader came for, most important first."""
-    found = [_baseline(summary.baseline)] if summary.baseline else []
+    found = [_baseline(summary, summary.baseline)] if summary.baseline else []
     if summary.command == "run" or summary.status == "no_stable_setting" or not found:
         found.append(_recommendation(summary))
     return found
@@ -68,6 +71,15 @@ def focus_of(summary: Summary) -> dict[str, Any]:
     return summary.recommended or (summary.baseline.settings if summary.baseline else {})
 
 
+def launch_of(summary: Summary) -> str | None:
+    style, settings = summary.launch_style, summary.recommended
+    return launch_text(style, settings) if style and settings else None
+
+
+def _subject(summary: Summary, settings: dict[str, Any]) -> str:
+    return describe({name: v for name, v in settings.items() if name not in summary.unswept})
+
+
 def _recommendation(summary: Summary) -> Answer:
     failed = [attempt for attempt in summary.attempts if not attempt.passed]
     baseline = summary.baseline.settings if summary.baseline else None
@@ -81,10 +93,12 @@ def _recommendation(summary: Summary) -> Answer:
         title = "No stable setting" if hopeless else "Inconclusive"
         return Answer(title, "", "bad" if hopeless else "unsure", [summary.reason, *earlier])
     lines = [_passed(summary.confirmation), *_margin(summary.margin, summary.horizon), *earlier]
-    return Answer("Recommended", describe(summary.recommended), "good", lines)
+    return Answer(
+        "Recommended", _subject(summary, summary.recommended), "good", lines, launch_of(summary)
+    )
 
 
-def _baseline(verdict: BaselineVerdict) -> Answer:
+def _baseline(summary: Summary, verdict: BaselineVerdict) -> Answer:
     if verdict.failures:
         lines = [_failed(verdict)]
     elif verdict.stalled:
@@ -104,10 +118,17 @@ def _baseline(verdict: BaselineVerdict) -> Answer:
         axes = ", ".join(_AXIS_WORDS.get(axis, axis) for axis in verdict.no_fix)
         lines.append(f"No cure from changing only one of: {axes}.")
     title = f"Your config: {verdict.verdict.upper().replace('_', '-')}"
-    return Answer(title, describe(verdict.settings), _VERDICT_TONES[verdict.verdict], lines)
+    return Answer(
+        title, _subject(summary, verdict.settings), _VERDICT_TONES[verdict.verdict], lines
+    )
 
 
 def _passed(tally: Tally) -> str:
+    if tally.repeats:
+        return (
+            f"It passed {tally.steps:,} steps. Its repeats came out identical, so they count as "
+            "one run: pass {seed} to the script to test others."
+        )
     return (
         f"{tally.failures} of {tally.runs} fresh seeds failed in {tally.steps:,} steps "
         f"(risk under {tally.risk_upper_95:.0%}, at 95% confidence)."

@@ -1,7 +1,6 @@
 """A whole sweep or check, stage by stage."""
 
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 from stabsearch.core.errors import StabsearchError
@@ -17,6 +16,7 @@ from stabsearch.sweep.preflight import fitted, preflight
 from stabsearch.sweep.recommend import expected_steps, recommend
 from stabsearch.sweep.region import region_of
 from stabsearch.sweep.runner import OutOfTime, Runner
+from stabsearch.sweep.script_preflight import preflight_script
 from stabsearch.sweep.search import search
 from stabsearch.sweep.stability_map import StabilityMap, Territory
 
@@ -47,7 +47,7 @@ def conduct(runner: Runner, notes: list[str]) -> None:
 
 def _prepare(runner: Runner) -> Territory:
     journal, plan = runner.journal, runner.plan
-    facts = preflight(runner)
+    facts = preflight_script(runner) if plan.command else preflight(runner)
     before = journal.get("facts", {}).get("environment", {}).get("device")
     if journal.trials and before != facts.environment["device"]:
         raise StabsearchError(
@@ -64,8 +64,7 @@ def _prepare(runner: Runner) -> Territory:
 def _decide(runner: Runner, territory: Territory, conclusion: Conclusion) -> None:
     scan = scan_data(runner, territory)
     conclusion.data_scan, conclusion.warnings = scan.coverage, scan.warnings
-    folder = Path(runner.journal._storage._backend._file_path).parent
-    diagnostician = Diagnostician(runner, territory, scan, folder)
+    diagnostician = Diagnostician(runner, territory, scan)
     try:
         if any(each.rules_out == {} for each in scan.diagnoses) and not runner.plan.check:
             # A trial that meets the fault gives the user something to replay.

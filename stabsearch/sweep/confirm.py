@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from stabsearch.core.command import COMMAND_DEVICE
 from stabsearch.core.settings import Settings
 from stabsearch.core.summary import Attempt, Tally
 from stabsearch.core.trial import Kind, Outcome, Trial
@@ -33,6 +34,8 @@ def repeat(
         return runner.run(specs, until=is_bad)
 
     trials = run(range(min(runs, 2)))
+    if len(_distinct(trials)) < len(trials):
+        return trials
     if any(t.result.outcome.is_evidence for t in trials) and not any(map(is_bad, trials)):
         trials = run(range(runs))
     # A crash says nothing about stability, so a few may be made up for.
@@ -42,13 +45,27 @@ def repeat(
     return trials
 
 
+def _distinct(trials: Sequence[Trial]) -> list[Trial]:
+    """A script that does not take the seed gives one run, however often it is started."""
+
+    def identity(trial: Trial) -> object:
+        result = trial.result
+        by_script = result.device == COMMAND_DEVICE and result.outcome.is_evidence
+        return (trial.spec.steps, *result.losses) if by_script and result.losses else trial
+
+    return list({identity(trial): trial for trial in trials}.values())
+
+
 def tally(trials: Sequence[Trial], judgements: Mapping[Trial, Judgement]) -> Tally:
+    repeats = len(trials) - len(trials := _distinct(trials))
+    lengths = [t.result.steps for t in trials if t.result.findings.get("ended_early")]
     judged = [judgements[trial] for trial in trials if judgements[trial].outcome.is_evidence]
     failures = [each for each in judged if each.outcome.failed]
     return Tally(
         runs=len(judged),
         failures=len(failures),
-        steps=max(trial.spec.steps for trial in trials),
+        steps=min(lengths, default=max(trial.spec.steps for trial in trials)),
+        repeats=repeats,
         risk_upper_95=round(risk_upper_95(len(failures), len(judged)), 4),
         stalled=sum(each.outcome is Outcome.STALLED for each in judged),
         lost=len(trials) - len(judged),
@@ -64,7 +81,7 @@ def assess(trials: Sequence[Trial], judgements: Mapping[Trial, Judgement], runs:
         reason = f"{counts.failures} of {counts.runs} runs failed"
     elif counts.stalled:
         reason = f"{counts.stalled} of {counts.runs} runs did not learn"
-    elif counts.runs < runs:
+    elif counts.runs < runs and not counts.repeats:
         lost = [trial.result for trial in trials if not trial.result.outcome.is_evidence]
         why = f" ({lost[0].outcome}: {lost[0].detail.splitlines()[-1]})" if lost else ""
         reason = f"only {counts.runs} of {runs} runs ended{why}"

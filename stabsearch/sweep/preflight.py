@@ -37,6 +37,8 @@ class Facts:
     # Precisions that failed within a few steps at a tiny rate: the search settles these first.
     suspect_precisions: list[str] = field(default_factory=list)
     loader_batch_size: int | None = None
+    # How to write a recommendation for the user's framework: see report/launch.py.
+    launch: dict[str, Any] | None = None
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -61,12 +63,17 @@ def preflight(runner: Runner) -> Facts:
     base = next((each for each in [base, *variants] if rehearsals.findings(each)), base)
     seen = rehearsals.findings(base)
     if not seen:
-        raise _nothing_ran(base, rehearsals.results[base])
+        raise refuse_unrunnable(base, rehearsals.results[base])
     if seen["shared_weights"]:
         raise StabsearchError(
             f"Trials would share trained weights ({seen['shared_weights'][0]}), so each would "
             "start where the last one ended. Build the model inside the factory, or "
             "`copy.deepcopy` the one that you load once."
+        )
+    if seen["own_scheduler"] and cell.warmup_start:
+        raise StabsearchError(
+            "warmup_start has no effect, since the workload's own scheduler owns the warmup. "
+            "Leave it out, or make the starting rate one of the factory's params."
         )
     ignored = [name for name in _FIXES if rehearsals.ignores(base, name, axes.get(name, []))]
     ignored += rehearsals.idle_params(base, axes)
@@ -89,6 +96,7 @@ def preflight(runner: Runner) -> Facts:
             name for name, each in screened.items() if not rehearsals.results[each].outcome.survived
         ],
         loader_batch_size=seen.get("batch_size") if "batch_size" in ignored else None,
+        launch=seen["launch"],
         notes=_notes(ignored),
     )
 
@@ -115,7 +123,7 @@ def _axes_in_use(plan: Plan) -> dict[str, list[Any]]:
     return axes
 
 
-def _nothing_ran(base: Settings, result: TrialResult) -> StabsearchError:
+def refuse_unrunnable(base: Settings, result: TrialResult) -> StabsearchError:
     problem = {Outcome.OOM: "ran out of memory", Outcome.TIMEOUT: "hung"}.get(result.outcome)
     return StabsearchError(
         f"The workload {problem or 'failed'} in the preflight ({describe(base.to_dict())}):\n"

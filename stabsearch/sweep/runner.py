@@ -117,7 +117,9 @@ class Runner:
                 raise OutOfTime
             finished = self._executor.collect(POLL_SECONDS)
             for each in finished:
-                if self.running.pop(each.ticket).kind is not Kind.PREFLIGHT:
+                spec = self.running.pop(each.ticket)
+                if spec.kind is not Kind.PREFLIGHT:
+                    self._refuse_short_script(spec, each.result)
                     self._steps += each.result.steps
                     self._training_seconds += each.result.seconds
             self._report()
@@ -144,6 +146,13 @@ class Runner:
         )
         for watcher in self._watchers:
             watcher(progress)
+
+    def _refuse_short_script(self, spec: TrialSpec, result: TrialResult) -> None:
+        """A script may end before a long run does, but one shorter than a trial proves nothing."""
+        needed = min(spec.steps, self.plan.trial_length(spec.settings.cell))
+        if result.findings.get("ended_early") and result.steps < needed:
+            result.outcome = Outcome.ERROR
+            result.detail = f"The script ended after {result.steps} steps, and {needed} are needed."
 
     def _stop_on_identical_errors(self, result: TrialResult) -> None:
         last_line = result.detail.rpartition("\n")[2]

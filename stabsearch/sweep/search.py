@@ -1,5 +1,6 @@
 """The search: keep the workers busy with the sampler's proposals until the budget is spent."""
 
+import itertools
 import math
 
 from stabsearch.core.trial import Kind
@@ -62,7 +63,12 @@ def search(
         if settings:
             real = settings.cell in reported and settings.lr >= plan.rates.bounds[0]
             kind, steps = Kind.SEARCH if real else Kind.SCOUT, plan.trial_length(settings.cell)
-            runner.launch(runner.spec(settings, kind, steps, count), sampler)
+            # After a resume the count can come round again, and a seed must not.
+            used = {
+                spec.seed for spec in [*(t.spec for t in runner.trials), *runner.running.values()]
+            }
+            specs = (runner.spec(settings, kind, steps, key) for key in itertools.count(count))
+            runner.launch(next(spec for spec in specs if spec.seed not in used), sampler)
         elif runner.running:
             runner.wait()
         else:

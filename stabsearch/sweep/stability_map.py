@@ -98,10 +98,11 @@ class StabilityMap:
         self.survivors_by_level: dict[Level, list[Trial]] = defaultdict(list)
         for trial, judged in own.items():
             settings = trial.spec.settings
-            if not judged.outcome.is_evidence:
+            length = self.plan.trial_length(settings.cell)
+            too_short = judged.outcome.survived and trial.result.steps < length
+            if too_short or not judged.outcome.is_evidence:
                 continue
             self.by_cell[settings.cell].append(trial)
-            length = self.plan.trial_length(settings.cell)
             failed = judged.outcome.failed and (judged.failed_step or 0) <= length
             # Not learning at a rate as high as those that learn could be death as well as slowness.
             doubtful = judged.outcome is Outcome.STALLED and settings.lr > learning_rate

@@ -46,6 +46,8 @@ def summarise(journal: Journal) -> Summary:
         **dict(conclusion),
         command="check" if plan.check else "run",
         workload=plan.label,
+        launch_style=facts.launch,
+        unswept=[name for name in facts.ignored if plan.command],
         trial_steps=plan.trial_steps,
         job_steps=plan.job_steps,
         attempts=[

@@ -78,6 +78,7 @@ def run_trial(
     result.peak_memory_mb = memory.peak_mb(device)
     if result.outcome is Outcome.OOM:
         gc.collect()  # the traceback held the tensors, and the next trial needs the room
+        torch.cuda.empty_cache()  # as may another worker on the same GPU
     result.seconds = time.perf_counter() - started
     return result
 

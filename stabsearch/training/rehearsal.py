@@ -40,15 +40,8 @@ class _Rehearsal(Observer):
         self._rates: list[list[float]] = []
 
     def assembled(self, assembly: Assembly, stack: ExitStack) -> None:
-        twin = call_factory(self._factory, assembly.spec, assembly.precision.device)
-        elsewhere = {_storage(weight) for weight in twin.model.parameters()} - {0}
-        shared = [
-            name
-            for name, weight in assembly.parameters.items()
-            if weight.requires_grad and _storage(weight) in elsewhere
-        ]
         self._findings.update(
-            shared_weights=shared[:1],
+            launch=getattr(assembly.workload, "launch", None),
             own_scheduler=assembly.workload.scheduler is not None,
             optimizer=type(assembly.optimizers[0]).__name__,
             environment={
@@ -80,8 +73,17 @@ class _Rehearsal(Observer):
             for group in optimizer.param_groups
         ]
         behaviour = [result.curves, result.movement, str(assembly.workload.model), options]
+        # Only now: a factory that adapts a shared base would replace the adapters in use.
+        twin = call_factory(self._factory, assembly.spec, assembly.precision.device)
+        elsewhere = {_storage(weight) for weight in twin.model.parameters()} - {0}
+        shared = [
+            name
+            for name, weight in assembly.parameters.items()
+            if weight.requires_grad and _storage(weight) in elsewhere
+        ]
         result.findings.update(
             self._findings,
+            shared_weights=shared[:1],
             rates=_digest(self._rates),
             behaviour=_digest([*behaviour, self._rates, assembly.max_grad_norm]),
         )

@@ -3,7 +3,6 @@
 import shlex
 from collections import defaultdict
 from collections.abc import Hashable
-from pathlib import Path
 
 from stabsearch.core.summary import BaselineVerdict, Diagnosis, Fix
 from stabsearch.core.trial import Trial
@@ -22,8 +21,9 @@ RATE_CAUSES = ("learning_rate", "warmup", "attention_growth")
 
 
 class Diagnostician:
-    def __init__(self, runner: Runner, territory: Territory, scan: Scan, folder: Path) -> None:
-        self._runner, self._territory, self._scan, self._folder = runner, territory, scan, folder
+    def __init__(self, runner: Runner, territory: Territory, scan: Scan) -> None:
+        self._runner, self._territory, self._scan = runner, territory, scan
+        self._folder = runner.journal.folder
         self._found: dict[Trial, Diagnosis] = {}
         for diagnosis in scan.diagnoses:
             if diagnosis.cause in DATA_CAUSES:

@@ -294,6 +294,8 @@ def _nondeterministic(case: Case, *, control_failed: bool) -> Diagnosis:
 
 
 def _on_the_cpu(case: Case) -> str:
+    if case.runner.plan.command:
+        return "A script cannot be traced: a factory would show where the first bad value arises."
     if case.stability.territory.facts.on_cpu:
         return "No other device was at hand to compare with."
     outcome = case.run(case.spec(device="cpu"))[0].outcome

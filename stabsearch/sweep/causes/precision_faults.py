@@ -38,7 +38,7 @@ def precision_fault(
         advice = f"{_fastest_cure(case)} Or compute that line in fp32, which was not tried."
         return case.diagnosis("unsafe_operation", finding, advice, **fields)
     sizes = in_fp32.findings.get("activations", {})
-    finding = first_bad_value(origin)
+    finding = first_bad_value(origin) or f"It fails in {case.cell.precision}, and not in fp32."
     if size := sizes.get(origin.get("module")):
         finding = f"{origin['module']} overflows first: in fp32 its output reaches {size:,.0f}"
         finding += f", and fp16 ends at {FP16_MAX:,.0f}."
@@ -51,7 +51,7 @@ def precision_fault(
         fields["samples"] = []
     elif fields["samples"]:
         finding += f" {name_samples(case.seen)}"
-    cause = "overflow" if case.cell.precision.startswith("fp16") else "unknown"
+    cause = "overflow" if origin and case.cell.precision.startswith("fp16") else "unknown"
     return case.diagnosis(cause, finding.strip(), _fastest_cure(case), **fields)
 
 

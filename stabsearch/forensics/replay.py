@@ -10,9 +10,9 @@ import torch
 
 from stabsearch.core.experiment import Experiment
 from stabsearch.core.trial import TrialResult, TrialSpec
-from stabsearch.diagnose.shrink import BatchTester, describe_rows
-from stabsearch.diagnose.survey import Surveyor
-from stabsearch.diagnose.tracer import Tracer
+from stabsearch.forensics.shrink import BatchTester, describe_rows
+from stabsearch.forensics.survey import Surveyor
+from stabsearch.forensics.tracer import Tracer
 from stabsearch.training.assembly import Assembly
 from stabsearch.training.data import MicroBatch, fetch, is_map_style, steps_of
 from stabsearch.training.factory import Factory

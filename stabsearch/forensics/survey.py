@@ -13,8 +13,8 @@ from torch.utils.data import DataLoader, RandomSampler, SequentialSampler
 
 from stabsearch.core.experiment import Survey
 from stabsearch.core.trial import TrialResult
-from stabsearch.diagnose.shrink import BatchTester, describe_rows, file_name
-from stabsearch.diagnose.tracer import Tracer
+from stabsearch.forensics.shrink import BatchTester, describe_rows, file_name
+from stabsearch.forensics.tracer import Tracer
 from stabsearch.training.assembly import Assembly
 from stabsearch.training.data import MicroBatch, collated, fetch, is_map_style, steps_of
 from stabsearch.training.factory import explain

@@ -1,0 +1,37 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PINS := requirements-dev.txt
+
+.PHONY: demo test test-gpu lint benchmark speed
+
+demo: .venv/.runs
+	$(BIN)/stabsearch demo
+
+test: .venv/.develops
+	$(BIN)/pytest -n 2 --dist loadfile
+
+test-gpu: .venv/.develops
+	$(BIN)/pytest -m gpu
+
+lint: .venv/.develops
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmark: .venv/.develops
+	$(BIN)/python experiments/benchmark/run.py
+
+speed: .venv/.develops
+	for script in experiments/speed/*.py; do $(BIN)/python $$script; done
+
+# torch goes first: left to another package, pip may pick a build of several GB.
+.venv/.runs: pyproject.toml $(PINS)
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint $(PINS) torch
+	$(BIN)/pip install --quiet --constraint $(PINS) --editable .
+	touch $@
+
+.venv/.develops: .venv/.runs
+	$(BIN)/pip install --quiet --requirement $(PINS)
+	touch $@

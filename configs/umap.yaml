@@ -1,0 +1,3 @@
+workload: ../experiments/incidents/parametric_umap.py:build
+space:
+  batch_size: [32, 128]

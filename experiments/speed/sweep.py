@@ -1,0 +1,145 @@
+"""The cost of a sweep beyond its training: python experiments/speed/sweep.py"""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import fmean, median
+
+import numpy as np
+import optuna
+import torch
+import torch.nn.functional as F
+from optuna.storages.journal import JournalFileBackend
+from threadpoolctl import threadpool_limits
+from torch import nn
+
+import stabsearch as ss
+from stabsearch.core.settings import Cell
+from stabsearch.core.trial import TrialSpec
+from stabsearch.sweep.sampler import BoundarySampler
+from stabsearch.training.loop import run_trial
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "benchmark"))
+from simulate import as_trial, territory_for
+
+STEPS = 100
+
+
+@ss.cached
+def samples() -> torch.utils.data.TensorDataset:
+    inputs = torch.randn(4096, 512)
+    return torch.utils.data.TensorDataset(inputs, inputs[:, :10].argmax(1))
+
+
+def build(trial: ss.TrialContext) -> ss.Workload:
+    blocks = [layer for _ in range(3) for layer in (nn.Linear(512, 512), nn.ReLU())]
+    model = nn.Sequential(*blocks, nn.Linear(512, 10))
+    return ss.Workload(
+        model=model,
+        data=samples(),
+        loss=lambda model, batch: F.cross_entropy(model(batch[0]), batch[1]),
+        optimizer=torch.optim.SGD(model.parameters(), lr=trial.lr, momentum=0.9),
+    )
+
+
+def our_seconds(precision: str) -> float:
+    cell = Cell(warmup_steps=0, precision=precision, batch_size=256)
+    spec = TrialSpec(settings=cell.at(0.01), seed=0, steps=STEPS, job_steps=STEPS)
+    return run_trial(build, spec, torch.device("cpu")).seconds
+
+
+def bare_seconds() -> float:
+    began = time.perf_counter()
+    torch.manual_seed(0)
+    settings = {"lr": 0.01, "warmup_steps": 0, "precision": "fp32", "batch_size": 256}
+    work = build(ss.TrialContext(**settings, seed=0, device="cpu", job_steps=STEPS))
+    for _ in range(STEPS):
+        loss = work.loss(work.model, work.data[torch.randint(4096, (256,))])
+        work.optimizer.zero_grad()
+        loss.backward()
+        work.optimizer.step()
+        loss.item()
+    return time.perf_counter() - began
+
+
+def loop() -> None:
+    torch.set_num_threads(1)
+    rounds = [(bare_seconds(), our_seconds("fp32"), our_seconds("fp16-mixed")) for _ in range(6)]
+    bare, ours, half = (median(times) for times in zip(*rounds[1:], strict=True))
+    print(f"Loop: {ours / bare - 1:+.1%} over a bare one, on steps of {bare / STEPS * 1e3:.1f} ms")
+    print(f"fp16-mixed on a CPU: {half / ours:.2f}x the time of fp32")
+
+
+def workers() -> None:
+    """From the first trial's start to the last one's end, so that importing torch is left out."""
+
+    rates = []
+    for count in (1, 2):
+        with tempfile.TemporaryDirectory() as folder:
+            result = ss.search(
+                build,
+                out=folder,
+                space={"batch_size": 256},
+                trial_steps=40,
+                budget={"trials": 30},
+                confirm=False,
+                workers=count,
+            )
+            storage = optuna.storages.JournalStorage(JournalFileBackend(f"{folder}/study.log"))
+            trials = optuna.load_study(study_name="stabsearch", storage=storage).trials
+        span = max(t.datetime_complete for t in trials) - trials[0].datetime_start
+        rates.append(result.cost.search_steps / span.total_seconds())
+        if count == 1:
+            idle = (span.total_seconds() - result.trials.seconds.sum()) / len(trials)
+            print(f"Overhead: {idle * 1e3:.0f} ms a trial, choosing and storing it included")
+    print(f"Two workers, one thread each: {rates[1] / rates[0]:.2f}x the steps a second of one")
+
+
+def choosing() -> None:
+    small = {
+        "warmup_steps": [0, 5, 15, 40],
+        "precision": ["fp32", "bf16", "fp16"],
+        "batch_size": [8, 32, 128],
+    }
+    large = small | {"params": {"a": list(range(10)), "b": list("abcdefghij")}}
+    for space in (small, large):
+        territory, rng = territory_for(space, STEPS), np.random.default_rng(0)
+        sampler, trials, times = BoundarySampler(territory), [], []
+        while len(trials) < 1100:
+            began = time.perf_counter()
+            settings = sampler.propose(trials, [], np.inf)
+            times.append(time.perf_counter() - began)
+            limit = -6 + 0.3 * np.log2(2 + settings.cell.warmup_steps)
+            failed = bool(np.log2(settings.lr) + rng.normal(0, 0.3) > limit)
+            trials.append(as_trial(len(trials), settings, failed, 30 if failed else STEPS, STEPS))
+        late = np.array(times[950:]) * 1e3
+        print(
+            f"Choosing with about 1,000 stored, {len(territory.cells):,} cells: mean "
+            f"{fmean(late):.1f} ms, median {median(late):.1f} ms, slowest refit {late.max():.0f} ms"
+        )
+
+
+def commands() -> None:
+    def timed(*words: str) -> tuple[float, str]:
+        began = time.perf_counter()
+        done = subprocess.run([sys.executable, *words], capture_output=True, text=True, check=True)
+        return time.perf_counter() - began, done.stdout
+
+    print(f"--help: {median(timed('-m', 'stabsearch', '--help')[0] for _ in range(5)):.2f} s")
+    demo = Path(ss.__file__).with_name("demo") / "demo.yaml"
+    with tempfile.TemporaryDirectory() as folder:
+        code = f"import stabsearch as ss; ss.search({str(demo)!r}, out={folder!r}); "
+        seconds, status = timed("-c", code + "print(open('/proc/self/status').read())")
+    peak = int(status.partition("VmHWM:")[2].split()[0]) / 1024
+    print(f"Demo: {seconds:.0f} s, with a driver of {peak:.0f} MB")
+
+
+if __name__ == "__main__":
+    os.environ["OMP_NUM_THREADS"] = "1"
+    with threadpool_limits(1):
+        for part in (loop, workers, choosing, commands):
+            if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
+                part()

@@ -1,0 +1,90 @@
+"""The preflight of a script, which can only be watched from outside."""
+
+from stabsearch.config.plan import safest
+from stabsearch.core.command import COMMAND_DEVICE
+from stabsearch.core.errors import StabsearchError
+from stabsearch.core.settings import PARAM_PREFIX, Settings, describe
+from stabsearch.core.trial import Kind, TrialResult
+from stabsearch.guard.curves import Reading, read
+from stabsearch.guard.judge import CLEARLY
+from stabsearch.sweep.preflight import Facts, refuse_unrunnable
+from stabsearch.sweep.runner import Runner
+
+# No run learns at the first of these rates and none is unharmed by the last.
+TINY, MODERATE, ABSURD = 1e-9, 1e-2, 1e3
+_OWN_AXES = ("warmup_steps", "precision", "batch_size")
+
+
+def preflight_script(runner: Runner) -> Facts:
+    plan = runner.plan
+    runner.begin("Checking the command")
+    swept = {} if plan.check else {name: v for name, v in plan.axes.items() if len(v) > 1}
+    first = {name: values[0] for name, values in plan.axes.items()}
+    cell = plan.cell_at(first | {"precision": safest(plan.axes["precision"])})
+    cell = plan.baseline.cell if plan.check and plan.baseline else cell
+
+    def run(*settings: Settings) -> list[TrialResult]:
+        return runner.probe(
+            [runner.spec(each, Kind.PREFLIGHT, plan.trial_steps) for each in settings]
+        )
+
+    tiny, absurd = run(cell.at(TINY), cell.at(ABSURD))
+    if not tiny.outcome.is_evidence:
+        raise refuse_unrunnable(cell.at(TINY), tiny)
+    if tiny.findings.get("ended_early"):
+        raise StabsearchError(
+            f"The script ended after {tiny.steps} steps, and a trial needs {plan.trial_steps}. "
+            "Give it {job_steps} as its length, or lower trial_steps."
+        )
+    both_ran = tiny.outcome.survived and absurd.outcome.survived
+    if plan.rates.is_swept and both_ran and _unmoved_by_rate(read(tiny), read(absurd)):
+        raise StabsearchError(
+            f"The script ignores lr: it trains alike at {TINY:g} and at {ABSURD:g}, so the map "
+            "would be false. Make sure that the argument with {lr} reaches the optimizer."
+        )
+    base = cell.at(MODERATE)
+    others = {name: [v for v in values if v != cell.axes()[name]] for name, values in swept.items()}
+    results = run(base, *(base.changed({n: v[-1]}) for n, v in others.items())) if swept else []
+    for name, result in zip(swept, results[1:], strict=True):
+        rest = others[name][:-1]
+        if _same(results[0], result) and all(
+            _same(result, run(base.changed({name: v}))[0]) for v in rest
+        ):
+            raise StabsearchError(
+                f"The script ignores {name.removeprefix(PARAM_PREFIX)}: its losses are the same "
+                f"with {describe({name: others[name][-1]})}, so the map would be false. Make it "
+                "use that argument, or list one value."
+            )
+    absent = [name for name in ("lr", *_OWN_AXES) if name not in plan.placeholders]
+    notes = []
+    if absent:
+        notes.append(
+            f"The command takes no {' or '.join(absent)}: the script's own were used, and those in "
+            "the tables are only labels."
+        )
+    if "warmup_steps" in absent:
+        notes.append("If the script has a warmup, make trial_steps at least twice as long.")
+    if tiny.findings.get("counted_losses_as_steps"):
+        notes.append("The log has no step numbers, so each loss was counted as one step.")
+    return Facts(
+        environment={"device": COMMAND_DEVICE},
+        own_scheduler=True,
+        ignored=[*absent, "max_grad_norm"],
+        notes=notes,
+        launch={
+            "style": "command",
+            "argv": plan.command,
+            "values": {"job_steps": plan.job_steps, "seed": 0},
+        },
+    )
+
+
+def _same(one: TrialResult, other: TrialResult) -> bool:
+    return one.outcome.survived and other.outcome.survived and one.losses == other.losses
+
+
+def _unmoved_by_rate(tiny: Reading, absurd: Reading) -> bool:
+    """Identical, or, where seeds differ, ending nearer each other than to where they began."""
+    gap = abs(tiny.final - absurd.final)
+    progress = min(tiny.first - tiny.final, absurd.first - absurd.final)
+    return tiny == absurd or progress > max(3 * gap, CLEARLY * tiny.start_noise)

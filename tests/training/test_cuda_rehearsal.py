@@ -1,0 +1,66 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from stabsearch.training import cuda_rehearsal
+from stabsearch.training.precision import Precision
+
+FP16 = Precision("fp16-mixed", torch.device("cpu"))
+
+
+def test_every_operation_that_only_cuda_casts_has_a_rule():
+    registered = torch._C._dispatch_get_registrations_for_dispatch_key
+    missing = set(registered("AutocastCUDA")) - set(registered("AutocastCPU"))
+    ruled = {*cuda_rehearsal.TO_FP32, *cuda_rehearsal.TO_HALF, *cuda_rehearsal.TO_WIDEST}
+    gpu_only = ("cudnn_", "_thnn_", "_scaled_dot_product_flash")
+    names = {name.removeprefix("aten::") for name in missing}
+    assert len(names) > 50
+    assert {name for name in names - ruled if not name.startswith(gpu_only)} == set()
+
+
+@pytest.mark.parametrize(
+    "operation",
+    [
+        torch.exp,
+        torch.sum,
+        lambda x: x**5,
+        lambda x: x.softmax(-1),
+        lambda x: F.layer_norm(x, (99,)),
+    ],
+)
+def test_what_cuda_runs_in_fp32_does_not_overflow_here(operation):
+    values = torch.full((99, 99), 12.0, dtype=torch.float16)
+    with FP16.applied(), FP16.autocast():
+        result = operation(values)
+    assert result.dtype is torch.float32
+    assert result.isfinite().all()
+    with FP16.autocast():
+        assert operation(values).dtype is torch.float16  # the rules end with the trial
+
+
+def test_products_are_rounded_to_fp16_and_overflow_in_it():
+    torch.manual_seed(0)
+    left, right = torch.randn(2, 32, 32).half()
+    native = left @ right
+    with FP16.applied():
+        emulated, overflowed = left @ right, (300 * left.abs()) @ (300 * right.abs())
+    assert emulated.dtype is torch.float16
+    assert (emulated == native).float().mean() > 0.98
+    assert overflowed.isinf().all()
+
+
+@pytest.mark.parametrize("name", ["fp16-mixed", "bf16-mixed"])
+@pytest.mark.parametrize("layer", [torch.nn.LSTM, torch.nn.GRU])
+def test_recurrent_layers_run_in_half_precision(name, layer):
+    precision, module = Precision(name, torch.device("cpu")), layer(4, 4)
+    with precision.applied():
+        with precision.autocast():
+            output = module(torch.randn(3, 2, 4))[0]
+        output.float().sum().backward()
+    assert output.dtype is precision.half
+    assert module.weight_ih_l0.grad.abs().sum() > 0
+
+
+def test_binary_cross_entropy_is_refused_as_on_cuda():
+    with FP16.applied(), FP16.autocast(), pytest.raises(RuntimeError, match="with_logits"):
+        F.binary_cross_entropy(torch.rand(3), torch.rand(3))
