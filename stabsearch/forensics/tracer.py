@@ -127,7 +127,7 @@ class Tracer(TorchDispatchMode):
     def _read(self, inputs: list[torch.Tensor]) -> tuple[list[Origin], float]:
         unknown = Origin(phase=None, is_mask=True)  # a constant made before this step
         inherited = [self._origins.get(_key(t), unknown) for t in inputs if not is_finite(t)]
-        sizes = [float(t.abs().nan_to_num(0.0, 0.0, 0.0).max()) for t in inputs]
+        sizes = [float(t.detach().abs().nan_to_num(0.0, 0.0, 0.0).max()) for t in inputs]
         return inherited, max(sizes, default=0.0)
 
     def _new(self, name: str, output: torch.Tensor, largest: float, args: Any) -> Origin:

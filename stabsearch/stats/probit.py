@@ -47,7 +47,7 @@ def fit(priors: Floats, widths: Floats, cell: Indices, x: Floats, failed: Floats
     # Each trial's likelihood is stood in for by exp(shift * f - tightness * f^2 / 2).
     tightness = np.full(x.shape, 0.3)
     shift = tightness * (x + 0.5 * sign)
-    previous = np.full((count, size), np.inf)
+    previous = np.full((2, count, size), np.inf)
     for round_number in range(MAX_ROUNDS + 1):
         root, pull = np.sqrt(by_cell(tightness)), by_cell(shift)
         outer = root[:, :, None] * root[:, None, :]
@@ -62,9 +62,10 @@ def fit(priors: Floats, widths: Floats, cell: Indices, x: Floats, failed: Floats
         cavity_mean = cavity_variance * (mean[:, cell] / variance[:, cell] - shift)
         spread = np.sqrt(cavity_variance + noise)
         z = sign * (cavity_mean - x) / spread
-        if np.abs(mean - previous).max() < TOLERANCE or round_number == MAX_ROUNDS:
+        moments = np.array([mean, np.sqrt(variance)])
+        if np.abs(moments - previous).max() < TOLERANCE or round_number == MAX_ROUNDS:
             break
-        previous = mean
+        previous = moments
         ratio = inverse_mills(z)
         bend = np.clip(ratio * (z + ratio), 0.0, 1.0) / spread**2
         new_tightness = bend / (1 - cavity_variance * bend)

@@ -27,7 +27,7 @@ Group = frozenset[Level]
 # A cell whose trials are longer than this many `trial_steps` is scouted with a compressed warmup.
 COSTLY = 3
 # Octaves below the rates that work elsewhere at which a failure can no longer be the rate's fault.
-FLOOR_DEPTH = 13
+FLOOR_DEPTH = 20
 # The weights' root mean square change above which a run that did not learn may have been too fast.
 BRISK_MOVEMENT = 3e-3
 

@@ -39,6 +39,6 @@ def test_unusual_losses_raise_no_alarm_at_sensible_rates(factory):
 
 
 def test_an_early_spike_that_recovers_is_stable():
-    result = trial_of(faults.early_spike, lr=0.05, steps=60)
+    result = trial_of(faults.early_spike, lr=0.08, steps=60)
     assert max(result.losses) > 11 * max(1, result.losses[0])
-    assert outcomes(faults.early_spike, [0.05, 0.003]) == [Outcome.STABLE] * 2
+    assert outcomes(faults.early_spike, [0.08, 0.003]) == [Outcome.STABLE] * 2

@@ -92,7 +92,7 @@ def test_identical_repeats_count_as_one_run(descent, tmp_path):
 
 
 def test_an_unknown_format_is_an_error_until_it_has_a_pattern(descent, tmp_path):
-    command = descent(form="@%d objective -> %.6g").copy()
+    command = descent(form="@%d objective -> %.6g")
     script = tmp_path / "descent.py"
     script.write_text(DESCENT.replace("10**9", "200"))
     with pytest.raises(ss.StabsearchError, match="No loss was found"):
@@ -150,9 +150,16 @@ def test_a_trainer_that_hides_its_nan_fails_its_trial(tmp_path):
     assert (result.outcome, result.steps) == (Outcome.NONFINITE, 2)
 
 
-def test_a_nan_on_one_rank_stops_every_rank(tmp_path):
+def test_a_nan_on_one_rank_stops_every_rank(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
     (tmp_path / "ranks.py").write_text(RANKS)
-    launch = ["torchrun", "--nproc-per-node=2", "--master-addr=127.0.0.1", "ranks.py"]
+    launch = [
+        "torchrun",
+        "--nproc-per-node=2",
+        "--master-addr=127.0.0.1",
+        "--local-addr=127.0.0.1",
+        "ranks.py",
+    ]
     result = run_script_trial(Command(argv=(*launch, "{lr}", ".")), tmp_path, spec_of(), print)
     assert (result.outcome, result.steps) == (Outcome.NONFINITE, 7)
     ranks = [int(pid) for pid in (tmp_path / "pids").read_text().split()]

@@ -173,7 +173,10 @@ def test_what_only_looks_like_a_failure_raises_no_alarm(tmp_path, factory, basel
 
 
 def test_a_scalers_first_skips_are_no_failure(tmp_path):
-    result = check(faults.early_spike, tmp_path, baseline={"lr": 0.003, "precision": "fp16-mixed"})
+    def build(trial):
+        return faults.workload(faults.mlp(), loss=lambda *args: 50 * faults.cross_entropy(*args))
+
+    result = check(build, tmp_path, baseline={"lr": 0.01, "precision": "fp16-mixed"})
     assert result.trials.query("kind == 'baseline'").skipped_updates.max() > 0
     assert result.baseline.verdict == "go"
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from stabsearch.core.settings import PARAM_PREFIX, describe
 from stabsearch.core.summary import Diagnosis, Fix
-from stabsearch.core.trial import TrialSpec
+from stabsearch.core.trial import Outcome, TrialSpec
 from stabsearch.sweep.causes import precision_faults, rate_faults
 from stabsearch.sweep.causes.case import (
     TINY_RATE,
@@ -42,16 +42,18 @@ def investigate(case: Case, scan: dict[str, Any], fixes: list[Fix] | None = None
     case.count_replays([replay])
     case.seen = replay.findings
     unannounced = came_unannounced(result)
-    self_evident = case.reproduced and control.outcome.failed and known_flaw(case.origin)
+    # A loss that only rises at a tiny rate may be one that a real rate would have brought down.
+    broke = control.outcome is Outcome.NONFINITE or scale_collapsed(control)
+    self_evident = case.reproduced and broke and known_flaw(case.origin)
     if not case.reproduced or (unannounced and not self_evident):
         # One replay can agree by chance, and then every later experiment would mislead.
         case.count_replays(case.run(*[case.spec(steps=case.step)] * (REPLAYS - 1)))
-    if case.reproduced < case.replays and (unannounced or control.outcome.failed):
-        return _nondeterministic(case, control_failed=control.outcome.failed)
-    if control.outcome.failed:
+    if case.reproduced < case.replays and (unannounced or broke):
+        return _nondeterministic(case, control_failed=broke)
+    if broke:
         case.ruled_out.append(f"the rate (it fails at lr {TINY_RATE:g} too)")
         return _at_any_rate(case, scan)
-    if not control.outcome.survived:
+    if not control.outcome.is_evidence:
         return _unknown(case, f"The control at a tiny rate ended in {control.outcome}.", None)
     return _at_this_rate(case, scan, fixes)
 

@@ -29,7 +29,7 @@ def attention_growth(case: Case) -> Diagnosis | None:
     return case.diagnosis(
         "attention_growth",
         f"Attention logits in {layer or 'the model'} grew from {trend[0][2]:.3g} to {peak:.3g} by "
-        f"step {step}. The same seed is stable at a tiny rate.",
+        f"step {step}. The same seed stays finite at a tiny rate.",
         f"Lower the rate. {_limit(case)} Normalising queries and keys (QK-norm) may allow a higher "
         "one; that was not tried.",
         where=layer or "attention",
@@ -81,7 +81,7 @@ def high_rate(case: Case) -> Diagnosis:
     what = first_bad_value(case.origin) or f"{what[:1].upper()}{what[1:]}."
     return case.diagnosis(
         "learning_rate",
-        f"lr {format_rate(case.settings.lr)} fails, and the same seed is stable at a tiny rate. "
+        f"lr {format_rate(case.settings.lr)} fails, and the same seed stays finite at a tiny rate. "
         + what,
         f"Lower the rate. {_limit(case)}".strip(),
     )
