@@ -175,6 +175,8 @@ class Surveyor(Observer):
             return {"error": explain(error).rpartition("\n")[2]}
         finally:
             self._stepper.assembly.workload.model.train()
+        if self._tester.fails(micro_batch):
+            return {}  # by now it fails in training mode too, so the mode is not the reason
         origin = tracer.origin_of(loss)
         return {"finite": False, "origin": origin and asdict(origin)}
 

@@ -188,6 +188,17 @@ def test_activations_close_to_fp16s_limit_are_flagged(tmp_path):
     assert "close to fp16's limit" in result.warnings[0]
 
 
+def test_a_loss_that_is_nan_only_in_evaluation_mode_is_flagged(tmp_path):
+    def build(trial):
+        def loss(model, batch):
+            return faults.cross_entropy(model, batch) / model.training
+
+        return faults.workload(faults.mlp(), loss=loss)
+
+    result = check(build, tmp_path, baseline={"lr": 0.01}, **VERDICT_ONLY)
+    assert "In evaluation mode the loss is not finite" in result.warnings[0]
+
+
 def test_any_one_trial_is_diagnosed_again_once_its_factory_is_passed(tmp_path):
     first = search(faults.sqrt_at_zero, tmp_path).diagnoses[0]
     with pytest.raises(ss.StabsearchError, match="Pass it again"):

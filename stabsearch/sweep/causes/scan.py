@@ -37,9 +37,9 @@ def scan_data(runner: Runner, territory: Territory) -> Scan:
     precision = safest([cell.precision for cell in cells])
     # In fp32, so that what it finds is the data's fault and not the precision's.
     cell = cells[0].changed({"batch_size": sizes[0], "precision": "fp32"})
-    found = _survey(runner, cell, sizes) or _survey(
-        runner, cell.changed({"precision": precision}), sizes
-    )
+    found = _survey(runner, cell, sizes)
+    if not found and precision != "fp32":  # the model may not fit in fp32
+        found = _survey(runner, cell := cell.changed({"precision": precision}), sizes)
     if not found:
         return Scan()
     total = found["total"]
@@ -95,6 +95,8 @@ def _is_the_datas_fault(fault: dict[str, Any]) -> bool:
     origin = fault.get("origin") or {}
     if (origin.get("details") or {}).get("no_supervised_token"):
         return False  # it depends on which samples share a batch
+    if fault["whole_batch"] and fault["batch_rows"] > 2 and origin.get("phase") != "input":
+        return False  # neighbours in sorted data may make a batch that shuffling never would
     few = len(fault["rows"]) <= max(1, fault["batch_rows"] // 4)
     in_gradient = origin.get("phase") == "backward" and is_unsafe(origin)
     return bool(
