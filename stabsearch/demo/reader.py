@@ -56,8 +56,8 @@ def ctc(model: nn.Module, batch: list[torch.Tensor]) -> torch.Tensor:
     lines, digits = batch
     log_probs = model(lines).float().log_softmax(-1).transpose(0, 1)
     frames, size = log_probs.shape[:2]
-    lengths = [frames] * size, [DIGITS_PER_LINE] * size
-    return F.ctc_loss(log_probs, digits, *lengths, blank=BLANK)  # type: ignore[arg-type]
+    lengths = torch.full((size,), frames), torch.full((size,), DIGITS_PER_LINE)
+    return F.ctc_loss(log_probs, digits, *lengths, blank=BLANK)
 
 
 def build(trial: ss.TrialContext) -> ss.Workload:

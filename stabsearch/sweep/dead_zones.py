@@ -21,6 +21,8 @@ class DeadZone:
     state: State
     reason: str
     min_batch_size: int = 0
+    # Its limit merely lies below the user's range, so its failures still inform the model.
+    below_range: bool = False
 
     def holds(self, cell: Cell) -> bool:
         return (
@@ -30,7 +32,7 @@ class DeadZone:
 
 
 def find_dead_zones(
-    judgements: Mapping[Trial, Judgement], *, floor: float, on_cpu: bool
+    judgements: Mapping[Trial, Judgement], *, floor: float, lowest_allowed: float, on_cpu: bool
 ) -> list[DeadZone]:
     """`floor` is the lowest rate worth trying: what fails there fails at any rate."""
     zones = []
@@ -54,14 +56,17 @@ def find_dead_zones(
                 continue
         if not judged.outcome.is_evidence:
             broken.append(trial)
-        elif judged.outcome.failed and (trial.spec.settings.lr <= floor or _before_update(trial)):
+        elif judged.outcome.failed and (
+            trial.spec.settings.lr <= max(floor, lowest_allowed) or _before_update(trial)
+        ):
             hopeless.append(trial)
     broken = [t for t in broken if not any(zone.holds(t.spec.settings.cell) for zone in zones)]
     for conditions, trial in _generalise(hopeless, survivors):
         how = "before its first update" if _before_update(trial) else "even at lr {}"
         how = how.format(format_rate(trial.spec.settings.lr))
         reason = f"no rate works: {describe(conditions) or 'it'} fails {how}"
-        zones.append(DeadZone(conditions, "no_rate_works", reason))
+        below_range = trial.spec.settings.lr > floor and not _before_update(trial)
+        zones.append(DeadZone(conditions, "no_rate_works", reason, below_range=below_range))
     for conditions, trial in _generalise(broken, ran):
         last_line = trial.result.detail.rpartition("\n")[2]
         zones.append(DeadZone(conditions, "error", f"{trial.result.outcome}: {last_line}"))

@@ -30,6 +30,7 @@ OFFSETS = np.array([-1.0, -0.6, -0.3, 0.0, 0.3])
 PROVE_AFTER = 14
 # Or sooner, once it has failed this often.
 MANY_FAILURES = 4
+MAX_REPEATS = 8
 
 
 class BoundarySampler(BaseSampler):
@@ -118,6 +119,13 @@ class BoundarySampler(BaseSampler):
         self._costly = np.array([cell in territory.stand_ins for cell in self._cells], dtype=bool)
         shares = [t.result.steps / t.spec.steps for t, bad in stability.failed.items() if bad]
         self._failure_cost = fmean([0.6, 0.6, *shares])
+        # Listed rates and the range's ends come up again and again, long after they are known.
+        repeats = Counter((trial.spec.settings, bad) for trial, bad in stability.failed.items())
+        self._settled = [
+            (self._position[settings.cell], math.log2(settings.lr))
+            for (settings, _), count in repeats.items()
+            if count >= MAX_REPEATS and settings.cell in self._position
+        ]
         self._ceiling = _crash_ceiling(stability, trials)
         deviations = np.sqrt(covariance.diagonal())
         low, high = np.log2(self._plan.rates.bounds)
@@ -218,6 +226,8 @@ class BoundarySampler(BaseSampler):
         risk = lookahead.risk(log_rates)
         cost = self._lengths[:, None] * (1 - risk + risk * self._failure_cost + 0.05)
         score = lookahead.value(log_rates) / cost * affordable[:, None]
+        for position, settled in self._settled:
+            score[position, np.isclose(log_rates[position], settled)] = 0
         wanted = {
             group: failures
             for group, failures in self._failures_by_unproven.items()

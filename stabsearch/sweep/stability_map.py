@@ -82,9 +82,11 @@ class StabilityMap:
         self.usual = median(alive) if alive else 2**territory.centre
         low, high = self.plan.rates.bounds
         # A power of two, so that it does not creep below the trials that were run at it.
-        self.floor = min(max(low, 2.0 ** round(math.log2(self.usual) - FLOOR_DEPTH)), high)
-        reach = self.floor if self.floor == low else 4 * self.floor
-        found = find_dead_zones(own, floor=reach, on_cpu=territory.facts.on_cpu)
+        deep = 2.0 ** round(math.log2(self.usual) - FLOOR_DEPTH)
+        self.floor = min(max(low, deep), high)
+        found = find_dead_zones(
+            own, floor=4 * deep, lowest_allowed=low, on_cpu=territory.facts.on_cpu
+        )
         self.zones = sorted([*territory.condemned, *found], key=lambda z: z.state != "untested")
         movements = [
             t.result.movement or 0.0 for t, judged in own.items() if judged.outcome.survived
@@ -118,7 +120,7 @@ class StabilityMap:
 
     @cached_property
     def observations(self) -> list[Observation]:
-        trials = [trial for trial in self.failed if not self.zone_of(trial.spec.settings.cell)]
+        trials = [trial for trial in self.failed if self.is_modelled(trial.spec.settings.cell)]
         return [
             Observation(
                 self.territory.index[trial.spec.settings.cell],
@@ -144,6 +146,10 @@ class StabilityMap:
 
     def zone_of(self, cell: Cell) -> DeadZone | None:
         return next((zone for zone in self.zones if zone.holds(cell)), None)
+
+    def is_modelled(self, cell: Cell) -> bool:
+        zone = self.zone_of(cell)
+        return cell in self.territory.index and (zone is None or zone.below_range)
 
     def unproven_levels(self, cell: Cell) -> list[Level]:
         """The cell's values with which no trial has yet survived."""

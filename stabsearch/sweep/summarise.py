@@ -125,10 +125,10 @@ def _not_tested(
             "inferred from their neighbours."
         )
     if (scan := conclusion.data_scan) and (scan.total is None or scan.forwarded < scan.total):
-        whole = f" of {scan.total:,} samples ({scan.share:.0%})" if scan.total else " samples"
+        read = f"{scan.share:.0%}" if scan.share else f"{scan.scanned:,} samples"
         gaps.append(
-            f"All of the data: the scan read {scan.scanned:,}{whole}, and ran the model on "
-            f"{scan.forwarded:,}. `scan: {{forward: true}}` runs it on all."
+            f"The model on every sample: the scan ran it on {scan.forwarded:,}, and read {read} "
+            "of the data for bad values."
         )
     precisions = {entry.precision for entry in region}
     if facts.on_cpu:

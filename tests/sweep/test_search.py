@@ -116,6 +116,13 @@ def test_a_range_in_which_nothing_fails_has_no_limit_and_is_kept_to(tmp_path):
     assert result.recommended.lr > 3e-3
 
 
+def test_listed_rates_are_kept_to_and_not_repeated_without_end(tmp_path):
+    result = search(quadratic, tmp_path, space={"lr": [0.001, 0.05, 1], "warmup_steps": 0})
+    assert set(result.trials.lr) <= {0.001, 0.05, 1}
+    assert result.cost.search_trials <= 24
+    assert result.recommended.lr == 0.05
+
+
 def test_a_gan_is_recommended_on_stability_alone(tmp_path):
     result = search(faults.gan, tmp_path, space={"warmup_steps": 0}, budget={"trials": 10})
     assert (result.status, result.progress_judged) == ("recommended", False)

@@ -116,8 +116,9 @@ def _fastest_cure(case: Case) -> str:
 
     def cost(name: str) -> str:
         memory = measured[name]["peak_memory_mb"]
-        return f"{name} ({measured[name]['step_ms']:g} ms a step" + (
-            f", {memory:,.0f} MB)" if memory else ")"
+        return (
+            f"{name} ({measured[name]['step_ms']:,.{0 if measured[name]['step_ms'] > 99 else 1}f} ms a step"
+            + (f", {memory:,.0f} MB)" if memory else ")")
         )
 
     also = f" Also stable: {', '.join(map(cost, sound[1:]))}." if sound[1:] else ""

@@ -93,7 +93,7 @@ def _not_the_warmup(case: Case, why: str) -> None:
 
 def _limit(case: Case) -> str:
     stability, cell = case.stability, case.cell
-    if cell not in stability.territory.index or not stability.survivors_by_level:
+    if not stability.is_modelled(cell) or not stability.survivors_by_level:
         return ""
     limit = 2 ** stability.limit(cell)[0]
     case.evidence["lr_limit"] = float(f"{limit:.3g}")
