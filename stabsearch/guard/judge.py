@@ -267,7 +267,13 @@ def _judge(run: _Run, yardsticks: Sequence[_Yardstick]) -> Judgement:
                 f"{yardstick.best.reading.final:.3g}"
             )
             break
-        if yardstick.falls and yardstick.share(reading.final) < NO_PROGRESS:
+        # One stalled run turns a setting down, so its own noise must not be the reason.
+        at_best = yardstick.share(reading.final - 2 * reading.error)
+        if (
+            yardstick.falls
+            and yardstick.share(reading.final) < NO_PROGRESS
+            and at_best < LITTLE_PROGRESS
+        ):
             outcome, detail = Outcome.STALLED, "healthy, but too slow to learn in this many steps"
     if outcome is Outcome.STABLE and (run.trial.result.unmoved_share or 0.0) > UNMOVED:
         outcome, detail = Outcome.STALLED, "the weights did not move"

@@ -115,11 +115,8 @@ def _fastest_cure(case: Case) -> str:
     sound.sort(key=lambda name: measured[name]["step_ms"])
 
     def cost(name: str) -> str:
-        memory = measured[name]["peak_memory_mb"]
-        return (
-            f"{name} ({measured[name]['step_ms']:,.{0 if measured[name]['step_ms'] > 99 else 1}f} ms a step"
-            + (f", {memory:,.0f} MB)" if memory else ")")
-        )
+        memory, ms = measured[name]["peak_memory_mb"], measured[name]["step_ms"]
+        return f"{name} ({ms:,.1f} ms a step" + (f", {memory:,.0f} MB)" if memory else ")")
 
     also = f" Also stable: {', '.join(map(cost, sound[1:]))}." if sound[1:] else ""
     device = "this CPU" if stability.territory.facts.on_cpu else case.trial.result.device
