@@ -54,7 +54,8 @@ def read_config(path: Path) -> Any:
         return yaml.load(text, _Loader) or {}
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise StabsearchError(f"{path}{line}: {error.problem}") from None
+        hint = ". Indent with spaces, not tabs" if "'\\t'" in str(error.problem) else ""
+        raise StabsearchError(f"{path}{line}: {error.problem}{hint}") from None
     except (ValueError, yaml.YAMLError, RecursionError) as error:
         raise StabsearchError(f"{path} cannot be read as a config: {error}") from None
 
@@ -67,6 +68,8 @@ def _decode(raw: bytes) -> str:
             text = raw.decode("utf-8-sig")
         except UnicodeDecodeError:
             text = raw.decode("cp1252")  # what Windows editors call ANSI
+    # A config pasted from a page or a chat has no-break spaces after its keys and in its indents.
+    text = re.sub(r"(?m)(?:^|(?<=[:=,]))[ \xa0]+", lambda run: " " * len(run[0]), text)
     return re.sub(r"\r\n?", "\n", text)
 
 

@@ -54,6 +54,10 @@ def test_configs_as_people_save_them_give_the_same_plan(plan_of, text, name, enc
     assert plan_of(text.replace("\n", "\r\n"), name, encoding) == plan_of(CLEAN)
 
 
+def test_no_break_spaces_from_a_pasted_config_are_spaces(plan_of):
+    assert plan_of(CLEAN.replace(" ", "\xa0")) == plan_of(CLEAN)
+
+
 def test_a_plan_survives_being_stored(plan_of):
     sets = ["baseline={lr: 0.1, warmup_steps: 5, precision: fp32}", "space.params.act=[relu, gelu]"]
     plan = plan_of(CLEAN, sets=sets)
@@ -112,6 +116,7 @@ def test_a_bad_value_is_named(plan_of, assignment, message):
     [
         (CLEAN + "budget: {steps: 5}\n", "line 8: 'budget' is given twice"),
         (CLEAN + "seed: [1\n", "line 9"),
+        (CLEAN + "confirm:\n\truns: 3\n", "line 9: .* Indent with spaces"),
         ("- a list\n", "must hold keys"),
         ("seed: 1\n", "`workload` is missing"),
     ],
