@@ -6,7 +6,7 @@ from stabsearch.core.errors import StabsearchError
 from stabsearch.core.settings import PARAM_PREFIX, Settings, describe
 from stabsearch.core.trial import Kind, TrialResult
 from stabsearch.guard.curves import Reading, read
-from stabsearch.guard.judge import CLEARLY
+from stabsearch.guard.yardstick import CLEARLY
 from stabsearch.sweep.preflight import Facts, refuse_unrunnable
 from stabsearch.sweep.runner import Runner
 

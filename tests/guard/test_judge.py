@@ -1,7 +1,8 @@
 import dataclasses
+import importlib
 
 import pytest
-from inline import faults, spec_of, trial_of
+from inline import ROOT, faults, spec_of, trial_of
 
 from stabsearch.core.trial import Outcome, Trial
 from stabsearch.guard.judge import Judge
@@ -42,3 +43,9 @@ def test_an_early_spike_that_recovers_is_stable():
     result = trial_of(faults.early_spike, lr=0.08, steps=60)
     assert max(result.losses) > 11 * max(1, result.losses[0])
     assert outcomes(faults.early_spike, [0.08, 0.003]) == [Outcome.STABLE] * 2
+
+
+def test_minilm_at_chance_has_collapsed_without_a_nan_and_a_low_rate_is_only_slow(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "experiments" / "workloads")
+    judged = outcomes(importlib.import_module("minilm").build, [1e-7, 2e-4, 3e-3], batch_size=8)
+    assert judged == [Outcome.STALLED, Outcome.STABLE, Outcome.COLLAPSED]
