@@ -112,8 +112,8 @@ class Yardstick:
     def _blind_level(self, runs: Sequence[Run]) -> list[float]:
         """Where the runs that ignore their input end, if there are any.
 
-        The lowest of many noisy readings would sink as trials are added, so a middle one is taken.
-        Slow runs and wild ones lie above a constant guess, and count only where no other does.
+        The lowest of many noisy readings would sink as trials are added, so take a middle one.
+        Slow runs and wild ones lie above a constant guess, and count only failing others.
         """
         blind = [run for run in runs if self._ignores_input(run)]
         dead = [
