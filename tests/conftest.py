@@ -1,6 +1,12 @@
 import os
+import signal
 from pathlib import Path
 
 # Workers and commands must run this checkout, wherever the package is installed from.
 _PATHS = [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")]
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _PATHS))
+
+# A run in the background starts with these ignored, and so would the commands that tests signal.
+for _number in (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
+    if signal.getsignal(_number) is signal.SIG_IGN:
+        signal.signal(_number, lambda number, frame: None)
