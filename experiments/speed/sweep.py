@@ -67,8 +67,11 @@ def bare_seconds() -> float:
 
 def loop() -> None:
     torch.set_num_threads(1)
-    rounds = [(bare_seconds(), our_seconds("fp32"), our_seconds("fp16-mixed")) for _ in range(6)]
-    bare, ours, half = (median(times) for times in zip(*rounds[1:], strict=True))
+    # Each ratio is of neighbouring runs, since a shared machine's speed drifts.
+    rounds = [(bare_seconds(), our_seconds("fp32")) for _ in range(11)][1:]
+    bare = median(seconds for seconds, _ in rounds)
+    ours = bare * median(ours / seconds for seconds, ours in rounds)
+    half = ours * median(our_seconds("fp16-mixed") / our_seconds("fp32") for _ in range(2))
     print(f"Loop: {ours / bare - 1:+.1%} over a bare one, on steps of {bare / STEPS * 1e3:.1f} ms")
     print(f"fp16-mixed on a CPU: {half / ours:.2f}x the time of fp32")
 
@@ -83,8 +86,8 @@ def workers() -> None:
                 build,
                 out=folder,
                 space={"batch_size": 256},
-                trial_steps=40,
-                budget={"trials": 30},
+                trial_steps=30,
+                budget={"trials": 50},
                 confirm=False,
                 workers=count,
             )

@@ -1,6 +1,7 @@
 """Robust readings of one loss curve."""
 
 from dataclasses import dataclass
+from statistics import median  # quicker than NumPy's on a few values
 
 import numpy as np
 from numpy.typing import NDArray
@@ -42,7 +43,7 @@ def noise(values: NDArray[np.float64]) -> float:
     if len(values) < 3:
         return 0.0
     jumps = np.diff(values)
-    return 1.05 * float(np.median(np.abs(jumps - np.median(jumps))))
+    return 1.05 * float(median(np.abs(jumps - median(jumps.tolist())).tolist()))
 
 
 def window_for(steps: int) -> int:
@@ -53,7 +54,9 @@ def read(result: TrialResult) -> Reading:
     losses = np.array(result.losses)
     window = window_for(len(losses))
     ends = range(len(losses), window - 1, -max(1, window // 2))
-    levels = [level(losses[end - window : end]) for end in ends]
+    cut = window // 5
+    stretches = np.sort(losses[np.array(ends)[:, None] - np.arange(1, window + 1)])
+    levels = stretches[:, cut : window - cut].mean(1).tolist()
     halfway = (min(levels) + levels[0]) / 2
     good_until = next(end for end, each in zip(ends, levels, strict=True) if each <= halfway)
     parts = [

@@ -7,7 +7,7 @@ from stabsearch.core.settings import describe, format_rate
 from stabsearch.core.summary import Summary
 from stabsearch.report import wording
 from stabsearch.report.panels import panels_of
-from stabsearch.report.plots import loss_figure, map_figure
+from stabsearch.report.plots import MAX_MARKS, loss_figure, map_figure
 
 MAX_PANELS = 24
 MAX_TABLE_ROWS = 500
@@ -34,6 +34,7 @@ def render_page(summary: Summary) -> str:
         cost_line=wording.cost_line(summary),
         panels=panels,
         hidden_panels=hidden_panels,
+        max_marks=MAX_MARKS,
         max_rows=MAX_TABLE_ROWS,
         # Matplotlib escapes the text that it writes into an SVG.
         map_svg=Markup(map_figure(summary, panels)),

@@ -39,6 +39,7 @@ MARKS: dict[str, dict[str, Any]] = {
     "recommended": {"marker": "*", "color": "black", "markerfacecolor": YELLOW, "markersize": 14},
     "your config": {"marker": "D", "color": "black", "fillstyle": "none", "markersize": 8},
 }
+MAX_MARKS = 200
 MAX_CURVES = 40
 CURVE_POINTS = 200
 _STYLE: Any = {
@@ -132,13 +133,19 @@ def _draw_panel(axes: Axes, summary: Summary, panel: Panel) -> set[str]:
             where = axes.get_xaxis_transform()
             axes.text(x, 0.04, safe_rate(entry), transform=where, ha="center", color=GREY, size=8)
     points: dict[str, list[tuple[float, float]]] = {}
-    for trial in summary.trials:
-        if trial.outcome.is_evidence and trial.warmup_steps in warmups and panel.holds(vars(trial)):
-            across = warmups.index(trial.warmup_steps) + (trial.number * 0.618 % 1 - 0.5) * 0.6
-            lr = min(max(trial.lr, bottom * 1.1), top / 1.1)
-            # A trial of another clipping or starting rate is not one of this cell's.
-            if trial.failed_on_map is not None or trial.outcome is Outcome.STALLED:
-                points.setdefault(_mark_for(trial), []).append((across, lr))
+    own = [
+        trial
+        for trial in summary.trials
+        if (trial.precision, trial.batch_size, trial.params)
+        == (panel.precision, panel.batch_size, panel.params)
+        and trial.warmup_steps in warmups
+        # A trial of another clipping or starting rate is not one of this cell's.
+        and (trial.failed_on_map is not None or trial.outcome is Outcome.STALLED)
+    ]
+    for trial in own[-MAX_MARKS:]:
+        across = warmups.index(trial.warmup_steps) + (trial.number * 0.618 % 1 - 0.5) * 0.6
+        lr = min(max(trial.lr, bottom * 1.1), top / 1.1)
+        points.setdefault(_mark_for(trial), []).append((across, lr))
     baseline = summary.baseline.settings if summary.baseline else None
     for name, settings in [("your config", baseline), ("recommended", summary.recommended)]:
         if settings and panel.holds(settings) and settings["warmup_steps"] in warmups:

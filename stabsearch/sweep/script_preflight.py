@@ -59,7 +59,7 @@ def preflight_script(runner: Runner) -> Facts:
     notes = []
     if absent:
         notes.append(
-            f"The command takes no {' or '.join(absent)}: the script's own were used, and those in "
+            f"Not in the command: {', '.join(absent)}. The script's own were used, and those in "
             "the tables are only labels."
         )
     if "warmup_steps" in absent:

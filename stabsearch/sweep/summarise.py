@@ -8,7 +8,7 @@ from typing import Any
 import stabsearch
 from stabsearch.config.plan import Plan
 from stabsearch.core.errors import StabsearchError
-from stabsearch.core.settings import PRECISIONS, Cell, round_down
+from stabsearch.core.settings import Cell, round_down
 from stabsearch.core.summary import Conclusion, Cost, RegionEntry, Summary, TrialRow
 from stabsearch.core.trial import Kind, Trial
 from stabsearch.store.journal import Journal
@@ -141,7 +141,7 @@ def _not_tested(
             else ""
         )
         gaps.append(f"A GPU: this was measured on a CPU.{how}")
-    if len(precisions) == 1 < len(PRECISIONS):
+    if len(precisions) == 1 and "precision" not in facts.ignored:
         gaps.append(f"Precisions other than {min(precisions)}.")
     return gaps
 

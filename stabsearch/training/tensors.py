@@ -64,6 +64,15 @@ def joint_norm(tensors: Sequence[torch.Tensor], device: torch.device) -> torch.T
         return torch.zeros((), device=device)
     dense = [tensor.coalesce().values() if tensor.is_sparse else tensor for tensor in tensors]
     dense = [torch.view_as_real(tensor) if tensor.is_complex() else tensor for tensor in dense]
-    norms = torch._foreach_norm(dense, 2, dtype=torch.float32)
+    large = [tensor.view(-1) for tensor in dense if _suits_blas(tensor)]
+    rest = [tensor for tensor in dense if not _suits_blas(tensor)]
+    norms = [flat.dot(flat).sqrt() for flat in large]
+    norms += torch._foreach_norm(rest, 2, dtype=torch.float32) if rest else []
     norm: torch.Tensor = torch.linalg.vector_norm(torch.stack([n.to(device) for n in norms]))
     return norm
+
+
+def _suits_blas(tensor: torch.Tensor) -> bool:
+    """On a CPU a dot product is several times quicker than torch's norm."""
+    plain = tensor.is_cpu and tensor.dtype is torch.float32 and tensor.is_contiguous()
+    return plain and tensor.numel() > 50_000
