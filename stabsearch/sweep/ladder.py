@@ -23,7 +23,7 @@ def next_rung(stability: StabilityMap, cell: Cell, trials: Sequence[Trial]) -> f
     plan, rungs = stability.plan, [t for t in trials if t.spec.settings.cell == cell]
     outcomes = {trial: stability.judgements[trial].outcome for trial in rungs}
     alive = sorted((t for t in rungs if outcomes[t].survived), key=lambda t: t.spec.settings.lr)
-    broke = [trial.spec.settings.lr for trial in rungs if not outcomes[trial].survived]
+    broke = {trial.spec.settings.lr for trial in rungs if not outcomes[trial].survived}
     if not rungs:
         first = (
             plan.baseline.lr if plan.baseline and plan.check else 2**stability.territory.centre / 8

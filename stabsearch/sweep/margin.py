@@ -64,19 +64,21 @@ def _fit(
     limits = [model.log_rate_at(0.5, length), model.log_rate_at(0.5, tested)]
     limits.append(limits[1] - beyond)
     safe = min(model.log_rate_at(ACCEPTED_RISK, tested), limits[1] - math.log2(MIN_MARGIN)) - beyond
+    reached = min(tested, max((trial.spec.steps for trial in long), default=length))
+    limits[1] = model.log_rate_at(0.5, reached)
     bounded = any(each.failed for each in stability.observations) or any(run.failed for run in runs)
     shown = [float(f"{2**limit:.3g}") if bounded else None for limit in limits]
     horizon = Horizon(
         cell=cell.to_dict(),
         trial_steps=length,
-        tested_steps=tested,
+        tested_steps=reached,
         long_runs=len(runs),
         lr_limit=shown[0],
         lr_limit_tested=shown[1],
         lr_limit_job=shown[2],
         lr_safe_job=round_down(2**safe),
         octaves_per_doubling=round(model.slope, 3),
-        extrapolated=plan.job_steps > tested,
+        extrapolated=plan.job_steps > reached,
     )
     return model, runs, horizon
 

@@ -68,6 +68,7 @@ def recommend(runner: Runner, territory: Territory, diagnostician: Diagnostician
                 steps=steps,
             )
             attempt = assess(trials, territory.judge(runner.trials), plan.confirm_runs)
+            horizon = horizon_of(territory, runner.trials, cell)
             if attempt.passed:
                 return Conclusion(
                     status="recommended",
@@ -80,7 +81,7 @@ def recommend(runner: Runner, territory: Territory, diagnostician: Diagnostician
             reason = f"No candidate passed its confirmation. In the last attempt {attempt.reason}."
             if not attempt.failures and (attempt.stalled or attempt.lost):
                 break  # a lower rate would not help
-            horizon, ceiling = horizon_of(territory, runner.trials, cell), lr / RATE_STEP
+            ceiling = lr / RATE_STEP
     return Conclusion(reason=reason)
 
 
