@@ -40,7 +40,7 @@ def judge_baseline(runner: Runner, territory: Territory, baseline: Settings) -> 
         return without_evidence(baseline, "tf32 cannot be tested on a CPU.")
     trials = first_look(runner, territory, baseline)
     attempt = assess(trials, judge(runner.trials), FIRST_SEEDS)
-    doomed = next((zone for zone in territory.condemned if zone.holds(cell)), None)
+    doomed = territory.doom_of(cell)
     if attempt.passed and plan.confirm_runs and not doomed:
         steps = plan.confirm_length(cell)
         runner.begin("Confirming your config", plan.confirm_runs * steps)

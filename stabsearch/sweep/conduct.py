@@ -124,7 +124,7 @@ def _withdraw_what_is_doomed(runner: Runner, territory: Territory, conclusion: C
     """A setting that passed in spite of a fault that no rate cures has only been lucky."""
 
     def doom(settings: Settings) -> DeadZone | None:
-        return next((zone for zone in territory.condemned if zone.holds(settings.cell)), None)
+        return territory.doom_of(settings.cell)
 
     if conclusion.recommended and (zone := doom(Settings.from_dict(conclusion.recommended))):
         conclusion.status, conclusion.reason = (

@@ -46,7 +46,7 @@ def _first_cure(
     while waiting and confirmations < MAX_CONFIRMATIONS:
         change = {axis: waiting.pop(0)}
         settings = baseline.changed(change)
-        if any(zone.holds(settings.cell) for zone in territory.condemned):
+        if territory.doom_of(settings.cell):
             continue
         short, long = plan.trial_length(settings.cell), plan.confirm_length(settings.cell)
         stages = [(min(SCREEN_RUNS, 2 * plan.confirm_runs), short)] if short < long else []

@@ -39,14 +39,14 @@ def recommend(runner: Runner, territory: Territory, diagnostician: Diagnostician
         runner.begin("Running longer", (plan.confirm_runs + 3) * plan.confirm_steps)
         cell, ceiling = settings.cell, settings.lr
         diagnostician.look_into_suspects()
-        if any(zone.holds(cell) for zone in territory.condemned):
+        if territory.doom_of(cell):
             continue
         horizon = measure_horizon(runner, territory, cell, ceiling)
         # A cell gets two attempts while others wait, since its trouble may not be the rate.
         for _ in range(MAX_ATTEMPTS if settings is candidates[-1] else 2):
             # Whatever the longer runs met may be nothing that a lower rate would cure.
             diagnostician.look_into_suspects()
-            if any(zone.holds(cell) for zone in territory.condemned):
+            if territory.doom_of(cell):
                 break
             lr = _rate_with_margin(runner, horizon, ceiling)
             if lr is None or attempts == MAX_ATTEMPTS:

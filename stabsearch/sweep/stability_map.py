@@ -57,6 +57,10 @@ class Territory:
         self.centre = math.log2(usual_limit(facts))
         self.condemned: list[DeadZone] = []
 
+    def doom_of(self, cell: Cell) -> DeadZone | None:
+        """The diagnosed fault that leaves no working rate in this cell, if there is one."""
+        return next((zone for zone in self.condemned if zone.holds(cell)), None)
+
     def condemn(self, diagnoses: Sequence[Diagnosis]) -> None:
         """Close the cells in which these causes leave no rate that works."""
         for each in diagnoses:
