@@ -1,19 +1,14 @@
 import re
-from pathlib import Path
 
 import pytest
 import yaml
+from manual import ROOT, blocks
 
 from stabsearch.config.plan import make_plan
 from stabsearch.config.schema import validate
 from stabsearch.config.target import resolve
 
-ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-
-
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
 
 
 def test_the_factory_pages_example_runs(tmp_path, monkeypatch):
