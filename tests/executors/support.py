@@ -13,6 +13,16 @@ from stabsearch.core.settings import Cell
 from stabsearch.core.trial import TrialSpec
 
 DEADLINE_SECONDS = 180
+# A script with no torch to import: `train.py LR SEED`. It diverges above a rate of 2 / 8.
+DESCENT = """
+import random, sys
+lr, x = float(sys.argv[1]), 1.0
+random.seed(sys.argv[2])
+for step in range(1, 10**9):
+    error = x - random.gauss(0, 0.01)
+    x -= lr * 8 * error
+    print(f"step {step} loss {4 * error * error:.6g}")
+"""
 
 
 def misbehaving_factory(folder):

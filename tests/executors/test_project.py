@@ -1,5 +1,6 @@
 from pathlib import Path
 
+from stabsearch.core.command import Command
 from stabsearch.executors.base import WorkerSetup
 from stabsearch.executors.ray import project as shipping
 from stabsearch.executors.worker import Surroundings
@@ -32,4 +33,23 @@ def test_code_and_small_files_travel_but_not_secrets_environments_or_sweeps(tmp_
 
     assert project.is_here()
     (home / "library/layers.py").write_text("an older checkout")
+    assert not project.is_here()
+
+
+def test_a_commands_scripts_travel_wherever_they_lie(tmp_path):
+    home, node = tmp_path / "home", tmp_path / "node"
+    sent = ["configs/a.yaml", "launch/go.sh", "code/train.py", "code/layers.py"]
+    for name in sent:
+        (home / name).parent.mkdir(parents=True, exist_ok=True)
+        (home / name).write_text("#")
+    command = Command(argv=("sh", "../launch/go.sh", f"{home}/code/train.py", "/data", "{lr}"))
+    setup = WorkerSetup(
+        factory=command, device="cpu", base_dir=home / "configs", log_path=home / "log"
+    )
+    project = shipping.Project.of(setup, Surroundings(directory=home, search_path=[]))
+    moved = project.unpacked(project.pack()[0], node)
+    root = moved.surroundings.directory
+    assert {path for path in node.rglob("*") if path.is_file()} == {root / name for name in sent}
+    assert moved.setup.factory.argv[1:4] == ("../launch/go.sh", f"{root}/code/train.py", "/data")
+    (home / "launch/go.sh").write_text("an older checkout")
     assert not project.is_here()

@@ -3,6 +3,7 @@
 import json
 import shutil
 import socket
+import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
@@ -10,7 +11,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from executors.support import DEADLINE_SECONDS, collect_until, notes, spec
+from executors.support import DEADLINE_SECONDS, DESCENT, collect_until, notes, spec
 
 import stabsearch as ss
 from experiments.faults import kills
@@ -96,6 +97,30 @@ def test_trials_of_half_a_gpu_land_on_both_declared_gpus(cluster, project, tmp_p
     # The cluster lives on, and nothing of ours in it.
     pids = [each[key] for each in notes(tmp_path, "held") for key in ("pid", "child")]
     assert kills.wait_for(lambda: not any(map(psutil.pid_exists, pids)), seconds=60)
+
+
+def test_a_script_travels_with_what_it_imports(cluster, project, tmp_path, monkeypatch):
+    for name in ("configs", "scripts"):
+        (project / name).mkdir()
+    (project / "scripts" / "train.py").write_text("import curvature" + DESCENT)
+    config = {
+        "command": [sys.executable, "../scripts/train.py", "{lr}", "{seed}"],
+        "trial_steps": 30,
+    }
+    (project / "configs" / "sweep.json").write_text(json.dumps(config))
+    (project / "library" / "curvature.py").touch()
+    monkeypatch.syspath_prepend(project / "library")
+    result = ss.search(
+        project / "configs" / "sweep.json",
+        out=tmp_path / "sweep",
+        executor="ray",
+        ray={"address": cluster[1]},
+        workers=1,
+        budget={"trials": 10},
+        confirm={"runs": 2, "steps": 60},
+    )
+    assert result.status == "recommended"
+    assert result.recommended["lr"] < 0.25
 
 
 def test_a_sweep_outlasts_a_node_and_agrees_with_the_local_executor(cluster, project, tmp_path):

@@ -15,6 +15,7 @@ from stabsearch.core.trial import TrialSpec
 from stabsearch.executors.base import Finished, WorkerSetup
 from stabsearch.executors.child import PACKAGE, Child, describe_exit
 from stabsearch.executors.devices import OneDevice
+from stabsearch.executors.ray.resources import is_private
 from stabsearch.executors.worker import Surroundings
 
 # Ray puts its sockets in the scratch folder, and a socket's path holds about 100 bytes.
@@ -57,7 +58,7 @@ class RayExecutor:
         self._status, self._device = Status(1, 0), OneDevice()
         with ExitStack() as stack:
             scratch, environment = None, {"RAY_USAGE_STATS_ENABLED": "0"}
-            if options.address in (None, "local"):
+            if is_private(options):
                 folder = tempfile.gettempdir()
                 folder = folder if len(folder) <= _LONGEST_TEMP_DIR else "/tmp"
                 scratch = Path(tempfile.mkdtemp(prefix="ss-", dir=folder))

@@ -10,6 +10,7 @@ import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from stabsearch.core.command import Command
 from stabsearch.core.errors import StabsearchError
 from stabsearch.core.trial import TrialResult, TrialSpec
 from stabsearch.executors.patience import Patience
@@ -30,6 +31,7 @@ class Update:
 
 class Host:
     def __init__(self, project: Project, environment: dict[str, str], temp: Path | None) -> None:
+        """`temp` is a private Ray's folder, and None on a cluster."""
         self._project, self._environment, self._temp = project, environment, temp
         self._patience = Patience(project.setup.stall_seconds)
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
@@ -67,14 +69,17 @@ class Host:
         return Update(outcome=outcome, step=step, printed=printed, patience=self._patience)
 
     def _new_worker(self) -> Worker:
-        project, scratch = (
-            self._project,
-            Path(tempfile.mkdtemp(prefix="stabsearch-", dir=self._temp)),
-        )
+        project = self._project
+        scratch = Path(tempfile.mkdtemp(prefix="stabsearch-", dir=self._temp))
         if self._archive is not None:
             project = project.unpacked(self._archive, scratch)
         setup, own = project.setup, project.surroundings
         if not setup.log_path.exists():  # the sweep's folder is not on this node
             setup = replace(setup, log_path=scratch / setup.log_path.name)
         surroundings = replace(own, search_path=[*own.search_path, *sys.path])
-        return Worker(setup, surroundings, self._environment, self._log, self._patience, scratch)
+        environment = dict(self._environment)
+        # A script is a new interpreter, and a cluster's node has none of the driver's variables.
+        if isinstance(setup.factory, Command) and self._temp is None:
+            entries = [os.environ.get("PYTHONPATH"), *own.search_path]
+            environment["PYTHONPATH"] = os.pathsep.join(filter(None, entries))
+        return Worker(setup, surroundings, environment, self._log, self._patience, scratch)

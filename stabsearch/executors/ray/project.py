@@ -17,6 +17,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Self
 
+from stabsearch.config.command import scripts_in
+from stabsearch.core.command import Command
 from stabsearch.executors.base import WorkerSetup
 from stabsearch.executors.child import PACKAGE
 from stabsearch.executors.worker import Surroundings
@@ -33,6 +35,8 @@ class Project:
     setup: WorkerSetup
     # Its search path holds the user's own folders only: a node has its own installed packages.
     surroundings: Surroundings
+    # The factory's file, or the scripts that a command names.
+    entry_files: list[Path]
     folders: list[Path]
     code: list[Path]
     digest: str
@@ -45,15 +49,15 @@ class Project:
             for entry in surroundings.search_path
             if Path(entry).is_dir() and not any(map(Path(entry).is_relative_to, installed))
         ]
-        folders = [setup.base_dir]
-        if isinstance(setup.factory, str) and (file := _file_of(setup.factory)):
-            folders.append(file.parent)
+        entry_files = _entry_files(setup)
+        folders = [setup.base_dir, *(file.parent for file in entry_files)]
         searched = dict.fromkeys([*folders, *map(Path, own)])
         found = (path for folder in searched for path in _files(folder) if path.suffix == ".py")
-        code = sorted(set(found))
+        code = sorted({*found, *(Path(os.path.normpath(file)) for file in entry_files)})
         return cls(
             setup=setup,
             surroundings=replace(surroundings, search_path=own),
+            entry_files=entry_files,
             folders=folders,
             code=code,
             digest=_digest(code),
@@ -87,9 +91,13 @@ class Project:
         with zipfile.ZipFile(io.BytesIO(archive)) as packed:
             for member in packed.infolist():
                 Path(packed.extract(member, root)).chmod(member.external_attr >> 16 & 0o777)
-        setup = replace(self.setup, base_dir=moved(self.setup.base_dir))
-        if isinstance(setup.factory, str) and _file_of(setup.factory):
-            setup = replace(setup, factory=str(moved(setup.factory)))
+        factory = self.setup.factory
+        if isinstance(factory, Command):
+            argv = (str(moved(w)) if Path(w) in self.entry_files else w for w in factory.argv)
+            factory = replace(factory, argv=tuple(argv))
+        elif isinstance(factory, str) and self.entry_files:
+            factory = str(moved(factory))
+        setup = replace(self.setup, factory=factory, base_dir=moved(self.setup.base_dir))
         surroundings = Surroundings(
             directory=moved(self.surroundings.directory),
             search_path=[str(moved(entry)) for entry in self.surroundings.search_path],
@@ -99,9 +107,11 @@ class Project:
         return replace(self, setup=setup, surroundings=surroundings)
 
 
-def _file_of(factory: str) -> Path | None:
-    source = factory.rpartition(":")[0]
-    return Path(source) if source.endswith(".py") else None
+def _entry_files(setup: WorkerSetup) -> list[Path]:
+    if isinstance(setup.factory, Command):
+        return scripts_in(setup.factory, setup.base_dir)
+    source = setup.factory.rpartition(":")[0] if isinstance(setup.factory, str) else ""
+    return [Path(source)] if source.endswith(".py") else []
 
 
 def _files(folder: Path) -> Iterator[Path]:

@@ -23,6 +23,11 @@ class Allotment:
     resources: dict[str, float] = field(default_factory=dict)
 
 
+def is_private(options: Ray) -> bool:
+    """Whether Ray is started for this sweep alone, on this machine."""
+    return options.address in (None, "local")
+
+
 def on_this_machine(device: str, workers: int | None, options: Ray) -> Allotment:
     """By default, the share that the local executor would give."""
     found = len(visible_gpus())
