@@ -1,7 +1,6 @@
 """`serve` and `submit`."""
 
 import json
-import os
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -139,9 +138,10 @@ def submit(
     WORKLOAD is one of the service's names. The token is read from STABSEARCH_TOKEN.
     """
     from stabsearch.config.files import parse_overrides
+    from stabsearch.service import tokens
     from stabsearch.service.client import Client
 
-    client = Client(url, os.environ.get("STABSEARCH_TOKEN", "").strip())
+    client = Client(url, tokens.from_environment())
     request = {"workload": workload, "kind": "check" if check else "run", "name": name}
     if out:
         out.mkdir(parents=True, exist_ok=True)

@@ -11,6 +11,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from stabsearch.core.errors import StabsearchError
+from stabsearch.service import tokens
 from stabsearch.service.models import Refusal, Sweep
 
 TIMEOUT_SECONDS = 60
@@ -24,7 +25,7 @@ class Unreachable(StabsearchError):
 
 
 class Client:
-    def __init__(self, url: str, token: str) -> None:
+    def __init__(self, url: str, token: str | None) -> None:
         self.url = (url if "://" in url else f"http://{url}").rstrip("/")
         try:
             parts = urlsplit(self.url)
@@ -33,8 +34,8 @@ class Client:
             valid = False
         if not valid:
             raise StabsearchError(f"--url {url}: write an address such as http://127.0.0.1:8765.")
-        if not re.fullmatch(r"[!-~]+", token):
-            raise StabsearchError("Set STABSEARCH_TOKEN to the token of the service.")
+        if not token:
+            raise StabsearchError(f"Set {tokens.VARIABLE} to the token of the service.")
         self._token = token
         # A proxy's loopback is not ours, and it should not see the token.
         local = parts.hostname in ("localhost", "127.0.0.1", "::1")
@@ -94,7 +95,7 @@ class Client:
 
     def _refusal(self, error: urllib.error.HTTPError) -> StabsearchError:
         if error.code == 401:
-            return Refusal(401, f"{self.url} refused the token. Check STABSEARCH_TOKEN.")
+            return Refusal(401, f"{self.url} refused the token. Check {tokens.VARIABLE}.")
         answered = f"{self.url} answered {error.code} {error.reason}. Check --url."
         if error.code in _PROXY_FAILURES:
             return Unreachable(answered)

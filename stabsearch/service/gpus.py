@@ -6,11 +6,12 @@ from collections.abc import Sequence
 
 from stabsearch.config.schema import Config
 from stabsearch.core.errors import StabsearchError
+from stabsearch.executors.ray.resources import is_private
 
 
 def on_cluster(config: Config) -> bool:
     """A Ray cluster hands out its own GPUs."""
-    return config.executor == "ray" and config.ray.address not in (None, "local")
+    return config.executor == "ray" and not is_private(config.ray)
 
 
 class GpuPool:

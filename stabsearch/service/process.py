@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from stabsearch.core.errors import StabsearchError
+from stabsearch.service import tokens
 from stabsearch.service.gpus import on_cluster
 from stabsearch.service.models import Sweep
 from stabsearch.service.queue import CANCELLED_CODE, Queue
 from stabsearch.service.workloads import Workload, assignments
 from stabsearch.store.folder import PROGRESS
 
-TOKEN_VARIABLE = "STABSEARCH_TOKEN"
 _ANSWER_CODES = (0, 1, 3)
 
 
@@ -33,7 +33,7 @@ class SweepProcess:
         """The process inherits `held_lock`, and so keeps it locked for as long as it lives."""
         self.gpus, self._log_path = sweep.gpus, queue.log_path(sweep.id)
         folder, overrides = queue.folder(sweep.id), dict(sweep.set)
-        environment = {key: value for key, value in os.environ.items() if key != TOKEN_VARIABLE}
+        environment = {key: value for key, value in os.environ.items() if key != tokens.VARIABLE}
         if not on_cluster(workload.config):
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(sweep.gpus)
             if ":" in workload.config.device:

@@ -5,7 +5,7 @@ import secrets
 import sqlite3
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -15,8 +15,10 @@ from stabsearch.core.progress import Progress
 from stabsearch.service.models import Overrides, Page, Refusal, State, Submission, Sweep
 from stabsearch.store.folder import PROGRESS
 
+# The format of the whole data folder. It is stored as the database's `user_version`.
 FORMAT = 1
 CANCELLED_CODE = 130
+_FILE = "queue.sqlite"
 _SCHEMA = f"""
 BEGIN;
 CREATE TABLE IF NOT EXISTS sweeps (
@@ -41,23 +43,37 @@ def _now() -> str:
     return datetime.now(UTC).isoformat(timespec="seconds")
 
 
+def check_format(data: Path) -> None:
+    """Refuse a data folder that this release cannot read. Nothing in it is written."""
+    if not (data / _FILE).is_file():
+        return
+    with _opening(data / _FILE), closing(sqlite3.connect(data / _FILE)) as db:
+        (stored,) = db.execute("PRAGMA user_version").fetchone()
+    if stored > FORMAT:
+        raise StabsearchError(
+            f"{data} is in format {stored}, and this stabsearch reads up to {FORMAT}. It was left "
+            "as it is. Upgrade stabsearch, or use another --data."
+        )
+
+
+@contextmanager
+def _opening(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except sqlite3.DatabaseError as error:
+        raise StabsearchError(
+            f"{path} cannot be opened ({error}). Restore it from a copy, or use another --data."
+        ) from None
+
+
 class Queue:
     def __init__(self, data: Path, most_waiting: int) -> None:
         self._data, self._most_waiting = data, most_waiting
         self._lock = threading.RLock()
-        path = data / "queue.sqlite"
-        try:
-            self._db = sqlite3.connect(path, check_same_thread=False)
-            if (stored := self._db.execute("PRAGMA user_version").fetchone()[0]) > FORMAT:
-                raise StabsearchError(
-                    f"{path} is in format {stored}, and this stabsearch reads up to {FORMAT}. "
-                    "Upgrade stabsearch."
-                )
+        check_format(data)
+        with _opening(data / _FILE):
+            self._db = sqlite3.connect(data / _FILE, check_same_thread=False)
             self._db.executescript(_SCHEMA)
-        except sqlite3.DatabaseError as error:
-            raise StabsearchError(
-                f"{path} cannot be opened ({error}). Restore it from a copy, or use another --data."
-            ) from None
         self._db.row_factory = sqlite3.Row
         with self._transaction():  # whatever ran when the last server ended keeps its turn
             self._db.execute(
@@ -94,7 +110,7 @@ class Queue:
     def repeated(self, submission: Submission, key: str | None) -> Sweep | None:
         """The sweep that an earlier request with this idempotency key made."""
         rows = self._select("WHERE key = ?", key)
-        if rows and json.loads(rows[0]["request"]) != submission.model_dump():
+        if rows and Submission(**json.loads(rows[0]["request"])) != submission:
             raise Refusal(409, "That Idempotency-Key was used for another request. Use a new one.")
         return self._sweep(rows[0]) if rows else None
 

@@ -1,9 +1,6 @@
 """Start the service: claim its folder, settle the token, listen, and run the queue."""
 
 import ipaddress
-import os
-import re
-import secrets
 import socket
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
@@ -14,11 +11,11 @@ from filelock import FileLock, Timeout
 
 from stabsearch.core.errors import StabsearchError
 from stabsearch.executors.devices import visible_gpus
+from stabsearch.service import tokens
 from stabsearch.service.app import make_app
 from stabsearch.service.gpus import GpuPool
 from stabsearch.service.models import Limits
-from stabsearch.service.process import TOKEN_VARIABLE
-from stabsearch.service.queue import Queue
+from stabsearch.service.queue import Queue, check_format
 from stabsearch.service.routes import Service
 from stabsearch.service.scheduler import Scheduler
 from stabsearch.service.workloads import Workload
@@ -40,8 +37,8 @@ def run_server(
     parallel = parallel or gpus.capacity or 1
     with ExitStack() as stack:
         stack.enter_context(_claimed(data))
-        given = os.environ.get(TOKEN_VARIABLE, "").strip()
-        token = _checked(given) if given else _kept_token(data / "token")
+        given = tokens.from_environment()
+        token = given or tokens.kept_in(data / "token")
         listener = stack.enter_context(_listen(host, port))
         queue = stack.enter_context(closing(Queue(data, limits.queue)))
         scheduler = Scheduler(queue, workloads, gpus, parallel, data / "sweeps.lock")
@@ -58,7 +55,7 @@ def run_server(
         )
         address, port = listener.getsockname()[:2]
         say(f"Workloads: {', '.join(workloads)}. GPUs: {len(gpus.names)}. At once: {parallel}.")
-        say(f"Token: from {TOKEN_VARIABLE}" if given else f"Token: {token}")
+        say(f"Token: from {tokens.VARIABLE}" if given else f"Token: {token}")
         if not ipaddress.ip_address(address).is_loopback:
             say("Warning: this is plain HTTP beyond loopback. Put a TLS proxy in front of it.")
         say(f"Serving on http://{f'[{address}]' if ':' in address else address}:{port}")
@@ -71,6 +68,7 @@ def run_server(
 def _claimed(data: Path) -> Iterator[None]:
     if data.exists() and not data.is_dir():
         raise StabsearchError(f"{data} is a file. Choose a folder for --data.")
+    check_format(data)  # before the lock and the token, which are files too
     data.mkdir(parents=True, exist_ok=True)
     try:
         held = FileLock(data / "server.lock").acquire(timeout=0)
@@ -80,22 +78,6 @@ def _claimed(data: Path) -> Iterator[None]:
         ) from None
     with held:
         yield
-
-
-def _checked(token: str) -> str:
-    if not re.fullmatch(r"[!-~]+", token):
-        raise StabsearchError(
-            "The token cannot be sent in an HTTP header. Use ASCII letters, digits and marks only."
-        )
-    return token
-
-
-def _kept_token(path: Path) -> str:
-    """Kept for the next start, so that a restart signs nobody out."""
-    path.touch(mode=0o600)
-    if not (token := path.read_text(encoding="utf-8-sig", errors="replace").strip()):
-        path.write_text((token := secrets.token_urlsafe(24)) + "\n")
-    return _checked(token)
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -17,6 +17,7 @@ from stabsearch.executors.devices import worker_environments
 from stabsearch.service.models import Kind, Limits, Overrides, Refusal, WorkloadInfo
 
 # An allowed list, so that a key which the config gains later is closed until it is added here.
+# `scan` is left out: a pass over all the data is a cost that no limit in steps would bound.
 EXTENDABLE = (
     *("budget.steps", "budget.trials", "budget.time"),
     *("confirm", "confirm.runs", "confirm.steps", "confirm.risk"),

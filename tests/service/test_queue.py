@@ -5,7 +5,7 @@ import pytest
 
 from stabsearch.core.errors import StabsearchError
 from stabsearch.service.models import Submission
-from stabsearch.service.queue import Queue
+from stabsearch.service.queue import FORMAT, Queue
 
 
 def test_a_cancelled_sweep_stays_cancelled(tmp_path):
@@ -20,11 +20,18 @@ def test_a_cancelled_sweep_stays_cancelled(tmp_path):
         assert [queue.get(id).state for id in (waiting, running)] == ["cancelled"] * 2
 
 
-def test_a_newer_format_is_refused(tmp_path):
-    with closing(sqlite3.connect(tmp_path / "queue.sqlite")) as db:
-        db.execute("PRAGMA user_version = 2")
-    with pytest.raises(StabsearchError, match="Upgrade"):
-        Queue(tmp_path, 5)
+def test_a_folder_in_a_newer_format_is_refused_and_left_as_it_is(server):
+    (data := server.folder / "data").mkdir()
+    Queue(data, 5).close()
+    with closing(sqlite3.connect(data / "queue.sqlite")) as db:
+        assert db.execute("PRAGMA user_version").fetchone() == (FORMAT,)
+        db.execute(f"PRAGMA user_version = {FORMAT + 1}")
+    before = {path: path.read_bytes() for path in data.iterdir()}
+    serve = ("serve", "--workload", "tiny=tiny.yaml", "--data", "data", "--port", "0")
+    process = server.popen(*serve, env={"STABSEARCH_TOKEN": ""})
+    assert "Upgrade stabsearch" in process.communicate(timeout=120)[1]
+    assert process.returncode == 2
+    assert {path: path.read_bytes() for path in data.iterdir()} == before
 
 
 def test_a_damaged_file_is_left_as_it_is(tmp_path):

@@ -26,6 +26,7 @@ def tiny(server):
         ({"space.params": None}, "may not set"),
         ({"space": {}}, "may not set"),
         ({"budget": None}, "may not set"),
+        ({"scan.forward": True}, "may not set"),
         ({"budget.trials": None}, "takes a value"),
         ({"seed=1\nworkload": "other.py:build"}, "may not set"),
         ({"space.lr": [{"low": 1}]}, "takes a value"),
