@@ -7,11 +7,13 @@ from typing import Any
 from stabsearch.core.experiment import Experiment
 from stabsearch.core.summary import Diagnosis
 from stabsearch.core.trial import Kind, Outcome, Trial, TrialResult, TrialSpec
+from stabsearch.sweep.causes.evidence import facts_of, place_of
 from stabsearch.sweep.runner import Runner
 from stabsearch.sweep.stability_map import StabilityMap
 
 # The control rate: too low to harm anything, so that what still fails is not the rate's fault.
 TINY_RATE = 1e-9
+TINY = {"lr": TINY_RATE}
 
 
 def scale_collapsed(result: TrialResult) -> bool:
@@ -22,13 +24,18 @@ def scale_collapsed(result: TrialResult) -> bool:
     )
 
 
+def is_sane(loss: float, first: float) -> bool:
+    """Not far above the run's first loss."""
+    return loss < first + 2 * max(abs(first), 1.0)
+
+
 def came_unannounced(result: TrialResult) -> bool:
     """A NaN or a collapsing loss scale, with no rise of the loss or the gradients before it."""
     if result.outcome is not Outcome.NONFINITE and not scale_collapsed(result):
         return False
     losses = result.losses
     norms = [norm for norm in result.curves.get("grad_norm", []) if norm is not None]
-    if losses and max(losses[-5:]) > losses[0] + 2 * max(abs(losses[0]), 1.0):
+    if losses and not is_sane(max(losses[-5:]), losses[0]):
         return False
     return not norms or max(norms[-5:]) <= 30 * max(norms[0], median(norms))
 
@@ -116,33 +123,6 @@ class Case:
             replays=self.replays,
             steps=self.steps_spent,
         )
-
-
-def place_of(origin: dict[str, Any]) -> str | None:
-    if origin.get("phase") == "update":
-        return None  # the trial itself names the parameter
-    in_layer = origin.get("phase") == "forward" and origin.get("module")
-    place: str | None = origin.get("name") or in_layer or origin.get("operation")
-    return place
-
-
-def facts_of(origin: dict[str, Any]) -> dict[str, Any]:
-    keys = ("operation", "module", "source", "dtype", "largest_input")
-    return {key: origin[key] for key in keys if origin.get(key)} | (origin.get("details") or {})
-
-
-def first_bad_value(origin: dict[str, Any]) -> str:
-    """A sentence on where the tracer found it."""
-    if origin.get("name"):
-        return f"The first bad value was already in {origin['name']}."
-    if not origin.get("operation"):
-        return ""
-    module = f" in {origin['module']}" if origin.get("module") else ""
-    source = f" ({origin['source']})" if origin.get("source") else ""
-    return (
-        f"The first bad value came from `{origin['operation']}`{module}, with {origin['dtype']} "
-        f"inputs up to {origin['largest_input']:.3g}{source}."
-    )
 
 
 def _named_in(result: TrialResult) -> str | None:

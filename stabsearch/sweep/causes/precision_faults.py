@@ -5,8 +5,8 @@ from typing import Any
 
 from stabsearch.core.summary import Diagnosis
 from stabsearch.core.trial import Outcome, TrialResult
-from stabsearch.sweep.causes.case import Case, first_bad_value, scale_collapsed
-from stabsearch.sweep.causes.data_faults import is_unsafe, name_samples
+from stabsearch.sweep.causes.case import Case, scale_collapsed
+from stabsearch.sweep.causes.evidence import first_bad_value, is_unsafe, name_samples
 from stabsearch.sweep.trends import FP16_MAX
 
 LARGER_EPS = 1e-4

@@ -1,9 +1,10 @@
 """Causes of a failure that a tiny rate avoids: the rate, the warmup, growing attention."""
 
-from stabsearch.core.settings import format_rate
+from stabsearch.core.settings import describe, format_rate
 from stabsearch.core.summary import Diagnosis, Fix
 from stabsearch.core.trial import Outcome
-from stabsearch.sweep.causes.case import Case, first_bad_value
+from stabsearch.sweep.causes.case import Case, is_sane
+from stabsearch.sweep.causes.evidence import first_bad_value
 
 # The loss is known to suffer from about here.
 LARGE_LOGITS = 1e3
@@ -18,7 +19,7 @@ def attention_growth(case: Case) -> Diagnosis | None:
         for peak in case.seen.get("peaks", [])
         if "attention_logit" in peak
         and peak["step"] <= len(losses)
-        and losses[peak["step"] - 1] < losses[0] + 2 * max(abs(losses[0]), 1.0)
+        and is_sane(losses[peak["step"] - 1], losses[0])
     ]
     if len(trend) < 3:
         return None
@@ -97,7 +98,11 @@ def _limit(case: Case) -> str:
         return ""
     limit = 2 ** stability.limit(cell)[0]
     case.evidence["lr_limit"] = float(f"{limit:.3g}")
+    ignored = stability.territory.facts.ignored
+    known = {
+        axis: cell.axes()[axis] for axis in ("warmup_steps", "batch_size") if axis not in ignored
+    }
     return (
-        f"With warmup {cell.warmup_steps} and batch {cell.batch_size}, half of the runs fail "
-        f"within {stability.plan.trial_length(cell):,} steps at lr {format_rate(limit)}."
+        f"Half of the runs fail within {stability.plan.trial_length(cell):,} steps at "
+        f"{describe({'lr': limit, **known})}."
     )

@@ -8,11 +8,15 @@ from stabsearch.core.experiment import Experiment, Survey
 from stabsearch.core.settings import PARAM_PREFIX, Cell, describe
 from stabsearch.core.summary import DataScan, Diagnosis
 from stabsearch.core.trial import Kind
-from stabsearch.sweep.causes.case import TINY_RATE, facts_of, first_bad_value, place_of
-from stabsearch.sweep.causes.data_faults import (
+from stabsearch.sweep.causes.case import TINY_RATE
+from stabsearch.sweep.causes.evidence import (
+    extreme_finding,
+    facts_of,
+    first_bad_value,
     is_unsafe,
     known_flaw,
     name_samples,
+    place_of,
     remainder_finding,
     sample_finding,
 )
@@ -60,10 +64,8 @@ def scan_data(runner: Runner, territory: Territory) -> Scan:
         params = _params_to_blame(runner, cell, sizes, "remainders")
         scan.diagnoses += [_remainder(each, params) for each in found["remainders"]]
     if (extreme := found["extreme"]) and not scan.diagnoses:
-        scan.warnings.append(
-            f"{extreme['field']} reaches {extreme['largest']:.3g} where {extreme['typical']:.3g} "
-            f"is usual. {name_samples(extreme).replace('Guilty', 'Look at')}".strip()
-        )
+        suspects = name_samples(extreme).replace("Guilty", "Look at")
+        scan.warnings.append(f"{extreme_finding(extreme)} {suspects}".strip())
     if found["evaluation"].get("finite") is False:
         scan.warnings.append(
             "In evaluation mode the loss is not finite, though in training it is. "

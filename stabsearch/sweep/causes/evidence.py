@@ -1,9 +1,7 @@
-"""Diagnoses that blame the data, whether a trial met the fault or the scan did."""
+"""Read what a replay or the scan saw, and put it into words."""
 
 import re
 from typing import Any
-
-from stabsearch.sweep.causes.case import first_bad_value
 
 _UNSAFE = re.compile(
     r"(log|sqrt|rsqrt|div|reciprocal|acos|asin|atan|pow|std|var|norm|xlogy|cdist|linalgvectornorm)",
@@ -12,6 +10,33 @@ _UNSAFE = re.compile(
 # Beyond this an operation did not meet a pole; its inputs had blown up.
 ORDINARY_SIZE = 1e4
 MAX_NAMED = 8
+
+
+def place_of(origin: dict[str, Any]) -> str | None:
+    if origin.get("phase") == "update":
+        return None  # the trial itself names the parameter
+    in_layer = origin.get("phase") == "forward" and origin.get("module")
+    place: str | None = origin.get("name") or in_layer or origin.get("operation")
+    return place
+
+
+def facts_of(origin: dict[str, Any]) -> dict[str, Any]:
+    keys = ("operation", "module", "source", "dtype", "largest_input")
+    return {key: origin[key] for key in keys if origin.get(key)} | (origin.get("details") or {})
+
+
+def first_bad_value(origin: dict[str, Any]) -> str:
+    """A sentence on where the tracer found it."""
+    if origin.get("name"):
+        return f"The first bad value was already in {origin['name']}."
+    if not origin.get("operation"):
+        return ""
+    module = f" in {origin['module']}" if origin.get("module") else ""
+    source = f" ({origin['source']})" if origin.get("source") else ""
+    return (
+        f"The first bad value came from `{origin['operation']}`{module}, with {origin['dtype']} "
+        f"inputs up to {origin['largest_input']:.3g}{source}."
+    )
 
 
 def is_unsafe(origin: dict[str, Any]) -> bool:
@@ -60,6 +85,13 @@ def name_samples(seen: dict[str, Any]) -> str:
 def sample_finding(seen: dict[str, Any]) -> str:
     origin = seen.get("origin") or {}
     return f"{known_flaw(origin) or first_bad_value(origin)} {name_samples(seen)}".strip()
+
+
+def extreme_finding(extreme: dict[str, Any]) -> str:
+    return (
+        f"{extreme['field']} reaches {extreme['largest']:.3g} where {extreme['typical']:.3g} "
+        "is usual."
+    )
 
 
 def remainder_finding(seen: dict[str, Any], batch_size: int) -> str:
