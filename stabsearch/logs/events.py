@@ -35,5 +35,7 @@ class Event:
     epoch: float | None = None
     count: int | None = None
     total: int | None = None
+    # They count samples, not steps.
+    in_samples: bool = False
     line: int = 0
     text: str = ""

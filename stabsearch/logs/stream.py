@@ -13,17 +13,19 @@ from stabsearch.logs.tables import IndentedJson, Table, read_json
 from stabsearch.logs.text import BAR, UserPattern, read_text
 from stabsearch.logs.trainer_bar import TrainerBar
 
-__all__ = ["Event", "LogStream"]
-
 _READ_CHARACTERS = 20_000
 _EPOCH_HEADING = re.compile(r"\W*epoch:? *(\d{1,9})(?: ?/ ?\d+)?\W*$")
 _CUT_ZERO = re.compile(r"(?<![\d.])0\.?0*$")
 
 
 class LogStream:
-    """`pattern` is a regular expression with the group loss, and maybe step, lr and grad_norm."""
+    """`pattern` is a regular expression with the group loss, and maybe step, lr and grad_norm.
 
-    def __init__(self, pattern: str | None = None) -> None:
+    A log that counts samples has steps only where `batch_size` is known.
+    """
+
+    def __init__(self, pattern: str | None = None, batch_size: int | None = None) -> None:
+        self._batch_size = batch_size
         self._pattern = None if pattern is None else UserPattern(pattern)
         self._splitters: defaultdict[int, LineSplitter] = defaultdict(LineSplitter)
         self._indented, self._table, self._counter = IndentedJson(), Table(), StepCounter()
@@ -105,6 +107,8 @@ class LogStream:
                 if event.validation_loss is None:
                     continue
                 event.loss_scale = None
+            if event.in_samples:
+                self._count_in_steps(event)
             event.step = self._counter.place(event)
             self._seen_loss |= event.loss is not None
             if event.step is not None and event.signal is None:
@@ -114,6 +118,13 @@ class LogStream:
                 self._last = identity
             kept.append(event)
         return kept
+
+    def _count_in_steps(self, event: Event) -> None:
+        if self._batch_size and event.count is not None and event.total:
+            event.count //= self._batch_size
+            event.total = math.ceil(event.total / self._batch_size)
+        else:
+            event.count = event.total = None
 
     def _is_training_loss(self, event: Event) -> bool:
         name, finite = event.loss_name, math.isfinite(event.loss or 0)

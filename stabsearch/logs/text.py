@@ -25,6 +25,11 @@ _FRACTION = re.compile(r"(?:^|[\s\[(])(\d{1,15}) ?/ *(\d{1,15})(?![\d/]| \d\d:\d
 _EPOCH = re.compile(r"(?:Epoch\(train\)\s*\[|\bTrain: )(\d{1,9})")
 # "[2/25][50/1583]" and "[2,  4000]", as in PyTorch's tutorials.
 _EPOCH_AND_COUNT = re.compile(r"\[(\d{1,9})(?:/\d+\]\[ *|, +)(\d{1,15})(?:/(\d{1,15}))?\]")
+# "Epoch: 1 [640/60000 (1%)]" and "loss: 2.3  [  640/60000]", as in PyTorch's own examples.
+_SAMPLES_SEEN = re.compile(
+    r"[Ee]poch:? \d{1,9}\s+\[ *(\d{1,15})/ *(\d{1,15}) \( *\d+%\)\]"
+    r"|^loss: \S+ +\[ *(\d{1,15})/ *(\d{1,15})\]"
+)
 _LOSS_AT_STEP = re.compile(
     r"loss(?: \([\w ]{1,30}\))? (?:at|after|for) (?:(?:step|iter|iteration|batch) (\d+)"
     r"|(\d+) (?:steps|iterations|batches))(?: is|:| =)",
@@ -128,6 +133,10 @@ def _locate(event: Event, text: str, epochs: int | None) -> None:
         if not _NOT_STEPS.match(text):
             count, total = bars[-1]
             event.count, event.total = int(count), int(total) if total.isdigit() else None
+        return
+    if seen := _SAMPLES_SEEN.search(text):
+        event.count, event.total = map(int, filter(None, seen.groups()))
+        event.in_samples = True
         return
     if both := _EPOCH_AND_COUNT.search(text):
         event.epoch, event.count = float(both[1]), int(both[2])

@@ -10,9 +10,10 @@ from statistics import median
 
 from stabsearch.core.command import COMMAND_DEVICE, Command
 from stabsearch.core.trial import Outcome, TrialResult, TrialSpec
+from stabsearch.logs.events import Event
 from stabsearch.logs.health import LogJudge
 from stabsearch.logs.process import Job
-from stabsearch.logs.stream import Event, LogStream
+from stabsearch.logs.stream import LogStream
 from stabsearch.script.environment import TRIAL_FILE, trial_environment
 
 GRACE_SECONDS = 2.0
@@ -28,8 +29,8 @@ NO_LOSS = (
 class _Reader:
     """The losses of one source, up to the trial's length."""
 
-    def __init__(self, length: int, pattern: str | None = None) -> None:
-        self.stream, self.judge = LogStream(pattern), LogJudge()
+    def __init__(self, length: int, stream: LogStream) -> None:
+        self.stream, self.judge = stream, LogJudge()
         self.events: dict[int, Event] = {}
         self.times: dict[int, float] = {}
         self._length = length
@@ -63,7 +64,9 @@ def run_script_trial(
 ) -> TrialResult:
     started, settings = time.monotonic(), spec.settings.to_dict()
     values = settings | settings["params"] | {"seed": spec.seed, "job_steps": spec.job_steps}
-    printed, reported = _Reader(spec.steps, command.loss_pattern), _Reader(spec.steps)
+    batch_size = settings["batch_size"] if "batch_size" in command.placeholders else None
+    printed = _Reader(spec.steps, LogStream(command.loss_pattern, batch_size))
+    reported = _Reader(spec.steps, LogStream())
     reader, tail, position = printed, b"", 0
     with tempfile.TemporaryDirectory(prefix="stabsearch-", ignore_cleanup_errors=True) as scratch:
         trial_file = Path(scratch, TRIAL_FILE)

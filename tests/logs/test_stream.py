@@ -157,3 +157,21 @@ def test_a_users_pattern_sees_a_nan_that_it_did_not_allow_for():
 def test_a_bad_pattern_is_refused(pattern):
     with pytest.raises(StabsearchError, match="pattern"):
         LogStream(pattern)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "Train Epoch: {epoch} [{seen}/1600 ({share:.0%})]\tLoss: {loss:.6f}\n",
+        "loss: {loss:>7f}  [{seen:>5d}/ 1600]\n",
+    ],
+)
+@pytest.mark.parametrize("batch_size", [16, None])
+def test_a_count_of_samples_is_not_taken_for_steps(form, batch_size):
+    steps = range(0, 250, 10)
+    text = "".join(
+        form.format(epoch=1 + step // 100, seen=step % 100 * 16, share=step % 100 / 100, loss=loss)
+        for step, loss in zip(steps, FALLING, strict=False)
+    )
+    events = LogStream(batch_size=batch_size).feed(text.encode())
+    assert [event.step for event in events] == [batch_size and step for step in steps]
