@@ -178,8 +178,9 @@ class Summary(Conclusion):
     format: int = 1
     command: Literal["run", "check"]
     workload: str
-    # Settings that a script does not take, and how to write the others for it or its framework.
-    unswept: list[str] = Field(default=[], exclude=True)
+    # Settings that a script does not take. Their values here are only defaults.
+    unswept: list[str] = []
+    # How to write settings for the user's script or framework.
     launch_style: dict[str, Any] | None = Field(default=None, exclude=True)
     trial_steps: int
     job_steps: int

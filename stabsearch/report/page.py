@@ -1,9 +1,11 @@
 """The report as one HTML page that needs no network."""
 
+from functools import partial
+
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from stabsearch.core.settings import describe, format_rate
+from stabsearch.core.settings import format_rate
 from stabsearch.core.summary import Summary
 from stabsearch.report import wording
 from stabsearch.report.panels import panels_of
@@ -23,7 +25,7 @@ def render_page(summary: Summary) -> str:
     )
     environment.filters["rate"] = lambda lr: "" if lr is None else format_rate(lr)
     environment.filters["count"] = "{:,}".format
-    environment.filters["describe"] = describe
+    environment.filters["describe"] = partial(wording.subject, summary)
     panels, hidden_panels = panels_of(summary, MAX_PANELS)
     losses = loss_figure(summary)
     return environment.get_template("report.html").render(

@@ -4,23 +4,17 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-from stabsearch.core.settings import describe
 from stabsearch.core.summary import RegionEntry, Summary
-from stabsearch.report.wording import focus_of
+from stabsearch.report.wording import focus_of, subject
 
 
 @dataclass(frozen=True)
 class Panel:
+    title: str
     precision: str
     batch_size: int
     params: dict[str, Any]
     entries: list[RegionEntry]
-
-    @property
-    def title(self) -> str:
-        return describe(
-            {"precision": self.precision, "batch_size": self.batch_size, "params": self.params}
-        )
 
     def holds(self, settings: dict[str, Any]) -> bool:
         return not self.distance_to(settings)
@@ -41,12 +35,11 @@ def panels_of(summary: Summary, most: int) -> tuple[list[Panel], int]:
         groups[tuple(entry.params.items()), entry.precision, entry.batch_size].append(entry)
     order = list(dict.fromkeys(params for params, _, _ in groups))
     rank = {params: position for position, params in enumerate(order)}
-    panels = [
-        Panel(precision, batch_size, dict(params), entries)
-        for (params, precision, batch_size), entries in sorted(
-            groups.items(), key=lambda g: rank[g[0][0]]
-        )
-    ]
+    panels = []
+    for params, precision, batch_size in sorted(groups, key=lambda group: rank[group[0]]):
+        cell: Any = {"precision": precision, "batch_size": batch_size, "params": dict(params)}
+        entries = groups[params, precision, batch_size]
+        panels.append(Panel(title=subject(summary, cell), entries=entries, **cell))
     focus = focus_of(summary) or {"params": panels[0].params}
     nearest = sorted(range(len(panels)), key=lambda index: panels[index].distance_to(focus))[:most]
     return [panels[index] for index in sorted(nearest)], len(panels) - len(nearest)

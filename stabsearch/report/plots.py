@@ -80,7 +80,9 @@ def map_figure(summary: Summary, panels: Sequence[Panel]) -> str:
             axes = figure.add_subplot(rows, columns, index + 1, yscale="log", ylim=span)
             shown |= _draw_panel(axes, summary, panel)
             _label_rates(axes, span, named=index % columns == 0)
-            if index >= len(panels) - columns:
+            if "warmup_steps" in summary.unswept:
+                axes.set_xticks([])
+            elif index >= len(panels) - columns:
                 axes.set_xlabel("warmup steps")
         handles: list[Any] = [
             Patch(color=SAFE, label="safe (risk under 5%)"),

@@ -45,7 +45,8 @@ def _plain(text: str) -> str:
 def _safe_rates(summary: Summary) -> list[str]:
     panels, hidden = panels_of(summary, MAX_ROWS)
     warmups = [str(entry.warmup_steps) for entry in panels[0].entries]
-    rows = [["Highest safe rate in a trial", f"warmup {warmups[0]}", *warmups[1:]]]
+    first = "lr" if "warmup_steps" in summary.unswept else f"warmup {warmups[0]}"
+    rows = [["Highest safe rate in a trial", first, *warmups[1:]]]
     rows += [[f"  {panel.title}", *map(safe_rate, panel.entries)] for panel in panels]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = [

@@ -76,15 +76,17 @@ def launch_of(summary: Summary) -> str | None:
     return launch_text(style, settings) if style and settings else None
 
 
-def _subject(summary: Summary, settings: dict[str, Any]) -> str:
-    return describe({name: v for name, v in settings.items() if name not in summary.unswept})
+def subject(summary: Summary, settings: dict[str, Any]) -> str:
+    """Without the settings that a script keeps to itself, whose values we do not know."""
+    swept = {name: value for name, value in settings.items() if name not in summary.unswept}
+    return describe(swept) or "the script as it is"
 
 
 def _recommendation(summary: Summary) -> Answer:
     failed = [attempt for attempt in summary.attempts if not attempt.passed]
     baseline = summary.baseline.settings if summary.baseline else None
     earlier = [
-        f"Turned down: {describe(attempt.settings)} ({attempt.reason})."
+        f"Turned down: {subject(summary, attempt.settings)} ({attempt.reason})."
         for attempt in failed
         if attempt.settings != baseline
     ]
@@ -94,7 +96,7 @@ def _recommendation(summary: Summary) -> Answer:
         return Answer(title, "", "bad" if hopeless else "unsure", [summary.reason, *earlier])
     lines = [_passed(summary.confirmation), *_margin(summary.margin, summary.horizon), *earlier]
     return Answer(
-        "Recommended", _subject(summary, summary.recommended), "good", lines, launch_of(summary)
+        "Recommended", subject(summary, summary.recommended), "good", lines, launch_of(summary)
     )
 
 
@@ -118,9 +120,7 @@ def _baseline(summary: Summary, verdict: BaselineVerdict) -> Answer:
         axes = ", ".join(_AXIS_WORDS.get(axis, axis) for axis in verdict.no_fix)
         lines.append(f"No cure from changing only one of: {axes}.")
     title = f"Your config: {verdict.verdict.upper().replace('_', '-')}"
-    return Answer(
-        title, _subject(summary, verdict.settings), _VERDICT_TONES[verdict.verdict], lines
-    )
+    return Answer(title, subject(summary, verdict.settings), _VERDICT_TONES[verdict.verdict], lines)
 
 
 def _passed(tally: Tally) -> str:

@@ -58,14 +58,14 @@ def preflight_script(runner: Runner) -> Facts:
     absent = [name for name in ("lr", *_OWN_AXES) if name not in plan.placeholders]
     notes = []
     if absent:
-        notes.append(
-            f"Not in the command: {', '.join(absent)}. The script's own were used, and those in "
-            "the tables are only labels."
-        )
+        notes.append(f"Not in the command, so left to the script: {', '.join(absent)}.")
     if "warmup_steps" in absent:
         notes.append("If the script has a warmup, make trial_steps at least twice as long.")
     if tiny.findings.get("counted_losses_as_steps"):
-        notes.append("The log has no step numbers, so each loss was counted as one step.")
+        notes.append(
+            "The log has no step numbers, so each loss was counted as one step. If it counts "
+            "samples, pass {batch_size} to the script."
+        )
     return Facts(
         environment={"device": COMMAND_DEVICE},
         own_scheduler=True,

@@ -165,3 +165,22 @@ def test_a_nan_on_one_rank_stops_every_rank(tmp_path, monkeypatch):
     ranks = [int(pid) for pid in (tmp_path / "pids").read_text().split()]
     alive = [p for p in psutil.process_iter() if p.pid in ranks and p.status() != "zombie"]
     assert (len(ranks), alive) == (2, [])
+
+
+def test_a_script_that_counts_samples_is_run_for_as_many_steps_as_are_claimed(tmp_path):
+    source = """
+import sys
+for step in range(10**9):
+    print(f"Train Epoch: 1 [{step * int(sys.argv[1])}/60000 (0%)]\\tLoss: {1 / (1 + step)}")
+"""
+    for size in ("{batch_size}", "32"):
+        command = Command(argv=(sys.executable, "-c", source, size))
+        result = run_script_trial(command, tmp_path, spec_of(steps=200), print)
+        assert (result.steps, result.losses[-1]) == (200, 1 / 200)
+
+
+def test_settings_that_the_script_keeps_to_itself_are_not_shown_as_if_known(descent, tmp_path):
+    result = sweep(descent(), tmp_path)
+    assert {"warmup_steps", "precision", "batch_size"} <= set(result.unswept)
+    for text in (repr(result), (result.folder / "report.html").read_text()):
+        assert [word for word in ("fp32", "batch 32", "warmup 0") if word in text] == []
