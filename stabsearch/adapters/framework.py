@@ -27,8 +27,8 @@ def import_extra(module: str, *, extra: str) -> Any:
         return import_module(module)
     except ImportError as error:
         raise StabsearchError(
-            f"This needs the {extra} extra ({error}). Install it with "
-            f"`pip install 'stabsearch[{extra}]'`."
+            f"This needs the {extra} extra ({error}). In stabsearch's folder, run "
+            f"`pip install '.[{extra}]'`."
         ) from None
 
 

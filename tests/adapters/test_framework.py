@@ -15,5 +15,5 @@ import stabsearch as ss
 )
 def test_a_missing_extra_is_named_with_its_install_command(adapter, package, extra, monkeypatch):
     monkeypatch.setitem(sys.modules, package, None)
-    with pytest.raises(ss.StabsearchError, match=rf"pip install 'stabsearch\[{extra}\]'"):
+    with pytest.raises(ss.StabsearchError, match=rf"pip install '\.\[{extra}\]'"):
         getattr(ss, adapter)(object(), None)
