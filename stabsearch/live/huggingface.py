@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers import TrainerCallback
 
-from stabsearch.live.guard import Guard, TrainingBroke
+from stabsearch.live.judge import StepJudge, TrainingBroke
 
 _STATE_KEY = "StabsearchGuard"
 
@@ -16,8 +16,8 @@ _STATE_KEY = "StabsearchGuard"
 class GuardCallback(TrainerCallback):
     """Trainer filters NaN out of what it logs, so the loss is taken from the model's output."""
 
-    def __init__(self, guard: Guard) -> None:
-        self._guard = guard
+    def __init__(self, judge: StepJudge) -> None:
+        self._judge = judge
         self._losses: list[Tensor] = []
         self._shares_of_a_step = False
         self._logged_loss: float | None = None
@@ -29,8 +29,10 @@ class GuardCallback(TrainerCallback):
         model, optimizer = parts["model"], parts.get("optimizer")
         known = isinstance(getattr(optimizer, "optimizer", optimizer), torch.optim.Optimizer)
         scaler = getattr(optimizer, "scaler", None)
-        saved = json.loads(state.stateful_callbacks.get(_STATE_KEY, "null"))
-        self._guard._begin(model, optimizer if known else None, scaler, state.global_step, saved)
+        self._judge.start_at(state.global_step)
+        if saved := state.stateful_callbacks.get(_STATE_KEY):
+            self._judge.load_state_dict(json.loads(saved))
+        self._judge.watch(model, optimizer if known else None, scaler)
         self._hook = model.register_forward_hook(self._take_loss, with_kwargs=True)
 
     def _take_loss(self, model: nn.Module, args: Any, inputs: Any, output: Any) -> None:
@@ -50,7 +52,7 @@ class GuardCallback(TrainerCallback):
             if self._shares_of_a_step:
                 across_ranks = getattr(args, "average_tokens_across_devices", False)
                 loss = stacked.sum() * (args.world_size if across_ranks else 1)
-        self._broke = self._guard._judge(loss)
+        self._broke = self._judge.see(loss)
         if self._broke:
             # Let the step be logged, but keep its weights from replacing a good checkpoint.
             control.should_log = control.should_training_stop = True
@@ -73,7 +75,7 @@ class GuardCallback(TrainerCallback):
         self._detach()
 
     def _save(self, state: Any) -> None:
-        state.stateful_callbacks[_STATE_KEY] = json.dumps(self._guard.state_dict())  # one line
+        state.stateful_callbacks[_STATE_KEY] = json.dumps(self._judge.state_dict())  # one line
 
     def _raise_if_broken(self) -> None:
         broke, self._broke = self._broke, None
@@ -84,5 +86,5 @@ class GuardCallback(TrainerCallback):
     def _detach(self) -> None:
         if self._hook:
             self._hook.remove()
-        self._guard._unhook()
+        self._judge.unhook()
         self._losses = []

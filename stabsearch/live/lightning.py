@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from stabsearch.live.guard import Guard
+from stabsearch.live.judge import StepJudge
 
 # The two packages hold the same code, but neither takes the other's callbacks.
 if not TYPE_CHECKING and "pytorch_lightning" in sys.modules and "lightning" not in sys.modules:
@@ -16,8 +16,8 @@ else:
 
 
 class GuardCallback(Callback):
-    def __init__(self, guard: Guard) -> None:
-        self._guard = guard
+    def __init__(self, judge: StepJudge) -> None:
+        self._judge = judge
         self._saved: dict[str, Any] | None = None
         self._loss: Tensor | None = None
         self._global_step = 0
@@ -27,7 +27,7 @@ class GuardCallback(Callback):
         return "StabsearchGuard"
 
     def state_dict(self) -> dict[str, Any]:
-        return self._guard.state_dict()
+        return self._judge.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._saved = state_dict
@@ -36,9 +36,12 @@ class GuardCallback(Callback):
         scaler = getattr(trainer.precision_plugin, "scaler", None)
         saved, self._saved = self._saved, None
         self._global_step, self._loss = trainer.global_step, None
-        self._guard._begin(pl_module, trainer.optimizers, scaler, trainer.global_step, saved)
+        self._judge.start_at(trainer.global_step)
+        if saved:
+            self._judge.load_state_dict(saved)
+        self._judge.watch(pl_module, trainer.optimizers, scaler)
         if len(trainer.optimizers) > 1:
-            self._guard._monitor.may_rise = True
+            self._judge.allow_rise()
 
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
@@ -50,7 +53,7 @@ class GuardCallback(Callback):
         if trainer.global_step == self._global_step:
             return
         loss, self._loss, self._global_step = self._loss, None, trainer.global_step
-        if broke := self._guard._judge(loss):
+        if broke := self._judge.see(loss):
             # Lightning would save the broken weights before it came to its loggers.
             metrics = {
                 name: float(value)
@@ -64,7 +67,7 @@ class GuardCallback(Callback):
             raise broke
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        self._guard._unhook()
+        self._judge.unhook()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self._guard._unhook()
+        self._judge.unhook()
