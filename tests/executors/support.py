@@ -1,4 +1,4 @@
-"""A workload that misbehaves on request, and ways to drive an executor by hand."""
+"""A workload that misbehaves on request, and ways to drive an executor or a command by hand."""
 
 import ctypes
 import json
@@ -110,3 +110,16 @@ def run(executor, *specs):
         executor.submit(ticket, each)
     results = collect_until(executor, lambda results: len(results) == len(specs))
     return [results[ticket] for ticket in range(len(specs))]
+
+
+def shell(script, folder, environment=None):
+    """Run an example of the manual as in this interpreter's activated environment."""
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    return subprocess.run(
+        ["bash", "-c", script],
+        cwd=folder,
+        env=os.environ | {"PATH": path} | (environment or {}),
+        capture_output=True,
+        text=True,
+        timeout=DEADLINE_SECONDS,
+    )

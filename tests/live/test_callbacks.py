@@ -6,8 +6,16 @@ import pytest
 import torch
 import transformers
 from logs.log_forms import judge, read
+from manual import blocks
 
 import stabsearch as ss
+
+
+def as_in_the_manual(trainer, **names):
+    (example,) = (block for block in blocks("guard.md", "python") if trainer in block)
+    names |= {"ss": ss, "transformers": transformers, "lightning": lightning}
+    exec(example, names)
+    return names["trainer"]
 
 
 def hugging_face(folder, *, half=False, **arguments):
@@ -17,8 +25,7 @@ def hugging_face(folder, *, half=False, **arguments):
     data = [{"input_ids": ids, "labels": ids} for ids in torch.randint(32, (64, 4))]
     defaults = {"max_steps": 4, "optim": "adamw_torch", "report_to": [], "use_cpu": True}
     arguments = transformers.TrainingArguments(str(folder), **defaults | arguments)
-    callbacks = [ss.Guard.for_trainer()]
-    return transformers.Trainer(model, arguments, train_dataset=data, callbacks=callbacks)
+    return as_in_the_manual("transformers.Trainer", model=model, args=arguments, data=data)
 
 
 @pytest.fixture
@@ -97,3 +104,15 @@ def test_lightning_resumes_the_state(tmp_path, trial_file):
     events = read(trial_file.read_bytes())
     assert [event.step for event in events] == list(range(1, 9))
     assert (saved["steps"], saved["rules"]["first"]) == (8, events[0].loss)
+
+
+def test_the_manuals_lightning_trainer(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    data = torch.utils.data.DataLoader(torch.randn(8, 2), batch_size=4)
+    with pytest.raises(ss.TrainingBroke, match="step 2"):
+        as_in_the_manual("lightning.Trainer").fit(Regression(bad_batch=1), data)
+
+
+def test_a_callback_takes_no_model():
+    with pytest.raises(ss.StabsearchError, match="finds the scaler by itself"):
+        ss.Guard.for_lightning(scaler=None)

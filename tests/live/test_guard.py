@@ -9,10 +9,13 @@ import sys
 import psutil
 import pytest
 import torch
+from inline import search
 from logs.log_forms import judge, read
+from manual import blocks
 from torch import nn
 
 import stabsearch as ss
+from stabsearch.guard.long_job import JobMonitor
 from stabsearch.logs.process import Job
 
 
@@ -157,34 +160,95 @@ def test_a_resumed_guard_remembers_the_progress_that_was_lost():
             after.step(2.1)
 
 
-def test_thresholds_come_from_a_real_sweep(tmp_path):
-    (tmp_path / "job.py").write_text(
-        "import torch, stabsearch as ss\n"
-        "def build(trial):\n"
-        "    model = torch.nn.Linear(2, 1)\n"
-        "    loss = lambda model, x: (model(x) - 3).square().mean()\n"
-        "    optimizer = torch.optim.SGD(model.parameters(), lr=trial.lr)\n"
-        "    data = torch.randn(64, 2)\n"
-        "    return ss.Workload(model=model, data=data, loss=loss, optimizer=optimizer)\n"
-    )
-    ss.search(
-        f"{tmp_path / 'job.py'}:build",
-        out=tmp_path / "sweep",
-        space={
-            "lr": {"low": 0.01, "high": 9},
-            "warmup_steps": 0,
-            "precision": "fp32",
-            "batch_size": 8,
-        },
-        trial_steps=20,
-        job_steps=40,
-        confirm={"runs": 3, "steps": 40},
-        workers=1,
-    )
-    guard = ss.Guard(sweep=tmp_path / "sweep")
+# As users' checkpoints hold it. Never edit it: add one for each new format.
+FORMAT_1 = """{"format": 1, "steps": 43, "rules": {
+"first": 2.1, "recent": [0.1, 0.1, 0.1, 0.1, 0.1, 0.1, 0.1, 2.1, 2.1, 2.1], "blown_steps": 0,
+"blown_since": null, "opening": [2.1, 1.7, 1.38], "steps": [34, 35, 36, 37, 38, 39, 40, 41, 42, 43],
+"first_step": 1, "may_rise": false, "due_loss": 0.0, "best": 0.1, "fall_steps": 13,
+"overflow_since": null, "overflows": 0, "high_since": 41, "high_readings": 3, "high_count": 3,
+"high": [2.1, 2.1, 2.1], "stride": 1}}"""
+
+
+def test_a_state_of_the_first_release_still_loads():
+    guard = ss.Guard()
+    guard.load_state_dict(json.loads(FORMAT_1))
+    assert guard.state_dict() == json.loads(FORMAT_1)
+    with pytest.raises(ss.TrainingBroke, match=r"step 241: .* It began at step 41"):
+        for _ in range(300):
+            guard.step(2.1)
+
+
+def test_the_state_holds_all_that_the_rules_remember():
+    """But for a sweep's threshold, and the output's spread, which a guard does not see."""
+    unsaved = JobMonitor().state_dict().keys() - ss.Guard().state_dict()["rules"].keys()
+    assert unsaved == {"due_step", "was_alive", "dead_readings"}
+
+
+@pytest.mark.parametrize(
+    ("state", "words"),
+    [
+        ({"format": 2}, "in format 2, .* Upgrade"),
+        ({}, "not a state"),
+        (None, "not a state"),
+        ({"format": 1, "steps": 3, "rules": {"first": 1.0}}, "not a state"),
+    ],
+)
+def test_a_state_that_cannot_be_read_is_refused_and_changes_nothing(state, words):
+    guard = ss.Guard()
+    with pytest.raises(ss.StabsearchError, match=words):
+        guard.load_state_dict(state)
+    assert guard.state_dict() == ss.Guard().state_dict()
+
+
+@pytest.fixture(scope="module")
+def sweep(tmp_path_factory):
+    def build(trial):
+        model = nn.Linear(2, 1)
+        return ss.Workload(
+            model=model,
+            data=torch.randn(64, 2),
+            loss=lambda model, inputs: (model(inputs) - 3).square().mean(),
+            optimizer=torch.optim.SGD(model.parameters(), lr=trial.lr),
+        )
+
+    folder = tmp_path_factory.mktemp("sweep")
+    space = {"lr": {"low": 0.01, "high": 9}, "warmup_steps": 0, "batch_size": 8}
+    search(build, folder, space=space, trial_steps=20, job_steps=40)
+    return folder
+
+
+def never_learn(guard, steps):
+    for _ in range(steps):
+        guard.step(20.0)
+    return guard
+
+
+def test_thresholds_come_from_a_real_sweep(sweep):
     with pytest.raises(ss.TrainingBroke, match="where the sweep's runs reached"):
-        for _ in range(400):
-            guard.step(20.0)
+        never_learn(ss.Guard(sweep=sweep), 400)
+
+
+def test_a_resumed_job_chooses_its_own_thresholds(sweep):
+    held, free = ss.Guard(sweep=sweep), ss.Guard()
+    held.load_state_dict(never_learn(ss.Guard(), 150).state_dict())
+    with pytest.raises(ss.TrainingBroke, match="where the sweep's runs reached"):
+        never_learn(held, 400)
+    free.load_state_dict(never_learn(ss.Guard(sweep=sweep), 150).state_dict())
+    never_learn(free, 400)
+
+
+def test_the_manuals_loop(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model, optimizer = make()
+    loader = [(torch.randn(8, 4), torch.randint(2, (8,))) for _ in range(4)]
+    names = {"ss": ss, "torch": torch, "model": model, "optimizer": optimizer, "loader": loader}
+    names["criterion"] = nn.CrossEntropyLoss()
+    loop, checkpoint = blocks("guard.md", "python")[:2]
+    exec(loop + checkpoint, names)
+    assert names["guard"].state_dict()["steps"] == 4
+    loader[2][0].fill_(math.nan)
+    with pytest.raises(ss.TrainingBroke, match="step 3: the loss is NaN"):
+        exec(loop, names)
 
 
 def test_bad_input_is_explained(tmp_path):
@@ -192,7 +256,6 @@ def test_bad_input_is_explained(tmp_path):
         (lambda: ss.Guard(sweep=tmp_path), "report.json"),
         (lambda: ss.Guard(make()[1]), "model must be"),
         (lambda: ss.Guard().step([]), "takes a number"),
-        (lambda: ss.Guard().load_state_dict({}), "not a state"),
     ]:
         with pytest.raises(ss.StabsearchError, match=words):
             mistake()

@@ -3,6 +3,7 @@ import re
 import signal
 import subprocess
 import sys
+import sysconfig
 import time
 from contextlib import suppress
 
@@ -74,6 +75,7 @@ class Server:
 
     def popen(self, *arguments, env=None, **options):
         environment = {**os.environ, "STABSEARCH_TOKEN": TOKEN, "CUDA_VISIBLE_DEVICES": ""}
+        environment["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
         environment |= {"STABSEARCH_URL": f"http://127.0.0.1:{self.port}", **(env or {})}
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options}
         command = [sys.executable, "-m", "stabsearch", *arguments]
