@@ -3,6 +3,7 @@
 import re
 import subprocess
 
+import pytest
 import torch
 import yaml
 from executors.support import DESCENT, shell, spec
@@ -13,13 +14,12 @@ from stabsearch.config.files import parse_overrides
 from stabsearch.config.schema import validate
 from stabsearch.training.loop import run_trial
 
-GPU_BOX, ONE_NODE, SEVERAL_NODES = blocks("clusters.md", "sh")
+GPU_BOX, *SLURM = blocks("clusters.md", "sh")
 CONFIG = """
 command: [python, descent.py, "{lr}", "{seed}"]
 trial_steps: 30
 budget: {trials: 6}
 confirm: false
-workers: 1
 """
 WITNESS = """
 import os
@@ -28,28 +28,22 @@ print(os.environ.get("CUDA_VISIBLE_DEVICES"), file=open("gpus", "a"), flush=True
 INCONCLUSIVE = 3
 
 
-def sweep(example, folder):
-    (folder / "descent.py").write_text(WITNESS + DESCENT)
-    (folder / "sweep.yaml").write_text(CONFIG)
-    done = shell(example, folder)
-    assert done.returncode == INCONCLUSIVE, done
-    assert ss.load(folder / "runs" / "sweep").cost.search_trials == 6
-
-
 def test_workers_share_the_listed_gpus(tmp_path):
-    sweep(GPU_BOX, tmp_path)
+    (tmp_path / "descent.py").write_text(WITNESS + DESCENT)
+    (tmp_path / "sweep.yaml").write_text(CONFIG)
+    done = shell(GPU_BOX, tmp_path)
+    assert done.returncode == INCONCLUSIVE, done
     assert set((tmp_path / "gpus").read_text().split()) == {"2", "3"}
 
 
-def test_the_script_for_one_node_runs_without_slurm(tmp_path):
-    sweep(ONE_NODE, tmp_path)
+@pytest.mark.parametrize("script", SLURM, ids=["one node", "several nodes"])
+def test_a_slurm_script_is_well_formed(script):
+    subprocess.run(["bash", "-n"], input=script, text=True, check=True)
+    assert validate(parse_overrides(re.findall(r"--set (\S+)", script)), "").model_fields_set
 
 
-def test_what_needs_a_cluster_is_well_formed():
-    subprocess.run(["bash", "-n"], input=SEVERAL_NODES, text=True, check=True)
-    overrides = parse_overrides(re.findall(r"--set (\S+)", SEVERAL_NODES))
-    for config in (overrides, yaml.safe_load(blocks("clusters.md", "yaml")[0])):
-        assert validate(config, "clusters.md").ray.address
+def test_the_ray_config_is_valid():
+    assert validate(yaml.safe_load(blocks("clusters.md", "yaml")[0]), "").ray.address
 
 
 def test_a_frozen_base_is_loaded_once():

@@ -48,6 +48,7 @@ confirm: {runs: 3}
 workers: 1
 stall_timeout: 10m
 """
+IDLE = "{command: [sh, -c, sleep 900, '{lr}'], workers: 1}"
 
 
 def until(condition, seconds=240):
@@ -142,9 +143,9 @@ def held_server(tmp_path_factory):
     """One sweep runs and gets nowhere, so that whatever is submitted stays in the queue."""
     made = Server(tmp_path_factory.mktemp("held"))
     try:
-        made.allow(0)
-        made.start("--open", "tiny=width", "--max-queue", "30")
-        made.held = made.submit()
+        (made.folder / "idle.yaml").write_text(IDLE)
+        made.start("--workload", "idle=idle.yaml", "--open", "tiny=width", "--max-queue", "30")
+        made.held = made.submit(workload="idle")
         made.reaches(made.held, "running")
         yield made
     finally:

@@ -28,6 +28,8 @@ def test_the_examples_run(server):
 
     launched = shell(LAUNCH, server.folder, environment)
     assert launched.stdout.endswith("launched\n"), launched
+    (check,) = server.http.get("/api/sweeps").json()["sweeps"]
+    assert server.http.get(f"/api/sweeps/{check['id']}/recommended.yaml").is_success
 
     if not shutil.which("curl"):
         pytest.skip("There is no curl on PATH.")

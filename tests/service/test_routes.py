@@ -158,8 +158,8 @@ def test_what_is_not_there_yet(api):
 
 def test_lists_workloads_and_limits(api):
     catalogue = api.http.get("/api/workloads").json()
-    assert [workload["name"] for workload in catalogue["workloads"]] == ["tiny", "broken"]
-    settings = catalogue["workloads"][0]["settings"]
+    assert [workload["name"] for workload in catalogue["workloads"]] == ["idle", "tiny", "broken"]
+    settings = catalogue["workloads"][1]["settings"]
     assert (settings["space.warmup_steps"], settings["budget.trials"]) == ([0, 4], 16)
     assert catalogue["limits"]["queue"] == 30
 
@@ -171,7 +171,7 @@ def test_schemathesis_finds_no_server_error(api, tmp_path):
     schema = api.http.get("/openapi.json").json()
     models = schema["components"]["schemas"]
     models["Submission"]["properties"]["workload"]["enum"] = ["tiny"]
-    keys = list(api.http.get("/api/workloads").json()["workloads"][0]["settings"])
+    keys = list(api.http.get("/api/workloads").json()["workloads"][1]["settings"])
     for name in ("Submission", "Extension"):
         models[name]["properties"]["set"]["properties"] = {key: {} for key in keys[::4]}
     ended = api.submit()

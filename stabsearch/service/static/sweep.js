@@ -109,7 +109,7 @@ export async function showSweep(view, id, signal, reload) {
     body.hidden = false;
     report.hidden = sweep.state !== "done";
     redraw(state, sweep, status);
-    const offer = { state: hasEnded(sweep) ? sweep.state : "running", recommended: sweep.answer === "recommended" };
+    const offer = { state: hasEnded(sweep) ? sweep.state : "running", recommended: ["recommended", "go"].includes(sweep.answer) };
     redraw(buttons, offer, () => controls(path, offer, alert, reload));
   }
 
