@@ -1,40 +1,34 @@
 """Read a config file, and the `key=value` overrides of it."""
 
-import codecs
 import json
 import re
-import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
-import yaml
-
+from stabsearch.config.keys import (
+    Entry,
+    KeyPath,
+    Origin,
+    TextError,
+    child,
+    folded,
+    line_at,
+    merged,
+    refuse_repeats,
+)
+from stabsearch.config.limits import MAX_BYTES, MAX_DEPTH, TOO_DEEP, TOO_LONG, check_size
+from stabsearch.config.separators import refuse_separators
+from stabsearch.config.strict_formats import read_json, read_toml
+from stabsearch.config.yaml_format import read_yaml
 from stabsearch.core.errors import StabsearchError
 
-MAX_BYTES = 1_000_000
+_READERS = {".json": read_json, ".toml": read_toml}
 
 
-class _Loader(yaml.SafeLoader):
-    """YAML as people mean it: `1e-4` is a number, and a repeated key is a mistake."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    problem = f"'{key.value}' is given twice; keep one"
-                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
-
-
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), "-+0123456789."
-)
-
-
-def read_config(path: Path) -> Any:
+def read_config(path: Path, name: str) -> tuple[Any, Origin]:
+    """`name` is the file as messages call it."""
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
@@ -47,37 +41,34 @@ def read_config(path: Path) -> Any:
         raise StabsearchError(f"{path} is over {MAX_BYTES:,} bytes, so it is not a config.")
     try:
         text = _decode(raw)
-        if path.suffix.lower() == ".toml":
-            return tomllib.loads(text)
-        if path.suffix.lower() == ".json":
-            return json.loads(text, object_pairs_hook=_unique_keys)
-        return yaml.load(text, _Loader) or {}
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        hint = ". Indent with spaces, not tabs" if "'\\t'" in str(error.problem) else ""
-        raise StabsearchError(f"{path}{line}: {error.problem}{hint}") from None
-    except (ValueError, yaml.YAMLError, RecursionError) as error:
-        raise StabsearchError(f"{path} cannot be read as a config: {error}") from None
+        given, entries = _READERS.get(path.suffix.lower(), read_yaml)(text)
+        given = _checked(given, entries, text)
+    except TextError as error:
+        place = f"{name}, line {line_at(text, error.at)}"
+        raise StabsearchError(f"{place}: {str(error).rstrip('. ')}.") from None
+    except ValueError as error:
+        raise StabsearchError(f"{name} cannot be read as a config: {error}.") from None
+    # A TOML table that is only implied, as `a` is by `a.b = 1`, is placed at its first key.
+    offsets = {each.path[:end]: each.at for each in entries[::-1] for end in range(len(each.path))}
+    offsets |= {each.path: each.at for each in entries}
+    return {} if given is None else given, Origin(name, text, offsets)
 
 
 def _decode(raw: bytes) -> str:
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = raw.decode("utf-16")
-    else:
-        try:
-            text = raw.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            text = raw.decode("cp1252")  # what Windows editors call ANSI
+    try:
+        text = raw.decode(json.detect_encoding(raw))
+    except UnicodeDecodeError:
+        text = raw.decode("cp1252")  # what Windows editors call ANSI
+    text = re.sub(r"\r\n?", "\n", text)
     # A config pasted from a page or a chat has no-break spaces after its keys and in its indents.
-    text = re.sub(r"(?m)(?:^|(?<=[:=,]))[ \xa0]+", lambda run: " " * len(run[0]), text)
-    return re.sub(r"\r\n?", "\n", text)
+    return re.sub(r"(?m)(?:^|(?<=[:=,]))[ \xa0]+", lambda run: " " * len(run[0]), text)
 
 
-def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    keys = [key for key, _ in pairs]
-    if len(set(keys)) < len(keys):
-        raise ValueError(f"'{max(keys, key=keys.count)}' is given twice; keep one")
-    return dict(pairs)
+def _checked(given: Any, entries: list[Entry], text: str, path: KeyPath = ()) -> Any:
+    check_size(given)
+    refuse_separators(entries, text)
+    refuse_repeats(entries, text)
+    return folded(given, path)
 
 
 def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
@@ -88,16 +79,21 @@ def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
         if not equals or not key.strip():
             raise StabsearchError(f"--set {assignment}: write key=value, as in budget.steps=2000.")
         try:
-            value = yaml.load(text, _Loader)
-        except yaml.YAMLError:
-            raise StabsearchError(f"--set {key}: {text!r} is not a valid YAML value.") from None
-        for part in reversed(key.strip().split(".")):
-            value = {part: value}
-        overrides = merged(overrides, value)
+            overrides = merged(overrides, _override(key.strip(), text.strip()))
+        except ValueError as error:
+            message = str(error).rstrip(". ")
+            prefix = "" if message.lower().startswith(key.lower()) else f"{key[:80]}: "
+            raise StabsearchError(f"{prefix}{message}.") from None
     return overrides
 
 
-def merged(base: Any, overrides: Any) -> Any:
-    if not (isinstance(base, Mapping) and isinstance(overrides, Mapping)):
-        return overrides
-    return {**base, **{key: merged(base.get(key), value) for key, value in overrides.items()}}
+def _override(key: str, text: str) -> Any:
+    if key.count(".") >= MAX_DEPTH:
+        raise ValueError(TOO_DEEP)
+    if len(text) > MAX_BYTES:
+        raise ValueError(TOO_LONG)
+    path: KeyPath = reduce(child, key.split("."), ())
+    value = _checked(*read_yaml(text, path), text, path)
+    for part in reversed(path):
+        value = {part: value}
+    return value

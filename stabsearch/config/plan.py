@@ -7,12 +7,11 @@ from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
+from stabsearch.config.limits import MAX_CELLS
 from stabsearch.config.schema import Config
 from stabsearch.core.command import Command
-from stabsearch.core.errors import StabsearchError
 from stabsearch.core.settings import PARAM_PREFIX, PRECISIONS, Cell, Settings
 
-MAX_CELLS = 100_000
 SCAN_SECONDS = 10.0
 # The rates that a search may reach when the user sets no bounds.
 WIDEST_RATES = (1e-12, 1e4)
@@ -129,8 +128,10 @@ def make_plan(config: Config, label: str, *, check: bool) -> Plan:
     for name in ("warmup_steps", "batch_size"):
         axes[name] = sorted(axes[name])
     if (size := math.prod(map(len, axes.values()))) > MAX_CELLS:
-        raise StabsearchError(
-            f"space has {size:,} cells, and at most {MAX_CELLS:,} are supported. List fewer values."
+        count = f"{size:,}" if size < 10**15 else "far too many"
+        raise config.error(
+            "space",
+            f"space has {count} cells, and at most {MAX_CELLS:,} are supported. List fewer values.",
         )
     warmup = max(*axes["warmup_steps"], baseline.cell.warmup_steps if baseline else 0)
     job_steps = config.job_steps or max(10 * trial_steps, 2 * warmup)
@@ -138,8 +139,10 @@ def make_plan(config: Config, label: str, *, check: bool) -> Plan:
         key, value = (
             ("warmup_steps", warmup) if warmup > job_steps else ("trial_steps", trial_steps)
         )
-        raise StabsearchError(
-            f"{key} ({value}) is longer than the job (job_steps: {job_steps}). Correct one of them."
+        raise config.error(
+            "job_steps",
+            f"{key} ({value}) is longer than the job (job_steps: {job_steps}). "
+            "Correct one of them.",
         )
     # With no failure in n runs, the risk is under 1 - 0.05 ** (1 / n) at 95% confidence.
     runs_for_risk = math.ceil(math.log(0.05) / math.log1p(-confirm.risk)) if confirm.risk else 0
@@ -178,13 +181,15 @@ def _baseline(config: Config, *, required: bool) -> Settings | None:
     offered["lr"] = space.lr.values or []
     missing = [name for name, values in offered.items() if name not in fields and len(values) != 1]
     if "lr" in missing:
-        raise StabsearchError(
+        raise config.error(
+            "baseline",
             "baseline.lr is missing. Give the settings that you mean to launch under `baseline`, "
-            "or to `check` as --lr, --warmup-steps, --precision and --batch-size."
+            "or to `check` as --lr, --warmup-steps, --precision and --batch-size.",
         )
     if missing:
-        raise StabsearchError(
-            f"baseline.{missing[0]} is missing, and the space has several. Say which you mean."
+        raise config.error(
+            "baseline",
+            f"baseline.{missing[0]} is missing, and the space has several. Say which you mean.",
         )
     # A swept param that the baseline leaves out stays at the factory's own default.
     fixed = {name: values[0] for name, values in space.params.items() if len(values) == 1}

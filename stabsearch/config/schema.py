@@ -9,27 +9,42 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    PrivateAttr,
     ValidationError,
     model_validator,
 )
 
+from stabsearch.config.keys import KeyPath, Origin, dotted
 from stabsearch.config.values import (
+    SWITCHES,
     Count,
     CountOrZero,
     Device,
+    HeldCount,
     Number,
     Param,
     Positive,
     PrecisionName,
     Seconds,
+    Seed,
     Share,
+    Switch,
+    TrialSteps,
+    axis,
     distinct,
-    listed,
+    lowered,
+    shown,
     words,
 )
 from stabsearch.core.errors import StabsearchError, suggest
 
-_ONE_OR_MANY, _DISTINCT = BeforeValidator(listed), AfterValidator(distinct)
+_ONE_OR_MANY, _DISTINCT = BeforeValidator(axis), AfterValidator(distinct)
+
+
+class _UnknownKeyError(ValueError):
+    def __init__(self, key: Any, hint: str) -> None:
+        super().__init__(f"unknown key {shown(key)}. {hint}")
+        self.key = key
 
 
 class _Section(BaseModel):
@@ -42,14 +57,15 @@ class _Section(BaseModel):
         if isinstance(given, cls):
             return given
         if not isinstance(given, Mapping):
-            raise ValueError(f"expected keys such as {', '.join(keys[:3])}, but found {given!r}")
+            examples = ", ".join(keys[:3])
+            raise ValueError(f"expected keys such as {examples}, but found {shown(given)}")
         for key in given:
             if key not in keys:
                 inner = [name for name, section in _SECTIONS.items() if key in section.model_fields]
                 hint = (
                     f"It belongs under `{'` or `'.join(inner)}`" if cls is Config and inner else ""
                 )
-                raise ValueError(f"unknown key '{key}'. {hint or suggest(str(key), keys)}")
+                raise _UnknownKeyError(key, hint or suggest(str(key), keys))
         # A key left empty takes its default.
         return {key: value for key, value in given.items() if value is not None}
 
@@ -97,16 +113,16 @@ class Budget(_Section):
 
 
 class Confirm(_Section):
-    runs: Count | None = None
+    runs: HeldCount | None = None
     steps: Count | None = None
     risk: Annotated[Positive, Field(ge=0.001, lt=1)] | None = None
-    enabled: bool = True
+    enabled: Switch = True
 
 
 class Scan(_Section):
     time: Seconds | None = None
-    forward: bool = False
-    enabled: bool = True
+    forward: Switch = False
+    enabled: Switch = True
 
 
 class Ray(_Section):
@@ -117,6 +133,7 @@ class Ray(_Section):
 
 
 def _switch(given: Any) -> Any:
+    given = SWITCHES.get(lowered(given), given) if isinstance(given, str) else given
     return {"enabled": given} if isinstance(given, bool) else given
 
 
@@ -126,34 +143,47 @@ class Config(_Section):
     loss_pattern: str | None = None
     space: Space = Space()
     baseline: Baseline | None = None
-    trial_steps: Annotated[Count, Field(ge=5)] | None = None
+    trial_steps: TrialSteps | None = None
     job_steps: Count | None = None
     budget: Budget = Budget()
     confirm: Annotated[Confirm, BeforeValidator(_switch)] = Confirm()
     scan: Annotated[Scan, BeforeValidator(_switch)] = Scan()
-    executor: Literal["local", "ray"] = "local"
+    executor: Annotated[Literal["local", "ray"], BeforeValidator(lowered)] = "local"
     ray: Ray = Ray()
-    workers: Count | None = None
+    workers: HeldCount | None = None
     device: Device = "auto"
-    seed: CountOrZero = 0
-    allow_changed: bool = False
+    seed: Seed = 0
+    allow_changed: Switch = False
     stall_timeout: Seconds | None = None
+    _origin: Origin = PrivateAttr(default=Origin())
+
+    def error(self, key: str, message: str) -> StabsearchError:
+        """An error that names the file and line of a dotted key, if it came from a file."""
+        return self._origin.error(tuple(key.split(".")), message)
 
 
 _SECTIONS: dict[str, type[_Section]] = {"space": Space, "baseline": Baseline}
 
 
-def validate(given: Any, source: str) -> Config:
+def validate(given: Any, source: str | Origin) -> Config:
+    origin = Origin(source) if isinstance(source, str) else source
     try:
-        return Config.model_validate(given)
+        config = Config.model_validate(given)
     except ValidationError as error:
-        problems = []
-        for problem in error.errors()[:5]:
-            path = [part for part in problem["loc"] if isinstance(part, str) and part != "values"]
-            if problem["type"] == "value_error":
-                message = str(problem["ctx"]["error"])
-            else:
-                message = f"{problem['input']!r} {problem['msg'].removeprefix('Input ')}"
-            where = ".".join(path) + ": " if path else ""
-            problems.append(f"{source}: {where}{message.rstrip('.')}")
+        problems = [_described(problem, origin) for problem in error.errors()[:5]]
         raise StabsearchError("\n".join(problems)) from None
+    config._origin = origin
+    return config
+
+
+def _described(problem: Mapping[str, Any], origin: Origin) -> str:
+    path: KeyPath = problem["loc"]
+    if path[:3] == ("space", "lr", "values"):  # a key that the user seldom writes
+        path = path[:2] + path[3:]
+    cause = problem.get("ctx", {}).get("error")
+    message = str(cause or f"{shown(problem['input'])} {problem['msg'].removeprefix('Input ')}")
+    if path:
+        message = f"{dotted(path)}: {message}"
+    if isinstance(cause, _UnknownKeyError):
+        path = (*path, cause.key)
+    return origin.locate(path, message.rstrip("."))

@@ -3,16 +3,20 @@
 import hashlib
 import inspect
 import os
+import re
 import shlex
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import cloudpickle
 
 from stabsearch.config.command import checkpoint_warnings, command_of, scripts_in
-from stabsearch.config.files import merged, read_config
+from stabsearch.config.files import read_config
+from stabsearch.config.keys import Origin, folded, merged
+from stabsearch.config.limits import check_size
 from stabsearch.config.schema import Config, validate
 from stabsearch.config.values import BARE_HALVES, listed
 from stabsearch.core.command import Command
@@ -20,6 +24,7 @@ from stabsearch.core.errors import StabsearchError
 
 Target = str | os.PathLike[str] | Callable[..., Any] | None
 CONFIG_SUFFIXES = (".yaml", ".yml", ".toml", ".json")
+_NOT_MEANT_AS_TEXT = re.compile(r"true|false|-?(0|[1-9]\d*+)(\.\d++)?(e[-+]?\d++)?", re.I)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,29 +45,33 @@ class Request:
 def resolve(target: Target, overrides: Mapping[str, Any], base_dir: Path | None = None) -> Request:
     """With no `target`, `overrides` are the whole config."""
     given: Any = {}
-    base_dir, source, name = base_dir or Path.cwd(), "config", None
+    base_dir, origin, name = base_dir or Path.cwd(), Origin(), None
     warnings: list[str] = []
     if target is not None and not callable(target):
         text = os.fspath(target)
-        if text.lower().endswith(CONFIG_SUFFIXES) or not (":" in text or text.endswith(".py")):
+        if text.lower().endswith(CONFIG_SUFFIXES) or not (
+            ":" in text or text.lower().endswith(".py")
+        ):
             path = Path(text).expanduser()
-            given, base_dir, source, name = (
-                read_config(path),
-                path.absolute().parent,
-                text,
-                path.stem,
-            )
+            given, origin = read_config(path, text)
+            base_dir, name = path.absolute().parent, path.stem
         else:
             given = {"workload": text}
     if not isinstance(given, Mapping):
-        raise StabsearchError(f"{source} must hold keys, such as `workload: model.py:build`.")
+        raise StabsearchError(f"{origin.name} must hold keys, such as `workload: model.py:build`.")
+    try:
+        check_size(overrides)
+        overrides = folded(overrides)
+    except ValueError as error:
+        raise StabsearchError(f"The config cannot be used: {error}.") from None
     given = merged(given, overrides)
-    config = validate(given, source)
+    config = validate(given, replace(origin, overrides=overrides))
     factory: str | bytes | Command
     if config.command and (config.workload or callable(target)):
-        raise StabsearchError(f"{source}: give `workload` or `command`, not both.")
+        raise config.error("command", "give `workload` or `command`, not both.")
     if config.command:
-        factory, label = command_of(config), shlex.join(config.command)
+        with _blaming(config, "command"):
+            factory, label = command_of(config), shlex.join(config.command)
         scripts, warnings = scripts_in(factory, base_dir), checkpoint_warnings(factory, base_dir)
         code = b"".join([label.encode(), *(path.read_bytes() for path in scripts)])
         stem = scripts[0].stem if scripts else "command"
@@ -70,10 +79,11 @@ def resolve(target: Target, overrides: Mapping[str, Any], base_dir: Path | None 
         label = getattr(target, "__name__", "workload")
         factory, code, stem = _pickled(target), _source_of(target), label.strip("<>")
     elif config.workload is None:
-        raise StabsearchError(f"{source}: `workload` is missing. Add `workload: model.py:build`.")
+        raise config.error("workload", "`workload` is missing. Add `workload: model.py:build`.")
     else:
         label = config.workload
-        factory, code, stem = _located(label, base_dir)
+        with _blaming(config, "workload"):
+            factory, code, stem = _located(label, base_dir)
     return Request(
         config=config,
         name=name or stem,
@@ -81,9 +91,17 @@ def resolve(target: Target, overrides: Mapping[str, Any], base_dir: Path | None 
         factory=factory,
         fingerprint=hashlib.sha256(code).hexdigest()[:16],
         base_dir=base_dir,
-        notes=[*_precision_notes(given), *warnings],
+        notes=[*_precision_notes(given), *_text_notes(config), *warnings],
         warnings=warnings,
     )
+
+
+@contextmanager
+def _blaming(config: Config, key: str) -> Iterator[None]:
+    try:
+        yield
+    except StabsearchError as error:
+        raise config.error(key, str(error)) from None
 
 
 def _located(workload: str, base_dir: Path) -> tuple[str, bytes, str]:
@@ -91,6 +109,10 @@ def _located(workload: str, base_dir: Path) -> tuple[str, bytes, str]:
     if not source or not function.isidentifier():
         example = f"{source or workload}:build"
         raise StabsearchError(f"workload '{workload}' must name a function, as in `{example}`.")
+    if source.endswith((".PY", ".Py")):
+        raise StabsearchError(
+            f"workload '{workload}': Python loads only files named .py. Rename it."
+        )
     if not source.endswith(".py"):
         path = base_dir.joinpath(*source.split(".")).with_suffix(".py")
         code = path.read_bytes() if path.is_file() else b""
@@ -119,9 +141,27 @@ def _source_of(factory: Callable[..., Any]) -> bytes:
         return bytes(function.__code__.co_code) if hasattr(function, "__code__") else b""
 
 
+def _text_notes(config: Config) -> list[str]:
+    """Quotes turn a param into text, and the text "false" is true to Python."""
+    own = config.baseline.params.items() if config.baseline else ()
+    params = [*config.space.params.items(), *((name, [value]) for name, value in own)]
+    quoted = {
+        name: value
+        for name, values in params
+        for value in values
+        if isinstance(value, str) and _NOT_MEANT_AS_TEXT.fullmatch(value)
+    }
+    return [
+        f"params.{name}: '{value}' is passed as text. Remove the quotes if that is not meant."
+        for name, value in quoted.items()
+        if not config.command  # a script gets text either way
+    ]
+
+
 def _precision_notes(given: Mapping[str, Any]) -> list[str]:
     sections = [given.get(name) or {} for name in ("space", "baseline")]
-    spellings = {str(each).lower() for part in sections for each in listed(part.get("precision"))}
+    precisions = [each for part in sections for each in listed(part.get("precision"))]
+    spellings = {str(each).strip().lower() for each in precisions}
     return [
         f"'{bare}' was read as {BARE_HALVES[bare]}. For half-precision weights write {bare}-true."
         for bare in ("fp16", "bf16")

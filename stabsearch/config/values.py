@@ -1,12 +1,17 @@
 """Read single values as people type them."""
 
+import json
 import math
 import re
+import reprlib
 import shlex
+from decimal import Decimal
+from numbers import Integral
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
+from stabsearch.config.limits import MAX_COUNT, MAX_HELD, MAX_SEED, check_axis
 from stabsearch.core.errors import suggest
 from stabsearch.core.settings import PRECISIONS, ParamValue
 
@@ -19,50 +24,101 @@ _SPELLINGS = {
     "16-mixed": "fp16-mixed",
     "16-true": "fp16-true",
 }
-_UNIT_SECONDS = {"s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
-_DURATION_PART = re.compile(r"\s*(\d+(?:\.\d+)?)\s*(sec|min|[smhd])\s*")
+SWITCHES = {
+    **dict.fromkeys(["true", "yes", "on"], True),
+    **dict.fromkeys(["false", "no", "off"], False),
+}
+# How much of the world writes twenty thousand: 20.000.
+POINTED_THOUSANDS = r"[1-9]\d{0,2}(?:\.\d{3})++"
+_UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+_DURATION_PART = r"(\d++(?:\.\d++)?)\s*+(sec(?:ond)?s?|min(?:ute)?s?|h(?:ou)?rs?|days?|[smhd])\s*+"
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = _SHORT.maxother = 80
+_SHORT.maxlevel = 2
+
+
+def shown(value: Any) -> str:
+    """A value for a message, cut short if it is long."""
+    return _SHORT.repr(value)
+
+
+def ambiguous(text: str) -> str:
+    """The message for a number with a decimal comma or a thousands separator."""
+    readings = []
+    if re.fullmatch(r"[-+]?\d{1,20},\d{1,20}([eE][-+]?\d{1,3})?", text) and text[-4:] != ",000":
+        readings.append(text.replace(",", "."))
+    if re.fullmatch(r"[1-9]\d{0,2}([,.]\d{3}){1,6}", text):
+        readings.append(re.sub("[,.]", "", text))
+    fix = "Write decimals with a point, and no thousands separators"
+    return f"{shown(text)} is ambiguous. {fix}{': ' * bool(readings)}{' or '.join(readings)}"
 
 
 def _number(value: Any) -> float:
-    if isinstance(value, str) and re.fullmatch(r"\s*\d+,\d+.*", value):
-        raise ValueError(f"{value!r} is ambiguous. Write decimals with a point, and lists in [ ]")
+    if isinstance(value, str) and re.match(r"\s*+[-+]?\d++,\d", value):
+        raise ValueError(f"{ambiguous(value.strip())}. Put a list in [ ]")
     try:
         number = math.nan if isinstance(value, bool) else float(value)
     except (TypeError, ValueError, OverflowError):
         number = math.nan
     if not math.isfinite(number):
-        raise ValueError(f"{value!r} is not a number")
+        raise ValueError(f"{shown(value)} is not a number")
     return number
 
 
 def _whole(value: Any) -> int:
+    """Exact, because a float would round a large seed."""
+    if isinstance(value, Integral) and not isinstance(value, bool):
+        return int(value)
+    if isinstance(value, str) and re.fullmatch(POINTED_THOUSANDS, value.strip()):
+        raise ValueError(ambiguous(value.strip()))
     number = _number(value)
-    if not number.is_integer():
-        raise ValueError(f"{value!r} is not a whole number")
-    return int(number)
+    if not isinstance(value, str) and abs(number) >= 2**53:
+        raise ValueError(f"{shown(value)} is too large to be exact. Write it in digits alone")
+    exact = Decimal(value if isinstance(value, str) and number else number)
+    if exact != exact.to_integral_value():
+        raise ValueError(f"{shown(value)} is not a whole number")
+    return int(exact)
+
+
+def _at_most(limit: int) -> AfterValidator:
+    def check(value: int) -> int:
+        if value > limit:
+            raise ValueError(f"{shown(value)} is over the limit of {limit:,}")
+        return value
+
+    return AfterValidator(check)
+
+
+def lowered(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
 
 
 def _precision(value: Any) -> str:
     spelling = str(value).strip().lower().replace("_", "-")
     if spelling not in _SPELLINGS:
-        raise ValueError(f"{value!r} is not a precision. The choices are: {', '.join(PRECISIONS)}")
+        raise ValueError(
+            f"{shown(value)} is not a precision. The choices are: {', '.join(PRECISIONS)}"
+        )
     return _SPELLINGS[spelling]
 
 
 def _seconds(value: Any) -> float:
-    text = str(value).lower()
-    if text and not _DURATION_PART.sub("", text):
-        return sum(float(n) * _UNIT_SECONDS[unit] for n, unit in _DURATION_PART.findall(text))
+    text = str(value).strip().lower()
+    if re.fullmatch(f"(?:{_DURATION_PART})+", text):
+        parts = re.findall(_DURATION_PART, text)
+        value = sum(float(number) * _UNIT_SECONDS[unit[0]] for number, unit in parts)
     try:
         return _number(value)
     except ValueError:
-        raise ValueError(f"{value!r} is not a time. Write it like 90s, 10m or 1h30m") from None
+        raise ValueError(f"{shown(value)} is not a time. Write it like 90s, 10m or 1h30m") from None
 
 
 def _device(value: Any) -> str:
     name = str(value).strip().lower()
     if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", name):
-        raise ValueError(f"{value!r} is not a device. {suggest(name, ['auto', 'cpu', 'cuda'])}")
+        raise ValueError(
+            f"{shown(value)} is not a device. {suggest(name, ['auto', 'cpu', 'cuda'])}"
+        )
     return name
 
 
@@ -73,8 +129,8 @@ def _param(value: Any) -> ParamValue:
     if value is None or isinstance(value, int | str):
         return value
     raise ValueError(
-        f"{value!r} cannot be stored. Use numbers, text, true or false, and let the factory turn "
-        "them into objects"
+        f"{shown(value)} cannot be stored. Use numbers, text, true or false, and let the "
+        "factory turn them into objects"
     )
 
 
@@ -85,16 +141,22 @@ def listed(value: Any) -> Any:
     return list(value) if isinstance(value, list | tuple | range) else [value]
 
 
+def axis(value: Any) -> Any:
+    return listed(check_axis(value))
+
+
 def words(value: Any) -> Any:
-    """A command as a list, or as one line. In a YAML list, a bare {lr} reads as a mapping."""
-    if isinstance(value, str):
-        return shlex.split(value)
-    return [
-        f"{{{next(iter(word))}}}"
-        if isinstance(word, dict) and [*word.values()] == [None]
-        else str(word)
-        for word in listed(value)
-    ]
+    """A command as a list, or as one line."""
+    return shlex.split(value) if isinstance(value, str) else [_word(each) for each in axis(value)]
+
+
+def _word(word: Any) -> str:
+    # In a YAML list, a bare {lr} reads as a mapping.
+    if isinstance(word, dict) and [*word.values()] == [None]:
+        return f"{{{next(iter(word))}}}"
+    if isinstance(word, dict | list | tuple):
+        raise ValueError(f"{shown(word)} is not one argument. Put it in quotes")
+    return json.dumps(word) if isinstance(word, bool) else str(word)
 
 
 def distinct(values: list[Any]) -> list[Any]:
@@ -106,8 +168,12 @@ def distinct(values: list[Any]) -> list[Any]:
 Number = Annotated[float, BeforeValidator(_number)]
 Positive = Annotated[float, BeforeValidator(_number), Field(gt=0)]
 Share = Annotated[float, BeforeValidator(_number), Field(ge=0, le=1)]
-Count = Annotated[int, BeforeValidator(_whole), Field(ge=1)]
-CountOrZero = Annotated[int, BeforeValidator(_whole), Field(ge=0)]
+Count = Annotated[int, BeforeValidator(_whole), Field(ge=1), _at_most(MAX_COUNT)]
+CountOrZero = Annotated[int, BeforeValidator(_whole), Field(ge=0), _at_most(MAX_COUNT)]
+HeldCount = Annotated[int, BeforeValidator(_whole), Field(ge=1), _at_most(MAX_HELD)]
+Seed = Annotated[int, BeforeValidator(_whole), Field(ge=0), _at_most(MAX_SEED)]
+TrialSteps = Annotated[int, BeforeValidator(_whole), Field(ge=5), _at_most(MAX_COUNT)]
+Switch = Annotated[bool, BeforeValidator(lowered)]
 PrecisionName = Annotated[str, BeforeValidator(_precision)]
 Seconds = Annotated[float, BeforeValidator(_seconds), Field(gt=0)]
 Device = Annotated[str, BeforeValidator(_device)]

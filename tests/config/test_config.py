@@ -2,8 +2,7 @@ import json
 
 import pytest
 
-from stabsearch.config.files import parse_overrides
-from stabsearch.config.plan import Plan, make_plan
+from stabsearch.config.plan import Plan
 from stabsearch.config.target import resolve
 from stabsearch.core.errors import StabsearchError
 
@@ -32,20 +31,6 @@ warmup_steps = [0, 1000]
 precision = ["fp16", "fp32"]
 batch_size = 8
 """
-
-
-@pytest.fixture
-def plan_of(tmp_path):
-    folder = tmp_path / "my configs"
-    folder.mkdir()
-    (folder / "modèle.py").write_text("def build(trial): ...")
-
-    def read(text, name="sweep.yaml", encoding="utf-8", sets=(), check=False):
-        (folder / name).write_bytes(text.encode(encoding))
-        request = resolve(folder / name, parse_overrides(sets))
-        return make_plan(request.config, request.label, check=check)
-
-    return read
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
