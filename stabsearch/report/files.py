@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 from typing import Any
 
 import yaml
@@ -12,7 +13,8 @@ from stabsearch.core.summary import Summary, TrialRow
 from stabsearch.report.wording import launch_of
 
 _FIRST_FIELDS = ("format", "status")
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+# Spreadsheets may trim white space first, and some take the full-width signs too.
+_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 
 
 def report_fields(summary: Summary) -> dict[str, Any]:
@@ -42,13 +44,13 @@ def render_files(summary: Summary) -> dict[str, str | None]:
     settings = summary.recommended
     return {
         "report.json": render_json(summary),
-        "trials.csv": _csv(summary),
+        "trials.csv": render_csv(summary),
         "recommended.yaml": yaml.safe_dump(settings, sort_keys=False) if settings else None,
         "report.html": render_page(summary),
     }
 
 
-def _csv(summary: Summary) -> str:
+def render_csv(summary: Summary) -> str:
     columns, rows = trial_rows(summary)
     text = io.StringIO()
     writer = csv.DictWriter(text, columns)
@@ -59,5 +61,4 @@ def _csv(summary: Summary) -> str:
 
 def _inert(value: Any) -> Any:
     """A spreadsheet would run text that starts like a formula."""
-    formula = isinstance(value, str) and value.lstrip(" ").startswith(_FORMULA_STARTS)
-    return f"'{value}" if formula else value
+    return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value

@@ -1,4 +1,5 @@
 import csv
+import io
 import json
 import re
 
@@ -7,6 +8,8 @@ import yaml
 from inline import faults, search
 
 import stabsearch as ss
+from stabsearch.driver import read_summary
+from stabsearch.report.files import render_csv
 
 HOSTILE = ["=cmd|' /C calc'!A0", "<script>alert(1)</script> $\\frac$ [bold]\x1b[2J"]
 
@@ -48,6 +51,17 @@ def test_users_text_stays_text(result):
     with (result.folder / "trials.csv").open(newline="") as file:
         labels = {row["params.label"] for row in csv.DictReader(file)}
     assert labels == {"'" + HOSTILE[0], HOSTILE[1]}
+
+
+@pytest.mark.parametrize("start", [*"=+-@\t\r", " =", "\n=", "\xa0+", "\uff1d"])
+def test_no_cell_of_the_csv_is_a_formula(result, start):
+    summary, text = read_summary(result.folder), start + 'SUM(1,"2")\r\n=3'
+    changes = {"params": {text: text, "shift": -2}, "detail": text, "first_loss": -0.5}
+    summary = summary.model_copy(update={"trials": [summary.trials[0].model_copy(update=changes)]})
+    (row,) = csv.DictReader(io.StringIO(render_csv(summary), newline=""))
+    assert all(name[0].isalpha() for name in row)
+    assert row["params." + text] == row["detail"] == "'" + text
+    assert (row["params.shift"], row["first_loss"]) == ("-2", "-0.5")
 
 
 def test_load_gives_tables(result):
