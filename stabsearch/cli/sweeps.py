@@ -117,7 +117,7 @@ def _sweep(
     from stabsearch.driver import execute
 
     config = parse_overrides(assignments)
-    if len(words) > 1 and words[0].endswith(CONFIG_SUFFIXES):
+    if len(words) > 1 and words[0].lower().endswith(CONFIG_SUFFIXES):
         words, config = words[:1], config | {"command": list(words[1:])}
     elif len(words) > 1 or "{lr}" in words[0]:
         words, config = [], config | {"command": list(words) if words[1:] else words[0]}
