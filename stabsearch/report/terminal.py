@@ -16,7 +16,11 @@ _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 
 
 def render_text(summary: Summary, folder: Path) -> Text:
-    text = render_answers([*answers(summary), *map(explain, summary.diagnoses)])
+    found = answers(summary)
+    text = render_answers(found)
+    if summary.diagnoses and all(answer.tone == "good" for answer in found):
+        text.append("Why other settings failed:\n\n")
+    text.append(render_answers(map(explain, summary.diagnoses)))
     paragraphs = [
         [f"Warning: {warning}" for warning in summary.warnings],
         _safe_rates(summary) if summary.command == "run" else [],

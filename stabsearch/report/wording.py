@@ -94,7 +94,8 @@ def _recommendation(summary: Summary) -> Answer:
         hopeless = summary.status == "no_stable_setting"
         title = "No stable setting" if hopeless else "Inconclusive"
         return Answer(title, "", "bad" if hopeless else "unsure", [summary.reason, *earlier])
-    lines = [_passed(summary.confirmation), *_margin(summary.margin, summary.horizon), *earlier]
+    lines = [_passed(summary.confirmation), *_margin(summary.margin, summary.horizon)]
+    lines += [*filter(None, [summary.reason]), *earlier]
     return Answer(
         "Recommended", subject(summary, summary.recommended), "good", lines, launch_of(summary)
     )

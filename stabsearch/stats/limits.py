@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from scipy.special import softmax
@@ -14,6 +15,7 @@ CENTRE_SD = 2.2
 # How widely seeds disagree, and how much cells differ, each with its prior weight. The posterior
 # averages over every combination.
 WIDTHS = {0.08: 0.08, 0.18: 0.2, 0.32: 0.37, 0.55: 0.28, 1.0: 0.07}
+WARY_SHARE = 0.9
 AMPLITUDES = {0.45: 0.3, 1.0: 0.5, 2.0: 0.2}
 # Octaves that a seed's limit falls for each deviation by which its first loss is high. On some
 # workloads the initialisation decides much, and allowing for it leaves less noise.
@@ -67,6 +69,13 @@ class LimitModel:
     def width(self) -> float:
         """The deviation, between seeds, of the log rate at which a trial fails."""
         return float(np.sqrt(self._shares @ (self._widths**2 + self._start_effects**2)))
+
+    @cached_property
+    def wary_width(self) -> float:
+        """The most that `width` is likely to be. A few trials cannot tell it from half as much."""
+        widths, which = np.unique(np.hypot(self._widths, self._start_effects), return_inverse=True)
+        shares = np.bincount(which, self._shares)
+        return float(np.exp(np.interp(WARY_SHARE, shares.cumsum() - shares / 2, np.log(widths))))
 
     def marginals(self) -> tuple[Floats, Floats]:
         """The mean and the deviation of every cell's limit."""

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 from stabsearch.core.settings import PRECISIONS, Cell, Settings, format_rate, round_down
 from stabsearch.core.summary import Conclusion, Horizon, Tally
@@ -12,7 +13,7 @@ from stabsearch.sweep.margin import MIN_MARGIN, horizon_of, margin_of, measure_h
 from stabsearch.sweep.quality import FASTER, Quality
 from stabsearch.sweep.runner import Runner
 from stabsearch.sweep.shortlist import shortlist
-from stabsearch.sweep.stability_map import StabilityMap, Territory
+from stabsearch.sweep.stability_map import Z_95, StabilityMap, Territory
 
 TRYOUT_LENGTH = 3
 RATE_STEP = 2.5
@@ -20,6 +21,7 @@ MAX_TRYOUT_RATES = 8
 MAX_ATTEMPTS = 4
 # Where progress cannot be judged, nothing speaks for a high rate, so the margin is this much wider.
 BLIND_MARGIN = 4
+_LEARNS_BEST = "The higher rates that were tried learnt less well."
 
 
 def expected_steps(runner: Runner) -> int:
@@ -33,7 +35,8 @@ def recommend(runner: Runner, territory: Territory, diagnostician: Diagnostician
     plan, stability = runner.plan, StabilityMap(territory, runner.trials)
     cells = shortlist(stability)
     runner.begin("Comparing candidates", expected_steps(runner))
-    candidates = _Tryouts(runner, stability, cells).ranked() if cells else []
+    tryouts = _Tryouts(runner, stability, cells)
+    candidates = tryouts.ranked() if cells else []
     reason, attempts = "No setting that was tried both stays stable and learns.", 0
     for settings in candidates:
         runner.begin("Running longer", (plan.confirm_runs + 3) * plan.confirm_steps)
@@ -72,7 +75,7 @@ def recommend(runner: Runner, territory: Territory, diagnostician: Diagnostician
             if attempt.passed:
                 return Conclusion(
                     status="recommended",
-                    reason="",
+                    reason=_LEARNS_BEST if lr == tryouts.best_rate else "",
                     recommended=attempt.settings,
                     confirmation=Tally(**attempt.model_dump()),
                     margin=margin_of(horizon, lr),
@@ -104,16 +107,13 @@ class _Tryouts:
     cells: list[Cell]
 
     def ranked(self) -> list[Settings]:
-        ceiling = self._best_rate(self.cells[0])
-        trials = self._run([cell.at(self._rate(cell, ceiling)) for cell in self.cells])
+        trials = self._run([cell.at(self._rate(cell, self.best_rate)) for cell in self.cells])
         quality = self._quality()
         equals = quality.equals_of_best(trials)
         if not equals:
             # These failed late or by chance: the longer runs will find how far down to go.
-            failed = [t for t in trials if self.stability.territory.judge(trials)[t].outcome.failed]
-            return [trial.spec.settings for trial in failed[:1]]
-        quickest = min(trial.result.step_seconds or 0.0 for trial in equals)
-        winner = next(t for t in equals if (t.result.step_seconds or 0.0) <= FASTER * quickest)
+            return [trial.spec.settings for trial in trials if self._failed(trial)][:1]
+        winner = self._quickest(equals)
         others = [t for t in trials if t is not winner and quality.of(t) > -math.inf]
         # If the winner fails its confirmation, a safer precision is the likeliest cure.
         others.sort(
@@ -121,18 +121,30 @@ class _Tryouts:
         )
         return [trial.spec.settings for trial in [winner, *others[:1]]]
 
+    def _quickest(self, equals: list[Trial]) -> Trial:
+        """Warmup takes no time, so between warmups the one with the higher limit wins."""
+        seconds = {trial: trial.result.step_seconds or 0.0 for trial in equals}
+        quick = next(t for t in equals if seconds[t] <= FASTER * min(seconds.values()))
+        warmup = {"warmup_steps": quick.spec.settings.cell.warmup_steps}
+        twins = [
+            t for t in equals if t.spec.settings.cell.changed(warmup) == quick.spec.settings.cell
+        ]
+        return max(twins, key=lambda trial: self.stability.limit(trial.spec.settings.cell)[0])
+
     def _rate(self, cell: Cell, ceiling: float = math.inf) -> float:
         """The highest rate worth trying in a cell."""
         rates, (limit, deviation) = self.runner.plan.rates, self.stability.limit(cell)
-        depth = max(1.3, 2 * math.hypot(min(deviation, 1.0), self.stability.model.width))
+        depth = max(1.3, Z_95 * math.hypot(min(deviation, 1.0), self.stability.model.wary_width))
         lr = min(2 ** (limit - depth), rates.bounds[1])
         if not self.stability.progress_judged:
             baseline = self.runner.plan.baseline
             lr = min(lr, baseline.lr) if baseline else lr / BLIND_MARGIN
         return rates.at_most(min(round_down(lr), ceiling)) or rates.bounds[0]
 
-    def _best_rate(self, cell: Cell) -> float:
+    @cached_property
+    def best_rate(self) -> float:
         """The rate that learns best, or infinity where only stability holds the rate down."""
+        cell = self.cells[0]
         if any(judged.contested for judged in self.stability.judgements.values()):
             return math.inf
         rates, top = self.runner.plan.rates, self._rate(cell)
@@ -154,9 +166,7 @@ class _Tryouts:
                 break
             if equals:
                 wanted |= {best - 1, best + 1}
-            elif self.stability.territory.judge(self.runner.trials)[
-                tried[max(tried)]
-            ].outcome.failed:
+            elif self._failed(tried[max(tried)]):
                 wanted.add(max(tried) + 1)
         return rungs[best] if best else math.inf
 
@@ -170,3 +180,6 @@ class _Tryouts:
 
     def _quality(self) -> Quality:
         return Quality(self.stability.territory.judge(self.runner.trials))
+
+    def _failed(self, trial: Trial) -> bool:
+        return self.stability.territory.judge(self.runner.trials)[trial].outcome.failed

@@ -1,14 +1,12 @@
 """Each cell's entry in the report: its limit, or the reason that it has none."""
 
 import itertools
-import math
 from typing import Any
 
 from stabsearch.core.settings import Cell, describe, format_rate, round_down
 from stabsearch.core.summary import RegionEntry
-from stabsearch.sweep.stability_map import Level, StabilityMap
+from stabsearch.sweep.stability_map import Z_95, Level, StabilityMap
 
-Z_95 = 1.645
 # A pair of values that has failed this often and never survived is given no safe rate.
 DOUBTFUL_FAILURES = 3
 
@@ -53,8 +51,7 @@ def _figures(stability: StabilityMap, cell: Cell, seen: set[bool]) -> dict[str, 
             return {"state": "untested", "reason": _unproven(unproven)}
         top = f"lr {format_rate(max(survivors))}" if survivors else "the rates tried nearby"
         return {"state": "none_failed", "reason": f"none failed, up to {top}"}
-    safe = min([2 ** (mean - Z_95 * math.hypot(deviation, stability.model.width)), high])
-    safe = min([safe, *(lr / 1.2 for lr in failures)])
+    safe = min([2 ** stability.safe_limit(cell), high, *(lr / 1.2 for lr in failures)])
     if cell in stability.territory.stand_ins and not unproven:
         # Scouts place the limit, but only runs of the real schedule show a rate to be safe.
         real = stability.survivors_by_level["warmup_steps", cell.warmup_steps]

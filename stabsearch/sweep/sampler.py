@@ -31,6 +31,9 @@ PROVE_AFTER = 14
 # Or sooner, once it has failed this often.
 MANY_FAILURES = 4
 MAX_REPEATS = 8
+# The limits' mean deviation at which a map is sharp, in octaves. Where seeds disagree widely, a
+# share of their spread will do: more trials would lift the safe rates by next to nothing.
+SHARP, SHARP_SHARE = 0.22, 0.4
 
 
 class BoundarySampler(BaseSampler):
@@ -89,9 +92,11 @@ class BoundarySampler(BaseSampler):
             self._fit(trials)
 
     @property
-    def deviation(self) -> float:
-        """The mean deviation of the limits that can be measured cheaply, in octaves."""
-        return math.inf if self.climbing or self._failures_by_unproven else self._deviation
+    def is_sharp(self) -> bool:
+        """Whether the limits that can be measured cheaply are known well enough."""
+        if self.climbing or self._failures_by_unproven:
+            return False
+        return self._deviation < max(SHARP, SHARP_SHARE * self.stability.model.width)
 
     def _fit(self, trials: Sequence[Trial]) -> None:
         territory, self._fitted_on = self._territory, len(trials)

@@ -9,8 +9,6 @@ from stabsearch.sweep.runner import Runner
 from stabsearch.sweep.sampler import BoundarySampler
 from stabsearch.sweep.stability_map import Territory
 
-# With no budget, the search ends when the limits' mean deviation is this many octaves.
-SHARP = 0.22
 # A check needs its one limit only roughly: the longer runs refine it where that matters.
 CHECK_TRIALS = 7
 # The search's share of a time budget, when confirmation is still to come.
@@ -51,7 +49,7 @@ def search(
             continue
         # A running trial may last to its end, so all its steps are set aside.
         steps_left -= sum(spec.steps for spec in runner.running.values())
-        sharp = not budgeted and len(paid) >= min(10, max_trials) and sampler.deviation < SHARP
+        sharp = not budgeted and len(paid) >= min(10, max_trials) and sampler.is_sharp
         # Starting the workers may have taken the share; a few trials are run regardless.
         late = runner.seconds > max_seconds and count >= 8
         # Nothing can be judged until the ladder has found a run to judge by.

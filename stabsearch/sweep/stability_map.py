@@ -24,6 +24,7 @@ from stabsearch.sweep.preflight import Facts
 Level = tuple[str, ParamValue]
 Group = frozenset[Level]
 
+Z_95 = 1.645
 # A cell whose trials are longer than this many `trial_steps` is scouted with a compressed warmup.
 COSTLY = 3
 # Octaves below the rates that work elsewhere at which a failure can no longer be the rate's fault.
@@ -147,6 +148,11 @@ class StabilityMap:
         """The mean and the deviation of the cell's limit, in octaves."""
         position = self.territory.index[cell]
         return float(self._marginals[0][position]), float(self._marginals[1][position])
+
+    def safe_limit(self, cell: Cell) -> float:
+        """The log rate whose risk is put under 5%, even if seeds differ more than they seem to."""
+        mean, deviation = self.limit(cell)
+        return mean - Z_95 * math.hypot(deviation, self.model.wary_width)
 
     def zone_of(self, cell: Cell) -> DeadZone | None:
         return next((zone for zone in self.zones if zone.holds(cell)), None)

@@ -38,6 +38,20 @@ def test_the_limit_of_a_quadratic_is_found_wherever_it_lies(tmp_path, curvature)
     assert (result.status, result.recommended) == ("inconclusive", None)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_a_limit_that_seeds_blur_gets_a_wide_berth_and_no_endless_search(tmp_path, seed):
+    def blurred(trial):
+        """Its first loss does not tell its curvature, which varies by an octave between seeds."""
+        workload, sharpness = quadratic(trial), 2 ** float(torch.randn(()))
+        workload.optimizer.param_groups[0]["lr"] *= sharpness
+        return workload
+
+    result = search(blurred, tmp_path, space={"warmup_steps": 0}, confirm=False, seed=seed)
+    (cell,) = result.region.itertuples()
+    assert result.cost.search_trials < 56  # the most for one cell
+    assert cell.lr_safe < cell.lr_limit / 2
+
+
 def test_what_passes_100_steps_and_fails_by_1000_is_not_recommended_for_1000(tmp_path):
     space = {"warmup_steps": 0, "params": {"later_curvature": 160.0}}
     result = search(
@@ -200,6 +214,37 @@ def test_among_equals_the_faster_is_recommended(tmp_path):
     space = {"warmup_steps": 0, "params": {"wasted_products": [200, 0]}}
     result = search(build, tmp_path, space=space, budget={"trials": 10})
     assert result.recommended.params == {"wasted_products": 0}
+
+
+@pytest.fixture(scope="module")
+def noisy(tmp_path_factory):
+    """Low rates average its noise out best. Its runs with a warmup happen to be the slower."""
+
+    def build(trial):
+        def loss(model, batch):
+            for _ in range(20 * bool(trial.warmup_steps)):
+                torch.ones(64, 64) @ torch.ones(64, 64)
+            return (model[0] - batch.mean(0)).square().mean() - batch.mean(0).square().mean()
+
+        model = torch.nn.ParameterList([torch.full((200,), 0.3)])
+        optimizer = torch.optim.SGD(model.parameters(), lr=trial.lr)
+        return ss.Workload(model=model, data=torch.randn(2048, 200), loss=loss, optimizer=optimizer)
+
+    space = {"warmup_steps": [0, 20]}
+    return search(build, tmp_path_factory.mktemp("noisy"), space=space, budget={"trials": 16})
+
+
+def test_between_warmups_that_learn_alike_the_clock_does_not_choose(noisy):
+    assert (
+        noisy.recommended.warmup_steps == noisy.region.warmup_steps[noisy.region.lr_limit.argmax()]
+    )
+
+
+def test_a_recommendation_far_below_the_limit_says_why_and_is_not_blamed(noisy):
+    assert noisy.margin > 4
+    answer, _, others = repr(noisy).partition("Why other settings failed:")
+    assert "higher rates that were tried learnt less well" in answer
+    assert "Cause: " in others and "Cause: " not in answer
 
 
 def test_check_cures_the_founding_story_by_warmup_alone(tmp_path):
