@@ -4,6 +4,7 @@ import inline
 import pytest
 import torch
 import torch.nn.functional as F
+from manual import blocks
 from peft import LoraConfig, get_peft_model
 from transformers import (
     EarlyStoppingCallback,
@@ -320,3 +321,9 @@ def test_shared_arguments_are_left_alone(make):
 def test_swapped_arguments_are_named(make):
     with pytest.raises(ss.StabsearchError, match="Trainer first, not TrialContext"):
         ss.from_trainer(context(), make())
+
+
+def test_the_manuals_factory_runs(make, run):
+    names = {"make_trainer": make}
+    exec(blocks("frameworks.md", "python")[0], names)
+    assert run(names["build"]).outcome is Outcome.STABLE

@@ -7,6 +7,7 @@ import pytest
 import torch
 from adapters import lightning_modules as modules
 from adapters.lightning_modules import SAMPLES, Net, as_dict, dataset, halving, scheduled
+from manual import blocks
 from torch.optim import LBFGS, SGD, lr_scheduler
 from torch.utils.data import DataLoader
 
@@ -330,3 +331,13 @@ def test_a_trial_writes_no_log_or_checkpoint(run, tmp_path, monkeypatch):
     result = run(lambda trial: ss.from_lightning(Net(), trial, shuffled(5), trainer=trainer))
     assert result.outcome is Outcome.STABLE, result.detail
     assert not list(tmp_path.iterdir())
+
+
+def test_the_manuals_factory_runs(run):
+    class Data(L.LightningDataModule):
+        def train_dataloader(self):
+            return in_order(8)
+
+    names = {"MyModule": Net, "MyDataModule": Data, "make_trainer": quiet_trainer}
+    exec(blocks("frameworks.md", "python")[1], names)
+    assert run(names["build"]).outcome is Outcome.STABLE
