@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 
-from stabsearch.core.errors import StabsearchError
+from stabsearch.core.errors import StabsearchError, needing_extra
 from stabsearch.training.workload import Workload
 
 # A collection takes longer than a small model's trial, and frees little.
@@ -23,13 +23,8 @@ class FrameworkWorkload(Workload):
 
 
 def import_extra(module: str, *, extra: str) -> Any:
-    try:
+    with needing_extra(extra):
         return import_module(module)
-    except ImportError as error:
-        raise StabsearchError(
-            f"This needs the {extra} extra ({error}). In stabsearch's folder, run "
-            f"`pip install '.[{extra}]'`."
-        ) from None
 
 
 def refuse(caller: str, problems: Mapping[str, Any]) -> None:

@@ -1,6 +1,7 @@
 """Errors that the user can act on."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 
@@ -15,3 +16,14 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     if nearest:
         return f"Did you mean '{nearest[0]}'?"
     return f"The choices are: {', '.join(names) or 'none'}."
+
+
+@contextmanager
+def needing_extra(extra: str) -> Iterator[None]:
+    try:
+        yield
+    except ImportError as error:
+        raise StabsearchError(
+            f"This needs the {extra} extra ({error}). In stabsearch's folder, run "
+            f"`pip install '.[{extra}]'`."
+        ) from None

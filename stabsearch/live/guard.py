@@ -1,14 +1,13 @@
 """The long job's guard: all that users see of this package."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
 
-from stabsearch.core.errors import StabsearchError
+from stabsearch.core.errors import StabsearchError, needing_extra
 from stabsearch.live.judge import Number, StepJudge, TrainingBroke
 
 __all__ = ["Guard", "TrainingBroke"]
@@ -49,14 +48,14 @@ class Guard:
     @staticmethod
     def for_trainer(**options: Any) -> Any:
         """A callback for Hugging Face's Trainer. It takes the guard's switches and `sweep`."""
-        with _needing("huggingface"):
+        with needing_extra("huggingface"):
             from stabsearch.live.huggingface import GuardCallback
         return GuardCallback(Guard._unattached(options))
 
     @staticmethod
     def for_lightning(**options: Any) -> Any:
         """A callback for Lightning's Trainer. It takes the guard's switches and `sweep`."""
-        with _needing("lightning"):
+        with needing_extra("lightning"):
             from stabsearch.live.lightning import GuardCallback
         return GuardCallback(Guard._unattached(options))
 
@@ -77,11 +76,3 @@ class Guard:
         if given := options.keys() & {"model", "optimizer", "scaler"}:
             raise StabsearchError(f"A callback finds the {min(given)} by itself. Leave it out.")
         return Guard(**options)._judge
-
-
-@contextmanager
-def _needing(extra: str) -> Iterator[None]:
-    try:
-        yield
-    except ModuleNotFoundError as error:
-        raise StabsearchError(f"{error}. Install stabsearch[{extra}].") from None
