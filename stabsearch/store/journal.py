@@ -21,7 +21,7 @@ from stabsearch.core.errors import StabsearchError
 from stabsearch.core.settings import PRECISIONS, Settings
 from stabsearch.core.trial import Trial, TrialResult, TrialSpec
 from stabsearch.store.folder import JOURNAL, is_sweep
-from stabsearch.store.journal_file import JournalFile, cut_torn_line, uninterrupted
+from stabsearch.store.journal_file import JournalFile, cut_torn_line, stored_format, uninterrupted
 
 STUDY_NAME = "stabsearch"
 FORMAT = 1
@@ -48,6 +48,11 @@ class Journal:
         path = (folder / JOURNAL).absolute()
         if not writable and not is_sweep(folder):
             raise StabsearchError(f"{folder} is not a sweep's folder: it has no {JOURNAL} of ours.")
+        if path.exists() and (stored := stored_format(path)) > FORMAT:
+            raise StabsearchError(
+                f"{folder} is in format {stored}, and this stabsearch reads up to {FORMAT}. "
+                "Upgrade stabsearch."
+            )
         if writable and path.exists():
             cut_torn_line(path)
         try:
@@ -61,11 +66,6 @@ class Journal:
                 self._study = optuna.load_study(study_name=STUDY_NAME, storage=self._storage)
             else:
                 self._study = optuna.create_study(study_name=STUDY_NAME, storage=self._storage)
-        if (stored := self.get("format", FORMAT)) > FORMAT:
-            raise StabsearchError(
-                f"{folder} is in format {stored}, and this stabsearch reads up to {FORMAT}. "
-                "Upgrade stabsearch."
-            )
         self.trials: list[Trial] = []
         self._choices: dict[str, BaseDistribution] = {}
         self._running: dict[int, tuple[int, TrialSpec]] = {}

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import threading
 from collections.abc import Iterator
@@ -10,6 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from optuna.storages.journal import JournalFileBackend
+
+_FORMAT_LINE = re.compile(rb'"user_attr": ?\{"format": ?(\d+)\}')
 
 
 class JournalFile(JournalFileBackend):
@@ -33,6 +36,13 @@ class JournalFile(JournalFileBackend):
             with suppress(OSError):
                 os.truncate(self._path, size)
             raise
+
+
+def stored_format(path: Path) -> int:
+    """Found without parsing the journal, whose other lines a newer format may have changed."""
+    with path.open("rb") as file:
+        found = (_FORMAT_LINE.search(line, 0, 200) for line in file)
+        return max((int(match[1]) for match in found if match), default=0)
 
 
 def cut_torn_line(path: Path) -> None:
