@@ -1,9 +1,10 @@
 import math
+from statistics import fmean
 
 import optuna
 import pytest
 import torch
-from inline import check, faults, search
+from inline import check, faults, search, trial_of
 from optuna.storages.journal import JournalFileBackend
 
 import stabsearch as ss
@@ -245,6 +246,26 @@ def test_a_recommendation_far_below_the_limit_says_why_and_is_not_blamed(noisy):
     answer, _, others = repr(noisy).partition("Why other settings failed:")
     assert "higher rates that were tried learnt less well" in answer
     assert "Cause: " in others and "Cause: " not in answer
+
+
+def test_a_rate_that_spoils_a_fragile_checkpoint_is_not_called_safe(tmp_path):
+    inputs = 1000 * torch.randn(512, 64, generator=torch.Generator().manual_seed(0))
+    noise = torch.randn(512, 1, generator=torch.Generator().manual_seed(1))
+
+    def build(trial):
+        model = torch.nn.Linear(64, 1, bias=False)
+        torch.nn.init.constant_(model.weight, 2.5e-4)
+        data = torch.utils.data.TensorDataset(inputs, model(inputs).detach() + noise)
+
+        def loss(model, batch):
+            return (model(batch[0]) - batch[1]).square().log1p().mean()
+
+        return ss.Workload(model=model, data=data, loss=loss)
+
+    result = search(build, tmp_path, space={"warmup_steps": 0}, budget={"trials": 12})
+    untouched = fmean(trial_of(build, lr=1e-12).losses)
+    assert fmean(trial_of(build, lr=result.region.lr_safe[0]).losses) < 1.5 * untouched
+    assert fmean(trial_of(build, lr=result.recommended.lr).losses) < 1.1 * untouched
 
 
 def test_check_cures_the_founding_story_by_warmup_alone(tmp_path):
