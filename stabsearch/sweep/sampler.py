@@ -31,6 +31,8 @@ PROVE_AFTER = 14
 # Or sooner, once it has failed this often.
 MANY_FAILURES = 4
 MAX_REPEATS = 8
+# Octaves by which the rate rises, once it is that far above the usual limit and nothing fails.
+STRIDE = 2.0
 # The limits' mean deviation at which a map is sharp, in octaves. Where seeds disagree widely, a
 # share of their spread will do: more trials would lift the safe rates by next to nothing.
 SHARP, SHARP_SHARE = 0.22, 0.4
@@ -132,6 +134,7 @@ class BoundarySampler(BaseSampler):
             if count >= MAX_REPEATS and settings.cell in self._position
         ]
         self._ceiling = _crash_ceiling(stability, trials)
+        self._stride_to = self._next_stride()
         deviations = np.sqrt(covariance.diagonal())
         low, high = np.log2(self._plan.rates.bounds)
         inside = (low < mean + deviations) & (mean - deviations < high) & ~self._costly
@@ -153,6 +156,14 @@ class BoundarySampler(BaseSampler):
         )
         lr = next_rung(stability, gentlest, trials)
         return None if lr is None else gentlest.at(lr)
+
+    def _next_stride(self) -> float:
+        """The least log rate to try while none fails: far from its prior, the model creeps."""
+        seen = self.stability.observations
+        highest = max((each.log_rate for each in seen), default=-math.inf)
+        if any(each.failed for each in seen) or highest < self._territory.centre + STRIDE:
+            return -math.inf
+        return highest + STRIDE
 
     def _unproven(self) -> dict[Group, list[float]]:
         """What must still show a survivor, and the rates at which it has failed."""
@@ -263,7 +274,8 @@ class BoundarySampler(BaseSampler):
     def _allowed(self, log_rates: Floats) -> Floats:
         rates = self._plan.rates
         low, high = rates.bounds
-        clipped = np.clip(log_rates, math.log2(low), math.log2(max(low, min(high, self._ceiling))))
+        top = math.log2(max(low, min(high, self._ceiling)))
+        clipped = np.clip(np.maximum(log_rates, self._stride_to), math.log2(low), top)
         if not rates.values:
             return clipped
         choices = np.log2(rates.values)

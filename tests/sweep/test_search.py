@@ -248,6 +248,12 @@ def test_a_recommendation_far_below_the_limit_says_why_and_is_not_blamed(noisy):
     assert "Cause: " in others and "Cause: " not in answer
 
 
+def test_a_limit_far_above_the_usual_is_reached_in_a_few_trials(tmp_path):
+    space = {"warmup_steps": 0, "params": {"curvature": 0.004}}
+    result = search(quadratic, tmp_path, space=space, budget={"trials": 12}, confirm=False)
+    assert octaves(result.region.lr_limit[0], 2 / 0.004) < 1
+
+
 def test_a_rate_that_spoils_a_fragile_checkpoint_is_not_called_safe(tmp_path):
     inputs = 1000 * torch.randn(512, 64, generator=torch.Generator().manual_seed(0))
     noise = torch.randn(512, 1, generator=torch.Generator().manual_seed(1))
