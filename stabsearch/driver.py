@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -21,16 +22,22 @@ from stabsearch.report.progress import progress_display
 from stabsearch.store.definition import reconciled
 from stabsearch.store.folder import PROGRESS, WORKER_LOG, claimed, progress_file, write_atomically
 from stabsearch.store.journal import Journal
-from stabsearch.sweep.causes.revisit import revisit
-from stabsearch.sweep.conduct import conduct
 from stabsearch.sweep.runner import Runner
-from stabsearch.sweep.summarise import summarise
 
 Folder = str | os.PathLike[str]
 
+# SciPy and Matplotlib are imported while the workers import torch. So nothing above may need them.
+_SLOW_MODULES = ("stabsearch.sweep.conduct", "stabsearch.report.page")
+
 
 def read_summary(folder: Path) -> Summary:
-    return summarise(Journal(folder, writable=False))
+    return _summarise(Journal(folder, writable=False))
+
+
+def _summarise(journal: Journal) -> Summary:
+    from stabsearch.sweep.summarise import summarise
+
+    return summarise(journal)
 
 
 def write_reports(summary: Summary, folder: Path) -> None:
@@ -60,13 +67,15 @@ def execute(
         journal.set("source", source)
         try:
             with _runner(request, plan, journal) as runner:
+                from stabsearch.sweep.conduct import conduct
+
                 conduct(runner, [*request.notes, *notes])
         except KeyboardInterrupt:
             raise KeyboardInterrupt(f"To carry on, run it again with --out {folder}") from None
         finally:
             # A sweep that was cut off leaves a report too, and never an outdated recommendation.
             if journal.get("plan"):
-                summary = summarise(journal)
+                summary = _summarise(journal)
                 write_reports(summary, folder)
     return summary, folder
 
@@ -89,6 +98,8 @@ def diagnose(folder: Path, trial: int | None, target: Target = None) -> list[Dia
             print("Warning: the workload has changed since this sweep.", file=sys.stderr)
         plan = replace(Plan.from_dict(journal.get("plan")), budget_seconds=None)
         with _runner(request, plan, journal) as runner:
+            from stabsearch.sweep.causes.revisit import revisit
+
             return revisit(runner, trial)
 
 
@@ -103,13 +114,12 @@ def _runner(request: Request, plan: Plan, journal: Journal) -> Iterator[Runner]:
         stall_seconds=request.config.stall_timeout,
     )
     try:
-        # The driver's small matrices gain nothing from threads, and the cores are the workers'.
-        with (
-            threadpool_limits(1),
-            closing(open_executor(request.config, setup)) as executor,
-            progress_display() as display,
-        ):
-            yield Runner(plan, executor, journal, [display, progress_file(folder)])
+        with closing(open_executor(request.config, setup)) as executor:
+            for module in _SLOW_MODULES:
+                import_module(module)
+            # The driver's small matrices gain nothing from threads, and the cores are the workers'.
+            with threadpool_limits(1), progress_display() as display:
+                yield Runner(plan, executor, journal, [display, progress_file(folder)])
     finally:
         (folder / PROGRESS).unlink(missing_ok=True)
 

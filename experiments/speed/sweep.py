@@ -128,10 +128,15 @@ def choosing() -> None:
 def commands() -> None:
     def timed(*words: str) -> tuple[float, str]:
         began = time.perf_counter()
-        done = subprocess.run([sys.executable, *words], capture_output=True, text=True, check=True)
+        done = subprocess.run([sys.executable, *words], capture_output=True, text=True)
+        assert done.returncode in (0, 3), done.stderr
         return time.perf_counter() - began, done.stdout
 
     print(f"--help: {median(timed('-m', 'stabsearch', '--help')[0] for _ in range(5)):.2f} s")
+    with tempfile.TemporaryDirectory() as folder:
+        tiny = ("-m", "stabsearch", "demo", "--set", "budget.trials=2", "--set", "confirm=false")
+        runs = [timed(*tiny, "--out", f"{folder}/{index}")[0] for index in range(5)]
+    print(f"A sweep of two trials, from start to report: {median(runs):.1f} s")
     demo = Path(ss.__file__).with_name("demo") / "demo.yaml"
     with tempfile.TemporaryDirectory() as folder:
         code = f"import stabsearch as ss; ss.search({str(demo)!r}, out={folder!r}); "

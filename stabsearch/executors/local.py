@@ -14,9 +14,9 @@ class LocalExecutor:
         self._setup = setup
         self._environments = worker_environments(setup.device, workers)
         self._patience, self._device = Patience(setup.stall_seconds), OneDevice()
-        # By slot. Started when first needed, so that a sweep with nothing to run starts none.
-        self._workers: dict[int, Worker] = {}
+        self._workers: dict[int, Worker] = {}  # by slot
         self._tickets: dict[Worker, int] = {}
+        self._fill_slots()
 
     @property
     def slots(self) -> int:
@@ -27,13 +27,7 @@ class LocalExecutor:
         return sum(worker.step for worker in self._tickets)
 
     def submit(self, ticket: int, spec: TrialSpec) -> None:
-        for slot, environment in enumerate(self._environments):
-            worker = self._workers.get(slot)
-            if not (worker and (worker in self._tickets or worker.is_usable())):
-                with self._setup.log_path.open("ab") as log:
-                    self._workers[slot] = Worker(
-                        self._setup, Surroundings.here(), environment, log, self._patience
-                    )
+        self._fill_slots()
         idle = [each for each in self._workers.values() if each not in self._tickets]
         worker = max(idle, key=lambda each: each.warm)
         self._tickets[worker] = ticket
@@ -53,3 +47,12 @@ class LocalExecutor:
             worker.end()
         self._workers.clear()
         self._tickets.clear()
+
+    def _fill_slots(self) -> None:
+        for slot, environment in enumerate(self._environments):
+            worker = self._workers.get(slot)
+            if not (worker and (worker in self._tickets or worker.is_usable())):
+                with self._setup.log_path.open("ab") as log:
+                    self._workers[slot] = Worker(
+                        self._setup, Surroundings.here(), environment, log, self._patience
+                    )

@@ -1,10 +1,12 @@
 """A worker process: it loads the factory once, then runs the trials that it is sent."""
 
+import gc
 import os
 import signal
 import sys
 from multiprocessing.connection import Connection
 
+from stabsearch.core.command import Command
 from stabsearch.core.errors import StabsearchError
 from stabsearch.executors.trial_runner import TrialRunner
 
@@ -13,6 +15,8 @@ def main(channel: Connection) -> None:
     surroundings, setup = channel.recv()
     os.chdir(surroundings.directory)
     sys.path[:] = [*surroundings.search_path, str(setup.base_dir), str(surroundings.directory)]
+    if not isinstance(setup.factory, Command):
+        _import_torch()
     try:
         runner = TrialRunner(setup)
         while True:
@@ -20,3 +24,12 @@ def main(channel: Connection) -> None:
     except StabsearchError as error:
         channel.send(error)
         signal.pause()  # the owner reads the refusal, then ends this process
+
+
+def _import_torch() -> None:
+    """Collecting garbage among torch's objects, which never die, is a quarter of its import."""
+    gc.disable()
+    import torch._dynamo  # noqa: F401  # every optimizer imports it
+
+    gc.freeze()
+    gc.enable()

@@ -96,6 +96,11 @@ print(len(result.trials), result.folder, "torch" in sys.modules)
     assert done.stdout == "4 runs/build False\n", done.stderr
 
 
+def test_workers_can_start_before_the_slow_imports():
+    code = "import sys, stabsearch.api; print({'scipy', 'matplotlib'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
 def test_help_imports_nothing_heavy():
     code = "import sys, stabsearch.cli.main; print({'torch', 'optuna', 'numpy'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
