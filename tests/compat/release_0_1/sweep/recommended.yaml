@@ -1,0 +1,6 @@
+lr: 0.34
+warmup_steps: 5
+precision: fp32
+batch_size: 32
+params:
+  scale: 1

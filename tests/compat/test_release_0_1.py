@@ -1,0 +1,144 @@
+"""What users stored with release 0.1, and wrote against it. Its folder is never edited."""
+
+import csv
+import hashlib
+import json
+import shutil
+import sqlite3
+import subprocess
+import sys
+from contextlib import closing
+from pathlib import Path
+
+import inline
+import optuna
+import pytest
+from click.testing import CliRunner
+from compat.surface import public_surface
+from optuna.storages.journal import JournalFileBackend
+from service.conftest import Server
+
+import stabsearch as ss
+from stabsearch.cli.main import commands
+
+RELEASE = Path(__file__).with_name("release_0_1")
+DIGEST = "e6ac90d5d74040df63416fe89c2f6b3c347fb1cc8fb7d1cc55faabaf36e0e9ac"
+# A later release may judge the stored curves better, but never loses or changes what was run.
+AS_RUN = ("number", "kind", "lr", "warmup_steps", "precision", "params.scale", "seed", "steps")
+DECIDED = ("status", "recommended", "confirmation", "baseline", "diagnoses", "cost")
+
+
+def contents(folder):
+    paths = sorted(path for path in folder.rglob("*") if "__pycache__" not in path.parts)
+    return {str(path.relative_to(folder)): path.read_bytes() for path in paths if path.is_file()}
+
+
+def rows(folder):
+    with (folder / "trials.csv").open(newline="") as table:
+        return list(csv.DictReader(table))
+
+
+def as_run(folder):
+    return [[row[name] for name in AS_RUN] for row in rows(folder)]
+
+
+def holds(new, old):
+    """Fields may be added."""
+    if isinstance(old, dict):
+        return all(name in new and holds(new[name], value) for name, value in old.items())
+    if isinstance(old, list):
+        return len(new) == len(old) and all(map(holds, new, old))
+    return new == old
+
+
+@pytest.fixture
+def copy(tmp_path, monkeypatch):
+    shutil.copytree(RELEASE, tmp_path / "project")
+    monkeypatch.chdir(tmp_path / "project")
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    return tmp_path / "project"
+
+
+def test_the_release_is_as_it_was_stored():
+    assert hashlib.sha256(repr(contents(RELEASE)).encode()).hexdigest() == DIGEST
+
+
+def test_the_sweep_opens_whole_and_is_left_unchanged(copy):
+    old, new = json.loads((copy / "sweep/report.json").read_text()), ss.load("sweep").to_dict()
+    assert [name for name in DECIDED if not holds(new[name], old[name])] == []
+    assert old.keys() <= new.keys()
+    for before, now in zip(old["region"], new["region"], strict=True):
+        assert before.keys() <= now.keys()
+        assert before["lr_limit_low"] < now["lr_limit"] < before["lr_limit_high"]
+    assert contents(copy / "sweep") == contents(RELEASE / "sweep")
+    storage = optuna.storages.JournalStorage(JournalFileBackend(str(copy / "sweep/study.log")))
+    study = optuna.load_study(study_name="stabsearch", storage=storage)
+    assert len(study.trials) == old["cost"]["trials"]
+
+
+def test_its_reports_are_rendered_again(copy):
+    (copy / "sweep/trials.csv").unlink()
+    assert CliRunner().invoke(commands, ["report", "sweep"]).exit_code == 0
+    assert as_run(copy / "sweep") == as_run(RELEASE / "sweep")
+    assert rows(RELEASE / "sweep")[0].keys() <= rows(copy / "sweep")[0].keys()
+
+
+def test_its_config_carries_it_on_in_another_place_and_a_failure_replays(copy):
+    lengths = {"trial_steps": 20, "job_steps": 40, "confirm": {"runs": 2}}
+    result = inline.search("config.yaml", "sweep", budget={"trials": 20}, **lengths)
+    before = as_run(RELEASE / "sweep")
+    assert as_run(copy / "sweep")[: len(before)] == before
+    assert (result.status, result.cost.search_trials) == ("recommended", 20)
+    (found,) = inline.diagnose("sweep", trial=result.diagnoses[0].trial)
+    assert found.cause in ("learning_rate", "warmup")
+
+
+def test_the_users_program_runs(copy):
+    done = subprocess.run([sys.executable, "program.py"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "Did you mean 'budget'?" in done.stdout
+    assert "broke: nonfinite 33 33" in done.stdout
+
+
+def test_the_services_data_opens_and_no_public_name_is_gone(copy):
+    server = Server(copy)
+    try:
+        server.start("--workload", "regression=config.yaml")
+        waiting, finished = server.http.get("/api/sweeps").json()["sweeps"]
+        assert holds(finished, json.loads((copy / "sweep-as-served.json").read_text()))
+        stored = RELEASE / "data/sweeps" / finished["id"]
+        assert server.get(f"{finished['id']}/report") == json.loads(
+            (stored / "report.json").read_text()
+        )
+        assert len(server.get(f"{finished['id']}/trials/0")["curves"]["loss"]) > 0
+        assert server.reaches(waiting["id"], "done", "failed")["exit_code"] == 0
+        surface = public_surface(server.http.get("/openapi.json").json())
+    finally:
+        server.close()
+    assert set((RELEASE / "surface.txt").read_text().splitlines()) - set(surface) == set()
+
+
+@pytest.mark.parametrize(
+    "words",
+    [["report", "sweep"], ["diagnose", "sweep"], ["run", "config.yaml", "--out", "sweep"]],
+    ids=lambda words: words[0],
+)
+def test_a_sweep_in_a_newer_format_is_refused_and_left_as_it_is(copy, words):
+    journal = copy / "sweep/study.log"
+    newer = journal.read_text().replace('{"format":1}', '{"format":2}')
+    journal.write_text(newer + "what a later format might add")
+    before = contents(copy / "sweep")
+    done = CliRunner().invoke(commands, words)
+    assert done.exit_code == 2
+    assert "is in format 2, and this stabsearch reads up to 1" in done.output
+    assert contents(copy / "sweep") == before
+
+
+def test_a_data_folder_in_a_newer_format_is_refused_and_left_as_it_is(copy):
+    with closing(sqlite3.connect(copy / "data/queue.sqlite")) as database:
+        database.execute("PRAGMA user_version = 2")
+    before = contents(copy / "data")
+    words = ["serve", "--port", "0", "--data", "data", "--workload", "regression=config.yaml"]
+    done = subprocess.run([sys.executable, "-m", "stabsearch", *words], capture_output=True)
+    assert done.returncode == 2 and b"is in format 2" in done.stderr
+    assert contents(copy / "data") == before
