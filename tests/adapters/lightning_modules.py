@@ -32,7 +32,7 @@ class Net(L.LightningModule):
         return self.configure(self)
 
     def loss(self, batch):
-        return F.mse_loss(self.net(batch[0]), batch[1])
+        return (self.net(batch[0]) - batch[1]).square().mean()
 
     def training_step(self, batch, batch_idx):
         loss = self.loss(batch)

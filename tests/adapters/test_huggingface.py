@@ -4,6 +4,7 @@ import inline
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from manual import blocks
 from peft import LoraConfig, get_peft_model
 from transformers import (
@@ -98,6 +99,9 @@ class Stream(torch.utils.data.IterableDataset):
 @pytest.fixture
 def make(tmp_path):
     def make_trainer(kind=Trainer, parts=dict, **arguments):
+        if newer := arguments.keys() - TrainingArguments.__dataclass_fields__.keys():
+            assert transformers.__version__.startswith("4."), newer
+            pytest.skip(f"transformers 4 has no {min(newer)}")
         fixed = {"use_cpu": True, "logging_steps": 1, "save_strategy": "no", "disable_tqdm": True}
         usual = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2}
         args = TrainingArguments(tmp_path, weight_decay=0.3, **fixed, **(usual | arguments))

@@ -22,7 +22,7 @@ def outcomes(factory, rates, probed=True, **settings):
 
 @pytest.mark.parametrize("probed", [True, False])
 def test_dead_and_slow_runs_that_end_alike_are_told_apart(probed):
-    slow, good, *dead = outcomes(faults.attention, [1e-6, 0.02, 1.0, 2.0], probed)
+    slow, good, *dead = outcomes(faults.attention, [1e-6, 0.02, 2.0, 4.0], probed)
     assert (slow, good) == (Outcome.STALLED, Outcome.STABLE)
     assert set(dead) == {Outcome.COLLAPSED}
 

@@ -103,7 +103,7 @@ def test_a_last_batch_of_one_is_found_even_beyond_a_trials_end(tmp_path, count):
 @pytest.mark.parametrize(
     ("factory", "lr", "precision", "cause", "phase", "where", "words"),
     [
-        (faults.steep_regression, 3, "fp32", "learning_rate", None, None, "half of the runs fail"),
+        (faults.steep_regression, 3, "fp32", "learning_rate", None, None, "Half of the runs fail"),
         (faults.attention, 1.5, "fp32", "attention_growth", None, "attention", "QK-norm"),
         (
             faults.large_activations,

@@ -109,7 +109,7 @@ def test_accumulation_gives_the_same_run_as_one_batch(source):
 def test_the_gradient_norm_of_large_and_small_tensors_is_torchs_own():
     model = nn.Sequential(nn.Linear(8, 9000), nn.Linear(9000, 4))
     result = trial_of(lambda trial: faults.workload(model), steps=1)
-    norm = nn.utils.get_total_norm([weight.grad for weight in model.parameters()])
+    norm = nn.utils.clip_grad_norm_(model.parameters(), float("inf"))
     assert result.curves["grad_norm"] == pytest.approx([float(norm)], rel=1e-4)
 
 
