@@ -27,3 +27,11 @@ def needing_extra(extra: str) -> Iterator[None]:
             f"This needs the {extra} extra ({error}). In stabsearch's folder, run "
             f"`pip install '.[{extra}]'`."
         ) from None
+
+
+def refuse_newer_format(what: object, stored: int, ours: int) -> None:
+    if stored > ours:
+        raise StabsearchError(
+            f"{what} is in format {stored}, and this stabsearch reads up to {ours}. It was left as "
+            "it is. Upgrade stabsearch."
+        )

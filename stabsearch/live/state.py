@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from stabsearch.core.errors import StabsearchError
+from stabsearch.core.errors import StabsearchError, refuse_newer_format
 from stabsearch.guard.long_job import Expectation, JobMonitor
 
 FORMAT = 1
@@ -25,11 +25,7 @@ def restored(state: Mapping[str, Any], expected: Expectation | None) -> tuple[in
     monitor = JobMonitor(expected)
     fresh = monitor.state_dict()
     try:
-        if state["format"] > FORMAT:
-            raise StabsearchError(
-                f"The guard's state is in format {state['format']}, and this stabsearch reads up "
-                f"to {FORMAT}. Upgrade stabsearch."
-            )
+        refuse_newer_format("The guard's state", state["format"], FORMAT)
         rules = {name: state["rules"][name] for name in _RULES}
         if rules["best"] == rules["due_loss"] != fresh["due_loss"]:
             # That level was another sweep's, and the job itself never reached it.

@@ -11,7 +11,6 @@ from stabsearch.report import wording
 from stabsearch.report.panels import panels_of
 from stabsearch.report.plots import MAX_MARKS, loss_figure, map_figure
 
-MAX_PANELS = 24
 MAX_TABLE_ROWS = 500
 
 
@@ -26,7 +25,7 @@ def render_page(summary: Summary) -> str:
     environment.filters["rate"] = lambda lr: "" if lr is None else format_rate(lr)
     environment.filters["count"] = "{:,}".format
     environment.filters["describe"] = partial(wording.subject, summary)
-    panels, hidden_panels = panels_of(summary, MAX_PANELS)
+    panels, hidden_panels = panels_of(summary)
     losses = loss_figure(summary)
     return environment.get_template("report.html").render(
         summary=summary,

@@ -7,6 +7,8 @@ from typing import Any
 from stabsearch.core.summary import RegionEntry, Summary
 from stabsearch.report.wording import focus_of, subject
 
+MAX_PANELS = 24
+
 
 @dataclass(frozen=True)
 class Panel:
@@ -28,7 +30,7 @@ class Panel:
         )
 
 
-def panels_of(summary: Summary, most: int) -> tuple[list[Panel], int]:
+def panels_of(summary: Summary, most: int = MAX_PANELS) -> tuple[list[Panel], int]:
     """Up to `most` panels, those nearest the answer, and the number that are left out."""
     groups = defaultdict(list)
     for entry in summary.region:

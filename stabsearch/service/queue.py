@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from stabsearch.core.errors import StabsearchError
+from stabsearch.core.errors import StabsearchError, refuse_newer_format
 from stabsearch.core.progress import Progress
 from stabsearch.service.models import Overrides, Page, Refusal, State, Submission, Sweep
 from stabsearch.store.folder import PROGRESS
@@ -49,11 +49,7 @@ def check_format(data: Path) -> None:
         return
     with _opening(data / _FILE), closing(sqlite3.connect(data / _FILE)) as db:
         (stored,) = db.execute("PRAGMA user_version").fetchone()
-    if stored > FORMAT:
-        raise StabsearchError(
-            f"{data} is in format {stored}, and this stabsearch reads up to {FORMAT}. It was left "
-            "as it is. Upgrade stabsearch, or use another --data."
-        )
+    refuse_newer_format(data, stored, FORMAT)
 
 
 @contextmanager

@@ -11,7 +11,6 @@ from typing import Any
 from threadpoolctl import threadpool_limits
 
 from stabsearch.core.errors import StabsearchError
-from stabsearch.core.settings import describe
 from stabsearch.core.summary import Diagnosis, Summary, TrialRow
 from stabsearch.report import wording
 from stabsearch.report.panels import Panel, panels_of
@@ -19,7 +18,6 @@ from stabsearch.service.models import Refusal, Sweep
 from stabsearch.store.folder import JOURNAL, is_sweep
 
 KEPT = 8
-MAX_PANELS = 24
 CURVE_POINTS = 1000
 # A running sweep is read again only after this many times as long as the last reading took.
 REST = 4
@@ -92,7 +90,7 @@ def map_view(sweep: Sweep, snapshot: Snapshot | None) -> dict[str, Any]:
     if snapshot is None:
         return {"answers": [], "panels": [], "hidden_panels": 0, "trials": [], "marks": []}
     summary, done = snapshot.summary, sweep.state == "done"
-    panels, hidden = panels_of(summary, MAX_PANELS)
+    panels, hidden = panels_of(summary)
     # An unfinished sweep has no answer yet, though its journal may hold an earlier one.
     answers = conclusions(summary) if done else []
     marked = {
@@ -114,7 +112,7 @@ def map_view(sweep: Sweep, snapshot: Snapshot | None) -> dict[str, Any]:
         "hidden_panels": hidden,
         "trials": [
             {
-                **_row(trial),
+                **_row(trial, summary),
                 "failed_on_map": trial.failed_on_map,
                 "panel": _place(panels, vars(trial)),
             }
@@ -134,19 +132,19 @@ def trial_view(snapshot: Snapshot | None, number: int) -> dict[str, Any]:
         raise Refusal(404, f"This sweep has no finished trial {number}.")
     diagnosis = _diagnosis_of(rows[0], snapshot.summary.diagnoses)
     return {
-        **_row(rows[0]),
+        **_row(rows[0], snapshot.summary),
         "curves": {name: _thinned(values) for name, values in snapshot.curves[number].items()},
         "diagnosis": diagnosis and diagnosis.model_dump(),
         "explanation": diagnosis and asdict(wording.explain(diagnosis)),
     }
 
 
-def _row(trial: TrialRow) -> dict[str, Any]:
+def _row(trial: TrialRow, summary: Summary) -> dict[str, Any]:
     fields = trial.model_dump()
     names = ("lr", "warmup_steps", "precision", "batch_size", "params")
     return {
         **fields,
-        "settings": describe({name: fields[name] for name in names}),
+        "settings": wording.subject(summary, {name: fields[name] for name in names}),
         "failed": trial.outcome.failed,
     }
 

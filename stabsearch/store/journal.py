@@ -17,7 +17,7 @@ from optuna.distributions import (
 from optuna.storages import JournalStorage
 from optuna.trial import TrialState
 
-from stabsearch.core.errors import StabsearchError
+from stabsearch.core.errors import StabsearchError, refuse_newer_format
 from stabsearch.core.settings import PRECISIONS, Settings
 from stabsearch.core.trial import Trial, TrialResult, TrialSpec
 from stabsearch.store.folder import JOURNAL, is_sweep
@@ -48,11 +48,8 @@ class Journal:
         path = (folder / JOURNAL).absolute()
         if not writable and not is_sweep(folder):
             raise StabsearchError(f"{folder} is not a sweep's folder: it has no {JOURNAL} of ours.")
-        if path.exists() and (stored := stored_format(path)) > FORMAT:
-            raise StabsearchError(
-                f"{folder} is in format {stored}, and this stabsearch reads up to {FORMAT}. "
-                "Upgrade stabsearch."
-            )
+        if path.exists():
+            refuse_newer_format(folder, stored_format(path), FORMAT)
         if writable and path.exists():
             cut_torn_line(path)
         try:
