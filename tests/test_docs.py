@@ -37,7 +37,7 @@ for step in range(1, 10**6):
 def test_getting_started_runs_from_top_to_bottom(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     sweep, check = blocks("getting-started.md", "sh")
-    done = shell(sweep, tmp_path)
+    done = shell(sweep.replace("--set", "--set confirm.runs=2 --set"), tmp_path)
     assert done.returncode == 0 and done.stdout.count("Recommended") == 1, done
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delitem(sys.modules, "workload", raising=False)

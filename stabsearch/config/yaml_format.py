@@ -49,7 +49,7 @@ def read_yaml(text: str, path: KeyPath = ()) -> tuple[Any, list[Entry]]:
     """`path` says where in a config the text belongs."""
     try:
         loader = _Loader(text)
-        root = loader.get_single_node()
+        root = _root_of(loader)
         if root is None:
             return None, []
         builder = _Builder(loader)
@@ -58,13 +58,20 @@ def read_yaml(text: str, path: KeyPath = ()) -> tuple[Any, list[Entry]]:
     except yaml.reader.ReaderError as error:
         message = f"it holds the control character {error.character:#04x}. Remove it"
         raise TextError(message, error.position) from None
-    except OverflowError:
-        message = "a backslash in double quotes starts an escape. Use single quotes"
-        raise TextError(message, loader.index) from None
     except yaml.MarkedYAMLError as error:
         message = ", ".join(filter(None, [error.context, error.problem]))
         hint = ". Indent with spaces, not tabs" if "'\\t'" in message else ""
         raise TextError(message + hint, getattr(error.problem_mark, "index", 0)) from None
+
+
+def _root_of(loader: _Loader) -> yaml.Node | None:
+    try:
+        return loader.get_single_node()
+    except TextError:
+        raise
+    except (OverflowError, ValueError):  # an escape beyond Unicode
+        message = "a backslash in double quotes starts an escape. Use single quotes"
+        raise TextError(message, loader.index) from None
 
 
 class _Builder:

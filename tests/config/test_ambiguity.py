@@ -106,6 +106,7 @@ def test_params_without_spaces_are_a_list(plan_of):
         ("seed: !!int x", 2, "'x' cannot be read as int"),
         ("seed: !!python/name:os.getcwd", 2, "is not supported"),
         (r'seed: "\U99999999"', 2, "Use single quotes"),
+        (r'seed: "\U00200000"', 2, "Use single quotes"),
         ("seed: 1\x00", 2, "control character"),
         ("seed: 1\n---\nseed: 2", 3, "expected a single document"),
         ("space:\n  batch_size:\n  - 8\n  - 0", 5, "0 should be greater"),

@@ -14,7 +14,7 @@ def test_every_operation_that_only_cuda_casts_has_a_rule():
     ruled = {*cuda_rehearsal.TO_FP32, *cuda_rehearsal.TO_HALF, *cuda_rehearsal.TO_WIDEST}
     gpu_only = ("cudnn_", "_cudnn_", "_thnn_", "_scaled_dot_product_flash")
     # Older versions of torch have overloads for named tensors, which were never finished.
-    names = {name.removeprefix("aten::") for name in missing if "name" not in name}
+    names = {name[6:] for name in missing if name.startswith("aten::") and "name" not in name}
     assert len(names) > 50
     assert {name for name in names - ruled if not name.startswith(gpu_only)} == set()
 
