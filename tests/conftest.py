@@ -2,6 +2,8 @@ import os
 import signal
 from pathlib import Path
 
+import pytest
+
 # Workers and commands must run this checkout, wherever the package is installed from.
 _PATHS = [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")]
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _PATHS))
@@ -10,3 +12,9 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _PATHS))
 for _number in (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
     if signal.getsignal(_number) is signal.SIG_IGN:
         signal.signal(_number, lambda number, frame: None)
+
+
+@pytest.fixture(autouse=True)
+def _no_precision_from_an_earlier_test():
+    """transformers 4 leaves it in the environment, where the next Trainer would find it."""
+    os.environ.pop("ACCELERATE_MIXED_PRECISION", None)

@@ -42,6 +42,7 @@ def test_trainer_logs_the_broken_step_and_does_not_save_it(tmp_path):
     assert not list(tmp_path.glob("checkpoint-*"))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="a Trainer resumes only on torch 2.6")
 def test_trainers_own_losses_are_seen_and_the_state_is_resumed(tmp_path, trial_file):
     options = {"gradient_accumulation_steps": 2, "logging_steps": 1, "save_steps": 2}
     trainer = hugging_face(tmp_path, **options)
