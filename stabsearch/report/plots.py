@@ -87,7 +87,7 @@ def map_figure(summary: Summary, panels: Sequence[Panel]) -> str:
         handles: list[Any] = [
             Patch(color=SAFE, label="safe (risk under 5%)"),
             Line2D([], [], color="black", label="limit (half fail)"),
-            Patch(color=UNSURE, label="its 90% interval"),
+            Patch(color=UNSURE, label="the limit's 90% interval"),
             Patch(color=FAILS, label="most fail"),
             *(Line2D([], [], ls="", label=name, **MARKS[name]) for name in MARKS if name in shown),
         ]
