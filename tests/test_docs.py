@@ -44,7 +44,8 @@ def test_getting_started_runs_from_top_to_bottom(tmp_path, monkeypatch):
     names = {}
     exec(blocks("getting-started.md", "python")[0], names)
     del sys.modules["workload"]
-    assert names["loss"] < 1  # a constant guess scores 1.39
+    job = names["job"]
+    assert job.loss(job.model, job.data[:]) < 1  # a constant guess scores 1.39
     exec(blocks("reports.md", "python")[0], names)
     assert len(names["study"].trials) > 20
     assert shell(check, tmp_path).stdout.endswith("launching\n")
