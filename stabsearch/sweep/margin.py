@@ -64,7 +64,8 @@ def _fit(
     limits = [model.log_rate_at(0.5, length), model.log_rate_at(0.5, tested)]
     limits.append(limits[1] - beyond)
     safe = min(model.log_rate_at(ACCEPTED_RISK, tested), limits[1] - math.log2(MIN_MARGIN))
-    safe = min(safe, StabilityMap(territory, trials).safe_limit(cell)) - beyond
+    reported = StabilityMap(territory, trials) if long else stability
+    safe = min(safe, reported.safe_limit(cell)) - beyond
     reached = min(tested, max((trial.spec.steps for trial in long), default=length))
     limits[1] = model.log_rate_at(0.5, reached)
     bounded = any(each.failed for each in stability.observations) or any(run.failed for run in runs)
