@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stabsearch.core.trial import TrialResult
+from stabsearch.guard.rules import ceiling_over
 
 # Curves with this prefix are the separate losses of a custom step, one for each optimizer.
 PART_PREFIX = "backward/"
@@ -28,6 +29,8 @@ class Reading:
     # The lowest level that the loss held, and the last step nearer to that than to `final`.
     lowest: float
     good_until: int
+    # Whether the loss was blown up for a whole window, before it came back to `final`.
+    blew_up: bool
     # Whether the run has several losses, and one of them did not fall: a GAN.
     contested: bool
 
@@ -57,6 +60,7 @@ def read(result: TrialResult) -> Reading:
     cut = window // 5
     stretches = np.sort(losses[np.array(ends)[:, None] - np.arange(1, window + 1)])
     levels = stretches[:, cut : window - cut].mean(1).tolist()
+    early = level(losses[:window])
     halfway = (min(levels) + levels[0]) / 2
     good_until = next(end for end, each in zip(ends, levels, strict=True) if each <= halfway)
     parts = [
@@ -66,7 +70,7 @@ def read(result: TrialResult) -> Reading:
     ]
     return Reading(
         first=float(losses[0]),
-        early=level(losses[:window]),
+        early=early,
         middle=levels[len(levels) // 2],
         final=levels[0],
         window=window,
@@ -74,6 +78,7 @@ def read(result: TrialResult) -> Reading:
         start_noise=noise(losses[: 2 * window]),
         lowest=min(levels),
         good_until=round(good_until * result.steps / len(losses)),  # a script may log sparsely
+        blew_up=max(early, *levels) > ceiling_over(float(losses[0])),
         contested=len(parts) > 1
         and any(not _fell_by_half(part[np.isfinite(part)], window) for part in parts),
     )

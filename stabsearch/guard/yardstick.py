@@ -17,6 +17,8 @@ NO_PROGRESS = 0.1
 # Above a rate that learns the bar is higher, since the best run that a hunt for the boundary
 # meets is well short of the best there is.
 LITTLE_PROGRESS = 0.2
+# A run learns when it makes this share. One that blew up has recovered only if it does.
+GOOD_PROGRESS = 0.5
 # Standard errors that two losses must differ by before the difference is believed.
 CLEARLY = 3.5
 # A converged model has collapsed when it loses this share of its advantage over a blind guess.
@@ -58,7 +60,8 @@ class Yardstick:
         best = self.best.reading
         self.first = float(np.median([run.reading.first for run in runs]))
         # The data's own noise is that of the calmer runs: the rest add their instability to it.
-        self._noise = float(np.percentile([run.reading.start_noise for run in runs], 20))
+        calm = [run for run in runs if not run.reading.blew_up] or runs
+        self._noise = float(np.percentile([run.reading.start_noise for run in calm], 20))
         error = math.hypot(1.25 * self._noise / len(runs) ** 0.5, best.error)
         # A converged checkpoint may still creep down, by nothing beside what it already knows.
         least = max(CLEARLY * error, 0.01 * (self.best.gain or 0.0), 1e-4 * abs(self.first))
@@ -79,7 +82,7 @@ class Yardstick:
         self.learners = [
             run
             for run in runs
-            if self.share(run.reading.final) > 0.5 and (self.fell(run) or not self.falls)
+            if self.share(run.reading.final) > GOOD_PROGRESS and (self.fell(run) or not self.falls)
         ]
 
     def share(self, loss: float) -> float:
@@ -100,7 +103,10 @@ class Yardstick:
     def is_idle(self, run: Run) -> bool:
         """It has learnt little, where the best run has."""
         reading, best = run.reading, self.best.reading
-        if self.share(reading.final) >= LITTLE_PROGRESS or not self._is_clearly_worse(run):
+        # Weights that a blow-up threw far off drift back to about a constant guess, and a little
+        # below it by chance: from 1.5 up to 35 and down to 1.15, where a gentle run reaches 0.35.
+        enough = GOOD_PROGRESS if reading.blew_up else LITTLE_PROGRESS
+        if self.share(reading.final) >= enough or not self._is_clearly_worse(run):
             return False
         if self.constant == self._guess or self._ignores_input(run):
             return True

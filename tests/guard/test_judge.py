@@ -2,6 +2,7 @@ import dataclasses
 import importlib
 
 import pytest
+import torch
 from inline import ROOT, faults, spec_of, trial_of
 
 from stabsearch.core.trial import Outcome, Trial
@@ -49,3 +50,16 @@ def test_minilm_at_chance_has_collapsed_without_a_nan_and_a_low_rate_is_only_slo
     monkeypatch.syspath_prepend(ROOT / "experiments" / "workloads")
     judged = outcomes(importlib.import_module("minilm").build, [1e-7, 2e-4, 3e-3], batch_size=8)
     assert judged == [Outcome.STALLED, Outcome.STABLE, Outcome.COLLAPSED]
+
+
+@pytest.mark.parametrize("nudge", range(1, 9))
+def test_a_wrecked_run_has_collapsed_however_the_processor_rounds(nudge):
+    """Such runs are chaotic: a change in the last bit moves their end from 1.1 to 1.4."""
+
+    def build(trial):
+        workload, generator = faults.attention(trial), torch.Generator().manual_seed(nudge)
+        for weight in workload.model.parameters():
+            weight.data *= 1 + 1e-7 * torch.randn(weight.shape, generator=generator)
+        return workload
+
+    assert outcomes(build, [1e-6, 0.02, 2.0])[2] is Outcome.COLLAPSED
