@@ -1,6 +1,5 @@
 """Run trials on the executor and store them. One that is already stored is not run again."""
 
-import hashlib
 import time
 from collections.abc import Callable, Sequence
 
@@ -9,6 +8,7 @@ from optuna.samplers import BaseSampler
 from stabsearch.config.plan import Plan
 from stabsearch.core.errors import StabsearchError
 from stabsearch.core.progress import OnProgress, Progress
+from stabsearch.core.seeds import KeyPart, seed_for
 from stabsearch.core.settings import Settings
 from stabsearch.core.trial import Kind, Outcome, Trial, TrialResult, TrialSpec
 from stabsearch.executors.base import Executor
@@ -16,7 +16,6 @@ from stabsearch.store.journal import Journal
 
 IDENTICAL_ERRORS = 12
 POLL_SECONDS = 0.2
-_SEED_SPAN = 2**30
 
 
 class OutOfTime(Exception):
@@ -53,11 +52,8 @@ class Runner:
             self._forecast = self._steps + steps_left
         self._report()
 
-    def spec(self, settings: Settings, kind: Kind, steps: int, *seed_key: object) -> TrialSpec:
-        """The same key gives the same seed. Confirming seeds come from a range of their own."""
-        digest = hashlib.sha256(repr((self.plan.seed, kind.value, *seed_key)).encode()).digest()
-        seed = int.from_bytes(digest[:8]) % _SEED_SPAN
-        seed += _SEED_SPAN if kind in (Kind.CONFIRM, Kind.FIX) else 0
+    def spec(self, settings: Settings, kind: Kind, steps: int, *seed_key: KeyPart) -> TrialSpec:
+        seed = seed_for(self.plan.seed, kind, *seed_key)
         job_steps = self.plan.job_steps
         return TrialSpec(settings=settings, seed=seed, steps=steps, job_steps=job_steps, kind=kind)
 
