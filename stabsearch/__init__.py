@@ -4,11 +4,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from stabsearch.adapters.huggingface import from_trainer
-    from stabsearch.adapters.lightning import from_lightning
     from stabsearch.api import check, diagnose, load, search
     from stabsearch.core.errors import StabsearchError
-    from stabsearch.live.guard import Guard, TrainingBroke
+    from stabsearch.guard.guard import Guard, TrainingBroke
+    from stabsearch.integrations.huggingface.adapter import from_trainer
+    from stabsearch.integrations.lightning.adapter import from_lightning
     from stabsearch.result import Result
     from stabsearch.training.cache import cached
     from stabsearch.training.workload import TrialContext, Workload
@@ -32,10 +32,10 @@ __all__ = [
 
 # Imported on first use: `--help` must be quick, and workers need neither Optuna nor pandas.
 _HOMES = {
-    "Guard": "live.guard",
-    "TrainingBroke": "live.guard",
-    "from_lightning": "adapters.lightning",
-    "from_trainer": "adapters.huggingface",
+    "Guard": "guard.guard",
+    "TrainingBroke": "guard.guard",
+    "from_lightning": "integrations.lightning.adapter",
+    "from_trainer": "integrations.huggingface.adapter",
     "Result": "result",
     "StabsearchError": "core.errors",
     "TrialContext": "training.workload",

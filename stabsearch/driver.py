@@ -18,7 +18,7 @@ from stabsearch.core.summary import Diagnosis, Summary
 from stabsearch.executors.base import WorkerSetup
 from stabsearch.executors.choose import open_executor
 from stabsearch.report.files import render_files
-from stabsearch.report.progress import progress_display
+from stabsearch.report.progress_bar import progress_display
 from stabsearch.store.definition import reconciled
 from stabsearch.store.folder import PROGRESS, WORKER_LOG, claimed, progress_file, write_atomically
 from stabsearch.store.journal import Journal
@@ -27,7 +27,7 @@ from stabsearch.sweep.runner import Runner
 Folder = str | os.PathLike[str]
 
 # SciPy and Matplotlib are imported while the workers import torch. So nothing above may need them.
-_SLOW_MODULES = ("stabsearch.sweep.conduct", "stabsearch.report.page")
+_SLOW_MODULES = ("stabsearch.sweep.pipelines", "stabsearch.report.page")
 
 
 def read_summary(folder: Path) -> Summary:
@@ -67,7 +67,7 @@ def execute(
         journal.set("source", source)
         try:
             with _runner(request, plan, journal) as runner:
-                from stabsearch.sweep.conduct import conduct
+                from stabsearch.sweep.pipelines import conduct
 
                 conduct(runner, [*request.notes, *notes])
         except KeyboardInterrupt:
@@ -98,7 +98,7 @@ def diagnose(folder: Path, trial: int | None, target: Target = None) -> list[Dia
             print("Warning: the workload has changed since this sweep.", file=sys.stderr)
         plan = replace(Plan.from_dict(journal.get("plan")), budget_seconds=None)
         with _runner(request, plan, journal) as runner:
-            from stabsearch.sweep.causes.revisit import revisit
+            from stabsearch.sweep.diagnose_trial import revisit
 
             return revisit(runner, trial)
 

@@ -10,9 +10,9 @@ from truth import read
 import stabsearch as ss
 from stabsearch.config.plan import Plan
 from stabsearch.core.trial import Trial
+from stabsearch.mapping.evidence import Territory
 from stabsearch.store.journal import Journal
 from stabsearch.sweep.preflight import Facts
-from stabsearch.sweep.stability_map import Territory
 
 
 def cost_of(trial: Trial) -> float:

@@ -16,8 +16,8 @@ from problems import PROBLEMS, Problem
 from truth import read
 
 import stabsearch as ss
+from stabsearch.mapping.evidence import usual_limit
 from stabsearch.sweep.preflight import Facts
-from stabsearch.sweep.stability_map import usual_limit
 
 RAMP_STEPS = 60
 

@@ -10,10 +10,10 @@ from stabsearch.config.schema import validate
 from stabsearch.core.settings import Settings
 from stabsearch.core.summary import RegionEntry
 from stabsearch.core.trial import Outcome, Trial, TrialResult, TrialSpec
+from stabsearch.mapping.evidence import StabilityMap, Territory
+from stabsearch.mapping.proposer import BoundarySampler
+from stabsearch.mapping.region import region_of
 from stabsearch.sweep.preflight import Facts
-from stabsearch.sweep.region import region_of
-from stabsearch.sweep.sampler import BoundarySampler
-from stabsearch.sweep.stability_map import StabilityMap, Territory
 
 # Whether a trial of these settings fails, and the steps that it takes.
 Oracle = Callable[[Settings], tuple[bool, int]]

@@ -27,11 +27,11 @@ from stabsearch.config.schema import Config
 from stabsearch.core.settings import Cell
 from stabsearch.core.trial import Outcome, TrialResult, TrialSpec
 from stabsearch.executors.base import Finished
+from stabsearch.mapping.evidence import StabilityMap, Territory
 from stabsearch.store.journal import Journal
 from stabsearch.sweep.preflight import Facts
 from stabsearch.sweep.runner import Runner
 from stabsearch.sweep.search import search
-from stabsearch.sweep.stability_map import StabilityMap, Territory
 
 STEP_SECONDS = 0.3
 # Octaves over which seeds disagree.

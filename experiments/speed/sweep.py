@@ -19,7 +19,7 @@ from torch import nn
 import stabsearch as ss
 from stabsearch.core.settings import Cell
 from stabsearch.core.trial import TrialSpec
-from stabsearch.sweep.sampler import BoundarySampler
+from stabsearch.mapping.proposer import BoundarySampler
 from stabsearch.training.loop import run_trial
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "benchmark"))

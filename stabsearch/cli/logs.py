@@ -34,8 +34,8 @@ def _judging_options(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def _judge(sweep: str | None, switches: dict[str, bool]) -> "LogJudge":
-    from stabsearch.guard.expectation import read_expectation
     from stabsearch.logs.health import LogJudge
+    from stabsearch.store.expectation import read_expectation
 
     return LogJudge(read_expectation(sweep) if sweep else None, **switches)
 

@@ -137,7 +137,7 @@ def submit(
 
     WORKLOAD is one of the service's names. The token is read from STABSEARCH_TOKEN.
     """
-    from stabsearch.config.files import parse_overrides
+    from stabsearch.config.reading import parse_overrides
     from stabsearch.service import tokens
     from stabsearch.service.client import Client
 
@@ -168,7 +168,7 @@ def submit(
 
 def _wait(client: "Client", sweep: "Sweep") -> "Sweep":
     from stabsearch.core.progress import Progress
-    from stabsearch.report.progress import progress_display
+    from stabsearch.report.progress_bar import progress_display
 
     with progress_display() as display:
         for latest in client.follow(sweep.id):

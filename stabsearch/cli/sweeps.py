@@ -112,7 +112,7 @@ def diagnose(folder: Path, trial: int | None, target: str | None, as_json: bool)
 def _sweep(
     words: Sequence[str], out: str | None, assignments: Sequence[str], as_json: bool, *, check: bool
 ) -> None:
-    from stabsearch.config.files import parse_overrides
+    from stabsearch.config.reading import parse_overrides
     from stabsearch.config.target import CONFIG_SUFFIXES
     from stabsearch.driver import execute
 

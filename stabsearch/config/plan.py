@@ -7,8 +7,8 @@ from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
-from stabsearch.config.limits import MAX_CELLS
 from stabsearch.config.schema import Config
+from stabsearch.config.sizes import MAX_CELLS
 from stabsearch.core.command import Command
 from stabsearch.core.settings import PARAM_PREFIX, PRECISIONS, Cell, Settings
 

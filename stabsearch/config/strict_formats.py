@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from stabsearch.config.keys import Entry, KeyPath, TextError, child, refuse_repeats
-from stabsearch.config.limits import MAX_DEPTH, MAX_VALUES, TOO_DEEP, TOO_MANY, check_size
 from stabsearch.config.separators import explain_syntax_error
+from stabsearch.config.sizes import MAX_DEPTH, MAX_VALUES, TOO_DEEP, TOO_MANY, check_size
 
 # An unclosed string runs to the end of its line or file, so that no text is scanned twice.
 _PROSE = r'''#.*|"""(?s:\\.|.)*?(?:"{3,5}|\Z)|\'\'\'(?s:.)*?(?:'{3,5}|\Z)'''

@@ -13,11 +13,11 @@ from typing import Any
 
 import cloudpickle
 
-from stabsearch.config.command import checkpoint_warnings, command_of, scripts_in
-from stabsearch.config.files import read_config
 from stabsearch.config.keys import Origin, folded, merged
-from stabsearch.config.limits import check_size
+from stabsearch.config.placeholders import checkpoint_warnings, command_of, scripts_in
+from stabsearch.config.reading import read_config
 from stabsearch.config.schema import Config, validate
+from stabsearch.config.sizes import check_size
 from stabsearch.config.values import BARE_HALVES, listed
 from stabsearch.core.command import Command
 from stabsearch.core.errors import StabsearchError

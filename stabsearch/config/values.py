@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from stabsearch.config.limits import MAX_COUNT, MAX_HELD, MAX_SEED, check_axis
+from stabsearch.config.sizes import MAX_COUNT, MAX_HELD, MAX_SEED, check_axis
 from stabsearch.core.errors import suggest
 from stabsearch.core.settings import PRECISIONS, ParamValue
 

@@ -6,7 +6,7 @@ from typing import Any
 import yaml
 
 from stabsearch.config.keys import Entry, KeyPath, TextError, child, dotted, is_param
-from stabsearch.config.limits import Allowance
+from stabsearch.config.sizes import Allowance
 from stabsearch.config.values import SWITCHES, shown
 
 _TAG = "tag:yaml.org,2002:"

@@ -9,7 +9,7 @@ from stabsearch.core.command import Command
 from stabsearch.core.errors import StabsearchError
 from stabsearch.core.trial import Kind, TrialResult, TrialSpec
 from stabsearch.executors.base import WorkerSetup
-from stabsearch.script.trial import run_script_trial
+from stabsearch.script.run_script import run_script_trial
 
 HEARTBEAT_SECONDS = 0.2
 
@@ -40,7 +40,7 @@ class TrialRunner:
 
 
 def _training_run(source: str | bytes, device_name: str) -> Run:
-    from stabsearch.forensics.replay import replay
+    from stabsearch.diagnosis.worker.replay import replay
     from stabsearch.training.factory import explain, load_factory
     from stabsearch.training.loop import run_trial
     from stabsearch.training.precision import resolve_device

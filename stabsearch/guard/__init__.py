@@ -1,0 +1,1 @@
+"""`ss.Guard`, which stops a running job that has broken."""

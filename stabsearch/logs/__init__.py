@@ -1,0 +1,1 @@
+"""Training logs, read as losses: `inspect`, `watch` and scripts' trials."""

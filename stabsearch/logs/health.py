@@ -5,8 +5,8 @@ from collections import deque
 from dataclasses import replace
 
 from stabsearch.core.trial import Outcome
-from stabsearch.guard.long_job import Expectation, JobMonitor
-from stabsearch.guard.rules import Alarm
+from stabsearch.judging.job_monitor import Expectation, JobMonitor
+from stabsearch.judging.run_monitor import Alarm
 from stabsearch.logs.events import Event, Signal
 
 # Trainer rounds to four places, so only a loss that was far above that cannot have become 0.

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from stabsearch.core.errors import StabsearchError
-from stabsearch.guard.rules import Alarm
+from stabsearch.judging.run_monitor import Alarm
 from stabsearch.logs.events import Event
 from stabsearch.logs.health import LogJudge
 from stabsearch.logs.stream import LogStream

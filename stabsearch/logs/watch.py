@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from stabsearch.core.trial import Outcome
-from stabsearch.guard.rules import Alarm
+from stabsearch.judging.run_monitor import Alarm
 from stabsearch.logs.display import printable
 from stabsearch.logs.health import LogJudge
 from stabsearch.logs.lines import EndlessLine

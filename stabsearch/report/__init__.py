@@ -1,0 +1,1 @@
+"""Renders one `Summary`, as text, files and plots."""

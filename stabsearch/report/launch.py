@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Mapping
 from typing import Any
 
-from stabsearch.adapters.batching import groups_in, split_batch
+from stabsearch.core.batching import groups_in, split_batch
 from stabsearch.core.command import Command
 from stabsearch.core.errors import StabsearchError, suggest
 from stabsearch.core.settings import format_rate

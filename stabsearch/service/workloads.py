@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from stabsearch.config.files import parse_overrides
 from stabsearch.config.plan import Plan, make_plan
+from stabsearch.config.reading import parse_overrides
 from stabsearch.config.schema import Config
 from stabsearch.config.target import resolve
 from stabsearch.config.values import listed

@@ -1,0 +1,1 @@
+"""The statistical models, in NumPy and SciPy."""

@@ -1,0 +1,1 @@
+"""The stages that spend compute, and the two pipelines over them: `run` and `check`."""

@@ -3,10 +3,10 @@
 from stabsearch.core.settings import Settings, format_rate
 from stabsearch.core.summary import BaselineVerdict, Verdict
 from stabsearch.core.trial import Kind, Trial
+from stabsearch.mapping.evidence import StabilityMap, Territory
 from stabsearch.sweep.confirm import assess, repeat, tally
 from stabsearch.sweep.margin import horizon_of, margin_of, measure_horizon
 from stabsearch.sweep.runner import Runner
-from stabsearch.sweep.stability_map import StabilityMap, Territory
 
 FIRST_SEEDS = 3
 # A failing baseline is run this often, so that its failure comes as a rate.

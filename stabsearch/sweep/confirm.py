@@ -7,10 +7,10 @@ from stabsearch.core.command import COMMAND_DEVICE
 from stabsearch.core.settings import Settings
 from stabsearch.core.summary import Attempt, Tally
 from stabsearch.core.trial import Kind, Outcome, Trial
-from stabsearch.guard.judge import Judge, Judgement
+from stabsearch.judging.comparison import Judge, Judgement
+from stabsearch.judging.trends import trend_alarm
 from stabsearch.stats.risk import risk_upper_95
 from stabsearch.sweep.runner import Runner
-from stabsearch.sweep.trends import trend_alarm
 
 
 def repeat(

@@ -9,9 +9,9 @@ import numpy as np
 from stabsearch.core.settings import PARAM_PREFIX, PRECISIONS, Settings, round_down
 from stabsearch.core.summary import BaselineVerdict, Fix
 from stabsearch.core.trial import Kind
+from stabsearch.mapping.evidence import Territory
 from stabsearch.sweep.confirm import assess, repeat
 from stabsearch.sweep.runner import Runner
-from stabsearch.sweep.stability_map import Territory
 
 # Short trials that a change must pass before it is given the long confirmation.
 SCREEN_RUNS = 8

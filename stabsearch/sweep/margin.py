@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from stabsearch.core.settings import Cell, round_down
 from stabsearch.core.summary import Horizon
 from stabsearch.core.trial import Kind, Trial
+from stabsearch.mapping.evidence import StabilityMap, Territory
 from stabsearch.stats.horizon import HorizonModel, LongRun
 from stabsearch.sweep.runner import Runner
-from stabsearch.sweep.stability_map import StabilityMap, Territory
 
 # The modelled risk that a recommendation may carry, and the least factor below the job's limit.
 ACCEPTED_RISK = 0.01

@@ -7,13 +7,13 @@ from functools import cached_property
 from stabsearch.core.settings import PRECISIONS, Cell, Settings, format_rate, round_down
 from stabsearch.core.summary import Conclusion, Horizon, Tally
 from stabsearch.core.trial import Kind, Trial
-from stabsearch.sweep.causes.diagnostician import Diagnostician
+from stabsearch.diagnosis.triage import Diagnostician
+from stabsearch.judging.quality import FASTER, Quality
+from stabsearch.mapping.evidence import Z_95, StabilityMap, Territory
 from stabsearch.sweep.confirm import assess, repeat
 from stabsearch.sweep.margin import MIN_MARGIN, horizon_of, margin_of, measure_horizon
-from stabsearch.sweep.quality import FASTER, Quality
 from stabsearch.sweep.runner import Runner
 from stabsearch.sweep.shortlist import shortlist
-from stabsearch.sweep.stability_map import Z_95, StabilityMap, Territory
 
 TRYOUT_LENGTH = 3
 RATE_STEP = 2.5

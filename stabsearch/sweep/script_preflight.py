@@ -5,8 +5,8 @@ from stabsearch.core.command import COMMAND_DEVICE
 from stabsearch.core.errors import StabsearchError
 from stabsearch.core.settings import PARAM_PREFIX, Settings, describe
 from stabsearch.core.trial import Kind, TrialResult
-from stabsearch.guard.curves import Reading, read
-from stabsearch.guard.yardstick import CLEARLY
+from stabsearch.judging.curves import Reading, read
+from stabsearch.judging.reference import CLEARLY
 from stabsearch.sweep.preflight import Facts, refuse_unrunnable
 from stabsearch.sweep.runner import Runner
 

@@ -4,10 +4,10 @@ import itertools
 import math
 
 from stabsearch.core.trial import Kind
-from stabsearch.sweep.causes.diagnostician import Diagnostician
+from stabsearch.diagnosis.triage import Diagnostician
+from stabsearch.mapping.evidence import Territory
+from stabsearch.mapping.proposer import BoundarySampler
 from stabsearch.sweep.runner import Runner
-from stabsearch.sweep.sampler import BoundarySampler
-from stabsearch.sweep.stability_map import Territory
 
 # A check needs its one limit only roughly: the longer runs refine it where that matters.
 CHECK_TRIALS = 7

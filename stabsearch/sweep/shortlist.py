@@ -8,10 +8,10 @@ from scipy.stats import rankdata
 
 from stabsearch.core.settings import PRECISIONS, Cell
 from stabsearch.core.trial import Trial
+from stabsearch.judging.quality import FASTER, Quality
+from stabsearch.mapping.evidence import StabilityMap
+from stabsearch.mapping.region import region_of
 from stabsearch.stats.kernel import Floats
-from stabsearch.sweep.quality import FASTER, Quality
-from stabsearch.sweep.region import region_of
-from stabsearch.sweep.stability_map import StabilityMap
 
 PROMISING = 3
 QUICK = 2

@@ -11,12 +11,12 @@ from stabsearch.core.errors import StabsearchError
 from stabsearch.core.settings import Cell, round_down
 from stabsearch.core.summary import Conclusion, Cost, RegionEntry, Summary, TrialRow
 from stabsearch.core.trial import Kind, Trial
+from stabsearch.judging.trends import FP16_MAX
+from stabsearch.mapping.evidence import StabilityMap, Territory
+from stabsearch.mapping.region import region_of
 from stabsearch.store.journal import Journal
 from stabsearch.sweep.confirm import assess
 from stabsearch.sweep.preflight import Facts
-from stabsearch.sweep.region import region_of
-from stabsearch.sweep.stability_map import StabilityMap, Territory
-from stabsearch.sweep.trends import FP16_MAX
 
 
 def summarise(journal: Journal) -> Summary:

@@ -12,15 +12,15 @@ from typing import Any
 import torch
 
 from stabsearch.core.trial import Kind, Outcome, TrialResult, TrialSpec
-from stabsearch.guard.rules import Alarm, RunMonitor
+from stabsearch.judging.run_monitor import Alarm, RunMonitor
 from stabsearch.training import memory
 from stabsearch.training.assembly import Assembly, assemble, call_factory
 from stabsearch.training.data import MicroBatch, steps_of
 from stabsearch.training.factory import Factory, explain
+from stabsearch.training.peaks import Peaks
 from stabsearch.training.precision import Precision, device_name
 from stabsearch.training.randomness import borrowed_randomness
 from stabsearch.training.stepper import NonFinite, Stepper
-from stabsearch.training.trends import Peaks
 
 SPREAD_EVERY = 4
 TREND_SAMPLES = 16

@@ -9,7 +9,7 @@ import torch
 
 from stabsearch.core.errors import StabsearchError
 from stabsearch.core.trial import Phase
-from stabsearch.guard.curves import PART_PREFIX
+from stabsearch.judging.curves import PART_PREFIX
 from stabsearch.training.assembly import Assembly, weights_of
 from stabsearch.training.data import MicroBatch
 from stabsearch.training.head import Head

@@ -1,7 +1,7 @@
 import pytest
 
-from stabsearch.config.files import parse_overrides
 from stabsearch.config.plan import make_plan
+from stabsearch.config.reading import parse_overrides
 from stabsearch.config.target import resolve
 
 

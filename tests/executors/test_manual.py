@@ -10,7 +10,7 @@ from executors.support import DESCENT, shell, spec
 from manual import blocks
 
 import stabsearch as ss
-from stabsearch.config.files import parse_overrides
+from stabsearch.config.reading import parse_overrides
 from stabsearch.config.schema import validate
 from stabsearch.training.loop import run_trial
 

@@ -10,7 +10,7 @@ from inline import search, spec_of
 import stabsearch as ss
 from stabsearch.core.command import Command
 from stabsearch.core.trial import Outcome
-from stabsearch.script.trial import run_script_trial
+from stabsearch.script.run_script import run_script_trial
 from stabsearch.service.views import Snapshots, trial_view
 
 # Real gradient descent with no torch to import. It diverges above a rate of 2 / 8.

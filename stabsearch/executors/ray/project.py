@@ -17,7 +17,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Self
 
-from stabsearch.config.command import scripts_in
+from stabsearch.config.placeholders import scripts_in
 from stabsearch.core.command import Command
 from stabsearch.executors.base import WorkerSetup
 from stabsearch.executors.child import PACKAGE

@@ -1,0 +1,1 @@
+"""A test and its advice for each cause of failure."""

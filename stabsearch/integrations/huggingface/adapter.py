@@ -1,0 +1,233 @@
+"""A Hugging Face `Trainer` as a workload."""
+
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from stabsearch.core.batching import split_batch
+from stabsearch.core.errors import StabsearchError
+from stabsearch.integrations.backprop import Backprop
+from stabsearch.integrations.feed import Feed, micro_batches
+from stabsearch.integrations.framework import (
+    FrameworkWorkload,
+    acting_callbacks,
+    free_earlier_trials,
+    has_half_weights,
+    import_extra,
+    overridden,
+    refuse,
+)
+from stabsearch.training.precision import Precision
+from stabsearch.training.randomness import seed_everything
+from stabsearch.training.stepper import StepContext
+from stabsearch.training.workload import TrialContext, Workload
+
+_LOOP_METHODS = ("train", "_inner_training_loop", "_run_epoch", "_clip_grad_norm")
+_TRAINING_EVENTS = (
+    "on_train_begin",
+    "on_epoch_begin",
+    "on_step_begin",
+    "on_substep_end",
+    "on_pre_optimizer_step",
+    "on_optimizer_step",
+    "on_step_end",
+    "on_epoch_end",
+)
+
+
+def from_trainer(trainer: Any, trial: TrialContext) -> Workload:
+    """The workload that `trainer.train()` would run, with the trial's settings and seed.
+
+    Build the trainer inside the factory, and do not train it. docs/frameworks.md lists what is
+    kept and what is refused.
+    """
+    transformers = import_extra("transformers", extra="huggingface")
+    import_extra("accelerate", extra="huggingface")
+    if not isinstance(trainer, transformers.Trainer):
+        kind = type(trainer).__name__
+        raise StabsearchError(f"from_trainer takes a transformers.Trainer first, not {kind}.")
+    refuse("from_trainer", _problems(trainer, trial, transformers))
+    free_earlier_trials(trainer.model)
+    launch = _take_settings(trainer, trial, transformers)
+    _prepare_model(trainer, trial, transformers)
+    _build_optimizer(trainer, trial, transformers)
+    loader, args = trainer.get_train_dataloader(), trainer.args
+    feed = Feed(loader, args.gradient_accumulation_steps)
+    # Making the Trainer seeded everything with `args.seed`, which is the same in every trial.
+    seed_everything(trial.seed)
+    return FrameworkWorkload(
+        model=trainer.model,
+        **feed.fields(
+            plain=not overridden(trainer, transformers.Trainer, ["get_train_dataloader"])
+        ),
+        step=functools.partial(_step, trainer, feed),
+        optimizer=trainer.optimizer,
+        scheduler=trainer.lr_scheduler,
+        max_grad_norm=args.max_grad_norm if (args.max_grad_norm or 0) > 0 else None,
+        launch=launch,
+    )
+
+
+def _problems(trainer: Any, trial: TrialContext, transformers: Any) -> dict[str, Any]:
+    args, model = trainer.args, trainer.model
+    optim = str(getattr(args.optim, "value", args.optim))
+    one_device = "a trial runs on one device. Leave it out of the factory"
+    replaced = overridden(trainer, transformers.Trainer, _LOOP_METHODS)
+    # The library's own callbacks log, save, show progress or stop early.
+    callbacks = [
+        callback
+        for callback in trainer.callback_handler.callbacks
+        if not type(callback).__module__.startswith("transformers.")
+    ]
+    return {
+        "no `train_dataset`: pass one to the Trainer": (
+            trainer.train_dataset is None
+            and not overridden(trainer, transformers.Trainer, ["get_train_dataloader"])
+        ),
+        "a Trainer that has already trained: build a new one in the factory": (
+            trainer.state.global_step > 0
+        ),
+        f"`deepspeed`: {one_device}": trainer.is_deepspeed_enabled,
+        f"`fsdp`: {one_device}": args.fsdp or trainer.is_fsdp_enabled,
+        f"a `device_map` over several devices: {one_device}": trainer.is_model_parallel,
+        f"a distributed launch: {one_device}": args.world_size > 1,
+        f"a Trainer on {args.device.type} in a trial on {trial.device.type}: pass "
+        '`use_cpu=trial.device.type == "cpu"`': args.device.type != trial.device.type,
+        "a quantized model, whose weights cannot take a trial's precision: sweep the script as "
+        "a `command`": getattr(model, "is_quantized", False),
+        f"`optim={optim!r}`, which updates during the backward pass: sweep the script as a "
+        "`command`": trainer.optimizer is None and optim.endswith(("lomo", "layerwise")),
+        "`lr_scheduler_type='greedy'`, which needs evaluation: choose another in the factory": (
+            args.lr_scheduler_type == "greedy" or type(trainer.lr_scheduler).__name__ == "GreedyLR"
+        ),
+        "`resume_from_checkpoint`: load the checkpoint's weights into the model instead": (
+            args.resume_from_checkpoint
+        ),
+        **{
+            f"`{name}`: switch it off in the factory": getattr(args, name, False)
+            for name in ("auto_find_batch_size", "torch_compile", "use_liger_kernel")
+        },
+        f"the override of {', '.join(replaced)}: trials have their own loop. Move the change into "
+        "`compute_loss` or `training_step`": replaced,
+        **acting_callbacks(callbacks, transformers.TrainerCallback, _TRAINING_EVENTS),
+    }
+
+
+def _take_settings(trainer: Any, trial: TrialContext, transformers: Any) -> dict[str, Any]:
+    """Put the trial's settings in the trainer's arguments. Gives the workload's `launch`."""
+    args = trainer.args = copy.copy(trainer.args)  # the original may serve every trial
+    micro = args.per_device_train_batch_size if args.gradient_accumulation_steps > 1 else None
+    launch = {
+        "style": "huggingface",
+        "micro_batch_size": micro,
+        "job_steps": trial.job_steps,
+        "own_max_steps": max(args.max_steps, 0),
+        "half_weights": has_half_weights(trainer.model),
+        "own_optimizer": bool(trainer.optimizer or trainer.optimizer_cls_and_kwargs),
+        "own_scheduler": trainer.lr_scheduler is not None,
+        "constant": args.lr_scheduler_type == "constant",
+        "plateau": args.lr_scheduler_type == "reduce_lr_on_plateau",
+    }
+    if launch["constant"]:  # which would ignore the warmup
+        args.lr_scheduler_type = transformers.SchedulerType.CONSTANT_WITH_WARMUP
+    size, args.gradient_accumulation_steps = split_batch(trial.batch_size, micro)
+    args.per_device_train_batch_size = trainer._train_batch_size = size
+    args._n_gpu = min(args.n_gpu, 1)
+    args.learning_rate, args.warmup_steps, args.warmup_ratio = trial.lr, trial.warmup_steps, 0.0
+    args.max_steps = trainer.state.max_steps = trial.job_steps
+    args.seed = args.data_seed = trainer.accelerator.dataloader_config.data_seed = trial.seed
+    args.bf16, args.fp16 = trial.precision == "bf16-mixed", trial.precision == "fp16-mixed"
+    trainer.use_cpu_amp = False  # an autocast of its own, before transformers 5
+    args.dataloader_persistent_workers = False  # they would outlive the trial
+    # An override may call `self.log`, which must not reach an experiment tracker.
+    trainer.callback_handler.callbacks = []
+    return launch
+
+
+def _prepare_model(trainer: Any, trial: TrialContext, transformers: Any) -> None:
+    """What `train()` does to the model before its loop."""
+    args, library = trainer.args, transformers.trainer
+    if trainer.model_init is not None:
+        seed_everything(trial.seed)
+        trainer.model = trainer.model_wrapped = trainer.call_model_init().to(trial.device)
+    model = trainer.model
+    if getattr(args, "activation_checkpointing", False):
+        options = dict(args.activation_checkpointing_kwargs or {})
+        layout = {key: options.pop(key) for key in ("every_n_layers", "offload") if key in options}
+        model.activation_checkpointing_enable(options or None, **layout)
+    elif args.gradient_checkpointing:
+        model.gradient_checkpointing_enable(args.gradient_checkpointing_kwargs)
+    tokenizers = transformers.PreTrainedTokenizerBase, transformers.ProcessorMixin
+    # Both of these were methods of the Trainer before transformers 5.
+    if isinstance(trainer.processing_class, tokenizers) and hasattr(model, "config"):
+        if hasattr(library, "align_special_tokens"):
+            library.align_special_tokens(model, trainer.processing_class)
+        elif hasattr(trainer, "_align_special_tokens"):
+            trainer._align_special_tokens()
+    if trainer.neftune_noise_alpha is not None:
+        if hasattr(library, "activate_neftune"):
+            library.activate_neftune(model, trainer.neftune_noise_alpha, trainer.accelerator)
+        else:
+            trainer._activate_neftune(model)
+    if trial.precision.endswith("-mixed"):
+        trainer._set_signature_columns_if_needed()
+        model.forward = _mixed(model.forward, Precision(trial.precision, trial.device))
+
+
+def _mixed(forward: Callable[..., Any], precision: Precision) -> Callable[..., Any]:
+    """As in a Trainer, only the model runs under autocast, and a custom loss is given fp32."""
+    convert_to_fp32 = import_extra("accelerate.utils", extra="huggingface").convert_to_fp32
+
+    @functools.wraps(forward)
+    def mixed_forward(*args: Any, **kwargs: Any) -> Any:
+        with precision.autocast():
+            return convert_to_fp32(forward(*args, **kwargs))
+
+    return mixed_forward
+
+
+def _build_optimizer(trainer: Any, trial: TrialContext, transformers: Any) -> None:
+    # Newer releases no longer call the joint method, even where a subclass overrides it.
+    loop = transformers.Trainer._inner_training_loop.__code__
+    if "create_optimizer_and_scheduler" in loop.co_names:
+        trainer.create_optimizer_and_scheduler(num_training_steps=trial.job_steps)
+    else:
+        trainer.create_optimizer()
+        trainer.create_scheduler(num_training_steps=trial.job_steps)
+    if isinstance(trainer.lr_scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
+        # It steps on evaluations, which trials do not run. It could only lower the rate.
+        trainer.lr_scheduler = transformers.get_constant_schedule(trainer.optimizer)
+
+
+def _step(trainer: Any, feed: Feed, ctx: StepContext, batch: Any) -> torch.Tensor:
+    """The Trainer's own `training_step`, so that its weighting and every override are kept."""
+    backprop = Backprop(ctx, [trainer.optimizer])
+
+    def backward(loss: torch.Tensor, **options: Any) -> None:
+        backprop.scaled(loss).backward(**options)
+
+    trainer.accelerator.backward = backward
+    model, window = trainer.model, micro_batches(batch)
+    if not (backprop.trains or model.training):
+        # Evaluation mode is being tried, and `training_step` would leave it.
+        losses = [trainer.compute_loss(model, trainer._prepare_inputs(each)) for each in window]
+        return torch.stack(losses).mean()
+    model.zero_grad()
+    window, items = trainer.get_batch_samples(iter(window), len(window), trainer.args.device)
+    trainer.current_gradient_accumulation_steps = len(window)
+    losses = [trainer.training_step(model, inputs, items) for inputs in window]
+    if not backprop.losses:
+        raise StabsearchError(
+            "The Trainer's `training_step` must call `self.accelerator.backward(loss)`, or its "
+            "loss cannot be scaled and watched."
+        )
+    backprop.update(trainer.optimizer)
+    if backprop.trains:
+        trainer.state.global_step += 1
+        trainer.state.epoch = trainer.state.global_step / (
+            feed.steps_per_epoch or trainer.state.max_steps
+        )
+    return torch.stack([loss.detach().float().mean() for loss in losses]).sum()

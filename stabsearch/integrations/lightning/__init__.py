@@ -1,0 +1,1 @@
+"""Lightning's module and Trainer."""

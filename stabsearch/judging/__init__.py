@@ -1,0 +1,1 @@
+"""Whether a run failed, and how well it learnt. Plain numbers in, verdicts out."""

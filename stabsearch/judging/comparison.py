@@ -1,0 +1,144 @@
+"""Tell dead runs from slow ones, by comparing finished trials with each other.
+
+One curve cannot do it: a dead run and a slow one may end at the same loss. docs/method.md
+explains the rules.
+"""
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from stabsearch.core.trial import Outcome, Trial
+from stabsearch.judging.curves import read
+from stabsearch.judging.reference import CLEARLY, LITTLE_PROGRESS, NO_PROGRESS, Run, Yardstick
+
+# Weights have not moved when this share of them ended exactly where they began.
+UNMOVED = 0.9
+
+
+@dataclass(frozen=True, kw_only=True)
+class Judgement:
+    outcome: Outcome
+    detail: str = ""
+    # The step by which a failed run had failed.
+    failed_step: int | None = None
+    final_loss: float | None = None
+    final_error: float = 0.0
+    # The loss that learning is measured from: a constant guess, or the start if that is lower.
+    idle_loss: float | None = None
+    # Whether it is a yardstick: its loss fell, and it is known to use its input.
+    learns: bool = False
+    # Whether some comparable run's loss fell, so that not learning means something.
+    progress_judged: bool = False
+    # Whether its losses compete, as a GAN's do, so that lower is not better.
+    contested: bool = False
+
+
+class Judge:
+    """Judges trials together. It keeps each curve's reading, so judging again is cheap."""
+
+    def __init__(self) -> None:
+        self._runs: dict[Trial, Run] = {}
+
+    def __call__(self, trials: Sequence[Trial]) -> dict[Trial, Judgement]:
+        judgements = {}
+        finished = []
+        for trial in trials:
+            result = trial.result
+            if result.outcome is Outcome.STABLE:
+                if trial not in self._runs:
+                    self._runs[trial] = Run(trial, read(result))
+                finished.append(self._runs[trial])
+            else:
+                judgements[trial] = Judgement(
+                    outcome=result.outcome,
+                    detail=result.detail,
+                    failed_step=result.steps if result.outcome.failed else None,
+                )
+        peers = _Peers(finished, [t for t in trials if t.result.outcome is Outcome.COLLAPSED])
+        for run in finished:
+            judgements[run.trial] = _judge(run, peers.yardsticks_for(run))
+        return judgements
+
+
+class _Peers:
+    """Finds the runs to compare one with: the most alike first, and none that ran much longer."""
+
+    def __init__(self, runs: Sequence[Run], dead: Sequence[Trial]) -> None:
+        self._dead_losses: dict[Hashable, list[float]] = defaultdict(list)
+        for trial in dead:
+            for key in self._keys(trial):
+                self._dead_losses[key].append(float(np.median(trial.result.losses[-10:])))
+        self._groups: dict[Hashable, list[Run]] = defaultdict(list)
+        self._yardsticks: dict[Hashable, Yardstick] = {}
+        for run in runs:
+            for key in self._keys(run.trial):
+                self._groups[key].append(run)
+
+    @staticmethod
+    def _keys(trial: Trial) -> list[Hashable]:
+        cell = trial.spec.settings.cell
+        return [(cell.params, cell.batch_size), (cell.params,), ()]
+
+    def yardsticks_for(self, run: Run) -> list[Yardstick]:
+        steps = run.trial.spec.steps
+        for key in self._keys(run.trial):
+            if (key, steps) not in self._yardsticks:
+                alike = [peer for peer in self._groups[key] if peer.trial.spec.steps <= 1.5 * steps]
+                self._yardsticks[key, steps] = Yardstick(alike, self._dead_losses[key])
+        return [self._yardsticks[key, steps] for key in self._keys(run.trial)]
+
+
+def _judge(run: Run, yardsticks: Sequence[Yardstick]) -> Judgement:
+    reading, own = run.reading, yardsticks[0]
+    outcome, detail, failed_step = Outcome.STABLE, "", None
+    uses_input = run.gain is None or run.gain > max(
+        CLEARLY * reading.error, 0.02 * (own.first - reading.final)
+    )
+    learns = own.falls and uses_input and own.share(reading.final) > 0.5 and own.fell(run)
+    # Losses of other batch sizes or params may be on another scale, so a run that is known to
+    # learn is not held against them.
+    for yardstick in [own] if learns else yardsticks:
+        if not yardstick.is_idle(run):
+            continue
+        overshot = any(peer.is_gentler_than(run) for peer in yardstick.learners) and not any(
+            peer.cell == run.cell and peer.lr > 2 * run.lr and run.is_gentler_than(peer)
+            for peer in yardstick.learners
+        )
+        had_learnt = yardstick.share(reading.lowest) > 0.5 and (
+            reading.final - reading.lowest > 2 * CLEARLY * reading.error
+        )
+        if overshot or had_learnt:
+            outcome = Outcome.COLLAPSED
+            failed_step = reading.good_until if had_learnt else None
+            detail = (
+                f"the loss fell to {reading.lowest:.3g}, then went back to {reading.final:.3g}"
+                if had_learnt
+                else f"the loss ended at {reading.final:.3g}, little better than a constant guess "
+                f"or its start, where trial {yardstick.best.trial.number} reached "
+                f"{yardstick.best.reading.final:.3g}"
+            )
+            break
+        # One stalled run turns a setting down, so its own noise must not be the reason.
+        at_best = yardstick.share(reading.final - 2 * reading.error)
+        if (
+            yardstick.falls
+            and yardstick.share(reading.final) < NO_PROGRESS
+            and at_best < LITTLE_PROGRESS
+        ):
+            outcome, detail = Outcome.STALLED, "healthy, but too slow to learn in this many steps"
+    if outcome is Outcome.STABLE and (run.trial.result.unmoved_share or 0.0) > UNMOVED:
+        outcome, detail = Outcome.STALLED, "the weights did not move"
+    return Judgement(
+        outcome=outcome,
+        detail=detail,
+        failed_step=failed_step,
+        contested=reading.contested,
+        final_loss=reading.final,
+        final_error=reading.error,
+        idle_loss=own.constant,
+        learns=learns and outcome is Outcome.STABLE,
+        progress_judged=any(yardstick.falls for yardstick in yardsticks),
+    )

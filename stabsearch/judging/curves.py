@@ -1,0 +1,88 @@
+"""Robust readings of one loss curve."""
+
+from dataclasses import dataclass
+from statistics import median  # quicker than NumPy's on a few values
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stabsearch.core.trial import TrialResult
+from stabsearch.judging.run_monitor import ceiling_over
+
+# Curves with this prefix are the separate losses of a custom step, one for each optimizer.
+PART_PREFIX = "backward/"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reading:
+    """The few numbers by which a finished run is compared with others."""
+
+    first: float
+    # The loss's level over its first, middle and last `window` steps.
+    early: float
+    middle: float
+    final: float
+    window: int
+    # The standard error of `final`, and the step-to-step noise at the start.
+    error: float
+    start_noise: float
+    # The lowest level that the loss held, and the last step nearer to that than to `final`.
+    lowest: float
+    good_until: int
+    # Whether the loss was blown up for a whole window, before it came back to `final`.
+    blew_up: bool
+    # Whether the run has several losses, and one of them did not fall: a GAN.
+    contested: bool
+
+
+def level(values: NDArray[np.float64]) -> float:
+    """The mean of the middle of the values: one spike does not move it."""
+    cut = len(values) // 5
+    return float(np.sort(values)[cut : len(values) - cut].mean())
+
+
+def noise(values: NDArray[np.float64]) -> float:
+    """The deviation of one step's loss, read from neighbouring steps so that trends drop out."""
+    if len(values) < 3:
+        return 0.0
+    jumps = np.diff(values)
+    return 1.05 * float(median(np.abs(jumps - median(jumps.tolist())).tolist()))
+
+
+def window_for(steps: int) -> int:
+    return max(1, min(10, steps // 3), steps // 10)
+
+
+def read(result: TrialResult) -> Reading:
+    losses = np.array(result.losses)
+    window = window_for(len(losses))
+    ends = range(len(losses), window - 1, -max(1, window // 2))
+    cut = window // 5
+    stretches = np.sort(losses[np.array(ends)[:, None] - np.arange(1, window + 1)])
+    levels = stretches[:, cut : window - cut].mean(1).tolist()
+    early = level(losses[:window])
+    halfway = (min(levels) + levels[0]) / 2
+    good_until = next(end for end, each in zip(ends, levels, strict=True) if each <= halfway)
+    parts = [
+        np.array(curve, dtype=float)
+        for name, curve in result.curves.items()
+        if name.startswith(PART_PREFIX)
+    ]
+    return Reading(
+        first=float(losses[0]),
+        early=early,
+        middle=levels[len(levels) // 2],
+        final=levels[0],
+        window=window,
+        error=1.1 * noise(losses[-3 * window :]) / window**0.5,
+        start_noise=noise(losses[: 2 * window]),
+        lowest=min(levels),
+        good_until=round(good_until * result.steps / len(losses)),  # a script may log sparsely
+        blew_up=max(early, *levels) > ceiling_over(float(losses[0])),
+        contested=len(parts) > 1
+        and any(not _fell_by_half(part[np.isfinite(part)], window) for part in parts),
+    )
+
+
+def _fell_by_half(values: NDArray[np.float64], window: int) -> bool:
+    return len(values) > 0 and level(values[-window:]) < values[0] - abs(values[0]) / 2

@@ -1,0 +1,60 @@
+"""Read a longer run's slow trends for a failure that is still to come."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from scipy.stats import theilslopes
+
+from stabsearch.core.trial import Trial
+from stabsearch.judging.run_monitor import MIN_LOSS_SCALE
+
+FP16_MAX = 65504.0
+# Training is known to diverge once attention logits pass this.
+ATTENTION_DANGER = 1e4
+GRADIENT_GROWTH = 1e3
+# A trend is not trusted further ahead than this many times the length that it was seen over.
+REACH = 10
+
+
+def trend_alarm(trials: Sequence[Trial]) -> str | None:
+    """The danger that most of these runs are heading for before the job ends, if any."""
+    alarms = [alarm for alarm in map(_alarm, trials) if alarm]
+    return alarms[0] if 2 * len(alarms) > len(trials) else None
+
+
+def _alarm(trial: Trial) -> str | None:
+    spec, trends = trial.spec, dict(trial.result.trends)
+    until = min(spec.job_steps, REACH * spec.steps)
+    if until <= spec.steps:
+        return None
+    dangers = {"attention_logit": ("attention logits grow", ATTENTION_DANGER)}
+    if spec.settings.cell.precision.startswith("fp16"):
+        dangers["activation"] = ("activations grow towards fp16's limit", FP16_MAX)
+    if "loss_scale" in trends:
+        trends["loss_scale"] = [[step, 1 / scale] for step, scale in trends["loss_scale"]]
+        dangers["loss_scale"] = ("the loss scale keeps falling", 1 / MIN_LOSS_SCALE)
+    norms = np.array(trial.result.curves.get("grad_norm", []), dtype=float)
+    if len(norms) >= 64 and np.isfinite(norms).mean() > 0.5:
+        steps = np.array_split(np.flatnonzero(np.isfinite(norms)), 16)
+        trends["grad_norm"] = [
+            [float(part[-1] + 1), float(np.median(norms[part]))] for part in steps
+        ]
+        usual = max(value for _, value in trends["grad_norm"][:4])
+        dangers["grad_norm"] = ("the gradient norm grows", GRADIENT_GROWTH * usual)
+    for name, (words, danger) in dangers.items():
+        if (step := _crossing(trends.get(name, []), danger)) and step <= until:
+            return f"{words}, which at this pace ends the run near step {step:,.0f}"
+    return None
+
+
+def _crossing(samples: list[list[float]], danger: float) -> float | None:
+    """Where a power law through the later samples meets `danger`, at its slowest likely pace."""
+    later = np.array([pair for pair in samples[len(samples) // 3 :] if pair[1] > 0])
+    if len(later) < 4 or danger <= 0:
+        return None
+    steps, values = np.log(later).T
+    slope = theilslopes(values, steps, alpha=0.9).low_slope
+    if not slope > 0.1:
+        return None
+    ahead = max(0.0, np.log(danger) - np.median(values[-3:])) / slope
+    return float(np.exp(steps[-1] + min(ahead, 50.0)))

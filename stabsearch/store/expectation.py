@@ -1,0 +1,62 @@
+"""What a finished sweep saw its recommended setting do."""
+
+import csv
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+from stabsearch.core.errors import StabsearchError
+from stabsearch.core.settings import PARAM_PREFIX
+from stabsearch.judging.job_monitor import Expectation
+
+_FIX = "Give the folder of a sweep that recommended a setting, or of a check that said go."
+
+
+def read_expectation(folder: str | Path) -> Expectation:
+    folder = Path(folder)
+    try:
+        report = json.loads((folder / "report.json").read_text(encoding="utf-8-sig"))
+        with (folder / "trials.csv").open(encoding="utf-8-sig", newline="") as table:
+            rows = list(csv.DictReader(table))
+        if report["format"] != 1:
+            raise StabsearchError(f"{folder} was written by a newer stabsearch. Upgrade it.")
+        settings = _confirmed_settings(report)
+        runs = [row for row in rows if settings and _is_healthy_run_of(row, settings)]
+        if not runs:
+            raise StabsearchError(f"{folder} has no confirmed setting to learn from. {_FIX}")
+        steps = max(int(row["steps"]) for row in runs)
+        longest = [row for row in runs if int(row["steps"]) == steps]
+        # The worst healthy run sets each threshold.
+        return Expectation(
+            first_loss=max(float(row["first_loss"]) for row in longest),
+            final_loss=max(float(row["final_loss"]) for row in longest),
+            steps=steps,
+        )
+    except OSError as error:
+        raise StabsearchError(f"Cannot read {error.filename}: {error.strerror}. {_FIX}") from None
+    except (ValueError, LookupError, TypeError, AttributeError, csv.Error):
+        raise StabsearchError(
+            f"The reports in {folder} are damaged. Write them again with `stabsearch report`."
+        ) from None
+
+
+def _confirmed_settings(report: dict[str, Any]) -> dict[str, Any] | None:
+    baseline = report.get("baseline") or {}
+    passed = baseline["settings"] if baseline.get("verdict") == "go" else None
+    settings: dict[str, Any] | None = report["recommended"] or passed
+    return settings
+
+
+def _is_healthy_run_of(row: dict[str, str], settings: dict[str, Any]) -> bool:
+    texts = {name: settings[name] for name in ("warmup_steps", "precision", "batch_size")}
+    texts |= {PARAM_PREFIX + name: value for name, value in settings.get("params", {}).items()}
+    return (
+        row["outcome"] == "stable"
+        and bool(row["first_loss"] and row["final_loss"])
+        and math.isclose(float(row["lr"]), settings["lr"], rel_tol=1e-6)
+        and all(
+            row[name].lstrip("'") == ("" if value is None else str(value))
+            for name, value in texts.items()
+        )
+    )

@@ -1,0 +1,333 @@
+import json
+
+import inline
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from manual import blocks
+from peft import LoraConfig, get_peft_model
+from transformers import (
+    EarlyStoppingCallback,
+    GPT2Config,
+    GPT2ForSequenceClassification,
+    GPT2LMHeadModel,
+    Trainer,
+    TrainerCallback,
+    TrainingArguments,
+)
+
+import stabsearch as ss
+from stabsearch.core.settings import Settings
+from stabsearch.core.trial import Outcome, TrialSpec
+from stabsearch.judging.curves import read
+from stabsearch.report.launch import launch_text
+from stabsearch.training.assembly import assemble
+from stabsearch.training.data import fetch
+from stabsearch.training.precision import Precision
+from stabsearch.training.stepper import Stepper
+
+# Not a multiple of the batch size, so each epoch ends with a short step.
+SAMPLES = 43
+SETTINGS = {"lr": 0.01, "warmup_steps": 5, "precision": "fp32", "batch_size": 8}
+
+
+def samples():
+    """Counting sequences of unequal lengths, with a column that the model does not take."""
+    rows = [[1 + (index + step) % 15 for step in range(3 + index % 7)] for index in range(SAMPLES)]
+    return [{"input_ids": row, "label": row[0] % 3, "source": "count"} for row in rows]
+
+
+def pad(rows):
+    assert all("source" not in row for row in rows)
+    ids = torch.nn.utils.rnn.pad_sequence([torch.tensor(r["input_ids"]) for r in rows], True)
+    return {"input_ids": ids, "attention_mask": ids > 0, "labels": ids.masked_fill(ids == 0, -100)}
+
+
+def gpt(kind=GPT2LMHeadModel, dropout=0.0):
+    rates = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], dropout)
+    tokens = {"vocab_size": 16, "pad_token_id": 0, "bos_token_id": 0, "eos_token_id": 0}
+    return kind(GPT2Config(n_embd=16, n_layer=1, n_head=2, num_labels=3, **tokens, **rates))
+
+
+def lora():
+    config = LoraConfig(r=2, target_modules=["c_attn"], fan_in_fan_out=True, task_type="CAUSAL_LM")
+    return {"model": get_peft_model(gpt(), config)}
+
+
+def classifier():
+    def collate(rows):
+        return pad(rows) | {"labels": torch.tensor([row["label"] for row in rows])}
+
+    return {"model": gpt(GPT2ForSequenceClassification), "data_collator": collate}
+
+
+def summed_loss(outputs, labels, num_items_in_batch):
+    logits = outputs.logits[:, :-1].transpose(1, 2)
+    return F.cross_entropy(logits, labels[:, 1:], reduction="sum") / num_items_in_batch
+
+
+class Penalised(Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        loss, outputs = super().compute_loss(model, inputs, True, num_items_in_batch)
+        assert outputs.logits.dtype == torch.float32
+        self.log({"penalty": 0.0})
+        progress = self.state.global_step / self.state.max_steps
+        return loss + progress * outputs.logits.square().mean()
+
+
+class TwoPasses(Trainer):
+    def training_step(self, model, inputs, num_items_in_batch=None):
+        loss = super().training_step(model, inputs, num_items_in_batch)
+        self.accelerator.backward(model.lm_head.weight.abs().mean())
+        return loss
+
+
+class OwnGroups(Trainer):
+    def create_optimizer(self, model=None):
+        first, *rest = self.model.parameters()
+        groups = [{"params": [first], "lr": 10 * self.args.learning_rate}, {"params": rest}]
+        self.optimizer = torch.optim.SGD(groups, lr=self.args.learning_rate, momentum=0.9)
+        return self.optimizer
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(samples()[:40])
+
+
+@pytest.fixture
+def make(tmp_path):
+    def make_trainer(kind=Trainer, parts=dict, **arguments):
+        if newer := arguments.keys() - TrainingArguments.__dataclass_fields__.keys():
+            assert transformers.__version__.startswith("4."), newer
+            pytest.skip(f"transformers 4 has no {min(newer)}")
+        fixed = {"use_cpu": True, "logging_steps": 1, "save_strategy": "no", "disable_tqdm": True}
+        usual = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2}
+        args = TrainingArguments(tmp_path, weight_decay=0.3, **fixed, **(usual | arguments))
+        parts = {"data_collator": pad, "train_dataset": samples()} | parts()
+        return kind(
+            args=args,
+            **(parts if {"model", "model_init"} & set(parts) else parts | {"model": gpt()}),
+        )
+
+    return make_trainer
+
+
+def factory_of(make, **case):
+    return lambda trial: ss.from_trainer(make(**case), trial)
+
+
+def context(**changes):
+    fields = {**SETTINGS, "seed": 0, "device": torch.device("cpu"), "job_steps": 30}
+    return ss.TrialContext(**fields | changes)
+
+
+def launch_arguments(workload, settings):
+    """The report's text, run as the Python that it is."""
+    given = {}
+    launch = json.loads(json.dumps(workload.launch))
+    exec(launch_text(launch, settings), {"TrainingArguments": given.update})
+    return given
+
+
+CASES = {
+    "accumulation weighted by tokens": {},
+    "no accumulation": {"gradient_accumulation_steps": 1},
+    "micro-batches that do not divide the batch": {"per_device_train_batch_size": 3},
+    "lora": {"parts": lora},
+    "classifier": {"parts": classifier},
+    "label smoothing": {"label_smoothing_factor": 0.2},
+    "compute_loss_func": {"parts": lambda: {"compute_loss_func": summed_loss}},
+    "compute_loss override": {"kind": Penalised},
+    "training_step override": {"kind": TwoPasses},
+    "create_optimizer override": {"kind": OwnGroups},
+    "cosine and tight clipping": {
+        "lr_scheduler_type": "cosine",
+        "max_grad_norm": 0.1,
+        "optim": "sgd",
+    },
+    "constant and no clipping": {"lr_scheduler_type": "constant", "max_grad_norm": 0},
+    "activation checkpointing": {"activation_checkpointing": True},
+    "sequential": {"train_sampling_strategy": "sequential"},
+    "drop_last": {"train_sampling_strategy": "sequential", "dataloader_drop_last": True},
+    "stream": {"parts": lambda: {"train_dataset": Stream()}, "max_steps": 99},
+    "model_init": {"parts": lambda: {"model_init": lambda: gpt()}, "seed": 0},
+    "bf16": {"kind": Penalised, "precision": "bf16-mixed"},
+}
+
+
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+def test_first_losses_match_a_trainer_launched_as_the_report_says(case, make, run, trial_order):
+    case = dict(case)
+    settings = SETTINGS | {"precision": case.pop("precision", "fp32")}
+    ours = run(factory_of(make, **case), **settings)
+
+    workload = factory_of(make, **case)(context(**settings))
+    arguments = launch_arguments(workload, settings)
+    torch.manual_seed(0)
+    trainer = make(**case | arguments)
+    if workload.data is not None:
+        trainer._get_train_sampler = lambda *_: trial_order(SAMPLES)
+    trainer.train()
+    theirs = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+
+    assert ours.outcome is Outcome.STABLE, ours.detail
+    # On a CPU, trials follow CUDA's autocast rules and the Trainer does not.
+    tolerance = 1e-4 if settings["precision"] == "fp32" else 5e-3
+    assert ours.losses == pytest.approx(theirs[:20], rel=tolerance)
+
+
+def test_trial_seeds_differ_although_the_trainer_reseeds(make, run):
+    def same_start():
+        torch.manual_seed(1)
+        return {"model": gpt(dropout=0.3)}
+
+    factory = factory_of(make, parts=same_start, train_sampling_strategy="sequential")
+    first, again, other = (run(factory, seed=seed, steps=3).losses for seed in (1, 1, 2))
+    assert first == again
+    assert first[0] != other[0]
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        {"parts": lambda: {"model_init": lambda: gpt()}, "train_sampling_strategy": "sequential"},
+        {
+            "parts": lambda: {"model": torch.manual_seed(1) and gpt()},
+            "data_seed": 3,
+            "dataloader_drop_last": True,
+        },
+    ],
+    ids=["model_init", "the Trainer's own shuffling"],
+)
+def test_the_trials_seed_replaces_the_trainers(case, make, run):
+    first, other = (run(factory_of(make, **case), seed=seed, steps=1).losses for seed in (1, 2))
+    assert first[0] != pytest.approx(other[0], abs=1e-5)
+
+
+def test_a_check_names_the_bad_sample(make, tmp_path):
+    class Weighted(Trainer):
+        def compute_loss(self, model, inputs, num_items_in_batch=None):
+            return inputs.pop("weight").mean() * super().compute_loss(model, inputs)
+
+    def parts():
+        rows = [{"input_ids": row["input_ids"], "weight": 1.0} for row in samples()]
+        rows[17]["weight"] = float("nan")
+        weights = lambda rows: {"weight": torch.tensor([row["weight"] for row in rows])}  # noqa: E731
+        return {"train_dataset": rows, "data_collator": lambda rows: pad(rows) | weights(rows)}
+
+    factory = factory_of(make, kind=Weighted, parts=parts, remove_unused_columns=False)
+    result = inline.check(factory, tmp_path / "sweep", baseline=SETTINGS)
+    assert result.baseline.verdict == "no_go"
+    assert (result.diagnoses[0].cause, result.diagnoses[0].samples) == ("bad_sample", [17])
+
+
+def test_a_batch_can_be_tried_in_evaluation_mode(make):
+    workload = factory_of(make, parts=lambda: {"model": gpt(dropout=0.5)})(context())
+    spec = TrialSpec(settings=Settings.from_dict(SETTINGS), seed=0, steps=1, job_steps=30)
+    with assemble(workload, spec, Precision("fp32", torch.device("cpu"))) as assembly:
+        stepper, batch = Stepper(assembly), fetch(workload, range(8))
+        assert stepper.loss_of(batch) != stepper.loss_of(batch)
+        workload.model.eval()
+        assert stepper.loss_of(batch) == stepper.loss_of(batch)
+
+
+def test_neftune_adds_its_noise(make, run):
+    plain, noisy = (run(factory_of(make, neftune_noise_alpha=a), steps=1) for a in (None, 50))
+    assert plain.losses[0] != pytest.approx(noisy.losses[0], abs=1e-4)
+
+
+def test_the_preflight_sees_every_axis_act(make, run):
+    def findings(**change):
+        return run(factory_of(make), preflight=True, steps=3, **change).findings
+
+    base = findings()
+    assert not base["shared_weights"]
+    assert findings(lr=0.02)["rates"] != base["rates"] != findings(warmup_steps=9)["rates"]
+    assert findings(batch_size=16)["shapes"] != base["shapes"]
+
+
+def test_fp16_loss_scaling_leaves_the_gradients_as_they_were(make, run):
+    full, half = (run(factory_of(make), steps=12, precision=p) for p in ("fp32", "fp16-mixed"))
+    assert half.curves["grad_norm"][0] == pytest.approx(full.curves["grad_norm"][0], rel=0.02)
+    assert half.losses != full.losses
+
+
+def test_the_nan_that_a_trainer_would_hide_is_seen(make, run):
+    result = run(factory_of(make, optim="adamw_torch"), precision="fp16-true")
+    assert result.outcome is Outcome.NONFINITE
+
+
+def test_a_slowly_falling_loss_is_not_taken_for_a_contest(make, run):
+    result = run(factory_of(make), lr=0.003)
+    assert result.losses[0] / 2 < result.losses[-1] < result.losses[0]
+    assert not read(result).contested
+
+
+def test_a_plateau_schedule_holds_the_rate_and_the_report_says_so(make, run):
+    plateau = {"lr_scheduler_type": "reduce_lr_on_plateau", "eval_strategy": "epoch"}
+    plateau |= {
+        "lr_scheduler_kwargs": {"patience": 0},
+        "parts": lambda: {"eval_dataset": samples()},
+    }
+    held = run(factory_of(make, lr_scheduler_type="constant"))
+    assert run(factory_of(make, **plateau)).losses == held.losses
+    assert "no validation" in launch_text(factory_of(make, **plateau)(context()).launch, SETTINGS)
+
+
+class Unfreezer(TrainerCallback):
+    def on_step_end(self, args, state, control, model, **kwargs):
+        model.requires_grad_(True)
+
+
+class OwnLoop(Trainer):
+    def _inner_training_loop(self, *args, **kwargs):
+        raise NotImplementedError
+
+
+@pytest.mark.parametrize(
+    ("case", "names"),
+    [
+        ({"parts": lambda: {"callbacks": [Unfreezer()]}}, ["Unfreezer (on_step_end)"]),
+        ({"kind": OwnLoop}, ["_inner_training_loop"]),
+        ({"parts": lambda: {"train_dataset": None}}, ["train_dataset"]),
+        ({"optim": "galore_adamw_layerwise"}, ["galore_adamw_layerwise"]),
+        (
+            {"auto_find_batch_size": True, "resume_from_checkpoint": "earlier"},
+            ["auto_find_batch_size", "resume_from_checkpoint"],
+        ),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused_by_name(case, names, make):
+    with pytest.raises(ss.StabsearchError) as refusal:
+        ss.from_trainer(make(**case), context())
+    assert all(name in str(refusal.value) for name in names)
+
+
+def test_callbacks_that_only_look_on_are_accepted_and_not_run(make, run):
+    class Tracker(TrainerCallback):
+        def on_log(self, *args, **kwargs):
+            raise AssertionError("a trial reached the tracker")
+
+    callbacks = [Tracker(), EarlyStoppingCallback()]
+    result = run(factory_of(make, kind=Penalised, parts=lambda: {"callbacks": callbacks}), steps=2)
+    assert result.outcome is Outcome.STABLE, result.detail
+
+
+def test_shared_arguments_are_left_alone(make):
+    trainer = make()
+    shared = trainer.args
+    ss.from_trainer(trainer, context(batch_size=2))
+    assert (shared.per_device_train_batch_size, shared.gradient_accumulation_steps) == (4, 2)
+
+
+def test_swapped_arguments_are_named(make):
+    with pytest.raises(ss.StabsearchError, match="Trainer first, not TrialContext"):
+        ss.from_trainer(context(), make())
+
+
+def test_the_manuals_factory_runs(make, run):
+    names = {"make_trainer": make}
+    exec(blocks("frameworks.md", "python")[0], names)
+    assert run(names["build"]).outcome is Outcome.STABLE

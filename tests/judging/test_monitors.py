@@ -1,0 +1,81 @@
+import json
+
+import numpy as np
+import pytest
+
+from stabsearch.judging.job_monitor import Expectation, JobMonitor
+from stabsearch.judging.run_monitor import RunMonitor
+
+
+def first_alarm(losses, monitor=None, every=1):
+    monitor = monitor or JobMonitor()
+    for step, loss in list(enumerate(losses, 1))[::every]:
+        if alarm := monitor.see_step(step, float(loss)):
+            return alarm
+    return monitor.finish()
+
+
+def falling(steps, start=2.3, end=0.2, pace=40):
+    return end + (start - end) * np.exp(-np.arange(steps) / pace)
+
+
+def test_a_trial_may_spike_but_not_stay_blown_up():
+    spike, stuck = RunMonitor(), RunMonitor()
+    assert not any(spike.see_loss(x) for x in [2.0, *(500 * 0.8**n for n in range(40))])
+    assert spike.finish() is None
+    assert [bool(stuck.see_loss(x)) for x in [2.0] + [500.0] * 20] == [False] * 20 + [True]
+
+
+@pytest.mark.parametrize("every", [1, 20])
+@pytest.mark.parametrize("level", [1.6, 2.3, 9.0, 400.0])
+def test_a_loss_that_fell_and_then_stayed_up_is_dated_from_its_rise(level, every):
+    noise = np.random.default_rng(0).lognormal(0, 0.05, 2000)
+    alarm = first_alarm(np.r_[falling(1000), [level] * 1000] * noise, every=every)
+    assert (alarm.outcome, alarm.step) == ("diverged", 1001)
+
+
+def test_a_log_that_ends_high_is_broken_unless_it_was_coming_down():
+    assert first_alarm([*falling(300), *[9.0] * 6]).step == 301
+    assert first_alarm([*falling(300), 9.0, 8.0, 7.0, 6.0, 5.5, 5.0]) is None
+
+
+def test_a_loss_that_may_rise_is_held_only_to_not_blowing_up():
+    assert first_alarm(np.r_[falling(500), [2.3] * 500], JobMonitor(may_rise=True)) is None
+    assert first_alarm(np.r_[falling(500), [90.0] * 500], JobMonitor(may_rise=True))
+
+
+SHAPES = {
+    "falls": lambda r, n: falling(n, pace=r.uniform(5, 900)) * r.lognormal(0, 0.3, n),
+    "diffusion": lambda r, n: falling(n, 0.3, 0.1) * r.exponential(1, n),
+    "one sample a batch": lambda r, n: falling(n, end=0.5) * r.gamma(0.5, 2, n),
+    "resumed": lambda r, n: 1e-4 * r.lognormal(0, 2, n),
+    "negative": lambda r, n: falling(n, 3, -40) + r.normal(0, 2, n),
+    "gan": lambda r, n: 1 + 0.3 * np.sin(np.arange(n) / r.uniform(9, 200)) + r.normal(0, 0.1, n),
+    "critic": lambda r, n: np.sin(np.arange(n) / r.uniform(9, 200)) + r.normal(0, 0.3, n),
+    "new data": lambda r, n: np.r_[falling(n // 2), falling(n // 2, pace=r.uniform(20, 200))],
+    "spikes": lambda r, n: falling(n) + np.convolve(r.random(n) < 0.002, falling(60, 9, 0, 9))[:n],
+}
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_healthy_curves_raise_no_alarm(shape):
+    curves = [SHAPES[shape](np.random.default_rng(seed), 3000) for seed in range(12)]
+    assert [first_alarm(each, every=n) for each in curves for n in (1, 25)] == [None] * 24
+
+
+def test_saved_state_is_small_and_changes_nothing():
+    losses, monitor = [*falling(5000).tolist(), *[2.3] * 300], JobMonitor()
+    for step, loss in enumerate(losses[:5100], 1):
+        monitor.see_step(step, loss)
+    saved, resumed = json.dumps(monitor.state_dict()), JobMonitor()
+    resumed.load_state_dict(json.loads(saved))
+    assert len(saved) < 4000
+    alarms = (resumed.see_step(step, loss) for step, loss in enumerate(losses[5100:], 5101))
+    assert next(filter(None, alarms)) == first_alarm(losses)
+
+
+def test_a_sweeps_runs_show_up_a_job_that_never_learns():
+    expected = Expectation(first_loss=2.3, final_loss=0.3, steps=200)
+    assert first_alarm([2.3] * 2000) is None
+    assert "the sweep's runs reached 0.3" in first_alarm([2.3] * 2000, JobMonitor(expected)).detail
+    assert first_alarm(falling(2000, pace=100), JobMonitor(expected)) is None
