@@ -19,7 +19,7 @@ from stabsearch.executors.base import WorkerSetup
 from stabsearch.executors.choose import open_executor
 from stabsearch.report.files import render_files
 from stabsearch.report.progress_bar import progress_display
-from stabsearch.store.definition import reconciled
+from stabsearch.store.definition import check_resumable
 from stabsearch.store.folder import PROGRESS, WORKER_LOG, claimed, progress_file, write_atomically
 from stabsearch.store.journal import Journal
 from stabsearch.sweep.runner import Runner
@@ -60,16 +60,16 @@ def execute(
         print(f"Warning: {warning}", file=sys.stderr)
     with claimed(folder):
         journal = Journal(folder, writable=True)
-        plan, notes = reconciled(journal, folder, target, request, plan)
+        plan, notes = check_resumable(journal, folder, target, request, plan)
         # What `diagnose` needs to find the workload again.
         given = request.config.model_dump(mode="json", exclude_unset=True)
         source = {"config": given, "base_dir": str(request.base_dir), "in_memory": callable(target)}
         journal.set("source", source)
         try:
             with _runner(request, plan, journal) as runner:
-                from stabsearch.sweep.pipelines import conduct
+                from stabsearch.sweep.pipelines import run_sweep
 
-                conduct(runner, [*request.notes, *notes])
+                run_sweep(runner, [*request.notes, *notes])
         except KeyboardInterrupt:
             raise KeyboardInterrupt(f"To carry on, run it again with --out {folder}") from None
         finally:
@@ -98,9 +98,9 @@ def diagnose(folder: Path, trial: int | None, target: Target = None) -> list[Dia
             print("Warning: the workload has changed since this sweep.", file=sys.stderr)
         plan = replace(Plan.from_dict(journal.get("plan")), budget_seconds=None)
         with _runner(request, plan, journal) as runner:
-            from stabsearch.sweep.diagnose_trial import revisit
+            from stabsearch.sweep.diagnose_trial import diagnose_trial
 
-            return revisit(runner, trial)
+            return diagnose_trial(runner, trial)
 
 
 @contextmanager

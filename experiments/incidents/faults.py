@@ -14,7 +14,7 @@ from torch.utils.data import TensorDataset
 import stabsearch as ss
 
 SAMPLES = 512
-GUILTY = 17
+BAD_INDEX = 17
 
 
 @ss.cached
@@ -101,7 +101,7 @@ def padded_attention(trial: ss.TrialContext, *, all_padding: bool = True) -> ss.
     padding = torch.zeros(SAMPLES, 8)
     padding[:, -1] = float("-inf")
     if all_padding:
-        padding[GUILTY] = float("-inf")
+        padding[BAD_INDEX] = float("-inf")
 
     def loss(model: nn.Module, batch: list[torch.Tensor]) -> torch.Tensor:
         return F.cross_entropy(model(batch[0], batch[2]), batch[1])
@@ -111,19 +111,19 @@ def padded_attention(trial: ss.TrialContext, *, all_padding: bool = True) -> ss.
 
 def nan_pixel(trial: ss.TrialContext, *, count: int = SAMPLES, value: str = "nan") -> ss.Workload:
     inputs, labels = points(count)
-    inputs[GUILTY, 3] = float(value)
+    inputs[BAD_INDEX, 3] = float(value)
     return workload(mlp(), inputs, labels)
 
 
 def extreme_pixel(trial: ss.TrialContext) -> ss.Workload:
     work = steep_regression(trial)
-    work.data.tensors[0][GUILTY, 3] = 1e6
+    work.data.tensors[0][BAD_INDEX, 3] = 1e6
     return work
 
 
 def silent_clip(trial: ss.TrialContext) -> ss.Workload:
     inputs, labels = points()
-    inputs[GUILTY] = 0
+    inputs[BAD_INDEX] = 0
 
     def collate(samples: list) -> dict[str, torch.Tensor]:
         audio, words = map(torch.stack, zip(*samples, strict=True))
@@ -138,7 +138,7 @@ def silent_clip(trial: ss.TrialContext) -> ss.Workload:
 def zero_width_box(trial: ss.TrialContext) -> ss.Workload:
     inputs, _ = points()
     widths = inputs[:, :4].exp()
-    widths[GUILTY, 0] = 0
+    widths[BAD_INDEX, 0] = 0
 
     def loss(model: nn.Module, batch: list[torch.Tensor]) -> torch.Tensor:
         return F.smooth_l1_loss(model(batch[0]), batch[1].log())
@@ -149,7 +149,7 @@ def zero_width_box(trial: ss.TrialContext) -> ss.Workload:
 def short_ctc_input(trial: ss.TrialContext) -> ss.Workload:
     inputs, labels = points()
     frames = torch.full((SAMPLES,), 6)
-    frames[GUILTY] = 1
+    frames[BAD_INDEX] = 1
 
     def loss(model: nn.Module, batch: list[torch.Tensor]) -> torch.Tensor:
         log_probs = model(batch[0]).unflatten(1, (6, 9)).log_softmax(-1).transpose(0, 1)
@@ -162,7 +162,7 @@ def short_ctc_input(trial: ss.TrialContext) -> ss.Workload:
 
 def truncated_labels(trial: ss.TrialContext) -> ss.Workload:
     inputs, labels = points(32)
-    labels[GUILTY] = -100
+    labels[BAD_INDEX] = -100
     return workload(mlp(), inputs, labels)
 
 
@@ -193,7 +193,7 @@ def sqrt_at_zero(trial: ss.TrialContext) -> ss.Workload:
 
 def spoilt_statistics(trial: ss.TrialContext) -> ss.Workload:
     inputs, labels = points()
-    inputs[GUILTY, 3] = 1e25
+    inputs[BAD_INDEX, 3] = 1e25
     return workload(mlp(nn.BatchNorm1d(8)), inputs, labels)
 
 

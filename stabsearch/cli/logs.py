@@ -13,7 +13,7 @@ from stabsearch.cli.sweeps import json_option
 if TYPE_CHECKING:
     from stabsearch.logs.health import LogJudge
 
-_SWITCHES = {
+_ABORT_ON = {
     "nan-loss": "Whether a NaN loss is a failure.",
     "inf-loss": "Whether an infinite loss is a failure.",
     "divergence": "Whether a finite loss that rises and stays up is a failure.",
@@ -21,9 +21,9 @@ _SWITCHES = {
 
 
 def _judging_options(command: Callable[..., None]) -> Callable[..., None]:
-    for name, text in reversed(_SWITCHES.items()):
-        flags = f"--abort-on-{name}/--no-abort-on-{name}"
-        command = click.option(flags, default=True, help=f"{text} [yes]")(command)
+    for name, text in reversed(_ABORT_ON.items()):
+        flag = f"--abort-on-{name}/--no-abort-on-{name}"
+        command = click.option(flag, default=True, help=f"{text} [yes]")(command)
     sweep = click.option("--sweep", metavar="DIR", help="Take thresholds from a finished sweep.")
     pattern = click.option(
         "--pattern",
@@ -33,11 +33,11 @@ def _judging_options(command: Callable[..., None]) -> Callable[..., None]:
     return pattern(sweep(command))
 
 
-def _judge(sweep: str | None, switches: dict[str, bool]) -> "LogJudge":
+def _judge(sweep: str | None, flags: dict[str, bool]) -> "LogJudge":
     from stabsearch.logs.health import LogJudge
     from stabsearch.store.expectation import read_expectation
 
-    return LogJudge(read_expectation(sweep) if sweep else None, **switches)
+    return LogJudge(read_expectation(sweep) if sweep else None, **flags)
 
 
 @click.command()
@@ -53,7 +53,7 @@ def inspect(
     pattern: str | None,
     sweep: str | None,
     as_json: bool,
-    **switches: bool,
+    **flags: bool,
 ) -> None:
     """Find the first bad step in a training log.
 
@@ -65,7 +65,7 @@ def inspect(
 
     if plot:
         display.check_plot_path(plot)
-    found = inspect_log(log, _judge(sweep, switches), pattern)
+    found = inspect_log(log, _judge(sweep, flags), pattern)
     if plot:
         display.plot(found, plot)
     click.echo(json.dumps(found.to_json(), indent=2) if as_json else display.describe(found))
@@ -83,7 +83,7 @@ def inspect(
 )
 @_judging_options
 def watch(
-    command: tuple[str, ...], grace: float, pattern: str | None, sweep: str | None, **switches: bool
+    command: tuple[str, ...], grace: float, pattern: str | None, sweep: str | None, **flags: bool
 ) -> None:
     """Run a job, and stop it when it breaks: watch -- python train.py
 
@@ -92,7 +92,7 @@ def watch(
     from stabsearch.logs.stream import LogStream
     from stabsearch.logs.watch import watch_job
 
-    sys.exit(watch_job(command, LogStream(pattern), _judge(sweep, switches), grace))
+    sys.exit(watch_job(command, LogStream(pattern), _judge(sweep, flags), grace))
 
 
 COMMANDS: list[click.Command] = [inspect, watch]

@@ -16,7 +16,8 @@ from pydantic import (
 
 from stabsearch.config.keys import KeyPath, Origin, dotted
 from stabsearch.config.values import (
-    SWITCHES,
+    BOOLEANS,
+    Boolean,
     Count,
     CountOrZero,
     Device,
@@ -28,7 +29,6 @@ from stabsearch.config.values import (
     Seconds,
     Seed,
     Share,
-    Switch,
     TrialSteps,
     axis,
     distinct,
@@ -116,13 +116,13 @@ class Confirm(_Section):
     runs: HeldCount | None = None
     steps: Count | None = None
     risk: Annotated[Positive, Field(ge=0.001, lt=1)] | None = None
-    enabled: Switch = True
+    enabled: Boolean = True
 
 
 class Scan(_Section):
     time: Seconds | None = None
-    forward: Switch = False
-    enabled: Switch = True
+    forward: Boolean = False
+    enabled: Boolean = True
 
 
 class Ray(_Section):
@@ -132,8 +132,8 @@ class Ray(_Section):
     gpus: Annotated[Number, Field(ge=0)] | None = None
 
 
-def _switch(given: Any) -> Any:
-    given = SWITCHES.get(lowered(given), given) if isinstance(given, str) else given
+def _enabled_or_keys(given: Any) -> Any:
+    given = BOOLEANS.get(lowered(given), given) if isinstance(given, str) else given
     return {"enabled": given} if isinstance(given, bool) else given
 
 
@@ -146,14 +146,14 @@ class Config(_Section):
     trial_steps: TrialSteps | None = None
     job_steps: Count | None = None
     budget: Budget = Budget()
-    confirm: Annotated[Confirm, BeforeValidator(_switch)] = Confirm()
-    scan: Annotated[Scan, BeforeValidator(_switch)] = Scan()
+    confirm: Annotated[Confirm, BeforeValidator(_enabled_or_keys)] = Confirm()
+    scan: Annotated[Scan, BeforeValidator(_enabled_or_keys)] = Scan()
     executor: Annotated[Literal["local", "ray"], BeforeValidator(lowered)] = "local"
     ray: Ray = Ray()
     workers: HeldCount | None = None
     device: Device = "auto"
     seed: Seed = 0
-    allow_changed: Switch = False
+    allow_changed: Boolean = False
     stall_timeout: Seconds | None = None
     _origin: Origin = PrivateAttr(default=Origin())
 

@@ -24,7 +24,7 @@ _SPELLINGS = {
     "16-mixed": "fp16-mixed",
     "16-true": "fp16-true",
 }
-SWITCHES = {
+BOOLEANS = {
     **dict.fromkeys(["true", "yes", "on"], True),
     **dict.fromkeys(["false", "no", "off"], False),
 }
@@ -173,7 +173,7 @@ CountOrZero = Annotated[int, BeforeValidator(_whole), Field(ge=0), _at_most(MAX_
 HeldCount = Annotated[int, BeforeValidator(_whole), Field(ge=1), _at_most(MAX_HELD)]
 Seed = Annotated[int, BeforeValidator(_whole), Field(ge=0), _at_most(MAX_SEED)]
 TrialSteps = Annotated[int, BeforeValidator(_whole), Field(ge=5), _at_most(MAX_COUNT)]
-Switch = Annotated[bool, BeforeValidator(lowered)]
+Boolean = Annotated[bool, BeforeValidator(lowered)]
 PrecisionName = Annotated[str, BeforeValidator(_precision)]
 Seconds = Annotated[float, BeforeValidator(_seconds), Field(gt=0)]
 Device = Annotated[str, BeforeValidator(_device)]

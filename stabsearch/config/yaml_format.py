@@ -7,7 +7,7 @@ import yaml
 
 from stabsearch.config.keys import Entry, KeyPath, TextError, child, dotted, is_param
 from stabsearch.config.sizes import Allowance
-from stabsearch.config.values import SWITCHES, shown
+from stabsearch.config.values import BOOLEANS, shown
 
 _TAG = "tag:yaml.org,2002:"
 _DIGITS = r"[0-9]++(?:_[0-9]++)*+"
@@ -145,8 +145,8 @@ def _flows(node: yaml.Node) -> bool:
 def _fix_for_param(text: str) -> str | None:
     """A param has no known type, so nothing tells the text `no` from false, or `010` from 10."""
     word = text.lower()
-    if word in SWITCHES and word not in ("true", "false"):
-        return f'Write {str(SWITCHES[word]).lower()}, or "{text}" for text'
+    if word in BOOLEANS and word not in ("true", "false"):
+        return f'Write {str(BOOLEANS[word]).lower()}, or "{text}" for text'
     if re.fullmatch(r"0[0-9]{1,40}", text):
         return f'Write {int(text)}, or "{text}" for text'
     return "Use straight quotes" if text.startswith(_CURLY_QUOTES) else None

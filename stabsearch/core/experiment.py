@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True, kw_only=True)
-class Survey:
+class ScanRequest:
     """A look at the data and the rare paths that short trials miss."""
 
     seconds: float | None
@@ -28,4 +28,4 @@ class Experiment:
     fresh_optimizer: bool = False
     eps: float | None = None
     device: str | None = None
-    survey: Survey | None = None
+    survey: ScanRequest | None = None

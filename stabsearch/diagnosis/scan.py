@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from stabsearch.config.plan import safest
-from stabsearch.core.experiment import Experiment, Survey
+from stabsearch.core.experiment import Experiment, ScanRequest
 from stabsearch.core.settings import PARAM_PREFIX, Cell, describe
 from stabsearch.core.summary import DataScan, Diagnosis
 from stabsearch.core.trial import Kind
@@ -79,7 +79,7 @@ def _survey(runner: Runner, cell: Cell, sizes: list[int]) -> dict[str, Any] | No
     seconds = plan.scan_seconds
     if plan.budget_seconds:
         seconds = min(seconds or plan.budget_seconds, plan.budget_seconds / 10)
-    survey = Survey(
+    survey = ScanRequest(
         seconds=seconds,
         max_batches=plan.job_steps,
         max_forward=None if plan.scan_forward else plan.trial_steps,

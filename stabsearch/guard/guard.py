@@ -47,14 +47,14 @@ class Guard:
 
     @staticmethod
     def for_trainer(**options: Any) -> Any:
-        """A callback for Hugging Face's Trainer. It takes the guard's switches and `sweep`."""
+        """A callback for Hugging Face's Trainer. It takes `sweep` and the `abort_on_` options."""
         with needing_extra("huggingface"):
             from stabsearch.integrations.huggingface.callback import GuardCallback
         return GuardCallback(Guard._unattached(options))
 
     @staticmethod
     def for_lightning(**options: Any) -> Any:
-        """A callback for Lightning's Trainer. It takes the guard's switches and `sweep`."""
+        """A callback for Lightning's Trainer. It takes `sweep` and the `abort_on_` options."""
         with needing_extra("lightning"):
             from stabsearch.integrations.lightning.callback import GuardCallback
         return GuardCallback(Guard._unattached(options))

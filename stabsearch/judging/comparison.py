@@ -12,7 +12,7 @@ import numpy as np
 
 from stabsearch.core.trial import Outcome, Trial
 from stabsearch.judging.curves import read
-from stabsearch.judging.reference import CLEARLY, LITTLE_PROGRESS, NO_PROGRESS, Run, Yardstick
+from stabsearch.judging.reference import CLEARLY, LITTLE_PROGRESS, NO_PROGRESS, Reference, Run
 
 # Weights have not moved when this share of them ended exactly where they began.
 UNMOVED = 0.9
@@ -27,13 +27,13 @@ class Judgement:
     final_loss: float | None = None
     final_error: float = 0.0
     # The loss that learning is measured from: a constant guess, or the start if that is lower.
-    idle_loss: float | None = None
-    # Whether it is a yardstick: its loss fell, and it is known to use its input.
+    constant_loss: float | None = None
+    # Whether it is a reference: its loss fell, and it is known to use its input.
     learns: bool = False
     # Whether some comparable run's loss fell, so that not learning means something.
     progress_judged: bool = False
     # Whether its losses compete, as a GAN's do, so that lower is not better.
-    contested: bool = False
+    adversarial: bool = False
 
 
 class Judge:
@@ -59,7 +59,7 @@ class Judge:
                 )
         peers = _Peers(finished, [t for t in trials if t.result.outcome is Outcome.COLLAPSED])
         for run in finished:
-            judgements[run.trial] = _judge(run, peers.yardsticks_for(run))
+            judgements[run.trial] = _judge(run, peers.references_for(run))
         return judgements
 
 
@@ -72,7 +72,7 @@ class _Peers:
             for key in self._keys(trial):
                 self._dead_losses[key].append(float(np.median(trial.result.losses[-10:])))
         self._groups: dict[Hashable, list[Run]] = defaultdict(list)
-        self._yardsticks: dict[Hashable, Yardstick] = {}
+        self._references: dict[Hashable, Reference] = {}
         for run in runs:
             for key in self._keys(run.trial):
                 self._groups[key].append(run)
@@ -82,17 +82,17 @@ class _Peers:
         cell = trial.spec.settings.cell
         return [(cell.params, cell.batch_size), (cell.params,), ()]
 
-    def yardsticks_for(self, run: Run) -> list[Yardstick]:
+    def references_for(self, run: Run) -> list[Reference]:
         steps = run.trial.spec.steps
         for key in self._keys(run.trial):
-            if (key, steps) not in self._yardsticks:
+            if (key, steps) not in self._references:
                 alike = [peer for peer in self._groups[key] if peer.trial.spec.steps <= 1.5 * steps]
-                self._yardsticks[key, steps] = Yardstick(alike, self._dead_losses[key])
-        return [self._yardsticks[key, steps] for key in self._keys(run.trial)]
+                self._references[key, steps] = Reference(alike, self._dead_losses[key])
+        return [self._references[key, steps] for key in self._keys(run.trial)]
 
 
-def _judge(run: Run, yardsticks: Sequence[Yardstick]) -> Judgement:
-    reading, own = run.reading, yardsticks[0]
+def _judge(run: Run, references: Sequence[Reference]) -> Judgement:
+    reading, own = run.reading, references[0]
     outcome, detail, failed_step = Outcome.STABLE, "", None
     uses_input = run.gain is None or run.gain > max(
         CLEARLY * reading.error, 0.02 * (own.first - reading.final)
@@ -100,14 +100,14 @@ def _judge(run: Run, yardsticks: Sequence[Yardstick]) -> Judgement:
     learns = own.falls and uses_input and own.share(reading.final) > 0.5 and own.fell(run)
     # Losses of other batch sizes or params may be on another scale, so a run that is known to
     # learn is not held against them.
-    for yardstick in [own] if learns else yardsticks:
-        if not yardstick.is_idle(run):
+    for reference in [own] if learns else references:
+        if not reference.made_no_progress(run):
             continue
-        overshot = any(peer.is_gentler_than(run) for peer in yardstick.learners) and not any(
+        overshot = any(peer.is_gentler_than(run) for peer in reference.learners) and not any(
             peer.cell == run.cell and peer.lr > 2 * run.lr and run.is_gentler_than(peer)
-            for peer in yardstick.learners
+            for peer in reference.learners
         )
-        had_learnt = yardstick.share(reading.lowest) > 0.5 and (
+        had_learnt = reference.share(reading.lowest) > 0.5 and (
             reading.final - reading.lowest > 2 * CLEARLY * reading.error
         )
         if overshot or had_learnt:
@@ -117,15 +117,15 @@ def _judge(run: Run, yardsticks: Sequence[Yardstick]) -> Judgement:
                 f"the loss fell to {reading.lowest:.3g}, then went back to {reading.final:.3g}"
                 if had_learnt
                 else f"the loss ended at {reading.final:.3g}, little better than a constant guess "
-                f"or its start, where trial {yardstick.best.trial.number} reached "
-                f"{yardstick.best.reading.final:.3g}"
+                f"or its start, where trial {reference.best.trial.number} reached "
+                f"{reference.best.reading.final:.3g}"
             )
             break
         # One stalled run turns a setting down, so its own noise must not be the reason.
-        at_best = yardstick.share(reading.final - 2 * reading.error)
+        at_best = reference.share(reading.final - 2 * reading.error)
         if (
-            yardstick.falls
-            and yardstick.share(reading.final) < NO_PROGRESS
+            reference.falls
+            and reference.share(reading.final) < NO_PROGRESS
             and at_best < LITTLE_PROGRESS
         ):
             outcome, detail = Outcome.STALLED, "healthy, but too slow to learn in this many steps"
@@ -135,10 +135,10 @@ def _judge(run: Run, yardsticks: Sequence[Yardstick]) -> Judgement:
         outcome=outcome,
         detail=detail,
         failed_step=failed_step,
-        contested=reading.contested,
+        adversarial=reading.adversarial,
         final_loss=reading.final,
         final_error=reading.error,
-        idle_loss=own.constant,
+        constant_loss=own.constant,
         learns=learns and outcome is Outcome.STABLE,
-        progress_judged=any(yardstick.falls for yardstick in yardsticks),
+        progress_judged=any(reference.falls for reference in references),
     )

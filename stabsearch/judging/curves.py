@@ -32,7 +32,7 @@ class Reading:
     # Whether the loss was blown up for a whole window, before it came back to `final`.
     blew_up: bool
     # Whether the run has several losses, and one of them did not fall: a GAN.
-    contested: bool
+    adversarial: bool
 
 
 def level(values: NDArray[np.float64]) -> float:
@@ -79,7 +79,7 @@ def read(result: TrialResult) -> Reading:
         lowest=min(levels),
         good_until=round(good_until * result.steps / len(losses)),  # a script may log sparsely
         blew_up=max(early, *levels) > ceiling_over(float(losses[0])),
-        contested=len(parts) > 1
+        adversarial=len(parts) > 1
         and any(not _fell_by_half(part[np.isfinite(part)], window) for part in parts),
     )
 

@@ -38,11 +38,13 @@ class Quality:
             return []
         best = max(stable, key=self.of)
         judged = self._judgements[best]
-        if judged.contested or judged.final_loss is None:
+        if judged.adversarial or judged.final_loss is None:
             return stable
         # What the best run has learnt, or else, for a converged one, what it already knew.
         known = best.result.input_gain or 0.0
-        progress = known if judged.idle_loss is None else judged.idle_loss - judged.final_loss
+        progress = (
+            known if judged.constant_loss is None else judged.constant_loss - judged.final_loss
+        )
         slack = max(EQUAL * progress, 1.5 * judged.final_error)
         return [t for t in stable if self.of(t) >= self.of(best) - slack / self._scale(best)]
 

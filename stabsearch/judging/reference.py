@@ -53,7 +53,7 @@ class Run:
         return CLEAR_RATIO * mine < theirs or (lower_rate and mine < 2 * theirs)
 
 
-class Yardstick:
+class Reference:
     def __init__(self, runs: Sequence[Run], dead_losses: Sequence[float]) -> None:
         """`dead_losses` are the last losses of runs that were stopped as dead."""
         self.best = min(runs, key=lambda run: run.reading.final + run.reading.error)
@@ -73,7 +73,7 @@ class Yardstick:
         if self.falls and self.best.gain is None:
             levels += self._plateaus(runs)[-1:]
         knows = self.best.gain or 0.0
-        if not (self.falls or best.contested) and knows > max(
+        if not (self.falls or best.adversarial) and knows > max(
             CLEARLY * best.error, abs(best.final) / 4
         ):
             levels.append(best.final + FORGOTTEN * knows)
@@ -96,11 +96,11 @@ class Yardstick:
         reading = run.reading
         from_first = CLEARLY * math.hypot(self._noise, reading.error)
         from_early = CLEARLY * math.hypot(self._noise / reading.window**0.5, reading.error)
-        return not reading.contested and (
+        return not reading.adversarial and (
             reading.first - reading.final > from_first or reading.early - reading.final > from_early
         )
 
-    def is_idle(self, run: Run) -> bool:
+    def made_no_progress(self, run: Run) -> bool:
         """It has learnt little, where the best run has."""
         reading, best = run.reading, self.best.reading
         # Weights that a blow-up threw far off drift back to about a constant guess, and a little
@@ -160,7 +160,7 @@ class Yardstick:
         return reading.final - best.final > CLEARLY * math.hypot(error, best.error)
 
     def _ignores_input(self, run: Run) -> bool:
-        if run.gain is None or self.best.gain is None or self.best.reading.contested:
+        if run.gain is None or self.best.gain is None or self.best.reading.adversarial:
             return False
         gap = run.reading.final - self.best.reading.final
         # Where blinding the best run costs it little, the probed layer is not the one that counts.

@@ -72,7 +72,7 @@ class Territory:
 
 class StabilityMap:
     def __init__(
-        self, territory: Territory, trials: Sequence[Trial], *, wary: bool = False
+        self, territory: Territory, trials: Sequence[Trial], *, nothing_has_learned: bool = False
     ) -> None:
         """While `wary`, finite runs are not believed until some run is seen to learn."""
         self.territory, self.plan = territory, territory.plan
@@ -97,7 +97,9 @@ class StabilityMap:
             t.result.movement or 0.0 for t, judged in own.items() if judged.outcome.survived
         ]
         # With no run that learns and none that is gentle, all the finite ones may be dead.
-        self.wary = not self.learners and (wary or min(movements, default=0.0) > BRISK_MOVEMENT)
+        self.nothing_has_learned = not self.learners and (
+            nothing_has_learned or min(movements, default=0.0) > BRISK_MOVEMENT
+        )
         learning_rate = median([t.spec.settings.lr for t in self.learners] or [math.inf])
         # Whether each trial failed within its cell's trial length.
         self.failed: dict[Trial, bool] = {}
@@ -113,7 +115,7 @@ class StabilityMap:
             failed = judged.outcome.failed and (judged.failed_step or 0) <= length
             # Not learning at a rate as high as those that learn could be death as well as slowness.
             doubtful = judged.outcome is Outcome.STALLED and settings.lr > learning_rate
-            if failed or not (doubtful or self.wary):
+            if failed or not (doubtful or self.nothing_has_learned):
                 self.failed[trial] = failed
             if not failed:
                 for level in settings.cell.axes().items():
@@ -152,7 +154,7 @@ class StabilityMap:
     def safe_limit(self, cell: Cell) -> float:
         """The log rate whose risk is put under 5%, even if seeds differ more than they seem to."""
         mean, deviation = self.limit(cell)
-        return mean - Z_95 * math.hypot(deviation, self.model.wary_width)
+        return mean - Z_95 * math.hypot(deviation, self.model.seed_sd_high)
 
     def zone_of(self, cell: Cell) -> DeadZone | None:
         return next((zone for zone in self.zones if zone.holds(cell)), None)

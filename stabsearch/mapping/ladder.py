@@ -54,7 +54,7 @@ def _may_do_harm(stability: StabilityMap, rungs: Sequence[Trial], gentlest: Tria
     The signs are a loss that rose, and one that is still better than at the rung above.
     """
     judged, lr = stability.judgements[gentlest], gentlest.spec.settings.lr
-    if judged.contested or judged.final_loss is None:
+    if judged.adversarial or judged.final_loss is None:
         return False
     slack = 2 * judged.final_error + 1e-3 * abs(judged.final_loss)
     start = median(trial.result.losses[0] for trial in rungs if trial.result.losses)

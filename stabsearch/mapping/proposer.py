@@ -98,11 +98,11 @@ class BoundarySampler(BaseSampler):
         """Whether the limits that can be measured cheaply are known well enough."""
         if self.climbing or self._failures_by_unproven:
             return False
-        return self._deviation < max(SHARP, SHARP_SHARE * self.stability.model.width)
+        return self._deviation < max(SHARP, SHARP_SHARE * self.stability.model.seed_sd)
 
     def _fit(self, trials: Sequence[Trial]) -> None:
         territory, self._fitted_on = self._territory, len(trials)
-        stability = StabilityMap(territory, trials, wary=True)
+        stability = StabilityMap(territory, trials, nothing_has_learned=True)
         self._open = [cell for cell in territory.cells if not stability.zone_of(cell)]
         self._rung = self._next_rung(stability, trials)
         self.climbing = self._rung is not None
@@ -117,7 +117,7 @@ class BoundarySampler(BaseSampler):
         mean, covariance = stability.model.joint(indices)
         wanted = set(territory.targets)
         targets = np.array([cell in wanted for cell in self._cells], dtype=float)
-        self._lookahead = Lookahead(mean, covariance, stability.model.width, targets)
+        self._lookahead = Lookahead(mean, covariance, stability.model.seed_sd, targets)
         # Trials that told nothing count as run, or the sampler would ask for them for ever.
         self._count_on(
             self._lookahead, [t.spec.settings for t in trials if t not in stability.failed]
@@ -238,7 +238,9 @@ class BoundarySampler(BaseSampler):
             affordable &= ~self._costly
         if not affordable.any():
             return None
-        log_rates = self._allowed(lookahead.mean[:, None] + lookahead.spread[:, None] * OFFSETS)
+        log_rates = self._allowed(
+            lookahead.mean[:, None] + lookahead.predictive_sd[:, None] * OFFSETS
+        )
         risk = lookahead.risk(log_rates)
         cost = self._lengths[:, None] * (1 - risk + risk * self._failure_cost + 0.05)
         score = lookahead.value(log_rates) / cost * affordable[:, None]

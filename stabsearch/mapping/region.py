@@ -33,7 +33,7 @@ def _figures(stability: StabilityMap, cell: Cell, seen: set[bool]) -> dict[str, 
         return {"state": zone.state, "reason": zone.reason}
     failures, survivors = (stability.rates_in(cell, failed=each) for each in (True, False))
     if False not in seen:
-        if stability.wary and stability.survivors_by_level:
+        if stability.nothing_has_learned and stability.survivors_by_level:
             reason = "no run has been seen to learn yet, so the finite ones may be dead"
             return {"state": "untested", "reason": reason}
         if failures:

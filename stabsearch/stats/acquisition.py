@@ -10,37 +10,37 @@ from stabsearch.stats.probit import inverse_mills
 class Lookahead:
     """A joint belief about some cells' limits, which can count on trials that have not ended."""
 
-    def __init__(self, mean: Floats, covariance: Floats, width: float, targets: Floats) -> None:
+    def __init__(self, mean: Floats, covariance: Floats, seed_sd: float, targets: Floats) -> None:
         """`targets` weighs each cell in the error that is to shrink."""
         self.mean, self._covariance = mean, covariance
-        self._width, self._targets = width, targets
+        self._seed_sd, self._targets = seed_sd, targets
 
     @property
-    def spread(self) -> Floats:
-        """By cell, the deviation of the log rate at which the next trial would fail."""
-        spread: Floats = np.sqrt(self._covariance.diagonal() + self._width**2)
-        return spread
+    def predictive_sd(self) -> Floats:
+        """By cell, the standard deviation of the log rate at which the next trial would fail."""
+        predictive_sd: Floats = np.sqrt(self._covariance.diagonal() + self._seed_sd**2)
+        return predictive_sd
 
     def copy(self) -> "Lookahead":
-        return Lookahead(self.mean, self._covariance.copy(), self._width, self._targets)
+        return Lookahead(self.mean, self._covariance.copy(), self._seed_sd, self._targets)
 
     def risk(self, log_rates: Floats) -> Floats:
-        risk: Floats = ndtr((log_rates - self.mean[:, None]) / self.spread[:, None])
+        risk: Floats = ndtr((log_rates - self.mean[:, None]) / self.predictive_sd[:, None])
         return risk
 
     def value(self, log_rates: Floats) -> Floats:
-        """For a row of rates in each cell, the expected fall in the sum of the deviations."""
-        z = (log_rates - self.mean[:, None]) / self.spread[:, None]
+        """For a row of rates in each cell, the expected fall in the sum of the limits' sds."""
+        z = (log_rates - self.mean[:, None]) / self.predictive_sd[:, None]
         reach = self._covariance**2 @ (self._targets / np.sqrt(self._covariance.diagonal()))
-        value: Floats = _information(z) * (reach / self.spread**2)[:, None]
+        value: Floats = _information(z) * (reach / self.predictive_sd**2)[:, None]
         return value
 
     def count_on(self, cell: int, log_rate: float) -> None:
         """Shrink the variance as this trial is expected to, so the next goes somewhere else."""
-        spread = self.spread[cell]
-        information = _information(np.array((log_rate - self.mean[cell]) / spread))
+        predictive_sd = self.predictive_sd[cell]
+        information = _information(np.array((log_rate - self.mean[cell]) / predictive_sd))
         column = self._covariance[cell].copy()
-        self._covariance -= information / spread**2 * np.outer(column, column)
+        self._covariance -= information / predictive_sd**2 * np.outer(column, column)
 
 
 def _information(z: Floats) -> Floats:

@@ -19,7 +19,7 @@ _SLOPES = np.concatenate([np.linspace(0.0, 1.0, 41), np.linspace(1.05, 5.0, 80)]
 _SLOPE_DENSITY = 0.8 / 0.12 * np.exp(-_SLOPES / 0.12) + 0.2 / 0.5 * np.exp(-_SLOPES / 0.5)
 _SLOPE_PRIOR = _SLOPE_DENSITY * np.gradient(_SLOPES)
 # Late failures come by chance more than early ones do.
-MIN_WIDTH = 0.25
+MIN_SEED_SD = 0.25
 
 
 @dataclass(frozen=True)
@@ -32,12 +32,12 @@ class LongRun:
 
 class HorizonModel:
     def __init__(
-        self, limit: float, deviation: float, width: float, steps: int, runs: Sequence[LongRun]
+        self, limit: float, limit_sd: float, seed_sd: float, steps: int, runs: Sequence[LongRun]
     ) -> None:
-        """`limit` and `deviation` are what short trials of `steps` steps say about the cell."""
+        """`limit` and `limit_sd` are what short trials of `steps` steps say about the cell."""
         offsets = np.linspace(-5, 5, 81)
-        self._limits = (limit + deviation * offsets)[:, None]
-        self._width, self._steps = max(width, MIN_WIDTH), steps
+        self._limits = (limit + limit_sd * offsets)[:, None]
+        self._seed_sd, self._steps = max(seed_sd, MIN_SEED_SD), steps
         log_weights = -0.5 * offsets[:, None] ** 2 + np.log(_SLOPE_PRIOR)
         longest = max((run.steps for run in runs), default=steps)
         for run in runs:
@@ -68,5 +68,5 @@ class HorizonModel:
 
     def _risks(self, log_rate: float, steps: int) -> Floats:
         doublings = max(0.0, math.log2(steps / self._steps))
-        risks: Floats = ndtr((log_rate - self._limits + _SLOPES * doublings) / self._width)
+        risks: Floats = ndtr((log_rate - self._limits + _SLOPES * doublings) / self._seed_sd)
         return risks

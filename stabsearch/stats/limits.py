@@ -14,8 +14,8 @@ from stabsearch.stats.kernel import CellPrior, Floats, Indices
 CENTRE_SD = 2.2
 # How widely seeds disagree, and how much cells differ, each with its prior weight. The posterior
 # averages over every combination.
-WIDTHS = {0.08: 0.08, 0.18: 0.2, 0.32: 0.37, 0.55: 0.28, 1.0: 0.07}
-WARY_SHARE = 0.9
+SEED_SDS = {0.08: 0.08, 0.18: 0.2, 0.32: 0.37, 0.55: 0.28, 1.0: 0.07}
+SEED_SD_QUANTILE = 0.9
 AMPLITUDES = {0.45: 0.3, 1.0: 0.5, 2.0: 0.2}
 # Octaves that a seed's limit falls for each deviation by which its first loss is high. On some
 # workloads the initialisation decides much, and allowing for it leaves less noise.
@@ -46,9 +46,9 @@ class LimitModel:
         self._prior, self._mean = prior, centre + prior.trend
         starts = START_EFFECTS if any(each.start for each in observations) else {0.0: 1.0}
         choices = np.array(
-            list(itertools.product(WIDTHS.items(), AMPLITUDES.items(), starts.items()))
+            list(itertools.product(SEED_SDS.items(), AMPLITUDES.items(), starts.items()))
         )
-        self._widths, self._amplitudes, self._start_effects = choices[:, :, 0].T
+        self._seed_sds, self._amplitudes, self._start_effects = choices[:, :, 0].T
         self._log_prior = np.log(choices[:, :, 1]).sum(1)
         self._breaks = np.zeros((0, len(self._mean)))
         busiest = np.argsort(
@@ -58,7 +58,7 @@ class LimitModel:
             part = set(busiest[:MAX_CELLS_AVERAGED].tolist())
             self._fit([each for each in observations if each.cell in part])
             best = [int(self._shares.argmax())]
-            self._widths, self._amplitudes = self._widths[best], self._amplitudes[best]
+            self._seed_sds, self._amplitudes = self._seed_sds[best], self._amplitudes[best]
             self._start_effects, self._log_prior = self._start_effects[best], np.zeros(1)
         self._fit(observations)
         while len(self._breaks) < MAX_BREAKS and (group := self._likeliest_break()) is not None:
@@ -66,19 +66,23 @@ class LimitModel:
             self._fit(observations)
 
     @property
-    def width(self) -> float:
-        """The deviation, between seeds, of the log rate at which a trial fails."""
-        return float(np.sqrt(self._shares @ (self._widths**2 + self._start_effects**2)))
+    def seed_sd(self) -> float:
+        """The standard deviation, between seeds, of the log rate at which a trial fails."""
+        return float(np.sqrt(self._shares @ (self._seed_sds**2 + self._start_effects**2)))
 
     @cached_property
-    def wary_width(self) -> float:
-        """The most that `width` is likely to be. A few trials cannot tell it from half as much."""
-        widths, which = np.unique(np.hypot(self._widths, self._start_effects), return_inverse=True)
+    def seed_sd_high(self) -> float:
+        """The most that `seed_sd` is likely to be: a few trials cannot tell it from its half."""
+        seed_sds, which = np.unique(
+            np.hypot(self._seed_sds, self._start_effects), return_inverse=True
+        )
         shares = np.bincount(which, self._shares)
-        return float(np.exp(np.interp(WARY_SHARE, shares.cumsum() - shares / 2, np.log(widths))))
+        return float(
+            np.exp(np.interp(SEED_SD_QUANTILE, shares.cumsum() - shares / 2, np.log(seed_sds)))
+        )
 
     def marginals(self) -> tuple[Floats, Floats]:
-        """The mean and the deviation of every cell's limit."""
+        """The mean and the standard deviation of every cell's limit."""
         chunks = np.array_split(np.arange(len(self._mean)), 1 + len(self._mean) // 2000)
         means, variances = zip(*map(self._marginals, chunks), strict=True)
         return np.concatenate(means), np.sqrt(np.concatenate(variances))
@@ -115,9 +119,9 @@ class LimitModel:
             x = x + np.outer(self._start_effects, [each.start for each in observations])
             failed = np.array([each.failed for each in observations], dtype=float)
             priors = self._covariances(self._tried, self._tried)
-            self._fitted = probit.fit(priors, self._widths, position, x, failed)
+            self._fitted = probit.fit(priors, self._seed_sds, position, x, failed)
         else:
-            count = len(self._widths)
+            count = len(self._seed_sds)
             self._fitted = probit.Fit(
                 np.zeros((count, 0)), np.zeros((count, 0, 0)), np.zeros(count)
             )
@@ -132,9 +136,9 @@ class LimitModel:
         inside = np.zeros((len(groups), len(self._tried)))
         for row, (_, members) in enumerate(groups):
             inside[row, members] = 1.0
-        pull = self._fitted.weights @ inside.T
-        stiffness = 1 + BREAK_SD**2 * (inside @ self._fitted.precision * inside).sum(-1)
-        gains = 0.5 * ((BREAK_SD * pull) ** 2 / stiffness - np.log(stiffness))
+        gradient = self._fitted.weights @ inside.T
+        curvature = 1 + BREAK_SD**2 * (inside @ self._fitted.precision * inside).sum(-1)
+        gains = 0.5 * ((BREAK_SD * gradient) ** 2 / curvature - np.log(curvature))
         with np.errstate(divide="ignore"):
             scores = np.logaddexp.reduce(gains + np.log(self._shares)[:, None], axis=0)
         for (conditions, _), gain in zip(groups, scores, strict=True):

@@ -1,6 +1,8 @@
 """Expectation propagation for a probit with a Gaussian prior, for several priors at once.
 
-A trial at log rate x in a cell with limit f fails with probability Phi((x - f) / width).
+A trial at log rate x in a cell with limit f fails with probability Phi((x - f) / seed_sd).
+The algorithm and its names are from Rasmussen and Williams, Gaussian Processes for Machine
+Learning, section 3.6.
 """
 
 from dataclasses import dataclass
@@ -31,50 +33,59 @@ def inverse_mills(z: Floats) -> Floats:
     return ratio
 
 
-def fit(priors: Floats, widths: Floats, cell: Indices, x: Floats, failed: Floats) -> Fit:
+def fit(priors: Floats, seed_sds: Floats, cell: Indices, x: Floats, failed: Floats) -> Fit:
     """`priors` are covariances of zero-mean limits; `cell`, `x` and `failed` describe trials.
 
     `x` has a row for each prior.
     """
     count, size = priors.shape[:2]
-    sign, noise = 1 - 2 * failed, widths[:, None] ** 2
+    sign, noise = 1 - 2 * failed, seed_sds[:, None] ** 2
     slots = (np.arange(count)[:, None] * size + cell).ravel()
 
     def by_cell(values: Floats) -> Floats:
         sums = np.bincount(slots, values.ravel(), count * size)
         return np.asarray(sums, dtype=float).reshape(count, size)
 
-    # Each trial's likelihood is stood in for by exp(shift * f - tightness * f^2 / 2).
-    tightness = np.full(x.shape, 0.3)
-    shift = tightness * (x + 0.5 * sign)
+    # Each trial's likelihood is stood in for by a Gaussian site, kept in its natural parameters:
+    # its precision, and its precision times its mean.
+    site_precision = np.full(x.shape, 0.3)
+    site_natural_mean = site_precision * (x + 0.5 * sign)
     previous = np.full((2, count, size), np.inf)
     for round_number in range(MAX_ROUNDS + 1):
-        root, pull = np.sqrt(by_cell(tightness)), by_cell(shift)
+        root, natural_mean = np.sqrt(by_cell(site_precision)), by_cell(site_natural_mean)
         outer = root[:, :, None] * root[:, None, :]
         balanced = np.eye(size) + outer * priors
         precision = outer * np.linalg.inv(balanced)
         gain = priors @ precision
         variance = np.einsum("hii->hi", priors) - np.einsum("hij,hij->hi", gain, priors)
-        weights = pull - np.einsum("hji,hj->hi", gain, pull)
+        weights = natural_mean - np.einsum("hji,hj->hi", gain, natural_mean)
         mean = np.einsum("hij,hj->hi", priors, weights)
         # The cavity: what all the other trials say about this trial's cell.
-        cavity_variance = 1 / np.maximum(1 / variance[:, cell] - tightness, 1e-4)
-        cavity_mean = cavity_variance * (mean[:, cell] / variance[:, cell] - shift)
-        spread = np.sqrt(cavity_variance + noise)
-        z = sign * (cavity_mean - x) / spread
+        cavity_variance = 1 / np.maximum(1 / variance[:, cell] - site_precision, 1e-4)
+        cavity_mean = cavity_variance * (mean[:, cell] / variance[:, cell] - site_natural_mean)
+        predictive_sd = np.sqrt(cavity_variance + noise)
+        z = sign * (cavity_mean - x) / predictive_sd
         moments = np.array([mean, np.sqrt(variance)])
         if np.abs(moments - previous).max() < TOLERANCE or round_number == MAX_ROUNDS:
             break
         previous = moments
         ratio = inverse_mills(z)
-        bend = np.clip(ratio * (z + ratio), 0.0, 1.0) / spread**2
-        new_tightness = bend / (1 - cavity_variance * bend)
-        new_shift = (sign * ratio / spread + cavity_mean * bend) / (1 - cavity_variance * bend)
+        curvature = np.clip(ratio * (z + ratio), 0.0, 1.0) / predictive_sd**2
+        new_precision = curvature / (1 - cavity_variance * curvature)
+        new_natural_mean = (sign * ratio / predictive_sd + cavity_mean * curvature) / (
+            1 - cavity_variance * curvature
+        )
         damping = DAMPING if round_number < 20 else DAMPING / 3  # sharp probits can oscillate
-        tightness += damping * (new_tightness - tightness)
-        shift += damping * (new_shift - shift)
-    widened = 1 + tightness * cavity_variance
-    exponent = 2 * cavity_mean * shift + shift**2 * cavity_variance - tightness * cavity_mean**2
+        site_precision += damping * (new_precision - site_precision)
+        site_natural_mean += damping * (new_natural_mean - site_natural_mean)
+    widened = 1 + site_precision * cavity_variance
+    exponent = (
+        2 * cavity_mean * site_natural_mean
+        + site_natural_mean**2 * cavity_variance
+        - site_precision * cavity_mean**2
+    )
     sites = log_ndtr(z) + 0.5 * np.log(widened) - exponent / (2 * widened)
-    evidence = sites.sum(1) - 0.5 * np.linalg.slogdet(balanced)[1] + 0.5 * (pull * mean).sum(1)
+    evidence = (
+        sites.sum(1) - 0.5 * np.linalg.slogdet(balanced)[1] + 0.5 * (natural_mean * mean).sum(1)
+    )
     return Fit(weights, precision, evidence)

@@ -15,7 +15,7 @@ _NAMED_PARTS = 5
 _SEED_STRIDE = 1_000_003
 
 
-def reconciled(
+def check_resumable(
     journal: Journal, folder: Path, target: Target, request: Request, plan: Plan
 ) -> tuple[Plan, list[str]]:
     """Refuses a changed definition unless it is allowed. Gives the plan to run, and notes."""

@@ -63,7 +63,7 @@ def judge_baseline(runner: Runner, territory: Territory, baseline: Settings) -> 
         verdict, reason = "no_go", f"These short runs missed it, but {doomed.reason}."
     elif not attempt.passed:
         reason = f"No run failed, but {attempt.reason}."
-    elif StabilityMap(territory, runner.trials).wary:
+    elif StabilityMap(territory, runner.trials).nothing_has_learned:
         reason = "It stayed finite, but the budget ended before it could be told from a dead run."
     elif not plan.confirm_runs:
         reason = "It passed short trials, but confirmation is switched off."

@@ -11,7 +11,7 @@ from stabsearch.sweep.preflight import Facts
 from stabsearch.sweep.runner import Runner
 
 
-def revisit(runner: Runner, number: int | None) -> list[Diagnosis]:
+def diagnose_trial(runner: Runner, number: int | None) -> list[Diagnosis]:
     """With no `number`, the failure that the report leads with."""
     journal = runner.journal
     runner.trials = list(journal.trials)

@@ -58,7 +58,7 @@ def _fit(
         for trial in long
         if (judged := judgements[trial]).outcome.is_evidence
     ]
-    model = HorizonModel(*stability.limit(cell), stability.model.width, length, runs)
+    model = HorizonModel(*stability.limit(cell), stability.model.seed_sd, length, runs)
     tested = min(plan.confirm_length(cell), max(plan.job_steps, length))
     beyond = model.slope * max(0.0, math.log2(plan.job_steps / tested))
     limits = [model.log_rate_at(0.5, length), model.log_rate_at(0.5, tested)]

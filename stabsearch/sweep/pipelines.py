@@ -14,7 +14,7 @@ from stabsearch.mapping.exclusions import DeadZone
 from stabsearch.mapping.region import region_of
 from stabsearch.sweep.baseline import first_look, judge_baseline, without_evidence
 from stabsearch.sweep.fixes import find_fixes
-from stabsearch.sweep.preflight import fitted, preflight
+from stabsearch.sweep.preflight import drop_ignored_axes, preflight
 from stabsearch.sweep.recommend import expected_steps, recommend
 from stabsearch.sweep.runner import OutOfTime, Runner
 from stabsearch.sweep.script_preflight import preflight_script
@@ -23,7 +23,7 @@ from stabsearch.sweep.search import search
 TRIALS_WHEN_DOOMED = 4
 
 
-def conduct(runner: Runner, notes: list[str]) -> None:
+def run_sweep(runner: Runner, notes: list[str]) -> None:
     """Runs the stages, storing the conclusion as it grows so that a cut-off sweep keeps it."""
     journal, conclusion = runner.journal, Conclusion(notes=notes)
     try:
@@ -55,7 +55,7 @@ def _prepare(runner: Runner) -> Territory:
             f"{facts.environment['device']}. Limits differ between devices: use another --out."
         )
     journal.set("facts", asdict(facts))
-    runner.plan = plan = fitted(plan, facts)
+    runner.plan = plan = drop_ignored_axes(plan, facts)
     journal.set("plan", plan.to_dict())
     journal.declare_choices(plan.axes)
     return Territory(plan, facts)
@@ -93,7 +93,7 @@ def _map_and_recommend(
         conclusion.reason = "A check judges one config. `stabsearch run` recommends one."
     elif not any(judged.outcome.survived for judged in stability.judgements.values()):
         conclusion.reason = _why_no_survivor(stability)
-    elif stability.wary:
+    elif stability.nothing_has_learned:
         conclusion.reason = "The budget ended before any run was seen to learn. Raise it."
     elif not plan.confirm_runs:
         conclusion.reason = "Confirmation is switched off, so this is the map alone."

@@ -101,7 +101,7 @@ def preflight(runner: Runner) -> Facts:
     )
 
 
-def fitted(plan: Plan, facts: Facts) -> Plan:
+def drop_ignored_axes(plan: Plan, facts: Facts) -> Plan:
     """Drop the default values of axes that the workload does not follow."""
     baseline = plan.baseline
     if "warmup_steps" in facts.ignored and "warmup_steps" not in plan.chosen:

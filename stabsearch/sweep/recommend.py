@@ -134,7 +134,7 @@ class _Tryouts:
     def _rate(self, cell: Cell, ceiling: float = math.inf) -> float:
         """The highest rate worth trying in a cell."""
         rates, (limit, deviation) = self.runner.plan.rates, self.stability.limit(cell)
-        depth = max(1.3, Z_95 * math.hypot(min(deviation, 1.0), self.stability.model.wary_width))
+        depth = max(1.3, Z_95 * math.hypot(min(deviation, 1.0), self.stability.model.seed_sd_high))
         lr = min(2 ** (limit - depth), rates.bounds[1])
         if not self.stability.progress_judged:
             baseline = self.runner.plan.baseline
@@ -145,7 +145,7 @@ class _Tryouts:
     def best_rate(self) -> float:
         """The rate that learns best, or infinity where only stability holds the rate down."""
         cell = self.cells[0]
-        if any(judged.contested for judged in self.stability.judgements.values()):
+        if any(judged.adversarial for judged in self.stability.judgements.values()):
             return math.inf
         rates, top = self.runner.plan.rates, self._rate(cell)
         steps_down = [rates.at_most(round_down(top / RATE_STEP**k)) for k in range(1, 30)]

@@ -31,8 +31,8 @@ TO_HALF = """
 TO_WIDEST = """
     addcdiv addcmul atan2 bilinear cross dot index_put scatter_add tensordot vdot
 """.split()  # noqa: SIM905
-# Products that a CPU computes slowly in half precision.
-PRODUCTS = """
+# Matrix multiplications that a CPU computes slowly in half precision.
+MATMULS = """
     mm addmm bmm baddbmm addbmm mv addmv convolution convolution_backward
 """.split()  # noqa: SIM905
 
@@ -50,7 +50,7 @@ def cuda_rules_on_cpu(half: torch.dtype) -> Iterator[None]:
             for name, operation in _operations(names):
                 library.impl(name, functools.partial(_autocast, operation, dtype), "AutocastCPU")
         library.impl("binary_cross_entropy", _refuse_as_cuda_does, "AutocastCPU")
-        for name, operation in _operations(PRODUCTS if slow else []):
+        for name, operation in _operations(MATMULS if slow else []):
             kernel = functools.partial(_multiply_in_fp32, operation, half)
             library.impl(name, kernel, "BackendSelect", with_keyset=True)
     try:

@@ -37,7 +37,7 @@ class Head:
         self._searched = True
 
     @contextmanager
-    def blinded(self, batch_size: int) -> Iterator[None]:
+    def input_ablated(self, batch_size: int) -> Iterator[None]:
         """Give each sample the mean output of the others: a constant guess, in effect."""
 
         def others_mean(module: torch.nn.Module, inputs: Any, output: torch.Tensor) -> torch.Tensor:

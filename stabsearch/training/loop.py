@@ -163,9 +163,9 @@ def _input_gain(stepper: Stepper, steps: Iterator[list[MicroBatch]]) -> float | 
             micro_batch = next(steps)[0]
             probed += micro_batch.size
             with borrowed_randomness(probed):  # the same dropout and noise in both passes
-                sighted = float(stepper.loss_of(micro_batch).detach())
-            with borrowed_randomness(probed), stepper.head.blinded(micro_batch.size):
-                gains.append(float(stepper.loss_of(micro_batch).detach()) - sighted)
+                intact = float(stepper.loss_of(micro_batch).detach())
+            with borrowed_randomness(probed), stepper.head.input_ablated(micro_batch.size):
+                gains.append(float(stepper.loss_of(micro_batch).detach()) - intact)
     except Exception:
         pass  # the trial itself went well, and can be judged without this reading
     finite = [gain for gain in gains if math.isfinite(gain)]

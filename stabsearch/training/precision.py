@@ -43,7 +43,7 @@ class Precision:
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """The process-wide switches, for the length of a trial."""
+        """The process-wide flags, for the length of a trial."""
         with ExitStack() as stack:
             if self.device.type == "cuda":
                 # Convolutions use tf32 unless told not to, which would make fp32 a misnomer.

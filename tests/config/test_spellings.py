@@ -103,7 +103,7 @@ def test_the_flags_of_check(monkeypatch):
 
 
 @pytest.mark.parametrize("word", ["false", "FALSE", '"false"', "no", "Off"])
-def test_a_switch(plan_of, word):
+def test_a_boolean(plan_of, word):
     plan = plan_of(f"{HEAD}confirm: {word}\nscan: {word}")
     assert (plan.confirm_runs, plan.scan_seconds) == (0, 0)
 

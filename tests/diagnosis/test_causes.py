@@ -6,22 +6,22 @@ from inline import ROOT, check, diagnose, faults, search
 
 import stabsearch as ss
 
-GUILTY = [faults.GUILTY]
+BAD_INDEX = [faults.BAD_INDEX]
 VERDICT_ONLY = {"confirm": False}
 
 
 @pytest.mark.parametrize(
     ("factory", "cause", "phase", "where", "samples", "words"),
     [
-        (faults.nan_pixel, "bad_sample", "input", "batch[0]", GUILTY, "without them"),
-        (faults.silent_clip, "bad_sample", "input", "batch['audio']", GUILTY, "transforms"),
-        (faults.zero_width_box, "bad_sample", "loss", "log", GUILTY, "batch[1].log()"),
+        (faults.nan_pixel, "bad_sample", "input", "batch[0]", BAD_INDEX, "without them"),
+        (faults.silent_clip, "bad_sample", "input", "batch['audio']", BAD_INDEX, "transforms"),
+        (faults.zero_width_box, "bad_sample", "loss", "log", BAD_INDEX, "batch[1].log()"),
         (
             faults.short_ctc_input,
             "bad_sample",
             "loss",
             "ctc_loss",
-            GUILTY,
+            BAD_INDEX,
             "length 1 is too short for its target of length 2",
         ),
         (
@@ -29,10 +29,10 @@ VERDICT_ONLY = {"confirm": False}
             "bad_sample",
             "forward",
             "attention",
-            GUILTY,
+            BAD_INDEX,
             "row 0 is fully masked",
         ),
-        (faults.extreme_pixel, "bad_sample", "input", "batch[0]", GUILTY, "reaches 1e+06"),
+        (faults.extreme_pixel, "bad_sample", "input", "batch[0]", BAD_INDEX, "reaches 1e+06"),
         (faults.log_of_zero, "unsafe_operation", "loss", "log", [], ".log().mean()"),
         (faults.sqrt_at_zero, "unsafe_operation", "backward", "SqrtBackward0", [], ".sqrt()"),
         (
@@ -40,7 +40,7 @@ VERDICT_ONLY = {"confirm": False}
             "bad_buffer",
             "buffer",
             "0.running_var",
-            GUILTY,
+            BAD_INDEX,
             "loss stayed finite",
         ),
         (faults.bad_checkpoint, "bad_initial_state", "init", "2.bias", [], "before the first step"),
@@ -63,7 +63,7 @@ def test_a_fault_that_no_setting_cures_is_named_within_ten_trials(
 
 def test_a_batch_with_no_supervised_token(tmp_path):
     found = search(faults.truncated_labels, tmp_path, space={"batch_size": 1}).diagnoses[0]
-    assert (found.cause, found.phase, found.samples) == ("bad_sample", "loss", GUILTY)
+    assert (found.cause, found.phase, found.samples) == ("bad_sample", "loss", BAD_INDEX)
     assert "no supervised token" in found.finding
 
 
@@ -76,10 +76,10 @@ def test_stray_randomness_is_given_as_a_rate(tmp_path):
 def test_a_bad_sample_that_trials_dodge_is_found_by_the_scan(tmp_path):
     rare = {"params": {"count": 40_000}}
     result = search(faults.nan_pixel, tmp_path / "run", space=rare, scan={"time": 120})
-    assert (result.status, result.diagnoses[0].samples) == ("no_stable_setting", GUILTY)
+    assert (result.status, result.diagnoses[0].samples) == ("no_stable_setting", BAD_INDEX)
     assert result.data_scan.share == 1
     saved = np.load(tmp_path / "run" / result.diagnoses[0].evidence["batch_file"])
-    assert saved["samples"][np.isnan(saved["batch[0]"]).any(1)].tolist() == GUILTY
+    assert saved["samples"][np.isnan(saved["batch[0]"]).any(1)].tolist() == BAD_INDEX
     checked = check(faults.nan_pixel, tmp_path / "check", baseline={"lr": 0.01, **rare})
     assert (checked.baseline.verdict, checked.baseline.fixes) == ("no_go", [])
 

@@ -60,8 +60,8 @@ def test_each_worker_has_its_own_gpu_and_extra_workers_share(monkeypatch):
 )
 def test_a_private_ray_shares_out_the_gpus(monkeypatch, device, workers, gpus, expected):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,5")
-    allotment = on_this_machine(device, workers, Ray(gpus=gpus))
-    assert (allotment.workers, allotment.gpus) == expected
+    resources = on_this_machine(device, workers, Ray(gpus=gpus))
+    assert (resources.workers, resources.gpus) == expected
 
 
 def test_gpus_that_the_machine_lacks_are_refused(monkeypatch):
@@ -76,9 +76,9 @@ def test_a_mixed_cluster_lends_its_commonest_gpu():
         {"CPU": 8, "GPU": 2, "accelerator_type:T4": 1},
         {"CPU": 8, "GPU": 4, "accelerator_type:A100": 1},
     ]
-    allotment = on_cluster(nodes, "auto", None, Ray())
-    assert (allotment.workers, allotment.gpus) == (4, 1)
-    assert list(allotment.resources) == ["accelerator_type:A100"]
+    resources = on_cluster(nodes, "auto", None, Ray())
+    assert (resources.workers, resources.gpus) == (4, 1)
+    assert list(resources.custom) == ["accelerator_type:A100"]
     assert on_cluster(nodes, "cpu", None, Ray(cpus=5)).workers == 5
 
 

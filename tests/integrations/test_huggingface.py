@@ -262,7 +262,7 @@ def test_the_nan_that_a_trainer_would_hide_is_seen(make, run):
 def test_a_slowly_falling_loss_is_not_taken_for_a_contest(make, run):
     result = run(factory_of(make), lr=0.003)
     assert result.losses[0] / 2 < result.losses[-1] < result.losses[0]
-    assert not read(result).contested
+    assert not read(result).adversarial
 
 
 def test_a_plateau_schedule_holds_the_rate_and_the_report_says_so(make, run):

@@ -29,9 +29,9 @@ def test_the_approximation_agrees_with_exact_integration(seed):
     density = np.exp(-(limits**2) / 8) / np.sqrt(8 * np.pi)
     density *= ndtr(np.where(failed, 1, -1) * (x - limits[:, None]) / 0.4).prod(1)
     mean = np.average(limits, weights=density)
-    deviation = np.average((limits - mean) ** 2, weights=density) ** 0.5
+    limit_sd = np.average((limits - mean) ** 2, weights=density) ** 0.5
     assert 4 * fit.weights[0, 0] == pytest.approx(mean, abs=0.02)
-    assert (4 - 16 * fit.precision[0, 0, 0]) ** 0.5 == pytest.approx(deviation, rel=0.05)
+    assert (4 - 16 * fit.precision[0, 0, 0]) ** 0.5 == pytest.approx(limit_sd, rel=0.05)
     assert fit.log_evidence[0] == pytest.approx(np.log(density.sum() * 0.005), abs=0.05)
 
 
@@ -44,9 +44,9 @@ def test_a_precision_that_breaks_the_pattern_is_found_and_drags_no_other(seed):
         for cell in range(len(CELLS))
         for x in truth[cell] + rng.normal(0, 0.5, 8)
     ]
-    mean, deviation = LimitModel(CellPrior(CELLS), -6.0, observations).marginals()
+    mean, limit_sd = LimitModel(CellPrior(CELLS), -6.0, observations).marginals()
     assert np.abs(mean - truth).max() < 0.5
-    assert deviation.max() < 0.35
+    assert limit_sd.max() < 0.35
 
 
 def test_late_failures_lower_the_long_limit_and_survivors_do_not():

@@ -7,7 +7,7 @@ from stabsearch.config.plan import make_plan
 from stabsearch.config.target import resolve
 from stabsearch.core.errors import StabsearchError
 from stabsearch.core.trial import Outcome, TrialResult
-from stabsearch.store.definition import reconciled
+from stabsearch.store.definition import check_resumable
 from stabsearch.store.journal import Journal
 
 MODEL = """
@@ -30,7 +30,7 @@ def run(tmp_path):
     def run(target=f"{tmp_path}/model.py:build", **config):
         request, journal = resolve(target, config), Journal(tmp_path, writable=True)
         plan = make_plan(request.config, request.label, check=False)
-        outcome = reconciled(journal, tmp_path, target, request, plan)
+        outcome = check_resumable(journal, tmp_path, target, request, plan)
         journal.finish(journal.start(spec()), TrialResult(outcome=Outcome.NONFINITE))
         return outcome
 

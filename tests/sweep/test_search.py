@@ -204,17 +204,17 @@ def test_a_space_of_thousands_of_cells(tmp_path):
 
 
 def test_among_equals_the_faster_is_recommended(tmp_path):
-    def build(trial, *, wasted_products=0):
+    def build(trial, *, wasted_matmuls=0):
         def loss(model, batch):
-            for _ in range(wasted_products):
+            for _ in range(wasted_matmuls):
                 torch.ones(64, 64) @ torch.ones(64, 64)
             return faults.cross_entropy(model, batch)
 
         return faults.workload(faults.mlp(), loss=loss)
 
-    space = {"warmup_steps": 0, "params": {"wasted_products": [200, 0]}}
+    space = {"warmup_steps": 0, "params": {"wasted_matmuls": [200, 0]}}
     result = search(build, tmp_path, space=space, budget={"trials": 10})
-    assert result.recommended.params == {"wasted_products": 0}
+    assert result.recommended.params == {"wasted_matmuls": 0}
 
 
 @pytest.fixture(scope="module")

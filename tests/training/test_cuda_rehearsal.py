@@ -39,7 +39,7 @@ def test_what_cuda_runs_in_fp32_does_not_overflow_here(operation):
         assert operation(values).dtype is torch.float16  # the rules end with the trial
 
 
-def test_products_are_rounded_to_fp16_and_overflow_in_it():
+def test_matmuls_are_rounded_to_fp16_and_overflow_in_it():
     torch.manual_seed(0)
     left, right = torch.randn(2, 32, 32).half()
     native = left @ right

@@ -10,7 +10,7 @@ import torch
 
 from stabsearch.core.experiment import Experiment
 from stabsearch.core.trial import TrialResult, TrialSpec
-from stabsearch.diagnosis.worker.scanner import Surveyor
+from stabsearch.diagnosis.worker.scanner import Scanner
 from stabsearch.diagnosis.worker.shrink import BatchTester, describe_rows
 from stabsearch.diagnosis.worker.tracer import Tracer
 from stabsearch.training.assembly import Assembly
@@ -25,7 +25,7 @@ PEAK_SAMPLES = 25
 
 def replay(factory: Factory, spec: TrialSpec, device: torch.device, on_step: OnStep) -> TrialResult:
     experiment = spec.experiment or Experiment()
-    observer = Surveyor(experiment.survey, on_step) if experiment.survey else _Replay(experiment)
+    observer = Scanner(experiment.survey, on_step) if experiment.survey else _Replay(experiment)
     return run_trial(factory, spec, torch.device(experiment.device or device), on_step, observer)
 
 
@@ -124,7 +124,7 @@ class _Replay(Observer):
         sound = next((each for each in others if tester.fails(each) is False), None)
         if sound and bad.size < sound.size and tester.fails(tester.subset(sound, range(bad.size))):
             return {"short_batch": bad.size}
-        rows = tester.guilty_rows(bad)
+        rows = tester.bad_rows(bad)
         if rows is None and sound is None:
             return {}
         return describe_rows(assembly.workload.data, bad, rows)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, RandomSampler, SequentialSampler
 
-from stabsearch.core.experiment import Survey
+from stabsearch.core.experiment import ScanRequest
 from stabsearch.core.trial import TrialResult
 from stabsearch.diagnosis.worker.shrink import BatchTester, describe_rows, file_name
 from stabsearch.diagnosis.worker.tracer import Tracer
@@ -29,10 +29,10 @@ MAX_SUSPECT_BATCHES = 24
 MAX_LISTED = 100
 
 
-class Surveyor(Observer):
+class Scanner(Observer):
     """Runs before any training: a trial of no steps, which does its work when it ends."""
 
-    def __init__(self, survey: Survey, on_step: OnStep) -> None:
+    def __init__(self, survey: ScanRequest, on_step: OnStep) -> None:
         self._survey, self._on_step = survey, on_step
 
     def steps(self, assembly: Assembly) -> Iterator[list[MicroBatch]]:
@@ -132,7 +132,7 @@ class Surveyor(Observer):
             tester.subset(sound, range(micro_batch.size))
         ):
             return None
-        rows = tester.guilty_rows(micro_batch)
+        rows = tester.bad_rows(micro_batch)
         return describe_rows(self._workload.data, micro_batch, rows) | self._trace(micro_batch)
 
     def _trace(self, micro_batch: MicroBatch) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Shrink a failing batch to its guilty samples, and describe them."""
+"""Shrink a failing batch to its bad samples, and describe them."""
 
 import io
 import os
@@ -14,7 +14,7 @@ from stabsearch.training.stepper import Stepper
 from stabsearch.training.tensors import is_finite, named_tensors
 
 MAX_FILLER_TRIES = 24
-MAX_GUILTY = 32
+MAX_BAD_ROWS = 32
 MAX_SAVED_BYTES = 256 * 2**20
 
 
@@ -57,7 +57,7 @@ class BatchTester:
             return MicroBatch(take_rows(micro_batch.batch, micro_batch.size, rows), len(rows))
         return collated(self._stepper.assembly.workload, [micro_batch.items[r] for r in rows], rows)
 
-    def guilty_rows(self, micro_batch: MicroBatch) -> list[int] | None:
+    def bad_rows(self, micro_batch: MicroBatch) -> list[int] | None:
         """The rows that fail even in sound company; None where no part of the batch is sound."""
         rows = list(range(micro_batch.size))
         # Lone samples fail for reasons of their own, such as having no deviation.
@@ -67,16 +67,16 @@ class BatchTester:
         filler = next(sound, None)
         if filler is None:
             return None
-        guilty: list[int] = []
+        bad: list[int] = []
         suspects = [[row for row in rows if row not in filler]]
-        while suspects and len(guilty) < MAX_GUILTY:
+        while suspects and len(bad) < MAX_BAD_ROWS:
             group = suspects.pop()
             if group and self.fails(self.subset(micro_batch, [*filler, *group])):
                 if len(group) == 1:
-                    guilty += group
+                    bad += group
                 else:
                     suspects += [group[len(group) // 2 :], group[: len(group) // 2]]
-        return guilty
+        return bad
 
 
 def file_name(data: Any, index: int) -> str | None:
@@ -120,10 +120,10 @@ def archive(micro_batch: MicroBatch) -> bytes | None:
 
 def describe_rows(data: Any, micro_batch: MicroBatch, rows: list[int] | None) -> dict[str, Any]:
     """`rows` is None where it takes the whole batch to fail."""
-    guilty = list(range(micro_batch.size)) if rows is None else rows
-    samples = sorted({micro_batch.samples[row] for row in guilty}) if micro_batch.samples else []
+    bad = list(range(micro_batch.size)) if rows is None else rows
+    samples = sorted({micro_batch.samples[row] for row in bad}) if micro_batch.samples else []
     return {
-        "rows": guilty,
+        "rows": bad,
         "whole_batch": rows is None,
         "batch_samples": list(micro_batch.samples or []),
         "batch_rows": micro_batch.size,

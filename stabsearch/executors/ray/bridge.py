@@ -26,7 +26,7 @@ from stabsearch.executors.patience import Patience
 from stabsearch.executors.ray.executor import Job, Status
 from stabsearch.executors.ray.host import Host, Update
 from stabsearch.executors.ray.project import Project
-from stabsearch.executors.ray.resources import Allotment, on_cluster, on_this_machine
+from stabsearch.executors.ray.resources import Resources, on_cluster, on_this_machine
 
 # How many nodes a trial may go down with before it is given up as the cause.
 ATTEMPTS = 3
@@ -40,7 +40,7 @@ _OBJECT_STORE_BYTES = 200 * 2**20
 def main(channel: Connection) -> None:
     job: Job = channel.recv()
     try:
-        allotment = _start(job) if job.scratch else _join(job)
+        resources = _start(job) if job.scratch else _join(job)
     except StabsearchError as refusal:
         channel.send(refusal)
     except Exception as error:
@@ -48,25 +48,25 @@ def main(channel: Connection) -> None:
         verb = "started" if job.scratch else f"joined at {job.options.address}"
         channel.send(StabsearchError(f"Ray could not be {verb}: {error}"))
     else:
-        Dispatcher(channel, job, allotment).serve()
+        Dispatcher(channel, job, resources).serve()
     threading.Event().wait()  # the driver reads the refusal, then ends this process
 
 
-def _start(job: Job) -> Allotment:
-    allotment = on_this_machine(job.setup.device, job.workers, job.options)
+def _start(job: Job) -> Resources:
+    resources = on_this_machine(job.setup.device, job.workers, job.options)
     ray.init(
         address="local",
-        num_cpus=math.ceil(allotment.workers * allotment.cpus),
-        num_gpus=len(visible_gpus()) if allotment.gpus else 0,
+        num_cpus=math.ceil(resources.workers * resources.cpus),
+        num_gpus=len(visible_gpus()) if resources.gpus else 0,
         object_store_memory=_OBJECT_STORE_BYTES,
         include_dashboard=False,
         _node_ip_address="127.0.0.1",
         _temp_dir=str(job.scratch),
     )
-    return allotment
+    return resources
 
 
-def _join(job: Job) -> Allotment:
+def _join(job: Job) -> Resources:
     address = job.options.address or ""
     where = urlsplit(address if "://" in address else f"//{address}")
     try:
@@ -93,12 +93,12 @@ class _Order:
 class Dispatcher:
     """A thread for each worker keeps an actor alive, and feeds it from one queue."""
 
-    def __init__(self, channel: Connection, job: Job, allotment: Allotment) -> None:
-        self._channel, self._allotment, self._scratch = channel, allotment, job.scratch
+    def __init__(self, channel: Connection, job: Job, resources: Resources) -> None:
+        self._channel, self._resources, self._scratch = channel, resources, job.scratch
         self._project = Project.of(job.setup, job.surroundings)
         self._patience = Patience(job.setup.stall_seconds)
         # Ray shows every GPU to an actor that asked for none.
-        self._environment = job.restored | ({} if allotment.gpus else {"CUDA_VISIBLE_DEVICES": ""})
+        self._environment = job.restored | ({} if resources.gpus else {"CUDA_VISIBLE_DEVICES": ""})
         self._orders = queue.SimpleQueue[_Order]()
         # The current step of each slot that has a live actor.
         self._steps: dict[int, int] = {}
@@ -107,9 +107,9 @@ class Dispatcher:
 
     def serve(self) -> None:
         self._report()
-        asked = f"{self._allotment.cpus:g} CPUs and {self._allotment.gpus:g} GPUs"
-        print(f"stabsearch: asking Ray for {self._allotment.workers} workers, each with {asked}")
-        for slot in range(self._allotment.workers):
+        asked = f"{self._resources.cpus:g} CPUs and {self._resources.gpus:g} GPUs"
+        print(f"stabsearch: asking Ray for {self._resources.workers} workers, each with {asked}")
+        for slot in range(self._resources.workers):
             threading.Thread(target=self._staff, args=(slot,), daemon=True).start()
         staffed = time.monotonic()
         while time.monotonic() - staffed < NO_WORKER_SECONDS:
@@ -152,10 +152,10 @@ class Dispatcher:
             )
 
     def _new_actor(self) -> Any:
-        allotment = self._allotment
+        resources = self._resources
         remote: Any = ray.remote(Host)
         return remote.options(
-            num_cpus=allotment.cpus, num_gpus=allotment.gpus, resources=allotment.resources
+            num_cpus=resources.cpus, num_gpus=resources.gpus, resources=resources.custom
         ).remote(self._project, self._environment, self._scratch)
 
     def _prepare(self, actor: Any) -> None:
@@ -209,7 +209,7 @@ class Dispatcher:
 
     def _report(self) -> None:
         with self._sending:
-            self._channel.send(Status(self._allotment.workers, sum(self._steps.copy().values())))
+            self._channel.send(Status(self._resources.workers, sum(self._steps.copy().values())))
 
     def _send(self, message: object) -> None:
         with self._sending:

@@ -15,12 +15,12 @@ _GPU_KIND = "accelerator_type:"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Allotment:
+class Resources:
     workers: int
     # For each worker.
     cpus: float
     gpus: float
-    resources: dict[str, float] = field(default_factory=dict)
+    custom: dict[str, float] = field(default_factory=dict)
 
 
 def is_private(options: Ray) -> bool:
@@ -28,7 +28,7 @@ def is_private(options: Ray) -> bool:
     return options.address in (None, "local")
 
 
-def on_this_machine(device: str, workers: int | None, options: Ray) -> Allotment:
+def on_this_machine(device: str, workers: int | None, options: Ray) -> Resources:
     """By default, the share that the local executor would give."""
     found = len(visible_gpus())
     gpus = options.gpus
@@ -47,12 +47,12 @@ def on_this_machine(device: str, workers: int | None, options: Ray) -> Allotment
         usual = len(worker_environments("cpu", None))
         workers = max(1, int(usable_cores() / options.cpus)) if options.cpus else usual
     cpus = options.cpus or max(1, usable_cores() // workers)
-    return Allotment(workers=workers, cpus=cpus, gpus=gpus)
+    return Resources(workers=workers, cpus=cpus, gpus=gpus)
 
 
 def on_cluster(
     nodes: Sequence[Mapping[str, float]], device: str, workers: int | None, options: Ray
-) -> Allotment:
+) -> Resources:
     """More workers than fit are asked for all the same: an autoscaler may add nodes."""
     gpus, cpus = options.gpus, options.cpus or 1
     if gpus is None:
@@ -68,7 +68,7 @@ def on_cluster(
         if resources.keys() <= node.keys()
     )
     workers = workers or min(max(1, fit), MAX_DEFAULT_WORKERS)
-    return Allotment(workers=workers, cpus=cpus, gpus=float(gpus), resources=resources)
+    return Resources(workers=workers, cpus=cpus, gpus=float(gpus), custom=resources)
 
 
 def _gpu_places(count: float, share: float) -> int:

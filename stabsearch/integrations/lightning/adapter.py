@@ -163,7 +163,7 @@ def _problems(pl: Any, module: Any, trainer: Any) -> dict[str, Any]:
     if trainer is None:
         return problems
     limit, strategy = trainer.limit_train_batches, type(trainer.strategy).__name__
-    switches = {
+    flags = {
         "fast_dev_run": trainer.fast_dev_run,
         "overfit_batches": trainer.overfit_batches,
         "limit_train_batches": not (isinstance(limit, float) and limit == 1),
@@ -171,7 +171,7 @@ def _problems(pl: Any, module: Any, trainer: Any) -> dict[str, Any]:
     }
     return {
         **problems,
-        **{f"`{name}`: leave it out of the factory": on for name, on in switches.items()},
+        **{f"`{name}`: leave it out of the factory": on for name, on in flags.items()},
         f"the strategy {strategy}: a trial runs on one device, so pass `devices=1` and no "
         "`strategy`": not isinstance(trainer.strategy, pl.strategies.SingleDeviceStrategy),
         "`gradient_clip_val` or `accumulate_grad_batches` with manual optimisation, which "

@@ -42,7 +42,7 @@ export function number(value) {
 
 export const typed = (value) => (value == null ? "" : [value].flat().join(", "));
 
-/** `0, 10` is a list, `1e-4` a number, `true` a switch, and anything else is text. */
+/** `0, 10` is a list, `1e-4` a number, `true` a boolean, and anything else is text. */
 export function parsed(text) {
   if (/\d,\d{3}(?!\d)|(^|[\s,[])0,\d/.test(text)) {
     throw new Error(`"${text}" is ambiguous. Write numbers as 2000 or 0.5, and lists as 0, 100.`);
