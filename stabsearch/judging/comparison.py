@@ -6,16 +6,14 @@ explains the rules.
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from stabsearch.core.trial import Outcome, Trial
-from stabsearch.judging.curves import read
-from stabsearch.judging.reference import CLEARLY, LITTLE_PROGRESS, NO_PROGRESS, Reference, Run
-
-# Weights have not moved when this share of them ended exactly where they began.
-UNMOVED = 0.9
+from stabsearch.judging.curves import margin_of_error, read
+from stabsearch.judging.policy import JUDGING
+from stabsearch.judging.reference import Reference, Run
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,7 +26,7 @@ class Judgement:
     final_error: float = 0.0
     # The loss that learning is measured from: a constant guess, or the start if that is lower.
     constant_loss: float | None = None
-    # Whether it is a reference: its loss fell, and it is known to use its input.
+    # Whether others can be judged by it: its loss fell, and it is known to use its input.
     learns: bool = False
     # Whether some comparable run's loss fell, so that not learning means something.
     progress_judged: bool = False
@@ -84,61 +82,74 @@ class _Peers:
 
     def references_for(self, run: Run) -> list[Reference]:
         steps = run.trial.spec.steps
+        longest = JUDGING.longest_peer * steps
         for key in self._keys(run.trial):
             if (key, steps) not in self._references:
-                alike = [peer for peer in self._groups[key] if peer.trial.spec.steps <= 1.5 * steps]
+                alike = [peer for peer in self._groups[key] if peer.trial.spec.steps <= longest]
                 self._references[key, steps] = Reference(alike, self._dead_losses[key])
         return [self._references[key, steps] for key in self._keys(run.trial)]
 
 
 def _judge(run: Run, references: Sequence[Reference]) -> Judgement:
     reading, own = run.reading, references[0]
-    outcome, detail, failed_step = Outcome.STABLE, "", None
-    uses_input = run.gain is None or run.gain > max(
-        CLEARLY * reading.error, 0.02 * (own.first - reading.final)
+    least_gain = JUDGING.input_share * (own.first - reading.final)
+    uses_input = run.gain is None or run.gain > max(margin_of_error(reading.error), least_gain)
+    learns = (
+        own.falls
+        and uses_input
+        and own.progress(reading.final) > JUDGING.good_progress
+        and own.fell(run)
     )
-    learns = own.falls and uses_input and own.share(reading.final) > 0.5 and own.fell(run)
-    # Losses of other batch sizes or params may be on another scale, so a run that is known to
-    # learn is not held against them.
-    for reference in [own] if learns else references:
-        if not reference.made_no_progress(run):
-            continue
-        overshot = any(peer.is_gentler_than(run) for peer in reference.learners) and not any(
-            peer.cell == run.cell and peer.lr > 2 * run.lr and run.is_gentler_than(peer)
-            for peer in reference.learners
-        )
-        had_learnt = reference.share(reading.lowest) > 0.5 and (
-            reading.final - reading.lowest > 2 * CLEARLY * reading.error
-        )
-        if overshot or had_learnt:
-            outcome = Outcome.COLLAPSED
-            failed_step = reading.good_until if had_learnt else None
-            detail = (
-                f"the loss fell to {reading.lowest:.3g}, then went back to {reading.final:.3g}"
-                if had_learnt
-                else f"the loss ended at {reading.final:.3g}, little better than a constant guess "
-                f"or its start, where trial {reference.best.trial.number} reached "
-                f"{reference.best.reading.final:.3g}"
-            )
-            break
-        # One stalled run turns a setting down, so its own noise must not be the reason.
-        at_best = reference.share(reading.final - 2 * reading.error)
-        if (
-            reference.falls
-            and reference.share(reading.final) < NO_PROGRESS
-            and at_best < LITTLE_PROGRESS
-        ):
-            outcome, detail = Outcome.STALLED, "healthy, but too slow to learn in this many steps"
-    if outcome is Outcome.STABLE and (run.trial.result.unmoved_share or 0.0) > UNMOVED:
-        outcome, detail = Outcome.STALLED, "the weights did not move"
-    return Judgement(
-        outcome=outcome,
-        detail=detail,
-        failed_step=failed_step,
+    stable = Judgement(
+        outcome=Outcome.STABLE,
         adversarial=reading.adversarial,
         final_loss=reading.final,
         final_error=reading.error,
         constant_loss=own.constant,
-        learns=learns and outcome is Outcome.STABLE,
         progress_judged=any(reference.falls for reference in references),
+    )
+    # Losses of other batch sizes or params may be on another scale, so a run that is known to
+    # learn is not held against them.
+    behind = [each for each in ([own] if learns else references) if each.made_no_progress(run)]
+    for reference in behind:
+        if _had_learnt(run, reference):
+            detail = f"the loss fell to {reading.lowest:.3g}, then went back to {reading.final:.3g}"
+            step = reading.good_until
+            return replace(stable, outcome=Outcome.COLLAPSED, detail=detail, failed_step=step)
+        if _overshot(run, reference):
+            detail = (
+                f"the loss ended at {reading.final:.3g}, little better than a constant guess "
+                f"or its start, where trial {reference.best.trial.number} reached "
+                f"{reference.best.reading.final:.3g}"
+            )
+            return replace(stable, outcome=Outcome.COLLAPSED, detail=detail)
+    if any(_too_slow(run, reference) for reference in behind):
+        detail = "healthy, but too slow to learn in this many steps"
+        return replace(stable, outcome=Outcome.STALLED, detail=detail)
+    if (run.trial.result.unmoved_share or 0.0) > JUDGING.unmoved_share:
+        return replace(stable, outcome=Outcome.STALLED, detail="the weights did not move")
+    return replace(stable, learns=learns)
+
+
+def _had_learnt(run: Run, reference: Reference) -> bool:
+    reading = run.reading
+    rose = reading.final - reading.lowest > 2 * margin_of_error(reading.error)
+    return rose and reference.progress(reading.lowest) > JUDGING.good_progress
+
+
+def _overshot(run: Run, reference: Reference) -> bool:
+    """A gentler run learnt, and no much harsher one of this cell did."""
+    return any(peer.is_gentler_than(run) for peer in reference.learners) and not any(
+        peer.cell == run.cell and peer.lr > 2 * run.lr and run.is_gentler_than(peer)
+        for peer in reference.learners
+    )
+
+
+def _too_slow(run: Run, reference: Reference) -> bool:
+    """One stalled run turns a setting down, so its own noise must not be the reason."""
+    final, error = run.reading.final, run.reading.error
+    return (
+        reference.falls
+        and reference.progress(final) < JUDGING.no_progress
+        and reference.progress(final - 2 * error) < JUDGING.little_progress
     )

@@ -1,5 +1,6 @@
 """Robust readings of one loss curve."""
 
+import math
 from dataclasses import dataclass
 from statistics import median  # quicker than NumPy's on a few values
 
@@ -7,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stabsearch.core.trial import TrialResult
+from stabsearch.judging.policy import JUDGING
 from stabsearch.judging.run_monitor import ceiling_over
 
 # Curves with this prefix are the separate losses of a custom step, one for each optimizer.
@@ -42,11 +44,16 @@ def level(values: NDArray[np.float64]) -> float:
 
 
 def noise(values: NDArray[np.float64]) -> float:
-    """The deviation of one step's loss, read from neighbouring steps so that trends drop out."""
+    """The standard deviation of one step's loss, read from neighbouring steps so that trends drop out."""
     if len(values) < 3:
         return 0.0
     jumps = np.diff(values)
     return 1.05 * float(median(np.abs(jumps - median(jumps.tolist())).tolist()))
+
+
+def margin_of_error(*errors: float) -> float:
+    """What a difference must exceed to be believed, given the standard errors of its terms."""
+    return JUDGING.significant_z * math.hypot(*errors)
 
 
 def window_for(steps: int) -> int:

@@ -5,18 +5,9 @@ from dataclasses import dataclass, replace
 from statistics import median
 
 from stabsearch.core.trial import Outcome
+from stabsearch.judging.policy import JUDGING
 from stabsearch.judging.run_monitor import Alarm, RunMonitor, ceiling_over
 
-# Readings that a level must be held for.
-WINDOW = 10
-# Steps that a relapse is given to start healing: in a running job, and in one that has ended.
-RELAPSE_STEPS = 200
-FINAL_RELAPSE_STEPS = 40
-# The share of a relapse's readings that are high. Noise alone comes back down more often.
-HIGH_SHARE = 0.9
-# A scaler settles within this many skipped updates. Sparse logs must show several of them.
-OVERFLOW_STEPS = 30
-OVERFLOW_READINGS = 5
 _KEPT = 256
 
 
@@ -44,7 +35,7 @@ class JobMonitor(RunMonitor):
         if expected:
             self._first, self._opening = expected.first_loss, [expected.first_loss] * 3
             self._due_step, self._due_loss = 2 * expected.steps, expected.final_loss
-        self._steps: deque[int] = deque(maxlen=WINDOW)
+        self._steps: deque[int] = deque(maxlen=JUDGING.level_readings)
         self._first_step: int | None = None
         self._blown_since: int | None = None
         self._best: float | None = None
@@ -69,11 +60,11 @@ class JobMonitor(RunMonitor):
             self._blown_since = step
         if len(self._opening) < 3:
             self._opening.append(loss)
-        if len(self._steps) == WINDOW:
+        if len(self._steps) == JUDGING.level_readings:
             self._follow(step, loss)
         if alarm:
             return self._dated(alarm)
-        return self._relapse(max(RELAPSE_STEPS, 2 * (self._fall_steps or 0)))
+        return self._relapse(max(JUDGING.relapse_steps, 2 * (self._fall_steps or 0)))
 
     def see_update(self, step: int, *, overflowed: bool) -> Alarm | None:
         """Isolated overflows are how a scaler finds its scale. An unbroken run of them is not."""
@@ -83,7 +74,7 @@ class JobMonitor(RunMonitor):
         if self._overflow_since is None:
             self._overflow_since = step
         self._overflows += 1
-        return self._stuck() if step - self._overflow_since >= OVERFLOW_STEPS else None
+        return self._stuck() if step - self._overflow_since >= JUDGING.overflow_steps else None
 
     def see_loss_scale(self, scale: float) -> Alarm | None:
         alarm = super().see_loss_scale(scale)
@@ -100,20 +91,22 @@ class JobMonitor(RunMonitor):
             start = max(self._opening)
             if min(self._high[-5:]) > 2 * start - self._best and (alarm := self._relapse(0, 5)):
                 return alarm  # as far above its start as it had been below
-        return self._stuck() or self._relapse(max(FINAL_RELAPSE_STEPS, self._fall_steps or 0))
+        return self._stuck() or self._relapse(
+            max(JUDGING.final_relapse_steps, self._fall_steps or 0)
+        )
 
     def _dated(self, alarm: Alarm) -> Alarm:
         known = [step for step in (self._blown_since, self._high_since) if step is not None]
         return replace(alarm, step=min(known, default=None))
 
     def _stuck(self) -> Alarm | None:
-        if self._overflows < OVERFLOW_READINGS:
+        if self._overflows < JUDGING.overflow_readings:
             return None
         detail = f"the gradients were not finite {self._overflows} times in a row"
         return Alarm(Outcome.DIVERGED, detail, self._overflow_since)
 
     def _follow(self, step: int, loss: float) -> None:
-        window = list(self._recent)[-WINDOW:]
+        window = list(self._recent)[-JUDGING.level_readings :]
         held = sorted(window)[-2]  # nearly every reading was this low, so luck did not set it
         if self._due_step is not None and step >= self._due_step:
             held = min(held, self._due_loss)
@@ -135,18 +128,18 @@ class JobMonitor(RunMonitor):
                 self._high, self._stride = self._high[::2], 2 * self._stride
         self._high_readings += 1
         self._high_count += loss > bar
-        came_down = self._high_readings >= WINDOW and median(window) <= bar
-        if came_down or self._high_count < HIGH_SHARE * self._high_readings:
+        came_down = self._high_readings >= JUDGING.level_readings and median(window) <= bar
+        if came_down or self._high_count < JUDGING.high_share * self._high_readings:
             self._high_since = None
 
-    def _relapse(self, patience: int, readings: int = WINDOW) -> Alarm | None:
+    def _relapse(self, patience: int, readings: int = JUDGING.level_readings) -> Alarm | None:
         since, best, high = self._high_since, self._best, self._high
         if since is None or best is None or self._high_readings < readings:
             return None
         if self._steps[-1] - since < patience:
             return None
         earlier, later = median(high[: len(high) // 2]), median(high[len(high) // 2 :])
-        if later - best < 0.9 * (earlier - best):
+        if later - best < JUDGING.healing_ratio * (earlier - best):
             return None  # it is on its way down again, as after a change of data
         detail = f"the loss rose from {best:.3g} to {later:.3g} and stayed up"
         if self._due_step is not None and best == self._due_loss:

@@ -7,12 +7,8 @@ from statistics import median
 
 from stabsearch.core.trial import Outcome, Trial
 from stabsearch.judging.comparison import Judgement
+from stabsearch.judging.policy import JUDGING
 from stabsearch.stats.groups import differ
-
-# Runs are equals when they differ by less than this share of the best one's progress.
-EQUAL = 0.02
-# One run is faster than another when the other's steps take this many times as long.
-FASTER = 1.15
 
 
 class Quality:
@@ -45,7 +41,7 @@ class Quality:
         progress = (
             known if judged.constant_loss is None else judged.constant_loss - judged.final_loss
         )
-        slack = max(EQUAL * progress, 1.5 * judged.final_error)
+        slack = max(JUDGING.equal_share * progress, JUDGING.equal_z * judged.final_error)
         return [t for t in stable if self.of(t) >= self.of(best) - slack / self._scale(best)]
 
     def _scale(self, trial: Trial) -> float:

@@ -7,19 +7,7 @@ from statistics import median
 from typing import Any
 
 from stabsearch.core.trial import Outcome
-
-# A loss has blown up when it is this many times its own scale above where it began.
-BLOW_UP = 10.0
-# No run was seen to come back from this far.
-BEYOND_RETURN = 1e12
-# Steps that a blown-up loss is given to start falling again.
-PATIENCE = 20
-# A scale below this cannot lift any gradient into fp16's range; it is reached after 30 skips.
-MIN_LOSS_SCALE = 2.0**-14
-# An output is dead when it varies across a batch by less than this share of its size.
-DEAD_SPREAD = 1e-6
-LIVE_SPREAD = 1e-3
-DEAD_READINGS = 4
+from stabsearch.judging.policy import JUDGING
 
 
 @dataclass(frozen=True)
@@ -32,7 +20,7 @@ class Alarm:
 
 def ceiling_over(loss: float) -> float:
     # A loss may start near zero or below it, so its scale is never taken as less than 1.
-    return loss + BLOW_UP * max(abs(loss), 1.0)
+    return loss + JUDGING.blow_up_factor * max(abs(loss), 1.0)
 
 
 class RunMonitor:
@@ -40,7 +28,7 @@ class RunMonitor:
 
     def __init__(self) -> None:
         self._first: float | None = None
-        self._recent: deque[float] = deque(maxlen=PATIENCE)
+        self._recent: deque[float] = deque(maxlen=JUDGING.patience)
         self._blown_steps = 0
         self._was_alive = False
         self._dead_readings = 0
@@ -53,24 +41,24 @@ class RunMonitor:
         if self._blown_steps < 3:
             return None
         recent = list(self._recent)
-        if min(recent[-3:]) > BEYOND_RETURN * max(abs(self._first), 1.0):
+        if min(recent[-3:]) > JUDGING.beyond_return * max(abs(self._first), 1.0):
             return self._blow_up()
-        if self._blown_steps >= PATIENCE:
-            earlier, later = recent[: PATIENCE // 2], recent[PATIENCE // 2 :]
-            if median(later) > 0.7 * median(earlier):
+        if self._blown_steps >= JUDGING.patience:
+            earlier, later = recent[: JUDGING.patience // 2], recent[JUDGING.patience // 2 :]
+            if median(later) > JUDGING.recovery_ratio * median(earlier):
                 return self._blow_up()
         return None
 
     def see_loss_scale(self, scale: float) -> Alarm | None:
-        if scale < MIN_LOSS_SCALE:
+        if scale < JUDGING.min_loss_scale:
             return Alarm(Outcome.DIVERGED, "the loss scale collapsed: every update overflows")
         return None
 
     def see_output_spread(self, spread: float) -> Alarm | None:
-        """`spread` is the output's deviation across the batch, as a share of its size."""
-        self._was_alive |= spread > LIVE_SPREAD
-        self._dead_readings = self._dead_readings + 1 if spread < DEAD_SPREAD else 0
-        if self._was_alive and self._dead_readings >= DEAD_READINGS:
+        """`spread` is the output's variation across the batch, as a share of its size."""
+        self._was_alive |= spread > JUDGING.live_spread
+        self._dead_readings = self._dead_readings + 1 if spread < JUDGING.dead_spread else 0
+        if self._was_alive and self._dead_readings >= JUDGING.dead_readings:
             return Alarm(Outcome.COLLAPSED, "the output became the same for every input")
         return None
 

@@ -6,14 +6,9 @@ import numpy as np
 from scipy.stats import theilslopes
 
 from stabsearch.core.trial import Trial
-from stabsearch.judging.run_monitor import MIN_LOSS_SCALE
+from stabsearch.judging.policy import JUDGING
 
 FP16_MAX = 65504.0
-# Training is known to diverge once attention logits pass this.
-ATTENTION_DANGER = 1e4
-GRADIENT_GROWTH = 1e3
-# A trend is not trusted further ahead than this many times the length that it was seen over.
-REACH = 10
 
 
 def trend_alarm(trials: Sequence[Trial]) -> str | None:
@@ -24,15 +19,15 @@ def trend_alarm(trials: Sequence[Trial]) -> str | None:
 
 def _alarm(trial: Trial) -> str | None:
     spec, trends = trial.spec, dict(trial.result.trends)
-    until = min(spec.job_steps, REACH * spec.steps)
+    until = min(spec.job_steps, JUDGING.trend_reach * spec.steps)
     if until <= spec.steps:
         return None
-    dangers = {"attention_logit": ("attention logits grow", ATTENTION_DANGER)}
+    dangers = {"attention_logit": ("attention logits grow", JUDGING.attention_danger)}
     if spec.settings.cell.precision.startswith("fp16"):
         dangers["activation"] = ("activations grow towards fp16's limit", FP16_MAX)
     if "loss_scale" in trends:
         trends["loss_scale"] = [[step, 1 / scale] for step, scale in trends["loss_scale"]]
-        dangers["loss_scale"] = ("the loss scale keeps falling", 1 / MIN_LOSS_SCALE)
+        dangers["loss_scale"] = ("the loss scale keeps falling", 1 / JUDGING.min_loss_scale)
     norms = np.array(trial.result.curves.get("grad_norm", []), dtype=float)
     if len(norms) >= 64 and np.isfinite(norms).mean() > 0.5:
         steps = np.array_split(np.flatnonzero(np.isfinite(norms)), 16)
@@ -40,7 +35,7 @@ def _alarm(trial: Trial) -> str | None:
             [float(part[-1] + 1), float(np.median(norms[part]))] for part in steps
         ]
         usual = max(value for _, value in trends["grad_norm"][:4])
-        dangers["grad_norm"] = ("the gradient norm grows", GRADIENT_GROWTH * usual)
+        dangers["grad_norm"] = ("the gradient norm grows", JUDGING.gradient_growth * usual)
     for name, (words, danger) in dangers.items():
         if (step := _crossing(trends.get(name, []), danger)) and step <= until:
             return f"{words}, which at this pace ends the run near step {step:,.0f}"
@@ -54,7 +49,7 @@ def _crossing(samples: list[list[float]], danger: float) -> float | None:
         return None
     steps, values = np.log(later).T
     slope = theilslopes(values, steps, alpha=0.9).low_slope
-    if not slope > 0.1:
+    if not slope > JUDGING.min_trend_exponent:
         return None
     ahead = max(0.0, np.log(danger) - np.median(values[-3:])) / slope
     return float(np.exp(steps[-1] + min(ahead, 50.0)))

@@ -8,7 +8,8 @@ from stabsearch.core.settings import PRECISIONS, Cell, Settings, format_rate, ro
 from stabsearch.core.summary import Conclusion, Horizon, Tally
 from stabsearch.core.trial import Kind, Trial
 from stabsearch.diagnosis.triage import Diagnostician
-from stabsearch.judging.quality import FASTER, Quality
+from stabsearch.judging.policy import JUDGING
+from stabsearch.judging.quality import Quality
 from stabsearch.mapping.evidence import Z_95, StabilityMap, Territory
 from stabsearch.sweep.confirm import assess, repeat
 from stabsearch.sweep.margin import MIN_MARGIN, horizon_of, margin_of, measure_horizon
@@ -124,7 +125,9 @@ class _Tryouts:
     def _quickest(self, equals: list[Trial]) -> Trial:
         """Warmup takes no time, so between warmups the one with the higher limit wins."""
         seconds = {trial: trial.result.step_seconds or 0.0 for trial in equals}
-        quick = next(t for t in equals if seconds[t] <= FASTER * min(seconds.values()))
+        quick = next(
+            t for t in equals if seconds[t] <= JUDGING.faster_ratio * min(seconds.values())
+        )
         warmup = {"warmup_steps": quick.spec.settings.cell.warmup_steps}
         twins = [
             t for t in equals if t.spec.settings.cell.changed(warmup) == quick.spec.settings.cell

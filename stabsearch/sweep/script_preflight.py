@@ -5,8 +5,7 @@ from stabsearch.core.command import COMMAND_DEVICE
 from stabsearch.core.errors import StabsearchError
 from stabsearch.core.settings import PARAM_PREFIX, Settings, describe
 from stabsearch.core.trial import Kind, TrialResult
-from stabsearch.judging.curves import Reading, read
-from stabsearch.judging.reference import CLEARLY
+from stabsearch.judging.curves import Reading, margin_of_error, read
 from stabsearch.sweep.preflight import Facts, refuse_unrunnable
 from stabsearch.sweep.runner import Runner
 
@@ -87,4 +86,4 @@ def _unmoved_by_rate(tiny: Reading, absurd: Reading) -> bool:
     """Identical, or, where seeds differ, ending nearer each other than to where they began."""
     gap = abs(tiny.final - absurd.final)
     progress = min(tiny.first - tiny.final, absurd.first - absurd.final)
-    return tiny == absurd or progress > max(3 * gap, CLEARLY * tiny.start_noise)
+    return tiny == absurd or progress > max(3 * gap, margin_of_error(tiny.start_noise))

@@ -8,7 +8,8 @@ from scipy.stats import rankdata
 
 from stabsearch.core.settings import PRECISIONS, Cell
 from stabsearch.core.trial import Trial
-from stabsearch.judging.quality import FASTER, Quality
+from stabsearch.judging.policy import JUDGING
+from stabsearch.judging.quality import Quality
 from stabsearch.mapping.evidence import StabilityMap
 from stabsearch.mapping.region import region_of
 from stabsearch.stats.kernel import Floats
@@ -50,7 +51,11 @@ def shortlist(stability: StabilityMap) -> list[Cell]:
     ranked = [cells[position] for position in np.argsort(-score, kind="stable")]
     best, time_of = ranked[0], dict(zip(cells, slowness, strict=True))
     variants = [cell for cell in ranked if len(cell.axes().items() - best.axes().items()) == 1]
-    quick = [cell for cell in variants if time_of[cell] < time_of[best] - math.log(FASTER) / 2]
+    quick = [
+        cell
+        for cell in variants
+        if time_of[cell] < time_of[best] - math.log(JUDGING.faster_ratio) / 2
+    ]
     quick = [cell for cell in quick if cell.warmup_steps == best.warmup_steps]
     safest = min([best, *variants], key=lambda cell: PRECISIONS.index(cell.precision))
     quickest = sorted(quick, key=time_of.__getitem__)[:QUICK]

@@ -1,0 +1,77 @@
+"""The numbers by which runs are judged. docs/method.md and docs/guard.md explain the rules."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class JudgingPolicy:
+    # One run. A loss has blown up when it is this many times its own size above its start.
+    blow_up_factor: float = 10.0
+    # It is given this many steps to start falling: to this share of its earlier level.
+    patience: int = 20
+    recovery_ratio: float = 0.7
+    # No run was seen to come back from this many times its start.
+    beyond_return: float = 1e12
+    # A scale below this cannot lift any gradient into fp16's range; 30 skips reach it.
+    min_loss_scale: float = 2.0**-14
+    # An output has died when its spread over a batch, as a share of its size, falls this far.
+    live_spread: float = 1e-3
+    dead_spread: float = 1e-6
+    dead_readings: int = 4
+
+    # Runs compared. Progress is 0 at the loss of a constant guess, and 1 at the best run's.
+    no_progress: float = 0.1
+    # The bar is higher above a rate that learns: a search's best run is short of the best there is.
+    little_progress: float = 0.2
+    # A run with this much learns. One that blew up has recovered only if it gets this far.
+    good_progress: float = 0.5
+    # Standard errors that two losses must differ by before the difference is believed.
+    significant_z: float = 3.5
+    # Two rates, or two distances that weights moved, differ when one is this many times the other.
+    clear_ratio: float = 1.4
+    # A run is not compared with those that are over this many times as long.
+    longest_peer: float = 1.5
+    # A run uses its input when ablating that costs it this share of what its loss fell.
+    input_share: float = 0.02
+    # As shares of a converged model's lead over a constant guess: a fall too small to be
+    # progress, and a rise that is a collapse.
+    creep_share: float = 0.01
+    forgotten_share: float = 0.1
+    # Weights have not moved when this share of them ended exactly where they began.
+    unmoved_share: float = 0.9
+    # A run has levelled off when its second half gained under this share of its gap to the best.
+    plateau_fall: float = 0.15
+    # Two such levels are one when they differ by under this share of that gap.
+    plateau_tolerance: float = 0.05
+    # And they show a constant guess only if their learning rates differ by this factor.
+    plateau_lr_ratio: float = 1.2
+
+    # Quality. Runs are equals within this share of the best one's progress, or standard errors.
+    equal_share: float = 0.02
+    equal_z: float = 1.5
+    # One run is faster than another when the other's steps take this many times as long.
+    faster_ratio: float = 1.15
+
+    # Trends. Training is known to diverge once attention logits pass this.
+    attention_danger: float = 1e4
+    # Or once the gradient norm is this many times what it was early on.
+    gradient_growth: float = 1e3
+    # A trend is followed for this many times the length that it was seen over, if it is this steep.
+    trend_reach: int = 10
+    min_trend_exponent: float = 0.1
+
+    # A long job. A level must be held for this many readings.
+    level_readings: int = 10
+    # Steps that a relapse is given to start healing: in a running job, and in one that has ended.
+    relapse_steps: int = 200
+    final_relapse_steps: int = 40
+    # The share of a relapse's readings that are high. Noise alone comes back down more often.
+    high_share: float = 0.9
+    # It is healing when its later half has come down to this share of its earlier half's height.
+    healing_ratio: float = 0.9
+    # A scaler settles within this many skipped updates. Sparse logs must show several of them.
+    overflow_steps: int = 30
+    overflow_readings: int = 5
+
+
+JUDGING = JudgingPolicy()
