@@ -11,8 +11,8 @@ from typing import IO
 from stabsearch.core.errors import StabsearchError
 from stabsearch.core.trial import Outcome, TrialResult, TrialSpec
 from stabsearch.executors.base import WorkerSetup
-from stabsearch.executors.child import Child, describe_exit
 from stabsearch.executors.patience import Patience, Wait
+from stabsearch.processes.child import Child
 
 # After one of these the CUDA context may be spoilt for good.
 _CUDA_ERROR = re.compile(r"CUDA (driver )?error|cuDNN error|CU(BLAS|DNN)_STATUS|AcceleratorError")
@@ -77,7 +77,7 @@ class Worker:
                 self._patience.saw(self._waiting_for, time.monotonic() - self._heard)
                 self.step, self._heard = message, time.monotonic()
         except (EOFError, OSError):
-            how = describe_exit(self._child.exit_code())
+            how = self._child.describe_exit()
             return self._lost(Outcome.ERROR, f"The worker {how}. See workers.log.")
         if (silence := time.monotonic() - self._heard) > self._patience.limit(self._waiting_for):
             detail = f"No step ended for {silence:.0f} s. If that is normal, raise `stall_timeout`."
@@ -85,7 +85,7 @@ class Worker:
         return None
 
     def end(self) -> None:
-        self._child.end()
+        self._child.close()
 
     @property
     def _waiting_for(self) -> Wait:

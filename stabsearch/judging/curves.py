@@ -44,7 +44,7 @@ def level(values: NDArray[np.float64]) -> float:
 
 
 def noise(values: NDArray[np.float64]) -> float:
-    """The standard deviation of one step's loss, read from neighbouring steps so that trends drop out."""
+    """The standard deviation of a loss, read from neighbouring steps so that trends drop out."""
     if len(values) < 3:
         return 0.0
     jumps = np.diff(values)

@@ -12,8 +12,8 @@ from stabsearch.core.command import COMMAND_DEVICE, Command
 from stabsearch.core.trial import Outcome, TrialResult, TrialSpec
 from stabsearch.logs.events import Event
 from stabsearch.logs.health import LogJudge
-from stabsearch.logs.process import Job
 from stabsearch.logs.stream import LogStream
+from stabsearch.processes.job import Job
 from stabsearch.script.environment import TRIAL_FILE, trial_environment
 
 GRACE_SECONDS = 2.0
@@ -73,7 +73,8 @@ def run_script_trial(
         trial_file.touch()
         argv = command.filled(values | {"trial_dir": Path(scratch, "trial")})
         Path(scratch, "trial").mkdir()
-        with Job(argv, cwd=directory, env=trial_environment(Path(scratch))) as job:
+        environment = trial_environment(Path(scratch))
+        with Job(argv, grace=GRACE_SECONDS, cwd=directory, env=environment) as job:
             output: list[tuple[int, bytes]] | None = []
             while output is not None and not reader.done:
                 before, output = reader.step, job.read()
@@ -91,7 +92,6 @@ def run_script_trial(
             if output is None:
                 reader.see(reader.stream.close())
             exit_code = job.exit_code
-            job.stop(GRACE_SECONDS)
     result = _result(reader, spec, exit_code, tail.decode(errors="replace"))
     result.seconds = time.monotonic() - started
     return result

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from stabsearch.core.errors import StabsearchError
+from stabsearch.processes.supervisor import Supervised
 from stabsearch.service import tokens
 from stabsearch.service.gpus import on_cluster
 from stabsearch.service.models import Sweep
@@ -16,6 +17,7 @@ from stabsearch.service.queue import CANCELLED_CODE, Queue
 from stabsearch.service.workloads import Workload, assignments
 from stabsearch.store.folder import PROGRESS
 
+GRACE_SECONDS = 20
 _ANSWER_CODES = (0, 1, 3)
 
 
@@ -28,7 +30,9 @@ def tail(path: Path, size: int) -> str:
         return ""
 
 
-class SweepProcess:
+class SweepProcess(Supervised):
+    """It ends with its server, and so is never left on a GPU that the next believes to be free."""
+
     def __init__(self, sweep: Sweep, workload: Workload, queue: Queue, held_lock: int) -> None:
         """The process inherits `held_lock`, and so keeps it locked for as long as it lives."""
         self.gpus, self._log_path = sweep.gpus, queue.log_path(sweep.id)
@@ -38,41 +42,35 @@ class SweepProcess:
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(sweep.gpus)
             if ":" in workload.config.device:
                 overrides["device"] = "cuda"  # the one GPU that it sees
-        command = [sys.executable, "-m", "stabsearch.service.tether", sweep.kind, workload.target]
+        command = [sys.executable, "-m", "stabsearch", sweep.kind, workload.target]
         command += [f"--out={folder}", "--json", *(f"--set={a}" for a in assignments(overrides))]
         (folder / PROGRESS).unlink(missing_ok=True)
         self._log_path.parent.mkdir(exist_ok=True)
         self._output = tempfile.TemporaryFile(dir=self._log_path.parent)  # noqa: SIM115
         with self._log_path.open("ab") as log:
-            self._process = subprocess.Popen(
+            super().__init__(
                 command,
-                stdin=subprocess.PIPE,
+                grace=GRACE_SECONDS,
+                stdin=subprocess.DEVNULL,
                 stdout=self._output,
                 stderr=log,
                 env=environment,
                 pass_fds=[held_lock],
-                start_new_session=True,
             )
         self.stopped = False
 
-    @property
-    def has_ended(self) -> bool:
-        return self._process.poll() is not None
-
     def stop(self) -> None:
         self.stopped = True
-        if self._process.stdin:
-            self._process.stdin.close()
+        super().stop()
 
     def close(self) -> None:
-        self.stop()
-        self._process.wait()
+        super().close()
         self._output.close()
 
     def result(self) -> tuple[str, int] | None:
         """Its answer and exit code; None if it was cut off; an error if it failed."""
-        code = self._process.returncode
-        if code < 0 or code == CANCELLED_CODE:
+        code = self.wait()
+        if code is None or code < 0 or code == CANCELLED_CODE:
             return None
         self._output.seek(0)
         try:

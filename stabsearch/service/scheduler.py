@@ -72,7 +72,7 @@ class Scheduler:
 
     def _collect(self) -> None:
         for id, process in list(self._running.items()):
-            if process.has_ended:
+            if process.wait(0) is not None:
                 if not process.stopped:
                     self._record(id, process)
                 self._running.pop(id).close()

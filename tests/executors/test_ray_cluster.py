@@ -19,9 +19,9 @@ from stabsearch.config.schema import Config
 from stabsearch.core.errors import StabsearchError
 from stabsearch.core.trial import Outcome
 from stabsearch.executors.base import WorkerSetup
-from stabsearch.executors.child import Child
 from stabsearch.executors.choose import open_executor
 from stabsearch.executors.ray.executor import loopback_environment
+from stabsearch.processes.child import Child
 
 # While the file `hold` exists, a trial waits: on any node, or on the one that the file names.
 WITNESS = """
@@ -60,7 +60,7 @@ def cluster(tmp_path_factory):
         log = stack.enter_context((tmp_path_factory.mktemp("cluster") / "log").open("ab"))
         # Without this checkout on their path, the nodes depend on the package being sent.
         nodes = Child("two_nodes", log, {"PYTHONPATH": str(Path(__file__).parent)}, scratch)
-        stack.callback(nodes.end)
+        stack.callback(nodes.close)
         assert nodes.channel.poll(DEADLINE_SECONDS)
         yield nodes, nodes.channel.recv()
 

@@ -16,7 +16,7 @@ from torch import nn
 
 import stabsearch as ss
 from stabsearch.judging.job_monitor import JobMonitor
-from stabsearch.logs.process import Job
+from stabsearch.processes.job import Job
 
 
 def make(optimizer=torch.optim.AdamW, lr=0.01, seed=0):

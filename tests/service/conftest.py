@@ -117,9 +117,10 @@ class Server:
         return until(lambda: (sweep := self.get(id))["state"] in states and sweep)
 
     def driver(self, id):
-        for child in psutil.Process(self.process.pid).children():
+        for child in psutil.Process(self.process.pid).children(recursive=True):
             with suppress(psutil.Error):
-                if id in " ".join(child.cmdline()):
+                words = child.cmdline()
+                if words[1:3] == ["-m", "stabsearch"] and id in " ".join(words):
                     return child
         return None
 

@@ -36,7 +36,9 @@ def test_killing_the_server_loses_nothing(server):
     (worker,) = driver.children()
 
     # A driver that is slow to end still holds its folder when the next server starts.
-    driver.suspend()
+    frozen = [driver, *driver.parents()[:2]]  # its reapers would wake it
+    for process in frozen:
+        process.suspend()
     try:
         server.process.kill()
         server.process.wait()
@@ -44,7 +46,8 @@ def test_killing_the_server_loses_nothing(server):
         time.sleep(1)  # time enough to start a sweep, which it must not
         assert [server.get(id)["position"] for id in ids] == [1, 2, 3]
     finally:
-        driver.resume()
+        for process in frozen:
+            process.resume()
     server.until(lambda: gone(driver) and gone(worker))
     server.allow()
 

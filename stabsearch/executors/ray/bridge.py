@@ -20,13 +20,13 @@ from ray.exceptions import GetTimeoutError, RayError, RayTaskError, RuntimeEnvSe
 from stabsearch.core.errors import StabsearchError
 from stabsearch.core.trial import Outcome, TrialResult, TrialSpec
 from stabsearch.executors.base import Finished
-from stabsearch.executors.child import PACKAGE
 from stabsearch.executors.devices import visible_gpus
 from stabsearch.executors.patience import Patience
 from stabsearch.executors.ray.executor import Job, Status
 from stabsearch.executors.ray.host import Host, Update
 from stabsearch.executors.ray.project import Project
 from stabsearch.executors.ray.resources import Resources, on_cluster, on_this_machine
+from stabsearch.processes.child import PACKAGE
 
 # How many nodes a trial may go down with before it is given up as the cause.
 ATTEMPTS = 3

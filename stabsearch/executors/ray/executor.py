@@ -13,10 +13,10 @@ from stabsearch.config.schema import Ray
 from stabsearch.core.errors import StabsearchError
 from stabsearch.core.trial import TrialSpec
 from stabsearch.executors.base import Finished, WorkerSetup
-from stabsearch.executors.child import PACKAGE, Child, describe_exit
 from stabsearch.executors.devices import OneDevice
 from stabsearch.executors.ray.resources import is_private
 from stabsearch.executors.worker import Surroundings
+from stabsearch.processes.child import PACKAGE, Child
 
 # Ray puts its sockets in the scratch folder, and a socket's path holds about 100 bytes.
 _LONGEST_TEMP_DIR = 20
@@ -65,7 +65,7 @@ class RayExecutor:
                 environment = loopback_environment(scratch, stack)
             with setup.log_path.open("ab") as log:
                 self._bridge = Child(f"{__package__}.bridge", log, environment, scratch)
-            stack.callback(self._bridge.end)
+            stack.callback(self._bridge.close)
             job = Job(
                 setup=setup,
                 surroundings=Surroundings.here(),
@@ -105,7 +105,7 @@ class RayExecutor:
         except (EOFError, OSError):
             if not finished:  # these are stored first, and the next call raises
                 raise StabsearchError(
-                    f"The connection to Ray {describe_exit(self._bridge.exit_code())}. See "
+                    f"The connection to Ray {self._bridge.describe_exit()}. See "
                     "workers.log. Finished trials are kept: run the same command to carry on."
                 ) from None
         return finished

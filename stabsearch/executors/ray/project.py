@@ -20,8 +20,8 @@ from typing import Self
 from stabsearch.config.placeholders import scripts_in
 from stabsearch.core.command import Command
 from stabsearch.executors.base import WorkerSetup
-from stabsearch.executors.child import PACKAGE
 from stabsearch.executors.worker import Surroundings
+from stabsearch.processes.child import PACKAGE
 
 MAX_BYTES = 100 * 2**20
 MAX_FILES = 20_000

@@ -1,0 +1,1 @@
+"""Subprocesses that leave nothing behind: workers, scripts, watched jobs and queued sweeps."""

@@ -1,0 +1,90 @@
+"""A user's command, with its output."""
+
+import os
+import select
+import shlex
+import subprocess
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Self
+
+from stabsearch.core.errors import StabsearchError
+from stabsearch.processes.supervisor import KILL_SECONDS, Supervised
+
+STDOUT, STDERR = 1, 2
+
+Output = list[tuple[int, bytes]]
+
+
+class Job(Supervised):
+    """Runs without a shell. Leaving its `with` block leaves none of its processes alive.
+
+    `env` is added to this process's own. With `merge_output` the job has one pipe, which keeps
+    the order of its lines.
+    """
+
+    def __init__(
+        self,
+        command: Sequence[str],
+        *,
+        grace: float = 5.0,
+        cwd: Path | None = None,
+        env: Mapping[str, str] | None = None,
+        merge_output: bool = True,
+        inherit_stdin: bool = False,
+    ) -> None:
+        try:
+            super().__init__(
+                command,
+                grace=grace,
+                cwd=cwd,
+                # Into a pipe, Python would hold back kilobytes of lines.
+                env={**os.environ, "PYTHONUNBUFFERED": "1", **(env or {})},
+                stdin=None if inherit_stdin else subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT if merge_output else subprocess.PIPE,
+            )
+            _ = self.pid
+        except OSError as error:
+            raise StabsearchError(
+                f"Cannot start {shlex.quote(command[0])}: {error.strerror}. Give the program and "
+                "its arguments as separate words, as in `python train.py`: no shell reads them."
+            ) from None
+        pipes = {STDOUT: self._reaper.stdout, STDERR: self._reaper.stderr}
+        self._pipes = {pipe: channel for channel, pipe in pipes.items() if pipe}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for _ in self.last_words():
+            pass
+        self.close()
+        for pipe in self._pipes:
+            pipe.close()
+
+    @property
+    def exit_code(self) -> int | None:
+        """None while it runs. Death by a signal is 128 plus its number, as in a shell."""
+        code = self.wait(0)
+        return code if code is None or code >= 0 else 128 - code
+
+    def read(self, timeout: float = 0.1) -> Output | None:
+        """(channel, bytes) pairs that came within `timeout`; None once the job has ended."""
+        ended, output = self.wait(0 if self._pipes else timeout) is not None, []
+        for pipe in select.select(list(self._pipes), [], [], 0 if ended else timeout)[0]:
+            if chunk := os.read(pipe.fileno(), 2**20):
+                output.append((self._pipes[pipe], chunk))
+            else:
+                del self._pipes[pipe]
+                pipe.close()
+        # A bar on standard error dates the record that follows it.
+        return None if ended and not output else output[::-1]
+
+    def last_words(self) -> Iterator[Output]:
+        """Stop it, and give what it still prints: a full pipe would keep it from ending."""
+        self.stop()
+        deadline = time.monotonic() + self._grace + KILL_SECONDS
+        while time.monotonic() < deadline and (output := self.read()) is not None:
+            yield output

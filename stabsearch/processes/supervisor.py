@@ -1,0 +1,82 @@
+"""The owner's handle on a command that runs under a reaper."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+_REAPER = Path(__file__).with_name("reaper.py")
+# A process that is stuck in a device driver cannot be killed, and is not waited for.
+KILL_SECONDS = 10
+
+
+class Supervised:
+    """A command that outlives neither its owner nor its own end, nor do the processes it starts."""
+
+    def __init__(
+        self,
+        command: Sequence[str],
+        *,
+        grace: float = 0.0,
+        scratch: Path | None = None,
+        pass_fds: Sequence[int] = (),
+        **popen: Any,
+    ) -> None:
+        """`grace` is the time from SIGTERM to SIGKILL. `scratch` is removed however it ends."""
+        self._control_socket, theirs = socket.socketpair()
+        self._grace, self._heard, self._ended = grace, b"", False
+        options = theirs.fileno(), os.getpid(), grace, " ".join(map(str, pass_fds)), scratch or ""
+        with theirs:
+            self._reaper = subprocess.Popen(
+                [sys.executable, "-I", "-S", _REAPER, *map(str, options), *command],
+                pass_fds=[theirs.fileno(), *pass_fds],
+                start_new_session=True,
+                **popen,
+            )
+
+    @property
+    def pid(self) -> int:
+        """Waits for the command to start, and raises an OSError if it cannot."""
+        while not (self._heard or self._ended):
+            self._listen(None)
+        if (number := int((self._heard.split() or [b"-1"])[0])) < 0:
+            raise OSError(-number, os.strerror(-number))
+        return number
+
+    def wait(self, timeout: float = KILL_SECONDS) -> int | None:
+        """The exit code once every process is gone, and else None. It is negative for a signal."""
+        with suppress(TimeoutError, BlockingIOError):
+            while not self._ended:
+                self._listen(timeout)
+        codes = self._heard.split()[1:] or [b"%d" % -signal.SIGKILL]
+        return int(codes[0]) if self._ended else None
+
+    def send_signal(self, number: int) -> None:
+        """To its process group, as a terminal would."""
+        with suppress(OSError):
+            os.killpg(self.pid, number)
+
+    def stop(self) -> None:
+        """Begin to end it, without waiting."""
+        with suppress(OSError):
+            self._control_socket.shutdown(socket.SHUT_WR)
+
+    def close(self) -> None:
+        self.stop()
+        self.wait(self._grace + KILL_SECONDS)
+        if len(self._heard.split()) == 1:  # no exit code came, so the reapers may have been killed
+            self.send_signal(signal.SIGKILL)
+        self._ended = True
+        self._control_socket.close()
+        with suppress(subprocess.TimeoutExpired):
+            self._reaper.wait(KILL_SECONDS)
+
+    def _listen(self, timeout: float | None) -> None:
+        self._control_socket.settimeout(timeout)
+        chunk = self._control_socket.recv(64)
+        self._heard, self._ended = self._heard + chunk, not chunk
