@@ -13,10 +13,11 @@ from torch.optim import Optimizer
 from stabsearch.core.errors import StabsearchError
 from stabsearch.core.trial import Outcome
 from stabsearch.guard import ranks, state
-from stabsearch.guard.tensors import Watched, first_bad, norm
 from stabsearch.judging.job_monitor import JobMonitor
 from stabsearch.judging.run_monitor import Alarm
 from stabsearch.store.expectation import read_expectation
+from stabsearch.training.tensors import joint_norm
+from stabsearch.training.watcher import TensorWatcher, first_nonfinite, weights_of
 
 TRIAL_FILE = "STABSEARCH_TRIAL_FILE"
 _REFRESH_EVERY = 100
@@ -69,7 +70,7 @@ class StepJudge:
 
     def watch(self, model: Any, optimizer: Any, scaler: Any) -> None:
         self._optimizers = _several(optimizer, Optimizer, "optimizer")
-        self._watched = Watched(_several(model, nn.Module, "model"), self._optimizers)
+        self._watcher = TensorWatcher(_several(model, nn.Module, "model"), self._optimizers)
         self._scaler = scaler
         self._scale = self._loss_scale()
         self._updated = False
@@ -94,7 +95,7 @@ class StepJudge:
         loss = self._total(losses)
         self._steps += 1
         if self._steps == 1 or self._steps % _REFRESH_EVERY == 0:
-            self._watched.refresh()
+            self._watcher.refresh()
         grad_norm = self._grad_norm(given_norm)
         scale, last_scale = self._loss_scale(), self._scale
         self._scale = scale
@@ -127,8 +128,8 @@ class StepJudge:
             self._lr = max(float(group["lr"]) for group in optimizer.param_groups)
         if self._trial_file or (self._on_gradients and not self._on_parameters):
             # By the time of `step`, the gradients may have been cleared.
-            held = (p.grad for group in optimizer.param_groups for p in group["params"])
-            self._update_norms.append(norm(grad for grad in held if grad is not None))
+            held = (weight.grad for weight in weights_of(optimizer))
+            self._update_norms.append(joint_norm(grad for grad in held if grad is not None))
 
     def _loss_scale(self) -> float | None:
         enabled = self._scaler is not None and self._scaler.is_enabled()
@@ -149,8 +150,8 @@ class StepJudge:
         if norms:
             return math.hypot(*map(float, norms))
         # A bad gradient that was applied shows in the weights, which saves a second pass.
-        gradients = self._watched.gradients() if self._on_gradients and not self._updated else {}
-        return float(norm(gradients.values())) if gradients else None
+        gradients = self._watcher.gradients() if self._on_gradients and not self._updated else {}
+        return float(joint_norm(gradients.values())) if gradients else None
 
     def _fault(self, loss: float | None, grad_norm: float | None, *, scaled: bool) -> str | None:
         """What is not finite on this rank, if it is of a kind that stops the job."""
@@ -161,16 +162,21 @@ class StepJudge:
         # A scaler absorbs bad gradients, and a loss that is let through explains them.
         blames_gradients = self._on_gradients and not scaled and math.isfinite(loss or 0)
         suspect = blames_gradients and not math.isfinite(grad_norm or 0)
-        spoiled = self._watched.first_spoiled() if self._on_parameters or suspect else None
+        spoiled = self._first_spoiled() if self._on_parameters or suspect else None
         # A bad gradient whose update was skipped has done no harm.
-        applied = self._updated or self._watched.is_empty
+        applied = self._updated or not self._watcher.weights
         if blames_gradients and (spoiled or (suspect and applied)):
-            gradients = self._watched.gradients()
-            if name := first_bad(gradients):
+            gradients = self._watcher.gradients()
+            if name := first_nonfinite(gradients):
                 return f"the gradient of {name} is not finite"
             if suspect and (not gradients or math.isnan(grad_norm or 0)):
                 return "the gradients are not finite"
         return f"{spoiled} is not finite" if spoiled and self._on_parameters else None
+
+    def _first_spoiled(self) -> str | None:
+        if math.isfinite(self._watcher.checksum()):
+            return None
+        return first_nonfinite(self._watcher.weights | self._watcher.buffers())
 
     def _divergence(self, loss: float | None, overflows: float, scale: float) -> Alarm | None:
         stuck = self._monitor.see_update(self._steps, overflowed=overflows > 0)

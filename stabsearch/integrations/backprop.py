@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
-from stabsearch.training.assembly import weights_of
 from stabsearch.training.stepper import StepContext
+from stabsearch.training.watcher import weights_of
 
 
 class Backprop:

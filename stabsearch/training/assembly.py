@@ -16,6 +16,7 @@ from stabsearch.training.precision import Precision
 from stabsearch.training.randomness import seed_everything
 from stabsearch.training.schedule import Schedule, as_list
 from stabsearch.training.tensors import map_tensors
+from stabsearch.training.watcher import named_parameters
 from stabsearch.training.workload import TrialContext, Workload
 
 
@@ -26,7 +27,6 @@ class Assembly:
     precision: Precision
     optimizers: list[torch.optim.Optimizer]
     schedule: Schedule
-    # The model's parameters, and those that only an optimizer knows, such as a loss's temperature.
     parameters: dict[str, torch.Tensor]
 
     @property
@@ -75,11 +75,7 @@ def assemble(workload: Workload, spec: TrialSpec, precision: Precision) -> Itera
                 "Workload: `optimizer` must be a built optimizer, such as "
                 "`torch.optim.AdamW(model.parameters(), lr=trial.lr)`."
             )
-    parameters: dict[str, torch.Tensor] = dict(model.named_parameters())
-    known = {id(weight) for weight in parameters.values()}
-    for weight in (weight for optimizer in optimizers for weight in weights_of(optimizer)):
-        if id(weight) not in known:
-            parameters[f"optimizer parameter {len(parameters) - len(known)}"] = weight
+    parameters = named_parameters([model], optimizers)
     with _shared_state_restored(model):
         for weight in parameters.values():
             if not is_lazy(weight):
@@ -108,10 +104,6 @@ def assemble(workload: Workload, spec: TrialSpec, precision: Precision) -> Itera
             schedule=Schedule(workload, optimizers, spec),
             parameters=parameters,
         )
-
-
-def weights_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
-    return [weight for group in optimizer.param_groups for weight in group["params"]]
 
 
 def _placed(tensor: torch.Tensor, precision: Precision, *, copy: bool = False) -> torch.Tensor:

@@ -17,10 +17,12 @@ from stabsearch.training import memory
 from stabsearch.training.assembly import Assembly, assemble, call_factory
 from stabsearch.training.data import MicroBatch, steps_of
 from stabsearch.training.factory import Factory, explain
+from stabsearch.training.movement import Movement
 from stabsearch.training.peaks import Peaks
 from stabsearch.training.precision import Precision, device_name
 from stabsearch.training.randomness import borrowed_randomness
 from stabsearch.training.stepper import NonFinite, Stepper
+from stabsearch.training.tensors import holds_values, joint_norm
 
 SPREAD_EVERY = 4
 TREND_SAMPLES = 16
@@ -84,12 +86,12 @@ def run_trial(
 
 
 def _train(stepper: Stepper, observer: Observer, result: TrialResult, on_step: OnStep) -> None:
-    if bad := stepper.weights.nan_at_start():
+    if bad := _nan_at_start(stepper.assembly):
         result.outcome, result.phase, result.detail = Outcome.NONFINITE, "init", f"NaN in {bad}"
         return
     if not stepper.assembly.spec.steps:
         return
-    steps = observer.steps(stepper.assembly)
+    steps, movement = observer.steps(stepper.assembly), Movement(stepper.assembly.optimizers)
     try:
         alarm = _take_steps(stepper, steps, observer, result, on_step)
     except NonFinite as failure:
@@ -104,9 +106,17 @@ def _train(stepper: Stepper, observer: Observer, result: TrialResult, on_step: O
         if alarm:
             result.outcome, result.detail = alarm.outcome, alarm.detail
         else:
-            result.movement, result.unmoved_share = stepper.weights.movement() or (None, None)
+            result.movement, result.unmoved_share = movement.measure() or (None, None)
             if stepper.assembly.spec.kind is not Kind.PREFLIGHT:
                 result.input_gain = _input_gain(stepper, steps)
+
+
+def _nan_at_start(assembly: Assembly) -> str | None:
+    named = assembly.parameters | dict(assembly.workload.model.named_buffers())
+    floats = {name: t for name, t in named.items() if holds_values(t) and t.is_floating_point()}
+    if joint_norm(floats.values()).isfinite():
+        return None
+    return next((name for name, tensor in floats.items() if tensor.isnan().any()), None)
 
 
 def _take_steps(

@@ -10,12 +10,12 @@ import torch
 from stabsearch.core.errors import StabsearchError
 from stabsearch.core.trial import Phase
 from stabsearch.judging.curves import PART_PREFIX
-from stabsearch.training.assembly import Assembly, weights_of
+from stabsearch.training.assembly import Assembly
 from stabsearch.training.data import MicroBatch
 from stabsearch.training.head import Head
 from stabsearch.training.precision import LossScale
 from stabsearch.training.tensors import is_finite, joint_norm, named_tensors
-from stabsearch.training.weights import WeightWatch
+from stabsearch.training.watcher import TensorWatcher, first_nonfinite, weights_of
 
 
 class NonFinite(Exception):
@@ -51,7 +51,7 @@ class Stepper:
     def __init__(self, assembly: Assembly) -> None:
         self.assembly = assembly
         self.head = Head(assembly.workload.model)
-        self.weights = WeightWatch(assembly)
+        self.watcher = TensorWatcher([assembly.workload.model], assembly.optimizers)
         self.scale = LossScale(enabled=assembly.precision.name == "fp16-mixed")
         self.overflowed = False
         # The latest tensor found not finite, for a replay to trace back.
@@ -61,7 +61,7 @@ class Stepper:
         self._micro_batches: Sequence[MicroBatch] = []
         self._waiting: dict[str, torch.Tensor] = {}
         self._values: dict[str, float] = {}
-        self._weight_norm: torch.Tensor | None = None
+        self._checksum: torch.Tensor | None = None
         self._backwards = 0
         # Optimizers of a custom step that have had a backward pass and wait for their update.
         self._pending: list[torch.optim.Optimizer] = []
@@ -83,7 +83,7 @@ class Stepper:
             self._read()
         self.scale.end_step(overflowed=self.overflowed)
         self.head.output = None
-        self._weight_norm = self.weights.norm()
+        self._checksum = self.watcher.checksum().to(self._device)
         if self._device.type == "cpu":  # on a GPU this waits for the next step's read
             self.check_weights()
         return self._values
@@ -100,9 +100,13 @@ class Stepper:
         return self._waiting.pop("loss")
 
     def check_weights(self, *, steps_ago: int = 0) -> None:
-        norm, self._weight_norm = self._weight_norm, None
-        if norm is not None and not math.isfinite(norm) and (bad := self.weights.first_bad()):
-            raise NonFinite(*bad, steps_ago=steps_ago)
+        checksum, self._checksum = self._checksum, None
+        if checksum is None or math.isfinite(checksum):
+            return
+        tensors = self.watcher.weights | self.watcher.buffers()
+        if name := first_nonfinite(tensors):
+            phase: Phase = "update" if name in self.watcher.weights else "buffer"
+            raise NonFinite(phase, name, tensors[name], steps_ago=steps_ago)
 
     def backward_for(self, optimizer: torch.optim.Optimizer, loss: torch.Tensor) -> None:
         if optimizer not in self.assembly.optimizers:
@@ -132,7 +136,7 @@ class Stepper:
         gradients = [w.grad for each in optimizers for w in weights_of(each) if w.grad is not None]
         if self.scale.enabled and gradients:
             torch._foreach_mul_(gradients, 1 / self.scale.value)
-        self._waiting["grad_norm"] = joint_norm(gradients, self._device)
+        self._waiting["grad_norm"] = joint_norm(gradients).to(self._device)
         self._read()
         self._pending = [each for each in self._pending if each not in optimizers]
         norm, limit = self._values["grad_norm"], self.assembly.max_grad_norm
@@ -194,11 +198,11 @@ class Stepper:
 
     def _read(self) -> None:
         waiting, self._waiting = self._waiting, {}
-        earlier = [] if self._weight_norm is None else [self._weight_norm]
+        earlier = [] if self._checksum is None else [self._checksum]
         numbers = torch.stack([*waiting.values(), *earlier]).tolist()
         if earlier and not math.isfinite(numbers[-1]):
             self.check_weights(steps_ago=1)
-        self._weight_norm = None
+        self._checksum = None
         self._values.update(zip(waiting, numbers, strict=False))
         for name in waiting:
             trains = name == "loss" or name.startswith(PART_PREFIX)

@@ -1,8 +1,9 @@
-"""Walk the tensors of a batch, whatever holds them."""
+"""Walk and measure tensors, whatever holds them."""
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
@@ -53,26 +54,40 @@ def count_samples(batch: Any) -> int | None:
     return next((len(tensor) for _, tensor in named_tensors(batch) if tensor.dim()), None)
 
 
+def holds_values(tensor: torch.Tensor) -> bool:
+    return not (torch.nn.parameter.is_lazy(tensor) or tensor.is_meta)
+
+
+def local_values(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's dense, real values."""
+    if hasattr(tensor, "to_local"):
+        tensor = tensor.to_local()
+    if tensor.is_sparse:
+        tensor = tensor.coalesce().values()
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
 def is_finite(tensor: torch.Tensor) -> bool:
-    values = tensor.coalesce().values() if tensor.is_sparse else tensor
-    return bool(values.isfinite().all())
+    return not holds_values(tensor) or bool(local_values(tensor.detach()).isfinite().all())
 
 
-def joint_norm(tensors: Sequence[torch.Tensor], device: torch.device) -> torch.Tensor:
-    """The 2-norm of all the values, taken in fp32: in fp16 it would overflow for finite ones."""
-    if not tensors:
-        return torch.zeros((), device=device)
-    dense = [tensor.coalesce().values() if tensor.is_sparse else tensor for tensor in tensors]
-    dense = [torch.view_as_real(tensor) if tensor.is_complex() else tensor for tensor in dense]
-    large = [tensor.view(-1) for tensor in dense if _suits_blas(tensor)]
-    rest = [tensor for tensor in dense if not _suits_blas(tensor)]
-    norms = [flat.dot(flat).sqrt() for flat in large]
-    norms += torch._foreach_norm(rest, 2, dtype=torch.float32) if rest else []
-    norm: torch.Tensor = torch.linalg.vector_norm(torch.stack([n.to(device) for n in norms]))
-    return norm
+@torch.no_grad()
+def joint_norm(tensors: Iterable[torch.Tensor]) -> torch.Tensor:
+    """The 2-norm of all the values, left on its device. It is not finite if any value is not."""
+    norms, groups = [], defaultdict(list)
+    for tensor in map(local_values, filter(holds_values, tensors)):
+        if tensor.numel() > 50_000 and is_flat_on_cpu(tensor):  # a dot product is quicker there
+            norms.append(tensor.view(-1).dot(tensor.view(-1)).sqrt())
+        else:
+            groups[tensor.device, tensor.dtype].append(tensor)
+    for (_, dtype), group in groups.items():
+        wide = torch.float32 if dtype.itemsize < 4 else None  # fp16 would overflow
+        norms += torch._foreach_norm(group, 2, dtype=wide)
+    parts = [norm.to(norms[0]) for norm in norms] or [torch.zeros(())]
+    total: torch.Tensor = torch.linalg.vector_norm(torch.stack(parts))
+    return total
 
 
-def _suits_blas(tensor: torch.Tensor) -> bool:
-    """On a CPU a dot product is several times quicker than torch's norm."""
-    plain = tensor.is_cpu and tensor.dtype is torch.float32 and tensor.is_contiguous()
-    return plain and tensor.numel() > 50_000
+def is_flat_on_cpu(tensor: torch.Tensor) -> bool:
+    plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
+    return plain and tensor.is_cpu and tensor.dtype is torch.float32 and tensor.is_contiguous()

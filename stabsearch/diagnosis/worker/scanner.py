@@ -141,7 +141,7 @@ class Scanner(Observer):
         with tracer.following(micro_batch.batch):
             culprit = self._tester.culprit(micro_batch)
         origin = tracer.origin_of(culprit)
-        buffers = self._stepper.weights.current_buffers().items()
+        buffers = self._stepper.watcher.buffers().items()
         spoilt = next((name for name, buffer in buffers if buffer is culprit), None)
         return {"origin": origin and asdict(origin), "buffer": spoilt}
 

@@ -42,8 +42,8 @@ class BatchTester:
             if loss.requires_grad and is_finite(loss):
                 loss.backward()
         gradients = [weight.grad for weight in self._model.parameters() if weight.grad is not None]
-        buffers = self._stepper.weights.current_buffers().values()
-        return next((t for t in [loss, *gradients, *buffers] if not is_finite(t.detach())), None)
+        buffers = self._stepper.watcher.buffers().values()
+        return next((t for t in [loss, *gradients, *buffers] if not is_finite(t)), None)
 
     def fails(self, micro_batch: MicroBatch) -> bool | None:
         """None where the batch cannot be run, as when a layer refuses a batch of one."""

@@ -182,7 +182,7 @@ def _is_traced(tensor: torch.Tensor) -> bool:
 
 
 def _is_bad(tensor: torch.Tensor) -> bool:
-    return _is_traced(tensor) and not is_finite(tensor.detach())
+    return _is_traced(tensor) and not is_finite(tensor)
 
 
 def _key(tensor: torch.Tensor) -> int:

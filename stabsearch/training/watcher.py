@@ -1,0 +1,98 @@
+"""Watch that a model's weights and buffers stay finite, in a trial and in a guarded job."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from stabsearch.training.tensors import (
+    holds_values,
+    is_finite,
+    is_flat_on_cpu,
+    joint_norm,
+    local_values,
+)
+
+_SMALL = 10_000
+
+
+class TensorWatcher:
+    """Trained parameters and buffers, but for those that hold Inf from the start, as masks do."""
+
+    def __init__(self, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> None:
+        self._models, self._optimizers = models, optimizers
+        self._masks: set[str] = set()
+        self.refresh()
+        self._masks = {name for name, buffer in self.buffers().items() if not is_finite(buffer)}
+        self._masks |= {
+            name
+            for name, weight in self.weights.items()
+            if holds_values(weight) and local_values(weight).isinf().any()  # a NaN is never meant
+        }
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Walking the modules is slow, but layers may be unfrozen or replaced as a job goes."""
+        self.weights = {
+            name: weight
+            for name, weight in named_parameters(self._models, self._optimizers).items()
+            if weight.requires_grad and name not in self._masks
+        }
+        self._buffers = {
+            label: (module._buffers, name)
+            for prefix, model in _prefixed(self._models)
+            for path, module in model.named_modules(None, prefix)
+            for name, buffer in module._buffers.items()
+            if (label := f"{path}.{name}".lstrip(".")) not in self._masks
+            and buffer is not None
+            and buffer.is_floating_point()
+        }
+        tensors = [*self.weights.values(), *self.buffers().values()]
+        flat = [t.detach().view(-1) for t in tensors] if all(map(is_flat_on_cpu, tensors)) else []
+        self._small = [view for view in flat if len(view) < _SMALL] or [torch.zeros(0)]
+        self._large = [view for view in flat if len(view) >= _SMALL]
+        self._addresses = [view.data_ptr() for view in flat]
+
+    def buffers(self) -> dict[str, Tensor]:
+        """Looked up each time, since a module may replace a buffer instead of changing it."""
+        found = {label: held.get(name) for label, (held, name) in self._buffers.items()}
+        return {label: buffer for label, buffer in found.items() if buffer is not None}
+
+    def gradients(self) -> dict[str, Tensor]:
+        return {name: each.grad for name, each in self.weights.items() if each.grad is not None}
+
+    def checksum(self) -> Tensor:
+        """One number, left on its device, that is finite only if every watched value is."""
+        tensors = [*self.weights.values(), *self.buffers().values()]
+        if self._addresses and self._addresses == [tensor.data_ptr() for tensor in tensors]:
+            # On a CPU torch's fused norm is a slow loop, and this takes a third of its time.
+            parts = [torch.cat(self._small), *self._large]
+            return torch.tensor(sum(part.sum().item() for part in parts))
+        return joint_norm(tensors)
+
+
+def first_nonfinite(tensors: Mapping[str, Tensor]) -> str | None:
+    """Slow and exact: a norm can overflow though every value is finite."""
+    return next((name for name, tensor in tensors.items() if not is_finite(tensor)), None)
+
+
+def named_parameters(
+    models: Sequence[nn.Module], optimizers: Sequence[Optimizer]
+) -> dict[str, Tensor]:
+    """The models', and those that only an optimizer knows, such as a loss's temperature."""
+    names: dict[Tensor, str] = {}
+    for prefix, model in _prefixed(models):
+        for name, weight in model.named_parameters(prefix):
+            names.setdefault(weight, name)
+    others = [weight for each in optimizers for weight in weights_of(each) if weight not in names]
+    names |= {weight: f"optimizer parameter {count}" for count, weight in enumerate(others)}
+    return {name: weight for weight, name in names.items()}
+
+
+def weights_of(optimizer: Optimizer) -> list[Tensor]:
+    return [weight for group in optimizer.param_groups for weight in group["params"]]
+
+
+def _prefixed(models: Sequence[nn.Module]) -> list[tuple[str, nn.Module]]:
+    return [(f"model[{n}]" * (len(models) > 1), model) for n, model in enumerate(models)]
