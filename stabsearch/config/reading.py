@@ -7,6 +7,8 @@ from functools import reduce
 from pathlib import Path
 from typing import Any
 
+from bs4.dammit import UnicodeDammit
+
 from stabsearch.config.keys import (
     Entry,
     KeyPath,
@@ -55,10 +57,7 @@ def read_config(path: Path, name: str) -> tuple[Any, Origin]:
 
 
 def _decode(raw: bytes) -> str:
-    try:
-        text = raw.decode(json.detect_encoding(raw))
-    except UnicodeDecodeError:
-        text = raw.decode("cp1252")  # what Windows editors call ANSI
+    text = UnicodeDammit(raw, [json.detect_encoding(raw), "cp1252"]).unicode_markup or ""
     text = re.sub(r"\r\n?", "\n", text)
     # A config pasted from a page or a chat has no-break spaces after its keys and in its indents.
     return re.sub(r"(?m)(?:^|(?<=[:=,]))[ \xa0]+", lambda run: " " * len(run[0]), text)

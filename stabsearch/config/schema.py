@@ -180,8 +180,11 @@ def _described(problem: Mapping[str, Any], origin: Origin) -> str:
     path: KeyPath = problem["loc"]
     if path[:3] == ("space", "lr", "values"):  # a key that the user seldom writes
         path = path[:2] + path[3:]
-    cause = problem.get("ctx", {}).get("error")
-    message = str(cause or f"{shown(problem['input'])} {problem['msg'].removeprefix('Input ')}")
+    context, complaint = problem.get("ctx", {}), problem["msg"].removeprefix("Input ")
+    if problem["type"] == "less_than_equal":
+        complaint = f"is over the limit of {int(context['le']):,}"
+    cause = context.get("error")
+    message = str(cause or f"{shown(problem['input'])} {complaint}")
     if path:
         message = f"{dotted(path)}: {message}"
     if isinstance(cause, _UnknownKeyError):

@@ -9,7 +9,7 @@ from decimal import Decimal
 from numbers import Integral
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import BeforeValidator, Field
 
 from stabsearch.config.sizes import MAX_COUNT, MAX_HELD, MAX_SEED, check_axis
 from stabsearch.core.errors import suggest
@@ -78,15 +78,6 @@ def _whole(value: Any) -> int:
     if exact != exact.to_integral_value():
         raise ValueError(f"{shown(value)} is not a whole number")
     return int(exact)
-
-
-def _at_most(limit: int) -> AfterValidator:
-    def check(value: int) -> int:
-        if value > limit:
-            raise ValueError(f"{shown(value)} is over the limit of {limit:,}")
-        return value
-
-    return AfterValidator(check)
 
 
 def lowered(value: Any) -> Any:
@@ -168,11 +159,11 @@ def distinct(values: list[Any]) -> list[Any]:
 Number = Annotated[float, BeforeValidator(_number)]
 Positive = Annotated[float, BeforeValidator(_number), Field(gt=0)]
 Share = Annotated[float, BeforeValidator(_number), Field(ge=0, le=1)]
-Count = Annotated[int, BeforeValidator(_whole), Field(ge=1), _at_most(MAX_COUNT)]
-CountOrZero = Annotated[int, BeforeValidator(_whole), Field(ge=0), _at_most(MAX_COUNT)]
-HeldCount = Annotated[int, BeforeValidator(_whole), Field(ge=1), _at_most(MAX_HELD)]
-Seed = Annotated[int, BeforeValidator(_whole), Field(ge=0), _at_most(MAX_SEED)]
-TrialSteps = Annotated[int, BeforeValidator(_whole), Field(ge=5), _at_most(MAX_COUNT)]
+Count = Annotated[int, BeforeValidator(_whole), Field(ge=1, le=MAX_COUNT)]
+CountOrZero = Annotated[int, BeforeValidator(_whole), Field(ge=0, le=MAX_COUNT)]
+HeldCount = Annotated[int, BeforeValidator(_whole), Field(ge=1, le=MAX_HELD)]
+Seed = Annotated[int, BeforeValidator(_whole), Field(ge=0, le=MAX_SEED)]
+TrialSteps = Annotated[int, BeforeValidator(_whole), Field(ge=5, le=MAX_COUNT)]
 Boolean = Annotated[bool, BeforeValidator(lowered)]
 PrecisionName = Annotated[str, BeforeValidator(_precision)]
 Seconds = Annotated[float, BeforeValidator(_seconds), Field(gt=0)]

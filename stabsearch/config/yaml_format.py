@@ -1,120 +1,108 @@
-"""YAML as people mean it, without YAML 1.1's octals, base 60, dates and yes or no."""
+"""YAML 1.2, with the places of its keys."""
 
 import re
 from typing import Any
 
-import yaml
+from ruamel.yaml import YAML, MappingNode, Node, ScalarNode, SequenceNode
+from ruamel.yaml.composer import Composer
+from ruamel.yaml.error import MarkedYAMLError
+from ruamel.yaml.reader import ReaderError
+from ruamel.yaml.resolver import VersionedResolver
 
 from stabsearch.config.keys import Entry, KeyPath, TextError, child, dotted, is_param
 from stabsearch.config.sizes import Allowance
 from stabsearch.config.values import BOOLEANS, shown
 
 _TAG = "tag:yaml.org,2002:"
-_DIGITS = r"[0-9]++(?:_[0-9]++)*+"
-_PLAIN_TYPES = {
-    "null": r"~|null|",
-    "bool": r"true|false",
-    "int": rf"[-+]?{_DIGITS}|0x[0-9a-f]+",
-    "float": rf"[-+]?(({_DIGITS}\.?[0-9]*+|\.[0-9]++)(e[-+]?[0-9]++)?|\.inf)|\.nan",
-}
-_CURLY_QUOTES = ("\u2018", "\u201c", "\u201e")
-_KNOWN_TAGS = {_TAG + name for name in (*_PLAIN_TYPES, "str", "seq", "map")}
+_KNOWN_TAGS = {_TAG + name for name in ("null", "bool", "int", "float", "str", "seq", "map")}
+# Names that ruamel.yaml would take for something else: 2024-01-02, 0b1, 2.1_3, 7_, =.
+_NAME = re.compile(r"\d+-\d|[-+]?0[bo]|[-+]0x|.*(\D_|_\D|_$)|[_=<]|[^.x]*[.x].*_")
 
 
-class _Loader(yaml.SafeLoader):
-    yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012
+class _Resolver(VersionedResolver):
+    processing_version = (1, 2)  # whatever the file says: 1.1 has octals and base 60
 
-    def __init__(self, text: str) -> None:
-        super().__init__(text)
-        self._allowance, self._depth = Allowance(), 0
-
-    def compose_node(self, parent: yaml.Node | None, index: Any) -> Any:
-        """Stops at the limits, since parsing a megabyte to its end takes many seconds."""
-        _spend(self._allowance, self._depth, None, self.index)
-        self._depth += 1
-        node = super().compose_node(parent, index)
-        self._depth -= 1
-        return node
-
-    def construct_whole(self, node: yaml.ScalarNode) -> int:
-        return int(node.value, 16 if "x" in node.value.lower() else 10)
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+        word = re.sub(r"^[-+]?\.(?=\d)", "0.", (value or "").lower())  # it misses .5e3
+        return super().resolve(kind, "text" if _NAME.match(word) else word, implicit)
 
 
-_Loader.add_constructor(_TAG + "int", _Loader.construct_whole)
-for _name, _pattern in _PLAIN_TYPES.items():
-    _Loader.add_implicit_resolver(_TAG + _name, re.compile(rf"(?:{_pattern})\Z", re.I), None)
+class _Composer(Composer):
+    """Stops at the limits, since parsing a megabyte to its end takes many seconds."""
+
+    def __init__(self, loader: YAML) -> None:
+        super().__init__(loader)
+        self._allowance, self.warn_double_anchors = Allowance(), False
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self._allowance.spend(self.depth)
+        return super().compose_node(parent, index)
 
 
 def read_yaml(text: str, path: KeyPath = ()) -> tuple[Any, list[Entry]]:
     """`path` says where in a config the text belongs."""
+    yaml: Any = YAML(typ="safe", pure=True)
+    yaml.Resolver, yaml.Composer = _Resolver, _Composer
     try:
-        loader = _Loader(text)
-        root = _root_of(loader)
-        if root is None:
-            return None, []
-        builder = _Builder(loader)
-        entries = [Entry(path, 0, root.start_mark.index)] if path else []
-        return builder.build(root, path, entries, len(path)), entries
-    except yaml.reader.ReaderError as error:
+        root = yaml.compose(text)
+    except ReaderError as error:
         message = f"it holds the control character {error.character:#04x}. Remove it"
         raise TextError(message, error.position) from None
-    except yaml.MarkedYAMLError as error:
+    except MarkedYAMLError as error:
         message = ", ".join(filter(None, [error.context, error.problem]))
-        hint = ". Indent with spaces, not tabs" if "'\\t'" in message else ""
-        raise TextError(message + hint, getattr(error.problem_mark, "index", 0)) from None
-
-
-def _root_of(loader: _Loader) -> yaml.Node | None:
-    try:
-        return loader.get_single_node()
-    except TextError:
-        raise
-    except (OverflowError, ValueError):  # an escape beyond Unicode
+        at = getattr(error.problem_mark, "index", 0)
+        hint = ". Indent with spaces, not tabs" if text[at : at + 1] == "\t" else ""
+        raise TextError(message + hint, at) from None
+    except (OverflowError, ValueError):
+        if not (escape := re.search(r"\\U(?!000|0010)", text)):  # one that is beyond Unicode
+            raise
         message = "a backslash in double quotes starts an escape. Use single quotes"
-        raise TextError(message, loader.index) from None
+        raise TextError(message, escape.start()) from None
+    entries = [Entry(path, 0, root.start_mark.index)] if path and root else []
+    return root and _Builder(yaml).build(root, path, entries, len(path)), entries
 
 
 class _Builder:
-    """Turns nodes into values. PyYAML's own would not know a value's path, or count aliases."""
+    """Turns nodes into values. The library's own would not know their paths, or count aliases."""
 
-    def __init__(self, loader: _Loader) -> None:
-        self._loader, self._allowance = loader, Allowance()
+    def __init__(self, yaml: YAML) -> None:
+        self._constructor, self._allowance = yaml.constructor, Allowance()
 
-    def build(self, node: yaml.Node, path: KeyPath, entries: list[Entry], depth: int) -> Any:
-        _spend(self._allowance, depth, node.value, node.start_mark.index)
+    def build(self, node: Node, path: KeyPath, entries: list[Entry], depth: int) -> Any:
+        self._allowance.spend(depth, node.value)
         if node.tag not in _KNOWN_TAGS:
-            tag = shown(node.tag.replace(_TAG, "!!"))
+            tag = shown(str(node.tag).replace(_TAG, "!!"))
             raise TextError(f"the tag {tag} is not supported. Remove it", node.start_mark.index)
-        if isinstance(node, yaml.ScalarNode):
+        if isinstance(node, ScalarNode):
             return self._scalar(node, path)
-        if isinstance(node, yaml.MappingNode):
+        if isinstance(node, MappingNode):
             return self._mapping(node, path, entries, depth)
         items = []
         for index, item in enumerate(node.value):
-            at = item.start_mark.index
+            at, flows = item.start_mark.index, getattr(node, "flow_style", False)
             # The items in [ ] are searched for separators as a whole.
-            entries.append(Entry((*path, index), at, item.end_mark.index if _flows(node) else at))
+            entries.append(Entry((*path, index), at, item.end_mark.index if flows else at))
             items.append(self.build(item, (*path, index), entries, depth + 1))
         return items
 
-    def _mapping(
-        self, node: yaml.MappingNode, path: KeyPath, entries: list[Entry], depth: int
-    ) -> dict[str, Any]:
+    def _mapping(self, node: Node, path: KeyPath, entries: list[Entry], depth: int) -> Any:
         own: dict[str, Any] = {}
         inherited: dict[str, Any] = {}
         merged_entries: list[Entry] = []
         for key, value in node.value:
             at = key.start_mark.index
-            if not isinstance(key, yaml.ScalarNode):
+            if not isinstance(key, ScalarNode):
                 raise TextError("a key must be a name. Put text with braces in quotes", at)
-            _spend(self._allowance, depth, key.value, at)
+            self._allowance.spend(depth, key.value)
             if key.value != "<<":
-                inner = child(path, key.value)
+                # The library reads {seed:} as a key with a colon in it.
+                name = key.value if key.style or value.value else key.value.removesuffix(":")
+                inner = child(path, name)
                 entries.append(Entry(inner, at, value.start_mark.index))
-                own[key.value] = self.build(value, inner, entries, depth + 1)
+                own[name] = self.build(value, inner, entries, depth + 1)
                 continue
-            for source in value.value if isinstance(value, yaml.SequenceNode) else [value]:
-                if not isinstance(source, yaml.MappingNode):
+            for source in value.value if isinstance(value, SequenceNode) else [value]:
+                if not isinstance(source, MappingNode):
                     raise TextError("`<<` takes keys, as in `<<: *defaults`", at)
                 found: list[Entry] = []
                 keys = self.build(source, path, found, depth + 1)
@@ -125,21 +113,18 @@ class _Builder:
         entries += [each for each in merged_entries if each.path[len(path)] not in overridden]
         return inherited | own
 
-    def _scalar(self, node: yaml.ScalarNode, path: KeyPath) -> Any:
+    def _scalar(self, node: ScalarNode, path: KeyPath) -> Any:
         text, at = node.value, node.start_mark.index
         if len(path) == 2 and path[0] == "command":
             return text  # a script gets its arguments as they were typed
         if is_param(path) and not node.style and (fix := _fix_for_param(text)):
             raise TextError(f"{dotted(path)}: {shown(text)} is ambiguous. {fix}", at)
+        kind = str(node.tag).removeprefix(_TAG)
         try:
-            return self._loader.construct_object(node, deep=True)
-        except (ValueError, LookupError):
-            kind = node.tag.removeprefix(_TAG)
+            typed = ScalarNode(node.tag, text.lower())
+            return text if kind == "str" else self._constructor.construct_object(typed, deep=True)
+        except (ValueError, LookupError, MarkedYAMLError):
             raise TextError(f"{shown(text)} cannot be read as {kind}", at) from None
-
-
-def _flows(node: yaml.Node) -> bool:
-    return bool(getattr(node, "flow_style", False))
 
 
 def _fix_for_param(text: str) -> str | None:
@@ -149,11 +134,4 @@ def _fix_for_param(text: str) -> str | None:
         return f'Write {str(BOOLEANS[word]).lower()}, or "{text}" for text'
     if re.fullmatch(r"0[0-9]{1,40}", text):
         return f'Write {int(text)}, or "{text}" for text'
-    return "Use straight quotes" if text.startswith(_CURLY_QUOTES) else None
-
-
-def _spend(allowance: Allowance, depth: int, value: Any, at: int) -> None:
-    try:
-        allowance.spend(depth, value)
-    except ValueError as error:
-        raise TextError(str(error), at) from None
+    return "Use straight quotes" if text.startswith(("\u2018", "\u201c", "\u201e")) else None

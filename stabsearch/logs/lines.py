@@ -1,17 +1,12 @@
 """Bytes to clean lines, whatever the encoding and however the bytes are cut into chunks."""
 
 import codecs
+import json
 import re
 
 from stabsearch.core.errors import StabsearchError
 
 MAX_LINE = 4 * 2**20
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _CONTROLS = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b]*(?:\x07|\x1b\\)|[\0\b\ufeff]")
 _WHOLE_BAR = re.compile(r"\d \[[\d:]+<[^\[\]]*\]$")
 
@@ -35,7 +30,9 @@ class LineSplitter:
             if len(self._head) < 4:
                 return []
             chunk, self._head = self._head, b""
-            self._decoder = codecs.getincrementaldecoder(_encoding(chunk))("replace")
+            # A log that was rotated under its writer begins with zeros, which say nothing.
+            encoding = json.detect_encoding(chunk if any(chunk[:4]) else b"")
+            self._decoder = codecs.getincrementaldecoder(encoding)("replace")
         text = self._decoder.decode(chunk).replace("\0", "")
         lines = []
         for row in text.split("\n"):
@@ -65,13 +62,3 @@ class LineSplitter:
 
 def _clean(line: str) -> str:
     return line if line.isprintable() else _CONTROLS.sub("", line)
-
-
-def _encoding(head: bytes) -> str:
-    for mark, name in _MARKS:
-        if head.startswith(mark):
-            return name
-    zeros = [byte == 0 for byte in head[:4]]
-    if zeros == [False, True, False, True]:
-        return "utf-16-le"
-    return "utf-16-be" if zeros == [True, False, True, False] else "utf-8"

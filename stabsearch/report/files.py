@@ -6,7 +6,7 @@ import json
 import re
 from typing import Any
 
-import yaml
+import yaml  # it writes 1.0e-05, which readers of YAML 1.1 and of 1.2 both take for a number
 
 from stabsearch.core.settings import PARAM_PREFIX
 from stabsearch.core.summary import Summary, TrialRow

@@ -121,6 +121,24 @@ def test_there_are_no_octals_base_60_or_dates(plan_of):
     assert plan.axes["params.on"] == expected
 
 
+@pytest.mark.parametrize("directive", ["", "%YAML 1.1\n---\n"])
+def test_names_that_look_like_numbers_stay_names(plan_of, directive):
+    names = ["0b1", "0o7", "2.1_3", "7_", "1__0", "-0x1", "=", "1:30"]
+    text = f"{directive}{HEAD}seed: 010\nspace: {{params: {{a: [{', '.join(names)}, .5e3]}}}}"
+    assert (plan_of(text).axes["params.a"], plan_of(text).seed) == ([*names, 500], 10)
+
+
+def test_a_key_left_empty_in_braces_takes_its_default(plan_of):
+    assert plan_of(HEAD + "budget: {steps:, trials:}") == plan_of(HEAD)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("word", ["ñ", "naïve café€", "€é", "…===°"])
+def test_short_text_is_never_taken_for_another_encoding(plan_of, word, encoding):
+    plan = plan_of(f"{HEAD}space: {{params: {{a: '{word}'}}}}", encoding=encoding)
+    assert plan.axes["params.a"] == [word]
+
+
 def test_a_quoted_param_stays_text_and_is_said_to():
     params = {"p": "0.1", "norm": ["False"], "act": "relu"}
     request = resolve(print, {"space": {"params": params}})

@@ -140,6 +140,12 @@ def test_trainer_state(indent):
     assert judge(json.dumps(state, indent=indent)).step == 30
 
 
+@pytest.mark.parametrize("zeros", [4, 4097])
+def test_a_log_that_was_rotated_under_its_writer(zeros):
+    events = LogStream().feed(bytes(zeros) + b"step 7 loss 2.5\n")
+    assert readings(events) == [(7, "2.5", None)]
+
+
 def test_an_endless_line_is_refused_and_reading_can_go_on():
     stream = LogStream()
     with pytest.raises(StabsearchError, match="Line 1 runs past"):
