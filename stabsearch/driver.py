@@ -22,12 +22,14 @@ from stabsearch.report.progress_bar import progress_display
 from stabsearch.store.definition import check_resumable
 from stabsearch.store.folder import PROGRESS, WORKER_LOG, claimed, progress_file, write_atomically
 from stabsearch.store.journal import Journal
-from stabsearch.sweep.runner import Runner
+from stabsearch.store.records import Source
+from stabsearch.sweep.meter import Meter
+from stabsearch.sweep.pool import Pool
 
 Folder = str | os.PathLike[str]
 
 # SciPy and Matplotlib are imported while the workers import torch. So nothing above may need them.
-_SLOW_MODULES = ("stabsearch.sweep.pipelines", "stabsearch.report.page")
+_SLOW_MODULES = ("stabsearch.sweep.lifecycle", "stabsearch.report.page")
 
 
 def read_summary(folder: Path) -> Summary:
@@ -60,21 +62,21 @@ def execute(
         print(f"Warning: {warning}", file=sys.stderr)
     with claimed(folder):
         journal = Journal(folder, writable=True)
-        plan, notes = check_resumable(journal, folder, target, request, plan)
-        # What `diagnose` needs to find the workload again.
+        plan, notes = check_resumable(journal, target, request, plan)
         given = request.config.model_dump(mode="json", exclude_unset=True)
-        source = {"config": given, "base_dir": str(request.base_dir), "in_memory": callable(target)}
-        journal.set("source", source)
+        journal.source = Source(
+            config=given, base_dir=str(request.base_dir), in_memory=callable(target)
+        )
         try:
-            with _runner(request, plan, journal) as runner:
-                from stabsearch.sweep.pipelines import run_sweep
+            with _workers(request, plan, journal) as pool:
+                from stabsearch.sweep.lifecycle import run_pipeline
 
-                run_sweep(runner, [*request.notes, *notes])
+                run_pipeline(plan, pool, journal, [*request.notes, *notes])
         except KeyboardInterrupt:
             raise KeyboardInterrupt(f"To carry on, run it again with --out {folder}") from None
         finally:
             # A sweep that was cut off leaves a report too, and never an outdated recommendation.
-            if journal.get("plan"):
+            if journal.plan:
                 summary = _summarise(journal)
                 write_reports(summary, folder)
     return summary, folder
@@ -84,27 +86,28 @@ def diagnose(folder: Path, trial: int | None, target: Target = None) -> list[Dia
     read_summary(folder)  # refuses anything but a sweep, before the folder is touched
     with claimed(folder):
         journal = Journal(folder, writable=True)
-        source = journal.get("source")
-        if source["in_memory"] and target is None:
+        source = journal.source
+        if source.in_memory and target is None:
             raise StabsearchError(
                 "This sweep's factory was passed in memory, and is not stored. Pass it again: "
                 "`ss.diagnose(folder, target=build)`, or --target file.py:function."
             )
-        config = source["config"]
+        config = source.config
         if target is not None:
             config = {key: config[key] for key in config.keys() - {"workload", "command"}}
-        request = resolve(target, config, Path(source["base_dir"]) if target is None else None)
-        if target is None and request.fingerprint != journal.get("definition")["fingerprint"]:
+        request = resolve(target, config, Path(source.base_dir) if target is None else None)
+        defined = journal.definition
+        if target is None and defined and request.fingerprint != defined.fingerprint:
             print("Warning: the workload has changed since this sweep.", file=sys.stderr)
-        plan = replace(Plan.from_dict(journal.get("plan")), budget_seconds=None)
-        with _runner(request, plan, journal) as runner:
+        assert journal.plan
+        with _workers(request, replace(journal.plan, budget_seconds=None), journal) as pool:
             from stabsearch.sweep.diagnose_trial import diagnose_trial
 
-            return diagnose_trial(runner, trial)
+            return diagnose_trial(pool, journal, trial)
 
 
 @contextmanager
-def _runner(request: Request, plan: Plan, journal: Journal) -> Iterator[Runner]:
+def _workers(request: Request, plan: Plan, journal: Journal) -> Iterator[Pool]:
     folder = journal.folder
     setup = WorkerSetup(
         factory=request.factory,
@@ -119,7 +122,8 @@ def _runner(request: Request, plan: Plan, journal: Journal) -> Iterator[Runner]:
                 import_module(module)
             # The driver's small matrices gain nothing from threads, and the cores are the workers'.
             with threadpool_limits(1), progress_display() as display:
-                yield Runner(plan, executor, journal, [display, progress_file(folder)])
+                watchers = [display, progress_file(folder)]
+                yield Pool(plan, executor, Meter(plan, executor, watchers, len(journal.trials)))
     finally:
         (folder / PROGRESS).unlink(missing_ok=True)
 

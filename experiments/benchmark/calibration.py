@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 import numpy as np
-from simulate import estimated_limits, intervals, mean_error, sampled, territory_for
+from simulate import estimated_limits, intervals, mean_error, sampled, space_for
 
 SPACE = {
     "warmup_steps": [0, 5, 15, 40],
@@ -33,11 +33,11 @@ def calibration_rows(seeds: int, cost: int = 40) -> list[dict]:
 
 
 def row(family: str, seed: int, cost: int) -> dict:
-    rng, territory = np.random.default_rng(seed), territory_for(SPACE, STEPS)
+    rng, space = np.random.default_rng(seed), space_for(SPACE, STEPS)
     centre, width = rng.uniform(-11, -2), rng.uniform(0.15, 0.6)
     by_warmup, by_batch, together = rng.uniform(0, 0.5), rng.uniform(0, 0.4), rng.uniform(0, 0.08)
     limits = {}
-    for cell in territory.cells:
+    for cell in space.cells:
         warmup, batch = math.log2(2 + cell.warmup_steps) - 3, math.log2(cell.batch_size) - 5
         key = tuple(cell.axes().values())
         smooth = centre + by_warmup * warmup + by_batch * batch + together * warmup * batch
@@ -50,13 +50,13 @@ def row(family: str, seed: int, cost: int) -> dict:
         )
         return failed, int(rng.integers(5, STEPS)) if failed else STEPS
 
-    trials = sampled(territory, oracle, cost * STEPS)
-    shown = list(intervals(territory, trials, limits))
+    trials = sampled(space, oracle, cost * STEPS)
+    shown = list(intervals(space, trials, limits))
     called_safe = [(entry.lr_safe, lr) for entry, lr in shown if entry.lr_safe]
     return {
         "family": family,
         "seed": seed,
-        "error": mean_error(estimated_limits(territory, trials), limits),
+        "error": mean_error(estimated_limits(space, trials), limits),
         "intervals": len(shown),
         "covered": sum(entry.lr_limit_low <= lr <= entry.lr_limit_high for entry, lr in shown),
         "safe_rates": len(called_safe),

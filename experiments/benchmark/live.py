@@ -8,11 +8,9 @@ from simulate import estimated_limits, intervals, mean_error, within
 from truth import read
 
 import stabsearch as ss
-from stabsearch.config.plan import Plan
 from stabsearch.core.trial import Trial
-from stabsearch.mapping.evidence import Territory
 from stabsearch.store.journal import Journal
-from stabsearch.sweep.preflight import Facts
+from stabsearch.sweep.context import space_of
 
 
 def cost_of(trial: Trial) -> float:
@@ -23,12 +21,12 @@ def cost_of(trial: Trial) -> float:
 
 def sweep(problem: Problem, seed: int, costs: list[int], *, recommend: bool) -> tuple[list, dict]:
     """The map's error as its cost grows, and the report. It is given no range of rates."""
-    space = {name: values for name, values in problem.space.items() if name != "lr"}
+    axes = {name: values for name, values in problem.space.items() if name != "lr"}
     with tempfile.TemporaryDirectory() as folder:
         result = ss.search(
             problem.factory,
             out=folder,
-            space=space,
+            space=axes,
             trial_steps=problem.steps,
             budget={"steps": costs[-1] * problem.steps},
             confirm=recommend,
@@ -37,21 +35,21 @@ def sweep(problem: Problem, seed: int, costs: list[int], *, recommend: bool) -> 
             device="cpu",
         )
         journal = Journal(Path(folder), writable=False)
-        territory = Territory(Plan.from_dict(journal.get("plan")), Facts(**journal.get("facts")))
+        space = space_of(journal)
     trials = [trial for trial in journal.trials if trial.spec.kind.is_search]
     limits, rows = read(problem)[1], []
     for cost in costs:
         paid = within(
             trials, list(map(cost_of, trials)), cost * problem.steps - result.cost.preflight_steps
         )
-        shown = list(intervals(territory, paid, limits))
+        shown = list(intervals(space, paid, limits))
         rows.append(
             {
                 "workload": problem.name,
                 "method": "stabsearch",
                 "seed": seed,
                 "cost": cost,
-                "error": mean_error(estimated_limits(territory, paid), limits),
+                "error": mean_error(estimated_limits(space, paid), limits),
                 "intervals": len(shown),
                 "covered": sum(
                     entry.lr_limit_low <= lr <= entry.lr_limit_high for entry, lr in shown

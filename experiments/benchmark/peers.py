@@ -7,7 +7,7 @@ import numpy as np
 import optuna
 from problems import RATES_PER_DECADE, Problem
 from replay import Replay
-from simulate import as_trial, estimated_limits, mean_error, territory_for, within
+from simulate import as_trial, estimated_limits, mean_error, space_for, within
 
 # A cell, the rate that was run, and the recorded run.
 Draw = tuple[tuple, float, tuple]
@@ -58,8 +58,8 @@ def spend(draws: Iterator[Draw], steps: float) -> list[Draw]:
 def errors_through_model(replay: Replay, draws: list[Draw], costs: list[int]) -> list[float]:
     """The trials are read through stabsearch's own model, and come with their true labels."""
     problem = replay.problem
-    territory = territory_for(problem.space, problem.steps, problem.optimizer)
-    cells = {tuple(cell.axes().values()): cell for cell in territory.cells}
+    space = space_for(problem.space, problem.steps, problem.optimizer)
+    cells = {tuple(cell.axes().values()): cell for cell in space.cells}
     trials = [
         as_trial(number, cells[cell].at(lr), run.failed, run.steps, problem.steps)
         for number, (cell, lr, run) in enumerate(draws)
@@ -67,7 +67,7 @@ def errors_through_model(replay: Replay, draws: list[Draw], costs: list[int]) ->
     steps = [trial.result.steps for trial in trials]
     return [
         mean_error(
-            estimated_limits(territory, within(trials, steps, cost * problem.steps)), replay.limits
+            estimated_limits(space, within(trials, steps, cost * problem.steps)), replay.limits
         )
         for cost in costs
     ]

@@ -16,8 +16,7 @@ from problems import PROBLEMS, Problem
 from truth import read
 
 import stabsearch as ss
-from stabsearch.mapping.evidence import usual_limit
-from stabsearch.sweep.preflight import Facts
+from stabsearch.mapping.space import usual_limit
 
 RAMP_STEPS = 60
 
@@ -71,8 +70,7 @@ def main() -> None:
             cells = trials[["warmup_steps", "precision", "batch_size"]].apply(tuple, axis=1)
             near = abs(np.log2(problem.rates[trials.rung]) - cells.map(limits)) < 0.6
             rows[problem.name] = {
-                "optimizer alone": math.log2(usual_limit(Facts(optimizer=problem.optimizer)))
-                - limit,
+                "optimizer alone": math.log2(usual_limit(problem.optimizer)) - limit,
                 "rising rate": math.log2(rising_rate(problem, size)) - limit,
                 "curvature": math.log2(critical_rate(problem, size)) - limit,
                 "failures seen by half way": (

@@ -1,4 +1,4 @@
-"""Drive the real sampler against an oracle in place of training, and read maps off trials."""
+"""Drive the real proposer against an oracle in place of training, and read maps off trials."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -7,22 +7,23 @@ import numpy as np
 
 from stabsearch.config.plan import make_plan
 from stabsearch.config.schema import validate
+from stabsearch.core.facts import Facts
 from stabsearch.core.settings import Settings
 from stabsearch.core.summary import RegionEntry
 from stabsearch.core.trial import Outcome, Trial, TrialResult, TrialSpec
-from stabsearch.mapping.evidence import StabilityMap, Territory
-from stabsearch.mapping.proposer import BoundarySampler
+from stabsearch.mapping.evidence import Evidence
+from stabsearch.mapping.proposer import Proposer
 from stabsearch.mapping.region import region_of
-from stabsearch.sweep.preflight import Facts
+from stabsearch.mapping.space import Space
 
 # Whether a trial of these settings fails, and the steps that it takes.
 Oracle = Callable[[Settings], tuple[bool, int]]
 LEARNING_CURVE = [1 / step for step in range(1, 31)]
 
 
-def territory_for(space: dict, steps: int, optimizer: str = "") -> Territory:
-    config = validate({"space": space, "trial_steps": steps}, "benchmark")
-    return Territory(make_plan(config, "benchmark", check=False), Facts(optimizer=optimizer))
+def space_for(axes: dict, steps: int, optimizer: str = "") -> Space:
+    config = validate({"space": axes, "trial_steps": steps}, "benchmark")
+    return Space(make_plan(config, "benchmark", check=False), Facts(optimizer=optimizer))
 
 
 def as_trial(number: int, settings: Settings, failed: bool, steps: int, length: int) -> Trial:
@@ -32,11 +33,12 @@ def as_trial(number: int, settings: Settings, failed: bool, steps: int, length: 
     return Trial(number=number, spec=spec, result=result)
 
 
-def sampled(territory: Territory, oracle: Oracle, budget: int) -> list[Trial]:
-    sampler, trials = BoundarySampler(territory), []
-    while settings := sampler.propose(trials, [], budget - sum(t.result.steps for t in trials)):
-        length = territory.plan.trial_length(settings.cell)
+def sampled(space: Space, oracle: Oracle, budget: int) -> list[Trial]:
+    trials, proposer = [], Proposer(evidence := Evidence(space, ()))
+    while settings := proposer.propose(evidence, [], budget - sum(t.result.steps for t in trials)):
+        length = space.plan.trial_length(settings.cell)
         trials.append(as_trial(len(trials), settings, *oracle(settings), length))
+        proposer = proposer.updated(evidence := Evidence(space, tuple(trials)))
     return trials
 
 
@@ -44,17 +46,19 @@ def within(trials: Sequence[Trial], costs: Sequence[float], budget: float) -> li
     return list(trials[: np.searchsorted(np.cumsum(costs), budget, side="right")])
 
 
-def estimated_limits(territory: Territory, trials: Sequence[Trial]) -> dict[tuple, float]:
+def estimated_limits(space: Space, trials: Sequence[Trial]) -> dict[tuple, float]:
     """The model's log2 limit for each cell, whether or not a report would show it yet."""
-    stability = StabilityMap(territory, trials)
-    return {tuple(cell.axes().values()): stability.limit(cell)[0] for cell in territory.reported}
+    evidence = Evidence(space, trials)
+    return {
+        tuple(cell.axes().values()): evidence.limit(cell)[0] for cell in space.plan.mapped_cells
+    }
 
 
 def intervals(
-    territory: Territory, trials: Sequence[Trial], limits: dict[tuple, float]
+    space: Space, trials: Sequence[Trial], limits: dict[tuple, float]
 ) -> Iterator[tuple[RegionEntry, float]]:
     """Each reported entry that has an interval, with the true limit as a rate."""
-    for cell, entry in region_of(StabilityMap(territory, trials)).items():
+    for cell, entry in region_of(Evidence(space, trials)).items():
         if entry.lr_limit is not None:
             yield entry, 2 ** limits[tuple(cell.axes().values())]
 

@@ -3,7 +3,7 @@
     python experiments/speed/scale.py reopen [--trials 10000]
     python experiments/speed/scale.py workers [--workers 64] [--steps 80000] [--repeats 3]
 
-`reopen` times `stabsearch report` on a large journal. `workers` runs the real search, sampler and
+`reopen` times `stabsearch report` on a large journal. `workers` runs the real search, proposer and
 journal against simulated workers, whose clock also counts the time that the driver really takes.
 It uses the package's internals, since an executor cannot be supplied through the public API.
 """
@@ -16,21 +16,22 @@ import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import asdict
 from pathlib import Path
 from statistics import fmean
+from unittest import mock
 
 from threadpoolctl import threadpool_limits
 
 from stabsearch.config.plan import Plan, make_plan
 from stabsearch.config.schema import Config
+from stabsearch.core.facts import Facts
 from stabsearch.core.settings import Cell
 from stabsearch.core.trial import Outcome, TrialResult, TrialSpec
 from stabsearch.executors.base import Finished
-from stabsearch.mapping.evidence import StabilityMap, Territory
 from stabsearch.store.journal import Journal
-from stabsearch.sweep.preflight import Facts
-from stabsearch.sweep.runner import Runner
+from stabsearch.sweep.context import Sweep
+from stabsearch.sweep.meter import Meter
+from stabsearch.sweep.pool import Pool
 from stabsearch.sweep.search import search
 
 STEP_SECONDS = 0.3
@@ -100,13 +101,6 @@ class SimulatedExecutor:
         self._running.clear()
 
 
-class NoDiagnosis:
-    """A simulated failure has no model to replay, so the search never pauses for one."""
-
-    def suspect(self, stability: StabilityMap) -> None:
-        return None
-
-
 def plan_for(**config: object) -> Plan:
     return make_plan(Config(space=SPACE, confirm=False, **config), "simulated", check=False)
 
@@ -114,14 +108,16 @@ def plan_for(**config: object) -> Plan:
 def simulate(workers: int, steps: int, seed: int) -> tuple[float, float, int]:
     """The share of time that workers were busy, the map's mean error in octaves, and the steps."""
     plan, executor = plan_for(budget={"steps": steps}, seed=seed), SimulatedExecutor(workers)
-    territory = Territory(plan, FACTS)
     with tempfile.TemporaryDirectory() as folder, threadpool_limits(1):
-        runner = Runner(plan, executor, Journal(Path(folder), writable=True), [])
-        search(runner, territory, NoDiagnosis(), steps_after=0)
-    busy = executor.busy_seconds / (workers * executor.now)
-    stability = StabilityMap(territory, runner.trials)
-    error = fmean(abs(stability.limit(cell)[0] - true_limit(cell)) for cell in plan.cells)
-    return busy, error, sum(trial.result.steps for trial in runner.trials)
+        journal = Journal(Path(folder), writable=True)
+        journal.plan, journal.facts = plan, FACTS
+        sweep = Sweep(Pool(plan, executor, Meter(plan, executor, [], 0)), journal, [])
+        # A simulated failure has no model to replay, so the search never pauses for one.
+        with mock.patch.object(sweep.triage, "suspect", return_value=None):
+            search(sweep)
+    busy, evidence = executor.busy_seconds / (workers * executor.now), sweep.evidence
+    error = fmean(abs(evidence.limit(cell)[0] - true_limit(cell)) for cell in plan.cells)
+    return busy, error, sum(trial.result.steps for trial in evidence.trials)
 
 
 def many_workers(workers: int, steps: int, repeats: int) -> None:
@@ -139,8 +135,7 @@ def reopen(trials: int) -> None:
     plan, rng = plan_for(), random.Random(0)
     with tempfile.TemporaryDirectory() as folder:
         journal = Journal(Path(folder), writable=True)
-        journal.set("plan", plan.to_dict())
-        journal.set("facts", asdict(FACTS))
+        journal.plan, journal.facts = plan, FACTS
         for seed in range(trials):
             cell = rng.choice(plan.cells)
             settings = cell.at(plan.rates.nearest(2 ** rng.gauss(true_limit(cell), 1)))

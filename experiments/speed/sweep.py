@@ -19,11 +19,12 @@ from torch import nn
 import stabsearch as ss
 from stabsearch.core.settings import Cell
 from stabsearch.core.trial import TrialSpec
-from stabsearch.mapping.proposer import BoundarySampler
+from stabsearch.mapping.evidence import Evidence
+from stabsearch.mapping.proposer import Proposer
 from stabsearch.training.loop import run_trial
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "benchmark"))
-from simulate import as_trial, territory_for
+from simulate import as_trial, space_for
 
 STEPS = 100
 
@@ -108,19 +109,20 @@ def choosing() -> None:
         "batch_size": [8, 32, 128],
     }
     large = small | {"params": {"a": list(range(10)), "b": list("abcdefghij")}}
-    for space in (small, large):
-        territory, rng = territory_for(space, STEPS), np.random.default_rng(0)
-        sampler, trials, times = BoundarySampler(territory), [], []
+    for axes in (small, large):
+        space, rng = space_for(axes, STEPS), np.random.default_rng(0)
+        proposer, trials, times = Proposer(Evidence(space, ())), [], []
         while len(trials) < 1100:
             began = time.perf_counter()
-            settings = sampler.propose(trials, [], np.inf)
+            proposer = proposer.updated(evidence := Evidence(space, tuple(trials)))
+            settings = proposer.propose(evidence, [], np.inf)
             times.append(time.perf_counter() - began)
             limit = -6 + 0.3 * np.log2(2 + settings.cell.warmup_steps)
             failed = bool(np.log2(settings.lr) + rng.normal(0, 0.3) > limit)
             trials.append(as_trial(len(trials), settings, failed, 30 if failed else STEPS, STEPS))
         late = np.array(times[950:]) * 1e3
         print(
-            f"Choosing with about 1,000 stored, {len(territory.cells):,} cells: mean "
+            f"Choosing with about 1,000 stored, {len(space.cells):,} cells: mean "
             f"{fmean(late):.1f} ms, median {median(late):.1f} ms, slowest refit {late.max():.0f} ms"
         )
 

@@ -4,7 +4,7 @@ import json
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import click
 
@@ -175,9 +175,7 @@ def _wait(client: "Client", sweep: "Sweep") -> "Sweep":
             if latest.progress:
                 display(latest.progress)
             elif latest.position:
-                counts: Any = dict.fromkeys(["trials", "failures", "steps", "total_steps"], 0)
-                stage = f"Number {latest.position} in the queue"
-                display(Progress(stage=stage, seconds_left=None, **counts))
+                display(Progress(f"Number {latest.position} in the queue"))
     return latest
 
 

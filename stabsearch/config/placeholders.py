@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from stabsearch.config.schema import Config
+from stabsearch.core.axes import AXES
 from stabsearch.core.command import BUILT_IN, Command
 from stabsearch.core.errors import StabsearchError, suggest
 
@@ -24,8 +25,7 @@ def command_of(config: Config) -> Command:
     for name, listed in space.params.items():
         if baseline and name not in baseline.params and len(listed) > 1:
             raise StabsearchError(f"baseline.params.{name} is missing, and the command needs it.")
-    own = ("warmup_steps", "precision", "batch_size")
-    axes = {name: getattr(space, name) or [] for name in own} | space.params
+    axes = {name: getattr(space, name) or [] for name in AXES} | space.params
     axes["lr"] = space.lr.values or [space.lr.low, space.lr.high]
     for name, values in axes.items():
         if len(values) > 1 and name not in command.placeholders:

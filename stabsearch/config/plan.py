@@ -3,19 +3,27 @@
 import itertools
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Annotated, Any, Self
+
+from pydantic import PlainSerializer, PlainValidator
 
 from stabsearch.config.schema import Config
 from stabsearch.config.sizes import MAX_CELLS
+from stabsearch.core.axes import AXES
 from stabsearch.core.command import Command
+from stabsearch.core.seeds import KeyPart, seed_for
 from stabsearch.core.settings import PARAM_PREFIX, PRECISIONS, Cell, Settings
+from stabsearch.core.trial import Kind, TrialSpec
 
 SCAN_SECONDS = 10.0
 # The rates that a search may reach when the user sets no bounds.
 WIDEST_RATES = (1e-12, 1e4)
-_DEFAULTS: dict[str, Any] = {"warmup_steps": 0, "precision": "fp32", "batch_size": 32}
+_DEFAULTS: dict[str, Any] = {name: axis.default for name, axis in AXES.items()}
+_FlatSettings = Annotated[
+    Settings, PlainValidator(Settings.from_dict), PlainSerializer(Settings.to_dict)
+]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,7 +66,7 @@ class Plan:
     chosen: list[str]
     max_grad_norm: float | None
     warmup_start: float
-    baseline: Settings | None
+    baseline: _FlatSettings | None
     trial_steps: int
     job_steps: int
     budget_steps: int | None
@@ -83,6 +91,25 @@ class Plan:
         rows = itertools.product(*self.axes.values())
         return [self.cell_at(dict(zip(self.axes, row, strict=True))) for row in rows]
 
+    @property
+    def has_budget(self) -> bool:
+        return bool(self.budget_steps or self.budget_trials)
+
+    @property
+    def mapped_axes(self) -> dict[str, list[Any]]:
+        """A check maps its baseline's cell alone."""
+        if self.check and self.baseline:
+            return {name: [value] for name, value in self.baseline.cell.axes().items()}
+        return self.axes
+
+    @property
+    def mapped_cells(self) -> list[Cell]:
+        return [self.baseline.cell] if self.check and self.baseline else self.cells
+
+    def spec(self, settings: Settings, kind: Kind, steps: int, *seed_key: KeyPart) -> TrialSpec:
+        seed, job_steps = seed_for(self.seed, kind, *seed_key), self.job_steps
+        return TrialSpec(settings=settings, seed=seed, steps=steps, job_steps=job_steps, kind=kind)
+
     def cell_at(self, values: Mapping[str, Any]) -> Cell:
         own = {name: value for name, value in values.items() if name in _DEFAULTS}
         params = [(name.removeprefix(PARAM_PREFIX), values[name]) for name in values.keys() - own]
@@ -102,14 +129,6 @@ class Plan:
 
     def with_axis(self, name: str, values: list[Any]) -> Self:
         return replace(self, axes={**self.axes, name: values})
-
-    def to_dict(self) -> dict[str, Any]:
-        return {**asdict(self), "baseline": self.baseline and self.baseline.to_dict()}
-
-    @classmethod
-    def from_dict(cls, fields: Mapping[str, Any]) -> Self:
-        baseline = fields["baseline"] and Settings.from_dict(fields["baseline"])
-        return cls(**{**fields, "rates": RateAxis(**fields["rates"]), "baseline": baseline})
 
 
 def make_plan(config: Config, label: str, *, check: bool) -> Plan:

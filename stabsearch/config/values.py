@@ -12,8 +12,9 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field
 
 from stabsearch.config.sizes import MAX_COUNT, MAX_HELD, MAX_SEED, check_axis
+from stabsearch.core.axes import ParamValue
 from stabsearch.core.errors import suggest
-from stabsearch.core.settings import PRECISIONS, ParamValue
+from stabsearch.core.settings import PRECISIONS
 
 # A bare half type means mixed precision, as it does for Hugging Face.
 BARE_HALVES = {"fp16": "fp16-mixed", "bf16": "bf16-mixed", "16": "fp16-mixed"}

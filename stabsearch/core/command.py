@@ -6,8 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from stabsearch.core.axes import AXES
+
 PLACEHOLDER = re.compile(r"\{(\w+)\}")
-BUILT_IN = ("lr", "warmup_steps", "precision", "batch_size", "seed", "job_steps", "trial_dir")
+BUILT_IN = ("lr", *AXES, "seed", "job_steps", "trial_dir")
 # What a script's trials give as their device: we cannot know which it used.
 COMMAND_DEVICE = "the command's own"
 

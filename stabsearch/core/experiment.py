@@ -28,4 +28,4 @@ class Experiment:
     fresh_optimizer: bool = False
     eps: float | None = None
     device: str | None = None
-    survey: ScanRequest | None = None
+    scan: ScanRequest | None = None

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
-ParamValue = bool | int | float | str | None
+from stabsearch.core.axes import AXES, ParamValue
 
 # From the least likely to fail to the most.
 PRECISIONS = ("fp32", "tf32", "bf16-mixed", "fp16-mixed", "bf16-true", "fp16-true")
@@ -14,7 +14,7 @@ PARAM_PREFIX = "params."
 
 @dataclass(frozen=True, kw_only=True)
 class Cell:
-    """Settings without the rate."""
+    """Settings without the learning rate."""
 
     warmup_steps: int
     precision: str
@@ -28,12 +28,8 @@ class Cell:
 
     def axes(self) -> dict[str, ParamValue]:
         """The value on each axis that a sweep can vary, the user's own as `params.NAME`."""
-        return {
-            "warmup_steps": self.warmup_steps,
-            "precision": self.precision,
-            "batch_size": self.batch_size,
-            **{PARAM_PREFIX + name: value for name, value in self.params},
-        }
+        own = {PARAM_PREFIX + name: value for name, value in self.params}
+        return {name: getattr(self, name) for name in AXES} | own
 
     def changed(self, change: Mapping[str, Any]) -> Self:
         own = {name: value for name, value in change.items() if not name.startswith(PARAM_PREFIX)}
@@ -85,7 +81,6 @@ def format_rate(lr: float) -> str:
 
 def describe(fields: Mapping[str, Any]) -> str:
     """Settings, a cell or a change, as a person would say it."""
-    words = {"warmup_steps": "warmup ", "batch_size": "batch ", "precision": ""}
     parts = []
     for name, value in fields.items():
         if name == "params":
@@ -95,5 +90,5 @@ def describe(fields: Mapping[str, Any]) -> str:
         elif name == "lr":
             parts.append(f"lr {format_rate(value)}")
         else:
-            parts.append(f"{words.get(name, name + ' ')}{value}")
+            parts.append(f"{AXES[name].label}{value}" if name in AXES else f"{name} {value}")
     return ", ".join(parts)

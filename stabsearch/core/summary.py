@@ -4,7 +4,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from stabsearch.core.trial import Outcome, Phase
+from stabsearch.core.trial import Outcome
+from stabsearch.core.worker_reports import Phase
 
 Status = Literal["recommended", "no_stable_setting", "inconclusive"]
 Verdict = Literal["go", "marginal", "no_go"]
@@ -82,7 +83,7 @@ class Diagnosis(BaseModel):
     replays: int = 0
     # Figures and names behind the finding: magnitudes, the source line, file names.
     evidence: dict[str, Any] = {}
-    # The cells in which no rate can work because of it: those with these values, {} for all.
+    # The cells that it excludes, whatever the learning rate: those with these values, {} for all.
     rules_out: dict[str, Any] | None = None
     command: str | None = None
     steps: int = 0
@@ -111,6 +112,12 @@ class Conclusion(BaseModel):
     data_scan: DataScan | None = None
     warnings: list[str] = []
     notes: list[str] = []
+
+    def recommend(
+        self, settings: dict[str, Any], runs: Tally, margin: float | None, horizon: Horizon | None
+    ) -> None:
+        self.status, self.reason, self.recommended = "recommended", "", settings
+        self.confirmation, self.margin, self.horizon = runs, margin, horizon
 
 
 class RegionEntry(BaseModel):

@@ -1,14 +1,11 @@
 """A trial: what to run, and what was seen. Both are plain data that the journal stores."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any, Literal, Self
 
 from stabsearch.core.experiment import Experiment
-from stabsearch.core.settings import Settings
-
-Phase = Literal["init", "input", "forward", "loss", "backward", "update", "buffer"]
+from stabsearch.core.settings import Cell, Settings
+from stabsearch.core.worker_reports import Phase, Rehearsal, Replay, ScanReport
 
 
 class Outcome(StrEnum):
@@ -52,6 +49,11 @@ class Kind(StrEnum):
         """Whether the search's budget pays for it."""
         return self in (Kind.SEARCH, Kind.SCOUT)
 
+    @property
+    def is_trial(self) -> bool:
+        """Rehearsals and replays are not trials: only their cost is stored."""
+        return self not in (Kind.PREFLIGHT, Kind.DIAGNOSIS)
+
 
 @dataclass(frozen=True, kw_only=True)
 class TrialSpec:
@@ -63,15 +65,6 @@ class TrialSpec:
     # Only replays have one, and they are not stored.
     experiment: Experiment | None = None
 
-    def to_dict(self) -> dict[str, Any]:
-        fields = {name: value for name, value in vars(self).items() if name != "experiment"}
-        return {**fields, "settings": self.settings.to_dict(), "kind": self.kind.value}
-
-    @classmethod
-    def from_dict(cls, fields: Mapping[str, Any]) -> Self:
-        typed = {"settings": Settings.from_dict(fields["settings"]), "kind": Kind(fields["kind"])}
-        return cls(**{**fields, **typed})
-
 
 @dataclass(kw_only=True)
 class TrialResult:
@@ -80,6 +73,10 @@ class TrialResult:
     outcome: Outcome = Outcome.STABLE
     steps: int = 0
     phase: Phase | None = None
+    # The parameter, buffer or field that was not finite.
+    where: str | None = None
+    loss_scale_collapsed: bool = False
+    # For people to read. No decision rests on it.
     detail: str = ""
     # A value per step under "loss", "grad_norm" and each watched name. None is not finite.
     curves: dict[str, list[float | None]] = field(default_factory=dict)
@@ -95,19 +92,24 @@ class TrialResult:
     step_seconds: float | None = None
     peak_memory_mb: float | None = None
     device: str = ""
-    # What a preflight or a diagnosis asked to have looked at.
-    findings: dict[str, Any] = field(default_factory=dict)
+    # Of a script: it ended before the trial did; its log has no step numbers.
+    ended_early: bool = False
+    counted_losses_as_steps: bool = False
+    # The rest is not stored. After a CUDA error the worker's context may be spoilt for good.
+    cuda_error: bool = False
+    # Passes over single batches, outside the loop.
+    extra_steps: int = 0
+    rehearsal: Rehearsal | None = None
+    replay: Replay | None = None
+    scan: ScanReport | None = None
 
     @property
     def losses(self) -> list[float]:
         return [value for value in self.curves.get("loss", []) if value is not None]
 
-    def to_dict(self) -> dict[str, Any]:
-        return {**vars(self), "outcome": self.outcome.value}
-
-    @classmethod
-    def from_dict(cls, fields: Mapping[str, Any]) -> Self:
-        return cls(**{**fields, "outcome": Outcome(fields["outcome"])})
+    @property
+    def last_line(self) -> str:
+        return self.detail.rpartition("\n")[2]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -115,3 +117,11 @@ class Trial:
     number: int
     spec: TrialSpec
     result: TrialResult
+
+    @property
+    def lr(self) -> float:
+        return self.spec.settings.lr
+
+    @property
+    def cell(self) -> Cell:
+        return self.spec.settings.cell

@@ -1,7 +1,10 @@
 """Read what a replay or the scan saw, and put it into words."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
+
+from stabsearch.core.worker_reports import BadBatch, Origin, Outliers, Remainder
 
 _UNSAFE = re.compile(
     r"(log|sqrt|rsqrt|div|reciprocal|acos|asin|atan|pow|std|var|norm|xlogy|cdist|linalgvectornorm)",
@@ -12,96 +15,96 @@ ORDINARY_SIZE = 1e4
 MAX_NAMED = 8
 
 
-def place_of(origin: dict[str, Any]) -> str | None:
-    if origin.get("phase") == "update":
+def place_of(origin: Origin) -> str | None:
+    if origin.phase == "update":
         return None  # the trial itself names the parameter
-    in_layer = origin.get("phase") == "forward" and origin.get("module")
-    place: str | None = origin.get("name") or in_layer or origin.get("operation")
-    return place
+    return origin.name or (origin.module if origin.phase == "forward" else None) or origin.operation
 
 
-def facts_of(origin: dict[str, Any]) -> dict[str, Any]:
-    keys = ("operation", "module", "source", "dtype", "largest_input")
-    return {key: origin[key] for key in keys if origin.get(key)} | (origin.get("details") or {})
+def facts_of(origin: Origin) -> dict[str, Any]:
+    said_elsewhere = ("phase", "name", "is_mask", "from_mask")
+    return {
+        k: v for k, v in vars(origin).items() if k not in said_elsewhere and v not in (None, "")
+    }
 
 
-def first_bad_value(origin: dict[str, Any]) -> str:
+def first_bad_value(origin: Origin) -> str:
     """A sentence on where the tracer found it."""
-    if origin.get("name"):
-        return f"The first bad value was already in {origin['name']}."
-    if not origin.get("operation"):
+    if origin.name:
+        return f"The first bad value was already in {origin.name}."
+    if not origin.operation:
         return ""
-    module = f" in {origin['module']}" if origin.get("module") else ""
-    source = f" ({origin['source']})" if origin.get("source") else ""
+    module = f" in {origin.module}" if origin.module else ""
+    source = f" ({origin.source})" if origin.source else ""
     return (
-        f"The first bad value came from `{origin['operation']}`{module}, with {origin['dtype']} "
-        f"inputs up to {origin['largest_input']:.3g}{source}."
+        f"The first bad value came from `{origin.operation}`{module}, with {origin.dtype} "
+        f"inputs up to {origin.largest_input:.3g}{source}."
     )
 
 
-def is_unsafe(origin: dict[str, Any]) -> bool:
+def is_unsafe(origin: Origin) -> bool:
     """An operation with a pole or a bounded domain, fed ordinary numbers."""
-    operation = origin.get("operation") or ""
-    if origin.get("phase") == "update" or "softmax" in operation.lower():
+    operation = origin.operation or ""
+    if origin.phase == "update" or "softmax" in operation.lower():
         return False
     # A loss scale makes every gradient large, and a square overflows rather than meets a pole.
-    ordinary = (
-        origin.get("phase") == "backward" or (origin.get("largest_input") or 0) < ORDINARY_SIZE
-    )
-    squares = operation == "pow" and origin.get("dtype") == "float16"
+    ordinary = origin.phase == "backward" or (origin.largest_input or 0) < ORDINARY_SIZE
+    squares = operation == "pow" and origin.dtype == "float16"
     return bool(_UNSAFE.match(operation)) and ordinary and not squares
 
 
-def known_flaw(origin: dict[str, Any]) -> str | None:
+def points_at_samples(batch: BadBatch, origin: Origin) -> bool:
+    """Only a few fail, and not at a pole of the gradient, which any sample could meet."""
+    return batch.few_rows and not (origin.phase == "backward" and is_unsafe(origin))
+
+
+def known_flaw(origin: Origin) -> str | None:
     """What is wrong with the samples, where the failing operation makes it plain."""
-    details = origin.get("details") or {}
-    if origin.get("phase") == "input":
-        return f"{origin['name']} holds NaN or Inf, after your transforms."
-    if "input_length" in details:
+    if origin.phase == "input":
+        return f"{origin.name} holds NaN or Inf, after your transforms."
+    if origin.input_length is not None:
         return (
-            f"A CTC input of length {details['input_length']} is too short for its target of "
-            f"length {details['target_length']} (a repeated label needs a blank between)."
+            f"A CTC input of length {origin.input_length} is too short for its target of "
+            f"length {origin.target_length} (a repeated label needs a blank between)."
         )
-    if details.get("no_supervised_token"):
+    if origin.no_supervised_token:
         return "The batch has no supervised token: every label is ignored."
-    if origin.get("from_mask") and "row" in details:
-        return (
-            f"Attention row {details['row']} is fully masked in {origin['module'] or 'the model'}."
-        )
+    if origin.from_mask and origin.row is not None:
+        return f"Attention row {origin.row} is fully masked in {origin.module or 'the model'}."
     return None
 
 
-def name_samples(seen: dict[str, Any]) -> str:
-    def some(values: list[Any]) -> str:
-        more = f" and {len(values) - MAX_NAMED} more" if len(values) > MAX_NAMED else ""
-        return ", ".join(map(str, values[:MAX_NAMED])) + more
-
-    if not seen.get("samples"):
-        return f"Guilty rows of that batch: {some(seen['rows'])}." if seen.get("rows") else ""
-    files = f" ({some(seen['files'])})" if seen.get("files") else ""
-    return f"Guilty samples: {some(seen['samples'])}{files}."
+def name_samples(batch: BadBatch) -> str:
+    if batch.samples:
+        noun = "samples at indices" if batch.samples[1:] else "sample at index"
+        files = f" ({_some(batch.files)})" if batch.files else ""
+        return f"Look at the {noun} {_some(batch.samples)} of the dataset{files}."
+    noun = "rows" if batch.rows[1:] else "row"
+    return f"Look at {noun} {_some(batch.rows)} of that batch." if batch.rows else ""
 
 
-def sample_finding(seen: dict[str, Any]) -> str:
-    origin = seen.get("origin") or {}
-    return f"{known_flaw(origin) or first_bad_value(origin)} {name_samples(seen)}".strip()
+def _some(values: Sequence[object]) -> str:
+    more = f" and {len(values) - MAX_NAMED} more" if len(values) > MAX_NAMED else ""
+    return ", ".join(map(str, values[:MAX_NAMED])) + more
 
 
-def extreme_finding(extreme: dict[str, Any]) -> str:
-    return (
-        f"{extreme['field']} reaches {extreme['largest']:.3g} where {extreme['typical']:.3g} "
-        "is usual."
+def sample_finding(batch: BadBatch, origin: Origin) -> str:
+    return f"{known_flaw(origin) or first_bad_value(origin)} {name_samples(batch)}".strip()
+
+
+def outlier_finding(found: Outliers) -> str:
+    sizes = f"{found.field} reaches {found.largest:.3g} where {found.typical:.3g} is usual."
+    return f"{sizes} {name_samples(BadBatch(samples=found.samples))}".strip()
+
+
+def remainder_finding(last: Remainder) -> str:
+    why = (
+        f": {last.data_size:,} samples modulo batch size {last.batch_size}"
+        if last.data_size
+        else ""
     )
-
-
-def remainder_finding(seen: dict[str, Any], batch_size: int) -> str:
-    total, left = seen.get("data_size"), seen["short_batch"]
-    why = f": {total:,} samples modulo batch size {batch_size}" if total else ""
-    how = (
-        f"It raises {seen['error']}"
-        if seen.get("error")
-        else first_bad_value(seen.get("origin") or {})
-    )
+    how = f"It raises {last.error}" if last.error else first_bad_value(last.origin)
     return (
-        f"An epoch's last batch has only {left}{why}. Sound samples fail in a batch so small. {how}"
+        f"An epoch's last batch has only {last.size}{why}. Sound samples fail in a batch so "
+        f"small. {how}"
     )

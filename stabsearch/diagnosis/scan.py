@@ -1,153 +1,128 @@
-"""Ask a worker to survey the data before the search, and turn what it finds into diagnoses."""
+"""Have a worker scan the data before the search, and turn what it finds into diagnoses."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any
 
-from stabsearch.config.plan import safest
+from stabsearch.config.plan import Plan, safest
 from stabsearch.core.experiment import Experiment, ScanRequest
 from stabsearch.core.settings import PARAM_PREFIX, Cell, describe
 from stabsearch.core.summary import DataScan, Diagnosis
 from stabsearch.core.trial import Kind
-from stabsearch.diagnosis.case import TINY_RATE
-from stabsearch.diagnosis.findings import (
-    extreme_finding,
-    facts_of,
-    first_bad_value,
-    is_unsafe,
-    known_flaw,
-    name_samples,
-    place_of,
-    remainder_finding,
-    sample_finding,
-)
-from stabsearch.mapping.evidence import Territory
-from stabsearch.sweep.runner import Runner
+from stabsearch.core.worker_reports import BadBatch, Remainder, ScanReport
+from stabsearch.diagnosis import findings
+from stabsearch.diagnosis.case import TINY_RATE, Probe, Scope
+from stabsearch.mapping.space import Space
 
 
 @dataclass(kw_only=True)
 class Scan:
-    findings: dict[str, Any] = field(default_factory=dict)
+    report: ScanReport = field(default_factory=ScanReport)
     coverage: DataScan | None = None
     diagnoses: list[Diagnosis] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
 
-def scan_data(runner: Runner, territory: Territory) -> Scan:
-    plan, cells = runner.plan, territory.targets
-    if plan.scan_seconds == 0:
-        return Scan()
-    runner.begin("Scanning the data")
-    sizes = sorted({cell.batch_size for cell in cells})
-    precision = safest([cell.precision for cell in cells])
+def scan_data(space: Space, probe: Probe) -> Scan:
+    plan, sizes = space.plan, sorted({cell.batch_size for cell in space.targets})
+    precision = safest([cell.precision for cell in space.targets])
+
+    def scan_in(cell: Cell) -> ScanReport | None:
+        spec = plan.spec(cell.at(TINY_RATE), Kind.DIAGNOSIS, 0)
+        return probe([replace(spec, experiment=Experiment(scan=_request(plan, sizes)))])[0].scan
+
+    def params_behind(finding: Callable[[ScanReport], object]) -> Scope:
+        """The cell's params without which the scan no longer finds it."""
+        scope = {}
+        for axis, own in cell.axes().items():
+            others = [each for each in plan.axes[axis] if each != own][-3:]
+            reports = (scan_in(cell.changed({axis: value})) for value in others)
+            if axis.startswith(PARAM_PREFIX) and any(r and not finding(r) for r in reports):
+                scope[axis] = own
+        return scope
+
     # In fp32, so that what it finds is the data's fault and not the precision's.
-    cell = cells[0].changed({"batch_size": sizes[0], "precision": "fp32"})
-    found = _survey(runner, cell, sizes)
-    if not found and precision != "fp32":  # the model may not fit in fp32
-        found = _survey(runner, cell := cell.changed({"precision": precision}), sizes)
-    if not found:
+    cell = space.targets[0].changed({"batch_size": sizes[0], "precision": "fp32"})
+    report = scan_in(cell)
+    if not report and precision != "fp32":  # the model may not fit in fp32
+        report = scan_in(cell := cell.changed({"precision": precision}))
+    if not report:
         return Scan()
-    total = found["total"]
-    scan = Scan(
-        findings=found,
-        coverage=DataScan(
-            total=total,
-            scanned=found["scanned"],
-            forwarded=found["forwarded"],
-            share=total and round(found["scanned"] / total, 4),
-        ),
+    share = report.total and round(report.scanned / report.total, 4)
+    coverage = DataScan(
+        total=report.total, scanned=report.scanned, forwarded=report.forwarded, share=share
     )
-    if (fault := found.get("fault")) and _is_the_datas_fault(fault):
-        scan.diagnoses.append(_bad_samples(fault, _params_to_blame(runner, cell, sizes, "fault")))
+    scan = Scan(report=report, coverage=coverage)
+    if report.batch and _is_the_datas_fault(report, report.batch):
+        scope = params_behind(lambda other: other.batch)
+        scan.diagnoses.append(_bad_samples(report, report.batch, scope))
     else:
-        found.pop("fault", None)
-    if found["remainders"]:
-        params = _params_to_blame(runner, cell, sizes, "remainders")
-        scan.diagnoses += [_remainder(each, params) for each in found["remainders"]]
-    if (extreme := found["extreme"]) and not scan.diagnoses:
-        suspects = name_samples(extreme).replace("Guilty", "Look at")
-        scan.warnings.append(f"{extreme_finding(extreme)} {suspects}".strip())
-    if found["evaluation"].get("finite") is False:
-        scan.warnings.append(
-            "In evaluation mode the loss is not finite, though in training it is. "
-            + first_bad_value(found["evaluation"]["origin"] or {})
-        )
+        report.batch = None
+    if report.remainders:
+        scope = params_behind(lambda other: other.remainders)
+        scan.diagnoses += [_remainder(each, scope) for each in report.remainders]
+    if report.outliers and not scan.diagnoses:
+        scan.warnings.append(findings.outlier_finding(report.outliers))
+    if origin := report.origin_in_evaluation:
+        said = "In evaluation mode the loss is not finite, though in training it is."
+        scan.warnings.append(f"{said} {findings.first_bad_value(origin)}")
     return scan
 
 
-def _survey(runner: Runner, cell: Cell, sizes: list[int]) -> dict[str, Any] | None:
-    plan = runner.plan
+def _request(plan: Plan, sizes: list[int]) -> ScanRequest:
     seconds = plan.scan_seconds
     if plan.budget_seconds:
         seconds = min(seconds or plan.budget_seconds, plan.budget_seconds / 10)
-    survey = ScanRequest(
+    return ScanRequest(
         seconds=seconds,
         max_batches=plan.job_steps,
         max_forward=None if plan.scan_forward else plan.trial_steps,
         batch_sizes=tuple(sizes),
     )
-    spec = replace(
-        runner.spec(cell.at(TINY_RATE), Kind.DIAGNOSIS, 0), experiment=Experiment(survey=survey)
-    )
-    findings = runner.probe([spec])[0].findings
-    return findings if "scanned" in findings else None
 
 
-def _is_the_datas_fault(fault: dict[str, Any]) -> bool:
+def _is_the_datas_fault(report: ScanReport, batch: BadBatch) -> bool:
     """Anything less plain is left to the trials, which can be experimented on."""
-    origin = fault.get("origin") or {}
-    if (origin.get("details") or {}).get("no_supervised_token"):
+    origin = report.origin
+    if origin.no_supervised_token:
         return False  # it depends on which samples share a batch
-    if fault["whole_batch"] and fault["batch_rows"] > 2 and origin.get("phase") != "input":
+    if batch.whole and batch.size > 2 and origin.phase != "input":
         return False  # neighbours in sorted data may make a batch that shuffling never would
-    few = len(fault["rows"]) <= max(1, fault["batch_rows"] // 4)
-    in_gradient = origin.get("phase") == "backward" and is_unsafe(origin)
     return bool(
-        known_flaw(origin) or fault["buffer"] or (few and fault["rows"] and not in_gradient)
+        findings.known_flaw(origin) or report.buffer or findings.points_at_samples(batch, origin)
     )
 
 
-def _params_to_blame(runner: Runner, cell: Cell, sizes: list[int], key: str) -> dict[str, Any]:
-    """The cell's params without which the survey no longer finds `key`."""
-    return {
-        axis: own
-        for axis, own in cell.axes().items()
-        if axis.startswith(PARAM_PREFIX)
-        and any(
-            not (_survey(runner, cell.changed({axis: value}), sizes) or {key: True}).get(key)
-            for value in [each for each in runner.plan.axes[axis] if each != own][-3:]
-        )
-    }
-
-
-def _bad_samples(fault: dict[str, Any], rules_out: dict[str, Any]) -> Diagnosis:
-    origin, buffer = fault["origin"] or {}, fault["buffer"]
-    finding = f"They spoil {buffer}. {name_samples(fault)}" if buffer else sample_finding(fault)
-    verdict = f"It happens with {describe(rules_out)}." if rules_out else "No setting will help."
+def _bad_samples(report: ScanReport, batch: BadBatch, scope: Scope) -> Diagnosis:
+    origin, buffer = report.origin, report.buffer
+    finding = findings.sample_finding(batch, origin)
+    if buffer:
+        finding = f"They spoil {buffer}. {findings.name_samples(batch)}"
+    verdict = f"It happens with {describe(scope)}." if scope else "No setting will help."
     return Diagnosis(
         cause="bad_buffer" if buffer else "bad_sample",
-        phase="buffer" if buffer else origin.get("phase"),
-        where=buffer or place_of(origin),
-        samples=fault["samples"],
-        fixable_by_settings=bool(rules_out),
+        phase="buffer" if buffer else origin.phase,
+        where=buffer or findings.place_of(origin),
+        samples=batch.samples,
+        fixable_by_settings=bool(scope),
         finding=f"The scan of the data found samples that fail on untrained weights. {finding}",
         advice=f"{verdict} Repair or remove the samples: the rest of their batch is sound.",
-        ruled_out=["the rate and the precision (it fails in fp32 before any update)"],
-        evidence=facts_of(origin) | ({"files": fault["files"]} if fault["files"] else {}),
-        rules_out=rules_out,
+        ruled_out=["the learning rate and the precision (it fails in fp32 before any update)"],
+        evidence=findings.facts_of(origin) | ({"files": batch.files} if batch.files else {}),
+        rules_out=scope,
     )
 
 
-def _remainder(found: dict[str, Any], params: dict[str, Any]) -> Diagnosis:
-    origin = found.get("origin") or {}
+def _remainder(last: Remainder, params: Scope) -> Diagnosis:
+    figures = {"short_batch": last.size, "data_size": last.data_size}
     return Diagnosis(
         cause="batch_remainder",
-        phase=origin.get("phase"),
-        step=found["step"],
-        where=place_of(origin),
+        phase=last.origin.phase,
+        step=(last.data_size or 0) // last.batch_size + 1,
+        where=findings.place_of(last.origin),
         fixable_by_settings=True,
-        finding=remainder_finding(found, found["batch_size"]),
+        finding=findings.remainder_finding(last),
         advice="Set `drop_last=True`, or use a batch size that leaves another remainder: a full "
         "batch of the same samples was sound.",
-        evidence=facts_of(origin) | {key: found[key] for key in ("short_batch", "data_size")},
-        rules_out={"batch_size": found["batch_size"]} | params,
+        evidence=findings.facts_of(last.origin) | figures,
+        rules_out={"batch_size": last.batch_size} | params,
     )

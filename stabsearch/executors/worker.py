@@ -1,6 +1,5 @@
 """The handle on a worker process."""
 
-import re
 import sys
 import time
 from collections.abc import Mapping
@@ -13,9 +12,6 @@ from stabsearch.core.trial import Outcome, TrialResult, TrialSpec
 from stabsearch.executors.base import WorkerSetup
 from stabsearch.executors.patience import Patience, Wait
 from stabsearch.processes.child import Child
-
-# After one of these the CUDA context may be spoilt for good.
-_CUDA_ERROR = re.compile(r"CUDA (driver )?error|cuDNN error|CU(BLAS|DNN)_STATUS|AcceleratorError")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,7 +67,7 @@ class Worker:
                     raise message
                 if isinstance(message, TrialResult):
                     self.warm = True
-                    if _CUDA_ERROR.search(message.detail):
+                    if message.cuda_error:
                         self.end()
                     return message
                 self._patience.saw(self._waiting_for, time.monotonic() - self._heard)

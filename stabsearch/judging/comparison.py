@@ -7,11 +7,12 @@ explains the rules.
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from stabsearch.core.trial import Outcome, Trial
-from stabsearch.judging.curves import margin_of_error, read
+from stabsearch.judging.curves import Reading, margin_of_error, read
 from stabsearch.judging.policy import JUDGING
 from stabsearch.judging.reference import Reference, Run
 
@@ -34,31 +35,24 @@ class Judgement:
     adversarial: bool = False
 
 
-class Judge:
-    """Judges trials together. It keeps each curve's reading, so judging again is cheap."""
+# A finished trial's curve never changes, so judging again is cheap.
+_READINGS = WeakKeyDictionary[Trial, Reading]()
 
-    def __init__(self) -> None:
-        self._runs: dict[Trial, Run] = {}
 
-    def __call__(self, trials: Sequence[Trial]) -> dict[Trial, Judgement]:
-        judgements = {}
-        finished = []
-        for trial in trials:
-            result = trial.result
-            if result.outcome is Outcome.STABLE:
-                if trial not in self._runs:
-                    self._runs[trial] = Run(trial, read(result))
-                finished.append(self._runs[trial])
-            else:
-                judgements[trial] = Judgement(
-                    outcome=result.outcome,
-                    detail=result.detail,
-                    failed_step=result.steps if result.outcome.failed else None,
-                )
-        peers = _Peers(finished, [t for t in trials if t.result.outcome is Outcome.COLLAPSED])
-        for run in finished:
-            judgements[run.trial] = _judge(run, peers.references_for(run))
-        return judgements
+def judge(trials: Sequence[Trial]) -> dict[Trial, Judgement]:
+    judgements, finished = {}, []
+    for trial in trials:
+        result = trial.result
+        if result.outcome is Outcome.STABLE:
+            reading = _READINGS.get(trial) or _READINGS.setdefault(trial, read(result))
+            finished.append(Run(trial, reading))
+        else:
+            step = result.steps if result.outcome.failed else None
+            judgements[trial] = Judgement(
+                outcome=result.outcome, detail=result.detail, failed_step=step
+            )
+    peers = _Peers(finished, [t for t in trials if t.result.outcome is Outcome.COLLAPSED])
+    return judgements | {run.trial: _judge(run, peers.references_for(run)) for run in finished}
 
 
 class _Peers:
@@ -77,7 +71,7 @@ class _Peers:
 
     @staticmethod
     def _keys(trial: Trial) -> list[Hashable]:
-        cell = trial.spec.settings.cell
+        cell = trial.cell
         return [(cell.params, cell.batch_size), (cell.params,), ()]
 
     def references_for(self, run: Run) -> list[Reference]:
@@ -140,7 +134,9 @@ def _had_learnt(run: Run, reference: Reference) -> bool:
 def _overshot(run: Run, reference: Reference) -> bool:
     """A gentler run learnt, and no much harsher one of this cell did."""
     return any(peer.is_gentler_than(run) for peer in reference.learners) and not any(
-        peer.cell == run.cell and peer.lr > 2 * run.lr and run.is_gentler_than(peer)
+        peer.trial.cell == run.trial.cell
+        and peer.trial.lr > 2 * run.trial.lr
+        and run.is_gentler_than(peer)
         for peer in reference.learners
     )
 

@@ -17,7 +17,7 @@ class Quality:
         firsts = defaultdict(list)
         for trial in judgements:
             if trial.result.curves.get("loss", [None])[0] is not None:
-                firsts[trial.spec.settings.cell.batch_size].append(trial.result.losses[0])
+                firsts[trial.cell.batch_size].append(trial.result.losses[0])
         self._scales = _loss_scales(firsts)
 
     def of(self, trial: Trial) -> float:
@@ -45,7 +45,7 @@ class Quality:
         return [t for t in stable if self.of(t) >= self.of(best) - slack / self._scale(best)]
 
     def _scale(self, trial: Trial) -> float:
-        return self._scales.get(trial.spec.settings.cell.batch_size, 1.0)
+        return self._scales.get(trial.cell.batch_size, 1.0)
 
 
 def _loss_scales(firsts: Mapping[int, list[float]]) -> dict[int, float]:

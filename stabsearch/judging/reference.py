@@ -8,7 +8,6 @@ from statistics import median_low
 
 import numpy as np
 
-from stabsearch.core.settings import Cell
 from stabsearch.core.trial import Trial
 from stabsearch.judging.curves import Reading, margin_of_error
 from stabsearch.judging.policy import JUDGING
@@ -20,22 +19,15 @@ class Run:
     reading: Reading
 
     @property
-    def lr(self) -> float:
-        return self.trial.spec.settings.lr
-
-    @property
-    def cell(self) -> Cell:
-        return self.trial.spec.settings.cell
-
-    @property
     def gain(self) -> float | None:
         return self.trial.result.input_gain
 
     def is_gentler_than(self, other: "Run") -> bool:
         """The other's rate is higher or its weights went further, so it is not merely slower."""
-        mine, theirs = self.trial.result.movement, other.trial.result.movement
+        own, harsher = self.trial, other.trial
+        mine, theirs = own.result.movement, harsher.result.movement
         lower_rate = (
-            self.cell.params == other.cell.params and JUDGING.clear_ratio * self.lr <= other.lr
+            own.cell.params == harsher.cell.params and JUDGING.clear_ratio * own.lr <= harsher.lr
         )
         if mine is None or theirs is None:
             return lower_rate
@@ -119,8 +111,8 @@ class Reference:
         The lowest of many noisy readings would sink as trials are added, so take a middle one.
         Slow runs and wild ones lie above a constant guess, and count only failing others.
         """
-        ends = [(run.reading.final, run.lr) for run in runs if self._ignores_input(run)]
-        dead = [final for final, lr in ends if lr > self.best.lr and final < self.first]
+        ends = [(run.reading.final, run.trial.lr) for run in runs if self._ignores_input(run)]
+        dead = [final for final, lr in ends if lr > self.best.trial.lr and final < self.first]
         return [median_low(dead)] if dead else sorted(final for final, _ in ends)[:1]
 
     def _plateaus(self, runs: Sequence[Run]) -> list[float]:
@@ -132,7 +124,7 @@ class Reference:
         level = [
             run
             for run in sorted(runs, key=lambda run: run.reading.final)
-            if run.lr > self.best.lr
+            if run.trial.lr > self.best.trial.lr
             and best + tolerance * (self.first - best) < (final := run.reading.final) < self.first
             and run.reading.middle - final < JUDGING.plateau_fall * (final - best)
             and self._is_clearly_worse(run)
@@ -141,7 +133,7 @@ class Reference:
             low.reading.final
             for low, high in itertools.pairwise(level)
             if high.reading.final - low.reading.final < tolerance * (low.reading.final - best)
-            and abs(math.log(low.lr / high.lr)) > math.log(JUDGING.plateau_lr_ratio)
+            and abs(math.log(low.trial.lr / high.trial.lr)) > math.log(JUDGING.plateau_lr_ratio)
         ]
         # Of those near the highest plateau, the lowest: dead runs at wild rates sit a little above.
         return [loss for loss in losses[::-1] if loss - best > 0.75 * (losses[-1] - best)]

@@ -16,6 +16,7 @@ class Alarm:
     detail: str
     # The first bad step, where it is known. A divergence is recognised some steps after it.
     step: int | None = None
+    loss_scale_collapsed: bool = False
 
 
 def ceiling_over(loss: float) -> float:
@@ -51,7 +52,8 @@ class RunMonitor:
 
     def see_loss_scale(self, scale: float) -> Alarm | None:
         if scale < JUDGING.min_loss_scale:
-            return Alarm(Outcome.DIVERGED, "the loss scale collapsed: every update overflows")
+            detail = "the loss scale collapsed: every update overflows"
+            return Alarm(Outcome.DIVERGED, detail, loss_scale_collapsed=True)
         return None
 
     def see_output_spread(self, spread: float) -> Alarm | None:

@@ -4,192 +4,203 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import median
 
 from scipy.special import ndtri
 from scipy.stats import rankdata
 
-from stabsearch.config.plan import Plan
-from stabsearch.core.settings import Cell, ParamValue
+from stabsearch.core.axes import ParamValue
+from stabsearch.core.settings import Cell
 from stabsearch.core.summary import Diagnosis
 from stabsearch.core.trial import Outcome, Trial
-from stabsearch.judging.comparison import Judge
-from stabsearch.mapping.exclusions import DeadZone, find_dead_zones
+from stabsearch.judging.comparison import Judgement, judge
+from stabsearch.mapping.exclusions import (
+    TF32_ON_A_CPU,
+    Exclusion,
+    Level,
+    excluded_by,
+    find_exclusions,
+)
+from stabsearch.mapping.policy import SEARCH
+from stabsearch.mapping.space import Space
 from stabsearch.stats.groups import differ
-from stabsearch.stats.kernel import CellPrior, Floats
 from stabsearch.stats.limits import LimitModel, Observation
-from stabsearch.sweep.preflight import Facts
 
-Level = tuple[str, ParamValue]
 Group = frozenset[Level]
 
 Z_95 = 1.645
-# A cell whose trials are longer than this many `trial_steps` is scouted with a compressed warmup.
-COSTLY = 3
-# Octaves below the rates that work elsewhere at which a failure can no longer be the rate's fault.
-FLOOR_DEPTH = 20
-# The weights' root mean square change above which a run that did not learn may have been too fast.
-BRISK_MOVEMENT = 3e-3
 
 
-def usual_limit(facts: Facts) -> float:
-    """Adaptive optimizers take steps of about the rate itself, so their limits lie lower."""
-    return 0.25 if "SGD" in facts.optimizer else 0.015
+@dataclass(frozen=True, eq=False)
+class Evidence:
+    """It never changes, and each part is worked out when it is first asked for."""
 
+    space: Space
+    trials: Sequence[Trial]
+    # The exclusions that diagnoses proved. The rest follow from the trials.
+    diagnosed: Sequence[Exclusion] = ()
+    # Believe no finite run until some run is seen to learn.
+    awaits_learning: bool = False
 
-class Territory:
-    """The cells of a sweep, and what is known of them before any trial."""
+    @cached_property
+    def judgements(self) -> dict[Trial, Judgement]:
+        return judge(self.trials)
 
-    def __init__(self, plan: Plan, facts: Facts) -> None:
-        self.plan, self.facts, self.judge = plan, facts, Judge()
-        baseline = [plan.baseline.cell] if plan.baseline else []
-        self.reported = baseline if plan.check else plan.cells
-        self.targets = list(dict.fromkeys([*self.reported, *baseline]))
-        self.stand_ins = {
-            cell: cell.changed({"warmup_steps": plan.trial_steps // 2})
-            for cell in self.targets
-            if plan.trial_length(cell) > COSTLY * plan.trial_steps
-        }
-        self.cells = list(dict.fromkeys([*self.targets, *self.stand_ins.values()]))
-        self.index = {cell: position for position, cell in enumerate(self.cells)}
-        self.swept = {name for name, values in plan.axes.items() if len(values) > 1}
-        self.prior = CellPrior(self.cells)
-        self.centre = math.log2(usual_limit(facts))
-        self.condemned: list[DeadZone] = []
+    @cached_property
+    def survivors(self) -> list[Trial]:
+        return [trial for trial, judged in self.judgements.items() if judged.outcome.survived]
 
-    def doom_of(self, cell: Cell) -> DeadZone | None:
-        """The diagnosed fault that leaves no working rate in this cell, if there is one."""
-        return next((zone for zone in self.condemned if zone.holds(cell)), None)
+    @cached_property
+    def failures(self) -> list[Trial]:
+        return [trial for trial, judged in self.judgements.items() if judged.outcome.failed]
 
-    def condemn(self, diagnoses: Sequence[Diagnosis]) -> None:
-        """Close the cells in which these causes leave no rate that works."""
-        for each in diagnoses:
-            if each.rules_out is not None:
-                reason = f"no rate works: {each.cause.replace('_', ' ')}"
-                self.condemned.append(DeadZone(each.rules_out, "no_rate_works", reason))
-
-
-class StabilityMap:
-    def __init__(
-        self, territory: Territory, trials: Sequence[Trial], *, nothing_has_learned: bool = False
-    ) -> None:
-        """While `wary`, finite runs are not believed until some run is seen to learn."""
-        self.territory, self.plan = territory, territory.plan
-        self.judgements = territory.judge(trials)
-        self.learners = [trial for trial, judged in self.judgements.items() if judged.learns]
-        own = {
-            trial: judged
-            for trial, judged in self.judgements.items()
-            if trial.spec.settings.cell in territory.index
-        }
-        alive = [t.spec.settings.lr for t, judged in own.items() if judged.outcome.survived]
-        self.usual = median(alive) if alive else 2**territory.centre
-        low, high = self.plan.rates.bounds
-        # A power of two, so that it does not creep below the trials that were run at it.
-        deep = 2.0 ** round(math.log2(self.usual) - FLOOR_DEPTH)
-        self.floor = min(max(low, deep), high)
-        found = find_dead_zones(
-            own, floor=4 * deep, lowest_allowed=low, on_cpu=territory.facts.on_cpu
-        )
-        self.zones = sorted([*territory.condemned, *found], key=lambda z: z.state != "untested")
-        movements = [
-            t.result.movement or 0.0 for t, judged in own.items() if judged.outcome.survived
-        ]
-        # With no run that learns and none that is gentle, all the finite ones may be dead.
-        self.nothing_has_learned = not self.learners and (
-            nothing_has_learned or min(movements, default=0.0) > BRISK_MOVEMENT
-        )
-        learning_rate = median([t.spec.settings.lr for t in self.learners] or [math.inf])
-        # Whether each trial failed within its cell's trial length.
-        self.failed: dict[Trial, bool] = {}
-        self.by_cell: dict[Cell, list[Trial]] = defaultdict(list)
-        self.survivors_by_level: dict[Level, list[Trial]] = defaultdict(list)
-        for trial, judged in own.items():
-            settings = trial.spec.settings
-            length = self.plan.trial_length(settings.cell)
-            too_short = judged.outcome.survived and trial.result.steps < length
-            if too_short or not judged.outcome.is_evidence:
-                continue
-            self.by_cell[settings.cell].append(trial)
-            failed = judged.outcome.failed and (judged.failed_step or 0) <= length
-            # Not learning at a rate as high as those that learn could be death as well as slowness.
-            doubtful = judged.outcome is Outcome.STALLED and settings.lr > learning_rate
-            if failed or not (doubtful or self.nothing_has_learned):
-                self.failed[trial] = failed
-            if not failed:
-                for level in settings.cell.axes().items():
-                    self.survivors_by_level[level].append(trial)
+    @cached_property
+    def learners(self) -> list[Trial]:
+        return [trial for trial, judged in self.judgements.items() if judged.learns]
 
     @property
     def progress_judged(self) -> bool:
         return any(judged.progress_judged for judged in self.judgements.values())
 
     @cached_property
+    def nothing_has_learned(self) -> bool:
+        """With no run that learns and none that is gentle, all the finite ones may be dead."""
+        moved = [t.result.movement or 0.0 for t in self.survivors if t.cell in self.space.cells]
+        all_harsh = min(moved, default=0.0) > SEARCH.large_movement
+        return not self.learners and (self.awaits_learning or all_harsh)
+
+    @cached_property
+    def usual_lr(self) -> float:
+        alive = [trial.lr for trial in self.survivors if trial.cell in self.space.cells]
+        return median(alive) if alive else 2**self.space.centre
+
+    @property
+    def floor(self) -> float:
+        """The lowest learning rate that is allowed, and worth trying."""
+        low, high = self.space.plan.rates.bounds
+        return min(max(low, self._harmless_lr), high)
+
+    @property
+    def _harmless_lr(self) -> float:
+        # A power of two, so that it does not creep below the trials that were run at it.
+        return 2.0 ** round(math.log2(self.usual_lr) - SEARCH.floor_depth)
+
+    @cached_property
+    def exclusions(self) -> list[Exclusion]:
+        own = {t: judged for t, judged in self.judgements.items() if t.cell in self.space.cells}
+        lowest = self.space.plan.rates.bounds[0]
+        found = find_exclusions(own, floor=4 * self._harmless_lr, lowest_allowed=lowest)
+        return [*[TF32_ON_A_CPU] * self.space.facts.on_cpu, *self.diagnosed, *found]
+
+    def exclusion_of(self, cell: Cell) -> Exclusion | None:
+        return next((each for each in self.exclusions if each.holds(cell)), None)
+
+    def diagnosed_in(self, cell: Cell) -> Exclusion | None:
+        return next((each for each in self.diagnosed if each.holds(cell)), None)
+
+    def is_modelled(self, cell: Cell) -> bool:
+        exclusion = self.exclusion_of(cell)
+        return cell in self.space.cells and (exclusion is None or exclusion.below_range)
+
+    @cached_property
+    def _full_trials(self) -> dict[Trial, bool]:
+        """Those that tell of a cell at its trial length, and whether each failed within it."""
+        found = {}
+        for trial, judged in self.judgements.items():
+            length, outcome = self.space.plan.trial_length(trial.cell), judged.outcome
+            tells = outcome.failed or (outcome.survived and trial.result.steps >= length)
+            if tells and trial.cell in self.space.cells:
+                found[trial] = outcome.failed and (judged.failed_step or 0) <= length
+        return found
+
+    @cached_property
+    def labels(self) -> dict[Trial, bool]:
+        """The trials that the map counts, and whether each is a failure on it."""
+        learning_lr = median([trial.lr for trial in self.learners] or [math.inf])
+
+        def may_be_dead(trial: Trial) -> bool:
+            stalled = self.judgements[trial].outcome is Outcome.STALLED
+            return self.nothing_has_learned or (stalled and trial.lr > learning_lr)
+
+        return {t: bad for t, bad in self._full_trials.items() if bad or not may_be_dead(t)}
+
+    @cached_property
+    def by_cell(self) -> dict[Cell, list[Trial]]:
+        found = defaultdict(list)
+        for trial in self._full_trials:
+            found[trial.cell].append(trial)
+        return dict(found)
+
+    @cached_property
+    def highest_survivor(self) -> dict[Level, float]:
+        """For each level with which a trial has survived, the highest learning rate that did."""
+        alive = sorted((t for t, bad in self._full_trials.items() if not bad), key=lambda t: t.lr)
+        return {level: trial.lr for trial in alive for level in trial.cell.axes().items()}
+
+    def unproven_levels(self, cell: Cell) -> list[Level]:
+        return [level for level in cell.axes().items() if level not in self.highest_survivor]
+
+    def rates_in(self, cell: Cell, *, failed: bool) -> list[float]:
+        return [t.lr for t in self.by_cell.get(cell, []) if self.labels.get(t) is failed]
+
+    @cached_property
+    def doubts(self) -> dict[Group, list[float]]:
+        """Pairs of levels, and single cells, that have only failed so far, with those rates.
+
+        Near the limit that happens by chance, but it is also how a break in the pattern looks.
+        """
+        failures, proven = defaultdict[Group, list[float]](list), set[Group]()
+        swept = {name for name, values in self.space.plan.axes.items() if len(values) > 1}
+        for cell, trials in self.by_cell.items():
+            if not self.exclusion_of(cell):
+                levels = [each for each in cell.axes().items() if each[0] in swept]
+                groups = {*map(frozenset, itertools.combinations(levels, 2)), frozenset(levels)}
+                rates = self.rates_in(cell, failed=True)
+                proven.update(groups if len(rates) < len(trials) else ())
+                for group in groups:
+                    failures[group] += rates
+        return {group: rates for group, rates in failures.items() if group not in proven}
+
+    @cached_property
     def observations(self) -> list[Observation]:
-        trials = [trial for trial in self.failed if self.is_modelled(trial.spec.settings.cell)]
+        trials = [trial for trial in self.labels if self.is_modelled(trial.cell)]
         return [
             Observation(
-                self.territory.index[trial.spec.settings.cell],
-                math.log2(trial.spec.settings.lr),
-                self.failed[trial],
-                start,
+                self.space.cells[trial.cell], math.log2(trial.lr), self.labels[trial], start
             )
             for trial, start in zip(trials, _start_scores(trials), strict=True)
         ]
 
     @cached_property
     def model(self) -> LimitModel:
-        return LimitModel(self.territory.prior, self.territory.centre, self.observations)
-
-    @cached_property
-    def _marginals(self) -> tuple[Floats, Floats]:
-        return self.model.marginals()
+        return LimitModel(self.space.prior, self.space.centre, self.observations)
 
     def limit(self, cell: Cell) -> tuple[float, float]:
-        """The mean and the deviation of the cell's limit, in octaves."""
-        position = self.territory.index[cell]
-        return float(self._marginals[0][position]), float(self._marginals[1][position])
+        """The mean and the standard deviation of the cell's limit, in octaves."""
+        means, sds = self.model.marginals
+        return float(means[self.space.cells[cell]]), float(sds[self.space.cells[cell]])
 
     def safe_limit(self, cell: Cell) -> float:
         """The log rate whose risk is put under 5%, even if seeds differ more than they seem to."""
-        mean, deviation = self.limit(cell)
-        return mean - Z_95 * math.hypot(deviation, self.model.seed_sd_high)
+        mean, limit_sd = self.limit(cell)
+        return mean - Z_95 * math.hypot(limit_sd, self.model.seed_sd_high)
 
-    def zone_of(self, cell: Cell) -> DeadZone | None:
-        return next((zone for zone in self.zones if zone.holds(cell)), None)
 
-    def is_modelled(self, cell: Cell) -> bool:
-        zone = self.zone_of(cell)
-        return cell in self.territory.index and (zone is None or zone.below_range)
+class History:
+    """A running sweep's one `Evidence`, which is replaced when trials or exclusions are added."""
 
-    def unproven_levels(self, cell: Cell) -> list[Level]:
-        """The cell's values with which no trial has yet survived."""
-        return [level for level in cell.axes().items() if level not in self.survivors_by_level]
+    def __init__(self, space: Space, trials: Sequence[Trial]) -> None:
+        self.evidence = Evidence(space, tuple(trials))
 
-    @cached_property
-    def doubts(self) -> dict[Group, list[float]]:
-        """Pairs of values, and single cells, that have only failed so far, with those rates.
+    def add(self, trials: Sequence[Trial]) -> None:
+        if new := [trial for trial in trials if trial not in self.evidence.trials]:
+            self.evidence = replace(self.evidence, trials=(*self.evidence.trials, *new))
 
-        Near the limit that happens by chance, but it is also how a break in the pattern looks.
-        """
-        failures, proven = defaultdict[Group, list[float]](list), set[Group]()
-        for cell in self.by_cell:
-            if not self.zone_of(cell):
-                levels = [each for each in cell.axes().items() if each[0] in self.territory.swept]
-                groups = {*map(frozenset, itertools.combinations(levels, 2)), frozenset(levels)}
-                proven |= (
-                    groups
-                    if len(self.rates_in(cell, failed=True)) < len(self.by_cell[cell])
-                    else set()
-                )
-                for group in groups:
-                    failures[group] += self.rates_in(cell, failed=True)
-        return {group: rates for group, rates in failures.items() if group not in proven}
-
-    def rates_in(self, cell: Cell, *, failed: bool) -> list[float]:
-        trials = self.by_cell.get(cell, [])
-        return [trial.spec.settings.lr for trial in trials if self.failed.get(trial) is failed]
+    def exclude(self, diagnoses: Sequence[Diagnosis]) -> None:
+        if new := list(excluded_by(diagnoses)):
+            self.evidence = replace(self.evidence, diagnosed=(*self.evidence.diagnosed, *new))
 
 
 def _start_scores(trials: Sequence[Trial]) -> list[float]:
@@ -198,7 +209,7 @@ def _start_scores(trials: Sequence[Trial]) -> list[float]:
     scores = ndtri(rankdata(firsts) / (len(trials) + 1))
     by_level = defaultdict[str, dict[ParamValue, list[float]]](lambda: defaultdict(list))
     for trial, score in zip(trials, scores, strict=True):
-        for axis, value in trial.spec.settings.cell.axes().items():
+        for axis, value in trial.cell.axes().items():
             if axis not in ("warmup_steps", "precision"):
                 by_level[axis][value].append(score)
     if len(trials) < 10 or any(differ(list(groups.values()), 0.01) for groups in by_level.values()):

@@ -127,8 +127,8 @@ def _result(reader: _Reader, spec: TrialSpec, exit_code: int | None, tail: str) 
         result.steps = spec.steps
     else:
         # It may simply be a short job. The driver knows whether this was long enough.
-        result.findings["ended_early"] = True
+        result.ended_early = True
     if problem:
         result.outcome, result.detail = Outcome.ERROR, problem.strip()
-    result.findings["counted_losses_as_steps"] = not reader.judge.has_steps
+    result.counted_losses_as_steps = not reader.judge.has_steps
     return result

@@ -10,6 +10,7 @@ from typing import Any
 
 from threadpoolctl import threadpool_limits
 
+from stabsearch.core.axes import AXES
 from stabsearch.core.errors import StabsearchError
 from stabsearch.core.summary import Diagnosis, Summary, TrialRow
 from stabsearch.report import wording
@@ -66,7 +67,7 @@ def _read(folder: Path, size: int) -> Snapshot | None:
         journal = Journal(folder, writable=False)
     except StabsearchError as error:
         raise Refusal(409, str(error)) from None
-    if journal.get("plan") is None:
+    if journal.plan is None:
         return None
     with threadpool_limits(1):  # the cores are the sweeps'
         summary = summarise(journal)
@@ -141,10 +142,11 @@ def trial_view(snapshot: Snapshot | None, number: int) -> dict[str, Any]:
 
 def _row(trial: TrialRow, summary: Summary) -> dict[str, Any]:
     fields = trial.model_dump()
-    names = ("lr", "warmup_steps", "precision", "batch_size", "params")
     return {
         **fields,
-        "settings": wording.subject(summary, {name: fields[name] for name in names}),
+        "settings": wording.subject(
+            summary, {name: fields[name] for name in ("lr", *AXES, "params")}
+        ),
         "failed": trial.outcome.failed,
     }
 

@@ -12,6 +12,7 @@ from stabsearch.config.reading import parse_overrides
 from stabsearch.config.schema import Config
 from stabsearch.config.target import resolve
 from stabsearch.config.values import listed
+from stabsearch.core.axes import AXES
 from stabsearch.core.errors import StabsearchError, suggest
 from stabsearch.executors.devices import worker_environments
 from stabsearch.service.models import Kind, Limits, Overrides, Refusal, WorkloadInfo
@@ -22,7 +23,7 @@ EXTENDABLE = (
     *("budget.steps", "budget.trials", "budget.time"),
     *("confirm", "confirm.runs", "confirm.steps", "confirm.risk"),
 )
-_SETTINGS = ("lr", "warmup_steps", "precision", "batch_size", "max_grad_norm", "warmup_start")
+_SETTINGS = ("lr", *AXES, "max_grad_norm", "warmup_start")
 _ALLOWED = (
     *(f"{section}.{name}" for section in ("space", "baseline") for name in _SETTINGS),
     *("space.lr.low", "space.lr.high", "trial_steps", "job_steps", "seed", "workers"),

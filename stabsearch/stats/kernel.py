@@ -1,7 +1,6 @@
 """The prior over cells' limits, in octaves of the rate: how alike two cells are expected to be."""
 
 import itertools
-import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from stabsearch.core.axes import AXES, Axis, ranked
 from stabsearch.core.settings import Cell
 
 Floats = NDArray[np.float64]
@@ -17,10 +17,14 @@ Indices = NDArray[np.intp]
 
 INTERACTION_SD = 0.5
 OWN_SD = 0.15
+# Along a numeric axis: a slope, a smooth curve of this length scale, and each value's own offset.
+SLOPE_SD, CURVE_SD, LENGTH_SCALE, LEVEL_SD = 0.17, 0.25, 2.5, 0.07
 
 
 @dataclass(frozen=True)
-class Axis:
+class Effect:
+    """What one axis does to the limit."""
+
     level_of_cell: Indices
     # By level: the expected effect, the covariance of effects, and the likeness in interactions.
     trend: Floats
@@ -29,7 +33,8 @@ class Axis:
 
 
 class CellPrior:
-    def __init__(self, cells: Sequence[Cell]) -> None:
+    def __init__(self, cells: Sequence[Cell], *, params_by_rank: bool = False) -> None:
+        param = Axis(coordinates=ranked) if params_by_rank else Axis()
         rows = [
             {**cell.axes(), "clip": cell.max_grad_norm, "start": cell.warmup_start}
             for cell in cells
@@ -37,7 +42,9 @@ class CellPrior:
         names = dict.fromkeys(name for row in rows for name in row)
         columns = {name: [row.get(name, "<default>") for row in rows] for name in names}
         self.axes = [
-            _axis(name, values) for name, values in columns.items() if len(set(values)) > 1
+            _effect(AXES.get(name, param), values)
+            for name, values in columns.items()
+            if len(set(values)) > 1
         ]
         self.trend: Floats = np.zeros(len(cells))
         for axis in self.axes:
@@ -85,21 +92,18 @@ class CellPrior:
         return inside
 
 
-def _axis(name: str, values: list[Any]) -> Axis:
+def _effect(axis: Axis, values: list[Any]) -> Effect:
     levels = list(dict.fromkeys(values))
     index = {level: position for position, level in enumerate(levels)}
     level_of_cell = np.array([index[value] for value in values])
     same = np.eye(len(levels))
     if not all(isinstance(level, int | float) and not isinstance(level, bool) for level in levels):
-        sd, alike = (0.2, 0.85) if name == "precision" else (0.7, 0.5)
-        return Axis(level_of_cell, np.zeros(len(levels)), sd**2 * same, alike + (1 - alike) * same)
-    if name == "warmup_steps":
-        position, slope = np.array([math.log2(2 + level) for level in levels]), 0.15
-    elif name == "batch_size":
-        position, slope = np.log2(levels), 0.2
-    else:  # the user's numbers have no known scale, only an order
-        position, slope = np.argsort(np.argsort(levels)) * 4.0 / (len(levels) - 1), 0.0
-    position = position - position.mean()
-    likeness = np.exp(-0.5 * (np.subtract.outer(position, position) / 2.5) ** 2)
-    effects = 0.17**2 * np.outer(position, position) + 0.25**2 * likeness + 0.07**2 * same
-    return Axis(level_of_cell, slope * position, effects, likeness)
+        likeness = axis.correlation + (1 - axis.correlation) * same
+        return Effect(level_of_cell, np.zeros(len(levels)), axis.effect_sd**2 * same, likeness)
+    position = np.array(axis.coordinates(levels))
+    position -= position.mean()
+    likeness = np.exp(-0.5 * (np.subtract.outer(position, position) / LENGTH_SCALE) ** 2)
+    effects = (
+        SLOPE_SD**2 * np.outer(position, position) + CURVE_SD**2 * likeness + LEVEL_SD**2 * same
+    )
+    return Effect(level_of_cell, axis.slope * position, effects, likeness)

@@ -81,6 +81,7 @@ class LimitModel:
             np.exp(np.interp(SEED_SD_QUANTILE, shares.cumsum() - shares / 2, np.log(seed_sds)))
         )
 
+    @cached_property
     def marginals(self) -> tuple[Floats, Floats]:
         """The mean and the standard deviation of every cell's limit."""
         chunks = np.array_split(np.arange(len(self._mean)), 1 + len(self._mean) // 2000)

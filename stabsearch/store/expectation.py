@@ -6,6 +6,7 @@ import math
 from pathlib import Path
 from typing import Any
 
+from stabsearch.core.axes import AXES
 from stabsearch.core.errors import StabsearchError
 from stabsearch.core.settings import PARAM_PREFIX
 from stabsearch.judging.job_monitor import Expectation
@@ -49,7 +50,7 @@ def _confirmed_settings(report: dict[str, Any]) -> dict[str, Any] | None:
 
 
 def _is_healthy_run_of(row: dict[str, str], settings: dict[str, Any]) -> bool:
-    texts = {name: settings[name] for name in ("warmup_steps", "precision", "batch_size")}
+    texts = {name: settings[name] for name in AXES}
     texts |= {PARAM_PREFIX + name: value for name, value in settings.get("params", {}).items()}
     return (
         row["outcome"] == "stable"

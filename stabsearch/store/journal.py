@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import optuna
 from optuna.distributions import (
@@ -16,19 +16,40 @@ from optuna.distributions import (
 )
 from optuna.storages import JournalStorage
 from optuna.trial import TrialState
+from pydantic import TypeAdapter
 
+from stabsearch.config.plan import Plan
 from stabsearch.core.errors import StabsearchError, refuse_newer_format
+from stabsearch.core.facts import Facts
 from stabsearch.core.settings import PRECISIONS, Settings
+from stabsearch.core.summary import Conclusion
 from stabsearch.core.trial import Trial, TrialResult, TrialSpec
 from stabsearch.store.folder import JOURNAL, is_sweep
 from stabsearch.store.journal_file import JournalFile, cut_torn_line, stored_format, uninterrupted
+from stabsearch.store.records import Definition, Source, record_of, trial_of
 
 STUDY_NAME = "stabsearch"
 FORMAT = 1
+T = TypeVar("T")
 
 
-def optuna_params(settings: Settings) -> dict[str, Any]:
-    return {"lr": settings.lr, **settings.cell.axes()}
+class _Attribute(Generic[T]):
+    """One of the study's attributes, read and written as its own type."""
+
+    def __init__(self, kind: Any, default: Any) -> None:
+        self._adapter, self._default = TypeAdapter[T](kind), default
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, journal: "Journal", owner: type) -> T:
+        return self._adapter.validate_python(journal.attributes.get(self._name, self._default))
+
+    @uninterrupted()
+    def __set__(self, journal: "Journal", value: T) -> None:
+        plain = json.loads(json.dumps(self._adapter.dump_python(value), allow_nan=False))
+        if journal.attributes.get(self._name) != plain:
+            journal.study.set_user_attr(self._name, plain)
 
 
 @contextmanager
@@ -42,6 +63,20 @@ def _quiet() -> Iterator[None]:
 
 
 class Journal:
+    format = _Attribute[int](int, 0)
+    # None until the preflight has passed.
+    plan = _Attribute[Plan | None](Plan | None, None)
+    facts = _Attribute[Facts](Facts, {})
+    conclusion = _Attribute[Conclusion](Conclusion, {})
+    source = _Attribute[Source](Source, None)
+    definition = _Attribute[Definition | None](Definition | None, None)
+    allowed_changes = _Attribute[list[str]](list[str], [])
+    # The cost of rehearsals and replays, by kind; and the time of all the commands so far.
+    probe_steps = _Attribute[dict[str, int]](dict[str, int], {})
+    seconds = _Attribute[float](float, 0.0)
+    # A sweep that release 0.1 began keeps to that, or its decisions would change on resuming.
+    params_by_rank = _Attribute[bool](bool, True)
+
     def __init__(self, folder: Path, *, writable: bool) -> None:
         """To write, the caller must have claimed the folder."""
         self.folder = folder
@@ -60,38 +95,32 @@ class Journal:
             ) from None
         with _quiet():
             if self._storage.get_all_studies():
-                self._study = optuna.load_study(study_name=STUDY_NAME, storage=self._storage)
+                self.study = optuna.load_study(study_name=STUDY_NAME, storage=self._storage)
             else:
-                self._study = optuna.create_study(study_name=STUDY_NAME, storage=self._storage)
+                self.study = optuna.create_study(study_name=STUDY_NAME, storage=self._storage)
         self.trials: list[Trial] = []
         self._choices: dict[str, BaseDistribution] = {}
         self._running: dict[int, tuple[int, TrialSpec]] = {}
-        for frozen in self._study.get_trials(deepcopy=False):
+        for frozen in self.study.get_trials(deepcopy=False):
             self._choices.update(frozen.distributions)
             record = frozen.user_attrs.get("record")
             if record:
-                spec, result = TrialSpec.from_dict(record["spec"]), record["result"]
-                trial = Trial(number=frozen.number, spec=spec, result=TrialResult.from_dict(result))
-                self.trials.append(trial)
+                self.trials.append(trial_of(frozen.number, record))
             if writable and not frozen.state.is_finished():  # the last driver died
                 self._close(frozen._trial_id, self.trials[-1] if record else None)
-        if writable and self.get("format") is None:
-            self.set("format", FORMAT)
+        if writable and not self.format:
+            self.format, self.params_by_rank = FORMAT, False
 
-    def get(self, key: str, default: Any = None) -> Any:
-        return self._storage.get_study_user_attrs(self._study._study_id).get(key, default)
-
-    @uninterrupted()
-    def set(self, key: str, value: Any) -> None:
-        if self.get(key) != (plain := json.loads(json.dumps(value, allow_nan=False))):
-            self._study.set_user_attr(key, plain)
+    @property
+    def attributes(self) -> dict[str, Any]:
+        return self._storage.get_study_user_attrs(self.study._study_id)
 
     def declare_choices(self, axes: dict[str, list[Any]]) -> None:
         """Optuna fixes a categorical parameter's choices with the first trial that uses it."""
         for name, values in axes.items():
             self._choices.setdefault(name, CategoricalDistribution(values))
 
-    def distributions(self, settings: Settings) -> dict[str, BaseDistribution]:
+    def _distributions(self, settings: Settings) -> dict[str, BaseDistribution]:
         """A value added to a param later is left out here; the trial's record always has it."""
         found: dict[str, BaseDistribution] = {
             "lr": FloatDistribution(min(1e-12, settings.lr), max(1e4, settings.lr), log=True),
@@ -106,18 +135,15 @@ class Journal:
         return found
 
     @uninterrupted()
-    def start(self, spec: TrialSpec, sampler: optuna.samplers.BaseSampler | None = None) -> int:
-        """Open a trial: asked from the sampler that proposed it, or else added as it is."""
-        distributions = self.distributions(spec.settings)
-        if sampler:
-            self._study.sampler = sampler
-            trial_id = self._study.ask(distributions)._trial_id
-        else:
-            params = {k: v for k, v in optuna_params(spec.settings).items() if k in distributions}
-            template = optuna.create_trial(
-                state=TrialState.RUNNING, params=params, distributions=distributions
-            )
-            trial_id = self._storage.create_new_trial(self._study._study_id, template)
+    def start(self, spec: TrialSpec) -> int:
+        distributions = self._distributions(spec.settings)
+        values = {"lr": spec.settings.lr, **spec.settings.cell.axes()}
+        template = optuna.create_trial(
+            state=TrialState.RUNNING,
+            params={name: values[name] for name in distributions},
+            distributions=distributions,
+        )
+        trial_id = self._storage.create_new_trial(self.study._study_id, template)
         number = self._storage.get_trial_number_from_id(trial_id)
         self._running[number] = trial_id, spec
         return number
@@ -125,12 +151,12 @@ class Journal:
     @uninterrupted()
     def finish(self, number: int, result: TrialResult) -> Trial:
         trial_id, spec = self._running.pop(number)
+        trial = Trial(number=number, spec=spec, result=result)
         # The record is one line, so a trial is either stored whole or not at all.
-        record = {"spec": spec.to_dict(), "result": result.to_dict()}
-        self._storage.set_trial_user_attr(trial_id, "record", record)
-        self.trials.append(Trial(number=number, spec=spec, result=result))
-        self._close(trial_id, self.trials[-1])
-        return self.trials[-1]
+        self._storage.set_trial_user_attr(trial_id, "record", record_of(trial))
+        self.trials.append(trial)
+        self._close(trial_id, trial)
+        return trial
 
     @uninterrupted()
     def abandon_running(self) -> None:

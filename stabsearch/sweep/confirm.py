@@ -1,40 +1,32 @@
-"""Run one setting on fresh seeds, and count what happens."""
+"""Run one setting on fresh seeds. They follow from it, so asking again cannot draw luckier ones."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
-
-from stabsearch.core.command import COMMAND_DEVICE
 from stabsearch.core.settings import Settings
-from stabsearch.core.summary import Attempt, Tally
+from stabsearch.core.summary import Attempt
 from stabsearch.core.trial import Kind, Outcome, Trial
-from stabsearch.judging.comparison import Judge, Judgement
-from stabsearch.judging.trends import trend_alarm
-from stabsearch.stats.risk import risk_upper_95
-from stabsearch.sweep.runner import Runner
+from stabsearch.judging.tally import assess, distinct
+from stabsearch.sweep.context import Sweep
+
+
+def confirm(sweep: Sweep, settings: Settings, kind: Kind, *, runs: int, steps: int) -> Attempt:
+    trials = repeat(sweep, settings, kind, runs=runs, steps=steps)
+    return assess(trials, sweep.evidence.judgements, runs)
 
 
 def repeat(
-    runner: Runner,
-    judge: Judge,
-    settings: Settings,
-    kind: Kind,
-    *,
-    runs: int,
-    steps: int,
-    stop_at_failure: bool = True,
+    sweep: Sweep, settings: Settings, kind: Kind, *, runs: int, steps: int, to_the_end: bool = False
 ) -> list[Trial]:
-    """The seeds follow from the setting, so asking again cannot draw luckier ones."""
+    """It stops at the first run that fails or stalls, unless it is to go `to_the_end`."""
 
     def is_bad(trial: Trial) -> bool:
-        outcome = judge(runner.trials)[trial].outcome
-        return stop_at_failure and outcome.is_evidence and outcome is not Outcome.STABLE
+        outcome = sweep.evidence.judgements[trial].outcome
+        return not to_the_end and outcome.is_evidence and outcome is not Outcome.STABLE
 
     def run(indices: range) -> list[Trial]:
-        specs = [runner.spec(settings, kind, steps, settings, steps, index) for index in indices]
-        return runner.run(specs, until=is_bad)
+        specs = [sweep.plan.spec(settings, kind, steps, settings, steps, each) for each in indices]
+        return sweep.runner.run(specs, until=is_bad)
 
     trials = run(range(min(runs, 2)))
-    if len(_distinct(trials)) < len(trials):
+    if len(distinct(trials)) < len(trials):
         return trials
     if any(t.result.outcome.is_evidence for t in trials) and not any(map(is_bad, trials)):
         trials = run(range(runs))
@@ -43,50 +35,3 @@ def repeat(
     if len(trials) == runs and 0 < lost <= max(2, runs // 3) and not any(map(is_bad, trials)):
         trials += run(range(runs, runs + lost))
     return trials
-
-
-def _distinct(trials: Sequence[Trial]) -> list[Trial]:
-    """A script that does not take the seed gives one run, however often it is started."""
-
-    def identity(trial: Trial) -> object:
-        result = trial.result
-        by_script = result.device == COMMAND_DEVICE and result.outcome.is_evidence
-        return (trial.spec.steps, *result.losses) if by_script and result.losses else trial
-
-    return list({identity(trial): trial for trial in trials}.values())
-
-
-def tally(trials: Sequence[Trial], judgements: Mapping[Trial, Judgement]) -> Tally:
-    repeats = len(trials) - len(trials := _distinct(trials))
-    lengths = [t.result.steps for t in trials if t.result.findings.get("ended_early")]
-    judged = [judgements[trial] for trial in trials if judgements[trial].outcome.is_evidence]
-    failures = [each for each in judged if each.outcome.failed]
-    return Tally(
-        runs=len(judged),
-        failures=len(failures),
-        steps=min(lengths, default=max(trial.spec.steps for trial in trials)),
-        repeats=repeats,
-        risk_upper_95=round(risk_upper_95(len(failures), len(judged)), 4),
-        stalled=sum(each.outcome is Outcome.STALLED for each in judged),
-        lost=len(trials) - len(judged),
-        nonfinite=sum(each.outcome is Outcome.NONFINITE for each in judged),
-        failed_steps=sorted(each.failed_step for each in failures if each.failed_step is not None),
-    )
-
-
-def assess(trials: Sequence[Trial], judgements: Mapping[Trial, Judgement], runs: int) -> Attempt:
-    """Whether these runs confirm their setting."""
-    counts = tally(trials, judgements)
-    if counts.failures:
-        reason = f"{counts.failures} of {counts.runs} runs failed"
-    elif counts.stalled:
-        reason = f"{counts.stalled} of {counts.runs} runs did not learn"
-    elif counts.runs < runs and not counts.repeats:
-        lost = [trial.result for trial in trials if not trial.result.outcome.is_evidence]
-        why = f" ({lost[0].outcome}: {lost[0].detail.splitlines()[-1]})" if lost else ""
-        reason = f"only {counts.runs} of {runs} runs ended{why}"
-    else:
-        reason = trend_alarm([t for t in trials if t.result.outcome.is_evidence]) or ""
-    fields: dict[str, Any] = counts.model_dump()
-    settings = trials[0].spec.settings.to_dict()
-    return Attempt(**fields, settings=settings, passed=not reason, reason=reason)

@@ -1,14 +1,16 @@
 """Refuse a factory that would give a false map, before the search spends anything on it."""
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 from stabsearch.config.plan import Plan, safest
 from stabsearch.core.errors import StabsearchError
-from stabsearch.core.settings import PARAM_PREFIX, Settings, describe
+from stabsearch.core.facts import Facts
+from stabsearch.core.settings import PARAM_PREFIX, Cell, Settings, describe
 from stabsearch.core.trial import Kind, Outcome, TrialResult
-from stabsearch.sweep.runner import Runner
+from stabsearch.core.worker_reports import Rehearsal
+from stabsearch.diagnosis.case import Probe
 
 REHEARSAL_STEPS = 3
 GENTLE_RATE = 1e-5
@@ -17,7 +19,7 @@ SPEED_EFFECT = 1.3
 
 _FIXES = {
     "lr": "Build the optimizer with `lr=trial.lr`. If you load its state from a checkpoint, that "
-    "overwrites the rate: set each group's 'lr' (and 'initial_lr') again afterwards.",
+    "overwrites the learning rate: set each group's 'lr' (and 'initial_lr') again afterwards.",
     "warmup_steps": "Pass `trial.warmup_steps` to your scheduler, or leave `scheduler` out for a "
     "linear warmup. A job whose `start_step` is past its warmup has none. Or list one value.",
     "batch_size": "Build your loader with `batch_size=trial.batch_size`, or pass samples as "
@@ -25,55 +27,33 @@ _FIXES = {
 }
 
 
-@dataclass(frozen=True, kw_only=True)
-class Facts:
-    """What the preflight learnt about the workload."""
-
-    environment: dict[str, str] = field(default_factory=dict)
-    optimizer: str = ""
-    own_scheduler: bool = False
-    # Axes that the workload does not follow, so that no fix is sought on them.
-    ignored: list[str] = field(default_factory=list)
-    # Precisions that failed within a few steps at a tiny rate: the search settles these first.
-    suspect_precisions: list[str] = field(default_factory=list)
-    loader_batch_size: int | None = None
-    # How to write a recommendation for the user's framework: see report/launch.py.
-    launch: dict[str, Any] | None = None
-    notes: list[str] = field(default_factory=list)
-
-    @property
-    def on_cpu(self) -> bool:
-        return self.environment.get("device", "cpu") == "cpu"
-
-
-def preflight(runner: Runner) -> Facts:
-    plan = runner.plan
-    runner.begin("Checking the factory")
-    axes = _axes_in_use(plan)
-    first = {name: values[0] for name, values in axes.items()}
-    cell = plan.cell_at(first | {"precision": safest(axes["precision"])})
+def preflight(plan: Plan, probe: Probe) -> Facts:
+    axes = dict(plan.mapped_axes)
+    if plan.baseline and plan.baseline.cell.precision not in axes["precision"]:
+        axes["precision"] = [*axes["precision"], plan.baseline.cell.precision]
+    cell = safest_cell(plan, axes)
     base = cell.at(GENTLE_RATE)
     variants = [
         base.changed({name: value})
         for name, values in axes.items()
         for value in (values if name == "precision" else values[-1:])
     ]
-    rehearsals = _Rehearsals(runner)
+    rehearsals = _Rehearsals(plan, probe)
     rehearsals.run([base, base.changed({"lr": 2 * GENTLE_RATE}), *variants])
-    base = next((each for each in [base, *variants] if rehearsals.findings(each)), base)
-    seen = rehearsals.findings(base)
+    base = next((each for each in [base, *variants] if rehearsals.of(each)), base)
+    seen = rehearsals.of(base)
     if not seen:
         raise refuse_unrunnable(base, rehearsals.results[base])
-    if seen["shared_weights"]:
+    if seen.shared_weights:
         raise StabsearchError(
-            f"Trials would share trained weights ({seen['shared_weights'][0]}), so each would "
+            f"Trials would share trained weights ({seen.shared_weights[0]}), so each would "
             "start where the last one ended. Build the model inside the factory, or "
             "`copy.deepcopy` the one that you load once."
         )
-    if seen["own_scheduler"] and cell.warmup_start:
+    if seen.own_scheduler and cell.warmup_start:
         raise StabsearchError(
             "warmup_start has no effect, since the workload's own scheduler owns the warmup. "
-            "Leave it out, or make the starting rate one of the factory's params."
+            "Leave it out, or make the starting learning rate one of the factory's params."
         )
     ignored = [name for name in _FIXES if rehearsals.ignores(base, name, axes.get(name, []))]
     ignored += rehearsals.idle_params(base, axes)
@@ -88,15 +68,15 @@ def preflight(runner: Runner) -> Facts:
     screened = {name: base.changed({"precision": name}) for name in axes["precision"]}
     rehearsals.run(list(screened.values()))
     return Facts(
-        environment=seen["environment"],
-        optimizer=seen["optimizer"],
-        own_scheduler=seen["own_scheduler"],
+        environment=seen.environment,
+        optimizer=seen.optimizer,
+        own_scheduler=seen.own_scheduler,
         ignored=ignored,
         suspect_precisions=[
             name for name, each in screened.items() if not rehearsals.results[each].outcome.survived
         ],
-        loader_batch_size=seen.get("batch_size") if "batch_size" in ignored else None,
-        launch=seen["launch"],
+        loader_batch_size=seen.batch_size if "batch_size" in ignored else None,
+        launch=seen.launch,
         notes=_notes(ignored),
     )
 
@@ -113,14 +93,9 @@ def drop_ignored_axes(plan: Plan, facts: Facts) -> Plan:
     return plan
 
 
-def _axes_in_use(plan: Plan) -> dict[str, list[Any]]:
-    if plan.check and plan.baseline:
-        return {name: [value] for name, value in plan.baseline.cell.axes().items()}
-    axes = dict(plan.axes)
-    for name, value in plan.baseline.cell.axes().items() if plan.baseline else ():
-        if name == "precision" and value not in axes[name]:
-            axes[name] = [*axes[name], value]
-    return axes
+def safest_cell(plan: Plan, axes: dict[str, list[Any]]) -> Cell:
+    first = {name: values[0] for name, values in axes.items()}
+    return plan.cell_at(first | {"precision": safest(axes["precision"])})
 
 
 def refuse_unrunnable(base: Settings, result: TrialResult) -> StabsearchError:
@@ -133,7 +108,7 @@ def refuse_unrunnable(base: Settings, result: TrialResult) -> StabsearchError:
 
 def _notes(ignored: list[str]) -> list[str]:
     reasons = {
-        "lr": "The factory sets its own rate, whatever lr says.",
+        "lr": "The factory sets its own learning rate, whatever lr says.",
         "warmup_steps": "The workload's schedule ignores warmup_steps, so warmup was not swept.",
         "batch_size": "The workload's batches keep their own size, whatever batch_size says.",
     }
@@ -141,32 +116,31 @@ def _notes(ignored: list[str]) -> list[str]:
 
 
 class _Rehearsals:
-    def __init__(self, runner: Runner) -> None:
-        self._runner = runner
+    def __init__(self, plan: Plan, probe: Probe) -> None:
+        self._plan, self._probe = plan, probe
         self.results: dict[Settings, TrialResult] = {}
 
     def run(self, settings: list[Settings]) -> None:
         new = [each for each in dict.fromkeys(settings) if each not in self.results]
-        self.results.update(zip(new, self._probe(new, REHEARSAL_STEPS), strict=True))
+        self.results.update(zip(new, self._rehearse(new, REHEARSAL_STEPS), strict=True))
 
-    def findings(self, settings: Settings) -> dict[str, Any] | None:
+    def of(self, settings: Settings) -> Rehearsal | None:
         """None where the rehearsal did not get to its end."""
         self.run([settings])
-        findings = self.results[settings].findings
-        return findings if "rates" in findings else None
+        return self.results[settings].rehearsal
 
     def ignores(self, base: Settings, name: str, values: list[Any]) -> bool:
         current = base.to_dict()[name]
         other = next((value for value in reversed(values) if value != current), 2 * current or 5)
-        mine, theirs = self.findings(base), self.findings(base.changed({name: other}))
+        mine, theirs = self.of(base), self.of(base.changed({name: other}))
         if not mine or not theirs:
             return False
         if name == "batch_size":
-            return bool(mine.get("shapes") and mine["shapes"] == theirs.get("shapes"))
-        return bool(mine["rates"] == theirs["rates"])
+            return bool(mine.shapes and mine.shapes == theirs.shapes)
+        return mine.rates == theirs.rates
 
     def idle_params(self, base: Settings, axes: dict[str, list[Any]]) -> list[str]:
-        unread = (self.findings(base) or {}).get("unread_params", [])
+        unread = seen.unread_params if (seen := self.of(base)) else []
         return [
             name
             for name, values in axes.items()
@@ -178,21 +152,21 @@ class _Rehearsals:
     def _is_idle(self, base: Settings, name: str, values: list[Any]) -> bool:
         variants = [base.changed({name: value}) for value in values]
         for variant in reversed(variants):
-            if not _alike([self.findings(base), self.findings(variant)]):
+            if not _alike([self.of(base), self.of(variant)]):
                 return False
         # It may act only later, or at a real rate. Before refusing, give it a whole trial.
-        low, high = self._runner.plan.rates.bounds
+        low, high = self._plan.rates.bounds
         change = {"lr": min(max(1e-3, low), high)}
         ends = [variants[0].changed(change), variants[-1].changed(change)]
-        results = self._probe(ends, self._runner.plan.trial_steps)
+        results = self._rehearse(ends, self._plan.trial_steps)
         speeds = [result.step_seconds or 1.0 for result in results]
         same_speed = abs(math.log(speeds[0] / speeds[1])) < math.log(SPEED_EFFECT)
-        return same_speed and _alike([result.findings for result in results])
+        return same_speed and _alike([result.rehearsal for result in results])
 
-    def _probe(self, settings: list[Settings], steps: int) -> list[TrialResult]:
-        return self._runner.probe([self._runner.spec(s, Kind.PREFLIGHT, steps) for s in settings])
+    def _rehearse(self, settings: list[Settings], steps: int) -> list[TrialResult]:
+        return self._probe([self._plan.spec(s, Kind.PREFLIGHT, steps) for s in settings])
 
 
-def _alike(findings: list[dict[str, Any] | None]) -> bool:
-    behaviours = {(each or {}).get("behaviour") for each in findings}
+def _alike(rehearsals: list[Rehearsal | None]) -> bool:
+    behaviours = {each and each.behaviour for each in rehearsals}
     return len(behaviours) == 1 and None not in behaviours

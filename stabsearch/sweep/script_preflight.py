@@ -1,36 +1,31 @@
 """The preflight of a script, which can only be watched from outside."""
 
-from stabsearch.config.plan import safest
+from stabsearch.config.plan import Plan
+from stabsearch.core.axes import AXES
 from stabsearch.core.command import COMMAND_DEVICE
 from stabsearch.core.errors import StabsearchError
+from stabsearch.core.facts import Facts
 from stabsearch.core.settings import PARAM_PREFIX, Settings, describe
 from stabsearch.core.trial import Kind, TrialResult
+from stabsearch.diagnosis.case import Probe
 from stabsearch.judging.curves import Reading, margin_of_error, read
-from stabsearch.sweep.preflight import Facts, refuse_unrunnable
-from stabsearch.sweep.runner import Runner
+from stabsearch.sweep.preflight import refuse_unrunnable, safest_cell
 
 # No run learns at the first of these rates and none is unharmed by the last.
 TINY, MODERATE, ABSURD = 1e-9, 1e-2, 1e3
-_OWN_AXES = ("warmup_steps", "precision", "batch_size")
 
 
-def preflight_script(runner: Runner) -> Facts:
-    plan = runner.plan
-    runner.begin("Checking the command")
-    swept = {} if plan.check else {name: v for name, v in plan.axes.items() if len(v) > 1}
-    first = {name: values[0] for name, values in plan.axes.items()}
-    cell = plan.cell_at(first | {"precision": safest(plan.axes["precision"])})
-    cell = plan.baseline.cell if plan.check and plan.baseline else cell
+def preflight_script(plan: Plan, probe: Probe) -> Facts:
+    swept = {name: values for name, values in plan.mapped_axes.items() if len(values) > 1}
+    cell = safest_cell(plan, plan.mapped_axes)
 
     def run(*settings: Settings) -> list[TrialResult]:
-        return runner.probe(
-            [runner.spec(each, Kind.PREFLIGHT, plan.trial_steps) for each in settings]
-        )
+        return probe([plan.spec(each, Kind.PREFLIGHT, plan.trial_steps) for each in settings])
 
     tiny, absurd = run(cell.at(TINY), cell.at(ABSURD))
     if not tiny.outcome.is_evidence:
         raise refuse_unrunnable(cell.at(TINY), tiny)
-    if tiny.findings.get("ended_early"):
+    if tiny.ended_early:
         raise StabsearchError(
             f"The script ended after {tiny.steps} steps, and a trial needs {plan.trial_steps}. "
             "Give it {job_steps} as its length, or lower trial_steps."
@@ -54,13 +49,13 @@ def preflight_script(runner: Runner) -> Facts:
                 f"with {describe({name: others[name][-1]})}, so the map would be false. Make it "
                 "use that argument, or list one value."
             )
-    absent = [name for name in ("lr", *_OWN_AXES) if name not in plan.placeholders]
+    absent = [name for name in ("lr", *AXES) if name not in plan.placeholders]
     notes = []
     if absent:
         notes.append(f"Not in the command, so left to the script: {', '.join(absent)}.")
     if "warmup_steps" in absent:
         notes.append("If the script has a warmup, make trial_steps at least twice as long.")
-    if tiny.findings.get("counted_losses_as_steps"):
+    if tiny.counted_losses_as_steps:
         notes.append(
             "The log has no step numbers, so each loss was counted as one step. If it counts "
             "samples, pass {batch_size} to the script."

@@ -1,73 +1,76 @@
-"""The search: keep the workers busy with the sampler's proposals until the budget is spent."""
+"""The search: keep the workers busy with the proposer's trials until the budget is spent."""
 
 import itertools
 import math
 
-from stabsearch.core.trial import Kind
-from stabsearch.diagnosis.triage import Diagnostician
-from stabsearch.mapping.evidence import Territory
-from stabsearch.mapping.proposer import BoundarySampler
-from stabsearch.sweep.runner import Runner
-
-# A check needs its one limit only roughly: the longer runs refine it where that matters.
-CHECK_TRIALS = 7
-# The search's share of a time budget, when confirmation is still to come.
-TIME_SHARE = 0.3
+from stabsearch.core.settings import Settings
+from stabsearch.core.trial import Kind, TrialSpec
+from stabsearch.mapping.policy import SEARCH
+from stabsearch.mapping.proposer import Proposer
+from stabsearch.sweep.context import Sweep
 
 
 def search(
-    runner: Runner,
-    territory: Territory,
-    diagnostician: Diagnostician,
+    sweep: Sweep,
     *,
-    steps_after: int,
+    steps_after: int = 0,
+    about: int | None = None,
     most: float = math.inf,
+    first_lr: float | None = None,
 ) -> None:
-    """`steps_after` is the forecast for the later stages, and `most` a cap on the trials."""
-    plan, sampler, examined = runner.plan, BoundarySampler(territory), None
-    budgeted = bool(plan.budget_steps or plan.budget_trials) and not plan.check
-    usual_trials = CHECK_TRIALS if plan.check else round(20 + 8 * len(territory.targets) ** 0.5)
-    max_trials = min(most, plan.budget_trials or math.inf)
-    enough_trials = math.inf if budgeted else usual_trials * (1 if plan.check else 2)
-    max_seconds = (plan.budget_seconds or math.inf) * (TIME_SHARE if plan.confirm_runs else 0.9)
-    reported = set(territory.targets)
+    """It runs `about` so many trials, or else as many as the budget or a sharp map takes.
+
+    `most` is a strict cap on them, and `steps_after` a forecast of the later stages.
+    """
+    plan, pool = sweep.plan, sweep.pool
+    spends_all = plan.has_budget and not about
+    usual = (
+        math.inf if spends_all else about or SEARCH.usual_trials(len(sweep.evidence.space.targets))
+    )
+    enough, most = about or 2 * usual, min(most, plan.budget_trials or math.inf)
+    time_share = SEARCH.time_share if plan.confirm_runs else SEARCH.time_share_alone
+    proposer, examined = Proposer(sweep.evidence, first_lr), None
     while True:
-        paid = [trial.result.steps for trial in runner.trials if trial.spec.kind.is_search]
-        count = len(paid) + len(runner.running)
-        steps_left = (plan.budget_steps or math.inf) - sum(paid)
-        expected = (plan.budget_trials or (math.inf if budgeted else usual_trials)) - len(paid)
-        forecast = max(0, min(steps_left, expected * plan.trial_steps))
-        runner.begin("Searching", int(forecast) + steps_after)
-        sampler.refresh(runner.trials)
-        if sampler.stability is not examined and diagnostician.suspect(
-            examined := sampler.stability
-        ):
-            while runner.running:
-                runner.wait()
-            diagnostician.look_into_suspects()
-            sampler = BoundarySampler(territory)  # some cells may have been closed
+        paid = [trial.result.steps for trial in sweep.evidence.trials if trial.spec.kind.is_search]
+        count, steps_left = (
+            len(paid) + len(pool.running),
+            (plan.budget_steps or math.inf) - sum(paid),
+        )
+        forecast = min(steps_left, ((plan.budget_trials or usual) - len(paid)) * plan.trial_steps)
+        sweep.meter.begin("Searching", int(max(0, forecast)) + steps_after)
+        proposer = proposer.updated(sweep.evidence)
+        if proposer is not examined and sweep.triage.suspect((examined := proposer).evidence):
+            while pool.running:
+                sweep.runner.wait()
+            sweep.triage.look_into_suspects()
+            proposer = Proposer(sweep.evidence, first_lr)  # some cells may have been excluded
             continue
-        # A running trial may last to its end, so all its steps are set aside.
-        steps_left -= sum(spec.steps for spec in runner.running.values())
-        sharp = not budgeted and len(paid) >= min(10, max_trials) and sampler.is_sharp
-        # Starting the workers may have taken the share; a few trials are run regardless.
-        late = runner.seconds > max_seconds and count >= 8
+        sharp = not spends_all and len(paid) >= min(SEARCH.min_trials, most) and proposer.is_sharp
         # Nothing can be judged until the ladder has found a run to judge by.
-        sharp |= count >= enough_trials * (3 if sampler.climbing else 1)
+        spent = count >= min(most, enough * (3 if proposer.climbing else 1))
+        # Starting the workers may have taken the share; a few trials are run regardless.
+        late = sweep.meter.seconds > time_share * (plan.budget_seconds or math.inf) and count >= 8
         settings = None
-        if runner.has_free_slot and count < max_trials and not (sharp or late):
-            running = [spec.settings for spec in runner.running.values()]
-            settings = sampler.propose(runner.trials, running, steps_left)
+        if pool.has_free_slot and not (sharp or spent or late):
+            # A running trial may last to its end, so all its steps are set aside.
+            steps_left -= sum(spec.steps for spec in pool.running.values())
+            running = [spec.settings for spec in pool.running.values()]
+            settings = proposer.propose(sweep.evidence, running, steps_left)
         if settings:
-            real = settings.cell in reported and settings.lr >= plan.rates.bounds[0]
-            kind, steps = Kind.SEARCH if real else Kind.SCOUT, plan.trial_length(settings.cell)
-            # After a resume the count can come round again, and a seed must not.
-            used = {
-                spec.seed for spec in [*(t.spec for t in runner.trials), *runner.running.values()]
-            }
-            specs = (runner.spec(settings, kind, steps, key) for key in itertools.count(count))
-            runner.launch(next(spec for spec in specs if spec.seed not in used), sampler)
-        elif runner.running:
-            runner.wait()
+            sweep.runner.launch(_spec(sweep, settings, count))
+        elif pool.running:
+            sweep.runner.wait()
         else:
             return
+
+
+def _spec(sweep: Sweep, settings: Settings, count: int) -> TrialSpec:
+    plan, evidence = sweep.plan, sweep.evidence
+    real = evidence.space.is_target(settings.cell) and settings.lr >= plan.rates.bounds[0]
+    kind, steps = Kind.SEARCH if real else Kind.SCOUT, plan.trial_length(settings.cell)
+    # After a resume the count can come round again, and a seed must not.
+    used = {
+        spec.seed for spec in [*(t.spec for t in evidence.trials), *sweep.pool.running.values()]
+    }
+    specs = (plan.spec(settings, kind, steps, key) for key in itertools.count(count))
+    return next(spec for spec in specs if spec.seed not in used)

@@ -10,43 +10,33 @@ from stabsearch.core.settings import PRECISIONS, Cell
 from stabsearch.core.trial import Trial
 from stabsearch.judging.policy import JUDGING
 from stabsearch.judging.quality import Quality
-from stabsearch.mapping.evidence import StabilityMap
+from stabsearch.mapping.evidence import Evidence
 from stabsearch.mapping.region import region_of
 from stabsearch.stats.kernel import Floats
-
-PROMISING = 3
-QUICK = 2
+from stabsearch.sweep.policy import CONFIRMATION
 
 
-def shortlist(stability: StabilityMap) -> list[Cell]:
+def shortlist(evidence: Evidence) -> list[Cell]:
     """The most promising cells, then the quickest and the safest variants of the first."""
     cells = [
         cell
-        for cell, entry in region_of(stability).items()
+        for cell, entry in region_of(evidence).items()
         if entry.state in ("mapped", "none_failed")
-        or (entry.state == "untested" and cell in stability.territory.stand_ins)
-        if not stability.zone_of(cell)
+        or (entry.state == "untested" and cell in evidence.space.scouts)
+        if not evidence.exclusion_of(cell)
     ]
-    survivors = [t for t, judged in stability.judgements.items() if judged.outcome.survived]
+    survivors = evidence.survivors
     if not cells or not survivors:
         return []
-    limits = np.array([mean - deviation for mean, deviation in map(stability.limit, cells)])
-    quality = Quality(stability.judgements)
+    limits = np.array([mean - limit_sd for mean, limit_sd in map(evidence.limit, cells)])
+    quality = Quality(evidence.judgements)
     ranks = rankdata([quality.of(trial) for trial in survivors]) / len(survivors)
-    known = [t.spec.settings for t in survivors]
     # Runs near their limit learn worse whatever their cell, so that distance is accounted for.
-    depth = np.array(
-        [
-            max(-6.0, math.log2(each.lr) - stability.limit(each.cell)[0])
-            if each.cell in stability.territory.index
-            else -2.0
-            for each in known
-        ]
-    )
+    depth = np.array([_depth(evidence, trial) for trial in survivors])
     learning = _level_effects(survivors, ranks, cells, np.c_[depth, depth**2 / 4], ridge=3.0)
     times = np.log([trial.result.step_seconds or 1.0 for trial in survivors])
     slowness = _level_effects(survivors, times, cells, np.zeros((len(survivors), 0)), ridge=0.3)
-    score = 0.15 * limits + (learning if stability.progress_judged else 0.0)
+    score = CONFIRMATION.limit_weight * limits + (learning if evidence.progress_judged else 0.0)
     score -= [0.01 * PRECISIONS.index(cell.precision) for cell in cells]
     ranked = [cells[position] for position in np.argsort(-score, kind="stable")]
     best, time_of = ranked[0], dict(zip(cells, slowness, strict=True))
@@ -58,15 +48,21 @@ def shortlist(stability: StabilityMap) -> list[Cell]:
     ]
     quick = [cell for cell in quick if cell.warmup_steps == best.warmup_steps]
     safest = min([best, *variants], key=lambda cell: PRECISIONS.index(cell.precision))
-    quickest = sorted(quick, key=time_of.__getitem__)[:QUICK]
-    return list(dict.fromkeys([*ranked[:PROMISING], *quickest, safest]))
+    quickest = sorted(quick, key=time_of.__getitem__)[: CONFIRMATION.quick_cells]
+    return list(dict.fromkeys([*ranked[: CONFIRMATION.promising_cells], *quickest, safest]))
+
+
+def _depth(evidence: Evidence, trial: Trial) -> float:
+    if trial.cell not in evidence.space.cells:
+        return -2.0
+    return max(-6.0, math.log2(trial.lr) - evidence.limit(trial.cell)[0])
 
 
 def _level_effects(
     trials: Sequence[Trial], values: Floats, cells: Sequence[Cell], others: Floats, *, ridge: float
 ) -> Floats:
     """An additive ridge regression on the axes' values, read off at each cell."""
-    known = [trial.spec.settings.cell for trial in trials]
+    known = [trial.cell for trial in trials]
     levels = list(dict.fromkeys(level for cell in known for level in cell.axes().items()))
 
     def indicators(rows: Sequence[Cell]) -> Floats:

@@ -7,37 +7,34 @@ from typing import Any
 
 import stabsearch
 from stabsearch.config.plan import Plan
-from stabsearch.core.errors import StabsearchError
+from stabsearch.core.facts import Facts
 from stabsearch.core.settings import Cell, round_down
 from stabsearch.core.summary import Conclusion, Cost, RegionEntry, Summary, TrialRow
 from stabsearch.core.trial import Kind, Trial
+from stabsearch.judging.tally import assess
 from stabsearch.judging.trends import FP16_MAX
-from stabsearch.mapping.evidence import StabilityMap, Territory
+from stabsearch.mapping.evidence import Evidence
+from stabsearch.mapping.exclusions import excluded_by
 from stabsearch.mapping.region import region_of
 from stabsearch.store.journal import Journal
-from stabsearch.sweep.confirm import assess
-from stabsearch.sweep.preflight import Facts
+from stabsearch.sweep.context import space_of
 
 
 def summarise(journal: Journal) -> Summary:
-    if journal.get("plan") is None:
-        raise StabsearchError("This sweep has no trials yet. Run its command again.")
-    plan, facts = Plan.from_dict(journal.get("plan")), Facts(**journal.get("facts", {}))
-    conclusion = Conclusion(**journal.get("conclusion", {}))
+    space, conclusion = space_of(journal), journal.conclusion
+    plan, facts = space.plan, space.facts
     trials = sorted(journal.trials, key=lambda trial: trial.number)
-    territory = Territory(plan, facts)
-    territory.condemn(conclusion.diagnoses)
-    stability = StabilityMap(territory, trials)
-    region = region_of(stability)
+    evidence = Evidence(space, trials, list(excluded_by(conclusion.diagnoses)))
+    region = region_of(evidence)
     _add_job_estimates(region, conclusion)
     attempts = defaultdict(list)
     for trial in trials:
         if trial.spec.kind is Kind.CONFIRM:
             attempts[trial.spec.settings, trial.spec.steps].append(trial)
-    outcomes = Counter(judged.outcome.value for judged in stability.judgements.values())
+    outcomes = Counter(judged.outcome.value for judged in evidence.judgements.values())
     conclusion.notes += facts.notes
     conclusion.warnings += _lost_trial_warnings(trials) + _headroom_warnings(trials, conclusion)
-    if stability.by_cell and outcomes["stable"] and not stability.progress_judged:
+    if evidence.by_cell and outcomes["stable"] and not evidence.progress_judged:
         conclusion.notes.append(
             "Progress was not judged: no setting's loss fell, so this rests on stability alone."
         )
@@ -51,15 +48,15 @@ def summarise(journal: Journal) -> Summary:
         trial_steps=plan.trial_steps,
         job_steps=plan.job_steps,
         attempts=[
-            assess(runs, stability.judgements, plan.confirm_runs) for runs in attempts.values()
+            assess(runs, evidence.judgements, plan.confirm_runs) for runs in attempts.values()
         ],
-        progress_judged=stability.progress_judged,
+        progress_judged=evidence.progress_judged,
         outcomes=dict(outcomes.most_common()),
         not_tested=_not_tested(plan, facts, conclusion, list(region.values())),
         environment=versions | facts.environment,
         cost=_cost(journal),
         region=list(region.values()),
-        trials=[_row(trial, stability) for trial in trials],
+        trials=[_row(trial, evidence) for trial in trials],
     )
 
 
@@ -83,7 +80,7 @@ def _lost_trial_warnings(trials: Sequence[Trial]) -> list[str]:
             lost[trial.result.outcome].append(trial)
     return [
         f"{len(group)} of the trials ended in {outcome}, and say nothing about stability. "
-        f"Trial {group[0].number}: {group[0].result.detail.splitlines()[-1][:200]}"
+        f"Trial {group[0].number}: {group[0].result.last_line[:200]}"
         for outcome, group in lost.items()
     ]
 
@@ -95,7 +92,7 @@ def _headroom_warnings(trials: Sequence[Trial], conclusion: Conclusion) -> list[
         (
             value
             for trial in trials
-            if trial.spec.settings.cell.precision.startswith("fp16")
+            if trial.cell.precision.startswith("fp16")
             and trial.result.outcome.survived
             and trial.spec.settings.to_dict() in launched
             for _, value in trial.result.trends.get("activation", [])
@@ -147,20 +144,20 @@ def _not_tested(
 
 
 def _cost(journal: Journal) -> Cost:
-    steps = Counter[str](journal.get("probe_steps", {}))
+    steps = Counter[str](journal.probe_steps)
     for trial in journal.trials:
         steps[Kind.SEARCH if trial.spec.kind.is_search else trial.spec.kind] += trial.result.steps
     return Cost(
         trials=len(journal.trials),
         steps=steps.total(),
         search_trials=sum(trial.spec.kind.is_search for trial in journal.trials),
-        seconds=round(journal.get("seconds", 0.0), 1),
+        seconds=round(journal.seconds, 1),
         **{f"{kind}_steps": steps[kind] for kind in Kind if kind is not Kind.SCOUT},
     )
 
 
-def _row(trial: Trial, stability: StabilityMap) -> TrialRow:
-    spec, result, judged = trial.spec, trial.result, stability.judgements[trial]
+def _row(trial: Trial, evidence: Evidence) -> TrialRow:
+    spec, result, judged = trial.spec, trial.result, evidence.judgements[trial]
     cell, losses = spec.settings.cell, result.losses
     return TrialRow(
         number=trial.number,
@@ -181,5 +178,5 @@ def _row(trial: Trial, stability: StabilityMap) -> TrialRow:
         device=result.device,
         detail=judged.detail,
         losses=losses,
-        failed_on_map=stability.failed.get(trial),
+        failed_on_map=evidence.labels.get(trial),
     )

@@ -27,6 +27,8 @@ from stabsearch.training.tensors import holds_values, joint_norm
 SPREAD_EVERY = 4
 TREND_SAMPLES = 16
 PROBED_SAMPLES = 32
+# Torch raises plain RuntimeErrors for these, so its words are all that tells them apart.
+_CUDA_ERROR = re.compile(r"CUDA (driver )?error|cuDNN error|CU(BLAS|DNN)_STATUS|AcceleratorError")
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|ALLOC_FAILED", re.IGNORECASE)
 # Some operations refuse a NaN, so the run ends with their complaint instead of a NaN loss.
 _NAN_COMPLAINT = re.compile(r"\b(nans?|inf|non-?finite)\b|input should be between 0 and 1", re.I)
@@ -37,8 +39,8 @@ OnStep = Callable[[int], None]
 class Observer:
     """Looks on while a trial runs. Ordinary trials use this one, which does nothing."""
 
-    def assembled(self, assembly: Assembly, stack: ExitStack) -> None:
-        """Before the first step. What is entered on `stack` lasts until the trial ends."""
+    def assembled(self, assembly: Assembly) -> None:
+        """Before the first step."""
 
     def steps(self, assembly: Assembly) -> Iterator[list[MicroBatch]]:
         spec = assembly.spec
@@ -70,13 +72,14 @@ def run_trial(
             precision = Precision(spec.settings.cell.precision, device)
             stack.enter_context(precision.applied())
             assembly = stack.enter_context(assemble(workload, spec, precision))
-            observer.assembled(assembly, stack)
+            observer.assembled(assembly)
             stepper = Stepper(assembly)
             _train(stepper, observer, result, on_step)
             observer.ended(stepper, result)
     except (Exception, SystemExit) as error:
         oom = isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error))
         result.outcome, result.detail = Outcome.OOM if oom else Outcome.ERROR, explain(error)
+        result.cuda_error = bool(_CUDA_ERROR.search(repr(error)))
     result.peak_memory_mb = memory.peak_mb(device)
     if result.outcome is Outcome.OOM:
         gc.collect()  # the traceback held the tensors, and the next trial needs the room
@@ -87,7 +90,8 @@ def run_trial(
 
 def _train(stepper: Stepper, observer: Observer, result: TrialResult, on_step: OnStep) -> None:
     if bad := _nan_at_start(stepper.assembly):
-        result.outcome, result.phase, result.detail = Outcome.NONFINITE, "init", f"NaN in {bad}"
+        result.outcome, result.phase, result.where = Outcome.NONFINITE, "init", bad
+        result.detail = f"NaN in {bad}"
         return
     if not stepper.assembly.spec.steps:
         return
@@ -96,15 +100,17 @@ def _train(stepper: Stepper, observer: Observer, result: TrialResult, on_step: O
         alarm = _take_steps(stepper, steps, observer, result, on_step)
     except NonFinite as failure:
         result.outcome, result.phase, result.detail = Outcome.NONFINITE, failure.phase, str(failure)
-        result.steps -= failure.steps_ago
+        result.where, result.steps = failure.where, result.steps - failure.steps_ago
         stepper.culprit = failure.tensor
     except (RuntimeError, ValueError, AssertionError, FloatingPointError) as error:
         if not _NAN_COMPLAINT.search(str(error)):
             raise
         result.outcome, result.phase, result.detail = Outcome.NONFINITE, "forward", explain(error)
+        result.cuda_error = bool(_CUDA_ERROR.search(repr(error)))
     else:
         if alarm:
             result.outcome, result.detail = alarm.outcome, alarm.detail
+            result.loss_scale_collapsed = alarm.loss_scale_collapsed
         else:
             result.movement, result.unmoved_share = movement.measure() or (None, None)
             if stepper.assembly.spec.kind is not Kind.PREFLIGHT:

@@ -4,7 +4,6 @@ import dis
 import hashlib
 import inspect
 from collections.abc import Iterator
-from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -12,11 +11,11 @@ from torch.nn.parameter import is_lazy
 
 from stabsearch.core.errors import StabsearchError, suggest
 from stabsearch.core.trial import TrialResult, TrialSpec
+from stabsearch.core.worker_reports import Rehearsal
 from stabsearch.training.assembly import Assembly, call_factory
 from stabsearch.training.data import MicroBatch
 from stabsearch.training.factory import Factory
 from stabsearch.training.loop import Observer, OnStep, run_trial
-from stabsearch.training.precision import device_name
 from stabsearch.training.stepper import Stepper
 from stabsearch.training.tensors import named_tensors
 
@@ -28,37 +27,23 @@ def rehearse(
     factory: Factory, spec: TrialSpec, device: torch.device, on_step: OnStep
 ) -> TrialResult:
     unread = _unread_params(factory, [name for name, _ in spec.settings.cell.params])
-    result = run_trial(factory, spec, device, on_step, _Rehearsal(factory))
-    result.findings["unread_params"] = unread
-    return result
+    return run_trial(factory, spec, device, on_step, _Rehearser(factory, unread))
 
 
-class _Rehearsal(Observer):
-    def __init__(self, factory: Factory) -> None:
-        self._factory = factory
-        self._findings: dict[str, Any] = {}
+class _Rehearser(Observer):
+    def __init__(self, factory: Factory, unread_params: list[str]) -> None:
+        self._factory, self._unread_params = factory, unread_params
         self._rates: list[list[float]] = []
-
-    def assembled(self, assembly: Assembly, stack: ExitStack) -> None:
-        self._findings.update(
-            launch=getattr(assembly.workload, "launch", None),
-            own_scheduler=assembly.workload.scheduler is not None,
-            optimizer=type(assembly.optimizers[0]).__name__,
-            environment={
-                "device": device_name(assembly.precision.device),
-                "torch": str(torch.__version__),
-            },
-        )
+        self._shapes: list[list[int]] = []
+        self._batch_size: int | None = None
 
     def steps(self, assembly: Assembly) -> Iterator[list[MicroBatch]]:
         for micro_batches in super().steps(assembly):
+            if not self._rates:
+                tensors = named_tensors([each.batch for each in micro_batches])
+                self._shapes = [list(tensor.shape) for _, tensor in tensors if tensor.dim()]
+                self._batch_size = sum(each.size for each in micro_batches)
             self._rates.append(assembly.schedule.rates)
-            if "shapes" not in self._findings:
-                # Batches with no tensor in them have no size to tell, and none is compared.
-                tensors = list(named_tensors([each.batch for each in micro_batches]))
-                shapes = [list(tensor.shape) for _, tensor in tensors if tensor.dim()]
-                self._findings["shapes"] = shapes and _digest(shapes)
-                self._findings["batch_size"] = sum(each.size for each in micro_batches)
             yield micro_batches
 
     def ended(self, stepper: Stepper, result: TrialResult) -> None:
@@ -81,9 +66,15 @@ class _Rehearsal(Observer):
             for name, weight in assembly.parameters.items()
             if weight.requires_grad and _storage(weight) in elsewhere
         ]
-        result.findings.update(
-            self._findings,
-            shared_weights=shared[:1],
+        result.rehearsal = Rehearsal(
+            environment={"device": result.device, "torch": str(torch.__version__)},
+            optimizer=type(assembly.optimizers[0]).__name__,
+            own_scheduler=assembly.workload.scheduler is not None,
+            launch=getattr(assembly.workload, "launch", None),
+            batch_size=self._batch_size,
+            shared_weights=shared,
+            unread_params=self._unread_params,
+            shapes=_digest(self._shapes) if self._shapes else None,
             rates=_digest(self._rates),
             behaviour=_digest([*behaviour, self._rates, assembly.max_grad_norm]),
         )

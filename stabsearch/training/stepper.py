@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from stabsearch.core.errors import StabsearchError
-from stabsearch.core.trial import Phase
+from stabsearch.core.worker_reports import Phase
 from stabsearch.judging.curves import PART_PREFIX
 from stabsearch.training.assembly import Assembly
 from stabsearch.training.data import MicroBatch
@@ -22,8 +22,8 @@ class NonFinite(Exception):
     def __init__(
         self, phase: Phase, where: str, tensor: torch.Tensor, *, steps_ago: int = 0
     ) -> None:
-        super().__init__(f"NaN or Inf in {where}")
-        self.phase, self.tensor, self.steps_ago = phase, tensor, steps_ago
+        super().__init__(f"NaN or Inf in {'the gradient of ' * (phase == 'backward')}{where}")
+        self.phase, self.where, self.tensor, self.steps_ago = phase, where, tensor, steps_ago
 
 
 class StepContext:
@@ -144,7 +144,7 @@ class Stepper:
         if not math.isfinite(norm) and not all(map(is_finite, gradients)):
             name, self.culprit = self._first_bad_gradient()
             if not self.scale.enabled:
-                raise NonFinite("backward", f"the gradient of {name}", self.culprit)
+                raise NonFinite("backward", name, self.culprit)
             self.overflowed = True
             return
         if limit is not None and norm > limit:

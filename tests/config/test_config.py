@@ -1,10 +1,8 @@
-import json
-
 import pytest
 
-from stabsearch.config.plan import Plan
 from stabsearch.config.target import resolve
 from stabsearch.core.errors import StabsearchError
+from stabsearch.store.journal import Journal
 
 CLEAN = """workload: modèle.py:build
 space:
@@ -43,10 +41,11 @@ def test_no_break_spaces_from_a_pasted_config_are_spaces(plan_of):
     assert plan_of(CLEAN.replace(" ", "\xa0")) == plan_of(CLEAN)
 
 
-def test_a_plan_survives_being_stored(plan_of):
+def test_a_plan_survives_being_stored(plan_of, tmp_path):
     sets = ["baseline={lr: 0.1, warmup_steps: 5, precision: fp32}", "space.params.act=[relu, gelu]"]
     plan = plan_of(CLEAN, sets=sets)
-    assert Plan.from_dict(json.loads(json.dumps(plan.to_dict()))) == plan
+    Journal(tmp_path, writable=True).plan = plan
+    assert Journal(tmp_path, writable=False).plan == plan
     assert len(plan.cells) == 8
 
 

@@ -214,7 +214,7 @@ def test_any_one_trial_is_diagnosed_again_once_its_factory_is_passed(tmp_path):
     [
         (check, "clip", "optimizer_underflow", "Fix: use bf16-mixed"),
         (search, "umap", "stale_state", "No stable setting"),
-        (search, "onetrainer", "bad_sample", "Guilty samples: 41, 207, 388"),
+        (search, "onetrainer", "bad_sample", "samples at indices 41, 207, 388 of the dataset"),
     ],
 )
 def test_the_founding_incidents(tmp_path, monkeypatch, command, name, cause, words):

@@ -239,13 +239,13 @@ def test_neftune_adds_its_noise(make, run):
 
 
 def test_the_preflight_sees_every_axis_act(make, run):
-    def findings(**change):
-        return run(factory_of(make), preflight=True, steps=3, **change).findings
+    def rehearsal(**change):
+        return run(factory_of(make), preflight=True, steps=3, **change).rehearsal
 
-    base = findings()
+    base = rehearsal()
     assert not base["shared_weights"]
-    assert findings(lr=0.02)["rates"] != base["rates"] != findings(warmup_steps=9)["rates"]
-    assert findings(batch_size=16)["shapes"] != base["shapes"]
+    assert rehearsal(lr=0.02).rates != base.rates != rehearsal(warmup_steps=9).rates
+    assert rehearsal(batch_size=16).shapes != base.shapes
 
 
 def test_fp16_loss_scaling_leaves_the_gradients_as_they_were(make, run):

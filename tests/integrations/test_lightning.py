@@ -187,15 +187,15 @@ def test_a_multiple_of_the_rate_that_the_module_was_given_is_kept():
 
 
 def test_the_preflight_sees_which_axes_act(run):
-    def findings(factory, **change):
-        return run(factory, preflight=True, steps=3, **change).findings
+    def rehearsal(factory, **change):
+        return run(factory, preflight=True, steps=3, **change).rehearsal
 
     plain, own = factory_of(), factory_of(configured(two_groups(0.5, Absolute)))
     for factory in (plain, own):
-        assert findings(factory, lr=0.02)["rates"] != findings(factory)["rates"]
-        assert findings(factory, batch_size=16)["shapes"] != findings(factory)["shapes"]
-    assert findings(plain, warmup_steps=9)["rates"] != findings(plain)["rates"]
-    assert findings(own, warmup_steps=9)["rates"] == findings(own)["rates"]
+        assert rehearsal(factory, lr=0.02).rates != rehearsal(factory).rates
+        assert rehearsal(factory, batch_size=16).shapes != rehearsal(factory).shapes
+    assert rehearsal(plain, warmup_steps=9).rates != rehearsal(plain).rates
+    assert rehearsal(own, warmup_steps=9).rates == rehearsal(own).rates
 
 
 def test_logged_numbers_are_watched_and_replace_no_curve(run):

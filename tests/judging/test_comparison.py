@@ -6,7 +6,7 @@ import torch
 from inline import ROOT, faults, spec_of, trial_of
 
 from stabsearch.core.trial import Outcome, Trial
-from stabsearch.judging.comparison import Judge
+from stabsearch.judging.comparison import judge
 
 
 def outcomes(factory, rates, probed=True, **settings):
@@ -17,7 +17,7 @@ def outcomes(factory, rates, probed=True, **settings):
         if not probed:
             result = dataclasses.replace(result, input_gain=None, movement=None)
         trials.append(Trial(number=seed, spec=spec_of(**given), result=result))
-    judged = Judge()(trials)
+    judged = judge(trials)
     return [judged[trial].outcome for trial in trials]
 
 

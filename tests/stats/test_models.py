@@ -44,7 +44,7 @@ def test_a_precision_that_breaks_the_pattern_is_found_and_drags_no_other(seed):
         for cell in range(len(CELLS))
         for x in truth[cell] + rng.normal(0, 0.5, 8)
     ]
-    mean, limit_sd = LimitModel(CellPrior(CELLS), -6.0, observations).marginals()
+    mean, limit_sd = LimitModel(CellPrior(CELLS), -6.0, observations).marginals
     assert np.abs(mean - truth).max() < 0.5
     assert limit_sd.max() < 0.35
 

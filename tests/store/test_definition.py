@@ -30,7 +30,7 @@ def run(tmp_path):
     def run(target=f"{tmp_path}/model.py:build", **config):
         request, journal = resolve(target, config), Journal(tmp_path, writable=True)
         plan = make_plan(request.config, request.label, check=False)
-        outcome = check_resumable(journal, tmp_path, target, request, plan)
+        outcome = check_resumable(journal, target, request, plan)
         journal.finish(journal.start(spec()), TrialResult(outcome=Outcome.NONFINITE))
         return outcome
 

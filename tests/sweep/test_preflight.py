@@ -45,7 +45,7 @@ def raises(trial):
     ("factory", "space", "message"),
     [
         (fixed_rate, {}, "ignores lr"),
-        (rate_overwritten_by_checkpoint, {}, "overwrites the rate"),
+        (rate_overwritten_by_checkpoint, {}, "overwrites the learning rate"),
         (own_batches_and_schedule, {"batch_size": [8, 32]}, "ignores batch_size"),
         (own_batches_and_schedule, {"warmup_steps": [0, 9]}, "ignores warmup_steps"),
         (own_batches_and_schedule, {"warmup_start": 0.1}, "warmup_start has no effect"),

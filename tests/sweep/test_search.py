@@ -244,7 +244,7 @@ def test_between_warmups_that_learn_alike_the_clock_does_not_choose(noisy):
 def test_a_recommendation_far_below_the_limit_says_why_and_is_not_blamed(noisy):
     assert noisy.margin > 4
     answer, _, others = repr(noisy).partition("Why other settings failed:")
-    assert "higher rates that were tried learnt less well" in answer
+    assert "higher learning rates that were tried learnt less well" in answer
     assert "Cause: " in others and "Cause: " not in answer
 
 

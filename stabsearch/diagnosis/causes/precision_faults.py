@@ -4,76 +4,106 @@ from statistics import median
 from typing import Any
 
 from stabsearch.core.summary import Diagnosis
-from stabsearch.core.trial import Outcome, TrialResult
-from stabsearch.diagnosis.case import Case, scale_collapsed
+from stabsearch.core.trial import Outcome
+from stabsearch.core.worker_reports import Origin
+from stabsearch.diagnosis.case import TINY, Case, Scope, is_sudden
+from stabsearch.diagnosis.causes.scope import scope_of, scope_text
 from stabsearch.diagnosis.findings import first_bad_value, is_unsafe, name_samples
 from stabsearch.judging.trends import FP16_MAX
 
+FP32 = {"precision": "fp32"}
+FP16_SMALLEST = 6e-8
 LARGER_EPS = 1e-4
 # Weights are losing updates when this share of them never moved.
 LOST_SHARE = 0.3
 
 
-def precision_fault(
-    case: Case, in_fp32: TrialResult, control: dict[str, Any], rules_out: dict[str, Any] | None
+def at_any_rate(case: Case) -> Diagnosis | None:
+    precision = case.cell.precision
+    if precision not in ("fp32", "tf32") and case.replay.origin.phase != "input":
+        if case.run(case.spec(TINY | FP32))[0].outcome.survived:
+            sizes = _sizes_in_fp32(case, TINY)
+            scope = {"precision": precision} | scope_of(case, params_only=True)
+            return _cured_by_fp32(case, sizes, TINY, scope)
+        case.ruled_out.append("the precision (it fails in fp32 too)")
+    if not case.trial.result.loss_scale_collapsed:
+        return None
+    scope = scope_of(case, params_only=True)
+    advice = f"{scope_text(scope)} Repair that operation's gradient; that was not tried."
+    return _loss_scale(case, advice, scope, [])
+
+
+def at_this_rate(case: Case) -> Diagnosis | None:
+    if not (case.cell.precision.startswith("fp16") and is_sudden(case.trial.result)):
+        return None
+    if case.survives(case.spec(FP32, steps=case.trial.spec.steps)):
+        return _cured_by_fp32(case, _sizes_in_fp32(case, {}), {}, None)
+    case.ruled_out.append("the precision (it fails in fp32 too)")
+    return None
+
+
+def _sizes_in_fp32(case: Case, control: dict[str, Any]) -> dict[str, float]:
+    replay = case.run(case.spec(control | FP32, steps=case.step, peaks=True))[0].replay
+    return replay.activations if replay else {}
+
+
+def _cured_by_fp32(
+    case: Case, sizes: dict[str, float], control: dict[str, Any], scope: Scope | None
 ) -> Diagnosis:
     """`control` is the change under which the trial still fails, and fp32 does not."""
-    result, origin = case.trial.result, case.origin
-    fields: dict[str, Any] = {"rules_out": rules_out, "samples": case.seen.get("samples", [])}
-    if scale_collapsed(result):
-        return loss_scale(case, _fastest_cure(case), **fields)
+    result, origin, batch = case.trial.result, case.replay.origin, case.replay.batch
+    advice = _fastest_cure(case)
+    if result.loss_scale_collapsed:
+        return _loss_scale(case, advice, scope, batch.samples)
     if result.phase == "update" and case.cell.precision == "fp16-true":
-        eps, advice = case.seen.get("eps"), _fastest_cure(case)
-        why = "The optimizer's arithmetic underflows in fp16"
-        if isinstance(eps, float) and eps < 6e-8:
+        why, eps = "The optimizer's arithmetic underflows in fp16", case.replay.eps
+        if eps is not None and eps < FP16_SMALLEST:
             why = f"The optimizer's eps of {eps:g} is zero in fp16, so it divides by zero"
             cured = case.survives(case.spec(control, eps=LARGER_EPS))
-            advice += (
-                f" An eps of {LARGER_EPS:g} {'also stayed finite' if cured else 'did not help'}."
-            )
+            effect = "also stayed finite" if cured else "did not help"
+            advice += f" An eps of {LARGER_EPS:g} {effect}."
         finding = f"Update {case.step} made the weights NaN from finite gradients. {why}."
-        return case.diagnosis("optimizer_underflow", finding, advice, **fields)
+        return case.diagnosis("optimizer_underflow", finding, advice, scope, samples=batch.samples)
     if is_unsafe(origin):
         finding = f"{first_bad_value(origin)} In fp32 its input stays off the pole."
-        advice = f"{_fastest_cure(case)} Or compute that line in fp32, which was not tried."
-        return case.diagnosis("unsafe_operation", finding, advice, **fields)
-    sizes = in_fp32.findings.get("activations", {})
+        advice += " Or compute that line in fp32, which was not tried."
+        return case.diagnosis("unsafe_operation", finding, advice, scope, samples=batch.samples)
     finding = first_bad_value(origin) or f"It fails in {case.cell.precision}, and not in fp32."
-    if size := sizes.get(origin.get("module")):
-        finding = f"{origin['module']} overflows first: in fp32 its output reaches {size:,.0f}"
+    if size := origin.module is not None and sizes.get(origin.module):
+        finding = f"{origin.module} overflows first: in fp32 its output reaches {size:,.0f}"
         finding += f", and fp16 ends at {FP16_MAX:,.0f}."
-        case.evidence["fp32_magnitude"] = size
+        case.figures["fp32_magnitude"] = size
     if sizes and max(sizes.values()) > max(size or 0.0, FP16_MAX):
         largest = max(sizes, key=sizes.__getitem__)
         finding += f" The largest activation in fp32 is {sizes[largest]:,.0f}, in {largest}."
-        case.evidence["largest_fp32_activation"] = sizes[largest]
-    if len(fields["samples"]) > case.seen.get("batch_rows", 0) / 4:
-        fields["samples"] = []
-    elif fields["samples"]:
-        finding += f" {name_samples(case.seen)}"
-    cause = "overflow" if origin and case.cell.precision.startswith("fp16") else "unknown"
-    return case.diagnosis(cause, finding.strip(), _fastest_cure(case), **fields)
+        case.figures["largest_fp32_activation"] = sizes[largest]
+    if batch.rare_samples:
+        finding += f" {name_samples(batch)}"
+    cause = (
+        "overflow" if origin != Origin() and case.cell.precision.startswith("fp16") else "unknown"
+    )
+    return case.diagnosis(cause, finding, advice, scope, samples=batch.rare_samples)
 
 
-def loss_scale(case: Case, advice: str, **fields: Any) -> Diagnosis:
+def _loss_scale(case: Case, advice: str, scope: Scope | None, samples: list[int]) -> Diagnosis:
     result = case.trial.result
     skipped, applied = result.skipped_updates, result.steps - result.skipped_updates
-    case.evidence |= {"applied_updates": applied, "skipped_updates": skipped}
+    case.figures |= {"applied_updates": applied, "skipped_updates": skipped}
     finding = (
-        f"The loss scale fell without end: {applied} updates were applied and {skipped} skipped."
+        f"The loss scale fell without end: {applied} updates were applied and {skipped} skipped. "
+        + first_bad_value(case.replay.origin)
     )
-    finding += f" {first_bad_value(case.origin)}"
-    return case.diagnosis("loss_scale", finding.strip(), advice, phase="backward", **fields)
+    return case.diagnosis("loss_scale", finding, advice, scope, phase="backward", samples=samples)
 
 
 def lost_updates(case: Case) -> Diagnosis | None:
     share = case.trial.result.unmoved_share or 0.0
     mixed = case.cell.precision.replace("-true", "-mixed")
-    steps = min(case.trial.spec.steps, case.runner.plan.trial_length(case.cell))
+    steps = min(case.trial.spec.steps, case.plan.trial_length(case.cell))
     other = case.run(case.spec({"precision": mixed}, steps=steps))[0].unmoved_share
     if other is None or share - other < LOST_SHARE / 2:
         return None
-    case.evidence |= {"unmoved_share": round(share, 3), "unmoved_share_mixed": round(other, 3)}
+    case.figures |= {"unmoved_share": round(share, 3), "unmoved_share_mixed": round(other, 3)}
     return case.diagnosis(
         "lost_updates",
         f"{share:.0%} of the weights never moved in {case.trial.result.steps} steps: "
@@ -85,17 +115,13 @@ def lost_updates(case: Case) -> Diagnosis | None:
 
 
 def _fastest_cure(case: Case) -> str:
-    stability, plan = case.stability, case.runner.plan
+    evidence, plan = case.evidence, case.plan
     names = dict.fromkeys(["bf16-mixed", "fp16-mixed", "fp32", *plan.axes["precision"]])
-    unusable = {
-        case.cell.precision,
-        "fp16-true",
-        *(["tf32"] if stability.territory.facts.on_cpu else []),
-    }
-    others = [name for name in names if name not in unusable]
+    unusable = case.cell.precision, "fp16-true"
+    others = [name for name in names if name not in unusable and case.facts.can_test(name)]
     # The trial's own rate may be the search's probe, too high or too low to learn at.
-    usual = [trial.spec.settings.lr for trial in stability.learners]
-    lr = median(usual) if usual else plan.rates.nearest(2**stability.territory.centre / 16)
+    usual = [trial.lr for trial in evidence.learners]
+    lr = median(usual) if usual else plan.rates.nearest(2**evidence.space.centre / 16)
     if plan.baseline and (case.settings == plan.baseline or not usual):
         lr = plan.baseline.lr
     steps = plan.trial_length(case.cell)
@@ -108,7 +134,7 @@ def _fastest_cure(case: Case) -> str:
         }
         for name, (outcome, result) in zip(others, case.outcomes(*specs), strict=True)
     }
-    case.evidence["precisions"] = measured
+    case.figures["precisions"] = measured
     sound = [name for name in others if measured[name]["outcome"] == Outcome.STABLE]
     if not sound:
         return "Keep the weights in fp32, which stayed finite on the same seed."
@@ -119,5 +145,5 @@ def _fastest_cure(case: Case) -> str:
         return f"{name} ({ms:,.1f} ms a step" + (f", {memory:,.0f} MB)" if memory else ")")
 
     also = f" Also stable: {', '.join(map(cost, sound[1:]))}." if sound[1:] else ""
-    device = "this CPU" if stability.territory.facts.on_cpu else case.trial.result.device
+    device = "this CPU" if case.facts.on_cpu else case.trial.result.device
     return f"Use {cost(sound[0])}, the fastest on {device} that was stable and learnt.{also}"

@@ -1,4 +1,4 @@
-"""Causes of a failure that a tiny rate avoids: the rate, the warmup, growing attention."""
+"""Causes that a tiny learning rate avoids: the rate itself, the warmup, growing attention."""
 
 from stabsearch.core.settings import describe, format_rate
 from stabsearch.core.summary import Diagnosis, Fix
@@ -15,34 +15,32 @@ def attention_growth(case: Case) -> Diagnosis | None:
     """Logits that grew large while the loss was still sane, so that they came first."""
     losses = case.trial.result.losses
     trend = [
-        (peak["step"], *peak["attention_logit"])
-        for peak in case.seen.get("peaks", [])
-        if "attention_logit" in peak
-        and peak["step"] <= len(losses)
-        and is_sane(losses[peak["step"] - 1], losses[0])
+        (step, *peak)
+        for step, peak in case.replay.attention_logits.items()
+        if step <= len(losses) and is_sane(losses[step - 1], losses[0])
     ]
     if len(trend) < 3:
         return None
     step, layer, peak = max(trend, key=lambda reading: reading[2])
     if peak < max(LARGE_LOGITS, 10 * trend[0][2]):
         return None
-    case.evidence["attention_logits"] = [[step, float(f"{value:.3g}")] for step, _, value in trend]
+    case.figures["attention_logits"] = [[step, float(f"{value:.3g}")] for step, _, value in trend]
     return case.diagnosis(
         "attention_growth",
         f"Attention logits in {layer or 'the model'} grew from {trend[0][2]:.3g} to {peak:.3g} by "
-        f"step {step}. The same seed stays finite at a tiny rate.",
-        f"Lower the rate. {_limit(case)} Normalising queries and keys (QK-norm) may allow a higher "
-        "one; that was not tried.",
+        f"step {step}. The same seed stays finite at a tiny learning rate.",
+        f"Lower the learning rate. {_limit(case)} Normalising queries and keys (QK-norm) may "
+        "allow a higher one; that was not tried.",
         where=layer or "attention",
     )
 
 
 def short_warmup(case: Case, fixes: list[Fix] | None) -> Diagnosis | None:
     """`fixes` are those already confirmed for this very setting, if any were sought."""
-    plan, cell = case.runner.plan, case.cell
+    plan, cell = case.plan, case.cell
     same = [
         judged.outcome.failed
-        for trial, judged in case.stability.judgements.items()
+        for trial, judged in case.evidence.judgements.items()
         if trial.spec.settings == case.settings and judged.outcome.is_evidence
     ]
     if fixes is not None:
@@ -52,7 +50,7 @@ def short_warmup(case: Case, fixes: list[Fix] | None) -> Diagnosis | None:
             return None
         longer, runs = fix.change["warmup_steps"], fix.runs
     else:
-        if "warmup_steps" in case.stability.territory.facts.ignored:
+        if "warmup_steps" in case.facts.ignored:
             return None
         longer, runs = min(max(4 * cell.warmup_steps, 15), plan.trial_steps // 2), WARMUP_SEEDS
         if longer < 1.5 * cell.warmup_steps or case.step > plan.trial_length(cell):
@@ -68,23 +66,23 @@ def short_warmup(case: Case, fixes: list[Fix] | None) -> Diagnosis | None:
         if len(same) < runs:
             repeats = [case.spec(steps=steps, seed=seed) for seed in range(1, runs)]
             same += [outcome.failed for outcome, _ in case.outcomes(*repeats)]
-    case.evidence |= {"seeds_failed": sum(same), "seeds": len(same), "warmup_that_clears": longer}
+    case.figures |= {"seeds_failed": sum(same), "seeds": len(same), "warmup_that_clears": longer}
     return case.diagnosis(
         "warmup",
         f"At lr {format_rate(case.settings.lr)}, {sum(same)} of {len(same)} seeds fail with warmup "
         f"{cell.warmup_steps}, and 0 of {runs} with warmup {longer}.",
-        f"Lengthen the warmup to {longer} steps, or lower the rate. {_limit(case)}".strip(),
+        f"Lengthen the warmup to {longer} steps, or lower the learning rate. {_limit(case)}",
     )
 
 
 def high_rate(case: Case) -> Diagnosis:
-    what = case.stability.judgements[case.trial].detail.rpartition("\n")[2]
-    what = first_bad_value(case.origin) or f"{what[:1].upper()}{what[1:]}."
+    what = case.evidence.judgements[case.trial].detail.rpartition("\n")[2]
+    what = first_bad_value(case.replay.origin) or f"{what[:1].upper()}{what[1:]}."
     return case.diagnosis(
         "learning_rate",
-        f"lr {format_rate(case.settings.lr)} fails, and the same seed stays finite at a tiny rate. "
+        f"lr {format_rate(case.settings.lr)} fails, and the same seed stays finite at a tiny one. "
         + what,
-        f"Lower the rate. {_limit(case)}".strip(),
+        f"Lower the learning rate. {_limit(case)}",
     )
 
 
@@ -93,16 +91,14 @@ def _not_the_warmup(case: Case, why: str) -> None:
 
 
 def _limit(case: Case) -> str:
-    stability, cell = case.stability, case.cell
-    if not stability.is_modelled(cell) or not stability.survivors_by_level:
+    evidence, cell = case.evidence, case.cell
+    if not evidence.is_modelled(cell) or not evidence.highest_survivor:
         return ""
-    limit = 2 ** stability.limit(cell)[0]
-    case.evidence["lr_limit"] = float(f"{limit:.3g}")
-    ignored = stability.territory.facts.ignored
-    known = {
-        axis: cell.axes()[axis] for axis in ("warmup_steps", "batch_size") if axis not in ignored
-    }
+    limit = 2 ** evidence.limit(cell)[0]
+    case.figures["lr_limit"] = float(f"{limit:.3g}")
+    axes = [axis for axis in ("warmup_steps", "batch_size") if axis not in case.facts.ignored]
+    known = {axis: cell.axes()[axis] for axis in axes}
     return (
-        f"Half of the runs fail within {stability.plan.trial_length(cell):,} steps at "
+        f"Half of the runs fail within {case.plan.trial_length(cell):,} steps at "
         f"{describe({'lr': limit, **known})}."
     )

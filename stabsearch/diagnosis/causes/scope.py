@@ -1,14 +1,12 @@
-"""Which cells a fault that no rate cures rules out."""
-
-from typing import Any
+"""Which cells a fault that no learning rate cures excludes."""
 
 from stabsearch.core.settings import PARAM_PREFIX, describe
-from stabsearch.diagnosis.case import TINY, Case
+from stabsearch.diagnosis.case import TINY, Case, Scope
 
 NO_SETTING = "No setting will help."
 
 
-def scope_of(case: Case, *, params_only: bool = False) -> dict[str, Any]:
+def scope_of(case: Case, *, params_only: bool = False) -> Scope:
     """The values of the case's cell without which it no longer fails: {} if it fails with any.
 
     Another batch size may dodge a bad sample by luck, so there only params are tried.
@@ -17,7 +15,7 @@ def scope_of(case: Case, *, params_only: bool = False) -> dict[str, Any]:
     for axis, own in case.cell.axes().items():
         if params_only and not axis.startswith(PARAM_PREFIX):
             continue
-        others = [v for v in case.runner.plan.axes.get(axis, []) if v not in (own, "tf32")]
+        others = [v for v in case.plan.axes.get(axis, []) if v not in (own, "tf32")]
         others = others if len(others) <= 3 else [others[0], others[-1]]
         results = case.run(*(case.spec(TINY | {axis: value}, steps=steps) for value in others))
         if any(result.outcome.survived for result in results):
@@ -25,5 +23,5 @@ def scope_of(case: Case, *, params_only: bool = False) -> dict[str, Any]:
     return conditions
 
 
-def scope_text(rules_out: dict[str, Any]) -> str:
-    return f"It happens with {describe(rules_out)}, at any rate." if rules_out else NO_SETTING
+def scope_text(scope: Scope) -> str:
+    return f"It happens with {describe(scope)}, at any learning rate." if scope else NO_SETTING

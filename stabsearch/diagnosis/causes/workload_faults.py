@@ -1,74 +1,84 @@
 """Causes that lie in the workload itself: its starting state, its arithmetic, its randomness."""
 
+import math
 from typing import Any
 
 from stabsearch.core.summary import Diagnosis
-from stabsearch.diagnosis.case import TINY, TINY_RATE, Case
+from stabsearch.diagnosis.case import TINY, TINY_RATE, Case, Scope, is_sudden
 from stabsearch.diagnosis.causes.scope import NO_SETTING, scope_of, scope_text
 from stabsearch.diagnosis.findings import first_bad_value, is_unsafe
 
 REPLAYS = 4
+GARBAGE_WEIGHT = 1e8
+_OFF_THE_POLE = (
+    "Keep that operation's input off its pole, with an epsilon or a clamp; that was not tried."
+)
 
 
-def bad_start(case: Case, name: str, flaw: str) -> Diagnosis:
-    rules_out = scope_of(case, params_only=True)
-    return case.diagnosis(
-        "bad_initial_state",
-        f"{name} {flaw}.",
-        f"{scope_text(rules_out)} Initialise it, or load a sound checkpoint; neither was tried.",
-        phase="init",
-        where=name,
-        rules_out=rules_out,
-    )
+def bad_start(case: Case, name: str | None, flaw: str) -> Diagnosis:
+    scope = scope_of(case, params_only=True)
+    advice = f"{scope_text(scope)} Initialise it, or load a sound checkpoint; neither was tried."
+    finding = f"{name} {flaw}."
+    return case.diagnosis("bad_initial_state", finding, advice, scope, phase="init", where=name)
+
+
+def garbage_weights(case: Case) -> Diagnosis | None:
+    (name, size), origin = case.replay.largest_weight, case.replay.origin
+    if origin.phase == "init" or (case.step == 1 and GARBAGE_WEIGHT < size < math.inf):
+        return bad_start(case, origin.name or name, f"starts with values up to {size:.3g}")
+    return None
 
 
 def stale_state(case: Case, control: dict[str, Any]) -> Diagnosis | None:
-    if not case.seen.get("carries_state"):
+    if not case.replay.carries_state:
         return None
     if not case.survives(case.spec(control, steps=case.trial.spec.steps, fresh_optimizer=True)):
         case.ruled_out.append("carried-over optimizer state (it fails with fresh state too)")
         return None
-    rules_out = scope_of(case, params_only=True) if control else None
     return case.diagnosis(
         "stale_state",
         "It fails with the optimizer state that the factory carries over. With fresh state and "
         "the same weights, seed and data it is stable.",
         "Start from a fresh optimizer, keeping the weights.",
-        rules_out=rules_out,
+        scope_of(case, params_only=True) if control else None,
     )
 
 
 def unsafe_operation(case: Case) -> Diagnosis | None:
-    if not is_unsafe(case.origin):
+    if not is_unsafe(origin := case.replay.origin):
         return None
     sound = {"backward": "The forward pass was finite.", "loss": "The model's outputs were finite."}
-    rules_out = scope_of(case)
-    few = len(case.seen.get("samples", [])) <= case.seen.get("batch_rows", 0) / 4
+    scope, samples = scope_of(case), case.replay.batch.rare_samples
+    finding = f"{sound.get(origin.phase or '', '')} {first_bad_value(origin)}"
+    advice = f"{scope_text(scope)} {_OFF_THE_POLE}"
+    return case.diagnosis("unsafe_operation", finding, advice, scope, samples=samples)
+
+
+def pole_reached_late(case: Case) -> Diagnosis | None:
+    result, origin = case.trial.result, case.replay.origin
+    if not (is_sudden(result) and is_unsafe(origin)) or result.loss_scale_collapsed:
+        return None
     return case.diagnosis(
         "unsafe_operation",
-        f"{sound.get(case.origin['phase'], '')} {first_bad_value(case.origin)}".strip(),
-        f"{scope_text(rules_out)} Keep that operation's input off its pole, with an epsilon or a "
-        "clamp; that was not tried.",
-        samples=case.seen.get("samples", []) if few else [],
-        rules_out=rules_out,
+        f"{first_bad_value(origin)} Training had shown no sign of trouble before.",
+        f"{_OFF_THE_POLE} A tiny learning rate avoided it, but perhaps only by not getting "
+        "that far.",
     )
 
 
 def unexplained(case: Case) -> Diagnosis:
-    if case.seen.get("samples_seen"):
-        other_order = case.spec(
-            TINY, steps=case.trial.spec.steps, order_seed=case.trial.spec.seed + 1
-        )
-        if not case.survives(other_order):
+    if case.replay.samples_seen:
+        spec = case.trial.spec
+        if not case.survives(case.spec(TINY, steps=spec.steps, order_seed=spec.seed + 1)):
             case.ruled_out.append("the order of the data (it fails in another too)")
     return unknown(case, _on_the_cpu(case), scope_of(case))
 
 
-def unknown(case: Case, more: str, rules_out: dict[str, Any] | None) -> Diagnosis:
-    what = first_bad_value(case.origin) or f"{case.stability.judgements[case.trial].detail}."
-    advice = "" if rules_out is None else scope_text(rules_out)
+def unknown(case: Case, more: str, scope: Scope | None) -> Diagnosis:
+    what = first_bad_value(case.replay.origin) or f"{case.evidence.judgements[case.trial].detail}."
+    advice = "" if scope is None else scope_text(scope)
     advice += " No fix was found; start from the place named above."
-    return case.diagnosis("unknown", f"{what} {more}".strip(), advice.strip(), rules_out=rules_out)
+    return case.diagnosis("unknown", f"{what} {more}", advice, scope)
 
 
 def nondeterministic(case: Case, *, control_failed: bool) -> Diagnosis:
@@ -80,25 +90,27 @@ def nondeterministic(case: Case, *, control_failed: bool) -> Diagnosis:
     at_tiny_rate = sum(failed[REPLAYS:]) + control_failed
     if at_tiny_rate:
         case.ruled_out.append(
-            f"the rate ({at_tiny_rate} of {REPLAYS + 1} fail at lr {TINY_RATE:g})"
+            f"the learning rate ({at_tiny_rate} of {REPLAYS + 1} fail at lr {TINY_RATE:g})"
         )
     verdict = "it did not reproduce" if not case.reproduced else "not all alike"
     return case.diagnosis(
         "nondeterministic",
         f"The same seed gives different results: {case.reproduced} of {REPLAYS} replays failed "
-        f"({verdict}). {first_bad_value(case.origin)} {_on_the_cpu(case)}".replace("  ", " "),
+        f"({verdict}). {first_bad_value(case.replay.origin)} {_on_the_cpu(case)}".replace(
+            "  ", " "
+        ),
         f"{NO_SETTING if at_tiny_rate else ''} Look for randomness that the seed does not set, "
-        "state kept between runs, or a nondeterministic kernel; no fix was tried.".strip(),
-        rules_out={} if at_tiny_rate else None,
+        "state kept between runs, or a nondeterministic kernel; no fix was tried.",
+        excludes={} if at_tiny_rate else None,
         fixable_by_settings=False,
     )
 
 
 def _on_the_cpu(case: Case) -> str:
-    if case.runner.plan.command:
+    if case.plan.command:
         return "A script cannot be traced: a factory would show where the first bad value arises."
-    if case.stability.territory.facts.on_cpu:
+    if case.facts.on_cpu:
         return "No other device was at hand to compare with."
     outcome = case.run(case.spec(device="cpu"))[0].outcome
-    case.evidence["on_cpu"] = outcome.value
+    case.figures["on_cpu"] = outcome.value
     return f"On the CPU the same trial was {outcome}."

@@ -2,16 +2,17 @@
 
 import itertools
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, nullcontext
-from dataclasses import asdict, replace
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from stabsearch.core.experiment import Experiment
 from stabsearch.core.trial import TrialResult, TrialSpec
+from stabsearch.core.worker_reports import Remainder, Replay
 from stabsearch.diagnosis.worker.scanner import Scanner
-from stabsearch.diagnosis.worker.shrink import BatchTester, describe_rows
+from stabsearch.diagnosis.worker.shrink import BatchTester, bad_batch
 from stabsearch.diagnosis.worker.tracer import Tracer
 from stabsearch.training.assembly import Assembly
 from stabsearch.training.data import MicroBatch, fetch, is_map_style, steps_of
@@ -25,32 +26,32 @@ PEAK_SAMPLES = 25
 
 def replay(factory: Factory, spec: TrialSpec, device: torch.device, on_step: OnStep) -> TrialResult:
     experiment = spec.experiment or Experiment()
-    observer = Scanner(experiment.survey, on_step) if experiment.survey else _Replay(experiment)
+    observer = Scanner(experiment.scan, on_step) if experiment.scan else _Replayer(experiment)
     return run_trial(factory, spec, torch.device(experiment.device or device), on_step, observer)
 
 
-class _Replay(Observer):
+class _Replayer(Observer):
     def __init__(self, experiment: Experiment) -> None:
         self._experiment = experiment
-        self._findings: dict[str, Any] = {"peaks": []}
+        self._report = Replay()
         self._tracer: Tracer | None = None
         self._tester: BatchTester | None = None
         self._peaks: tuple[int, Peaks] | None = None
         self._batches: list[list[MicroBatch]] = []
-        self._seen: set[int] = set()
 
-    def assembled(self, assembly: Assembly, stack: ExitStack) -> None:
+    def assembled(self, assembly: Assembly) -> None:
         data, experiment = assembly.workload.data, self._experiment
         sizes = {
             name: float(weight.detach().abs().max())
             for name, weight in assembly.parameters.items()
             if not torch.nn.parameter.is_lazy(weight) and weight.numel()
         }
-        self._findings.update(
+        eps = assembly.optimizers[0].param_groups[0].get("eps")
+        self._report = Replay(
             carries_state=any(optimizer.state for optimizer in assembly.optimizers),
             data_size=len(data) if is_map_style(data) else None,
-            largest_weight=max(sizes.items(), key=lambda item: item[1], default=None),
-            eps=assembly.optimizers[0].param_groups[0].get("eps"),
+            largest_weight=max(sizes.items(), key=lambda item: item[1], default=("", 0.0)),
+            eps=eps if isinstance(eps, float) else None,
         )
         for optimizer in assembly.optimizers:
             if experiment.fresh_optimizer:
@@ -75,7 +76,7 @@ class _Replay(Observer):
             full = max(full, count)
             if number != experiment.without_step and not (experiment.drop_last and count < full):
                 self._batches = [*self._batches[-1:], micro_batches]
-                self._seen.update(index for each in micro_batches for index in each.samples or ())
+                self._report.samples_seen.update(*(each.samples or () for each in micro_batches))
                 yield micro_batches
 
     def around(self, step: int, stepper: Stepper) -> AbstractContextManager[Any]:
@@ -83,7 +84,7 @@ class _Replay(Observer):
         assembly = stepper.assembly
         if step == self._experiment.trace_step:
             self._tracer, self._tester = Tracer(assembly), BatchTester(stepper)
-            return self._tracer.following([each.batch for each in self._batches[-1]])
+            return self._tracer.following(*(each.batch for each in self._batches[-1]))
         every = max(1, assembly.spec.steps // PEAK_SAMPLES)
         if self._experiment.peaks and (step in (1, assembly.spec.steps) or step % every == 0):
             self._peaks = step, Peaks(assembly.workload.model)
@@ -92,42 +93,36 @@ class _Replay(Observer):
 
     def ended(self, stepper: Stepper, result: TrialResult) -> None:
         self._keep_peaks()
-        result.findings.update(self._findings, samples_seen=sorted(self._seen))
+        result.replay = self._report
         traced = result.steps == self._experiment.trace_step and result.outcome.failed
-        if not (traced and self._tracer and self._tester):
-            return
-        origin = self._tracer.origin_of(stepper.culprit)
-        if origin:
-            result.findings["origin"] = asdict(origin)
-            if origin.phase == "input" and origin.name:  # the tracer saw a list of micro-batches
-                result.findings["origin"]["name"] = "batch" + origin.name.partition("]")[2]
-        if result.phase != "update":
-            result.findings.update(self._examine_batch(stepper, self._tester))
-            result.findings["extra_steps"] = self._tester.passes
+        if traced and self._tracer and self._tester:
+            self._report.origin = self._tracer.origin_of(stepper.culprit)
+            if result.phase != "update":
+                self._examine_batch(stepper.assembly, self._tester)
+                result.extra_steps = self._tester.passes
 
     def _keep_peaks(self) -> None:
         if self._peaks:
-            step, peaks = self._peaks
-            self._findings["peaks"].append({"step": step, **peaks.largest()})
-            self._findings["activations"] = peaks.activations()
-            self._peaks = None
+            (step, peaks), self._peaks = self._peaks, None
+            self._report.activations = peaks.activations()
+            if logit := peaks.largest().get("attention_logit"):
+                self._report.attention_logits[step] = logit
 
-    def _examine_batch(self, stepper: Stepper, tester: BatchTester) -> dict[str, Any]:
+    def _examine_batch(self, assembly: Assembly, tester: BatchTester) -> None:
         """Whether the batch is to blame, or its size, or else the weights."""
-        assembly, current = stepper.assembly, self._batches[-1]
-        bad = next((each for each in current if tester.fails(each)), None)
+        report, batch_size = self._report, assembly.spec.settings.cell.batch_size
+        bad = next((each for each in self._batches[-1] if tester.fails(each)), None)
         if bad is None:
-            return {}
+            return
         others = [self._batches[0][0]] if len(self._batches) > 1 else []
-        upcoming = steps_of(assembly.workload, assembly.spec.settings.cell.batch_size, 1)
-        others += [step[0] for step in itertools.islice(upcoming, 3)]
+        others += [
+            step[0] for step in itertools.islice(steps_of(assembly.workload, batch_size, 1), 3)
+        ]
         sound = next((each for each in others if tester.fails(each) is False), None)
-        if sound and bad.size < sound.size and tester.fails(tester.subset(sound, range(bad.size))):
-            return {"short_batch": bad.size}
-        rows = tester.bad_rows(bad)
-        if rows is None and sound is None:
-            return {}
-        return describe_rows(assembly.workload.data, bad, rows)
+        if sound and tester.fails_for_its_size(bad, sound):
+            report.remainder = Remainder(bad.size, batch_size, report.data_size, report.origin)
+        elif (rows := tester.bad_rows(bad)) is not None or sound:
+            report.batch = bad_batch(assembly.workload.data, bad, rows)
 
 
 def _without(data: Any, samples: set[int]) -> Any:

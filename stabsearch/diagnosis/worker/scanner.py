@@ -4,7 +4,7 @@ import itertools
 import math
 import time
 from collections.abc import Iterator
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,8 @@ from torch.utils.data import DataLoader, RandomSampler, SequentialSampler
 
 from stabsearch.core.experiment import ScanRequest
 from stabsearch.core.trial import TrialResult
-from stabsearch.diagnosis.worker.shrink import BatchTester, describe_rows, file_name
+from stabsearch.core.worker_reports import Origin, Outliers, Remainder, ScanReport
+from stabsearch.diagnosis.worker.shrink import BatchTester, bad_batch, file_names
 from stabsearch.diagnosis.worker.tracer import Tracer
 from stabsearch.training.assembly import Assembly
 from stabsearch.training.data import MicroBatch, collated, fetch, is_map_style, steps_of
@@ -25,6 +26,8 @@ from stabsearch.training.workload import Workload
 
 # A sample is extreme when its largest value is this many times that of a typical sample.
 EXTREME = 1e3
+# The model is run on any batch with a value beyond this, or with a NaN.
+HUGE = 1e15
 MAX_SUSPECT_BATCHES = 24
 MAX_LISTED = 100
 
@@ -32,8 +35,8 @@ MAX_LISTED = 100
 class Scanner(Observer):
     """Runs before any training: a trial of no steps, which does its work when it ends."""
 
-    def __init__(self, survey: ScanRequest, on_step: OnStep) -> None:
-        self._survey, self._on_step = survey, on_step
+    def __init__(self, request: ScanRequest, on_step: OnStep) -> None:
+        self._request, self._on_step = request, on_step
 
     def steps(self, assembly: Assembly) -> Iterator[list[MicroBatch]]:
         return iter(())
@@ -46,22 +49,21 @@ class Scanner(Observer):
         self._workload = _with_samples(assembly.workload)
         self._size = assembly.workload.micro_batch_size or assembly.spec.settings.cell.batch_size
         early = list(itertools.islice(self._in_order(), 4))
-        self._sound = next((each for each in early if self._tester.fails(each) is False), None)
+        sound = next((each for each in early if self._tester.fails(each) is False), None)
         # With no sound batch to compare with, the trials will show what is wrong.
-        if self._sound is not None:
-            result.findings.update(self._scan())
-            result.findings["remainders"] = list(
-                filter(None, map(self._remainder, self._survey.batch_sizes))
-            )
-            result.findings["evaluation"] = self._evaluate(self._sound)
-        result.findings["extra_steps"] = self._tester.passes
+        if sound is not None:
+            self._sound = sound
+            result.scan = report = self._scan()
+            report.remainders = list(filter(None, map(self._remainder, self._request.batch_sizes)))
+            report.origin_in_evaluation = self._evaluate(sound)
+        result.extra_steps = self._tester.passes
 
     def _in_order(self) -> Iterator[MicroBatch]:
         workload, size = self._workload, self._size
         if workload.data is None:
             steps = steps_of(workload, self._stepper.assembly.spec.settings.cell.batch_size, 0)
             count = len(workload.batches) if hasattr(workload.batches, "__len__") else None  # type: ignore[arg-type]
-            for step in itertools.islice(steps, count or self._survey.max_batches):
+            for step in itertools.islice(steps, count or self._request.max_batches):
                 yield from step
         elif is_map_style(workload.data):
             total = len(workload.data)
@@ -72,113 +74,108 @@ class Scanner(Observer):
                 )
         else:
             stream = enumerate(workload.data)
-            for _ in range(self._survey.max_batches):
+            for _ in range(self._request.max_batches):
                 if not (pairs := list(itertools.islice(stream, size))):
                     return
                 yield collated(workload, [item for _, item in pairs], [index for index, _ in pairs])
 
-    def _scan(self) -> dict[str, Any]:
-        survey, data = self._survey, self._workload.data
-        deadline = time.monotonic() + (survey.seconds or math.inf)
+    def _scan(self) -> ScanReport:
+        request, data, report = self._request, self._workload.data, ScanReport()
+        seconds = request.seconds or math.inf
+        deadline, forward_seconds = time.monotonic() + seconds, 0.0
         peaks: dict[str, list[tuple[Any, Any]]] = {}
-        faults: list[dict[str, Any]] = []
-        scanned = forwarded = suspects = 0
-        forward_seconds, complete = 0.0, True
+        suspects = faults = 0
         for number, micro_batch in enumerate(self._in_order(), 1):
             self._on_step(1)
             largest = _largest_by_sample(micro_batch)
             for name, values in largest.items():
                 peaks.setdefault(name, []).append((micro_batch.samples, values))
-            scanned += micro_batch.size
-            odd = any(
-                not np.isfinite(values).all() or values.max() > 1e15 for values in largest.values()
-            )
+            report.scanned += micro_batch.size
+            odd = any(not values.max() <= HUGE for values in largest.values())
             # Running the model may take half of the time; reading alone is quicker.
-            routine = survey.max_forward is None or (
-                number <= survey.max_forward and forward_seconds < (survey.seconds or math.inf) / 2
+            routine = request.max_forward is None or (
+                number <= request.max_forward and forward_seconds < seconds / 2
             )
             if routine or (odd and suspects < MAX_SUSPECT_BATCHES):
                 began = time.monotonic()
                 suspects += not routine
-                forwarded += micro_batch.size
-                if len(faults) < MAX_SUSPECT_BATCHES and (fault := self._fault_in(micro_batch)):
-                    faults.append(fault | {"batch_number": number})
+                report.forwarded += micro_batch.size
+                if faults < MAX_SUSPECT_BATCHES and self._is_to_blame(micro_batch):
+                    faults += 1
+                    self._blame(micro_batch, report)
                 forward_seconds += time.monotonic() - began
             if time.monotonic() > deadline:
-                complete = False
                 break
-        total = len(data) if is_map_style(data) else None
-        if total is None and complete and number < survey.max_batches:
-            total = scanned
-        found: dict[str, Any] = {
-            "total": total,
-            "scanned": min(scanned, total or scanned),
-            "forwarded": min(forwarded, total or forwarded),
-            "extreme": _extreme(peaks),
-        }
-        if faults:
-            samples = sorted({index for fault in faults for index in fault["samples"]})[:MAX_LISTED]
-            files = list(filter(None, (file_name(data, index) for index in samples)))
-            found["fault"] = faults[0] | {"samples": samples, "files": files}
-        return found
+        else:
+            report.total = report.scanned if number < request.max_batches else None
+        if is_map_style(data):
+            report.total = total = len(data)
+            report.scanned, report.forwarded = (
+                min(report.scanned, total),
+                min(report.forwarded, total),
+            )
+        report.outliers = _outliers(peaks)
+        return report
 
-    def _fault_in(self, micro_batch: MicroBatch) -> dict[str, Any] | None:
-        tester, sound = self._tester, self._sound
-        assert sound is not None
+    def _is_to_blame(self, micro_batch: MicroBatch) -> bool:
+        tester = self._tester
         # Twice, and a sound batch must still pass: the model may fail for reasons of its own.
-        if not (tester.fails(micro_batch) and tester.fails(micro_batch)) or tester.fails(sound):
-            return None
-        if micro_batch.size < sound.size and tester.fails(
-            tester.subset(sound, range(micro_batch.size))
-        ):
-            return None
-        rows = tester.bad_rows(micro_batch)
-        return describe_rows(self._workload.data, micro_batch, rows) | self._trace(micro_batch)
+        fails = tester.fails(micro_batch) and tester.fails(micro_batch)
+        return bool(fails) and not (
+            tester.fails(self._sound) or tester.fails_for_its_size(micro_batch, self._sound)
+        )
 
-    def _trace(self, micro_batch: MicroBatch) -> dict[str, Any]:
+    def _blame(self, micro_batch: MicroBatch, report: ScanReport) -> None:
+        data = self._workload.data
+        found = bad_batch(data, micro_batch, self._tester.bad_rows(micro_batch))
+        if report.batch is None:
+            report.batch, (report.origin, report.buffer) = found, self._trace(micro_batch)
+        samples = sorted({*report.batch.samples, *found.samples})[:MAX_LISTED]
+        report.batch = replace(report.batch, samples=samples, files=file_names(data, samples))
+
+    def _trace(self, micro_batch: MicroBatch) -> tuple[Origin, str | None]:
+        """Where it goes wrong, and the buffer that it spoils, if that is all it does."""
         self._tester.restore_buffers()
         tracer = Tracer(self._stepper.assembly)
         with tracer.following(micro_batch.batch):
             culprit = self._tester.culprit(micro_batch)
-        origin = tracer.origin_of(culprit)
-        buffers = self._stepper.watcher.buffers().items()
-        spoilt = next((name for name, buffer in buffers if buffer is culprit), None)
-        return {"origin": origin and asdict(origin), "buffer": spoilt}
+        spoilt = (name for name, each in self._stepper.watcher.buffers().items() if each is culprit)
+        return tracer.origin_of(culprit), next(spoilt, None)
 
-    def _remainder(self, batch_size: int) -> dict[str, Any] | None:
+    def _remainder(self, batch_size: int) -> Remainder | None:
         """What the last batch of an epoch does, if the job gets that far."""
         workload, sound = self._workload, self._sound
-        if sound is None or workload.drop_last or not is_map_style(workload.data):
+        if workload.drop_last or not is_map_style(workload.data):
             return None
         total, micro = len(workload.data), workload.micro_batch_size or batch_size
-        left, step = total % batch_size % micro, total // batch_size + 1
-        if not 0 < left < sound.size or step > self._stepper.assembly.spec.job_steps:
+        left = total % batch_size % micro
+        if (
+            not 0 < left < sound.size
+            or total // batch_size >= self._stepper.assembly.spec.job_steps
+        ):
             return None
         short = self._tester.subset(sound, range(left))
-        found = {"batch_size": batch_size, "data_size": total, "short_batch": left, "step": step}
         try:
             fails = self._tester.culprit(short) is not None and self._tester.fails(sound) is False
-            return found | self._trace(short) if fails else None
+            return Remainder(left, batch_size, total, self._trace(short)[0]) if fails else None
         except Exception as error:
-            return found | {"error": explain(error).rpartition("\n")[2]}
+            return Remainder(left, batch_size, total, Origin(), explain(error).rpartition("\n")[2])
 
-    def _evaluate(self, micro_batch: MicroBatch) -> dict[str, Any]:
+    def _evaluate(self, micro_batch: MicroBatch) -> Origin | None:
         self._tester.restore_buffers()
         self._stepper.assembly.workload.model.eval()
         tracer = Tracer(self._stepper.assembly)
         try:
             if is_finite(self._stepper.loss_of(micro_batch)):
-                return {"finite": True}
+                return None
             with tracer.following(micro_batch.batch):
                 loss = self._stepper.loss_of(micro_batch)
-        except Exception as error:
-            return {"error": explain(error).rpartition("\n")[2]}
+        except Exception:
+            return None  # a loss need not work in evaluation mode
         finally:
             self._stepper.assembly.workload.model.train()
-        if self._tester.fails(micro_batch):
-            return {}  # by now it fails in training mode too, so the mode is not the reason
-        origin = tracer.origin_of(loss)
-        return {"finite": False, "origin": origin and asdict(origin)}
+        # If by now it fails in training mode too, the mode is not the reason.
+        return None if self._tester.fails(micro_batch) else tracer.origin_of(loss)
 
 
 def _with_samples(workload: Workload) -> Workload:
@@ -211,7 +208,7 @@ def _largest_by_sample(micro_batch: MicroBatch) -> dict[str, Any]:
     return largest
 
 
-def _extreme(peaks: dict[str, list[tuple[Any, Any]]]) -> dict[str, Any] | None:
+def _outliers(peaks: dict[str, list[tuple[Any, Any]]]) -> Outliers | None:
     for name, batches in peaks.items():
         values = np.concatenate([each for _, each in batches])
         usable = values[np.isfinite(values) & (values > 0)]
@@ -224,5 +221,5 @@ def _extreme(peaks: dict[str, list[tuple[Any, Any]]]) -> dict[str, Any] | None:
             indices = [index for samples, _ in batches for index in samples or ()]
             samples = sorted({indices[row] for row in rows})[:MAX_LISTED] if indices else []
             largest = float(values[rows].max())
-            return {"field": name, "samples": samples, "largest": largest, "typical": typical}
+            return Outliers(field=name, samples=samples, largest=largest, typical=typical)
     return None

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from stabsearch.core.worker_reports import BadBatch
 from stabsearch.training.data import MicroBatch, collated, take_rows
 from stabsearch.training.randomness import borrowed_randomness
 from stabsearch.training.stepper import Stepper
@@ -52,6 +53,10 @@ class BatchTester:
         except Exception:
             return None
 
+    def fails_for_its_size(self, micro_batch: MicroBatch, sound: MicroBatch) -> bool:
+        size = micro_batch.size
+        return size < sound.size and bool(self.fails(self.subset(sound, range(size))))
+
     def subset(self, micro_batch: MicroBatch, rows: Sequence[int]) -> MicroBatch:
         if micro_batch.items is None:
             return MicroBatch(take_rows(micro_batch.batch, micro_batch.size, rows), len(rows))
@@ -79,7 +84,11 @@ class BatchTester:
         return bad
 
 
-def file_name(data: Any, index: int) -> str | None:
+def file_names(data: Any, samples: Sequence[int]) -> list[str]:
+    return list(filter(None, (_file_name(data, index) for index in samples)))
+
+
+def _file_name(data: Any, index: int) -> str | None:
     """A sample's file, from whichever of the data set's lists holds one for each sample."""
     while isinstance(data, torch.utils.data.Subset):
         data, index = data.dataset, int(data.indices[index])
@@ -102,7 +111,7 @@ def _looks_like_a_file(name: str) -> bool:
     return bool(stem and dot) and suffix.isalnum() and len(suffix) <= 5 and "\n" not in name
 
 
-def archive(micro_batch: MicroBatch) -> bytes | None:
+def _archive(micro_batch: MicroBatch) -> bytes | None:
     """The batch as an .npz file, which opens without running a pickle."""
     arrays: dict[str, Any] = {
         name: (tensor.float() if tensor.dtype is torch.bfloat16 else tensor).numpy(force=True)
@@ -118,16 +127,16 @@ def archive(micro_batch: MicroBatch) -> bytes | None:
     return file.getvalue()
 
 
-def describe_rows(data: Any, micro_batch: MicroBatch, rows: list[int] | None) -> dict[str, Any]:
+def bad_batch(data: Any, micro_batch: MicroBatch, rows: list[int] | None) -> BadBatch:
     """`rows` is None where it takes the whole batch to fail."""
-    bad = list(range(micro_batch.size)) if rows is None else rows
-    samples = sorted({micro_batch.samples[row] for row in bad}) if micro_batch.samples else []
-    return {
-        "rows": bad,
-        "whole_batch": rows is None,
-        "batch_samples": list(micro_batch.samples or []),
-        "batch_rows": micro_batch.size,
-        "samples": samples,
-        "files": list(filter(None, (file_name(data, index) for index in samples))),
-        "archive": archive(micro_batch),
-    }
+    bad, indices = rows if rows is not None else range(micro_batch.size), micro_batch.samples or ()
+    samples = sorted({indices[row] for row in bad}) if indices else []
+    return BadBatch(
+        size=micro_batch.size,
+        rows=list(bad),
+        whole=rows is None,
+        indices=tuple(indices),
+        samples=samples,
+        files=file_names(data, samples),
+        archive=_archive(micro_batch),
+    )

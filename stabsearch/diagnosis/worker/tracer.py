@@ -9,36 +9,19 @@ import re
 import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from stabsearch.core.trial import Phase
+from stabsearch.core.worker_reports import Origin, Phase
 from stabsearch.training.assembly import Assembly
 from stabsearch.training.factory import is_users_file
 from stabsearch.training.tensors import is_finite, named_tensors
 
 _FRAME = re.compile(r'File "(.+)", line (\d+), in .*\n\s*(.*)')
 _UNINITIALISED = ("empty", "new_empty", "resize", "set_")
-
-
-@dataclass(kw_only=True)
-class Origin:
-    phase: Phase | None
-    # A field of the batch, a parameter or a buffer, where no operation made the value.
-    name: str | None = None
-    operation: str | None = None
-    module: str | None = None
-    source: str | None = None
-    dtype: str | None = None
-    largest_input: float | None = None
-    # An infinity put there on purpose; and a NaN made from nothing but those.
-    is_mask: bool = False
-    from_mask: bool = False
-    details: dict[str, Any] = field(default_factory=dict)
 
 
 class Tracer(TorchDispatchMode):
@@ -51,10 +34,10 @@ class Tracer(TorchDispatchMode):
         self._unplaced: list[Origin] = []
 
     @contextmanager
-    def following(self, batch: Any) -> Iterator[None]:
+    def following(self, *batches: Any) -> Iterator[None]:
         model = self._assembly.workload.model
         known: list[tuple[Phase, Any]] = [
-            ("input", named_tensors(batch)),
+            *(("input", named_tensors(batch)) for batch in batches),
             ("init", self._assembly.parameters.items()),
             ("buffer", model.named_buffers()),
         ]
@@ -75,12 +58,12 @@ class Tracer(TorchDispatchMode):
             stack.enter_context(self)
             yield
 
-    def origin_of(self, tensor: torch.Tensor | None) -> Origin | None:
+    def origin_of(self, tensor: torch.Tensor | None) -> Origin:
         """Without a tensor, as when an operation raised, the latest origin stands in."""
         self._place("loss")
         if tensor is None:
-            return next((o for o in reversed(self._origins.values()) if not o.is_mask), None)
-        return self._origins.get(_key(tensor))
+            return next((o for o in reversed(self._origins.values()) if not o.is_mask), Origin())
+        return self._origins.get(_key(tensor), Origin())
 
     def _entering(self, name: str) -> Any:
         def enter(module: torch.nn.Module, inputs: Any) -> None:
@@ -125,7 +108,7 @@ class Tracer(TorchDispatchMode):
         return result
 
     def _read(self, inputs: list[torch.Tensor]) -> tuple[list[Origin], float]:
-        unknown = Origin(phase=None, is_mask=True)  # a constant made before this step
+        unknown = Origin(is_mask=True)  # a constant made before this step
         inherited = [self._origins.get(_key(t), unknown) for t in inputs if not is_finite(t)]
         sizes = [float(t.detach().abs().nan_to_num(0.0, 0.0, 0.0).max()) for t in inputs]
         return inherited, max(sizes, default=0.0)
@@ -136,7 +119,7 @@ class Tracer(TorchDispatchMode):
             operation=name.strip("_").removeprefix("foreach_").removesuffix("_forward"),
             dtype=str(output.dtype).removeprefix("torch."),
             largest_input=largest,
-            details=_details(name, output, args),
+            **_details(name, output, args),
         )
         stack = traceback.extract_stack()
         node: Any = torch._C._current_autograd_node()

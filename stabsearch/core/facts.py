@@ -1,0 +1,27 @@
+"""What the preflight learnt about the workload."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True, kw_only=True)
+class Facts:
+    environment: dict[str, str] = field(default_factory=dict)
+    optimizer: str = ""
+    own_scheduler: bool = False
+    # Axes that the workload does not follow, so that no fix is sought on them.
+    ignored: list[str] = field(default_factory=list)
+    # Precisions that failed within a few steps at a tiny rate: the search settles these first.
+    suspect_precisions: list[str] = field(default_factory=list)
+    loader_batch_size: int | None = None
+    # How to write a recommendation for the user's framework: see report/launch.py.
+    launch: dict[str, Any] | None = None
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.environment.get("device", "cpu") == "cpu"
+
+    def can_test(self, precision: str) -> bool:
+        """On a CPU, tf32 is plain fp32."""
+        return precision != "tf32" or not self.on_cpu

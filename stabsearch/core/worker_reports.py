@@ -1,0 +1,118 @@
+"""What a worker reports of work that is not a trial: a rehearsal, a replay, a scan of the data."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Phase = Literal["init", "input", "forward", "loss", "backward", "update", "buffer"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rehearsal:
+    """A few steps in the preflight. Two rehearsals with the same digest did the same."""
+
+    environment: dict[str, str]
+    optimizer: str
+    own_scheduler: bool
+    launch: dict[str, Any] | None
+    batch_size: int | None
+    shared_weights: list[str]
+    unread_params: list[str]
+    # Digests: of a batch's shapes (None if it has no tensor), the schedule, and all that was seen.
+    shapes: str | None
+    rates: str
+    behaviour: str
+
+
+@dataclass(kw_only=True)
+class Origin:
+    """Where a NaN or an Inf first appeared. It is empty where none was traced."""
+
+    phase: Phase | None = None
+    # A field of the batch, a parameter or a buffer, where no operation made the value.
+    name: str | None = None
+    operation: str | None = None
+    module: str | None = None
+    source: str | None = None
+    dtype: str | None = None
+    largest_input: float | None = None
+    # An infinity put there on purpose; and a NaN made from nothing but those.
+    is_mask: bool = False
+    from_mask: bool = False
+    # What CTC, a cross-entropy and a softmax tell of the sample that broke them.
+    input_length: int | None = None
+    target_length: int | None = None
+    no_supervised_token: bool | None = None
+    row: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class BadBatch:
+    """A batch that fails, and the part of it that is to blame."""
+
+    size: int = 0
+    rows: list[int] = field(default_factory=list)
+    # No part of it is sound, so `rows` are all of them.
+    whole: bool = False
+    # Indices into the dataset, of the whole batch and of `rows`. Ready batches have none.
+    indices: tuple[int, ...] = ()
+    samples: list[int] = field(default_factory=list)
+    files: list[str] = field(default_factory=list)
+    archive: bytes | None = None
+
+    @property
+    def few_rows(self) -> bool:
+        return 0 < len(self.rows) <= max(1, self.size // 4)
+
+    @property
+    def rare_samples(self) -> list[int]:
+        """Where many fail, the fault is not theirs."""
+        return self.samples if len(self.samples) <= self.size / 4 else []
+
+
+@dataclass(frozen=True)
+class Remainder:
+    """An epoch's last batch, which fails for being short."""
+
+    size: int
+    batch_size: int
+    data_size: int | None
+    origin: Origin
+    error: str | None = None
+
+
+@dataclass(kw_only=True)
+class Replay:
+    carries_state: bool = False
+    data_size: int | None = None
+    largest_weight: tuple[str, float] = ("", 0.0)
+    eps: float | None = None
+    samples_seen: set[int] = field(default_factory=set)
+    # Each layer's largest output at the end; and by step, the largest logit with its layer.
+    activations: dict[str, float] = field(default_factory=dict)
+    attention_logits: dict[int, tuple[str, float]] = field(default_factory=dict)
+    origin: Origin = field(default_factory=Origin)
+    batch: BadBatch = field(default_factory=BadBatch)
+    remainder: Remainder | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outliers:
+    field: str
+    samples: list[int]
+    largest: float
+    typical: float
+
+
+@dataclass(kw_only=True)
+class ScanReport:
+    total: int | None = None
+    scanned: int = 0
+    forwarded: int = 0
+    outliers: Outliers | None = None
+    # The first batch that failed, with the bad samples of all; and the buffer that it spoilt.
+    batch: BadBatch | None = None
+    origin: Origin = field(default_factory=Origin)
+    buffer: str | None = None
+    remainders: list[Remainder] = field(default_factory=list)
+    # Set where the loss is not finite in evaluation mode alone.
+    origin_in_evaluation: Origin | None = None

@@ -1,0 +1,52 @@
+"""What the journal holds beside the plan and the conclusion, in format 1."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from stabsearch.core.settings import Settings
+from stabsearch.core.trial import Kind, Outcome, Trial, TrialResult, TrialSpec
+
+# Fields of a result that are kept under "findings", the only key that format 1 leaves open.
+_FINDINGS = ("where", "loss_scale_collapsed", "ended_early", "counted_losses_as_steps")
+_NOT_STORED = ("experiment", "cuda_error", "extra_steps", "rehearsal", "replay", "scan")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source:
+    """What `diagnose` needs to find the workload again."""
+
+    config: dict[str, Any]
+    base_dir: str
+    in_memory: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Definition:
+    """What a sweep's trials have in common. `source` has a digest of each part of the factory."""
+
+    fingerprint: str
+    source: dict[str, str]
+    trial_steps: int
+    job_steps: int
+    job_steps_given: bool
+
+
+def record_of(trial: Trial) -> dict[str, Any]:
+    spec, result = (
+        {name: value for name, value in vars(part).items() if name not in _NOT_STORED}
+        for part in (trial.spec, trial.result)
+    )
+    spec["settings"] = trial.spec.settings.to_dict()
+    result["findings"] = {name: result.pop(name) for name in _FINDINGS}
+    return {"spec": spec, "result": result}
+
+
+def trial_of(number: int, record: dict[str, Any]) -> Trial:
+    spec, result = dict(record["spec"]), dict(record["result"])
+    spec |= {"settings": Settings.from_dict(spec["settings"]), "kind": Kind(spec["kind"])}
+    result |= result.pop("findings") | {"outcome": Outcome(result["outcome"])}
+    if "where" not in result:  # release 0.1 has these two in its message alone
+        name = result["detail"].partition(" in ")[2].removeprefix("the gradient of ")
+        result["where"] = name if result["phase"] else None
+        result["loss_scale_collapsed"] = result["detail"].startswith("the loss scale collapsed")
+    return Trial(number=number, spec=TrialSpec(**spec), result=TrialResult(**result))

@@ -1,0 +1,70 @@
+"""Hold a sweep's conclusion against all that it found."""
+
+from typing import Any
+
+from stabsearch.core.errors import StabsearchError
+from stabsearch.core.settings import PARAM_PREFIX, Settings, describe
+from stabsearch.core.summary import Conclusion, Fix
+from stabsearch.core.trial import Outcome
+from stabsearch.mapping.evidence import Evidence
+from stabsearch.mapping.region import region_of
+from stabsearch.sweep.context import Sweep
+
+
+def refuse_if_nothing_ran(evidence: Evidence) -> None:
+    errors = [trial for trial in evidence.trials if trial.result.outcome is Outcome.ERROR]
+    if errors and not (evidence.survivors or evidence.diagnosed):
+        gentlest = min(errors, key=lambda trial: trial.lr)
+        raise StabsearchError(
+            f"No trial ran to its end. With {describe(gentlest.spec.settings.to_dict())}:\n"
+            f"{gentlest.result.detail}"
+        )
+
+
+def every_cell_fails(evidence: Evidence) -> bool:
+    """Failures at the lowest learning rate were seen, and every other cell is known not to run."""
+    seen = any(failed and t.lr <= 4 * evidence.floor for t, failed in evidence.labels.items())
+    return (seen or any(each.state == "no_rate_works" for each in evidence.exclusions)) and all(
+        entry.state == "no_rate_works" or evidence.exclusion_of(cell)
+        for cell, entry in region_of(evidence).items()
+    )
+
+
+def apply_diagnoses(sweep: Sweep, conclusion: Conclusion, *, nothing_works: bool) -> None:
+    """A setting that passed in spite of a fault that no learning rate cures has only been lucky."""
+    conclusion.diagnoses, fault_in = sweep.triage.diagnoses, sweep.evidence.diagnosed_in
+    recommended, verdict, baseline = (
+        conclusion.recommended,
+        conclusion.baseline,
+        sweep.plan.baseline,
+    )
+    if recommended and (fault := fault_in(Settings.from_dict(recommended).cell)):
+        conclusion.status = "inconclusive"
+        conclusion.reason = f"One setting passed, but {fault.reason}."
+        conclusion.recommended = conclusion.confirmation = None
+        conclusion.margin = conclusion.horizon = None
+    if verdict and baseline and (fault := fault_in(baseline.cell)):
+        verdict.fixes = [
+            f for f in verdict.fixes if not fault_in(baseline.changed(_axes_of(f)).cell)
+        ]
+        verdict.margin = verdict.horizon = None
+        if verdict.verdict != "no_go":
+            verdict.verdict, verdict.reason = (
+                "no_go",
+                f"Its own runs missed it, but {fault.reason}.",
+            )
+    everywhere = any(not each.levels for each in sweep.evidence.diagnosed)
+    if (everywhere or nothing_works) and not conclusion.recommended:
+        conclusion.status = "no_stable_setting"
+        for diagnosis in conclusion.diagnoses:
+            diagnosis.fixable_by_settings &= diagnosis.cause != "bad_sample"
+        conclusion.reason = (
+            "The failure does not depend on the settings."
+            if everywhere
+            else "Every setting that could be run fails, down to the lowest learning rate allowed."
+        )
+
+
+def _axes_of(fix: Fix) -> dict[str, Any]:
+    params = fix.change.get("params")
+    return {PARAM_PREFIX + name: value for name, value in params.items()} if params else fix.change

@@ -1,0 +1,33 @@
+"""The parts that a stage is handed."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from stabsearch.core.errors import StabsearchError
+from stabsearch.core.trial import Trial
+from stabsearch.diagnosis.triage import Triage
+from stabsearch.mapping.evidence import Evidence, History
+from stabsearch.mapping.space import Space
+from stabsearch.store.journal import Journal
+from stabsearch.sweep.pool import Pool, probe
+from stabsearch.sweep.runner import Runner
+
+
+class Sweep:
+    def __init__(self, pool: Pool, journal: Journal, trials: Sequence[Trial]) -> None:
+        """Decisions rest on `trials`, and on those that the stages ask for."""
+        self.history = History(space := space_of(journal), trials)
+        self.plan, self.facts, self.pool, self.meter = space.plan, space.facts, pool, pool.meter
+        self.runner = Runner(pool, journal, self.history)
+        replay = partial(probe, pool, journal)
+        self.triage = Triage(self.history, replay, journal.folder, self.meter.begin)
+
+    @property
+    def evidence(self) -> Evidence:
+        return self.history.evidence
+
+
+def space_of(journal: Journal) -> Space:
+    if (plan := journal.plan) is None:
+        raise StabsearchError("This sweep has no trials yet. Run its command again.")
+    return Space(plan, journal.facts, journal.params_by_rank)

@@ -1,0 +1,47 @@
+"""Count a sweep's steps and time, and tell whoever is watching."""
+
+import time
+from collections.abc import Sequence
+
+from stabsearch.config.plan import Plan
+from stabsearch.core.progress import OnProgress, Progress
+from stabsearch.core.trial import Kind, TrialResult, TrialSpec
+from stabsearch.executors.base import Executor
+
+
+class Meter:
+    def __init__(
+        self, plan: Plan, executor: Executor, watchers: Sequence[OnProgress], trials: int
+    ) -> None:
+        """`trials` is the number that the folder already holds."""
+        self._plan, self._executor, self._watchers, self._trials = plan, executor, watchers, trials
+        self._began, self._training_seconds, self._stage = time.monotonic(), 0.0, "Starting"
+        self._steps = self._forecast = self._failures = 0
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._began
+
+    def begin(self, stage: str, steps_left: int | None = None) -> None:
+        self._stage = stage
+        if steps_left is not None:
+            self._forecast = self._steps + steps_left
+        self.report()
+
+    def count(self, spec: TrialSpec, result: TrialResult) -> None:
+        self._trials += spec.kind.is_trial
+        self._failures += spec.kind.is_trial and result.outcome.failed
+        if spec.kind is not Kind.PREFLIGHT:
+            self._steps += result.steps
+            self._training_seconds += result.seconds
+
+    def report(self, running_steps: int = 0) -> None:
+        """`running_steps` is the planned length of all that is running."""
+        steps = self._steps + self._executor.steps_in_flight
+        total, left = max(self._forecast, self._steps + running_steps, steps), None
+        if self._steps >= self._plan.trial_steps:
+            left = (total - steps) * self._training_seconds / self._steps / self._executor.slots
+            if self._plan.budget_seconds:
+                left = max(0.0, min(left, self._plan.budget_seconds - self.seconds))
+        for watcher in self._watchers:
+            watcher(Progress(self._stage, self._trials, self._failures, steps, total, left))

@@ -1,0 +1,65 @@
+"""Keep the executor's slots filled, for as long as the time budget lasts."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from stabsearch.config.plan import Plan
+from stabsearch.core.trial import Kind, Outcome, TrialResult, TrialSpec
+from stabsearch.executors.base import Executor
+from stabsearch.store.journal import Journal
+from stabsearch.sweep.meter import Meter
+
+POLL_SECONDS = 0.2
+
+
+class OutOfTime(Exception):
+    """The time budget is spent."""
+
+
+class Pool:
+    def __init__(self, plan: Plan, executor: Executor, meter: Meter) -> None:
+        self._plan, self._executor, self.meter = plan, executor, meter
+        self.running: dict[int, TrialSpec] = {}
+
+    @property
+    def has_free_slot(self) -> bool:
+        return len(self.running) < self._executor.slots
+
+    def submit(self, ticket: int, spec: TrialSpec) -> None:
+        self.running[ticket] = spec
+        self._executor.submit(ticket, spec)
+
+    def collect(self) -> dict[int, TrialResult]:
+        """Blocks until something ends."""
+        results: dict[int, TrialResult] = {}
+        while not results:
+            if self._plan.budget_seconds and self.meter.seconds > self._plan.budget_seconds:
+                raise OutOfTime
+            results = {each.ticket: each.result for each in self._executor.collect(POLL_SECONDS)}
+            for ticket, result in results.items():
+                spec = self.running.pop(ticket)
+                self._refuse_short_script(spec, result)
+                self.meter.count(spec, result)
+            self.meter.report(sum(spec.steps for spec in self.running.values()))
+        return results
+
+    def _refuse_short_script(self, spec: TrialSpec, result: TrialResult) -> None:
+        """A script may end before a long run does, but one shorter than a trial proves nothing."""
+        needed = min(spec.steps, self._plan.trial_length(spec.settings.cell))
+        if result.ended_early and result.steps < needed and spec.kind is not Kind.PREFLIGHT:
+            result.outcome = Outcome.ERROR
+            result.detail = f"The script ended after {result.steps} steps, and {needed} are needed."
+
+
+def probe(pool: Pool, journal: Journal, specs: Sequence[TrialSpec]) -> list[TrialResult]:
+    """Run rehearsals or replays. Only their cost is stored."""
+    waiting, results = list(enumerate(specs)), dict[int, TrialResult]()
+    while waiting or pool.running:
+        while waiting and pool.has_free_slot:
+            pool.submit(*waiting.pop(0))
+        results |= pool.collect()
+    spent = Counter(journal.probe_steps)
+    for index, spec in enumerate(specs):
+        spent[spec.kind.value] += results[index].steps + results[index].extra_steps
+    journal.probe_steps = dict(spent)
+    return [results[index] for index in range(len(specs))]

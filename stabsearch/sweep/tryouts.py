@@ -1,0 +1,87 @@
+"""Runs of a few trial lengths, all on one seed, that rank rates and cells by how they learn."""
+
+import math
+
+from stabsearch.core.settings import PRECISIONS, Cell, Settings, round_down
+from stabsearch.core.trial import Kind, Trial
+from stabsearch.judging.policy import JUDGING
+from stabsearch.judging.quality import Quality
+from stabsearch.mapping.evidence import Z_95
+from stabsearch.sweep.context import Sweep
+from stabsearch.sweep.policy import CONFIRMATION
+
+
+class Tryouts:
+    def __init__(self, sweep: Sweep, cells: list[Cell]) -> None:
+        self._sweep, self._cells, self._plan = sweep, cells, sweep.plan
+        # The limits stay those of the search, so that every tryout is placed by the same map.
+        self._map = sweep.evidence
+
+    def find_best_rate(self) -> float:
+        """The learning rate that learns best, or infinity where only stability holds it down."""
+        if any(judged.adversarial for judged in self._map.judgements.values()):
+            return math.inf
+        cell, step = self._cells[0], CONFIRMATION.rate_step
+        top = self._highest_rate(cell)
+        lower = [self._plan.rates.at_most(round_down(top / step**k)) for k in range(1, 30)]
+        rungs = list(dict.fromkeys([top, *filter(None, lower)]))
+        # Quality can fall long before the limit, so the search's best rate is a start too.
+        equals = Quality(self._map.judgements).equals_of_best(list(self._map.judgements))
+        hint = max((trial.lr for trial in equals), default=top)
+        wanted = {0, 1, min(range(len(rungs)), key=lambda k: abs(math.log(rungs[k] / hint)))}
+        tried: dict[int, Trial] = {}
+        best = 0
+        while new := sorted(k for k in wanted - tried.keys() if 0 <= k < len(rungs)):
+            trials, quality = self._run([cell.at(rungs[k]) for k in new])
+            tried.update(zip(new, trials, strict=True))
+            best = max(sorted(tried), key=lambda k: quality.of(tried[k]))
+            equals = quality.equals_of_best(list(tried.values()))
+            if len(tried) >= CONFIRMATION.max_tryout_rates or tried.get(best - 1) in equals:
+                break
+            if equals:
+                wanted |= {best - 1, best + 1}
+            elif tried[max(tried)] in self._sweep.evidence.failures:
+                wanted.add(max(tried) + 1)
+        return rungs[best] if best else math.inf
+
+    def rank(self, best_rate: float) -> list[Settings]:
+        """The winner, and a safer setting for if it fails its confirmation."""
+        trials, quality = self._run([c.at(self._highest_rate(c, best_rate)) for c in self._cells])
+        if not (equals := quality.equals_of_best(trials)):
+            # These failed late or by chance: the longer runs will find how far down to go.
+            return [t.spec.settings for t in trials if t in self._sweep.evidence.failures][:1]
+        winner = self._quickest(equals)
+        others = [t for t in trials if t is not winner and quality.of(t) > -math.inf]
+        others.sort(key=lambda t: (PRECISIONS.index(t.cell.precision), -quality.of(t)))
+        return [trial.spec.settings for trial in [winner, *others[:1]]]
+
+    def _quickest(self, equals: list[Trial]) -> Trial:
+        """Warmup takes no time, so between warmups the one with the higher limit wins."""
+        seconds = {trial: trial.result.step_seconds or 0.0 for trial in equals}
+        quick = next(
+            t for t in equals if seconds[t] <= JUDGING.faster_ratio * min(seconds.values())
+        )
+        warmup = {"warmup_steps": quick.cell.warmup_steps}
+        twins = [trial for trial in equals if trial.cell.changed(warmup) == quick.cell]
+        return max(twins, key=lambda trial: self._map.limit(trial.cell)[0])
+
+    def _highest_rate(self, cell: Cell, ceiling: float = math.inf) -> float:
+        rates, baseline, (limit, limit_sd) = (
+            self._plan.rates,
+            self._plan.baseline,
+            self._map.limit(cell),
+        )
+        depth = Z_95 * math.hypot(min(limit_sd, 1.0), self._map.model.seed_sd_high)
+        lr = min(2 ** (limit - max(CONFIRMATION.tryout_depth, depth)), rates.bounds[1])
+        if not self._map.progress_judged:
+            lr = min(lr, baseline.lr) if baseline else lr / CONFIRMATION.unjudged_margin
+        return rates.at_most(min(round_down(lr), ceiling)) or rates.bounds[0]
+
+    def _run(self, settings: list[Settings]) -> tuple[list[Trial], Quality]:
+        plan = self._plan
+        steps = min(CONFIRMATION.tryout_length * plan.trial_steps, plan.confirm_steps)
+        steps = max(steps, *map(plan.trial_length, self._cells))
+        trials = self._sweep.runner.run(
+            [plan.spec(s, Kind.LONGER, steps, "tryout") for s in settings]
+        )
+        return trials, Quality(self._sweep.evidence.judgements)
