@@ -1,8 +1,1 @@
-# stabsearch check configs/founding_story.yaml
-#
-# A CTC recogniser that goes NaN, and that a longer warmup alone cures. The rate was chosen so
-# that the cure lands near 15 steps, as it did for the speech model that this project began with.
-workload: stabsearch.demo.reader:build
-baseline: {lr: 0.075, warmup_steps: 2, precision: fp32, batch_size: 32}
-trial_steps: 60
-job_steps: 600
+short_warmup.yaml

@@ -2,7 +2,7 @@
 
     python experiments/speed/ray_overhead.py [--trials 200]
 
-It times a real sweep on one worker, so the figure holds the sampler and the journal too.
+It times a real sweep on one worker, so the figure holds the proposer and the journal too.
 """
 
 import argparse

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from stabsearch.cli.sweeps import json_option
+from stabsearch.cli.sweeps import json_option, set_option
 from stabsearch.core.errors import StabsearchError
 
 if TYPE_CHECKING:
@@ -98,13 +98,7 @@ def serve(
 @click.command()
 @click.argument("workload")
 @click.option("--check", is_flag=True, help="Judge the baseline, as `stabsearch check` does.")
-@click.option(
-    "--set",
-    "assignments",
-    multiple=True,
-    metavar="KEY=VALUE",
-    help="Override a key that the service allows, as in baseline.lr=3e-4. Repeatable.",
-)
+@set_option(help="Override a key that the service allows, as in baseline.lr=3e-4. Repeatable.")
 @click.option("--wait", is_flag=True, help="Wait, and exit as `run` or `check` would.")
 @click.option(
     "--out",

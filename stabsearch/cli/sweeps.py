@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,19 +14,14 @@ if TYPE_CHECKING:
 json_option = click.option(
     "--json", "as_json", is_flag=True, help="Print one JSON document and nothing else."
 )
+set_option = partial(click.option, "--set", "assignments", multiple=True, metavar="KEY=VALUE")
 
 
 def _sweep_options(command: Callable[..., None]) -> Callable[..., None]:
     out = click.option(
         "--out", metavar="DIR", help="The sweep's folder; give it again to resume. [runs/NAME]"
     )
-    overrides = click.option(
-        "--set",
-        "assignments",
-        multiple=True,
-        metavar="KEY=VALUE",
-        help="Override a config key, as in budget.steps=2000. Repeatable.",
-    )
+    overrides = set_option(help="Override a config key, as in budget.steps=2000. Repeatable.")
     return out(overrides(json_option(command)))
 
 
@@ -33,13 +29,8 @@ def _sweep_options(command: Callable[..., None]) -> Callable[..., None]:
 @_sweep_options
 def demo(out: str | None, assignments: Sequence[str], as_json: bool) -> None:
     """Sweep a small handwriting recogniser that needs a warmup."""
-    _sweep(
-        [str(Path(__file__).parents[1] / "demo" / "demo.yaml")],
-        out,
-        assignments,
-        as_json,
-        check=False,
-    )
+    config = Path(__file__).parents[1] / "demo" / "demo.yaml"
+    _sweep([str(config)], out, assignments, as_json, check=False)
 
 
 @click.command()

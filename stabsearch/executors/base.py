@@ -1,6 +1,7 @@
 """What the sweep asks of anything that runs trials."""
 
-from dataclasses import dataclass
+import sys
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
@@ -18,6 +19,11 @@ class WorkerSetup:
     # Whatever the user's code prints goes here, so that standard output stays ours.
     log_path: Path
     stall_seconds: float | None = None
+    # Where a worker runs, and looks for modules: by default, where this process does.
+    directory: Path = field(default_factory=Path.cwd)
+    search_path: list[str] = field(
+        default_factory=lambda: [str(Path(p).absolute()) for p in sys.path]
+    )
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from stabsearch.core.trial import TrialSpec
 from stabsearch.executors.base import Finished, WorkerSetup
 from stabsearch.executors.devices import OneDevice, worker_environments
 from stabsearch.executors.patience import Patience
-from stabsearch.executors.worker import Surroundings, Worker
+from stabsearch.executors.worker import Worker
 
 
 class LocalExecutor:
@@ -44,7 +44,7 @@ class LocalExecutor:
 
     def close(self) -> None:
         for worker in self._workers.values():
-            worker.end()
+            worker.close()
         self._workers.clear()
         self._tickets.clear()
 
@@ -53,6 +53,4 @@ class LocalExecutor:
             worker = self._workers.get(slot)
             if not (worker and (worker in self._tickets or worker.is_usable())):
                 with self._setup.log_path.open("ab") as log:
-                    self._workers[slot] = Worker(
-                        self._setup, Surroundings.here(), environment, log, self._patience
-                    )
+                    self._workers[slot] = Worker(self._setup, environment, log, self._patience)

@@ -1,9 +1,7 @@
 """The handle on a worker process."""
 
-import sys
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
@@ -14,26 +12,12 @@ from stabsearch.executors.patience import Patience, Wait
 from stabsearch.processes.child import Child
 
 
-@dataclass(frozen=True, kw_only=True)
-class Surroundings:
-    """Where a worker runs and looks for modules."""
-
-    directory: Path
-    search_path: list[str]
-
-    @classmethod
-    def here(cls) -> "Surroundings":
-        entries = [str(Path(entry).absolute()) for entry in sys.path]
-        return cls(directory=Path.cwd(), search_path=entries)
-
-
 class Worker:
     """Turns a crash or a hang into a result, for the local executor and on Ray's nodes alike."""
 
     def __init__(
         self,
         setup: WorkerSetup,
-        surroundings: Surroundings,
         environment: Mapping[str, str],
         log: IO[bytes],
         patience: Patience,
@@ -41,7 +25,7 @@ class Worker:
     ) -> None:
         self._child = Child(f"{__package__}.worker_main", log, environment, scratch)
         self._patience = patience
-        self._child.send((surroundings, setup))
+        self._child.send(setup)
         self.channel = self._child.channel
         self.warm = False
         self.step = 0
@@ -68,7 +52,7 @@ class Worker:
                 if isinstance(message, TrialResult):
                     self.warm = True
                     if message.cuda_error:
-                        self.end()
+                        self.close()
                     return message
                 self._patience.saw(self._waiting_for, time.monotonic() - self._heard)
                 self.step, self._heard = message, time.monotonic()
@@ -80,7 +64,7 @@ class Worker:
             return self._lost(Outcome.TIMEOUT, detail)
         return None
 
-    def end(self) -> None:
+    def close(self) -> None:
         self._child.close()
 
     @property
@@ -88,6 +72,6 @@ class Worker:
         return "step" if self.step else "setup" if self.warm else "loading"
 
     def _lost(self, outcome: Outcome, detail: str) -> TrialResult:
-        self.end()
+        self.close()
         seconds = time.monotonic() - self._began
         return TrialResult(outcome=outcome, detail=detail, steps=self.step, seconds=seconds)

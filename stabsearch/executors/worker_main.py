@@ -8,13 +8,14 @@ from multiprocessing.connection import Connection
 
 from stabsearch.core.command import Command
 from stabsearch.core.errors import StabsearchError
+from stabsearch.executors.base import WorkerSetup
 from stabsearch.executors.trial_runner import TrialRunner
 
 
 def main(channel: Connection) -> None:
-    surroundings, setup = channel.recv()
-    os.chdir(surroundings.directory)
-    sys.path[:] = [*surroundings.search_path, str(setup.base_dir), str(surroundings.directory)]
+    setup: WorkerSetup = channel.recv()
+    os.chdir(setup.directory)
+    sys.path[:] = [*setup.search_path, str(setup.base_dir), str(setup.directory)]
     if not isinstance(setup.factory, Command):
         _import_torch()
     try:

@@ -70,9 +70,7 @@ class Inspection:
             return []
         end = self.alarm.step or 0
         found = []
-        for name, words in zip(
-            SERIES, ("loss", "gradient norm", "rate", "loss scale"), strict=True
-        ):
+        for name, words in zip(SERIES, ("loss", "gradient norm", "lr", "loss scale"), strict=True):
             values = _finite(name, [pair for pair in self.curve if pair[0] < end])
             last = _finite(name, [pair for pair in self.lead_up if pair[0] < end])[-1:]
             if len(values) < 3 or not last:
@@ -80,7 +78,7 @@ class Inspection:
             recent = sorted(values[len(values) // 2 :])
             usual = recent[len(recent) // 2]
             if name == "lr" and last[0] >= max(values) and last[0] > usual:
-                found.append(f"The rate was still rising, and had reached {last[0]:.3g}.")
+                found.append(f"The learning rate was still rising, and had reached {last[0]:.3g}.")
             elif name == "loss_scale" and last[0] < usual / 4:
                 found.append(f"The {words} had fallen from about {usual:.3g} to {last[0]:.3g}.")
             elif name in ("loss", "grad_norm") and last[0] > 2 * usual > 0:

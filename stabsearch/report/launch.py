@@ -13,7 +13,7 @@ Fields = Mapping[str, Any]
 
 _HALF_TYPES = {"bf16-true": "bfloat16", "fp16-true": "float16"}
 _ONE_DEVICE = "# On several devices, keep the samples per step at {batch_size} in all."
-_PLATEAU = "# Trials run no validation, so a scheduler that waits for it never lowered the rate."
+_PLATEAU = "# Trials run no validation, so a scheduler that waits for it never lowered lr."
 
 
 def launch_text(launch: Fields, settings: Fields) -> str:
@@ -77,7 +77,7 @@ def _lightning(launch: Fields, settings: Fields) -> list[str]:
     if launch.get("rate_name") or not launch.get("hard_coded_rate"):
         lines.append(f"# Give the module {launch.get('rate_name') or 'lr'}={rate}.")
     if launch.get("hard_coded_rate"):
-        lines.append(f"# Scale all rates in configure_optimizers alike, the highest to {rate}.")
+        lines.append(f"# Scale each lr in configure_optimizers alike, the highest to {rate}.")
     where = "the factory, as trial.batch_size," if own_batches else "the DataLoader"
     lines.append(f"# Give {where} batch_size={size}.")
     lines += _lightning_warmup(launch, settings)

@@ -50,7 +50,7 @@ def _safe_rates(summary: Summary) -> list[str]:
     panels, hidden = panels_of(summary, MAX_ROWS)
     warmups = [str(entry.warmup_steps) for entry in panels[0].entries]
     first = "lr" if "warmup_steps" in summary.unswept else f"warmup {warmups[0]}"
-    rows = [["Highest safe rate in a trial", first, *warmups[1:]]]
+    rows = [["Highest safe lr in a trial", first, *warmups[1:]]]
     rows += [[f"  {panel.title}", *map(safe_rate, panel.entries)] for panel in panels]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = [

@@ -13,7 +13,7 @@ _AXIS_WORDS = {
     "warmup_steps": "warmup",
     "batch_size": "batch size",
     "max_grad_norm": "clipping",
-    "warmup_start": "the starting rate",
+    "warmup_start": "the starting learning rate",
 }
 
 
@@ -91,9 +91,9 @@ def _recommendation(summary: Summary) -> Answer:
         if attempt.settings != baseline
     ]
     if not (summary.recommended and summary.confirmation):
-        hopeless = summary.status == "no_stable_setting"
-        title = "No stable setting" if hopeless else "Inconclusive"
-        return Answer(title, "", "bad" if hopeless else "unsure", [summary.reason, *earlier])
+        none_works = summary.status == "no_stable_setting"
+        title = "No stable setting" if none_works else "Inconclusive"
+        return Answer(title, "", "bad" if none_works else "unsure", [summary.reason, *earlier])
     lines = [_passed(summary.confirmation), *_margin(summary.margin, summary.horizon)]
     lines += [*filter(None, [summary.reason]), *earlier]
     return Answer(
@@ -151,7 +151,9 @@ def _failed(tally: Tally) -> str:
 
 def _margin(margin: float | None, horizon: Horizon | None) -> list[str]:
     if not (margin and horizon and horizon.lr_limit_job):
-        return ["No rate that was tried failed, so the distance to the limit is not known."]
+        return [
+            "No learning rate that was tried failed, so the distance to the limit is not known."
+        ]
     distance = f"{margin:.1f}x below" if margin >= 1 else f"{1 / margin:.1f}x above"
     source = f", extrapolated from {horizon.tested_steps:,} steps" if horizon.extrapolated else ""
     return [f"{distance} the limit for the job (lr {format_rate(horizon.lr_limit_job)}{source})."]

@@ -1,13 +1,15 @@
 """Sample what grows slowly before a late failure: activations and attention logits."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
+from operator import itemgetter
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
+from stabsearch.training.hooks import hooked
 from stabsearch.training.tensors import named_tensors
 
 # Scores below this are masks, not logits.
@@ -26,12 +28,7 @@ class Peaks(TorchFunctionMode):
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            for name, module in self._model.named_modules():
-                with suppress(RuntimeError):  # scripted modules take no hooks
-                    stack.enter_context(module.register_forward_pre_hook(self._entering(name)))
-                    stack.enter_context(module.register_forward_hook(self._leaving(name)))
-            stack.enter_context(self)
+        with hooked(self._model, self._enter, self._leave), self:
             yield
 
     def largest(self) -> dict[str, tuple[str, float]]:
@@ -39,7 +36,9 @@ class Peaks(TorchFunctionMode):
         peaks = {}
         for kind, seen in self._seen.items():
             values = torch.stack([value for _, value in seen]).tolist()
-            peaks[kind] = max(zip((name for name, _ in seen), values, strict=True), key=_magnitude)
+            peaks[kind] = max(
+                zip((name for name, _ in seen), values, strict=True), key=itemgetter(1)
+            )
         return peaks
 
     def activations(self) -> dict[str, float]:
@@ -49,19 +48,15 @@ class Peaks(TorchFunctionMode):
             largest[name] = max(float(value), largest.get(name, 0.0))
         return largest
 
-    def _entering(self, name: str) -> Any:
-        return lambda module, inputs: self._running.append(name)
+    def _enter(self, name: str, module: torch.nn.Module, inputs: Any) -> None:
+        self._running.append(name)
 
-    def _leaving(self, name: str) -> Any:
-        def note(module: torch.nn.Module, inputs: Any, output: Any) -> None:
-            self._running.pop()
-            # Only a layer's own result: what blocks pass along includes masks.
-            if not module._modules:
-                for _, tensor in named_tensors(output):
-                    if tensor.is_floating_point() and tensor.numel() and not tensor.is_sparse:
-                        self._note("activation", name, tensor.detach().abs())
-
-        return note
+    def _leave(self, name: str, module: torch.nn.Module, inputs: Any, output: Any) -> None:
+        self._running.pop()
+        # Only a layer's own result: what blocks pass along includes masks.
+        for _, tensor in () if module._modules else named_tensors(output):
+            if tensor.is_floating_point() and tensor.numel() and not tensor.is_sparse:
+                self._note("activation", name, tensor.detach().abs())
 
     def _note(self, kind: str, name: str, magnitudes: torch.Tensor) -> None:
         peak = magnitudes.nan_to_num(0.0, 0.0, 0.0).max().float()
@@ -75,10 +70,6 @@ class Peaks(TorchFunctionMode):
             if logits is not None:
                 self._note("attention_logit", "".join(self._running[-1:]), logits.abs())
         return func(*args, **kwargs)
-
-
-def _magnitude(peak: tuple[str, float]) -> float:
-    return peak[1]
 
 
 def _attention_logits(func: Any, args: Any, kwargs: dict[str, Any]) -> torch.Tensor | None:

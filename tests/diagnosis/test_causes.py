@@ -217,7 +217,7 @@ def test_any_one_trial_is_diagnosed_again_once_its_factory_is_passed(tmp_path):
         (search, "onetrainer", "bad_sample", "samples at indices 41, 207, 388 of the dataset"),
     ],
 )
-def test_the_founding_incidents(tmp_path, monkeypatch, command, name, cause, words):
+def test_the_worked_examples(tmp_path, monkeypatch, command, name, cause, words):
     monkeypatch.setattr(sys, "path", list(sys.path))
     result = command(ROOT / "configs" / f"{name}.yaml", tmp_path)
     assert result.diagnoses[0].cause == cause

@@ -1,9 +1,9 @@
+from dataclasses import replace
 from pathlib import Path
 
 from stabsearch.core.command import Command
 from stabsearch.executors.base import WorkerSetup
 from stabsearch.executors.ray import project as shipping
-from stabsearch.executors.worker import Surroundings
 
 
 def test_code_and_small_files_travel_but_not_secrets_environments_or_sweeps(tmp_path, monkeypatch):
@@ -19,17 +19,17 @@ def test_code_and_small_files_travel_but_not_secrets_environments_or_sweeps(tmp_
         device="cpu",
         base_dir=home / "configs",
         log_path=home / "log",
+        directory=home,
+        search_path=[str(home / "library")],
     )
-    project = shipping.Project.of(
-        setup, Surroundings(directory=home, search_path=[str(home / "library")])
-    )
+    project = shipping.Project.of(setup)
     archive, left = project.pack()
     moved = project.unpacked(archive, node)
-    root = moved.surroundings.directory
+    root = moved.directory
     assert {path for path in node.rglob("*") if path.is_file()} == {root / name for name in sent}
     assert left == [home / "models/huge.bin"]
-    assert moved.setup.factory == f"{root}/models/net.py:build"
-    assert list(map(Path, moved.surroundings.search_path)) == [root / "library"]
+    assert moved.factory == f"{root}/models/net.py:build"
+    assert list(map(Path, moved.search_path)) == [root / "library"]
 
     assert project.is_here()
     (home / "library/layers.py").write_text("an older checkout")
@@ -46,10 +46,10 @@ def test_a_commands_scripts_travel_wherever_they_lie(tmp_path):
     setup = WorkerSetup(
         factory=command, device="cpu", base_dir=home / "configs", log_path=home / "log"
     )
-    project = shipping.Project.of(setup, Surroundings(directory=home, search_path=[]))
+    project = shipping.Project.of(replace(setup, directory=home, search_path=[]))
     moved = project.unpacked(project.pack()[0], node)
-    root = moved.surroundings.directory
+    root = moved.directory
     assert {path for path in node.rglob("*") if path.is_file()} == {root / name for name in sent}
-    assert moved.setup.factory.argv[1:4] == ("../launch/go.sh", f"{root}/code/train.py", "/data")
+    assert moved.factory.argv[1:4] == ("../launch/go.sh", f"{root}/code/train.py", "/data")
     (home / "launch/go.sh").write_text("an older checkout")
     assert not project.is_here()

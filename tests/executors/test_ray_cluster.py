@@ -124,7 +124,7 @@ def test_a_script_travels_with_what_it_imports(cluster, project, tmp_path, monke
 
 
 def test_a_sweep_outlasts_a_node_and_agrees_with_the_local_executor(cluster, project, tmp_path):
-    (nodes, address), doomed = cluster, "doomed"
+    (nodes, address), mortal = cluster, "mortal"
     config = {
         "workload": "model.py:build",
         "space": {"lr": {"low": 1e-3, "high": 30}, "warmup_steps": 0, "batch_size": [2, 64]},
@@ -136,7 +136,7 @@ def test_a_sweep_outlasts_a_node_and_agrees_with_the_local_executor(cluster, pro
     }
     (project / "sweep.json").write_text(json.dumps(config))
     with ThreadPoolExecutor() as threads:
-        (tmp_path / "hold").write_text(doomed)
+        (tmp_path / "hold").write_text(mortal)
         sweep = threads.submit(
             ss.search, project / "sweep.json", out="ray", executor="ray", ray={"address": address}
         )
@@ -155,7 +155,7 @@ def test_a_sweep_outlasts_a_node_and_agrees_with_the_local_executor(cluster, pro
     began = notes(tmp_path, "trials")
     assert not any(each["file"].startswith(("/proc", str(tmp_path))) for each in began)
     tries = [each["node"] for each in began if each["seed"] == held["seed"]]
-    assert [node == doomed for node in tries] == [True, False]
+    assert [node == mortal for node in tries] == [True, False]
     assert list(on_ray.trials.seed).count(held["seed"]) == 1
     assert all(Outcome(name).is_evidence for name in on_ray.trials.outcome)
     assert (on_ray.status, on_ray.cost.search_trials) == ("recommended", 60)

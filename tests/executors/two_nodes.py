@@ -13,7 +13,7 @@ def main(channel):
     shared = {"node_ip_address": "127.0.0.1", "num_cpus": 2}
     head = shared | {"num_gpus": 2, "include_dashboard": False}
     cluster = Cluster(initialize_head=True, head_node_args=head)
-    os.environ["NODE"] = "doomed"
+    os.environ["NODE"] = "mortal"
     node = cluster.add_node(**shared | {"num_cpus": 1})
     channel.send(cluster.address)
     channel.recv()

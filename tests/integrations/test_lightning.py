@@ -305,7 +305,7 @@ class Iterating(Net):
 @pytest.mark.parametrize(
     ("case", "name"),
     [
-        ({"module": ByHand}, "sets the optimizer's rate by hand"),
+        ({"module": ByHand}, "sets the learning rate by hand"),
         ({"module": Skipping}, "`training_step` gave NoneType"),
         ({"module": Iterating}, "dataloader_iter"),
         ({"module": configured(lambda self: None)}, "returning None"),

@@ -274,7 +274,7 @@ def test_a_rate_that_spoils_a_fragile_checkpoint_is_not_called_safe(tmp_path):
     assert fmean(trial_of(build, lr=result.recommended.lr).losses) < 1.1 * untouched
 
 
-def test_check_cures_the_founding_story_by_warmup_alone(tmp_path):
+def test_check_cures_a_short_warmup_by_warmup_alone(tmp_path):
     result = check(reader.build, tmp_path, baseline={"lr": 0.08, "warmup_steps": 2})
     assert result.baseline.verdict == "no_go"
     assert result.baseline.nonfinite > result.baseline.runs / 2

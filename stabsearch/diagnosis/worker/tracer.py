@@ -8,7 +8,7 @@ import math
 import re
 import traceback
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from stabsearch.core.worker_reports import Origin, Phase
 from stabsearch.training.assembly import Assembly
 from stabsearch.training.factory import is_users_file
+from stabsearch.training.hooks import hooked
 from stabsearch.training.tensors import is_finite, named_tensors
 
 _FRAME = re.compile(r'File "(.+)", line (\d+), in .*\n\s*(.*)')
@@ -46,16 +47,9 @@ class Tracer(TorchDispatchMode):
                 if _is_bad(tensor):
                     is_mask = not (tensor.isnan().any() or tensor.isposinf().any())
                     self._origins[_key(tensor)] = Origin(phase=phase, name=name, is_mask=is_mask)
-        with ExitStack() as stack:
-            for name, module in model.named_modules():
-                with suppress(RuntimeError):  # scripted modules take no hooks
-                    stack.enter_context(module.register_forward_pre_hook(self._entering(name)))
-                    stack.enter_context(
-                        module.register_forward_hook(self._leaving, always_call=True)
-                    )
-            # This makes autograd remember each node's source line.
-            stack.enter_context(torch.autograd.set_detect_anomaly(True, check_nan=False))
-            stack.enter_context(self)
+        # Anomaly mode makes autograd remember each node's source line.
+        remembering = torch.autograd.set_detect_anomaly(True, check_nan=False)
+        with remembering, hooked(model, self._enter, self._leave), self:
             yield
 
     def origin_of(self, tensor: torch.Tensor | None) -> Origin:
@@ -65,15 +59,12 @@ class Tracer(TorchDispatchMode):
             return next((o for o in reversed(self._origins.values()) if not o.is_mask), Origin())
         return self._origins.get(_key(tensor), Origin())
 
-    def _entering(self, name: str) -> Any:
-        def enter(module: torch.nn.Module, inputs: Any) -> None:
-            self._modules.append((name, module))
-            if module._parameters:
-                self._place("forward")
+    def _enter(self, name: str, module: torch.nn.Module, inputs: Any) -> None:
+        self._modules.append((name, module))
+        if module._parameters:
+            self._place("forward")
 
-        return enter
-
-    def _leaving(self, module: torch.nn.Module, inputs: Any, output: Any) -> None:
+    def _leave(self, name: str, module: torch.nn.Module, inputs: Any, output: Any) -> None:
         self._modules.pop()
 
     def _place(self, phase: Phase) -> None:

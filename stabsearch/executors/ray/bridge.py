@@ -95,7 +95,7 @@ class Dispatcher:
 
     def __init__(self, channel: Connection, job: Job, resources: Resources) -> None:
         self._channel, self._resources, self._scratch = channel, resources, job.scratch
-        self._project = Project.of(job.setup, job.surroundings)
+        self._project = Project.of(job.setup)
         self._patience = Patience(job.setup.stall_seconds)
         # Ray shows every GPU to an actor that asked for none.
         self._environment = job.restored | ({} if resources.gpus else {"CUDA_VISIBLE_DEVICES": ""})

@@ -15,7 +15,6 @@ from stabsearch.core.trial import TrialSpec
 from stabsearch.executors.base import Finished, WorkerSetup
 from stabsearch.executors.devices import OneDevice
 from stabsearch.executors.ray.resources import is_private
-from stabsearch.executors.worker import Surroundings
 from stabsearch.processes.child import PACKAGE, Child
 
 # Ray puts its sockets in the scratch folder, and a socket's path holds about 100 bytes.
@@ -27,7 +26,6 @@ class Job:
     """What the bridge is told first."""
 
     setup: WorkerSetup
-    surroundings: Surroundings
     workers: int | None
     options: Ray
     # Only for a private Ray: its folder, and the user's own values of what was set for it.
@@ -68,7 +66,6 @@ class RayExecutor:
             stack.callback(self._bridge.close)
             job = Job(
                 setup=setup,
-                surroundings=Surroundings.here(),
                 workers=workers,
                 options=options,
                 scratch=scratch,

@@ -69,17 +69,14 @@ class Host:
         return Update(outcome=outcome, step=step, printed=printed, patience=self._patience)
 
     def _new_worker(self) -> Worker:
-        project = self._project
         scratch = Path(tempfile.mkdtemp(prefix="stabsearch-", dir=self._temp))
-        if self._archive is not None:
-            project = project.unpacked(self._archive, scratch)
-        setup, own = project.setup, project.surroundings
-        if not setup.log_path.exists():  # the sweep's folder is not on this node
-            setup = replace(setup, log_path=scratch / setup.log_path.name)
-        surroundings = replace(own, search_path=[*own.search_path, *sys.path])
+        own = (
+            self._project.unpacked(self._archive, scratch) if self._archive else self._project.setup
+        )
+        setup = replace(own, search_path=[*own.search_path, *sys.path])
         environment = dict(self._environment)
         # A script is a new interpreter, and a cluster's node has none of the driver's variables.
         if isinstance(setup.factory, Command) and self._temp is None:
             entries = [os.environ.get("PYTHONPATH"), *own.search_path]
             environment["PYTHONPATH"] = os.pathsep.join(filter(None, entries))
-        return Worker(setup, surroundings, environment, self._log, self._patience, scratch)
+        return Worker(setup, environment, self._log, self._patience, scratch)

@@ -20,7 +20,6 @@ from typing import Self
 from stabsearch.config.placeholders import scripts_in
 from stabsearch.core.command import Command
 from stabsearch.executors.base import WorkerSetup
-from stabsearch.executors.worker import Surroundings
 from stabsearch.processes.child import PACKAGE
 
 MAX_BYTES = 100 * 2**20
@@ -32,9 +31,8 @@ _MARKERS = {"pyvenv.cfg", "conda-meta", "study.log"}
 
 @dataclass(frozen=True, kw_only=True)
 class Project:
-    setup: WorkerSetup
     # Its search path holds the user's own folders only: a node has its own installed packages.
-    surroundings: Surroundings
+    setup: WorkerSetup
     # The factory's file, or the scripts that a command names.
     entry_files: list[Path]
     folders: list[Path]
@@ -42,11 +40,11 @@ class Project:
     digest: str
 
     @classmethod
-    def of(cls, setup: WorkerSetup, surroundings: Surroundings) -> Self:
+    def of(cls, setup: WorkerSetup) -> Self:
         installed = (sys.prefix, sys.base_prefix, site.getusersitepackages())
         own = [
             entry
-            for entry in surroundings.search_path
+            for entry in setup.search_path
             if Path(entry).is_dir() and not any(map(Path(entry).is_relative_to, installed))
         ]
         entry_files = _entry_files(setup)
@@ -55,8 +53,7 @@ class Project:
         found = (path for folder in searched for path in _files(folder) if path.suffix == ".py")
         code = sorted({*found, *(Path(os.path.normpath(file)) for file in entry_files)})
         return cls(
-            setup=setup,
-            surroundings=replace(surroundings, search_path=own),
+            setup=replace(setup, search_path=own),
             entry_files=entry_files,
             folders=folders,
             code=code,
@@ -65,7 +62,7 @@ class Project:
 
     def is_here(self) -> bool:
         """Whether this node sees the same code at the same paths."""
-        folders = [*self.folders, self.surroundings.directory]
+        folders = [*self.folders, self.setup.directory]
         return all(map(os.path.isdir, folders)) and _digest(self.code) == self.digest
 
     def pack(self) -> tuple[bytes, list[Path]]:
@@ -82,7 +79,7 @@ class Project:
                         packed.write(path)
         return archive.getvalue(), left
 
-    def unpacked(self, archive: bytes, root: Path) -> Self:
+    def unpacked(self, archive: bytes, root: Path) -> WorkerSetup:
         """Every path keeps its place below `root`, so relative ones hold."""
 
         def moved(path: Path | str) -> Path:
@@ -97,14 +94,16 @@ class Project:
             factory = replace(factory, argv=tuple(argv))
         elif isinstance(factory, str) and self.entry_files:
             factory = str(moved(factory))
-        setup = replace(self.setup, factory=factory, base_dir=moved(self.setup.base_dir))
-        surroundings = Surroundings(
-            directory=moved(self.surroundings.directory),
-            search_path=[str(moved(entry)) for entry in self.surroundings.search_path],
+        setup = replace(
+            self.setup,
+            factory=factory,
+            base_dir=moved(self.setup.base_dir),
+            directory=moved(self.setup.directory),
+            search_path=[str(moved(entry)) for entry in self.setup.search_path],
         )
-        for folder in (setup.base_dir, surroundings.directory):
+        for folder in (setup.base_dir, setup.directory):
             folder.mkdir(parents=True, exist_ok=True)
-        return replace(self, setup=setup, surroundings=surroundings)
+        return setup
 
 
 def _entry_files(setup: WorkerSetup) -> list[Path]:

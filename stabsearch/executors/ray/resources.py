@@ -9,7 +9,7 @@ from stabsearch.config.schema import Ray
 from stabsearch.core.errors import StabsearchError
 from stabsearch.executors.devices import usable_cores, visible_gpus, worker_environments
 
-# The sampler gains little from more at once, and a cluster is usually shared.
+# The search gains little from more at once, and a cluster is usually shared.
 MAX_DEFAULT_WORKERS = 64
 _GPU_KIND = "accelerator_type:"
 

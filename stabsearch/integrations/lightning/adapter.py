@@ -225,7 +225,7 @@ def _build_optimizers(pl: Any, module: Any) -> list[Any]:
     refuse(
         "from_lightning",
         {
-            "`configure_optimizers` returning None: there is no rate to sweep": not any(
+            "`configure_optimizers` returning None: there is no learning rate to sweep": not any(
                 optimizer.param_groups for optimizer in trainer.optimizers
             ),
             "LBFGS, which evaluates the loss many times in a step: sweep the script as a "

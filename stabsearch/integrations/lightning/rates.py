@@ -62,8 +62,8 @@ class Rates:
         self.hard_coded = not (given or any(peak is lr for peak in peaks))
         if self.hard_coded and not max(peaks) > 0:
             raise StabsearchError(
-                "`configure_optimizers` gives no rate above 0 to scale. Pass `trial.lr` to the "
-                "module, and build the optimizer from it."
+                "`configure_optimizers` gives no learning rate above 0 to scale. Pass `trial.lr` "
+                "to the module, and build the optimizer from it."
             )
         self._factor = lr / float(max(peaks)) if self.hard_coded else 1.0
         self._multiply(self._factor)
@@ -89,8 +89,8 @@ class Rates:
     def check_untouched(self) -> None:
         if not all(map(math.isclose, self._current(), self._expected)):
             raise StabsearchError(
-                "The module sets the optimizer's rate by hand (in `optimizer_step` or another "
-                "hook), which would overwrite the trial's rate and warmup. Return a scheduler "
+                "The module sets the learning rate by hand (in `optimizer_step` or another "
+                "hook), which would overwrite the trial's lr and warmup. Return a scheduler "
                 "from `configure_optimizers` instead, with `trial.warmup_steps` as its warmup."
             )
 

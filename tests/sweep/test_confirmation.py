@@ -1,0 +1,91 @@
+import pytest
+from synthetic import (
+    CELL,
+    START,
+    bracketing,
+    crashes,
+    curve,
+    finished,
+    goes_nan,
+    learns,
+    limit_at,
+    sweep_of,
+)
+
+from stabsearch.core.command import COMMAND_DEVICE
+from stabsearch.core.summary import Conclusion
+from stabsearch.core.trial import Kind
+from stabsearch.sweep.baseline import judge_baseline
+from stabsearch.sweep.confirm import confirm
+from stabsearch.sweep.recommend import recommend
+
+
+def attempt_of(folder, *results):
+    """Ten runs, of which the first give these results and the rest learn."""
+    given = list(results)
+    sweep, ran = sweep_of(
+        folder, lambda spec: given.pop(0) if given else learns(seed=spec.seed), bracketing(0.1)
+    )
+    return confirm(sweep, CELL.at(1e-3), Kind.CONFIRM, runs=10, steps=100), ran
+
+
+def test_ten_clean_runs_on_seeds_of_their_own_pass(tmp_path):
+    attempt, ran = attempt_of(tmp_path)
+    assert (attempt.passed, attempt.runs, len({spec.seed for spec in ran})) == (True, 10, 10)
+    assert attempt.risk_upper_95 == pytest.approx(0.259, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("bad", "reason"),
+    [
+        (goes_nan(30), "1 of 4 runs failed"),
+        (finished(curve(START, START)), "1 of 4 runs did not learn"),
+    ],
+)
+def test_one_bad_run_ends_it(tmp_path, bad, reason):
+    attempt, ran = attempt_of(tmp_path, learns(), learns(), learns(), bad)
+    assert (attempt.passed, attempt.reason, len(ran)) == (False, reason, 4)
+
+
+def test_asking_again_draws_no_luckier_seeds(tmp_path):
+    first, _ = attempt_of(tmp_path, learns(), goes_nan(30))
+    again, ran = attempt_of(tmp_path)
+    assert (again, ran) == (first, []) and not again.passed
+
+
+def test_runs_that_keep_crashing_confirm_nothing(tmp_path):
+    attempt, _ = attempt_of(tmp_path, learns(), *[crashes() for _ in range(5)])
+    assert not attempt.passed and attempt.runs == 10 - attempt.lost < 10
+    assert "KeyError" in attempt.reason
+
+
+def test_a_scripts_identical_runs_count_once(tmp_path):
+    attempt, ran = attempt_of(tmp_path, *[learns(device=COMMAND_DEVICE) for _ in range(2)])
+    assert (attempt.runs, attempt.repeats, attempt.risk_upper_95, len(ran)) == (1, 1, 0.95, 2)
+
+
+def test_a_candidate_that_fails_its_confirmation_backs_off(tmp_path):
+    def answer(spec):
+        unlucky = spec.kind is Kind.CONFIRM and spec.settings.lr > 0.02
+        return goes_nan(30) if unlucky else limit_at(0.1)(spec)
+
+    sweep, ran = sweep_of(tmp_path, answer, bracketing(0.1), confirm={"runs": 3})
+    recommend(sweep, conclusion := Conclusion())
+    first, second = dict.fromkeys(spec.settings.lr for spec in ran if spec.kind is Kind.CONFIRM)
+    assert conclusion.recommended["lr"] == second <= first / 2.5
+
+
+def test_there_are_at_most_four_attempts(tmp_path):
+    def answer(spec):
+        return goes_nan(30) if spec.kind is Kind.CONFIRM else limit_at(0.1)(spec)
+
+    sweep, ran = sweep_of(tmp_path, answer, bracketing(0.1), confirm={"runs": 3})
+    recommend(sweep, conclusion := Conclusion())
+    assert (conclusion.status, conclusion.recommended) == ("inconclusive", None)
+    assert len({spec.settings for spec in ran if spec.kind is Kind.CONFIRM}) == 4
+
+
+@pytest.mark.parametrize(("lr", "verdict"), [(0.005, "go"), (0.08, "marginal"), (0.2, "no_go")])
+def test_a_baselines_verdict_follows_its_distance_to_the_limit(tmp_path, lr, verdict):
+    sweep, _ = sweep_of(tmp_path, limit_at(0.1), bracketing(0.1), confirm={"runs": 3})
+    assert judge_baseline(sweep, CELL.at(lr)).verdict == verdict

@@ -1,0 +1,42 @@
+import pytest
+from synthetic import CELL, bracketing, evidence_of, goes_nan, learns, limit_at, sweep_of, trial
+
+from stabsearch.sweep.margin import horizon_of, margin_of, measure_horizon
+
+
+def test_the_safe_rate_is_at_most_half_of_the_jobs_limit():
+    horizon = horizon_of(evidence_of(bracketing(0.1), job_steps=100), CELL)
+    assert horizon.lr_limit == horizon.lr_limit_job == pytest.approx(0.1, rel=0.1)
+    assert 2 <= margin_of(horizon, horizon.lr_safe_job) < 2.5
+    assert not horizon.extrapolated
+
+
+def test_a_longer_job_gets_a_lower_limit_and_is_marked_as_extrapolated():
+    trials = [*bracketing(0.1), trial(0.03, learns(1000), steps=1000)]
+    short, long = (horizon_of(evidence_of(trials, job_steps=n), CELL) for n in (1000, 100_000))
+    assert long.lr_limit_job < short.lr_limit_job and long.lr_safe_job < short.lr_safe_job
+    assert (short.extrapolated, long.extrapolated, long.tested_steps) == (False, True, 1000)
+
+
+def test_late_failures_lower_the_jobs_limit_and_leave_a_trials_alone():
+    late = [trial(lr, goes_nan(step), steps=1000) for lr, step in [(0.04, 300), (0.02, 800)]]
+    horizon = horizon_of(evidence_of([*bracketing(0.1), *late]), CELL)
+    assert horizon.lr_limit == pytest.approx(0.1, rel=0.15)
+    assert horizon.lr_limit_job < 0.02
+
+
+def test_with_no_failure_no_limit_is_given():
+    horizon = horizon_of(evidence_of([trial(0.01, learns())]), CELL)
+    assert (horizon.lr_limit_job, margin_of(horizon, 0.01)) == (None, None)
+
+
+@pytest.mark.parametrize("slope", [0.0, 0.5, 1.0])
+def test_longer_runs_keep_the_safe_rate_below_a_limit_that_falls(tmp_path, slope):
+    sweep, _ = sweep_of(tmp_path, limit_at(0.1, slope), bracketing(0.1))
+    truth = 0.1 * 10**-slope
+    assert truth / 16 < measure_horizon(sweep, CELL, 0.1).lr_safe_job < truth
+
+
+def test_a_rate_that_is_safe_for_any_likely_slope_costs_no_longer_run(tmp_path):
+    sweep, ran = sweep_of(tmp_path, limit_at(0.1), bracketing(0.1))
+    assert measure_horizon(sweep, CELL, 1e-4).long_runs == len(ran) == 0
