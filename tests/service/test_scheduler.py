@@ -75,7 +75,7 @@ def test_killing_the_server_loses_nothing(server):
 
 
 def test_no_gpu_goes_to_two_sweeps(server):
-    """The GPUs are only names here: the sweeps are cancelled before they train."""
+    """The GPU ids are fake: the sweeps are cancelled before they train."""
     server.allow(0)
     (server.folder / "pair.yaml").write_text("workload: tiny.py:build\nworkers: 2\n")
     env = {"CUDA_VISIBLE_DEVICES": "4,7"}

@@ -1,6 +1,6 @@
 workload: workload.py:build
 
-space:                        # the rates to try are found for you
+space:                        # the learning rates to try are found for you
   warmup_steps: [0, 10, 40]
   precision: [fp32, bf16-mixed]
   batch_size: [32, 128]
