@@ -36,7 +36,7 @@ def draw_map(axes: Axes, result: ss.Result) -> None:
     axes.plot(search.lr[failed], search.number[failed], "x", color=ORANGE, label="failed")
     axes.axvspan(cell.lr_limit_low, cell.lr_limit_high, color="#dddddd", label="limit's interval")
     axes.axvline(cell.lr_limit, color="black", label="limit")
-    axes.axvline(cell.lr_safe, color=BLUE, ls="--", label="safe rate")
+    axes.axvline(cell.lr_safe, color=BLUE, ls="--", label="safe for a trial")
     axes.axvline(result.recommended.lr, color="black", ls=":", label="recommended")
     axes.set(xscale="log", xlabel="learning rate", ylabel="trial number", title="The search")
     axes.yaxis.get_major_locator().set_params(integer=True)

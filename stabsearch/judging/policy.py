@@ -12,7 +12,7 @@ class JudgingPolicy:
     recovery_ratio: float = 0.7
     # No run was seen to come back from this many times its start.
     beyond_return: float = 1e12
-    # A scale below this cannot lift any gradient into fp16's range; 30 skips reach it.
+    # A scale below this cannot lift any gradient into fp16's range; 31 skips pass it.
     min_loss_scale: float = 2.0**-14
     # An output has died when its spread over a batch, as a share of its size, falls this far.
     live_spread: float = 1e-3
