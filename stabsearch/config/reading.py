@@ -57,8 +57,11 @@ def read_config(path: Path, name: str) -> tuple[Any, Origin]:
 
 
 def _decode(raw: bytes) -> str:
-    text = UnicodeDammit(raw, [json.detect_encoding(raw), "cp1252"]).unicode_markup or ""
-    text = re.sub(r"\r\n?", "\n", text)
+    encodings = [json.detect_encoding(raw), "cp1252"]
+    decoded = UnicodeDammit(raw, encodings)
+    if raw and decoded.original_encoding not in encodings:
+        raise ValueError("its encoding is not known. Save it as UTF-8")
+    text = re.sub(r"\r\n?", "\n", decoded.unicode_markup or "")
     # A config pasted from a page or a chat has no-break spaces after its keys and in its indents.
     return re.sub(r"(?m)(?:^|(?<=[:=,]))[ \xa0]+", lambda run: " " * len(run[0]), text)
 

@@ -20,8 +20,6 @@ _NAME = re.compile(r"\d+-\d|[-+]?0[bo]|[-+]0x|.*(\D_|_\D|_$)|[_=<]|[^.x]*[.x].*_
 
 
 class _Resolver(VersionedResolver):
-    processing_version = (1, 2)  # whatever the file says: 1.1 has octals and base 60
-
     def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
         word = re.sub(r"^[-+]?\.(?=\d)", "0.", (value or "").lower())  # it misses .5e3
         return super().resolve(kind, "text" if _NAME.match(word) else word, implicit)
@@ -44,7 +42,8 @@ def read_yaml(text: str, path: KeyPath = ()) -> tuple[Any, list[Entry]]:
     yaml: Any = YAML(typ="safe", pure=True)
     yaml.Resolver, yaml.Composer = _Resolver, _Composer
     try:
-        root = yaml.compose(text)
+        # A version line is passed over, since YAML 1.1 has octals and base 60.
+        root = yaml.compose(re.sub(r"(?m)^%YAML ", "#YAML ", text))
     except ReaderError as error:
         message = f"it holds the control character {error.character:#04x}. Remove it"
         raise TextError(message, error.position) from None
@@ -96,7 +95,8 @@ class _Builder:
             self._allowance.spend(depth, key.value)
             if key.value != "<<":
                 # The library reads {seed:} as a key with a colon in it.
-                name = key.value if key.style or value.value else key.value.removesuffix(":")
+                bare = key.end_mark.index == value.end_mark.index and not key.style
+                name = key.value.removesuffix(":") if bare else key.value
                 inner = child(path, name)
                 entries.append(Entry(inner, at, value.start_mark.index))
                 own[name] = self.build(value, inner, entries, depth + 1)

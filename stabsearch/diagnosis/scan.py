@@ -11,6 +11,7 @@ from stabsearch.core.trial import Kind
 from stabsearch.core.worker_reports import BadBatch, Remainder, ScanReport
 from stabsearch.diagnosis import findings
 from stabsearch.diagnosis.case import TINY_RATE, Probe, Scope
+from stabsearch.diagnosis.causes.scope import NO_SETTING
 from stabsearch.mapping.space import Space
 
 
@@ -97,7 +98,7 @@ def _bad_samples(report: ScanReport, batch: BadBatch, scope: Scope) -> Diagnosis
     finding = findings.sample_finding(batch, origin)
     if buffer:
         finding = f"They spoil {buffer}. {findings.name_samples(batch)}"
-    verdict = f"It happens with {describe(scope)}." if scope else "No setting will help."
+    verdict = f"It happens with {describe(scope)}." if scope else NO_SETTING
     return Diagnosis(
         cause="bad_buffer" if buffer else "bad_sample",
         phase="buffer" if buffer else origin.phase,

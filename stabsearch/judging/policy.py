@@ -49,6 +49,8 @@ class JudgingPolicy:
     # Quality. Runs are equals within this share of the best one's progress, or standard errors.
     equal_share: float = 0.02
     equal_z: float = 1.5
+    # Losses are on different scales when their starts differ by this factor between batch sizes.
+    scale_ratio: float = 1.15
     # One run is faster than another when the other's steps take this many times as long.
     faster_ratio: float = 1.15
 

@@ -51,5 +51,5 @@ class Quality:
 def _loss_scales(firsts: Mapping[int, list[float]]) -> dict[int, float]:
     """A contrastive or summed loss grows with the batch, and is compared relative to its start."""
     levels = {size: median(values) for size, values in firsts.items()}
-    apart = levels and 0 < 1.15 * min(levels.values()) < max(levels.values())
+    apart = levels and 0 < JUDGING.scale_ratio * min(levels.values()) < max(levels.values())
     return levels if apart and differ(list(firsts.values()), 0.003) else {}

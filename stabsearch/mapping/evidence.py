@@ -91,7 +91,9 @@ class Evidence:
     def exclusions(self) -> list[Exclusion]:
         own = {t: judged for t, judged in self.judgements.items() if t.cell in self.space.cells}
         lowest = self.space.plan.rates.bounds[0]
-        found = find_exclusions(own, floor=4 * self._harmless_lr, lowest_allowed=lowest)
+        found = find_exclusions(
+            own, floor=SEARCH.floor_slack * self._harmless_lr, lowest_allowed=lowest
+        )
         return [*[TF32_ON_A_CPU] * self.space.facts.on_cpu, *self.diagnosed, *found]
 
     def exclusion_of(self, cell: Cell) -> Exclusion | None:

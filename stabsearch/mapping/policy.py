@@ -11,6 +11,10 @@ class SearchPolicy:
     usual_adaptive_limit: float = 0.015
     # This far below the learning rates that work elsewhere, a failure is no longer their fault.
     floor_depth: int = 20
+    # A failure counts as one at that floor when it is within this factor of it.
+    floor_slack: float = 4.0
+    # A value is tried there once it has failed often, and this factor below what works elsewhere.
+    sinking_factor: float = 16.0
     # A cell whose trials are longer than this many `trial_steps` is scouted with a short warmup.
     costly_length: int = 3
     # At most one trial in this many then uses its real schedule.
@@ -19,6 +23,8 @@ class SearchPolicy:
     # The ladder moves by this factor, and rises until its survivors span this many rungs.
     rung: float = 8.0
     widest_span: int = 3
+    # While it has found no run to judge by, the search may go on for this many times as long.
+    ladder_allowance: int = 3
     # A run that did not learn may have been too fast if its weights moved this far, as an RMS.
     large_movement: float = 3e-3
 
@@ -58,6 +64,8 @@ class SearchPolicy:
     # The search's share of a time budget: with confirmation still to come, and without.
     time_share: float = 0.3
     time_share_alone: float = 0.9
+    # Starting the workers may have taken that share, so this many trials are run regardless.
+    trials_when_late: int = 8
 
     def usual_trials(self, cells: int) -> int:
         """A search with no budget ends after twice as many, sharp or not."""

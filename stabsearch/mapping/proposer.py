@@ -112,11 +112,10 @@ class Proposer:
     def _at_the_floor(self, pending: Sequence[Settings], max_steps: float) -> Settings | None:
         """Settle at the lowest learning rate whatever looks as if none will help it."""
         evidence = self.evidence
+        deep = evidence.usual_lr / SEARCH.sinking_factor
         suspects = [("precision", name) for name in self._space.facts.suspect_precisions]
         for (level, *others), failures in self._unproven.items():
-            sinking = (
-                len(failures) >= SEARCH.many_failures and min(failures) < evidence.usual_lr / 16
-            )
+            sinking = len(failures) >= SEARCH.many_failures and min(failures) < deep
             doubted = not others and (level in suspects or (sinking and not self.climbing))
             if not doubted or any(level in each.cell.axes().items() for each in pending):
                 continue

@@ -24,6 +24,8 @@ from pathlib import Path
 # What a terminal or a cluster's scheduler sends to a job. They are meant for the command.
 JOB_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 _PR_SET_CHILD_SUBREAPER = 36
+# A process that is stuck in a device driver cannot be killed, and is not waited for.
+_KILL_SECONDS = 4
 
 
 class Reaper:
@@ -48,16 +50,16 @@ class Reaper:
 
     def stop(self, leader: int, grace: float) -> int:
         """SIGTERM, then SIGKILL. A launcher stops its own ranks: they are ours only as orphans."""
-        deadline, told = time.monotonic() + grace, set[int]()
-        while self._reap():
+        deadline, told, pause = time.monotonic() + grace, set[int](), 0.002
+        while self._reap() and time.monotonic() < deadline + _KILL_SECONDS:
             groups = {leader, *_groups_of_children()}
             if time.monotonic() >= deadline:
                 _signal(groups, signal.SIGKILL)
             _signal(groups - told, signal.SIGTERM, signal.SIGCONT)
             told |= groups
-            time.sleep(0.01)
+            time.sleep(pause := min(2 * pause, 0.1))
         _signal({leader}, signal.SIGKILL)  # only Linux hands us its orphans
-        return self._exit_codes.get(leader, 0)
+        return self._exit_codes.get(leader, -signal.SIGKILL)
 
     def say(self, number: int) -> None:
         with suppress(OSError):
@@ -91,6 +93,7 @@ def _groups_of_children() -> Iterator[int]:
 def main(socket_fd: str, owner: str, grace: str, passed: str, scratch: str, *command: str) -> None:
     control, outer = socket.socket(fileno=int(socket_fd)), os.getpid()
     control.set_inheritable(False)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # were it ignored, no exit would be reported
     # Two reapers, so that either cleans up if the other is killed. Ray kills an actor's children.
     reaper = Reaper(control, parent=int(owner))
     if inner := os.fork():

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 _REAPER = Path(__file__).with_name("reaper.py")
-# A process that is stuck in a device driver cannot be killed, and is not waited for.
+# How long the reapers may take over their work, once the grace has ended.
 KILL_SECONDS = 10
 
 

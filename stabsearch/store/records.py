@@ -48,5 +48,7 @@ def trial_of(number: int, record: dict[str, Any]) -> Trial:
     if "where" not in result:  # release 0.1 has these two in its message alone
         name = result["detail"].partition(" in ")[2].removeprefix("the gradient of ")
         result["where"] = name if result["phase"] else None
-        result["loss_scale_collapsed"] = result["detail"].startswith("the loss scale collapsed")
+        result["loss_scale_collapsed"] = (
+            bool(result["skipped_updates"]) and "scale" in result["detail"]
+        )
     return Trial(number=number, spec=TrialSpec(**spec), result=TrialResult(**result))

@@ -7,6 +7,7 @@ from stabsearch.core.settings import PARAM_PREFIX, Settings, describe
 from stabsearch.core.summary import Conclusion, Fix
 from stabsearch.core.trial import Outcome
 from stabsearch.mapping.evidence import Evidence
+from stabsearch.mapping.policy import SEARCH
 from stabsearch.mapping.region import region_of
 from stabsearch.sweep.context import Sweep
 
@@ -23,7 +24,8 @@ def refuse_if_nothing_ran(evidence: Evidence) -> None:
 
 def every_cell_fails(evidence: Evidence) -> bool:
     """Failures at the lowest learning rate were seen, and every other cell is known not to run."""
-    seen = any(failed and t.lr <= 4 * evidence.floor for t, failed in evidence.labels.items())
+    lowest = SEARCH.floor_slack * evidence.floor
+    seen = any(failed and t.lr <= lowest for t, failed in evidence.labels.items())
     return (seen or any(each.state == "no_rate_works" for each in evidence.exclusions)) and all(
         entry.state == "no_rate_works" or evidence.exclusion_of(cell)
         for cell, entry in region_of(evidence).items()

@@ -29,6 +29,7 @@ def search(
     )
     enough, most = about or 2 * usual, min(most, plan.budget_trials or math.inf)
     time_share = SEARCH.time_share if plan.confirm_runs else SEARCH.time_share_alone
+    max_seconds = time_share * (plan.budget_seconds or math.inf)
     proposer, examined = Proposer(sweep.evidence, first_lr), None
     while True:
         paid = [trial.result.steps for trial in sweep.evidence.trials if trial.spec.kind.is_search]
@@ -46,10 +47,8 @@ def search(
             proposer = Proposer(sweep.evidence, first_lr)  # some cells may have been excluded
             continue
         sharp = not spends_all and len(paid) >= min(SEARCH.min_trials, most) and proposer.is_sharp
-        # Nothing can be judged until the ladder has found a run to judge by.
-        spent = count >= min(most, enough * (3 if proposer.climbing else 1))
-        # Starting the workers may have taken the share; a few trials are run regardless.
-        late = sweep.meter.seconds > time_share * (plan.budget_seconds or math.inf) and count >= 8
+        spent = count >= min(most, enough * (SEARCH.ladder_allowance if proposer.climbing else 1))
+        late = sweep.meter.seconds > max_seconds and count >= SEARCH.trials_when_late
         settings = None
         if pool.has_free_slot and not (sharp or spent or late):
             # A running trial may last to its end, so all its steps are set aside.

@@ -22,14 +22,14 @@ class TensorWatcher:
 
     def __init__(self, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> None:
         self._models, self._optimizers = models, optimizers
-        self._masks: set[str] = set()
-        self.refresh()
-        self._masks = {name for name, buffer in self.buffers().items() if not is_finite(buffer)}
-        self._masks |= {
+        self._masks = {
             name
-            for name, weight in self.weights.items()
+            for name, weight in named_parameters(models, optimizers).items()
             if holds_values(weight) and local_values(weight).isinf().any()  # a NaN is never meant
         }
+        for prefix, model in _prefixed(models):
+            buffers = model.named_buffers(prefix, remove_duplicate=False)
+            self._masks |= {name for name, each in buffers if not is_finite(each)}
         self.refresh()
 
     def refresh(self) -> None:
@@ -56,7 +56,7 @@ class TensorWatcher:
 
     def buffers(self) -> dict[str, Tensor]:
         """Looked up each time, since a module may replace a buffer instead of changing it."""
-        found = {label: held.get(name) for label, (held, name) in self._buffers.items()}
+        found = {label: held[name] for label, (held, name) in self._buffers.items() if name in held}
         return {label: buffer for label, buffer in found.items() if buffer is not None}
 
     def gradients(self) -> dict[str, Tensor]:

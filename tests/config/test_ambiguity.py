@@ -111,6 +111,7 @@ def test_params_without_spaces_are_a_list(plan_of):
         ("seed: 1\n---\nseed: 2", 3, "expected a single document"),
         ("space:\n  batch_size:\n  - 8\n  - 0", 5, "0 should be greater"),
         ("space:\n  params:\n    values: []", 4, "space.params.values: the list is empty"),
+        ("seed:: ", 2, "unknown key 'seed:'"),
         ("confirm: 10", 2, "expected keys such as runs"),
         ("trial_steps: 50\njob_steps: 20", 3, "longer than the job"),
         ("baseline: {batch_size: 8}", 2, "baseline.lr is missing"),
@@ -145,6 +146,11 @@ def test_every_format_names_the_line(refusal, name, key, value, line, words):
 def test_a_repeated_key(refusal, name, more, second):
     message = refusal(text_of(name, "space.lr", more.replace("KEY", second)), name)
     assert f"{name}, line 4: 'space.lr' is given twice, first on line 3; keep one" in message
+
+
+def test_an_unknown_encoding_is_not_guessed_at(refusal):
+    text = "workload: a.py:build  # 学習率、最大"
+    assert "Save it as UTF-8" in refusal(text, encoding="shift_jis")
 
 
 def test_keywords_that_differ_only_by_case():

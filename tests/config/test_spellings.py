@@ -121,7 +121,7 @@ def test_there_are_no_octals_base_60_or_dates(plan_of):
     assert plan.axes["params.on"] == expected
 
 
-@pytest.mark.parametrize("directive", ["", "%YAML 1.1\n---\n"])
+@pytest.mark.parametrize("directive", ["", "%YAML 1.1\n---\n", "%YAML 1.0\n---\n"])
 def test_names_that_look_like_numbers_stay_names(plan_of, directive):
     names = ["0b1", "0o7", "2.1_3", "7_", "1__0", "-0x1", "=", "1:30"]
     text = f"{directive}{HEAD}seed: 010\nspace: {{params: {{a: [{', '.join(names)}, .5e3]}}}}"

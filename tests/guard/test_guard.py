@@ -178,6 +178,23 @@ def test_a_state_of_the_first_release_still_loads():
             guard.step(2.1)
 
 
+def test_a_mask_that_is_unfrozen_later_is_still_a_mask():
+    model = torch.nn.ParameterDict({"mask": torch.tensor([0, -math.inf])}).requires_grad_(False)
+    guard = ss.Guard(model)
+    model.requires_grad_(True)
+    guard.step(1.0)
+    assert guard.state_dict()["steps"] == 1
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+def test_a_scripted_models_buffers_are_watched():
+    model = torch.jit.script(torch.nn.BatchNorm1d(2))
+    guard = ss.Guard(model)
+    model.running_var[0] = math.nan
+    with pytest.raises(ss.TrainingBroke, match="running_var is not finite"):
+        guard.step(1.0)
+
+
 def test_the_state_holds_all_that_the_rules_remember():
     """But for a sweep's threshold, and the output's spread, which a guard does not see."""
     unsaved = JobMonitor().state_dict().keys() - ss.Guard().state_dict()["rules"].keys()

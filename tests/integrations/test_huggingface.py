@@ -243,7 +243,7 @@ def test_the_preflight_sees_every_axis_act(make, run):
         return run(factory_of(make), preflight=True, steps=3, **change).rehearsal
 
     base = rehearsal()
-    assert not base["shared_weights"]
+    assert not base.shared_weights
     assert rehearsal(lr=0.02).rates != base.rates != rehearsal(warmup_steps=9).rates
     assert rehearsal(batch_size=16).shapes != base.shapes
 

@@ -39,6 +39,15 @@ def test_a_child_that_ignores_sigterm_is_killed_after_its_parent(own_session):
     assert is_gone(child) and is_gone(job.pid)
 
 
+def test_the_exit_code_comes_though_sigchld_was_inherited_as_ignored():
+    usual = signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    try:
+        with Job(["sh", "-c", "exit 7"]) as job:
+            assert job.wait(60) == 7
+    finally:
+        signal.signal(signal.SIGCHLD, usual)
+
+
 def test_no_shell_reads_the_arguments():
     with Job([sys.executable, "-c", "import sys; print(sys.argv[1])", "$HOME; *"]) as job:
         assert first_line(job) == b"$HOME; *\n"

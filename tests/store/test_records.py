@@ -33,9 +33,8 @@ def test_a_record_keeps_its_facts_under_the_keys_of_format_1():
     ],
 )
 def test_facts_that_release_0_1_kept_as_text_become_fields(phase, detail, where, collapsed):
-    result = trial_of(
-        0, OLD | {"result": OLD["result"] | {"phase": phase, "detail": detail}}
-    ).result
+    changes = {"phase": phase, "detail": detail, "skipped_updates": 31 * (phase is None)}
+    result = trial_of(0, OLD | {"result": OLD["result"] | changes}).result
     assert (result.where, result.loss_scale_collapsed) == (where, collapsed)
 
 
