@@ -98,11 +98,8 @@ def outlier_finding(found: Outliers) -> str:
 
 
 def remainder_finding(last: Remainder) -> str:
-    why = (
-        f": {last.data_size:,} samples modulo batch size {last.batch_size}"
-        if last.data_size
-        else ""
-    )
+    total = last.data_size
+    why = f": {total:,} samples modulo batch size {last.batch_size}" if total else ""
     how = f"It raises {last.error}" if last.error else first_bad_value(last.origin)
     return (
         f"An epoch's last batch has only {last.size}{why}. Sound samples fail in a batch so "

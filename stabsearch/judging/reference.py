@@ -26,9 +26,8 @@ class Run:
         """The other's rate is higher or its weights went further, so it is not merely slower."""
         own, harsher = self.trial, other.trial
         mine, theirs = own.result.movement, harsher.result.movement
-        lower_rate = (
-            own.cell.params == harsher.cell.params and JUDGING.clear_ratio * own.lr <= harsher.lr
-        )
+        alike = own.cell.params == harsher.cell.params
+        lower_rate = alike and JUDGING.clear_ratio * own.lr <= harsher.lr
         if mine is None or theirs is None:
             return lower_rate
         return JUDGING.clear_ratio * mine < theirs or (lower_rate and mine < 2 * theirs)

@@ -71,11 +71,10 @@ def find_exclusions(
             failing.append(trial)
     broken = [trial for trial in broken if not any(each.holds(trial.cell) for each in found)]
     for shared, trial in _generalise(failing, survivors):
-        how = (
-            "before its first update" if _at_once(trial) else f"even at lr {format_rate(trial.lr)}"
-        )
+        at_once = _at_once(trial)
+        how = "before its first update" if at_once else f"even at lr {format_rate(trial.lr)}"
         reason = f"no learning rate works: {describe(dict(shared)) or 'it'} fails {how}"
-        below_range = trial.lr > floor and not _at_once(trial)
+        below_range = trial.lr > floor and not at_once
         found.append(Exclusion(shared, "no_rate_works", reason, below_range=below_range))
     for shared, trial in _generalise(broken, ran):
         found.append(

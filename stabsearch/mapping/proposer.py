@@ -28,9 +28,9 @@ class Proposer:
         self._cheap = [cell for cell in self._open if cell not in space.scouts]
         self._rung = next_rung(evidence, self._cheap, first_lr)
         self.climbing = self._rung is not None
-        self.evidence = evidence = (
-            replace(evidence, awaits_learning=True) if self._rung else evidence
-        )
+        if self.climbing:
+            evidence = replace(evidence, awaits_learning=True)
+        self.evidence = evidence
         self._unproven = self._find_unproven()
         self._cells = self._working_set()
         self._position = {cell: position for position, cell in enumerate(self._cells)}

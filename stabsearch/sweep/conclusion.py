@@ -35,26 +35,21 @@ def every_cell_fails(evidence: Evidence) -> bool:
 def apply_diagnoses(sweep: Sweep, conclusion: Conclusion, *, nothing_works: bool) -> None:
     """A setting that passed in spite of a fault that no learning rate cures has only been lucky."""
     conclusion.diagnoses, fault_in = sweep.triage.diagnoses, sweep.evidence.diagnosed_in
-    recommended, verdict, baseline = (
-        conclusion.recommended,
-        conclusion.baseline,
-        sweep.plan.baseline,
-    )
+    recommended = conclusion.recommended
     if recommended and (fault := fault_in(Settings.from_dict(recommended).cell)):
         conclusion.status = "inconclusive"
         conclusion.reason = f"One setting passed, but {fault.reason}."
         conclusion.recommended = conclusion.confirmation = None
         conclusion.margin = conclusion.horizon = None
+    verdict, baseline = conclusion.baseline, sweep.plan.baseline
     if verdict and baseline and (fault := fault_in(baseline.cell)):
         verdict.fixes = [
             f for f in verdict.fixes if not fault_in(baseline.changed(_axes_of(f)).cell)
         ]
         verdict.margin = verdict.horizon = None
         if verdict.verdict != "no_go":
-            verdict.verdict, verdict.reason = (
-                "no_go",
-                f"Its own runs missed it, but {fault.reason}.",
-            )
+            verdict.verdict = "no_go"
+            verdict.reason = f"Its own runs missed it, but {fault.reason}."
     everywhere = any(not each.levels for each in sweep.evidence.diagnosed)
     if (everywhere or nothing_works) and not conclusion.recommended:
         conclusion.status = "no_stable_setting"

@@ -15,14 +15,12 @@ def diagnose_trial(pool: Pool, journal: Journal, number: int | None) -> list[Dia
         number = reported[0].trial
         if number is None:  # the scan found it, and no trial met it
             return sweep.triage.scan().diagnoses
-    if number is None and not evidence.failures:
-        return []
-    chosen = (
-        evidence.failures if number is None else [t for t in evidence.trials if t.number == number]
-    )
-    if not chosen:
+    if number is None:
+        trial = min(evidence.failures, key=lambda each: each.lr, default=None)
+    elif not (trial := next((each for each in evidence.trials if each.number == number), None)):
         raise StabsearchError(f"There is no finished trial {number}. trials.csv lists them.")
-    trial = min(chosen, key=lambda each: each.lr)
+    if trial is None:
+        return []
     judged = evidence.judgements[trial]
     if not judged.outcome.is_evidence:
         raise StabsearchError(f"Trial {trial.number} ended in {judged.outcome}:\n{judged.detail}")

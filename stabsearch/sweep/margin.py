@@ -37,11 +37,8 @@ def _fit(evidence: Evidence, cell: Cell) -> tuple[HorizonModel, list[LongRun], H
     plan, length = evidence.space.plan, evidence.space.plan.trial_length(cell)
     long = [trial for trial in evidence.trials if trial.cell == cell and trial.spec.steps > length]
     # The long runs are left out of the map here, or they would count twice.
-    short = (
-        replace(evidence, trials=[t for t in evidence.trials if t not in long])
-        if long
-        else evidence
-    )
+    others = [trial for trial in evidence.trials if trial not in long]
+    short = replace(evidence, trials=others) if long else evidence
     runs = [
         LongRun(
             math.log2(trial.lr),

@@ -23,20 +23,16 @@ def search(
     `most` is a strict cap on them, and `steps_after` a forecast of the later stages.
     """
     plan, pool = sweep.plan, sweep.pool
-    spends_all = plan.has_budget and not about
-    usual = (
-        math.inf if spends_all else about or SEARCH.usual_trials(len(sweep.evidence.space.targets))
-    )
+    spends_all, cells = plan.has_budget and not about, len(sweep.evidence.space.targets)
+    usual = math.inf if spends_all else about or SEARCH.usual_trials(cells)
     enough, most = about or 2 * usual, min(most, plan.budget_trials or math.inf)
     time_share = SEARCH.time_share if plan.confirm_runs else SEARCH.time_share_alone
     max_seconds = time_share * (plan.budget_seconds or math.inf)
     proposer, examined = Proposer(sweep.evidence, first_lr), None
     while True:
         paid = [trial.result.steps for trial in sweep.evidence.trials if trial.spec.kind.is_search]
-        count, steps_left = (
-            len(paid) + len(pool.running),
-            (plan.budget_steps or math.inf) - sum(paid),
-        )
+        count = len(paid) + len(pool.running)
+        steps_left = (plan.budget_steps or math.inf) - sum(paid)
         forecast = min(steps_left, ((plan.budget_trials or usual) - len(paid)) * plan.trial_steps)
         sweep.meter.begin("Searching", int(max(0, forecast)) + steps_after)
         proposer = proposer.updated(sweep.evidence)

@@ -66,11 +66,8 @@ class Tryouts:
         return max(twins, key=lambda trial: self._map.limit(trial.cell)[0])
 
     def _highest_rate(self, cell: Cell, ceiling: float = math.inf) -> float:
-        rates, baseline, (limit, limit_sd) = (
-            self._plan.rates,
-            self._plan.baseline,
-            self._map.limit(cell),
-        )
+        rates, baseline = self._plan.rates, self._plan.baseline
+        limit, limit_sd = self._map.limit(cell)
         depth = Z_95 * math.hypot(min(limit_sd, 1.0), self._map.model.seed_sd_high)
         lr = min(2 ** (limit - max(CONFIRMATION.tryout_depth, depth)), rates.bounds[1])
         if not self._map.progress_judged:

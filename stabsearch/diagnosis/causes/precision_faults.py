@@ -79,9 +79,8 @@ def _cured_by_fp32(
         case.figures["largest_fp32_activation"] = sizes[largest]
     if batch.rare_samples:
         finding += f" {name_samples(batch)}"
-    cause = (
-        "overflow" if origin != Origin() and case.cell.precision.startswith("fp16") else "unknown"
-    )
+    overflows = origin != Origin() and case.cell.precision.startswith("fp16")
+    cause = "overflow" if overflows else "unknown"
     return case.diagnosis(cause, finding, advice, scope, samples=batch.rare_samples)
 
 

@@ -109,11 +109,9 @@ class Scanner(Observer):
         else:
             report.total = report.scanned if number < request.max_batches else None
         if is_map_style(data):
-            report.total = total = len(data)
-            report.scanned, report.forwarded = (
-                min(report.scanned, total),
-                min(report.forwarded, total),
-            )
+            report.total = len(data)
+            report.scanned = min(report.scanned, report.total)
+            report.forwarded = min(report.forwarded, report.total)
         report.outliers = _outliers(peaks)
         return report
 

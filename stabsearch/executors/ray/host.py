@@ -70,9 +70,8 @@ class Host:
 
     def _new_worker(self) -> Worker:
         scratch = Path(tempfile.mkdtemp(prefix="stabsearch-", dir=self._temp))
-        own = (
-            self._project.unpacked(self._archive, scratch) if self._archive else self._project.setup
-        )
+        project = self._project
+        own = project.unpacked(self._archive, scratch) if self._archive else project.setup
         setup = replace(own, search_path=[*own.search_path, *sys.path])
         environment = dict(self._environment)
         # A script is a new interpreter, and a cluster's node has none of the driver's variables.
