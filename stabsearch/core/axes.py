@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from itertools import pairwise
 
 ParamValue = bool | int | float | str | None
@@ -13,11 +14,17 @@ PARAM_SPAN = 4.0
 
 def evenly_scaled(values: Sequence[float]) -> list[float]:
     """By ratio for 1e-4, 1e-3, 0.1 and by difference for 0, 0.1, 0.3: whichever is more even."""
-    scales = [list(values)]
-    if min(values) >= 0:
-        offset = 0.0 if min(values) else min(filter(None, values))
-        scales.append([math.log(value + offset) for value in values])
-    scaled = [[PARAM_SPAN * x / (max(each) - min(each)) for x in each] for each in scales]
+    exact = [Fraction(value) for value in values]  # an int may be too long for a float
+    scales: list[Sequence[Fraction | float]] = [exact]
+    if min(exact) >= 0:
+        offset = 0 if min(exact) else min(filter(None, exact))
+        ratios = [(value + offset).as_integer_ratio() for value in exact]
+        scales.append([math.log(above) - math.log(below) for above, below in ratios])
+    scaled = [
+        [PARAM_SPAN * float((x - low) / (high - low)) for x in each]
+        for each in scales
+        if (low := min(each)) < (high := max(each))
+    ]
     return max(scaled, key=lambda each: min(b - a for a, b in pairwise(sorted(each))))
 
 

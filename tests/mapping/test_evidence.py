@@ -33,7 +33,11 @@ def test_the_evidence_is_replaced_only_when_something_is_added():
     assert history.evidence.exclusion_of(CELL) and not first.exclusion_of(CELL)
 
 
-@pytest.mark.parametrize("values", [[1, 2], [0, 0.1, 0.2], [1e-2, 1e-4, 1e-3], [-1, 0, 1]])
+ORDINARY = [[1, 2], [0, 0.1, 0.2], [1e-2, 1e-4, 1e-3], [-1, 0, 1]]
+PAST_A_FLOAT = [[10**18, 10**18 + 1, 10**18 + 2], [0.5, 10**350], [0, 10**350], [-1e308, 1e308]]
+
+
+@pytest.mark.parametrize("values", ORDINARY + PAST_A_FLOAT)
 def test_evenly_spaced_params_lie_where_their_ranks_do(values):
     places = evenly_scaled(values)
     assert [place - min(places) for place in places] == pytest.approx(ranked(values))
