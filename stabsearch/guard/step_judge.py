@@ -70,7 +70,8 @@ class StepJudge:
 
     def watch(self, model: Any, optimizer: Any, scaler: Any) -> None:
         self._optimizers = _several(optimizer, Optimizer, "optimizer")
-        self._watcher = TensorWatcher(_several(model, nn.Module, "model"), self._optimizers)
+        models = _several(model, nn.Module, "model")
+        self._watcher = TensorWatcher(models, self._optimizers, may_unfreeze=True)
         self._scaler = scaler
         self._scale = self._loss_scale()
         self._updated = False

@@ -51,7 +51,9 @@ class Stepper:
     def __init__(self, assembly: Assembly) -> None:
         self.assembly = assembly
         self.head = Head(assembly.workload.model)
-        self.watcher = TensorWatcher([assembly.workload.model], assembly.optimizers)
+        self.watcher = TensorWatcher(
+            [assembly.workload.model], assembly.optimizers, may_unfreeze=False
+        )
         self.scale = LossScale(enabled=assembly.precision.name == "fp16-mixed")
         self.overflowed = False
         # The latest tensor found not finite, for a replay to trace back.

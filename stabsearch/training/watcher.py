@@ -20,16 +20,22 @@ _SMALL = 10_000
 class TensorWatcher:
     """Trained parameters and buffers, but for those that hold Inf from the start, as masks do."""
 
-    def __init__(self, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> None:
+    def __init__(
+        self, models: Sequence[nn.Module], optimizers: Sequence[Optimizer], *, may_unfreeze: bool
+    ) -> None:
+        """Frozen weights are searched for masks only if a later `refresh` may take them in."""
         self._models, self._optimizers = models, optimizers
         self._masks = {
             name
             for name, weight in named_parameters(models, optimizers).items()
+            if may_unfreeze or weight.requires_grad
             if holds_values(weight) and local_values(weight).isinf().any()  # a NaN is never meant
         }
         for prefix, model in _prefixed(models):
             buffers = model.named_buffers(prefix, remove_duplicate=False)
-            self._masks |= {name for name, each in buffers if not is_finite(each)}
+            self._masks |= {
+                name for name, each in buffers if each.is_floating_point() and not is_finite(each)
+            }
         self.refresh()
 
     def refresh(self) -> None:

@@ -218,6 +218,17 @@ def test_a_shared_frozen_base_and_a_checkpoint_survive_trials_unchanged():
     assert torch.equal(moments["momentum_buffer"], torch.ones(4))
 
 
+@pytest.mark.filterwarnings("ignore:torch.quantize_per_tensor")
+def test_a_model_may_hold_a_quantized_buffer():
+    def build(trial):
+        model = faults.mlp()
+        table = torch.quantize_per_tensor(torch.zeros(2), 1.0, 0, torch.qint8)
+        model.register_buffer("table", table)
+        return faults.workload(model)
+
+    assert trial_of(build).outcome is Outcome.STABLE
+
+
 def test_a_pretrained_part_is_put_in_training_mode_but_a_frozen_one_is_not():
     tuned = nn.Sequential(nn.Linear(8, 8), nn.Dropout()).eval()
     frozen = nn.Sequential(nn.Linear(8, 8), nn.Dropout()).eval().requires_grad_(False)
