@@ -4,7 +4,7 @@ import json
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -169,7 +169,9 @@ def _wait(client: "Client", sweep: "Sweep") -> "Sweep":
             if latest.progress:
                 display(latest.progress)
             elif latest.position:
-                display(Progress(f"Number {latest.position} in the queue"))
+                counts: Any = dict.fromkeys(["trials", "failures", "steps", "total_steps"], 0)
+                stage = f"Number {latest.position} in the queue"
+                display(Progress(stage=stage, seconds_left=None, **counts))
     return latest
 
 

@@ -4,15 +4,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Progress:
     stage: str
-    trials: int = 0
-    failures: int = 0
-    steps: int = 0
+    trials: int
+    failures: int
+    steps: int
     # A forecast, which changes as the sweep learns more.
-    total_steps: int = 0
-    seconds_left: float | None = None
+    total_steps: int
+    seconds_left: float | None
 
 
 OnProgress = Callable[[Progress], None]

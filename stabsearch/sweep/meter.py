@@ -16,7 +16,7 @@ class Meter:
         """`trials` is the number that the folder already holds."""
         self._plan, self._executor, self._watchers, self._trials = plan, executor, watchers, trials
         self._began, self._training_seconds, self._stage = time.monotonic(), 0.0, "Starting"
-        self._steps = self._forecast = self._failures = 0
+        self._steps = self._forecast = self._failures = self._running_steps = 0
 
     @property
     def seconds(self) -> float:
@@ -28,20 +28,31 @@ class Meter:
             self._forecast = self._steps + steps_left
         self.report()
 
+    def expect(self, spec: TrialSpec) -> None:
+        self._running_steps += spec.steps
+
     def count(self, spec: TrialSpec, result: TrialResult) -> None:
+        self._running_steps -= spec.steps
         self._trials += spec.kind.is_trial
         self._failures += spec.kind.is_trial and result.outcome.failed
         if spec.kind is not Kind.PREFLIGHT:
             self._steps += result.steps
             self._training_seconds += result.seconds
 
-    def report(self, running_steps: int = 0) -> None:
-        """`running_steps` is the planned length of all that is running."""
+    def report(self) -> None:
         steps = self._steps + self._executor.steps_in_flight
-        total, left = max(self._forecast, self._steps + running_steps, steps), None
+        total, left = max(self._forecast, self._steps + self._running_steps, steps), None
         if self._steps >= self._plan.trial_steps:
             left = (total - steps) * self._training_seconds / self._steps / self._executor.slots
             if self._plan.budget_seconds:
                 left = max(0.0, min(left, self._plan.budget_seconds - self.seconds))
+        progress = Progress(
+            stage=self._stage,
+            trials=self._trials,
+            failures=self._failures,
+            steps=steps,
+            total_steps=total,
+            seconds_left=left,
+        )
         for watcher in self._watchers:
-            watcher(Progress(self._stage, self._trials, self._failures, steps, total, left))
+            watcher(progress)

@@ -27,6 +27,7 @@ class Pool:
 
     def submit(self, ticket: int, spec: TrialSpec) -> None:
         self.running[ticket] = spec
+        self.meter.expect(spec)
         self._executor.submit(ticket, spec)
 
     def collect(self) -> dict[int, TrialResult]:
@@ -40,7 +41,7 @@ class Pool:
                 spec = self.running.pop(ticket)
                 self._refuse_short_script(spec, result)
                 self.meter.count(spec, result)
-            self.meter.report(sum(spec.steps for spec in self.running.values()))
+            self.meter.report()
         return results
 
     def _refuse_short_script(self, spec: TrialSpec, result: TrialResult) -> None:

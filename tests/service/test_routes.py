@@ -164,6 +164,11 @@ def test_lists_workloads_and_limits(api):
     assert catalogue["limits"]["queue"] == 30
 
 
+def test_the_schema_promises_every_field_of_the_progress(api):
+    progress = api.http.get("/openapi.json").json()["components"]["schemas"]["Progress"]
+    assert progress["required"] == list(progress["properties"])
+
+
 def test_schemathesis_finds_no_server_error(api, tmp_path):
     # Real names and ids let its requests get past the look-ups. The events of an ended sweep end.
     id = api.submit()
