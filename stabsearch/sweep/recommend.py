@@ -14,8 +14,6 @@ from stabsearch.sweep.policy import CONFIRMATION
 from stabsearch.sweep.shortlist import shortlist
 from stabsearch.sweep.tryouts import Tryouts
 
-_NONE_LEARNS = "No setting that was tried both stays stable and learns."
-
 
 def expected_steps(plan: Plan) -> int:
     """A forecast for the progress bar."""
@@ -28,16 +26,18 @@ def recommend(sweep: Sweep, conclusion: Conclusion) -> None:
         conclusion.reason = reason
         return
     sweep.meter.begin("Comparing candidates", expected_steps(sweep.plan))
-    tryouts = Tryouts(sweep, cells) if (cells := shortlist(sweep.evidence)) else None
-    best_rate = tryouts.find_best_rate() if tryouts else math.inf
-    _confirm_one_of(sweep, tryouts.rank(best_rate) if tryouts else [], conclusion)
+    conclusion.reason = "No setting that was tried both stays stable and learns."
+    if not (cells := shortlist(sweep.evidence)):
+        return
+    tryouts = Tryouts(sweep, cells)
+    best_rate = tryouts.find_best_rate()
+    _confirm_one_of(sweep, tryouts.rank(best_rate), conclusion)
     if conclusion.recommended and conclusion.recommended["lr"] == best_rate:
         conclusion.reason = "The higher learning rates that were tried learnt less well."
 
 
 def _confirm_one_of(sweep: Sweep, candidates: list[Settings], conclusion: Conclusion) -> None:
     plan, attempts, most = sweep.plan, 0, CONFIRMATION.max_attempts
-    conclusion.reason = _NONE_LEARNS
     for settings in candidates:
         sweep.meter.begin("Running longer", (plan.confirm_runs + 3) * plan.confirm_steps)
         cell, ceiling, steps = settings.cell, settings.lr, plan.confirm_length(settings.cell)
