@@ -13,8 +13,9 @@ demo: .venv/.runs
 test: .venv/.develops
 	$(BIN)/pytest -n 2 --dist loadfile
 
-test-gpu: .venv/.develops
-	$(BIN)/pytest -m gpu
+# In the environment that has your torch, and nothing is installed: see docs/gpus.md.
+test-gpu:
+	TEST_DEVICE=cuda $(PYTHON) -m pytest tests/gpu
 
 lint: .venv/.develops
 	$(BIN)/ruff check .

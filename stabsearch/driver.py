@@ -141,6 +141,7 @@ def _workers(request: Request, plan: Plan, journal: Journal) -> Iterator[Pool]:
         device=request.config.device,
         base_dir=request.base_dir,
         log_path=folder.absolute() / WORKER_LOG,
+        ranks=request.config.ranks,
         stall_seconds=request.config.stall_timeout,
     )
     try:

@@ -96,6 +96,7 @@ class Plan:
     cost_ratio: float = 1.0
     # The samples in a batch of a held-out loader, which is not split.
     held_out_unit: int = 1
+    ranks: int = 1
 
     @property
     def placeholders(self) -> set[str]:
@@ -261,6 +262,7 @@ def make_plan(config: Config, label: str, *, check: bool) -> Plan:
     axes |= given | ({"max_grad_norm": clipping} if len(clipping) > 1 else {})
     for name in ("warmup_steps", "batch_size"):
         axes[name] = sorted(axes[name])
+    _check_ranks(config, [*axes["batch_size"], *([baseline.cell.batch_size] if baseline else [])])
     if (size := math.prod(map(len, axes.values()))) > MAX_CELLS:
         count = f"{size:,}" if size < 10**15 else "far too many"
         raise config.error(
@@ -301,6 +303,7 @@ def make_plan(config: Config, label: str, *, check: bool) -> Plan:
         command=config.command,
         scan_forward=config.scan.forward,
         scale=scale,
+        ranks=config.ranks or 1,
     )
     if not share:
         return plan
@@ -313,6 +316,23 @@ def make_plan(config: Config, label: str, *, check: bool) -> Plan:
     }
     chosen = [*plan.chosen, *filter(set_lengths.get, set_lengths)]
     return replace(plan, chosen=chosen).with_share(share)
+
+
+def _check_ranks(config: Config, batch_sizes: list[int]) -> None:
+    ranks = config.ranks or 1
+    if ranks > 1 and ":" in config.device:
+        raise config.error(
+            "ranks",
+            f"{ranks} ranks need a GPU each, and device is {config.device}. Use `device: cuda`, "
+            "and choose the GPUs with CUDA_VISIBLE_DEVICES.",
+        )
+    for size in () if config.command else batch_sizes:
+        if size % ranks:
+            raise config.error(
+                "ranks",
+                f"batch_size is the total over all ranks, and {size} cannot be split among "
+                f"{ranks}. Give a multiple of it, such as {-(-size // ranks) * ranks}.",
+            )
 
 
 def _scale(config: Config) -> Scale | None:

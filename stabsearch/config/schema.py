@@ -215,6 +215,7 @@ class Config(_Section):
     executor: Annotated[Literal["local", "ray"], BeforeValidator(lowered)] = "local"
     ray: Ray = Ray()
     workers: HeldCount | None = None
+    ranks: HeldCount | None = None
     device: Device = "auto"
     seed: Seed = 0
     allow_changed: Boolean = False

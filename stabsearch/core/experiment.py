@@ -18,6 +18,8 @@ class ScanRequest:
 class Experiment:
     # Follow every operation of this step, and shrink its batch if it fails.
     trace_step: int | None = None
+    # And of this many steps on either side, for a failure that drifts.
+    trace_around: int = 0
     # Record the largest activations and attention logits as the run goes.
     peaks: bool = False
     order_seed: int | None = None

@@ -178,6 +178,8 @@ class Diagnosis(BaseModel):
     phase: Phase | None = None
     step: int | None = None
     where: str | None = None
+    # With `ranks`: the one on which it arose, unless it did on all.
+    rank: int | None = None
     samples: list[int] = []
     fixable_by_settings: bool
     advice: str

@@ -101,6 +101,8 @@ class TrialResult(Ending):
     phase: Phase | None = None
     # The parameter, buffer or field that was not finite, or the line that raised.
     where: str | None = None
+    # The first rank on which it failed, unless it failed on all.
+    rank: int | None = None
     # It raised or exited after its first step; and the first line of what it said.
     crashed: bool = False
     message: str = ""
@@ -140,8 +142,9 @@ class TrialResult(Ending):
     competing_losses: bool = False
     # It said that it was stopping early on purpose.
     stopped_early: bool = False
-    # The rest is not stored. After a CUDA error the worker's context may be spoilt for good.
-    cuda_error: bool = False
+    # The rest is not stored. Its worker died or must be replaced: a CUDA error may spoil its
+    # context for good, and ranks may be stuck in a collective.
+    worker_lost: bool = False
     # A signal from outside ended it, so it says nothing about the setting.
     killed: bool = False
     startup_seconds: float = 0.0

@@ -17,6 +17,11 @@ class Rehearsal:
     launch: dict[str, Any] | None
     batch_size: int | None
     shared_weights: list[str]
+    # Every rank's first ready batch was the same.
+    ranks_share_batches: bool = False
+    # What became of frozen half-precision weights, beside trained ones in fp32.
+    kept_frozen_half: bool = False
+    widened_frozen_half: bool = False
     unread_params: list[str]
     # The samples of an epoch, where that is known.
     data_size: int | None
@@ -98,6 +103,8 @@ class Replay:
     activations: dict[str, float] = field(default_factory=dict)
     attention_logits: dict[int, tuple[str, float]] = field(default_factory=dict)
     origin: Origin = field(default_factory=Origin)
+    # The rank on which it arose, unless it did on all.
+    rank: int | None = None
     batch: BadBatch = field(default_factory=BadBatch)
     remainder: Remainder | None = None
     # An fp16 overflow in the traced step that never reached the loss.
@@ -124,6 +131,8 @@ class ScanReport:
     batch: BadBatch | None = None
     origin: Origin = field(default_factory=Origin)
     buffer: str | None = None
+    # The rank that has that batch, or that alone fails on it.
+    rank: int | None = None
     remainders: list[Remainder] = field(default_factory=list)
     # Set where the loss is not finite in evaluation mode alone.
     origin_in_evaluation: Origin | None = None

@@ -9,7 +9,7 @@ from stabsearch.core.experiment import Experiment
 from stabsearch.core.summary import Diagnosis
 from stabsearch.core.trial import Kind, Outcome, Trial, TrialResult, TrialSpec
 from stabsearch.core.worker_reports import Replay
-from stabsearch.diagnosis.findings import facts_of, place_of
+from stabsearch.diagnosis.findings import facts_of, name_rank, place_of
 from stabsearch.judging.comparison import Judgement, judge
 from stabsearch.judging.tally import distinct
 from stabsearch.mapping.evidence import Evidence
@@ -24,6 +24,9 @@ TINY_RATE = 1e-9
 TINY = {"lr": TINY_RATE}
 # A gradient norm has risen when it is this many times its usual size.
 NORM_RISE = 30
+# A GPU's kernels round differently from run to run, so a replay may fail this many steps away, or
+# this share of its steps.
+DRIFT_STEPS, DRIFT_SHARE = 3, 0.1
 
 
 def is_sane(loss: float, first: float) -> bool:
@@ -54,6 +57,9 @@ class Case:
         self.settings, self.cell, self.step = trial.spec.settings, trial.cell, trial.result.steps
         # Long enough to fail again, and to show that a cure did not merely put the failure off.
         self.length = min(trial.spec.steps, max(2 * self.step, self.step + 10))
+        # Rounding needs some steps to grow. A run that was judged at its end has no step to miss.
+        drift = max(min(DRIFT_STEPS, self.step // 2), round(DRIFT_SHARE * self.step))
+        self.drift = drift if trial.result.failed else 0
         self.replay = Replay()
         self.ruled_out: list[str] = []
         # For what falls short of a diagnosis.
@@ -98,9 +104,28 @@ class Case:
         self.replays += len(replays)
         # A worker that dies is last heard of some steps before, and a script's exit is as vague.
         self.reproduced += sum(
-            judged.crashed if own.crashed else (judged.outcome, r.steps) == (own.outcome, self.step)
-            for judged, r in replays
+            judged.crashed if own.crashed else self._repeats(judged, r) for judged, r in replays
         )
+
+    def has_drifted(self, replay: TrialResult) -> bool:
+        """Whether its losses differ from the trial's. If not, rounding explains nothing."""
+        pairs = zip(replay.losses, self.trial.result.losses, strict=False)
+        return self.drift > 0 and any(ours != theirs for ours, theirs in pairs)
+
+    @property
+    def latest_step(self) -> int:
+        """At which a replay may still fail. A miniature's schedule ends with its last step."""
+        spec, latest = self.trial.spec, self.step + self.drift
+        return min(latest, spec.steps) if spec.miniature else latest
+
+    def _repeats(self, judged: Judgement, replay: TrialResult) -> bool:
+        if (judged.outcome, replay.steps) == (
+            self.evidence.judgements[self.trial].outcome,
+            self.step,
+        ):
+            return True
+        is_near = abs(replay.steps - self.step) <= self.drift
+        return replay.failed and is_near and self.has_drifted(replay)
 
     def distinct_seeds(self, wanted: int) -> int:
         """A script that is not given the seed has one run."""
@@ -129,16 +154,18 @@ class Case:
     ) -> Diagnosis:
         result, origin = self.trial.result, self.replay.origin
         names_a_tensor = result.phase in ("init", "update", "buffer", "backward")
+        rank = result.rank if self.replay.rank is None else self.replay.rank
         defaults: dict[str, Any] = {
             "phase": origin.phase or result.phase,
             "step": self.evidence.judgements[self.trial].failed_step,
             "where": place_of(origin) or (result.where if names_a_tensor else None),
+            "rank": rank,
             "fixable_by_settings": excludes != {},
         }
         return Diagnosis(
             **defaults | fields,
             cause=cause,
-            finding=finding.strip(),
+            finding=f"{finding.strip()} {name_rank(rank)}".strip(),
             advice=advice.strip(),
             evidence=facts_of(origin) | self.figures,
             rules_out=excludes,

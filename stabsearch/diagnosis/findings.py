@@ -93,6 +93,10 @@ def name_samples(batch: BadBatch) -> str:
     return f"Look at {noun} {some(batch.rows)} of that batch." if batch.rows else ""
 
 
+def name_rank(rank: int | None) -> str:
+    return "" if rank is None else f"It arose on rank {rank}."
+
+
 def some(values: Sequence[object]) -> str:
     more = f" and {len(values) - MAX_NAMED} more" if len(values) > MAX_NAMED else ""
     return ", ".join(map(str, values[:MAX_NAMED])) + more

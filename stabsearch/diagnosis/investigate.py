@@ -1,5 +1,7 @@
 """Establish why one trial failed, by running it again with one thing changed at a time."""
 
+from typing import Any
+
 from stabsearch.core.summary import Diagnosis, Fix
 from stabsearch.core.trial import Outcome
 from stabsearch.core.worker_reports import Replay, ScanReport
@@ -25,6 +27,9 @@ def investigate(case: Case, scan: ScanReport, fixes: list[Fix] | None = None) ->
     replay, (_, control) = case.judged(
         case.spec(steps=case.step, trace_step=trace_step, peaks=True), case.spec(TINY)
     )
+    if case.has_drifted(replay[1]) and not (replay[1].failed and replay[1].steps == case.step):
+        nearby: dict[str, Any] = {"trace_step": trace_step, "trace_around": case.drift}
+        (replay,) = case.judged(case.spec(steps=case.latest_step, peaks=True, **nearby))
     case.count_replays([replay])
     case.replay = replay[1].replay or Replay()
     # A loss that only rises at a tiny rate may be one that a real rate would have brought down.
@@ -33,7 +38,7 @@ def investigate(case: Case, scan: ScanReport, fixes: list[Fix] | None = None) ->
     if not case.reproduced or (sudden and not self_evident):
         # One replay can agree by chance, and then every later experiment would mislead.
         case.count_replays(
-            case.judged(*[case.spec(steps=case.step)] * (workload_faults.REPLAYS - 1))
+            case.judged(*[case.spec(steps=case.latest_step)] * (workload_faults.REPLAYS - 1))
         )
     if case.reproduced < case.replays and (sudden or broke):
         return workload_faults.nondeterministic(case, control_failed=broke)

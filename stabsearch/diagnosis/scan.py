@@ -103,11 +103,13 @@ def _bad_samples(report: ScanReport, batch: BadBatch, scope: Scope) -> Diagnosis
     finding = findings.sample_finding(batch, origin)
     if buffer:
         finding = f"They spoil {buffer}. {findings.name_samples(batch)}"
+    finding = f"{finding} {findings.name_rank(report.rank)}".strip()
     verdict = f"It happens with {describe(scope)}." if scope else NO_SETTING
     return Diagnosis(
         cause="bad_buffer" if buffer else "bad_sample",
         phase="buffer" if buffer else origin.phase,
         where=buffer or findings.place_of(origin),
+        rank=report.rank,
         samples=batch.samples,
         fixable_by_settings=bool(scope),
         finding=f"The scan of the data found samples that fail on untrained weights. {finding}",

@@ -18,12 +18,22 @@ class WorkerSetup:
     base_dir: Path
     # Whatever the user's code prints goes here, so that standard output stays ours.
     log_path: Path
+    ranks: int | None = None
     stall_seconds: float | None = None
     # Where a worker runs, and looks for modules: by default, where this process does.
     directory: Path = field(default_factory=Path.cwd)
     search_path: list[str] = field(
         default_factory=lambda: [str(Path(p).absolute()) for p in sys.path]
     )
+
+    @property
+    def has_process_group(self) -> bool:
+        """A script starts its own ranks, and is only given their GPUs."""
+        return self.ranks is not None and not isinstance(self.factory, Command)
+
+    @property
+    def processes(self) -> int:
+        return (self.has_process_group and self.ranks) or 1
 
 
 @dataclass(frozen=True)

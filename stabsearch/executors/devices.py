@@ -1,11 +1,18 @@
 """Find the cores and GPUs to run on, without importing torch."""
 
 import os
+import re
 import subprocess
+import sys
 
 from stabsearch.core.errors import StabsearchError
 
 MAX_DEFAULT_CPU_WORKERS = 4
+# One of these exists wherever there is a driver: NVIDIA's, AMD's, or Windows's under WSL.
+DRIVER_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
+_ASK_NVIDIA = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
+_ASK_TORCH = [sys.executable, "-P", "-c", "import torch; print(*range(torch.cuda.device_count()))"]
+_MEMORY_OR_BOARD = re.compile(r"[- ](\d+ ?GB|SXM\d*|PCIE|HBM\w*|NVL)\b", re.IGNORECASE)
 
 
 def usable_cores() -> int:
@@ -13,17 +20,17 @@ def usable_cores() -> int:
     return len(affinity(0)) if affinity else os.cpu_count() or 1
 
 
+def gpu_variable() -> str:
+    """On ROCm, HIP's overrules CUDA's."""
+    return "HIP_VISIBLE_DEVICES" if "HIP_VISIBLE_DEVICES" in os.environ else "CUDA_VISIBLE_DEVICES"
+
+
 def visible_gpus() -> list[str]:
     """The GPUs that this process may use, by the names that CUDA_VISIBLE_DEVICES takes."""
-    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    listed = os.environ.get(gpu_variable())
     if listed is None:
-        query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
-        try:
-            listed = subprocess.run(
-                query, capture_output=True, text=True, check=True, timeout=30
-            ).stdout
-        except (OSError, subprocess.SubprocessError):
-            return []
+        has_driver = any(map(os.path.exists, DRIVER_FILES))
+        listed = _output_of(_ASK_NVIDIA) or (_output_of(_ASK_TORCH) if has_driver else "")
     gpus = []
     for name in listed.replace(",", " ").split():
         if not (name.isdigit() or name.startswith(("GPU-", "MIG-"))):
@@ -32,20 +39,44 @@ def visible_gpus() -> list[str]:
     return gpus
 
 
-def worker_environments(device: str, workers: int | None) -> list[dict[str, str]]:
-    """What each worker's environment adds: its share of the cores, and its GPU.
+def _output_of(command: list[str]) -> str:
+    try:
+        return subprocess.run(
+            command, capture_output=True, text=True, check=True, timeout=120
+        ).stdout
+    except (OSError, subprocess.SubprocessError):
+        return ""
 
-    By default there is one worker for each GPU. More workers than GPUs share them in turn.
+
+def worker_environments(device: str, workers: int | None, ranks: int = 1) -> list[dict[str, str]]:
+    """What each worker's environment adds: each rank's share of the cores, and the ranks' GPUs.
+
+    By default there are as many workers as the GPUs hold. More than that share them in turn.
     """
     gpus = visible_gpus() if device in ("auto", "cuda") else []
+    if 0 < len(gpus) < ranks:
+        raise too_few_gpus(len(gpus), ranks)
+    sets = [gpus[start : start + ranks] for start in range(0, len(gpus) - ranks + 1, ranks)]
     usual = 1 if device.startswith("cuda") else min(usable_cores(), MAX_DEFAULT_CPU_WORKERS)
-    count = workers or len(gpus) or usual
-    threads = os.environ.get("OMP_NUM_THREADS", str(max(1, usable_cores() // count)))
+    count = workers or len(sets) or max(1, usual // ranks)
+    threads = os.environ.get("OMP_NUM_THREADS", str(max(1, usable_cores() // (count * ranks))))
     return [
         {"OMP_NUM_THREADS": threads}
-        | ({"CUDA_VISIBLE_DEVICES": gpus[slot % len(gpus)]} if gpus else {})
+        | ({gpu_variable(): ",".join(sets[slot % len(sets)])} if sets else {})
         for slot in range(count)
     ]
+
+
+def too_few_gpus(found: int, ranks: int) -> StabsearchError:
+    return StabsearchError(
+        f"{ranks} ranks need a GPU each, but this machine shows {found}. Lower `ranks`, check "
+        "CUDA_VISIBLE_DEVICES, or use `device: cpu`."
+    )
+
+
+def device_kind(name: str) -> str:
+    """The chip, which decides the arithmetic. Ray, too, takes a 40 GB and an 80 GB A100 for one."""
+    return _MEMORY_OR_BOARD.sub("", name)
 
 
 class OneDevice:
@@ -56,7 +87,7 @@ class OneDevice:
 
     def check(self, name: str) -> None:
         self._first = self._first or name
-        if name and name != self._first:
+        if name and device_kind(name) != device_kind(self._first):
             raise StabsearchError(
                 f"Some workers run on {self._first} and others on {name}, and limits differ "
                 "between devices. List GPUs of one kind in CUDA_VISIBLE_DEVICES, or set `device`."

@@ -6,16 +6,16 @@ from stabsearch.core.trial import TrialSpec
 from stabsearch.executors.base import Finished, WorkerSetup
 from stabsearch.executors.devices import OneDevice, worker_environments
 from stabsearch.executors.patience import Patience
-from stabsearch.executors.worker import Worker
+from stabsearch.executors.worker_group import WorkerGroup
 
 
 class LocalExecutor:
     def __init__(self, setup: WorkerSetup, workers: int | None) -> None:
         self._setup = setup
-        self._environments = worker_environments(setup.device, workers)
+        self._environments = worker_environments(setup.device, workers, setup.ranks or 1)
         self._patience, self._device = Patience(setup.stall_seconds), OneDevice()
-        self._workers: dict[int, Worker] = {}  # by slot
-        self._tickets: dict[Worker, int] = {}
+        self._workers: dict[int, WorkerGroup] = {}  # by slot
+        self._tickets: dict[WorkerGroup, int] = {}
         self._fill_slots()
 
     @property
@@ -34,7 +34,7 @@ class LocalExecutor:
         worker.begin(spec)
 
     def collect(self, timeout: float) -> list[Finished]:
-        wait([worker.channel for worker in self._tickets], timeout)
+        wait([channel for worker in self._tickets for channel in worker.channels], timeout)
         finished = []
         for worker in list(self._tickets):
             if result := worker.read():
@@ -53,4 +53,4 @@ class LocalExecutor:
             worker = self._workers.get(slot)
             if not (worker and (worker in self._tickets or worker.is_usable())):
                 with self._setup.log_path.open("ab") as log:
-                    self._workers[slot] = Worker(self._setup, environment, log, self._patience)
+                    self._workers[slot] = WorkerGroup(self._setup, environment, log, self._patience)

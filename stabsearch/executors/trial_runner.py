@@ -9,6 +9,7 @@ from stabsearch.core.command import Command
 from stabsearch.core.errors import StabsearchError
 from stabsearch.core.trial import Kind, TrialResult, TrialSpec
 from stabsearch.executors.base import WorkerSetup
+from stabsearch.processes.peers import Peers
 from stabsearch.script.run_script import run_script_trial
 
 HEARTBEAT_SECONDS = 0.2
@@ -19,12 +20,12 @@ Run = Callable[[TrialSpec, Callable[[int], None]], TrialResult]
 class TrialRunner:
     """Loads the factory once, then runs trials. Bad input raises a StabsearchError."""
 
-    def __init__(self, setup: WorkerSetup) -> None:
+    def __init__(self, setup: WorkerSetup, peers: Peers | None = None) -> None:
         self._run: Run
         if isinstance(setup.factory, Command):  # its workers need no torch
             self._run = functools.partial(run_script_trial, setup.factory, setup.base_dir)
         else:
-            self._run = _training_run(setup.factory, setup.device)
+            self._run = _training_run(setup.factory, setup.device, peers)
 
     def run(self, spec: TrialSpec, heartbeat: Callable[[int], None]) -> TrialResult:
         """`heartbeat` is told the current step a few times a second."""
@@ -39,14 +40,17 @@ class TrialRunner:
         return self._run(spec, on_step)
 
 
-def _training_run(source: str | bytes, device_name: str) -> Run:
+def _training_run(source: str | bytes, device_name: str, peers: Peers | None) -> Run:
     from stabsearch.diagnosis.worker.replay import replay
+    from stabsearch.training import ranks
     from stabsearch.training.factory import explain, load_factory
     from stabsearch.training.loop import run_trial
     from stabsearch.training.precision import resolve_device
     from stabsearch.training.rehearsal import rehearse
 
-    device = resolve_device(device_name)
+    device = resolve_device(device_name, peers.rendezvous.local_rank if peers else 0)
+    if peers:
+        ranks.join(peers, device)
     try:
         factory = load_factory(source) if isinstance(source, str) else pickle.loads(source)
     except StabsearchError:

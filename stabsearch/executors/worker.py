@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import IO
@@ -11,6 +12,7 @@ from stabsearch.core.trial import Outcome, TrialResult, TrialSpec
 from stabsearch.executors.base import WorkerSetup
 from stabsearch.executors.patience import Patience, Wait
 from stabsearch.processes.child import Child
+from stabsearch.processes.peers import Rendezvous
 
 
 class Worker:
@@ -23,11 +25,18 @@ class Worker:
         log: IO[bytes],
         patience: Patience,
         scratch: Path | None = None,
+        rendezvous: Rendezvous | None = None,
     ) -> None:
         self._child = Child(f"{__package__}.worker_main", log, environment, scratch)
         self._patience = patience
-        self._child.send(setup)
+        self._child.send((setup, rendezvous))
         self.channel = self._child.channel
+        self._rank = rendezvous.rank if rendezvous and rendezvous.world_size > 1 else None
+        # Where rank 0 listens for the others.
+        self.port = rendezvous.port if rendezvous else 0
+        if rendezvous and not rendezvous.rank:
+            with suppress(EOFError, OSError):  # `read` reports its death
+                self.port = self.channel.recv().port
         self.warm = False
         self.step = 0
         self._began = self._heard = time.monotonic()
@@ -52,15 +61,16 @@ class Worker:
                     raise message
                 if isinstance(message, TrialResult):
                     self.warm = True
-                    if message.cuda_error:
+                    if message.worker_lost:
                         self.close()
                     return message
                 self._patience.saw(self._waiting_for, time.monotonic() - self._heard)
                 self.step, self._heard = message, time.monotonic()
         except (EOFError, OSError):
             how, killed = self._child.describe_exit(), self._child.was_killed
-            lost = self._lost(Outcome.ERROR, f"The worker {how}. See workers.log.")
-            return replace(lost, killed=killed, crashed=self.step > 0)
+            whose = "" if self._rank is None else f" of rank {self._rank}"
+            lost = self._lost(Outcome.ERROR, f"The worker{whose} {how}. See workers.log.")
+            return replace(lost, rank=self._rank, killed=killed, crashed=self.step > 0)
         if (silence := time.monotonic() - self._heard) > self._patience.limit(self._waiting_for):
             detail = f"No step ended for {silence:.0f} s. If that is normal, raise `stall_timeout`."
             return self._lost(Outcome.TIMEOUT, detail)
@@ -76,4 +86,6 @@ class Worker:
     def _lost(self, outcome: Outcome, detail: str) -> TrialResult:
         self.close()
         seconds = time.monotonic() - self._began
-        return TrialResult(outcome=outcome, detail=detail, steps=self.step, seconds=seconds)
+        return TrialResult(
+            outcome=outcome, detail=detail, steps=self.step, seconds=seconds, worker_lost=True
+        )

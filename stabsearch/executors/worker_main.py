@@ -10,16 +10,19 @@ from stabsearch.core.command import Command
 from stabsearch.core.errors import StabsearchError
 from stabsearch.executors.base import WorkerSetup
 from stabsearch.executors.trial_runner import TrialRunner
+from stabsearch.processes.peers import Peers
 
 
 def main(channel: Connection) -> None:
-    setup: WorkerSetup = channel.recv()
+    setup: WorkerSetup
+    setup, rendezvous = channel.recv()
+    peers = rendezvous and Peers(rendezvous, channel.send)
     os.chdir(setup.directory)
     sys.path[:] = [*setup.search_path, str(setup.base_dir), str(setup.directory)]
     if not isinstance(setup.factory, Command):
         _import_torch()
     try:
-        runner = TrialRunner(setup)
+        runner = TrialRunner(setup, peers)
         while True:
             channel.send(runner.run(channel.recv(), channel.send))
     except StabsearchError as error:
@@ -30,7 +33,10 @@ def main(channel: Connection) -> None:
 def _import_torch() -> None:
     """Collecting garbage among torch's objects, which never die, is a quarter of its import."""
     gc.disable()
-    import torch._dynamo  # noqa: F401  # every optimizer imports it
+    import torch._dynamo  # every optimizer imports it
 
+    # Each precision and batch size is compiled again. Past the limit, torch would run eagerly.
+    limits = torch._dynamo.config
+    limits.cache_size_limit = limits.accumulated_cache_size_limit
     gc.freeze()
     gc.enable()

@@ -16,26 +16,40 @@ def is_first() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
-def mean(values: list[float]) -> list[float]:
-    """Every rank gets the same numbers, so every rank comes to the same verdict."""
+def mean(values: list[float], device: torch.device | None) -> list[float]:
+    """Every rank gets the same numbers, so every rank comes to the same verdict.
+
+    `device` is the model's. A job need not make its GPU the current one, and NCCL needs it.
+    """
     if not _is_distributed():
         return values
-    backend = str(dist.get_backend())
-    on_cpu = "gloo" in backend or "mpi" in backend or not torch.cuda.is_available()
-    shared = torch.tensor(values, dtype=torch.float64, device="cpu" if on_cpu else "cuda")
+    shared = torch.tensor(values, dtype=torch.float64, device=_collective_device(device))
     dist.all_reduce(shared)
     return (shared / dist.get_world_size()).tolist()
 
 
-def first_reason(reason: str | None) -> str | None:
+def _collective_device(model: torch.device | None) -> torch.device:
+    backend = str(dist.get_backend())
+    if "gloo" in backend or "mpi" in backend:
+        return torch.device("cpu")
+    if model is not None and model.type != "cpu":
+        return model
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def first_reason(reason: str | None, device: torch.device | None) -> str | None:
     """The reason of the lowest rank that has one."""
     if not _is_distributed():
         return reason
     reasons: list[str | None] = [None] * dist.get_world_size()
-    dist.all_gather_object(reasons, reason)
+    device = _collective_device(device)
+    with torch.cuda.device(
+        device if device.type == "cuda" else -1
+    ):  # objects go by the current one
+        dist.all_gather_object(reasons, reason)
     return next((f"{each} on rank {rank}" for rank, each in enumerate(reasons) if each), None)
 
 
-def wait_for_all() -> None:
+def wait_for_all(device: torch.device | None) -> None:
     """A launcher kills the other ranks when one exits, perhaps before they have written."""
-    mean([0.0])
+    mean([0.0], device)

@@ -104,13 +104,15 @@ class StepJudge:
         fault = self._fault(loss, grad_norm, scaled=scale is not None)
         self._updated = False
 
+        held = next(iter(self._watcher.weights.values()), losses)
+        device = held.device if isinstance(held, Tensor) else None
         mean_loss, faults, overflows, mean_scale = ranks.mean(
-            [loss or 0.0, fault is not None, overflowed, 1.0 if scale is None else scale]
+            [loss or 0.0, fault is not None, overflowed, 1.0 if scale is None else scale], device
         )
         alarm: Alarm | None
         if faults:
             own_loss = fault if not math.isfinite(loss or 0) else None
-            reason = ranks.first_reason(own_loss) or ranks.first_reason(fault)
+            reason = ranks.first_reason(own_loss, device) or ranks.first_reason(fault, device)
             alarm = Alarm(Outcome.NONFINITE, reason or "")
         else:
             alarm = self._divergence(None if loss is None else mean_loss, overflows, mean_scale)
@@ -118,7 +120,7 @@ class StepJudge:
             self._report(self._trial_file, None if loss is None else mean_loss, grad_norm, alarm)
         if alarm is None:
             return None
-        ranks.wait_for_all()
+        ranks.wait_for_all(device)
         began = alarm.step or self._steps
         return TrainingBroke(alarm.detail, self._steps, alarm.outcome.value, began)
 

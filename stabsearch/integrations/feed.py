@@ -8,6 +8,7 @@ from typing import Any
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler
 
 from stabsearch.core.batching import groups_in
+from stabsearch.training import ranks
 
 
 class Window(list[Any]):
@@ -26,28 +27,35 @@ class Feed:
         loader: Any,
         accumulation: int,
         prepare: Callable[[Any], Any] = lambda batch: batch,
+        *,
+        plain: bool,
+        split: Callable[[], Any],
     ) -> None:
-        self._loader, self._accumulation, self._prepare = loader, accumulation, prepare
-        self._epoch = 0
+        """`plain` says that iterating the loader does no more than a DataLoader would. `loader` has
+        all of the data, in batches for one rank, and `split` gives one with this rank's part."""
+        # Samples are preferred, since a diagnosis can name them. The trial then splits them.
+        self._as_samples = plain and _only_shuffles(loader)
+        self._drop_last = self._as_samples and loader.batch_sampler.drop_last
+        self._as_samples &= accumulation == 1 or not self._drop_last
+        readers = ranks.world_size() if self._as_samples else 1
+        self._loader = loader if readers == ranks.world_size() else split()
+        self._accumulation, self._prepare, self._epoch = accumulation, prepare, 0
         # A loader without a length shows them just before its first epoch ends.
         self.batches_per_epoch: int | None = None
         with suppress(TypeError, NotImplementedError, RuntimeError):
-            self.batches_per_epoch = len(loader)
+            self.batches_per_epoch = groups_in(
+                len(self._loader), readers, drop_last=self._drop_last
+            )
 
     @property
     def steps_per_epoch(self) -> int | None:
         return self.batches_per_epoch and groups_in(self.batches_per_epoch, self._accumulation)
 
-    def fields(self, *, plain: bool) -> dict[str, Any]:
-        """Keywords for `Workload`. Samples are preferred, since a diagnosis can name them.
-
-        `plain` says that iterating the loader does no more than a DataLoader would.
-        """
-        loader = self._loader
-        if plain and _only_shuffles(loader):
-            drop_last = loader.batch_sampler.drop_last
-            if not drop_last or self._accumulation == 1:
-                return {"data": loader.dataset, "collate": self._collate, "drop_last": drop_last}
+    def fields(self) -> dict[str, Any]:
+        """Keywords for `Workload`."""
+        if self._as_samples:
+            data = self._loader.dataset
+            return {"data": data, "collate": self._collate, "drop_last": self._drop_last}
         return {"batches": self._one_epoch}
 
     def _collate(self, samples: list[Any]) -> Any:

@@ -1,26 +1,14 @@
-"""What the adapters share: the workload that they return, and how they refuse."""
+"""What the adapters share: how they refuse, and what they note for the launch."""
 
-import gc
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
 import torch
-from torch.nn.parameter import is_lazy
 
 from stabsearch.core.errors import StabsearchError, needing_extra
-from stabsearch.training.workload import Workload
-
-# A collection takes longer than a small model's trial, and frees little.
-LARGE_MODEL = 10_000_000
-
-
-@dataclass(kw_only=True)
-class FrameworkWorkload(Workload):
-    # What `report.launch` needs to write settings as the framework's own arguments. JSON-safe.
-    launch: dict[str, Any]
-    steps_per_epoch: int | None = None
+from stabsearch.training.tensors import is_half
+from stabsearch.training.workload import TrialContext
 
 
 def import_extra(module: str, *, extra: str) -> Any:
@@ -56,11 +44,12 @@ def acting_callbacks(callbacks: Iterable[Any], base: type, hooks: Iterable[str])
     }
 
 
-def free_earlier_trials(model: torch.nn.Module) -> None:
-    """A trainer and its model refer to each other, so the last trial's may still hold memory."""
-    if sum(weight.numel() for weight in model.parameters() if not is_lazy(weight)) > LARGE_MODEL:
-        gc.collect()
-
-
-def has_half_weights(model: torch.nn.Module) -> bool:
-    return any(weight.dtype in (torch.float16, torch.bfloat16) for weight in model.parameters())
+def launch_facts(model: torch.nn.Module, trial: TrialContext) -> dict[str, Any]:
+    """The part of a workload's `launch` that is the same for every framework."""
+    weights = list(model.parameters())
+    return {
+        "job_steps": trial.job_steps,
+        "ranks": trial.world_size,
+        "half_weights": any(is_half(each) and each.requires_grad for each in weights),
+        "frozen_half": any(each.element_size() < 4 and not each.requires_grad for each in weights),
+    }

@@ -56,6 +56,10 @@ class RunMonitor:
             return Alarm(Outcome.DIVERGED, detail, loss_scale_collapsed=True)
         return None
 
+    @property
+    def looks_dead(self) -> bool:
+        return self._dead_readings > 0
+
     def see_output_spread(self, spread: float) -> Alarm | None:
         """`spread` is the output's variation across the batch, as a share of its size."""
         self._was_alive |= spread > JUDGING.live_spread

@@ -13,6 +13,7 @@ Fields = Mapping[str, Any]
 
 _HALF_TYPES = {"bf16-true": "bfloat16", "fp16-true": "float16"}
 _ONE_DEVICE = "# On several devices, keep the samples per step at {batch_size} in all."
+_RANKS = "# Launch it on {ranks} devices with DDP, for {batch_size} samples per step in all."
 _PLATEAU = "# Trials run no validation, so a scheduler that waits for it never lowered lr."
 
 
@@ -27,7 +28,7 @@ def launch_text(launch: Fields, settings: Fields) -> str:
 
 def _huggingface(launch: Fields, settings: Fields) -> list[str]:
     precision = settings["precision"]
-    size, count = split_batch(settings["batch_size"], launch.get("micro_batch_size"))
+    size, count = _split(launch, settings)
     rate = _rate(settings["lr"])
     arguments = {
         "learning_rate": rate,
@@ -44,8 +45,8 @@ def _huggingface(launch: Fields, settings: Fields) -> list[str]:
     lines = _params(settings)
     if precision in _HALF_TYPES:
         lines.append(f"model = model.to(torch.{_HALF_TYPES[precision]})")
-    elif launch.get("half_weights"):
-        lines.append("model = model.float()")
+    else:
+        lines += _widening(launch, precision, "model")
     lines += _call("TrainingArguments", arguments)
     if launch.get("own_optimizer"):
         lines.append(f"# Your own optimizer does not read these: give it lr={rate}.")
@@ -57,7 +58,7 @@ def _huggingface(launch: Fields, settings: Fields) -> list[str]:
 
 def _lightning(launch: Fields, settings: Fields) -> list[str]:
     precision, clip = settings["precision"], settings.get("max_grad_norm")
-    size, count = split_batch(settings["batch_size"], launch.get("micro_batch_size"))
+    size, count = _split(launch, settings)
     own_batches = launch.get("own_batches")
     named = "32-true" if precision in ("fp32", "tf32") else precision.removeprefix("fp")
     arguments = {
@@ -70,8 +71,8 @@ def _lightning(launch: Fields, settings: Fields) -> list[str]:
     lines = _params(settings)
     if precision == "tf32":
         lines.append('torch.set_float32_matmul_precision("high")')
-    if launch.get("half_weights") and precision not in _HALF_TYPES:
-        lines.append("module = module.float()")
+    if precision not in _HALF_TYPES:
+        lines += _widening(launch, precision, "module")
     lines += _call("Trainer", arguments)
     rate = _rate(settings["lr"])
     if launch.get("rate_name") or not launch.get("hard_coded_rate"):
@@ -79,11 +80,28 @@ def _lightning(launch: Fields, settings: Fields) -> list[str]:
     if launch.get("hard_coded_rate"):
         lines.append(f"# Scale each lr in configure_optimizers alike, the highest to {rate}.")
     where = "the factory, as trial.batch_size," if own_batches else "the DataLoader"
-    lines.append(f"# Give {where} batch_size={size}.")
+    lines.append(
+        f"# Give {where} batch_size={size * launch.get('ranks', 1) if own_batches else size}."
+    )
     lines += _lightning_warmup(launch, settings)
     if clip and launch.get("own_clipping"):
         lines.append(f"# Clip the gradient norm at {clip} just before each optimizer step.")
     return [*lines, *_caveats(launch, settings)]
+
+
+def _split(launch: Fields, settings: Fields) -> tuple[int, int]:
+    """One rank's micro-batch, and how many it accumulates."""
+    own = max(1, settings["batch_size"] // launch.get("ranks", 1))
+    return split_batch(own, launch.get("micro_batch_size"))
+
+
+def _widening(launch: Fields, precision: str, name: str) -> list[str]:
+    if not launch.get("half_weights"):
+        return []
+    if launch.get("frozen_half") and precision.endswith("-mixed"):
+        trained = f"filter(lambda weight: weight.requires_grad, {name}.parameters())"
+        return [f"for weight in {trained}:", "    weight.data = weight.data.float()"]
+    return [f"{name} = {name}.float()"]
 
 
 def _epochs(launch: Fields, size: int, count: int) -> int | None:
@@ -135,7 +153,9 @@ def _caveats(launch: Fields, settings: Fields) -> list[str]:
     if launch.get("job_steps") and own != launch["job_steps"]:
         yours = f"your {own} steps" if own else "another length"
         lines.append(f"# max_steps is the sweep's job_steps. For {yours}, sweep again with that.")
-    return [*lines, _ONE_DEVICE.format(batch_size=settings["batch_size"])]
+    ranks = launch.get("ranks", 1)
+    devices = _RANKS if ranks > 1 else _ONE_DEVICE
+    return [*lines, devices.format(ranks=ranks, batch_size=settings["batch_size"])]
 
 
 def _rate(lr: float) -> str:

@@ -39,14 +39,15 @@ def answers(summary: Summary) -> list[Answer]:
 
 
 def explain(diagnosis: Diagnosis) -> Answer:
-    place = [f"step {diagnosis.step}"] * bool(diagnosis.step) + [diagnosis.phase, diagnosis.where]
+    place = [f"step {diagnosis.step}"] * bool(diagnosis.step)
+    place += [f"rank {diagnosis.rank}"] * (diagnosis.rank is not None)
     lines = [diagnosis.finding]
     if diagnosis.ruled_out:
         lines.append(f"Ruled out: {'; '.join(diagnosis.ruled_out)}.")
     lines += [diagnosis.advice, f"Replay it: {diagnosis.command}" if diagnosis.command else ""]
     return Answer(
         f"Cause: {diagnosis.cause.replace('_', ' ')}",
-        ", ".join(filter(None, place)),
+        ", ".join(filter(None, [*place, diagnosis.phase, diagnosis.where])),
         "unsure" if diagnosis.fixable_by_settings else "bad",
         [line for line in lines if line],
     )

@@ -24,13 +24,16 @@ class GpuPool:
         return len(self.names) * self._sweeps_each
 
     def needed(self, config: Config, workers: int | None) -> int:
-        """One GPU for each worker that was asked for, as far as the machine has them."""
+        """One GPU for each rank of each worker, as far as the machine has them."""
         if config.device == "cpu" or on_cluster(config):
             return 0
         if ":" in config.device:
             return 1
         each = config.ray.gpus if config.executor == "ray" and config.ray.gpus is not None else 1
-        return min(math.ceil((workers or config.workers or 1) * each), len(self.names))
+        return min(
+            math.ceil((workers or config.workers or 1) * (config.ranks or 1) * each),
+            len(self.names),
+        )
 
     def find(self, config: Config, workers: int | None) -> list[str] | None:
         """The GPUs for a sweep, least used first, or None if it has to wait."""

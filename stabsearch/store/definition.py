@@ -58,6 +58,7 @@ def _definition(target: Target, request: Request, plan: Plan) -> Definition:
         job_steps=plan.job_steps,
         job_steps_given=bool(request.config.job_steps),
         miniatures=bool(plan.budget_share),
+        ranks=plan.ranks,
     )
 
 
@@ -66,7 +67,7 @@ def _changes(old: Definition, new: Definition) -> str:
     given = old.job_steps_given or new.job_steps_given
     changes = [
         f"{name} has changed from {getattr(old, name)} to {getattr(new, name)}"
-        for name in ["trial_steps", *["job_steps"] * given]
+        for name in ["trial_steps", "ranks", *["job_steps"] * given]
         if getattr(old, name) != getattr(new, name)
     ]
     if old.miniatures != new.miniatures:

@@ -9,6 +9,7 @@ from stabsearch.core.trial import Kind, Outcome, Trial, TrialResult, TrialSpec
 # Fields of a result that are kept under "findings", the only key that format 1 leaves open.
 _FINDINGS = (
     "where",
+    "rank",
     "crashed",
     "message",
     "warnings",
@@ -27,7 +28,7 @@ _FINDINGS = (
 _SPEC_FINDINGS = ("miniature", "warmup_scale")
 _NOT_STORED = (
     "experiment",
-    "cuda_error",
+    "worker_lost",
     "killed",
     "validation",
     "startup_seconds",
@@ -57,6 +58,7 @@ class Definition:
     job_steps: int
     job_steps_given: bool
     miniatures: bool = False
+    ranks: int = 1
 
 
 def record_of(trial: Trial) -> dict[str, Any]:

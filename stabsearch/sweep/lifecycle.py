@@ -10,6 +10,7 @@ from stabsearch.config.plan import Plan
 from stabsearch.core.errors import OutOfBudget, StabsearchError
 from stabsearch.core.price import Price
 from stabsearch.core.summary import Conclusion
+from stabsearch.executors.devices import device_kind
 from stabsearch.store.journal import Journal
 from stabsearch.sweep import pipelines
 from stabsearch.sweep.baseline import without_evidence
@@ -80,7 +81,7 @@ def _prepare(plan: Plan, pool: Pool, journal: Journal) -> Plan:
     pool.meter.begin("Checking the command" if plan.command else "Checking the factory")
     facts = (preflight_script if plan.command else preflight)(plan, partial(probe, pool, journal))
     before, now = journal.facts.environment.get("device"), facts.environment["device"]
-    if journal.trials and before != now:
+    if journal.trials and device_kind(before or "") != device_kind(now):
         raise StabsearchError(
             f"This folder holds trials from {before}, and these would run on {now}. Limits differ "
             "between devices: use another --out."

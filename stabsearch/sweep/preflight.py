@@ -73,6 +73,12 @@ def preflight(plan: Plan, probe: Probe) -> Facts:
                 f"The factory ignores {name}: changing it changed nothing, so the map would be "
                 f"false. {fix}"
             )
+    is_whole = seen.batch_size == plan.ranks * base.cell.batch_size
+    if plan.ranks > 1 and is_whole and "batch_size" not in ignored:
+        raise StabsearchError(
+            f"Each rank's batch has {base.cell.batch_size} samples, but batch_size is the total "
+            "over all ranks. Build the loader with `trial.batch_size // trial.world_size`."
+        )
     screened = {name: base.changed({"precision": name}) for name in axes["precision"]}
     rehearsals.run(list(screened.values()))
     if seen.validation_error and not seen.launch:
@@ -90,7 +96,7 @@ def preflight(plan: Plan, probe: Probe) -> Facts:
         # A worker's first run also loads the data, which it does only once.
         step_seconds=median([result.step_seconds or 0.0 for result in timed] or [0.0]),
         startup_seconds=min((result.startup_seconds for result in timed), default=0.0),
-        environment=seen.environment,
+        environment=seen.environment | ({"ranks": str(plan.ranks)} if plan.ranks > 1 else {}),
         optimizer=seen.optimizer,
         own_scheduler=seen.own_scheduler,
         ignored=ignored,
@@ -99,7 +105,7 @@ def preflight(plan: Plan, probe: Probe) -> Facts:
         ],
         loader_batch_size=seen.batch_size if "batch_size" in ignored else None,
         launch=seen.launch,
-        notes=_notes(ignored, seen),
+        notes=_notes(ignored, seen) + _frozen_notes(screened, rehearsals),
         warnings=once_each(line for each in rehearsals.results.values() for line in each.warnings),
     )
 
@@ -175,9 +181,24 @@ def _notes(ignored: list[str], seen: Rehearsal) -> list[str]:
         "batch_size": "The workload's batches keep their own size, whatever batch_size says.",
     }
     notes = [reasons[name] for name in ignored if name in reasons]
+    if seen.ranks_share_batches:
+        notes.append(
+            "Every rank's first batch was the same. If the data is meant to be split, give the "
+            "loader a DistributedSampler, or pass samples as `data`."
+        )
     if error := seen.validation_error:
         notes.append(f"The held-out data was not used: {error.rpartition(chr(10))[2]}")
     return notes
+
+
+def _frozen_notes(screened: dict[str, Settings], rehearsals: "_Rehearsals") -> list[str]:
+    seen = {name: each for name in screened if (each := rehearsals.of(screened[name]))}
+    kept = ", ".join(name for name, each in seen.items() if each.kept_frozen_half)
+    widened = ", ".join(name for name, each in seen.items() if each.widened_frozen_half)
+    return [f"In {kept}, frozen weights kept the type that the factory gave them."] * bool(kept) + [
+        f"In {widened}, frozen half-precision weights were widened to fp32, since the model does "
+        "not run with both types. Do the same in the job."
+    ] * bool(widened)
 
 
 class _Rehearsals:

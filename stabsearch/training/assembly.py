@@ -7,17 +7,21 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.nn.parameter import is_lazy
 
 from stabsearch.core.errors import StabsearchError
 from stabsearch.core.trial import TrialSpec
+from stabsearch.training import ranks
+from stabsearch.training.data import MicroBatch, steps_of
 from stabsearch.training.factory import Factory
-from stabsearch.training.precision import Precision
-from stabsearch.training.randomness import seed_everything
+from stabsearch.training.fallbacks import Fallbacks
+from stabsearch.training.parallel import Replicas
+from stabsearch.training.placement import Placement, has_frozen_half
+from stabsearch.training.precision import Precision, make_current
+from stabsearch.training.prefetch import Prefetcher
+from stabsearch.training.randomness import seed_everything, seed_of_rank
 from stabsearch.training.schedule import Schedule, as_list
-from stabsearch.training.tensors import map_tensors
 from stabsearch.training.watcher import named_parameters
-from stabsearch.training.workload import TrialContext, Workload
+from stabsearch.training.workload import FrameworkWorkload, TrialContext, Workload
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,17 +29,25 @@ class Assembly:
     spec: TrialSpec
     workload: Workload
     precision: Precision
+    placement: Placement
+    fallbacks: Fallbacks
     optimizers: list[torch.optim.Optimizer]
     schedule: Schedule
     parameters: dict[str, torch.Tensor]
+    replicas: Replicas
+    prefetcher: Prefetcher
 
     @property
     def max_grad_norm(self) -> float | None:
         return self.spec.settings.cell.max_grad_norm or self.workload.max_grad_norm
 
     def place(self, batch: Any) -> Any:
-        """A copy of the batch on the device, which the user's code may change as it likes."""
-        return map_tensors(lambda tensor: _placed(tensor, self.precision, copy=True), batch)
+        by_hook = isinstance(self.workload, FrameworkWorkload) and self.workload.moves_batches
+        return self.placement.batch(batch, move=not by_hook)
+
+    def steps(self, workload: Workload, seed: int) -> Iterator[list[MicroBatch]]:
+        """The steps to train on."""
+        return self.prefetcher.over(steps_of(workload, self.spec.settings.cell.batch_size, seed))
 
 
 def call_factory(factory: Factory, spec: TrialSpec, device: torch.device) -> Workload:
@@ -49,8 +61,12 @@ def call_factory(factory: Factory, spec: TrialSpec, device: torch.device) -> Wor
         seed=spec.seed,
         device=device,
         job_steps=spec.job_steps,
+        rank=ranks.rank(),
+        world_size=ranks.world_size(),
     )
+    make_current(device)
     workload = factory(context, **dict(cell.params))
+    make_current(device)  # a Trainer's arguments choose cuda:0
     if not isinstance(workload, Workload):
         raise StabsearchError(
             f"The factory returned {type(workload).__name__}. "
@@ -63,7 +79,9 @@ def call_factory(factory: Factory, spec: TrialSpec, device: torch.device) -> Wor
 
 
 @contextmanager
-def assemble(workload: Workload, spec: TrialSpec, precision: Precision) -> Iterator[Assembly]:
+def assemble(
+    workload: Workload, spec: TrialSpec, precision: Precision, fallbacks: Fallbacks
+) -> Iterator[Assembly]:
     model = workload.model
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     if not trained and workload.optimizer is None:
@@ -76,19 +94,12 @@ def assemble(workload: Workload, spec: TrialSpec, precision: Precision) -> Itera
                 "`torch.optim.AdamW(model.parameters(), lr=trial.lr)`."
             )
     parameters = named_parameters([model], optimizers)
-    with _shared_state_restored(model):
-        for weight in parameters.values():
-            if not is_lazy(weight):
-                weight.data = _placed(weight.data, precision)
-        for module in model.modules():
-            for name, buffer in module._buffers.items():
-                if buffer is not None and not is_lazy(buffer):
-                    module._buffers[name] = _placed(buffer, precision, copy=True)
-        # For what is left: lazy layers, and recurrent ones that lay their weights out again.
-        model.to(precision.device)
-        for module in model.modules():
-            if any(map(is_lazy, module.parameters(recurse=False))):
-                module.to(precision.weights)
+    fallbacks.has_frozen_half = has_frozen_half(model, precision)
+    placement = Placement(precision, fallbacks.has_frozen_half and not fallbacks.widen_frozen)
+    # Each rank has its own dropout and noise, unless a framework seeds them all alike.
+    if ranks.rank() and not isinstance(workload, FrameworkWorkload):
+        seed_everything(seed_of_rank(spec.seed, ranks.rank()))
+    with placement.model(model, parameters.values()):
         for optimizer in optimizers:
             if optimizer.state:
                 # Loading casts the state to match the weights; copying spares the checkpoint.
@@ -100,15 +111,14 @@ def assemble(workload: Workload, spec: TrialSpec, precision: Precision) -> Itera
             spec=spec,
             workload=workload,
             precision=precision,
+            placement=placement,
+            fallbacks=fallbacks,
             optimizers=optimizers,
             schedule=Schedule(workload, optimizers, spec),
             parameters=parameters,
+            replicas=Replicas(workload, parameters.values()),
+            prefetcher=Prefetcher(precision.device),
         )
-
-
-def _placed(tensor: torch.Tensor, precision: Precision, *, copy: bool = False) -> torch.Tensor:
-    dtype = precision.weights if tensor.is_floating_point() else tensor.dtype
-    return tensor.to(precision.device, dtype, non_blocking=True, copy=copy)
 
 
 def _enter_training_mode(model: torch.nn.Module) -> None:
@@ -124,18 +134,3 @@ def _enter_training_mode(model: torch.nn.Module) -> None:
     model.train()
     for child in deliberate:
         child.eval()
-
-
-@contextmanager
-def _shared_state_restored(model: torch.nn.Module) -> Iterator[None]:
-    """A frozen base may serve many trials, so none may leave it rounded or its buffers changed."""
-    frozen = [(weight, weight.data) for weight in model.parameters() if not weight.requires_grad]
-    buffers = [(module, dict(module._buffers)) for module in model.modules()]
-    try:
-        yield
-    finally:
-        for weight, original in frozen:
-            weight.data = original
-        for module, originals in buffers:
-            for name, buffer in originals.items():
-                module._buffers[name] = buffer

@@ -1,16 +1,13 @@
-"""Make half precision on a CPU behave as it does on CUDA, at a bearable speed.
-
-Both work by adding kernels to torch's dispatcher for the length of a trial. Unlike a function
-mode, that reaches inside composite operations and costs the other operations nothing.
-"""
+"""Make half precision on a CPU behave as it does on CUDA, at a bearable speed."""
 
 import functools
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
+
+from stabsearch.training.kernels import BEFORE_DEVICE, Kernel, on_device, registered
 
 # Operations that CUDA's autocast casts and the CPU's does not.
 TO_FP32 = """
@@ -25,38 +22,62 @@ TO_FP32 = """
 """.split()  # noqa: SIM905
 TO_HALF = """
     _convolution addmv addr chain_matmul convolution einsum gru_cell linalg_multi_dot lstm_cell mv
-    rnn_relu_cell rnn_tanh_cell lstm.input lstm.data gru.input gru.data rnn_relu.input
-    rnn_relu.data rnn_tanh.input rnn_tanh.data
+    rnn_relu_cell rnn_tanh_cell
 """.split()  # noqa: SIM905
 TO_WIDEST = """
     addcdiv addcmul atan2 bilinear cross dot index_put scatter_add tensordot vdot
 """.split()  # noqa: SIM905
+# cuDNN's recurrent layers, which autocast runs in fp16 even when it is asked for bf16.
+TO_FP16 = [
+    f"{cell}.{form}"
+    for cell in ("lstm", "gru", "rnn_relu", "rnn_tanh")
+    for form in ("input", "data")
+]
+# Only the CPU's autocast widens these. Left alone they stay half, or raise, as on CUDA.
+NOT_CAST = """
+    cross_entropy_loss adaptive_avg_pool3d adaptive_max_pool3d max_pool3d max_unpool2d max_unpool3d
+    fractional_max_pool2d fractional_max_pool3d reflection_pad1d reflection_pad2d replication_pad1d
+    replication_pad2d replication_pad3d cholesky cholesky_inverse cholesky_solve geqrf inverse
+    linalg_cholesky linalg_cholesky_ex linalg_eig linalg_eigh linalg_eigvals linalg_eigvalsh
+    linalg_inv linalg_inv_ex linalg_lstsq linalg_qr linalg_solve linalg_svd linalg_svdvals pinverse
+    qr svd triangular_solve quantile quantile.scalar nanquantile nanquantile.scalar
+""".split()  # noqa: SIM905
+# Likewise, but CUDA has these in fp16 and the CPU does not. So only bf16 is left to raise.
+FFTS = ["stft", "stft.center", "fft_hfft", "fft_ihfft"]
+FFTS += [f"fft_{kind}fft{rank}" for kind in ("", "i", "r", "ir") for rank in ("", "2", "n")]
 # Matrix multiplications that a CPU computes slowly in half precision.
 MATMULS = """
     mm addmm bmm baddbmm addbmm mv addmv convolution convolution_backward
 """.split()  # noqa: SIM905
 
 _AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)
-_BELOW_BACKEND_SELECT = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+_KEY = "AutocastCPU"
 
 
 @contextmanager
 def cuda_rules_on_cpu(half: torch.dtype) -> Iterator[None]:
-    library = torch.library.Library("aten", "IMPL")
-    slow = half is torch.float16 or not torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # torch warns of each kernel that is replaced
-        for names, dtype in [(TO_FP32, torch.float32), (TO_HALF, half), (TO_WIDEST, None)]:
-            for name, operation in _operations(names):
-                library.impl(name, functools.partial(_autocast, operation, dtype), "AutocastCPU")
-        library.impl("binary_cross_entropy", _refuse_as_cuda_does, "AutocastCPU")
-        for name, operation in _operations(MATMULS if slow else []):
-            kernel = functools.partial(_multiply_in_fp32, operation, half)
-            library.impl(name, kernel, "BackendSelect", with_keyset=True)
+    backend: Any = torch.backends.mkldnn
+    was_enabled = backend.enabled
+    backend.enabled = was_enabled and half is torch.bfloat16  # it is slow in fp16, or raises
     try:
-        yield
+        with registered(_kernels(half)):
+            yield
     finally:
-        library._destroy()
+        backend.enabled = was_enabled
+
+
+def _kernels(half: torch.dtype) -> Iterator[Kernel]:
+    for names, dtype in [(TO_FP32, torch.float32), (TO_HALF, half), (TO_WIDEST, None)]:
+        for name, operation in _operations(names):
+            yield name, _KEY, functools.partial(_autocast, operation, dtype)
+    for name, operation in _operations(TO_FP16):
+        yield name, _KEY, functools.partial(_recur_in_fp16, operation)
+    for name, _ in _operations(NOT_CAST + FFTS * (half is torch.bfloat16)):
+        yield name, _KEY, torch.library.fallthrough_kernel
+    yield "binary_cross_entropy", _KEY, _refuse_as_cuda_does
+    slow = half is torch.float16 or not torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    for name, operation in _operations(MATMULS if slow else []):
+        yield name, BEFORE_DEVICE, functools.partial(_multiply_in_fp32, operation)
 
 
 def _operations(names: list[str]) -> Iterator[tuple[str, Any]]:
@@ -88,18 +109,26 @@ def _autocast(operation: Any, dtype: torch.dtype | None, *args: Any, **kwargs: A
         return operation(*_cast(args, dtype), **kwargs)
 
 
-def _refuse_as_cuda_does(*args: Any, **kwargs: Any) -> Callable[..., Any]:
+def _recur_in_fp16(operation: Any, *args: Any, **kwargs: Any) -> Any:
+    """oneDNN has no fp16 LSTM on most CPUs, and raises where torch's own kernel works."""
+    backend: Any = torch.backends.mkldnn
+    was_enabled, backend.enabled = backend.enabled, False
+    try:
+        return _autocast(operation, torch.float16, *args, **kwargs)
+    finally:
+        backend.enabled = was_enabled
+
+
+def _refuse_as_cuda_does(*args: Any, **kwargs: Any) -> None:
     raise RuntimeError(
         "binary_cross_entropy and BCELoss are unsafe to autocast, and CUDA refuses them. "
         "Use binary_cross_entropy_with_logits or BCEWithLogitsLoss."
     )
 
 
-def _multiply_in_fp32(
-    operation: Any, half: torch.dtype, keys: Any, *args: Any, **kwargs: Any
-) -> Any:
+def _multiply_in_fp32(operation: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
     """Sum in fp32 and round once, as a GPU's tensor cores do."""
-    keys = keys & _BELOW_BACKEND_SELECT
-    if any(isinstance(value, torch.Tensor) and value.dtype is not half for value in args):
-        return operation.redispatch(keys, *args, **kwargs)
-    return _cast(operation.redispatch(keys, *_cast(args, torch.float32), **kwargs), half)
+    dtypes = {value.dtype for value in args if isinstance(value, torch.Tensor)}
+    if dtypes not in ({torch.float16}, {torch.bfloat16}):
+        return on_device(operation, keys, *args, **kwargs)
+    return _cast(on_device(operation, keys, *_cast(args, torch.float32), **kwargs), dtypes.pop())

@@ -10,7 +10,9 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset, TensorDataset, default_collate
 
+from stabsearch.core.batching import groups_in
 from stabsearch.core.errors import StabsearchError
+from stabsearch.training import ranks
 from stabsearch.training.tensors import count_samples, map_tensors
 from stabsearch.training.workload import Workload
 
@@ -33,10 +35,16 @@ def is_map_style(data: Any) -> bool:
 
 
 def steps_of(workload: Workload, batch_size: int, seed: int) -> Iterator[list[MicroBatch]]:
-    """An endless supply of steps."""
+    """An endless supply of steps: this rank's part of each `batch_size` samples."""
     if workload.data is None:
-        return _group_ready(_endless(workload.batches), batch_size, workload.micro_batch_size)
+        own = batch_size // ranks.world_size()
+        return _group_ready(_endless(workload.batches), own, workload.micro_batch_size)
     return _from_samples(workload, batch_size, seed)
+
+
+def pass_size(workload: Workload, batch_size: int) -> int:
+    """The samples in one rank's forward pass."""
+    return workload.micro_batch_size or batch_size // ranks.world_size()
 
 
 def fetch(workload: Workload, indices: Sequence[int]) -> MicroBatch:
@@ -77,7 +85,7 @@ def _from_samples(workload: Workload, batch_size: int, seed: int) -> Iterator[li
                 fetch(workload, part)
                 if indexed
                 else collated(workload, [item for _, item in part], [index for index, _ in part])
-                for part in _chunks(chosen, micro)
+                for part in _chunks(_own_part(chosen), micro)
             ]
         if not served and epoch:
             raise StabsearchError(
@@ -87,6 +95,14 @@ def _from_samples(workload: Workload, batch_size: int, seed: int) -> Iterator[li
         if not served:
             short = f" of {batch_size} (drop_last is set)" if workload.drop_last else ""
             raise StabsearchError(f"`data` has too few samples for one batch{short}.")
+
+
+def _own_part(samples: list[Any]) -> list[Any]:
+    """As in DistributedSampler, a short last batch repeats samples until the parts are equal."""
+    if (count := ranks.world_size()) == 1:
+        return samples
+    padded = groups_in(len(samples), count) * count
+    return list(itertools.islice(itertools.cycle(samples), ranks.rank(), padded, count))
 
 
 def _chunks(items: Iterable[Any], size: int) -> Iterator[list[Any]]:

@@ -7,14 +7,15 @@ model or a loss keeps state.
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from contextlib import nullcontext
 
 import torch
 
+from stabsearch.training import ranks
 from stabsearch.training.data import MicroBatch
 from stabsearch.training.head import input_ablated
-from stabsearch.training.randomness import borrowed_randomness
+from stabsearch.training.hooks import uncompiled
+from stabsearch.training.randomness import borrowed_randomness, seed_of_rank
 from stabsearch.training.stepper import Stepper
 
 FIXED_BATCHES = 8
@@ -23,7 +24,8 @@ ABLATED_SAMPLES, ABLATED_BATCHES = 32, 4
 
 
 def draw(steps: Iterator[list[MicroBatch]], count: int) -> list[MicroBatch]:
-    return [micro_batches[0] for micro_batches in itertools.islice(steps, count)]
+    with ranks.together():
+        return [micro_batches[0] for micro_batches in itertools.islice(steps, count)]
 
 
 def ablated_count(batch_size: int) -> int:
@@ -42,21 +44,22 @@ def losses_of(
             losses.append(
                 loss_of(stepper, batch, seed, gradients=True) if math.isnan(loss) else loss
             )
-    return losses if ablated is None or fired else [math.nan] * len(losses)
+    return losses if ablated is None or all(ranks.gather(bool(fired))) else [math.nan] * len(losses)
 
 
 def loss_of(stepper: Stepper, batch: MicroBatch, seed: int, *, gradients: bool) -> float:
+    """The mean of the ranks' losses."""
+    seed = seed_of_rank(seed, ranks.rank())
     try:
-        with borrowed_randomness(seed), torch.set_grad_enabled(gradients), uncompiled():
-            return float(stepper.loss_of(batch).detach())
+        with (
+            ranks.together(),
+            borrowed_randomness(seed),
+            torch.set_grad_enabled(gradients),
+            uncompiled(),
+        ):
+            return ranks.mean(float(stepper.loss_of(batch).detach()))
     except (Exception, SystemExit):
         return math.nan
-
-
-def uncompiled() -> AbstractContextManager[Any]:
-    """A compiled graph would skip the ablation's hook, or be compiled again for each pass."""
-    stance = getattr(torch.compiler, "set_stance", None)  # from torch 2.6
-    return stance("force_eager") if stance else nullcontext()
 
 
 def finite_pairs(one: Sequence[float], other: Sequence[float]) -> list[tuple[float, float]]:

@@ -1,12 +1,19 @@
 """Watch the model's last layer, to see whether its output still depends on the input."""
 
+import sys
+import traceback
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
 
-SPREAD_COLUMNS = 4096
+from stabsearch.training.hooks import uncompiled
+from stabsearch.training.tensors import extremes, is_finite
+
+SPREAD_ROWS, SPREAD_COLUMNS = 256, 4096
+# Of a larger output only a sample is kept: a job frees its logits before the backward pass.
+KEPT_WHOLE = 2**16
 
 
 class Head:
@@ -16,48 +23,67 @@ class Head:
         self._model = model
         # In the order of the first pass, with whether a gradient came back to each one's output.
         self._ran: dict[torch.nn.Module, bool] = {}
-        self._searched = False
+        self._searched, self._batch_size = False, 0
+        self.compiled_layers: set[torch.nn.Module] = set()
         self.output: torch.Tensor | None = None
+        self._extremes: torch.Tensor | None = None
 
     @property
     def module(self) -> torch.nn.Module | None:
         read = (module for module, was_read in reversed(self._ran.items()) if was_read)
         return next(read, next(reversed(self._ran), None))
 
+    @property
+    def is_compiled(self) -> bool:
+        """Then a pass that records it has to run eagerly."""
+        return bool(self.compiled_layers) and self.module in self.compiled_layers
+
     @contextmanager
-    def recording(self) -> Iterator[None]:
+    def recording(self, batch_size: int) -> Iterator[None]:
         """Keep the head's output. The first time, listen to every layer to find the head."""
-        hooks = []
-        if not self._searched:
-            for module in layers_of(self._model):
-                with suppress(RuntimeError):  # scripted modules take no hooks
-                    hooks.append(module.register_forward_hook(self._keep))
-        elif (head := self.module) is not None:
-            hooks.append(head.register_forward_hook(self._keep))
-        try:
+        self._batch_size = batch_size
+        with ExitStack() as stack:
+            if not self._searched or self.is_compiled:
+                stack.enter_context(uncompiled())
+            if not self._searched:
+                for module in layers_of(self._model):
+                    with suppress(RuntimeError):  # scripted modules take no hooks
+                        stack.enter_context(module.register_forward_hook(self._keep))
+            elif (head := self.module) is not None:
+                stack.enter_context(head.register_forward_hook(self._keep))
             yield
-        finally:
-            for hook in hooks:
-                hook.remove()
         self._searched = True
 
-    def spread(self, batch_size: int) -> torch.Tensor | None:
+    def is_finite(self) -> bool:
+        return self.output is None or is_finite(
+            self.output if self._extremes is None else self._extremes
+        )
+
+    def spread(self) -> torch.Tensor | None:
         """The last output's deviation across the batch, as a share of its size."""
-        if self.output is None or batch_size < 4:
+        if self.output is None or self._batch_size < 4 or len(rows := self._rows(self.output)) < 4:
             return None
-        rows = self.output.movedim(_batch_dim(self.output, batch_size), 0)
-        if len(rows) < 4:
-            return None
-        rows = rows.flatten(1) if rows.dim() > 1 else rows.unsqueeze(1)
-        rows = rows[:, :: max(1, rows.shape[1] // SPREAD_COLUMNS)].float()
+        rows = rows.float()
         return (rows - rows[0]).abs().mean() / rows.abs().mean().clamp_min(1e-30)
 
+    def _rows(self, output: torch.Tensor) -> torch.Tensor:
+        rows = output.movedim(_batch_dim(output, self._batch_size), 0)
+        rows = rows[:: max(1, len(rows) // SPREAD_ROWS)]
+        rows = rows.flatten(1) if rows.dim() > 1 else rows.unsqueeze(1)
+        return rows[:, :: max(1, rows.shape[1] // SPREAD_COLUMNS)]
+
     def _keep(self, module: torch.nn.Module, inputs: Any, output: Any) -> None:
-        if isinstance(output, torch.Tensor) and output.requires_grad and output.dim():
-            self.output, ran = output.detach(), self._ran
-            if not self._searched:
-                ran[module] = ran.pop(module, False)
-                output.register_hook(lambda _: ran.update({module: True}))
+        if not (isinstance(output, torch.Tensor) and output.requires_grad and output.dim()):
+            return
+        self.output, self._extremes, ran = output.detach(), None, self._ran
+        if output.numel() > KEPT_WHOLE:
+            self.output, self._extremes = self._rows(self.output).clone(), extremes(self.output)
+        if not self._searched:
+            ran[module] = ran.pop(module, False)
+            output.register_hook(lambda _: ran.update({module: True}))
+            callers = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
+            if any(code.co_filename.endswith("_dynamo/eval_frame.py") for code in callers):
+                self.compiled_layers.add(module)
 
 
 def layers_of(model: torch.nn.Module) -> list[torch.nn.Module]:

@@ -8,11 +8,12 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, SequentialSampler
+from torch.utils.data import DataLoader, DistributedSampler, SequentialSampler
 
 from stabsearch.core.errors import StabsearchError
+from stabsearch.training import ranks
 from stabsearch.training.data import MicroBatch, is_map_style, steps_of
-from stabsearch.training.fixed_batches import uncompiled
+from stabsearch.training.hooks import uncompiled
 from stabsearch.training.randomness import borrowed_randomness
 from stabsearch.training.stepper import Stepper, scalars_in
 from stabsearch.training.tensors import count_samples
@@ -26,10 +27,10 @@ def held_out_losses(stepper: Stepper, on_batch: Callable[[], None]) -> list[floa
         return []
     losses, sizes = [], []
     # One seed for every run, so that a shuffled loader or a noisy loss treats them alike.
-    with borrowed_randomness(0), _evaluation_mode(workload.model), uncompiled():
-        for batch in _batches(workload, *wanted):
-            losses.append(_loss(stepper, batch))
-            sizes.append(batch.size)
+    with ranks.together(), borrowed_randomness(0), evaluation_mode(workload.model), uncompiled():
+        for loss, size in _losses(stepper, *wanted):
+            losses.append(loss)
+            sizes.append(size)
             on_batch()
             if sum(sizes) >= math.prod(wanted):
                 break
@@ -44,28 +45,51 @@ def try_held_out(stepper: Stepper) -> int:
     workload, wanted = stepper.assembly.workload, stepper.assembly.spec.validation
     if workload.validation is None or not wanted:
         return 1
-    with borrowed_randomness(0), _evaluation_mode(workload.model), uncompiled():
-        if not (batches := list(itertools.islice(_batches(workload, *wanted), 1))):
+    with ranks.together(), borrowed_randomness(0), evaluation_mode(workload.model), uncompiled():
+        if not (first := next(_losses(stepper, *wanted), None)):
             raise StabsearchError("`validation` is empty. Give it samples, or leave it out.")
-        _loss(stepper, batches[0])
-    return batches[0].size if _is_batched(workload.validation) else 1
+    return first[1] if _is_batched(workload.validation) else 1
+
+
+def _losses(stepper: Stepper, count: int, size: int) -> Iterator[tuple[float, int]]:
+    """The loss and the samples of one batch on every rank, for as long as each has one."""
+    batches = _batches(stepper.assembly.workload, count, size)
+    while all(ranks.gather((own := next(batches, None)) is not None)) and own:
+        batch, counts = own
+        parts = ranks.gather((_loss(stepper, batch), batch.size * counts))
+        total = sum(samples for _, samples in parts)
+        yield sum(loss * (samples / total) for loss, samples in parts if samples), total
 
 
 def _is_batched(source: Any) -> bool:
     return isinstance(source, DataLoader) or (callable(source) and not is_map_style(source))
 
 
-def _batches(workload: Workload, count: int, size: int) -> Iterator[MicroBatch]:
-    source, size = workload.validation, min(size, workload.micro_batch_size or size)
+def _batches(workload: Workload, count: int, size: int) -> Iterator[tuple[MicroBatch, bool]]:
+    """This rank's, each with whether it counts."""
+    source = workload.validation
+    size = min(size, (workload.micro_batch_size or size) * ranks.world_size())
     if _is_batched(source):
         loader = source() if callable(source) else source
-        return (MicroBatch(batch, count_samples(batch) or size) for batch in _shuffled(loader))
+        return (
+            (MicroBatch(batch, count_samples(batch) or size), counts)
+            for batch, counts in _dealt(loader)
+        )
     if not is_map_style(source):
         source = list(itertools.islice(source, count * size))
     samples = replace(workload, data=source, batches=None, drop_last=False, micro_batch_size=None)
     whole = max(1, len(source) // size if workload.drop_last else math.ceil(len(source) / size))
     steps = itertools.islice(steps_of(samples, size, 0), whole if len(source) else 0)
-    return (batch for (batch,) in steps)
+    return ((batch, True) for (batch,) in steps)
+
+
+def _dealt(loader: Any) -> Iterator[tuple[Any, bool]]:
+    """Ranks take a loader's batches in turn. One that is left without still has to run a pass."""
+    is_split = isinstance(getattr(loader, "sampler", None), DistributedSampler)
+    own, count = (0, 1) if is_split else (ranks.rank(), ranks.world_size())
+    batches = (batch for batch in _shuffled(loader))
+    while turn := list(itertools.islice(batches, count)):
+        yield turn[own % len(turn)], own < len(turn)
 
 
 def _shuffled(loader: Any) -> Any:
@@ -79,7 +103,7 @@ def _shuffled(loader: Any) -> Any:
 
 def _loss(stepper: Stepper, batch: MicroBatch) -> float:
     try:
-        with torch.no_grad():
+        with ranks.together(), torch.no_grad():
             return _evaluate(stepper, batch)
     except RuntimeError:  # a physics loss differentiates inside its forward pass
         return _evaluate(stepper, batch)
@@ -90,13 +114,13 @@ def _evaluate(stepper: Stepper, batch: MicroBatch) -> float:
     if assembly.workload.evaluate is None:
         return float(stepper.loss_of(batch).detach())
     stepper.count_pass(batch)
-    with assembly.precision.autocast():
+    with stepper.outside_training(), assembly.precision.autocast():
         value = assembly.workload.evaluate(assembly.workload.model, assembly.place(batch.batch))
     return float(scalars_in(value)["loss"].detach())
 
 
 @contextmanager
-def _evaluation_mode(model: torch.nn.Module) -> Iterator[None]:
+def evaluation_mode(model: torch.nn.Module) -> Iterator[None]:
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
     try:

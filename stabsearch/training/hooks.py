@@ -1,18 +1,26 @@
 """Follow a forward pass from module to module."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
+from typing import Any
 
+import torch
 from torch import nn
 
 # Given the module's name, the module, its inputs and, on leaving, its output.
 Hook = Callable[..., None]
 
 
+def uncompiled() -> AbstractContextManager[Any]:
+    """A compiled graph would skip a hook, or be compiled again for it."""
+    stance = getattr(torch.compiler, "set_stance", None)  # from torch 2.6
+    return stance("force_eager") if stance else nullcontext()
+
+
 @contextmanager
 def hooked(model: nn.Module, on_entering: Hook, on_leaving: Hook) -> Iterator[None]:
-    with ExitStack() as stack:
+    with uncompiled(), ExitStack() as stack:
         for name, module in model.named_modules():
             with suppress(RuntimeError):  # scripted modules take no hooks
                 stack.enter_context(module.register_forward_pre_hook(partial(on_entering, name)))

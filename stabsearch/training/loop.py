@@ -1,10 +1,7 @@
 """The one training loop. Trials, confirmation and replays all run through it."""
 
-import gc
 import math
-import re
 import time
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from statistics import fmean, median
@@ -12,15 +9,16 @@ from typing import Any
 
 import torch
 
-from stabsearch.core.errors import StabsearchError
 from stabsearch.core.trial import Kind, Outcome, TrialResult, TrialSpec
-from stabsearch.core.worker_reports import Phase
 from stabsearch.judging.curves import read
+from stabsearch.judging.policy import JUDGING
 from stabsearch.judging.run_monitor import Alarm, RunMonitor
-from stabsearch.training import memory
+from stabsearch.training import memory, ranks, tf32
 from stabsearch.training.assembly import Assembly, assemble, call_factory
-from stabsearch.training.data import MicroBatch, steps_of
-from stabsearch.training.factory import Factory, explain, first_line, is_users_file, users_line
+from stabsearch.training.data import MicroBatch, pass_size
+from stabsearch.training.factory import Factory
+from stabsearch.training.failures import Failure, failure_of
+from stabsearch.training.fallbacks import fallbacks_for
 from stabsearch.training.fixed_batches import (
     FIXED_BATCHES,
     ablated_count,
@@ -33,17 +31,11 @@ from stabsearch.training.movement import Movement
 from stabsearch.training.peaks import Peaks
 from stabsearch.training.precision import Precision, device_name
 from stabsearch.training.stepper import NonFinite, Stepper
-from stabsearch.training.tensors import holds_values, joint_norm
+from stabsearch.training.tensors import extremes, holds_values, is_checkable, joint_norm
 from stabsearch.training.warning_log import keeping_warnings
 
-SPREAD_EVERY = 4
+SPREAD_EVERY, COMPILED_SPREAD_EVERY = 4, 64
 TREND_SAMPLES = 16
-# Torch raises plain RuntimeErrors for these, so its words are all that tells them apart.
-_CUDA_ERROR = re.compile(r"CUDA (driver )?error|cuDNN error|CU(BLAS|DNN)_STATUS|AcceleratorError")
-_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|ALLOC_FAILED", re.IGNORECASE)
-# Some operations refuse a NaN, so the run ends with their complaint instead of a NaN loss.
-_NAN_COMPLAINT = re.compile(r"\b(nans?|inf|non-?finite)\b|input should be between 0 and 1", re.I)
-_COMPLAINTS = (RuntimeError, ValueError, AssertionError, FloatingPointError)
 
 OnStep = Callable[[int], None]
 
@@ -55,8 +47,7 @@ class Observer:
         """Before the first step."""
 
     def steps(self, assembly: Assembly) -> Iterator[list[MicroBatch]]:
-        spec = assembly.spec
-        return steps_of(assembly.workload, spec.settings.cell.batch_size, spec.seed)
+        return assembly.steps(assembly.workload, assembly.spec.seed)
 
     def around(self, step: int, stepper: Stepper) -> AbstractContextManager[Any]:
         """What the step runs inside."""
@@ -71,33 +62,63 @@ def run_trial(
     spec: TrialSpec,
     device: torch.device,
     on_step: OnStep = lambda step: None,
-    observer: Observer | None = None,
+    observe: Callable[[], Observer] = Observer,
 ) -> TrialResult:
     """Never raises: whatever happens is an outcome."""
-    started = time.perf_counter()
-    result = TrialResult(device=device_name(device))
-    observer = observer or Observer()
-    memory.reset_peak(device)
-    try:
-        with keeping_warnings(result.warnings):
-            if batches := _run(factory, spec, device, observer, result, on_step):
-                _measure_start(factory, spec, device, batches, result)
-    except (Exception, SystemExit) as error:
-        _note_error(error, result)
+    started, fallbacks = time.perf_counter(), fallbacks_for(factory, spec.settings.cell)
+    while True:
+        result = TrialResult(device=device_name(device))
+        memory.reset_peak(device)
+        with keeping_warnings(result.warnings), suppress(ranks.OutOfStep):
+            _attempt(factory, spec, device, observe, result, on_step)
+        result.worker_lost |= ranks.is_out_of_step() or not _still_works(device)
+        if not fallbacks.adopt(result):
+            break
     result.peak_memory_mb = memory.peak_mb(device)
-    if result.outcome is Outcome.OOM:
-        gc.collect()  # the traceback held the tensors, and the next trial needs the room
-        torch.cuda.empty_cache()  # as may another worker on the same GPU
+    if result.outcome is Outcome.OOM and not result.worker_lost:
+        torch.cuda.empty_cache()  # another worker on the same GPU may need the room
     result.seconds = time.perf_counter() - started
     return result
 
 
+def _attempt(
+    factory: Factory,
+    spec: TrialSpec,
+    device: torch.device,
+    observe: Callable[[], Observer],
+    result: TrialResult,
+    on_step: OnStep,
+) -> None:
+    batches = []
+    with memory.released():
+        try:
+            with ranks.together():
+                batches = _run(factory, spec, device, observe(), result, on_step)
+        except (Exception, SystemExit) as error:
+            if not result.worker_lost:  # or it only follows from the first
+                _note_error(failure_of(error), result)
+    if batches:
+        with memory.released():
+            _measure_start(factory, spec, device, batches, result)
+
+
+def _still_works(device: torch.device) -> bool:
+    """A pass whose errors are ignored, as a scan's are, may have spoilt a GPU's context."""
+    try:
+        return device.type == "cpu" or bool(torch.ones((), device=device))
+    except RuntimeError:
+        return False
+
+
 @contextmanager
 def _built(factory: Factory, spec: TrialSpec, device: torch.device) -> Iterator[Assembly]:
-    workload = call_factory(factory, spec, device)
-    precision = Precision(spec.settings.cell.precision, device)
-    with precision.applied(), assemble(workload, spec, precision) as assembly:
-        yield assembly
+    cell = spec.settings.cell
+    precision, fallbacks = Precision(cell.precision, device), fallbacks_for(factory, cell)
+    with tf32.flags_restored():  # the factory may set them too
+        workload = call_factory(factory, spec, device)
+        with precision.applied(), assemble(workload, spec, precision, fallbacks) as assembly:
+            memory.expect_release(assembly.parameters.values())
+            yield assembly
 
 
 def _run(
@@ -124,9 +145,9 @@ def _run(
                 # The preflight has reported what raises here.
                 with suppress(Exception, SystemExit):
                     result.held_out_losses = held_out_losses(stepper, lambda: on_step(spec.steps))
+        result.parameters = sum(w.numel() for w in assembly.parameters.values() if holds_values(w))
         observer.ended(stepper, result)
         result.extra_steps = stepper.extra_steps
-        result.parameters = sum(w.numel() for w in assembly.parameters.values() if holds_values(w))
         return batches
 
 
@@ -139,22 +160,21 @@ def _train(
 ) -> None:
     movement = Movement(stepper.assembly.optimizers)
     try:
-        alarm = _take_steps(stepper, steps, observer, result, on_step)
-    except NonFinite as failure:
-        result.outcome, result.phase, result.detail = Outcome.NONFINITE, failure.phase, str(failure)
-        result.where, result.steps = failure.where, result.steps - failure.steps_ago
-        stepper.culprit = failure.tensor
+        with ranks.together():
+            alarm = _take_steps(stepper, steps, observer, result, on_step)
+    except NonFinite as found:
+        result.outcome, result.phase, result.detail = Outcome.NONFINITE, found.phase, str(found)
+        result.where, result.rank = found.where, found.rank
+        result.steps -= found.steps_ago
     except (Exception, SystemExit) as error:
-        _note_error(error, result)
-        if isinstance(error, _COMPLAINTS) and _NAN_COMPLAINT.search(str(error)):
+        _note_error(failure := failure_of(error), result)
+        stepper.assembly.replicas.reshard(interrupted=True)
+        if failure.refused_nan:
             result.outcome, result.phase = Outcome.NONFINITE, "forward"
-        elif (
-            result.outcome is Outcome.OOM or isinstance(error, StabsearchError) or not result.losses
-        ):
+        elif failure.out_of_memory or failure.is_refusal or not result.losses:
             raise  # the setting cannot be run at all
         else:
-            stack = traceback.extract_tb(error.__traceback__)
-            result.crashed, result.where, result.phase = True, users_line(stack), _phase_of(stack)
+            result.crashed, result.where, result.phase = True, failure.where, failure.phase
     else:
         if alarm:
             result.outcome, result.detail = alarm.outcome, alarm.detail
@@ -163,26 +183,32 @@ def _train(
             result.movement, result.unmoved_share = movement.measure() or (None, None)
 
 
-def _note_error(error: BaseException, result: TrialResult) -> None:
-    oom = isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error))
-    result.outcome, result.detail = Outcome.OOM if oom else Outcome.ERROR, explain(error)
-    result.message = "" if isinstance(error, StabsearchError) else first_line(error)
-    result.cuda_error = bool(_CUDA_ERROR.search(repr(error)))
-
-
-def _phase_of(stack: traceback.StackSummary) -> Phase:
-    phases: dict[str, Phase] = {"_from_samples": "input", "_group_ready": "input"}
-    phases |= {"backward": "backward", "update": "update", "advance": "update"}
-    ours = (frame.name for frame in stack if not is_users_file(frame.filename))
-    return next((phases[name] for name in ours if name in phases), "forward")
+def _note_error(failure: Failure, result: TrialResult) -> None:
+    result.outcome = Outcome.OOM if failure.out_of_memory else Outcome.ERROR
+    place = "" if failure.rank is None else f"On rank {failure.rank}:\n"
+    result.detail, result.message = place + failure.detail, failure.message
+    result.rank, result.worker_lost = failure.rank, failure.cuda_error
 
 
 def _nan_at_start(assembly: Assembly) -> str | None:
     named = assembly.parameters | dict(assembly.workload.model.named_buffers())
-    floats = {name: t for name, t in named.items() if holds_values(t) and t.is_floating_point()}
-    if joint_norm(floats.values()).isfinite():
-        return None
-    return next((name for name, tensor in floats.items() if tensor.isnan().any()), None)
+    floats = {name: tensor for name, tensor in named.items() if is_checkable(tensor)}
+    # A quantized weight's class may offer no more than a matrix multiplication.
+    plain = torch.Tensor, torch.nn.Parameter
+    floats = {n: t for n, t in floats.items() if type(t) in plain or t.requires_grad}
+    suspects = {} if joint_norm(floats.values()).isfinite() else floats
+    found = (name for name, tensor in suspects.items() if extremes(tensor).isnan().any())
+    return ranks.first(next(found, None))[0]
+
+
+def _reads_spread(step: int, stepper: Stepper, monitor: RunMonitor) -> bool:
+    """Reading a compiled model's output costs an eager step. So it is read seldom until it looks
+    dead, and once more while there is still time to confirm that."""
+    if step % SPREAD_EVERY != 1:
+        return False
+    readings_left = (stepper.assembly.spec.steps - step) // SPREAD_EVERY + 1
+    is_due = step % COMPILED_SPREAD_EVERY == 1 or readings_left == JUDGING.dead_readings
+    return is_due or monitor.looks_dead or not stepper.head.is_compiled
 
 
 def _take_steps(
@@ -204,7 +230,7 @@ def _take_steps(
             Peaks(assembly.workload.model) if watches_trends and not step % trend_every else None
         )
         with peaks.watching() if peaks else observer.around(step, stepper):
-            values = stepper.step(micro_batches, spread=step % SPREAD_EVERY == 1)
+            values = stepper.step(micro_batches, spread=_reads_spread(step, stepper, monitor))
         assembly.schedule.advance(values["loss"])
         durations.append(time.perf_counter() - began)
 
@@ -222,7 +248,9 @@ def _take_steps(
                 sampled["loss_scale"] = stepper.scale.value
             for name, value in sampled.items():
                 result.trends.setdefault(name, []).append([step, value])
-        on_step(step)
+        # The first step runs eagerly, so compiling comes after it and still counts as setting up.
+        if step > 1 or not stepper.head.compiled_layers:
+            on_step(step)
 
         alarm = monitor.see_loss(values["loss"]) or monitor.see_loss_scale(stepper.scale.value)
         if alarm or (spread is not None and (alarm := monitor.see_output_spread(spread))):
@@ -237,8 +265,8 @@ def _measure_end(
 ) -> list[MicroBatch]:
     """How much the trained model owes to its input; and its loss, where the curve cannot tell."""
     assembly, head, noisy = stepper.assembly, stepper.head.module, read(result).is_too_noisy
-    size = assembly.workload.micro_batch_size or assembly.spec.settings.cell.batch_size
-    ablated = 0 if head is None else ablated_count(size)
+    size = pass_size(assembly.workload, assembly.spec.settings.cell.batch_size)
+    ablated = 0 if any(ranks.gather(head is None)) else ablated_count(size * ranks.world_size())
     try:
         batches = draw(steps, FIXED_BATCHES if noisy else ablated)
     except (Exception, SystemExit):
@@ -259,7 +287,11 @@ def _measure_start(
 ) -> None:
     """The same seed builds the same model again, which spares keeping a copy of its weights."""
     after, result.losses_after = result.losses_after, []
-    with suppress(Exception, SystemExit), _built(factory, spec, device) as assembly:
+    with (
+        suppress(Exception, SystemExit),
+        ranks.together(),
+        _built(factory, spec, device) as assembly,
+    ):
         pairs = finite_pairs(losses_of(stepper := Stepper(assembly), batches), after)
         result.extra_steps += stepper.extra_steps
         result.losses_before = [loss for loss, _ in pairs]

@@ -1,10 +1,38 @@
-"""A trial's peak memory: torch's allocations on a GPU, the whole worker's on a CPU."""
+"""A trial's memory: its peak, and letting go of it."""
 
+import gc
 import re
-from contextlib import suppress
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
+
+_last_trials_weights: list[weakref.ref[torch.Tensor]] = []
+
+
+@contextmanager
+def released() -> Iterator[None]:
+    """Free the block's reference cycles, as a trainer and its model make, when it ends.
+
+    Python collects by the number of objects, and does not see that one holds gigabytes. Freezing
+    what was there before makes the collection quick.
+    """
+    earlier, _last_trials_weights[:] = list(_last_trials_weights), []
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.collect()
+        gc.unfreeze()
+        # A library may hold on to a model until it is given the next one.
+        if any(weight() is not None for weight in earlier):
+            gc.collect()
+
+
+def expect_release(weights: Iterable[torch.Tensor]) -> None:
+    _last_trials_weights.extend(weakref.ref(each) for each in weights if each.requires_grad)
 
 
 def reset_peak(device: torch.device) -> None:
@@ -16,6 +44,7 @@ def reset_peak(device: torch.device) -> None:
 
 
 def peak_mb(device: torch.device) -> float | None:
+    """Torch's allocations on a GPU, and the whole worker's on a CPU."""
     if device.type == "cuda":
         return round(torch.cuda.max_memory_allocated(device) / 2**20, 1)
     with suppress(OSError):  # only Linux tells

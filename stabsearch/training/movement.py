@@ -5,6 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch.nn.parameter import is_lazy
 
+from stabsearch.training import ranks
+from stabsearch.training.tensors import local_shard
+
 SAMPLED_PER_TENSOR = 512
 
 
@@ -23,16 +26,28 @@ class Movement:
         The share is of those with a gradient: unused embeddings and dead units have no reason to.
         """
         trained = [weight for weight in self._start if weight.grad is not None]
-        if not trained:
+        # Each rank samples its own shards.
+        sums = map(sum, zip(*ranks.gather(self._sums(trained)), strict=True))
+        count, squares, unmoved, pushed, pushed_and_unmoved = sums
+        if not count:
             return None
-        change = torch.cat([_sample(weight) - self._start[weight] for weight in trained]).abs()
-        change = change.nan_to_num(0.0).double()  # a mask's -inf, less itself
-        pushed = torch.cat(
-            [_sample(weight.grad.to_dense()) != 0 for weight in trained if weight.grad is not None]
+        return (squares / count) ** 0.5, pushed_and_unmoved / pushed if pushed else unmoved / count
+
+    def _sums(self, trained: list[torch.Tensor]) -> list[float]:
+        if not trained:
+            return [0.0] * 5
+        change = torch.cat([_sample(weight) - self._start[weight] for weight in trained]).cpu()
+        change = change.abs().nan_to_num(0.0).double()  # a mask's -inf, less itself
+        gradients = (
+            weight.grad.to_dense() if weight.grad.is_sparse else weight.grad
+            for weight in trained
+            if weight.grad is not None
         )
-        unmoved = change[pushed] == 0 if pushed.any() else change == 0
-        return float(change.square().mean().sqrt()), float(unmoved.double().mean())
+        pushed = torch.cat([_sample(gradient) != 0 for gradient in gradients]).cpu()
+        terms = change.square(), change == 0, pushed, change[pushed] == 0
+        return [len(change), *(float(each.sum()) for each in terms)]
 
 
 def _sample(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().flatten()[:: max(1, tensor.numel() // SAMPLED_PER_TENSOR) | 1].clone()
+    tensor = local_shard(tensor)
+    return tensor.flatten()[:: max(1, tensor.numel() // SAMPLED_PER_TENSOR) | 1].clone()

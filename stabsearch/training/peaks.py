@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
 from stabsearch.training.hooks import hooked
-from stabsearch.training.tensors import named_tensors
+from stabsearch.training.tensors import extremes, named_tensors
 
 # Scores below this are masks, not logits.
 MASKED = -1e4
@@ -56,10 +56,10 @@ class Peaks(TorchFunctionMode):
         # Only a layer's own result: what blocks pass along includes masks.
         for _, tensor in () if module._modules else named_tensors(output):
             if tensor.is_floating_point() and tensor.numel() and not tensor.is_sparse:
-                self._note("activation", name, tensor.detach().abs())
+                self._note("activation", name, tensor.detach())
 
-    def _note(self, kind: str, name: str, magnitudes: torch.Tensor) -> None:
-        peak = magnitudes.nan_to_num(0.0, 0.0, 0.0).max().float()
+    def _note(self, kind: str, name: str, values: torch.Tensor) -> None:
+        peak = extremes(values).abs().nan_to_num(0.0, 0.0, 0.0).max().float()
         self._seen.setdefault(kind, []).append((name, peak))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -68,26 +68,29 @@ class Peaks(TorchFunctionMode):
         with torch.no_grad(), suppress(RuntimeError, LookupError, TypeError):
             logits = _attention_logits(func, args, kwargs)
             if logits is not None:
-                self._note("attention_logit", "".join(self._running[-1:]), logits.abs())
+                self._note("attention_logit", "".join(self._running[-1:]), logits)
         return func(*args, **kwargs)
 
 
 def _attention_logits(func: Any, args: Any, kwargs: dict[str, Any]) -> torch.Tensor | None:
     if func is F.scaled_dot_product_attention:
         query, key = args[:2] if len(args) > 1 else (kwargs["query"], kwargs["key"])
-        if query.dim() > 2:
-            key = key.repeat_interleave(query.shape[-3] // key.shape[-3], dim=-3)
+        if query.dim() > 2 and (groups := query.shape[-3] // key.shape[-3]) > 1:
+            key = key[:2].repeat_interleave(groups, dim=-3)
         return _scores(query[:2], key[:2], kwargs.get("scale"))
     if func is F.multi_head_attention_forward and args[5] is not None:
         heads, weights = args[4], args[5].chunk(3)
         query, key = (
-            F.linear(x, weight).unflatten(-1, (heads, -1)).movedim(0, -2)
+            F.linear(x[:, :2] if x.dim() > 2 else x, weight)
+            .unflatten(-1, (heads, -1))
+            .movedim(0, -2)
             for x, weight in zip(args[:2], weights, strict=False)
         )
         return _scores(query[:2], key[:2], None)
     if func in (F.softmax, torch.softmax, torch.Tensor.softmax):
         scores: torch.Tensor = args[0]
         if scores.dim() > 2 and scores.shape[-1] == scores.shape[-2]:
+            scores = scores[:2, ..., -SAMPLED_QUERIES:, :]
             return scores.float().masked_fill(scores <= MASKED, 0.0)
     return None
 

@@ -8,19 +8,34 @@ from typing import Any
 import torch
 
 from stabsearch.core.errors import StabsearchError
+from stabsearch.training import kernels, tf32
 from stabsearch.training.cuda_rehearsal import cuda_rules_on_cpu
 
 
-def resolve_device(name: str) -> torch.device:
+def resolve_device(name: str, local_rank: int = 0) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
-    if name.startswith("cuda") and not torch.cuda.is_available():
+    if not name.startswith("cuda"):
+        return torch.device(name)
+    if not torch.cuda.is_available():
         raise StabsearchError(f"device is '{name}', but torch finds no GPU. Use `device: cpu`.")
-    return torch.device(name)
+    device = torch.device("cuda", int(name.partition(":")[2] or local_rank))
+    if device.index >= (count := torch.cuda.device_count()):
+        raise StabsearchError(
+            f"A trial needs {device}, but torch finds {count} GPUs. Correct `device` or `ranks`."
+        )
+    make_current(device)
+    return device
+
+
+def make_current(device: torch.device) -> None:
+    """Libraries, and `.cuda()`, use the current device."""
+    if device.type == "cuda" and device.index is not None:
+        torch.cuda.set_device(device)
 
 
 def device_name(device: torch.device) -> str:
-    return torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
 
 
 @dataclass(frozen=True)
@@ -43,28 +58,15 @@ class Precision:
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """The process-wide flags, for the length of a trial."""
-        with ExitStack() as stack:
-            if self.device.type == "cuda":
-                # Convolutions use tf32 unless told not to, which would make fp32 a misnomer.
-                torch.backends.cuda.matmul.allow_tf32 = self.name == "tf32"
-                torch.backends.cudnn.allow_tf32 = self.name != "fp32"
+        """The process-wide flags and kernels, for the length of a trial."""
+        with tf32.flags_restored(), ExitStack() as stack:
+            # Convolutions use tf32 unless told not to, which would make fp32 a misnomer.
+            tf32.set_flags(matmul=self.name == "tf32", convolutions=self.name != "fp32")
+            if self.device.type != "cpu":
+                stack.enter_context(kernels.for_accelerators())
             elif self.half:
                 stack.enter_context(cuda_rules_on_cpu(self.half))
-                stack.enter_context(_portable_recurrence(self.half))
             yield
-
-
-@contextmanager
-def _portable_recurrence(half: torch.dtype) -> Iterator[None]:
-    """oneDNN has no fp16 LSTM on most CPUs, and raises where torch's own kernel works."""
-    backend: Any = torch.backends.mkldnn
-    was_enabled = backend.enabled
-    backend.enabled = was_enabled and half is torch.bfloat16
-    try:
-        yield
-    finally:
-        backend.enabled = was_enabled
 
 
 class LossScale:

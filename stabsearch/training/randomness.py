@@ -15,11 +15,17 @@ def seed_everything(seed: int) -> None:
     (torch if torch.cuda.device_count() else torch.default_generator).manual_seed(seed)
 
 
+def seed_of_rank(seed: int, rank: int) -> int:
+    """Not `seed + rank`, which is the seed of another run's rank 0."""
+    return (seed + rank * 0x9E3779B1) % 2**32 if rank else seed
+
+
 @contextmanager
 def borrowed_randomness(seed: int) -> Iterator[None]:
     """Run a block under its own seed, then put the outer random state back."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
-    with torch.random.fork_rng(devices=range(torch.cuda.device_count())):
+    in_use = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    with torch.random.fork_rng(devices=in_use, device_type="cuda"):
         seed_everything(seed)
         try:
             yield

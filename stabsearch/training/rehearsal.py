@@ -3,6 +3,7 @@
 import dis
 import hashlib
 import inspect
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -13,13 +14,15 @@ from torch.nn.parameter import is_lazy
 from stabsearch.core.errors import StabsearchError, suggest
 from stabsearch.core.trial import TrialResult, TrialSpec
 from stabsearch.core.worker_reports import Rehearsal
+from stabsearch.training import ranks
 from stabsearch.training.assembly import Assembly, call_factory
 from stabsearch.training.data import MicroBatch, is_map_style
-from stabsearch.training.factory import Factory, explain
+from stabsearch.training.factory import Factory
+from stabsearch.training.failures import failure_of
 from stabsearch.training.held_out import try_held_out
 from stabsearch.training.loop import Observer, OnStep, run_trial
 from stabsearch.training.stepper import Stepper
-from stabsearch.training.tensors import named_tensors
+from stabsearch.training.tensors import local_shard, named_tensors
 from stabsearch.training.workload import Workload
 
 # Steps of a schedule that are played through without training.
@@ -30,7 +33,7 @@ def rehearse(
     factory: Factory, spec: TrialSpec, device: torch.device, on_step: OnStep
 ) -> TrialResult:
     unread = _unread_params(factory, [name for name, _ in spec.settings.cell.params])
-    return run_trial(factory, spec, device, on_step, _Rehearser(factory, unread))
+    return run_trial(factory, spec, device, on_step, lambda: _Rehearser(factory, unread))
 
 
 class _Rehearser(Observer):
@@ -39,15 +42,23 @@ class _Rehearser(Observer):
         self._rates: list[list[float]] = []
         self._shapes: list[list[int]] = []
         self._batch_size: int | None = None
+        self._ranks_share_batches = False
 
     def steps(self, assembly: Assembly) -> Iterator[list[MicroBatch]]:
         for micro_batches in super().steps(assembly):
             if not self._rates:
-                tensors = named_tensors([each.batch for each in micro_batches])
-                self._shapes = [list(tensor.shape) for _, tensor in tensors if tensor.dim()]
-                self._batch_size = sum(each.size for each in micro_batches)
+                self._note_first(micro_batches, is_ready=assembly.workload.data is None)
             self._rates.append(assembly.schedule.rates)
             yield micro_batches
+
+    def _note_first(self, micro_batches: list[MicroBatch], *, is_ready: bool) -> None:
+        named = named_tensors([each.batch for each in micro_batches])
+        tensors = [tensor for _, tensor in named if tensor.dim()]
+        self._shapes = [list(tensor.shape) for tensor in tensors]
+        self._batch_size = sum(ranks.gather(sum(each.size for each in micro_batches)))
+        if is_ready and ranks.world_size() > 1:
+            digests = ranks.gather(_digest([tensor.double().sum().item() for tensor in tensors]))
+            self._ranks_share_batches = bool(tensors) and len(set(digests)) == 1
 
     def ended(self, stepper: Stepper, result: TrialResult) -> None:
         assembly = stepper.assembly
@@ -56,7 +67,7 @@ class _Rehearser(Observer):
         try:
             unit = try_held_out(stepper)
         except Exception as error:
-            validation_error = explain(error)
+            validation_error = failure_of(error).detail
         # A run that failed early has seen fewer rates, so all are played to the same step.
         with suppress(Exception):  # the audit reports a schedule that raises
             for _ in range(min(assembly.spec.job_steps, MAX_SCHEDULE_STEPS) - len(self._rates)):
@@ -68,6 +79,10 @@ class _Rehearser(Observer):
             for group in optimizer.param_groups
         ]
         behaviour = [result.curves, result.movement, str(assembly.workload.model), options]
+        # The second model takes the room of these, so the preflight needs no more than a trial.
+        for optimizer in assembly.optimizers:
+            optimizer.zero_grad()
+            optimizer.state = defaultdict(dict)
         # Only now: a factory that adapts a shared base would replace the adapters in use.
         twin = call_factory(self._factory, assembly.spec, assembly.precision.device)
         elsewhere = {_storage(weight) for weight in twin.model.parameters()} - {0}
@@ -83,6 +98,9 @@ class _Rehearser(Observer):
             launch=getattr(assembly.workload, "launch", None),
             batch_size=self._batch_size,
             shared_weights=shared,
+            ranks_share_batches=self._ranks_share_batches,
+            kept_frozen_half=assembly.placement.keeps_half,
+            widened_frozen_half=assembly.fallbacks.widen_frozen,
             unread_params=self._unread_params,
             data_size=_samples_in_epoch(workload, self._batch_size),
             has_validation=workload.validation is not None and not validation_error,
@@ -105,7 +123,7 @@ def _samples_in_epoch(workload: Workload, batch_size: int | None) -> int | None:
 
 
 def _storage(weight: torch.Tensor) -> int:
-    return id(weight) if is_lazy(weight) else weight.untyped_storage().data_ptr()
+    return id(weight) if is_lazy(weight) else local_shard(weight).untyped_storage().data_ptr()
 
 
 def _digest(value: Any) -> str:

@@ -1,8 +1,8 @@
 """One optimizer step, in any precision, from a loss function or a custom step."""
 
 import math
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -10,24 +10,36 @@ import torch
 from stabsearch.core.errors import StabsearchError
 from stabsearch.core.worker_reports import Phase
 from stabsearch.judging.curves import PART_PREFIX
+from stabsearch.training import ranks
 from stabsearch.training.assembly import Assembly
 from stabsearch.training.data import MicroBatch
 from stabsearch.training.head import Head
+from stabsearch.training.parallel import norm_part
 from stabsearch.training.precision import LossScale
-from stabsearch.training.tensors import is_finite, joint_norm, named_tensors
+from stabsearch.training.readings import Readings
+from stabsearch.training.tensors import (
+    has_nan_or_overflow,
+    is_finite,
+    joint_norm,
+    local_shard,
+    named_tensors,
+)
 from stabsearch.training.watcher import TensorWatcher, first_nonfinite, weights_of
 
 # A weight that is not finite nearly always spoils the next loss, and is found then. So after the
 # first steps, all of them are read only this often.
 WEIGHTS_EVERY = 8
+# Names among a step's readings that no user's curve can have.
+_CHECKSUM, _NORM = " checksum", " norm"
 
 
-class NonFinite(Exception):
+class NonFinite(ranks.Unanimous):
     def __init__(
-        self, phase: Phase, where: str, tensor: torch.Tensor, *, steps_ago: int = 0
+        self, phase: Phase, where: str, rank: int | None = None, *, steps_ago: int = 0
     ) -> None:
-        super().__init__(f"NaN or Inf in {'the gradient of ' * (phase == 'backward')}{where}")
-        self.phase, self.where, self.tensor, self.steps_ago = phase, where, tensor, steps_ago
+        gradient, place = "the gradient of " * (phase == "backward"), f" on rank {rank}"
+        super().__init__(f"NaN or Inf in {gradient}{where}{place * (rank is not None)}")
+        self.phase, self.where, self.rank, self.steps_ago = phase, where, rank, steps_ago
 
 
 class StepContext:
@@ -60,20 +72,19 @@ class Stepper:
         )
         self.scale = LossScale(enabled=assembly.precision.name == "fp16-mixed")
         self.overflowed = False
-        # The latest tensor found not finite, for a replay to trace back.
+        # The latest tensor found not finite on this rank, for a replay to trace back.
         self.culprit: torch.Tensor | None = None
-        self._device = assembly.precision.device
-        self._on_cpu = self._device.type == "cpu"
+        self.readings = Readings()
+        # A custom step is being run only for its loss.
+        self.is_dry = False
         self._micro_batches: Sequence[MicroBatch] = []
-        self._waiting: dict[str, torch.Tensor] = {}
         self._values: dict[str, float] = {}
         self._checksum: torch.Tensor | None = None
-        self._backwards = 0
         # Optimizers of a custom step that have had a backward pass and wait for their update.
         self._pending: list[torch.optim.Optimizer] = []
-        self._dry = False
         # The steps that have ended, and whether this one has changed any weights yet.
         self._taken, self._updated = 0, False
+        self._spread_wanted = False
         # What passes outside the loop have cost, in steps.
         self.extra_steps = 0.0
         self._step_size = 0
@@ -81,62 +92,76 @@ class Stepper:
     def step(self, micro_batches: Sequence[MicroBatch], *, spread: bool) -> dict[str, float]:
         """Train on one batch. Gives its loss, its gradient norm and whatever else is watched."""
         self._micro_batches, self._values, self.overflowed = micro_batches, {}, False
-        self._updated = False
+        self._updated, self._spread_wanted = False, spread
         self._step_size = self._step_size or sum(each.size for each in micro_batches)
         if self.assembly.workload.step is None:
             self._accumulate(micro_batches)
-        else:
-            with self.head.recording():
-                self._custom_step(micro_batches[0])
-        if spread and (variation := self.head.spread(micro_batches[-1].size)) is not None:
-            self._waiting["output_spread"] = variation
-        if self.assembly.workload.step is None:
             self.update(self.assembly.optimizers)
         else:
-            self._read()
+            with self._recording(micro_batches[0]):
+                self._custom_step(micro_batches[0])
+            self._read(ends_step=True)
+            parts = (value for name, value in self._values.items() if name.startswith(PART_PREFIX))
+            self._values.setdefault("loss", sum(parts))
         self.scale.end_step(overflowed=self.overflowed)
-        self.head.output = None
+        self.head.output, self.readings = None, Readings()
+        self.assembly.replicas.broadcast_buffers()
         self._taken += 1
         if self._taken <= WEIGHTS_EVERY or not self._taken % WEIGHTS_EVERY:
-            self._checksum = self.watcher.checksum().to(self._device)
+            self._checksum = self.watcher.checksum()
         elif buffers := self.watcher.buffers():
-            self._checksum = joint_norm(buffers.values()).to(self._device)
-        # On a GPU this waits for the next step's read.
-        if self._on_cpu and not math.isfinite(self._checksum or 0.0):
-            self.check_weights()
+            self._checksum = joint_norm(buffers.values())
+        # On a GPU, or beside other ranks, this waits for the next step's read.
+        if self._checksum is not None and self._checksum.is_cpu and ranks.world_size() == 1:
+            checksum, self._checksum = self._checksum.item(), None
+            if not math.isfinite(checksum):
+                self.check_weights()
         return self._values
 
     def loss_of(self, micro_batch: MicroBatch) -> torch.Tensor:
-        """The loss of a batch, without training on it."""
+        """This rank's loss of a batch, without training on it."""
         self.count_pass(micro_batch)
-        if self.assembly.workload.step is None:
-            return self._forward(micro_batch)["loss"]
-        self._dry, self._waiting, self._values = True, {}, {}
+        with self.outside_training():
+            if self.assembly.workload.step is None:
+                return self._forward(micro_batch)["loss"]
+            self.is_dry, self.readings = True, Readings()
+            try:
+                self._custom_step(micro_batch)
+            finally:
+                named, self.is_dry, self.readings = self.readings.tensors(), False, Readings()
+        parts = [each for name in named if name.startswith(PART_PREFIX) for each in named[name]]
+        first, *others = (each.detach().float() for each in named.get("loss", parts))
+        return sum(others, first)
+
+    @contextmanager
+    def outside_training(self) -> Iterator[None]:
         try:
-            self._custom_step(micro_batch)
-        finally:
-            self._dry = False
-        return self._waiting.pop("loss")
+            yield
+        except Exception:
+            self.assembly.replicas.reshard(interrupted=True)
+            raise
+        self.assembly.replicas.reshard()
 
     def count_pass(self, micro_batch: MicroBatch) -> None:
-        share = micro_batch.size / (self._step_size or self.assembly.spec.settings.cell.batch_size)
+        usual = self.assembly.spec.settings.cell.batch_size / ranks.world_size()
+        share = micro_batch.size / (self._step_size or usual)
         self.extra_steps += share if torch.is_grad_enabled() else share / 3
 
     def check_weights(self, *, steps_ago: int = 0) -> None:
-        if math.isfinite(self.watcher.checksum()):
-            return
-        tensors = self.watcher.weights | self.watcher.buffers()
-        if name := first_nonfinite(tensors):
+        sound = math.isfinite(self.watcher.checksum())
+        if name := self._find({} if sound else self.watcher.weights | self.watcher.buffers()):
             phase: Phase = "update" if name in self.watcher.weights else "buffer"
-            raise NonFinite(phase, name, tensors[name], steps_ago=steps_ago)
+            raise NonFinite(phase, name, steps_ago=steps_ago)
 
-    def backward_for(self, optimizer: torch.optim.Optimizer, loss: torch.Tensor) -> None:
+    def note_loss(self, optimizer: torch.optim.Optimizer, loss: torch.Tensor) -> None:
+        """One of those that a custom step trains on."""
         if optimizer not in self.assembly.optimizers:
             raise StabsearchError("List every optimizer of the step in `Workload(optimizer=...)`.")
-        loss = scalars_in(loss)["loss"]
-        self._add(f"{PART_PREFIX}{self.assembly.optimizers.index(optimizer)}", loss)
-        self._backwards += 1
-        if self._dry:
+        self.readings.add(f"{PART_PREFIX}{self.assembly.optimizers.index(optimizer)}", loss)
+
+    def backward_for(self, optimizer: torch.optim.Optimizer, loss: torch.Tensor) -> None:
+        self.note_loss(optimizer, loss := scalars_in(loss)["loss"])
+        if self.is_dry:
             return
         # Whatever an earlier loss left in this optimizer's gradients is not its own.
         for each in [optimizer] if self._pending else self.assembly.optimizers:
@@ -146,45 +171,50 @@ class Stepper:
         spared = [(weight, weight.grad) for each in others for weight in weights_of(each)]
         for weight, _ in spared:
             weight.grad = None
-        # The graph is kept because the next loss of the step may share part of it.
-        (loss.float() * self.scale.value).backward(retain_graph=True)
+        scaled = loss.float() * self.scale.value
+        scaled.backward(retain_graph=self.assembly.fallbacks.retain_graph)
         for weight, gradient in spared:
             weight.grad = gradient
         self._pending = [*others, optimizer]
 
     def update(self, optimizers: Sequence[torch.optim.Optimizer]) -> None:
-        if self._dry:
+        if self.is_dry:
             return
-        held = [weight.grad for each in optimizers for weight in weights_of(each)]
-        gradients = [gradient for gradient in held if gradient is not None]
-        if self.scale.enabled and gradients:
-            torch._foreach_mul_(gradients, 1 / self.scale.value)
-        earlier = self._values.get("grad_norm", 0.0)  # of this step's other updates
-        self._waiting["grad_norm"] = joint_norm(gradients).to(self._device)
-        self._read()
+        weights = [weight for each in optimizers for weight in weights_of(each)]
+        self.assembly.replicas.average(weights)
+        gradients = [weight.grad for weight in weights if weight.grad is not None]
+        if self.scale.enabled:
+            _multiply(gradients, 1 / self.scale.value)
+        self.readings.add(_NORM, norm_part(gradients))
+        self.assembly.prefetcher.fetch()
+        norm = self._read(ends_step=len(optimizers) == len(self.assembly.optimizers))
         self._pending = [each for each in self._pending if each not in optimizers]
-        norm, limit = self._values["grad_norm"], self.assembly.max_grad_norm
-        self._values["grad_norm"] = math.hypot(earlier, norm)
+        # With those of this step's other updates.
+        self._values["grad_norm"] = math.hypot(self._values.get("grad_norm", 0.0), norm)
         # Checked before clipping, which would spread one NaN to every gradient.
-        if not math.isfinite(norm) and not all(map(is_finite, gradients)):
+        if not math.isfinite(norm) and (name := self._first_bad_gradient(weights)):
             self._blame_the_last_update()
-            name, self.culprit = self._first_bad_gradient()
             if not self.scale.enabled:
-                raise NonFinite("backward", name, self.culprit)
+                raise NonFinite("backward", name)
             self.overflowed = True
             return
-        if limit is not None and norm > limit:
-            torch._foreach_mul_(gradients, limit / (norm + 1e-6))
+        if (limit := self.assembly.max_grad_norm) is not None and norm > limit:
+            _multiply(gradients, limit / (norm + 1e-6))
         for optimizer in optimizers:
             optimizer.step()
         self._updated = True
+
+    def _recording(self, micro_batch: MicroBatch) -> AbstractContextManager[Any]:
+        if self.head.is_compiled and not self._spread_wanted:
+            return nullcontext()
+        return self.head.recording(micro_batch.size)
 
     def _accumulate(self, micro_batches: Sequence[MicroBatch]) -> None:
         for optimizer in self.assembly.optimizers:
             optimizer.zero_grad()
         total = sum(micro_batch.size for micro_batch in micro_batches)
         for micro_batch in micro_batches:
-            with self.head.recording():
+            with self._recording(micro_batch):
                 scalars = self._forward(micro_batch)
             loss, share = scalars["loss"], micro_batch.size / total
             if not loss.requires_grad and is_finite(loss):
@@ -192,11 +222,15 @@ class Stepper:
                     "The loss has no gradient. Return the tensor that the model computed, "
                     "without .item(), .detach() or torch.no_grad()."
                 )
-            for name, value in scalars.items():
-                self._add(name, value if share == 1 else value * share)
-            if loss.requires_grad:
-                factor = share * self.scale.value
-                (loss if factor == 1 else loss.float() * factor).backward()
+            for name in scalars:
+                self.readings.add(name, scalars[name].detach(), share)
+            scalars.clear()  # a watched value may hold a graph of its own
+            if (factor := share * self.scale.value) != 1:
+                loss = loss.float() * factor
+            if micro_batch is micro_batches[-1]:
+                self.assembly.replicas.last_backward(loss)
+            elif loss.requires_grad:
+                loss.backward()
 
     def _forward(self, micro_batch: MicroBatch) -> dict[str, torch.Tensor]:
         workload, batch = self.assembly.workload, self.assembly.place(micro_batch.batch)
@@ -206,59 +240,68 @@ class Stepper:
 
     def _custom_step(self, micro_batch: MicroBatch) -> None:
         assert self.assembly.workload.step is not None
-        self._backwards = 0
         returned = self.assembly.workload.step(
             StepContext(self), self.assembly.place(micro_batch.batch)
         )
-        if not self._backwards:
+        if not any(name.startswith(PART_PREFIX) for name in self.readings.tensors()):
             raise StabsearchError("`step` never called ctx.backward(loss, optimizer).")
         for name, value in scalars_in(returned, need_loss=False).items():
-            self._add(name, value)
-        if "loss" not in self._waiting:
-            parts: list[tuple[str, Any]] = [*self._values.items(), *self._waiting.items()]
-            total = sum(value for name, value in parts if name.startswith(PART_PREFIX))
-            self._add("loss", torch.as_tensor(total))
+            self.readings.add(name, value)
 
-    def _add(self, name: str, value: torch.Tensor) -> None:
-        value = value.detach().to(self._device, torch.float32)
-        self._waiting[name] = self._waiting[name] + value if name in self._waiting else value
-
-    def _read(self) -> None:
-        waiting, self._waiting = self._waiting, {}
-        earlier = [] if self._checksum is None else [self._checksum]
-        scalars = [*waiting.values(), *earlier]
-        numbers = list(map(float, scalars)) if self._on_cpu else torch.stack(scalars).tolist()
-        if earlier and not math.isfinite(numbers[-1]):
+    def _read(self, *, ends_step: bool) -> float:
+        """Add the ranks' mean of each waiting scalar to the step's values. Gives the norm."""
+        if ends_step and self._spread_wanted and (spread := self.head.spread()) is not None:
+            self._spread_wanted = False
+            self.readings.add("output_spread", spread)
+        if self._checksum is not None:
+            self.readings.add(_CHECKSUM, self._checksum)
+            self._checksum = None
+        parts = ranks.gather(self.readings.read())
+        if not math.isfinite(sum(part.pop(_CHECKSUM, 0.0) for part in parts)):
             self.check_weights(steps_ago=1)
-        self._checksum = None
-        self._values.update(zip(waiting, numbers, strict=False))
-        for name in waiting:
-            trains = name == "loss" or name.startswith(PART_PREFIX)
-            if trains and not math.isfinite(self._values[name]):
+        norm = math.hypot(*(part.pop(_NORM, 0.0) for part in parts))
+        for name in {name: None for part in parts for name in part}:
+            found = [part[name] for part in parts if name in part]
+            value, is_part = sum(found) / len(found), name.startswith(PART_PREFIX)
+            self._values[name] = value + (self._values.get(name, 0.0) if is_part else 0.0)
+            if (is_part or name == "loss") and not math.isfinite(value):
                 self._blame_the_last_update()
-                raise NonFinite(*self._locate_bad_loss(), waiting[name])
+                raise self._bad_loss(name)
+        return norm
+
+    def _find(self, tensors: Mapping[str, torch.Tensor]) -> str | None:
+        """The name of one that is not finite, on any rank."""
+        if own := first_nonfinite(tensors):
+            self.culprit = tensors[own]
+        return ranks.first(own)[0]
 
     def _blame_the_last_update(self) -> None:
         """Not the buffers: this step's own forward pass may have spoilt those."""
-        weights = self.watcher.weights
-        if not self._updated and (name := first_nonfinite(weights)):
-            raise NonFinite("update", name, weights[name], steps_ago=1)
+        if not self._updated and (name := self._find(self.watcher.weights)):
+            raise NonFinite("update", name, steps_ago=1)
+
+    def _bad_loss(self, name: str) -> NonFinite:
+        losses = self.readings.tensors().get(name, [])
+        self.culprit = next((each for each in losses if not is_finite(each)), None)
+        place, rank = ranks.first(None if self.culprit is None else self._locate_bad_loss())
+        return NonFinite(*place or ("loss", "the loss"), rank)
 
     def _locate_bad_loss(self) -> tuple[Phase, str]:
         """A first reading from what is at hand; a diagnosis replays the step to be exact."""
         for micro_batch in self._micro_batches:
             for name, tensor in named_tensors(micro_batch.batch):
-                if tensor.isnan().any() or tensor.isposinf().any():  # -inf is usually a mask
+                if has_nan_or_overflow(tensor):
                     return "input", name
-        if self.head.output is not None and not is_finite(self.head.output):
-            return "forward", "the model's output"
-        return "loss", "the loss"
+        return ("loss", "the loss") if self.head.is_finite() else ("forward", "the model's output")
 
-    def _first_bad_gradient(self) -> tuple[str, torch.Tensor]:
-        weights = self.assembly.parameters.items()
-        return next(
-            (name, w.grad) for name, w in weights if w.grad is not None and not is_finite(w.grad)
-        )
+    def _first_bad_gradient(self, weights: Sequence[torch.Tensor]) -> str | None:
+        named, updated = self.assembly.parameters.items(), set(weights)
+        return self._find({n: w.grad for n, w in named if w in updated and w.grad is not None})
+
+
+def _multiply(gradients: Sequence[torch.Tensor], factor: float) -> None:
+    if gradients:
+        torch._foreach_mul_(list(map(local_shard, gradients)), factor)
 
 
 def scalars_in(returned: Any, *, need_loss: bool = True) -> dict[str, torch.Tensor]:
@@ -269,7 +312,7 @@ def scalars_in(returned: Any, *, need_loss: bool = True) -> dict[str, torch.Tens
         return {"loss": returned}
     named = dict(returned) if isinstance(returned, Mapping) else {"loss": returned}
     scalars = {
-        str(name): torch.as_tensor(value).reshape(())
+        str(name): _scalar(value)
         for name, value in named.items()
         if isinstance(value, int | float)
         or (isinstance(value, torch.Tensor) and value.numel() == 1)
@@ -284,3 +327,8 @@ def scalars_in(returned: Any, *, need_loss: bool = True) -> dict[str, torch.Tens
             found = f"{type(value).__name__}: return a scalar tensor, or a dict with a 'loss'"
         raise StabsearchError(f"The loss must be one number, but the workload gave {found}.")
     return scalars
+
+
+def _scalar(value: Any) -> torch.Tensor:
+    tensor = torch.as_tensor(value)
+    return tensor.reshape(()) if tensor.dim() else tensor

@@ -9,29 +9,36 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.utils.rnn import PackedSequence
 
 
-def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
+def map_tensors(
+    function: Callable[[torch.Tensor], Any],
+    value: Any,
+    otherwise: Callable[[Any], Any] = lambda value: value,
+) -> Any:
     """A copy of the containers, with `function` applied to each tensor in them."""
     if isinstance(value, torch.Tensor):
         return function(value)
     if isinstance(value, list | tuple):
-        items = [map_tensors(function, item) for item in value]
+        items = [map_tensors(function, item, otherwise) for item in value]
+        if isinstance(value, PackedSequence):
+            items[1] = value.batch_sizes  # which must stay on the host
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     if isinstance(value, Mapping):
         mapped = copy.copy(value) if isinstance(value, MutableMapping) else {}
         for key, item in value.items():
-            mapped[key] = map_tensors(function, item)
+            mapped[key] = map_tensors(function, item, otherwise)
         return mapped
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         changed = copy.copy(value)
         for field in dataclasses.fields(value):
-            mapped_field = map_tensors(function, getattr(value, field.name))
+            mapped_field = map_tensors(function, getattr(value, field.name), otherwise)
             object.__setattr__(changed, field.name, mapped_field)
         return changed
     if hasattr(value, "apply") and hasattr(value, "to") and not isinstance(value, torch.nn.Module):
         return copy.copy(value).apply(function)  # a graph batch
-    return value
+    return otherwise(value)
 
 
 def named_tensors(value: Any, name: str = "batch") -> Iterator[tuple[str, torch.Tensor]]:
@@ -52,6 +59,9 @@ def named_tensors(value: Any, name: str = "batch") -> Iterator[tuple[str, torch.
 
 
 def count_samples(batch: Any) -> int | None:
+    first = batch[0] if type(batch) in (list, tuple) and batch else batch
+    if isinstance(first, PackedSequence):
+        return int(first.batch_sizes[0])
     return next((len(tensor) for _, tensor in named_tensors(batch) if tensor.dim()), None)
 
 
@@ -59,17 +69,47 @@ def holds_values(tensor: torch.Tensor) -> bool:
     return not (torch.nn.parameter.is_lazy(tensor) or tensor.is_meta)
 
 
+def is_half(tensor: torch.Tensor) -> bool:
+    return tensor.dtype in (torch.float16, torch.bfloat16)
+
+
+def is_sharded(tensor: torch.Tensor) -> bool:
+    return hasattr(tensor, "to_local")
+
+
+def local_shard(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's part, in place and outside autograd."""
+    shard: torch.Tensor = getattr(tensor, "_local_tensor", tensor)
+    return shard.detach() if shard.requires_grad else shard
+
+
 def local_values(tensor: torch.Tensor) -> torch.Tensor:
     """This rank's dense, real values."""
-    if hasattr(tensor, "to_local"):
-        tensor = tensor.to_local()
+    tensor = local_shard(tensor)
     if tensor.is_sparse:
         tensor = tensor.coalesce().values()
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
+def extremes(tensor: torch.Tensor) -> torch.Tensor:
+    """The least and the greatest value, NaN if there is one. It makes no copy of the tensor."""
+    values = local_values(tensor)
+    return torch.stack([values.amin(), values.amax()]) if values.numel() else values.new_zeros(2)
+
+
 def is_finite(tensor: torch.Tensor) -> bool:
-    return not holds_values(tensor) or bool(local_values(tensor.detach()).isfinite().all())
+    return not is_checkable(tensor) or all(map(math.isfinite, extremes(tensor).tolist()))
+
+
+def has_nan_or_overflow(tensor: torch.Tensor) -> bool:
+    """Not -inf, which is usually a mask."""
+    return is_checkable(tensor) and not extremes(tensor)[1].item() < math.inf
+
+
+def is_checkable(tensor: torch.Tensor) -> bool:
+    """Quantized values have no NaN, or no kernel to find one."""
+    is_float = tensor.is_floating_point() or tensor.is_complex()
+    return is_float and holds_values(tensor) and tensor.element_size() > 1
 
 
 @torch.no_grad()
@@ -80,8 +120,7 @@ def joint_norm(tensors: Iterable[torch.Tensor]) -> torch.Tensor:
         if is_flat_on_cpu(tensor):  # a dot product is quicker there
             flat = tensor if tensor.dim() == 1 else tensor.view(-1)
             squares += flat.dot(flat).item()
-        elif holds_values(tensor):
-            tensor = local_values(tensor)
+        elif is_checkable(tensor) and (tensor := local_values(tensor)).numel():
             groups[tensor.device, tensor.dtype].append(tensor)
     if not groups:
         return torch.scalar_tensor(math.sqrt(squares))

@@ -7,7 +7,6 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from stabsearch.training.tensors import (
-    holds_values,
     is_finite,
     is_flat_on_cpu,
     joint_norm,
@@ -29,7 +28,7 @@ class TensorWatcher:
             name
             for name, weight in named_parameters(models, optimizers).items()
             if may_unfreeze or weight.requires_grad
-            if holds_values(weight) and local_values(weight).isinf().any()  # a NaN is never meant
+            if not is_finite(weight) and local_values(weight).isinf().any()  # a NaN is never meant
         }
         for prefix, model in _prefixed(models):
             buffers = model.named_buffers(prefix, remove_duplicate=False)

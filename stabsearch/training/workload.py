@@ -24,6 +24,8 @@ class TrialContext:
     seed: int
     device: torch.device
     job_steps: int
+    rank: int = 0
+    world_size: int = 1
 
 
 @dataclass(kw_only=True)
@@ -83,3 +85,14 @@ class Workload:
         for problem, present in problems.items():
             if present:
                 raise StabsearchError(f"Workload: {problem}.")
+
+
+@dataclass(kw_only=True)
+class FrameworkWorkload(Workload):
+    """What the adapters return."""
+
+    # What `report.launch` needs to write settings as the framework's own arguments. JSON-safe.
+    launch: dict[str, Any]
+    steps_per_epoch: int | None = None
+    # The user has a hook that takes batches to the device, so a trial leaves them on the host.
+    moves_batches: bool = False

@@ -24,6 +24,7 @@ from stabsearch.judging.curves import read
 from stabsearch.report.launch import launch_text
 from stabsearch.training.assembly import assemble
 from stabsearch.training.data import fetch
+from stabsearch.training.fallbacks import Fallbacks
 from stabsearch.training.precision import Precision
 from stabsearch.training.stepper import Stepper
 
@@ -226,7 +227,7 @@ def test_a_check_names_the_bad_sample(make, tmp_path):
 def test_a_batch_can_be_tried_in_evaluation_mode(make):
     workload = factory_of(make, parts=lambda: {"model": gpt(dropout=0.5)})(context())
     spec = TrialSpec(settings=Settings.from_dict(SETTINGS), seed=0, steps=1, job_steps=30)
-    with assemble(workload, spec, Precision("fp32", torch.device("cpu"))) as assembly:
+    with assemble(workload, spec, Precision("fp32", torch.device("cpu")), Fallbacks()) as assembly:
         stepper, batch = Stepper(assembly), fetch(workload, range(8))
         assert stepper.loss_of(batch) != stepper.loss_of(batch)
         workload.model.eval()

@@ -142,6 +142,8 @@ def _on_the_cpu(case: Case) -> str:
         return "A script cannot be traced: a factory would show where the first bad value arises."
     if case.facts.on_cpu:
         return "No other device was at hand to compare with."
+    if case.plan.ranks > 1:  # their process group is for GPUs
+        return "With `ranks`, it cannot be replayed on the CPU."
     outcome = case.run(case.spec(device="cpu"))[0].outcome
     case.figures["on_cpu"] = outcome.value
     return f"On the CPU the same trial was {outcome}."

@@ -13,6 +13,7 @@ from stabsearch.core.worker_reports import Audit, ScheduleReport
 from stabsearch.diagnosis.worker.targets import TargetWatcher
 from stabsearch.diagnosis.worker.tracer import Tracer
 from stabsearch.diagnosis.worker.weights import WeightWatcher
+from stabsearch.training import ranks
 from stabsearch.training.assembly import Assembly
 from stabsearch.training.data import MicroBatch
 from stabsearch.training.factory import first_line
@@ -56,17 +57,18 @@ class Auditor(Observer):
         tracing = tracer.following(*(each.batch for each in self._batches))
         with (
             tracing if assembly.precision.half is torch.float16 else nullcontext(),
-            head.recording(),
+            head.recording(self._batches[-1].size),
         ):
             yield
-        self._audit.swallowed = tracer.swallowed()
+        self._audit.swallowed = ranks.first(tracer.swallowed())[0]
         if head.output is not None:
             values = head.output.flatten().float()
             self._audit.output = values[:: len(values) // SAMPLED_OUTPUTS | 1].tolist()
 
     def ended(self, stepper: Stepper, result: TrialResult) -> None:
         result.audit = audit = self._audit
-        audit.bad_target, audit.squashed_twice = self._targets.found, self._targets.squashed_twice
+        audit.bad_target = ranks.first(self._targets.found)[0]
+        audit.squashed_twice = self._targets.squashed_twice
         if result.outcome.survived:
             audit.weights = self._weights.report(stepper, self._batches[0])
             audit.schedule = self._play(stepper.assembly)

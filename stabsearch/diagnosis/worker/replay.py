@@ -2,61 +2,68 @@
 
 import itertools
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
+from operator import itemgetter
 from typing import Any
 
 import torch
 
 from stabsearch.core.experiment import Experiment
 from stabsearch.core.trial import TrialResult, TrialSpec
-from stabsearch.core.worker_reports import Remainder, Replay
+from stabsearch.core.worker_reports import BadBatch, Origin, Remainder, Replay
 from stabsearch.diagnosis.worker.ablation import use_of_input
 from stabsearch.diagnosis.worker.auditor import Auditor
+from stabsearch.diagnosis.worker.bad_batch import bad_batch
 from stabsearch.diagnosis.worker.scanner import Scanner
-from stabsearch.diagnosis.worker.shrink import BatchTester, bad_batch
+from stabsearch.diagnosis.worker.shrink import BatchTester
 from stabsearch.diagnosis.worker.tracer import Tracer
+from stabsearch.training import ranks
 from stabsearch.training.assembly import Assembly
 from stabsearch.training.data import MicroBatch, fetch, is_map_style, steps_of
 from stabsearch.training.factory import Factory
 from stabsearch.training.loop import Observer, OnStep, run_trial
 from stabsearch.training.peaks import Peaks
 from stabsearch.training.stepper import Stepper
+from stabsearch.training.tensors import extremes, is_checkable
 
 PEAK_SAMPLES = 25
 
 
 def replay(factory: Factory, spec: TrialSpec, device: torch.device, on_step: OnStep) -> TrialResult:
     experiment = spec.experiment or Experiment()
-    observer: Observer = _Replayer(experiment)
-    if experiment.audit_for:
-        observer = Auditor(experiment.audit_for, on_step)
-    if experiment.scan:
-        observer = Scanner(experiment.scan, on_step)
-    return run_trial(factory, spec, torch.device(experiment.device or device), on_step, observer)
+
+    def observe() -> Observer:
+        if experiment.scan:
+            return Scanner(experiment.scan, on_step)
+        if experiment.audit_for:
+            return Auditor(experiment.audit_for, on_step)
+        return _Replayer(experiment, on_step)
+
+    return run_trial(factory, spec, torch.device(experiment.device or device), on_step, observe)
 
 
 class _Replayer(Observer):
-    def __init__(self, experiment: Experiment) -> None:
-        self._experiment = experiment
+    def __init__(self, experiment: Experiment, on_step: OnStep) -> None:
+        self._experiment, self._on_step = experiment, on_step
         self._report = Replay()
-        self._tracer: Tracer | None = None
-        self._tester: BatchTester | None = None
+        self._traced: tuple[int, Tracer, BatchTester] | None = None
         self._peaks: tuple[int, Peaks] | None = None
         self._batches: list[list[MicroBatch]] = []
 
     def assembled(self, assembly: Assembly) -> None:
         data, experiment = assembly.workload.data, self._experiment
         sizes = {
-            name: float(weight.detach().abs().max())
+            name: float(extremes(weight).abs().max())
             for name, weight in assembly.parameters.items()
-            if not torch.nn.parameter.is_lazy(weight) and weight.numel()
+            if is_checkable(weight) and (weight.requires_grad or type(weight) is torch.nn.Parameter)
         }
+        largest = max(sizes.items(), key=itemgetter(1), default=("", 0.0))
         eps = assembly.optimizers[0].param_groups[0].get("eps")
         self._report = Replay(
             carries_state=any(optimizer.state for optimizer in assembly.optimizers),
             data_size=len(data) if is_map_style(data) else None,
-            largest_weight=max(sizes.items(), key=lambda item: item[1], default=("", 0.0)),
+            largest_weight=max(ranks.gather(largest), key=itemgetter(1)),
             eps=eps if isinstance(eps, float) else None,
         )
         for optimizer in assembly.optimizers:
@@ -68,12 +75,11 @@ class _Replayer(Observer):
 
     def steps(self, assembly: Assembly) -> Iterator[list[MicroBatch]]:
         experiment, workload, spec = self._experiment, assembly.workload, assembly.spec
-        size = spec.settings.cell.batch_size
         if experiment.without_samples:
             workload = replace(
                 workload, data=_without(workload.data, set(experiment.without_samples))
             )
-        steps = steps_of(workload, size, experiment.order_seed or spec.seed)
+        steps = assembly.steps(workload, experiment.order_seed or spec.seed)
         if experiment.first_batch:
             steps = itertools.chain([[fetch(workload, experiment.first_batch)]], steps)
         full = 0
@@ -88,27 +94,56 @@ class _Replayer(Observer):
     def around(self, step: int, stepper: Stepper) -> AbstractContextManager[Any]:
         self._keep_peaks()
         assembly = stepper.assembly
-        if step == self._experiment.trace_step:
-            self._tracer, self._tester = Tracer(assembly), BatchTester(stepper)
-            return self._tracer.following(*(each.batch for each in self._batches[-1]))
+        wanted = self._experiment.trace_step
+        if wanted and abs(step - wanted) <= self._experiment.trace_around:
+            return self._tracing(step, stepper)
         every = max(1, assembly.spec.steps // PEAK_SAMPLES)
         if self._experiment.peaks and (step in (1, assembly.spec.steps) or step % every == 0):
             self._peaks = step, Peaks(assembly.workload.model)
             return self._peaks[1].watching()
         return nullcontext()
 
+    @contextmanager
+    def _tracing(self, step: int, stepper: Stepper) -> Iterator[None]:
+        tracer, tester = Tracer(stepper.assembly), BatchTester(stepper, lambda: self._on_step(step))
+        self._traced = step, tracer, tester
+        with tracer.following(*(each.batch for each in self._batches[-1])):
+            yield
+        stepper.check_weights()  # now, while this step's trace is at hand
+
     def ended(self, stepper: Stepper, result: TrialResult) -> None:
+        result.replay = report = self._report
+        if self._traced and self._traced[0] == result.steps:
+            self._follow_up(stepper, result, *self._traced[1:])
         self._keep_peaks()
-        result.replay = self._report
+        report.samples_seen.update(*ranks.gather(report.samples_seen))
         if self._experiment.ablate_layers and result.outcome.survived:
-            self._report.input_use = use_of_input(stepper, result)
-        if not (result.steps == self._experiment.trace_step and self._tracer and self._tester):
-            return
-        self._report.swallowed = self._tracer.swallowed()
+            report.input_use = use_of_input(stepper, result)
+
+    def _follow_up(
+        self, stepper: Stepper, result: TrialResult, tracer: Tracer, tester: BatchTester
+    ) -> None:
+        report = self._report
         if result.outcome.failed:
-            self._report.origin = self._tracer.origin_of(stepper.culprit)
-            if result.phase != "update":
-                self._examine_batch(stepper.assembly, self._tester)
+            # Its own first, which is all that there is if the other ranks no longer answer.
+            report.origin, report.rank = tracer.origin_of(stepper.culprit), result.rank
+        report.swallowed = ranks.first(tracer.swallowed())[0]
+        if not result.outcome.failed:
+            return
+        is_suspect = report.origin != Origin() and result.rank in (None, ranks.rank())
+        origin, rank = ranks.first(report.origin if is_suspect else None)
+        report.origin = origin or Origin()
+        if result.phase == "update":  # the gradients were the same on all ranks by then
+            return
+        report.rank = rank if origin else result.rank
+        for leader in range(ranks.world_size()) if report.rank is None else [report.rank]:
+            found = tester.led_by(leader, lambda: self._examine_batch(stepper.assembly, tester))
+            if isinstance(found, Remainder):
+                report.remainder = found
+            elif found:
+                report.batch = found
+            if found:
+                return
 
     def _keep_peaks(self) -> None:
         if self._peaks:
@@ -117,21 +152,24 @@ class _Replayer(Observer):
             if logit := peaks.largest().get("attention_logit"):
                 self._report.attention_logits[step] = logit
 
-    def _examine_batch(self, assembly: Assembly, tester: BatchTester) -> None:
+    def _examine_batch(
+        self, assembly: Assembly, tester: BatchTester
+    ) -> Remainder | BadBatch | None:
         """Whether the batch is to blame, or its size, or else the weights."""
         report, batch_size = self._report, assembly.spec.settings.cell.batch_size
         bad = next((each for each in self._batches[-1] if tester.fails(each)), None)
         if bad is None:
-            return
+            return None
         others = [self._batches[0][0]] if len(self._batches) > 1 else []
         others += [
             step[0] for step in itertools.islice(steps_of(assembly.workload, batch_size, 1), 3)
         ]
         sound = next((each for each in others if tester.fails(each) is False), None)
         if sound and tester.fails_for_its_size(bad, sound):
-            report.remainder = Remainder(bad.size, batch_size, report.data_size, report.origin)
-        elif (rows := tester.bad_rows(bad)) is not None or sound:
-            report.batch = bad_batch(assembly.workload.data, bad, rows)
+            return Remainder(bad.size, batch_size, report.data_size, report.origin)
+        if (rows := tester.bad_rows(bad)) is not None or sound:
+            return bad_batch(assembly.workload.data, bad, rows)
+        return None
 
 
 def _without(data: Any, samples: set[int]) -> Any:

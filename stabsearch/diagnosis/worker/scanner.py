@@ -9,19 +9,22 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, RandomSampler, SequentialSampler
+from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, SequentialSampler
 
+from stabsearch.core.batching import groups_in
 from stabsearch.core.experiment import ScanRequest
 from stabsearch.core.trial import TrialResult
 from stabsearch.core.worker_reports import Origin, Outliers, Remainder, ScanReport
-from stabsearch.diagnosis.worker.shrink import BatchTester, bad_batch, file_names
+from stabsearch.diagnosis.worker.bad_batch import bad_batch, file_names
+from stabsearch.diagnosis.worker.shrink import BatchTester
 from stabsearch.diagnosis.worker.tracer import Tracer
+from stabsearch.training import ranks
 from stabsearch.training.assembly import Assembly
-from stabsearch.training.data import MicroBatch, collated, fetch, is_map_style, steps_of
-from stabsearch.training.factory import explain
+from stabsearch.training.data import MicroBatch, collated, fetch, is_map_style, pass_size, steps_of
+from stabsearch.training.failures import failure_of
 from stabsearch.training.loop import Observer, OnStep
 from stabsearch.training.stepper import Stepper
-from stabsearch.training.tensors import is_finite, named_tensors
+from stabsearch.training.tensors import named_tensors
 from stabsearch.training.workload import Workload
 
 # A sample is extreme when its largest value is this many times that of a typical sample.
@@ -44,18 +47,28 @@ class Scanner(Observer):
     def ended(self, stepper: Stepper, result: TrialResult) -> None:
         if result.failed:
             return
-        self._stepper, self._tester = stepper, BatchTester(stepper)
-        assembly = stepper.assembly
-        self._workload = _with_samples(assembly.workload)
-        self._size = assembly.workload.micro_batch_size or assembly.spec.settings.cell.batch_size
+        self._stepper, self._tester = stepper, BatchTester(stepper, lambda: self._on_step(1))
+        given = stepper.assembly.workload
+        self._workload = _with_samples(given)
+        self._size = pass_size(given, stepper.assembly.spec.settings.cell.batch_size)
+        # Any rank may draw any sample of a data set, but ready batches are each rank's own.
+        is_split = isinstance(getattr(given.batches, "sampler", None), DistributedSampler)
+        self._parts = 1 if given.data is not None or is_split else ranks.world_size()
+        reports = [self._tester.led_by(rank, self._scan_part) for rank in range(self._parts)]
+        result.scan = _merged([report for report in reports if report], self._parts)
+
+    def _scan_part(self) -> ScanReport | None:
         early = list(itertools.islice(self._in_order(), 4))
         sound = next((each for each in early if self._tester.fails(each) is False), None)
-        # With no sound batch to compare with, the trials will show what is wrong.
-        if sound is not None:
-            self._sound = sound
-            result.scan = report = self._scan()
-            report.remainders = list(filter(None, map(self._remainder, self._request.batch_sizes)))
-            report.origin_in_evaluation = self._evaluate(sound)
+        if sound is None:
+            # With no sound batch to compare with, the trials will show what is wrong.
+            self._tester.culprit(early[0])  # but an error may be one that a fallback cures
+            return None
+        self._sound = sound
+        report = self._scan()
+        report.remainders = list(filter(None, map(self._remainder, self._request.batch_sizes)))
+        report.origin_in_evaluation = self._evaluate(sound)
+        return report
 
     def _in_order(self) -> Iterator[MicroBatch]:
         workload, size = self._workload, self._size
@@ -80,12 +93,12 @@ class Scanner(Observer):
 
     def _scan(self) -> ScanReport:
         request, data, report = self._request, self._workload.data, ScanReport()
-        seconds = request.seconds or math.inf
+        seconds = (request.seconds or math.inf) / self._parts
         deadline, forward_seconds = time.monotonic() + seconds, 0.0
         peaks: dict[str, list[tuple[Any, Any]]] = {}
         suspects = faults = 0
         for number, micro_batch in enumerate(self._in_order(), 1):
-            self._on_step(1)
+            self._tester.keep_alive()
             largest = _largest_by_sample(micro_batch)
             for name, values in largest.items():
                 peaks.setdefault(name, []).append((micro_batch.samples, values))
@@ -93,7 +106,7 @@ class Scanner(Observer):
             odd = any(not values.max() <= HUGE for values in largest.values())
             # Running the model may take half of the time; reading alone is quicker.
             routine = request.max_forward is None or (
-                number <= request.max_forward and forward_seconds < seconds / 2
+                number <= request.max_forward / self._parts and forward_seconds < seconds / 2
             )
             if routine or (odd and suspects < MAX_SUSPECT_BATCHES):
                 began = time.monotonic()
@@ -127,6 +140,8 @@ class Scanner(Observer):
         found = bad_batch(data, micro_batch, self._tester.bad_rows(micro_batch))
         if report.batch is None:
             report.batch, (report.origin, report.buffer) = found, self._trace(micro_batch)
+            own = ranks.rank() if self._parts > 1 else None
+            report.rank = own if self._tester.failing_rank is None else self._tester.failing_rank
         samples = sorted({*report.batch.samples, *found.samples})[:MAX_LISTED]
         report.batch = replace(report.batch, samples=samples, files=file_names(data, samples))
 
@@ -145,7 +160,7 @@ class Scanner(Observer):
         if workload.drop_last or not is_map_style(workload.data):
             return None
         total, micro = len(workload.data), workload.micro_batch_size or batch_size
-        left = total % batch_size % micro
+        left = groups_in(total % batch_size, ranks.world_size()) % micro
         if (
             not 0 < left < sound.size
             or total // batch_size >= self._stepper.assembly.spec.job_steps
@@ -156,23 +171,35 @@ class Scanner(Observer):
             fails = self._tester.culprit(short) is not None and self._tester.fails(sound) is False
             return Remainder(left, batch_size, total, self._trace(short)[0]) if fails else None
         except Exception as error:
-            return Remainder(left, batch_size, total, Origin(), explain(error).rpartition("\n")[2])
+            return Remainder(
+                left, batch_size, total, Origin(), failure_of(error).detail.rpartition("\n")[2]
+            )
 
     def _evaluate(self, micro_batch: MicroBatch) -> Origin | None:
-        self._tester.restore_buffers()
-        self._stepper.assembly.workload.model.eval()
         tracer = Tracer(self._stepper.assembly)
         try:
-            if is_finite(self._stepper.loss_of(micro_batch)):
+            if self._tester.culprit(micro_batch, evaluating=True) is None:
                 return None
+            self._tester.restore_buffers()
             with tracer.following(micro_batch.batch):
-                loss = self._stepper.loss_of(micro_batch)
+                loss = self._tester.culprit(micro_batch, evaluating=True)
         except Exception:
             return None  # a loss need not work in evaluation mode
-        finally:
-            self._stepper.assembly.workload.model.train()
         # If by now it fails in training mode too, the mode is not the reason.
         return None if self._tester.fails(micro_batch) else tracer.origin_of(loss)
+
+
+def _merged(reports: list[ScanReport], parts: int) -> ScanReport | None:
+    """The findings of the first part that has any, and what was covered of them all."""
+    if not reports:
+        return None
+    totals = [report.total for report in reports if report.total is not None]
+    return replace(
+        max(reports, key=lambda each: (bool(each.batch), bool(each.remainders or each.outliers))),
+        total=sum(totals) if len(totals) == parts else None,
+        scanned=sum(report.scanned for report in reports),
+        forwarded=sum(report.forwarded for report in reports),
+    )
 
 
 def _with_samples(workload: Workload) -> Workload:
@@ -181,7 +208,7 @@ def _with_samples(workload: Workload) -> Workload:
     plain = (
         type(loader) is DataLoader
         and loader.batch_size is not None
-        and type(loader.sampler) in (RandomSampler, SequentialSampler)
+        and type(loader.sampler) in (RandomSampler, SequentialSampler, DistributedSampler)
     )
     if not (plain and isinstance(loader, DataLoader)):
         return workload

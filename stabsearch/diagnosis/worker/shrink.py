@@ -1,48 +1,106 @@
-"""Shrink a failing batch to its bad samples, and describe them."""
+"""Shrink a failing batch to its bad samples."""
 
-import io
-import os
-from collections.abc import Mapping, Sequence
-from typing import Any
+import math
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from typing import TypeVar
 
-import numpy as np
 import torch
 
-from stabsearch.core.worker_reports import BadBatch
+from stabsearch.training import ranks
 from stabsearch.training.data import MicroBatch, collated, take_rows
+from stabsearch.training.held_out import evaluation_mode
+from stabsearch.training.hooks import uncompiled
 from stabsearch.training.randomness import borrowed_randomness
 from stabsearch.training.stepper import Stepper
-from stabsearch.training.tensors import is_finite, named_tensors
+from stabsearch.training.tensors import is_finite, map_tensors
+
+T = TypeVar("T")
 
 MAX_FILLER_TRIES = 24
 MAX_BAD_ROWS = 32
-MAX_SAVED_BYTES = 256 * 2**20
+
+
+@dataclass(frozen=True)
+class _Pass:
+    """What the leading rank asks of the others."""
+
+    micro_batch: MicroBatch
+    evaluating: bool
 
 
 class BatchTester:
-    """Runs batches forward and backward on the weights as they stand, and leaves them so."""
+    """Runs batches forward and backward on the weights as they stand, and leaves them so.
 
-    def __init__(self, stepper: Stepper) -> None:
-        self._stepper = stepper
+    A pass through a sharded model needs every rank. So one rank leads: it reads the data and makes
+    the decisions, and the others run whatever batch it sends them.
+    """
+
+    def __init__(self, stepper: Stepper, on_step: Callable[[], None]) -> None:
+        self._stepper, self._on_step = stepper, on_step
         self._model = stepper.assembly.workload.model
-        self._buffers = {name: buffer.clone() for name, buffer in self._model.named_buffers()}
+        self._buffers = {
+            name: buffer.clone()
+            for name, buffer in self._model.named_buffers()
+            if buffer.element_size() > 1
+        }
+        # Where only some ranks' loss failed in the last pass, the first of them.
+        self.failing_rank: int | None = None
+
+    def led_by(self, leader: int, work: Callable[[], T]) -> T:
+        """Every rank calls it, and gets what `work` gave on the leader."""
+        with ranks.together():
+            if ranks.rank() == leader:
+                ranks.gather([found := work()])
+                return found
+            while not isinstance(order := ranks.gather(None)[leader], list):
+                self._on_step()
+                if isinstance(order, _Pass):
+                    with suppress(Exception):  # the leader hears of it too
+                        self._run(order)
+        outcome: T = order[0]
+        return outcome
+
+    def keep_alive(self) -> None:
+        """For a leader that is busy with the data: silence would be taken for a hang."""
+        self._on_step()
+        ranks.gather(None)
+
+    def culprit(self, micro_batch: MicroBatch, *, evaluating: bool = False) -> torch.Tensor | None:
+        """The loss, gradient or buffer that this batch makes non-finite. It may raise."""
+        if ranks.world_size() > 1:
+            # A copy, since a slice would be pickled with all of the tensor that it was cut from.
+            batch = map_tensors(lambda tensor: tensor.to("cpu", copy=True), micro_batch.batch)
+            ranks.gather(_Pass(MicroBatch(batch, micro_batch.size), evaluating))
+        self._on_step()
+        return self._run(_Pass(micro_batch, evaluating))
+
+    def _run(self, order: _Pass) -> torch.Tensor | None:
+        with ranks.together(), ExitStack() as stack:
+            self.restore_buffers()
+            weights = self._stepper.assembly.parameters.values()
+            for weight in weights:
+                weight.grad = None
+            if order.evaluating:
+                stack.enter_context(evaluation_mode(self._model))
+            with borrowed_randomness(0), uncompiled():
+                loss = self._stepper.loss_of(order.micro_batch)
+                failed, self.failing_rank = ranks.first(None if is_finite(loss) else True)
+                if all(ranks.gather(loss.requires_grad)) and not (failed or order.evaluating):
+                    loss.backward()
+            gradients = [weight.grad for weight in weights if weight.grad is not None]
+            others = (
+                [] if order.evaluating else [*gradients, *self._stepper.watcher.buffers().values()]
+            )
+            own = next((t for t in [loss, *others] if not is_finite(t)), None)
+            elsewhere = any(ranks.gather(own is not None)) and own is None
+        return torch.tensor(math.nan) if elsewhere else own
 
     def restore_buffers(self) -> None:
         for name, buffer in self._model.named_buffers():
             if name in self._buffers and buffer.shape == self._buffers[name].shape:
                 buffer.data.copy_(self._buffers[name])
-
-    def culprit(self, micro_batch: MicroBatch) -> torch.Tensor | None:
-        """The loss, gradient or buffer that this batch makes non-finite. It may raise."""
-        self.restore_buffers()
-        self._model.zero_grad()
-        with borrowed_randomness(0):
-            loss = self._stepper.loss_of(micro_batch)
-            if loss.requires_grad and is_finite(loss):
-                loss.backward()
-        gradients = [weight.grad for weight in self._model.parameters() if weight.grad is not None]
-        buffers = self._stepper.watcher.buffers().values()
-        return next((t for t in [loss, *gradients, *buffers] if not is_finite(t)), None)
 
     def fails(self, micro_batch: MicroBatch) -> bool | None:
         """None where the batch cannot be run, as when a layer refuses a batch of one."""
@@ -80,61 +138,3 @@ class BatchTester:
                 else:
                     suspects += [group[len(group) // 2 :], group[: len(group) // 2]]
         return bad
-
-
-def file_names(data: Any, samples: Sequence[int]) -> list[str]:
-    return list(filter(None, (_file_name(data, index) for index in samples)))
-
-
-def _file_name(data: Any, index: int) -> str | None:
-    """A sample's file, from whichever of the data set's lists holds one for each sample."""
-    while isinstance(data, torch.utils.data.Subset):
-        data, index = data.dataset, int(data.indices[index])
-    if not hasattr(data, "__len__"):
-        return None
-    lists = [data] if isinstance(data, list) else getattr(data, "__dict__", {}).values()
-    for values in lists:
-        if isinstance(values, list | tuple | np.ndarray) and len(values) == len(data):
-            entry = values[index]
-            parts = list(entry.values()) if isinstance(entry, Mapping) else entry
-            for part in parts if isinstance(parts, list | tuple) else [parts]:
-                name = os.fspath(part) if isinstance(part, str | os.PathLike) else ""
-                if isinstance(name, str) and _looks_like_a_file(name):
-                    return name
-    return None
-
-
-def _looks_like_a_file(name: str) -> bool:
-    stem, dot, suffix = name.rpartition(".")
-    return bool(stem and dot) and suffix.isalnum() and len(suffix) <= 5 and "\n" not in name
-
-
-def _archive(micro_batch: MicroBatch) -> bytes | None:
-    """The batch as an .npz file, which opens without running a pickle."""
-    arrays: dict[str, Any] = {
-        name: (tensor.float() if tensor.dtype is torch.bfloat16 else tensor).numpy(force=True)
-        for name, tensor in named_tensors(micro_batch.batch)
-        if tensor.layout is torch.strided
-    }
-    if sum(array.nbytes for array in arrays.values()) > MAX_SAVED_BYTES:
-        return None
-    if micro_batch.samples is not None:
-        arrays["samples"] = np.array(micro_batch.samples)
-    file = io.BytesIO()
-    np.savez(file, **arrays)
-    return file.getvalue()
-
-
-def bad_batch(data: Any, micro_batch: MicroBatch, rows: list[int] | None) -> BadBatch:
-    """`rows` is None where it takes the whole batch to fail."""
-    bad, indices = rows if rows is not None else range(micro_batch.size), micro_batch.samples or ()
-    samples = sorted({indices[row] for row in bad}) if indices else []
-    return BadBatch(
-        size=micro_batch.size,
-        rows=list(bad),
-        whole=rows is None,
-        indices=tuple(indices),
-        samples=samples,
-        files=file_names(data, samples),
-        archive=_archive(micro_batch),
-    )

@@ -9,6 +9,7 @@ import re
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +20,21 @@ from stabsearch.core.worker_reports import Origin, Phase
 from stabsearch.training.assembly import Assembly
 from stabsearch.training.factory import is_users_file
 from stabsearch.training.hooks import hooked
-from stabsearch.training.tensors import is_finite, named_tensors
+from stabsearch.training.tensors import (
+    extremes,
+    has_nan_or_overflow,
+    is_checkable,
+    is_finite,
+    local_shard,
+    named_tensors,
+)
 
 _FRAME = re.compile(r'File "(.+)", line (\d+), in .*\n\s*(.*)')
 _UNINITIALISED = ("empty", "new_empty", "resize", "set_")
+# On a GPU these assert that their probabilities are finite, and nothing can be read after that.
+_SAMPLERS = ("multinomial", "bernoulli", "poisson")
+# The origin of a value that another rank made.
+_RECEIVED = Origin()
 
 
 class Tracer(TorchDispatchMode):
@@ -46,7 +58,7 @@ class Tracer(TorchDispatchMode):
         for phase, tensors in known:
             for name, tensor in tensors:
                 if _is_bad(tensor):
-                    is_mask = not (tensor.isnan().any() or tensor.isposinf().any())
+                    is_mask = not has_nan_or_overflow(tensor)
                     self._origins[_key(tensor)] = Origin(phase=phase, name=name, is_mask=is_mask)
         # Anomaly mode makes autograd remember each node's source line.
         remembering = torch.autograd.set_detect_anomaly(True, check_nan=False)
@@ -57,8 +69,9 @@ class Tracer(TorchDispatchMode):
         """Without a tensor, as when an operation raised, the latest origin stands in."""
         self._place("loss")
         if tensor is None:
-            return next((o for o in reversed(self._origins.values()) if not o.is_mask), Origin())
-        return self._origins.get(_key(tensor), Origin())
+            made = (o for o in reversed(self._origins.values()) if o is not _RECEIVED)
+            return next((origin for origin in made if not origin.is_mask), Origin())
+        return replace(self._origins.get(_key(tensor), Origin()))
 
     def swallowed(self) -> Origin | None:
         """For a step that ended finite: the first value that overflowed fp16 going forward."""
@@ -82,17 +95,26 @@ class Tracer(TorchDispatchMode):
         kwargs, name = kwargs or {}, func.overloadpacket.__name__
         if torch._C._current_autograd_node() is not None:
             self._place("loss")
-        inputs = [tensor for _, tensor in named_tensors([args, kwargs]) if _is_traced(tensor)]
+        if func.is_view:
+            return func(*args, **kwargs)
+        given = args, {key: value for key, value in kwargs.items() if key != "out"}
+        inputs = [tensor for _, tensor in named_tensors(given) if _is_traced(tensor)]
+        if func.namespace == "c10d":
+            self._share(inputs[-1:] if name.startswith("_") else inputs, inputs)
+            return func(*args, **kwargs)
+        if name.startswith(_SAMPLERS) and inputs and not is_finite(inputs[-1]):
+            raise RuntimeError(f"{name} was given a probability that is NaN or Inf")
         mutates = func._schema.is_mutable
         # Inputs are read before an operation overwrites them, and otherwise only when needed.
         before = self._read(inputs) if mutates else None
         result = func(*args, **kwargs)
-        outputs = [tensor for _, tensor in named_tensors([result, args[:1] if mutates else ()])]
+        written = kwargs.get("out", args[:1]) if mutates else ()
+        outputs = [tensor for _, tensor in named_tensors([result, written])]
         bad = [] if name.startswith(_UNINITIALISED) else [t for t in outputs if _is_bad(t)]
         if bad:
             inherited, largest = before or self._read(inputs)
             origin = next((each for each in inherited if not each.is_mask), None)
-            has_nan = any(bool(tensor.isnan().any()) for tensor in bad)
+            has_nan = any(bool(extremes(tensor).isnan().any()) for tensor in bad)
             written_in = any(isinstance(a, float) and math.isinf(a) for a in args)
             if origin is None and (inherited or written_in) and not has_nan:
                 origin = inherited[0] if inherited else self._new(name, bad[0], largest, args)
@@ -101,16 +123,25 @@ class Tracer(TorchDispatchMode):
                 origin = self._new(name, bad[0], largest, args)
                 origin.from_mask = bool(inherited)
                 # Adding a mask overflows downwards, and does no harm.
-                if bad[0].dtype is torch.float16 and not inherited and bad[0].isposinf().any():
+                if (
+                    bad[0].dtype is torch.float16
+                    and not inherited
+                    and local_shard(bad[0]).isposinf().any()
+                ):
                     self._overflows.append(origin)
             for tensor in bad:
                 self._origins[_key(tensor)] = origin
         return result
 
+    def _share(self, sent: list[torch.Tensor], buffers: list[torch.Tensor]) -> None:
+        """A collective ends later. Whatever it brings is this rank's fault only if it sent one."""
+        own = (origin for origin in self._read(sent)[0] if not origin.is_mask)
+        self._origins |= dict.fromkeys(map(_key, buffers), next(own, _RECEIVED))
+
     def _read(self, inputs: list[torch.Tensor]) -> tuple[list[Origin], float]:
         unknown = Origin(is_mask=True)  # a constant made before this step
         inherited = [self._origins.get(_key(t), unknown) for t in inputs if not is_finite(t)]
-        sizes = [float(t.detach().abs().nan_to_num(0.0, 0.0, 0.0).max()) for t in inputs]
+        sizes = [float(local_shard(t).abs().nan_to_num(0.0, 0.0, 0.0).max()) for t in inputs]
         return inherited, max(sizes, default=0.0)
 
     def _new(self, name: str, output: torch.Tensor, largest: float, args: Any) -> Origin:
@@ -151,7 +182,7 @@ def _source_line(stack_text: str) -> str | None:
 
 
 def _details(name: str, output: torch.Tensor, args: Any) -> dict[str, Any]:
-    rows = (~output.isfinite()).nonzero()
+    rows = (~local_shard(output).isfinite()).nonzero()
     if name == "_ctc_loss" and output.dim() == 1:
         row = int(rows[0, 0])
         return {"input_length": int(args[2][row]), "target_length": int(args[3][row])}
@@ -161,7 +192,11 @@ def _details(name: str, output: torch.Tensor, args: Any) -> dict[str, Any]:
 
 
 def _is_traced(tensor: torch.Tensor) -> bool:
-    return tensor.is_floating_point() and tensor.numel() > 0 and tensor.layout is torch.strided
+    if not (tensor.is_floating_point() and is_checkable(tensor) and tensor.layout is torch.strided):
+        return False
+    # `fully_shard` frees the memory of a weight that it has gathered, and keeps the tensor.
+    shard = local_shard(tensor)
+    return shard.numel() > 0 and shard.untyped_storage().nbytes() > 0
 
 
 def _is_bad(tensor: torch.Tensor) -> bool:
@@ -170,4 +205,4 @@ def _is_bad(tensor: torch.Tensor) -> bool:
 
 def _key(tensor: torch.Tensor) -> int:
     """Views share their storage, and so their origin."""
-    return tensor.untyped_storage().data_ptr() if tensor.layout is torch.strided else 0
+    return local_shard(tensor).untyped_storage().data_ptr() if tensor.layout is torch.strided else 0

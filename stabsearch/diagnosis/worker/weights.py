@@ -12,13 +12,14 @@ from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
 from stabsearch.core.worker_reports import WeightReport
+from stabsearch.training import ranks
 from stabsearch.training.assembly import Assembly
 from stabsearch.training.data import MicroBatch
 from stabsearch.training.factory import users_line
 from stabsearch.training.fixed_batches import loss_of, losses_of
 from stabsearch.training.hooks import hooked
 from stabsearch.training.stepper import Stepper
-from stabsearch.training.tensors import named_tensors
+from stabsearch.training.tensors import local_shard, named_tensors
 from stabsearch.training.watcher import weights_of
 
 # A smaller share of the weights may be cut off by design, as a router is by its argmax.
@@ -38,6 +39,12 @@ class WeightWatcher(TorchFunctionMode):
         hidden = {w: name for name, w in _in_plain_containers(self._model) if w not in names}
         self._unregistered = hidden.keys()
         self._names = {w: name for w, name in (names | hidden).items() if w.requires_grad}
+        # In a pass, `fully_shard` gives each module other tensors.
+        self._own = {
+            module: set[torch.Tensor](module.parameters(recurse=False))
+            for module in self._model.modules()
+        }
+        self._all = list(dict.fromkeys([*assembly.parameters.values(), *hidden]))
         self._with_gradient: set[torch.Tensor] = set()
         self._under_no_grad: set[torch.Tensor] = set()
         self._behind_checkpoint: set[torch.Tensor] = set()
@@ -59,9 +66,12 @@ class WeightWatcher(TorchFunctionMode):
         self._start = self._start or self._sums()
 
     def report(self, stepper: Stepper, batch: MicroBatch) -> WeightReport:
+        for seen in (self._with_gradient, self._under_no_grad, self._behind_checkpoint):
+            seen |= self._on_any_rank(seen)
         optimised, with_gradient, now = self._optimised, self._with_gradient, self._sums()
         # Whatever moves is trained somehow: by a moving average, or by the user's own rule.
-        still = [weight for weight in self._names if now.get(weight) == self._start.get(weight)]
+        moved = self._on_any_rank({w for w in self._names if now.get(w) != self._start.get(w)})
+        still = [weight for weight in self._names if weight not in moved]
         left_out = [w for w in still if w in with_gradient and w not in optimised]
         starved = [w for w in still if w in optimised and w not in with_gradient]
         strays = optimised - with_gradient - set(self._model.parameters()) - self._names.keys()
@@ -95,12 +105,17 @@ class WeightWatcher(TorchFunctionMode):
                 self._outside[each] = users_line(traceback.extract_stack())
         return func(*args, **(kwargs or {}))
 
+    def _on_any_rank(self, weights: set[torch.Tensor]) -> set[torch.Tensor]:
+        """A router, or a shard, gives each rank its own view."""
+        flags = zip(self._all, *ranks.gather([each in weights for each in self._all]), strict=True)
+        return {weight for weight, *found in flags if any(found)}
+
     def _named(self, weights: Sequence[torch.Tensor]) -> list[str]:
         return [self._names[weight] for weight in weights]
 
     def _sums(self) -> dict[torch.Tensor, float]:
         return {
-            w: float(w.detach().abs().nan_to_num().sum()) for w in self._names if not is_lazy(w)
+            w: float(local_shard(w).abs().nan_to_num().sum()) for w in self._names if not is_lazy(w)
         }
 
     def _enter(self, name: str, module: nn.Module, inputs: Any) -> None:
@@ -108,7 +123,7 @@ class WeightWatcher(TorchFunctionMode):
             files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
             reentrant = any(file.endswith("torch/utils/checkpoint.py") for file in files)
             group = self._behind_checkpoint if reentrant else self._under_no_grad
-            group.update(module.parameters(recurse=False))
+            group.update(self._own.get(module, ()))
 
     def _follow_trained_weights(
         self, weights: Sequence[torch.Tensor], stepper: Stepper, batch: MicroBatch
@@ -117,7 +132,7 @@ class WeightWatcher(TorchFunctionMode):
         held, found = set(weights), list[bool]()
 
         def enter(name: str, module: nn.Module, inputs: Any) -> None:
-            if held.intersection(module.parameters(recurse=False)):
+            if held & self._own.get(module, set()):
                 found.extend(tensor.requires_grad for _, tensor in named_tensors(inputs))
 
         for weight in weights:
@@ -126,7 +141,7 @@ class WeightWatcher(TorchFunctionMode):
             loss_of(stepper, batch, 0, gradients=True)
         for weight in weights:
             weight.requires_grad_(True)
-        return any(found)
+        return any(ranks.gather(any(found)))
 
 
 def _count(weights: Sequence[torch.Tensor]) -> int:
@@ -135,12 +150,13 @@ def _count(weights: Sequence[torch.Tensor]) -> int:
 
 def _affect_the_loss(weights: Sequence[torch.Tensor], stepper: Stepper, batch: MicroBatch) -> bool:
     (loss,), (again,) = losses_of(stepper, [batch]), losses_of(stepper, [batch])
-    originals = {weight: weight.data for weight in weights if not is_lazy(weight)}
-    for weight, values in originals.items():
-        weight.data = values + NUDGE * torch.randn_like(values)
+    shards = [local_shard(weight).data for weight in weights if not is_lazy(weight)]
+    originals = [shard.to("cpu", copy=True) for shard in shards]
+    for shard in shards:
+        shard.add_(torch.randn_like(shard), alpha=NUDGE)
     (nudged,) = losses_of(stepper, [batch])
-    for weight, values in originals.items():
-        weight.data = values
+    for shard, values in zip(shards, originals, strict=True):
+        shard.copy_(values)
     return abs(nudged - loss) > 10 * abs(again - loss) + 1e-5 * abs(loss)
 
 

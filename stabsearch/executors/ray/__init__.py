@@ -1,1 +1,1 @@
-"""Trials on Ray. They pass from `executor` to `bridge` to a `host` actor to its worker."""
+"""Trials on Ray. They pass from `executor` to `bridge` to each rank's `host` and worker."""

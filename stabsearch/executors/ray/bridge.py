@@ -1,14 +1,11 @@
 """The process that starts or joins Ray, and hands the driver's trials to actors."""
 
 import math
-import os
 import queue
 import socket
-import sys
 import threading
 import time
 import traceback
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
 from typing import Any
@@ -23,15 +20,13 @@ from stabsearch.executors.base import Finished
 from stabsearch.executors.devices import visible_gpus
 from stabsearch.executors.patience import Patience
 from stabsearch.executors.ray.executor import Job, Status
-from stabsearch.executors.ray.host import Host, Update
+from stabsearch.executors.ray.host_group import HostGroup
 from stabsearch.executors.ray.project import Project
 from stabsearch.executors.ray.resources import Resources, on_cluster, on_this_machine
 from stabsearch.processes.child import PACKAGE
 
 # How many nodes a trial may go down with before it is given up as the cause.
 ATTEMPTS = 3
-# A host answers twice a second whatever its trial does, so this much silence is a frozen node.
-HOST_SILENCE_SECONDS = 120.0
 # How long trials wait with no worker at all: an autoscaler needs minutes.
 NO_WORKER_SECONDS = 600.0
 _OBJECT_STORE_BYTES = 200 * 2**20
@@ -48,15 +43,16 @@ def main(channel: Connection) -> None:
         verb = "started" if job.scratch else f"joined at {job.options.address}"
         channel.send(StabsearchError(f"Ray could not be {verb}: {error}"))
     else:
-        Dispatcher(channel, job, resources).serve()
+        is_script = not job.setup.has_process_group
+        Dispatcher(channel, job, resources.on_one_host() if is_script else resources).serve()
     threading.Event().wait()  # the driver reads the refusal, then ends this process
 
 
 def _start(job: Job) -> Resources:
-    resources = on_this_machine(job.setup.device, job.workers, job.options)
+    resources = on_this_machine(job.setup.device, job.workers, job.options, job.setup.ranks or 1)
     ray.init(
         address="local",
-        num_cpus=math.ceil(resources.workers * resources.cpus),
+        num_cpus=math.ceil(resources.workers * resources.ranks * resources.cpus),
         num_gpus=len(visible_gpus()) if resources.gpus else 0,
         object_store_memory=_OBJECT_STORE_BYTES,
         include_dashboard=False,
@@ -80,7 +76,7 @@ def _join(job: Job) -> Resources:
     # Sending the package spares the nodes an install of this very version.
     ray.init(address=address, runtime_env={"py_modules": [str(PACKAGE)]})
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    return on_cluster(nodes, job.setup.device, job.workers, job.options)
+    return on_cluster(nodes, job.setup.device, job.workers, job.options, job.setup.ranks or 1)
 
 
 @dataclass(frozen=True)
@@ -91,7 +87,7 @@ class _Order:
 
 
 class Dispatcher:
-    """A thread for each worker keeps an actor alive, and feeds it from one queue."""
+    """A thread for each worker keeps its actors alive, and feeds them from one queue."""
 
     def __init__(self, channel: Connection, job: Job, resources: Resources) -> None:
         self._channel, self._resources, self._scratch = channel, resources, job.scratch
@@ -100,7 +96,7 @@ class Dispatcher:
         # Ray shows every GPU to an actor that asked for none.
         self._environment = job.restored | ({} if resources.gpus else {"CUDA_VISIBLE_DEVICES": ""})
         self._orders = queue.SimpleQueue[_Order]()
-        # The current step of each slot that has a live actor.
+        # The current step of each slot whose actors are alive.
         self._steps: dict[int, int] = {}
         self._archive: Any = None
         self._sending, self._packing = threading.Lock(), threading.Lock()
@@ -108,6 +104,7 @@ class Dispatcher:
     def serve(self) -> None:
         self._report()
         asked = f"{self._resources.cpus:g} CPUs and {self._resources.gpus:g} GPUs"
+        asked += f" for each of {self._resources.ranks} ranks" * (self._resources.ranks > 1)
         print(f"stabsearch: asking Ray for {self._resources.workers} workers, each with {asked}")
         for slot in range(self._resources.workers):
             threading.Thread(target=self._staff, args=(slot,), daemon=True).start()
@@ -119,7 +116,7 @@ class Dispatcher:
                 staffed = time.monotonic()
         self._send(
             StabsearchError(
-                f"For {NO_WORKER_SECONDS:.0f} s no node had {asked} free. Lower `ray.cpus` or "
+                f"For {NO_WORKER_SECONDS:.0f} s Ray did not have {asked} free. Lower `ray.cpus` or "
                 "`ray.gpus`, or add nodes, and run the same command again."
             )
         )
@@ -128,12 +125,12 @@ class Dispatcher:
         failed_starts = 0
         try:
             while True:
-                actor = self._new_actor()
+                hosts = HostGroup(self._project, self._resources, self._environment, self._scratch)
                 try:
-                    self._prepare(actor)
+                    hosts.prepare(self._packed)
                     self._steps[slot] = failed_starts = 0
                     while True:
-                        self._serve_one(slot, actor)
+                        self._serve_one(slot, hosts)
                 except (RayTaskError, RuntimeEnvSetupError):
                     raise
                 except RayError as error:
@@ -141,7 +138,7 @@ class Dispatcher:
                     failed_starts += self._steps.pop(slot, None) is None
                     if failed_starts > ATTEMPTS:
                         raise
-                    ray.kill(actor)
+                    hosts.close()
         except Exception as error:
             traceback.print_exc()
             self._send(
@@ -150,17 +147,6 @@ class Dispatcher:
                     f"and Ray, and stabsearch's dependencies.\n{error}"
                 )
             )
-
-    def _new_actor(self) -> Any:
-        resources = self._resources
-        remote: Any = ray.remote(Host)
-        return remote.options(
-            num_cpus=resources.cpus, num_gpus=resources.gpus, resources=resources.custom
-        ).remote(self._project, self._environment, self._scratch)
-
-    def _prepare(self, actor: Any) -> None:
-        archive = None if ray.get(actor.sees_project.remote()) else self._packed()
-        ray.get(actor.prepare.remote(archive))
 
     def _packed(self) -> Any:
         with self._packing:
@@ -171,23 +157,24 @@ class Dispatcher:
                 self._archive = ray.put(archive)
             return self._archive
 
-    def _serve_one(self, slot: int, actor: Any) -> None:
+    def _serve_one(self, slot: int, hosts: HostGroup) -> None:
         try:
             order = self._orders.get(timeout=5)
         except queue.Empty:
             # Finds a node that went while idle, so that it is replaced before it is needed.
-            ray.get(actor.__ray_ready__.remote(), timeout=HOST_SILENCE_SECONDS)
+            hosts.check_nodes()
             return
-        began = False
+        began, outcome = False, None
         try:
-            update = self._heard(slot, actor.begin.remote(order.spec, self._patience))
+            hosts.begin(order.spec, self._patience)
             began = True
-            while update.outcome is None:
-                update = self._heard(slot, actor.poll.remote())
+            while outcome is None:
+                outcome = hosts.poll(self._patience)
+                self._steps[slot] = 0 if outcome else hosts.step
+                self._report()
         except RayError as error:
             self._retry(order, error, counts=began)
             raise
-        outcome = update.outcome
         self._send(Finished(order.ticket, outcome) if isinstance(outcome, TrialResult) else outcome)
 
     def _retry(self, order: _Order, error: RayError, *, counts: bool) -> None:
@@ -197,15 +184,6 @@ class Dispatcher:
         how = "stopped answering" if isinstance(error, GetTimeoutError) else "was lost"
         detail = f"The Ray worker {how} on each of {ATTEMPTS} attempts. See workers.log."
         self._send(Finished(order.ticket, TrialResult(outcome=Outcome.ERROR, detail=detail)))
-
-    def _heard(self, slot: int, answer: Any) -> Update:
-        update: Update = ray.get(answer, timeout=HOST_SILENCE_SECONDS)
-        with suppress(OSError):  # the driver is the one to report a full disk
-            os.write(sys.stdout.fileno(), update.printed)
-        self._patience.learn_from(update.patience)
-        self._steps[slot] = 0 if update.outcome else update.step
-        self._report()
-        return update
 
     def _report(self) -> None:
         with self._sending:

@@ -53,6 +53,10 @@ class RayExecutor:
             )
         if options.gpus and options.gpus > 1 and options.gpus % 1:
             raise StabsearchError(f"ray.gpus is {options.gpus:g}. Above 1, give a whole number.")
+        if (setup.ranks or 1) > 1 and options.gpus not in (None, 0, 1):
+            raise StabsearchError(
+                f"ray.gpus is {options.gpus:g}, but each rank has one. Leave it out."
+            )
         self._status, self._device = Status(1, 0), OneDevice()
         with ExitStack() as stack:
             scratch, environment = None, {"RAY_USAGE_STATS_ENABLED": "0"}

@@ -3,11 +3,17 @@
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 from stabsearch.config.schema import Ray
 from stabsearch.core.errors import StabsearchError
-from stabsearch.executors.devices import usable_cores, visible_gpus, worker_environments
+from stabsearch.executors.devices import (
+    too_few_gpus,
+    usable_cores,
+    visible_gpus,
+    worker_environments,
+)
 
 # The search gains little from more at once, and a cluster is usually shared.
 MAX_DEFAULT_WORKERS = 64
@@ -17,10 +23,15 @@ _GPU_KIND = "accelerator_type:"
 @dataclass(frozen=True, kw_only=True)
 class Resources:
     workers: int
-    # For each worker.
+    ranks: int = 1
+    # For each rank.
     cpus: float
     gpus: float
     custom: dict[str, float] = field(default_factory=dict)
+
+    def on_one_host(self) -> Self:
+        """For a script, which starts its own ranks."""
+        return replace(self, ranks=1, cpus=self.cpus * self.ranks, gpus=self.gpus * self.ranks)
 
 
 def is_private(options: Ray) -> bool:
@@ -28,30 +39,37 @@ def is_private(options: Ray) -> bool:
     return options.address in (None, "local")
 
 
-def on_this_machine(device: str, workers: int | None, options: Ray) -> Resources:
+def on_this_machine(device: str, workers: int | None, options: Ray, ranks: int = 1) -> Resources:
     """By default, the share that the local executor would give."""
     found = len(visible_gpus())
     gpus = options.gpus
     if gpus is None:
         sharers = math.ceil((workers or 1) / found) if found and device != "cpu" else math.inf
         gpus = math.floor(1000 / sharers) / 1000
+        gpus = math.ceil(gpus) if ranks > 1 else gpus  # NCCL refuses two ranks on one GPU
+    if gpus and 0 < found < ranks:
+        raise too_few_gpus(found, ranks)
     if math.ceil(gpus) > found:
         raise StabsearchError(
             f"ray.gpus asks for {gpus:g} a trial, but this machine shows {found}. Lower it, "
             "check CUDA_VISIBLE_DEVICES, or give a cluster's `ray.address`."
         )
     if gpus:
-        fit = _gpu_places(found, gpus)
+        fit = _gpu_places(found, gpus) // ranks
         workers = min(workers or fit, fit)
     elif not workers:
-        usual = len(worker_environments("cpu", None))
-        workers = max(1, int(usable_cores() / options.cpus)) if options.cpus else usual
-    cpus = options.cpus or max(1, usable_cores() // workers)
-    return Resources(workers=workers, cpus=cpus, gpus=gpus)
+        usual = len(worker_environments("cpu", None, ranks))
+        workers = max(1, int(usable_cores() / options.cpus / ranks)) if options.cpus else usual
+    cpus = options.cpus or max(1, usable_cores() // (workers * ranks))
+    return Resources(workers=workers, ranks=ranks, cpus=cpus, gpus=gpus)
 
 
 def on_cluster(
-    nodes: Sequence[Mapping[str, float]], device: str, workers: int | None, options: Ray
+    nodes: Sequence[Mapping[str, float]],
+    device: str,
+    workers: int | None,
+    options: Ray,
+    ranks: int = 1,
 ) -> Resources:
     """More workers than fit are asked for all the same: an autoscaler may add nodes."""
     gpus, cpus = options.gpus, options.cpus or 1
@@ -67,8 +85,8 @@ def on_cluster(
         for node in nodes
         if resources.keys() <= node.keys()
     )
-    workers = workers or min(max(1, fit), MAX_DEFAULT_WORKERS)
-    return Resources(workers=workers, cpus=cpus, gpus=float(gpus), custom=resources)
+    workers = workers or min(max(1, fit // ranks), MAX_DEFAULT_WORKERS)
+    return Resources(workers=workers, ranks=ranks, cpus=cpus, gpus=float(gpus), custom=resources)
 
 
 def _gpu_places(count: float, share: float) -> int:

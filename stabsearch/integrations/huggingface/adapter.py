@@ -13,19 +13,18 @@ from stabsearch.core.errors import StabsearchError
 from stabsearch.integrations.backprop import Backprop
 from stabsearch.integrations.feed import Feed, micro_batches
 from stabsearch.integrations.framework import (
-    FrameworkWorkload,
     acting_callbacks,
-    free_earlier_trials,
-    has_half_weights,
     import_extra,
+    launch_facts,
     overridden,
     refuse,
 )
+from stabsearch.integrations.huggingface import trl
 from stabsearch.training.data import is_map_style
 from stabsearch.training.precision import Precision
 from stabsearch.training.randomness import seed_everything
 from stabsearch.training.stepper import StepContext
-from stabsearch.training.workload import TrialContext, Workload
+from stabsearch.training.workload import FrameworkWorkload, TrialContext, Workload
 
 _LOOP_METHODS = ("train", "_inner_training_loop", "_run_epoch", "_clip_grad_norm")
 _TRAINING_EVENTS = (
@@ -52,19 +51,22 @@ def from_trainer(trainer: Any, trial: TrialContext) -> Workload:
         kind = type(trainer).__name__
         raise StabsearchError(f"from_trainer takes a transformers.Trainer first, not {kind}.")
     refuse("from_trainer", _problems(trainer, trial, transformers))
-    free_earlier_trials(trainer.model)
     launch = _take_settings(trainer, trial, transformers)
     _prepare_model(trainer, trial, transformers)
     _build_optimizer(trainer, trial, transformers)
-    loader, args = trainer.get_train_dataloader(), trainer.args
-    feed = Feed(loader, args.gradient_accumulation_steps)
+    args = trainer.args
+    feed = Feed(
+        _train_loader(trainer, 0, 1),
+        args.gradient_accumulation_steps,
+        plain=not overridden(trainer, transformers.Trainer, ["get_train_dataloader"]),
+        split=lambda: _train_loader(trainer, trial.rank, trial.world_size),
+    )
+    _load_on_the_host(trainer, 0, 1)  # for held-out data, which the trial deals out
     # Making the Trainer seeded everything with `args.seed`, which is the same in every trial.
     seed_everything(trial.seed)
     return FrameworkWorkload(
         model=trainer.model,
-        **feed.fields(
-            plain=not overridden(trainer, transformers.Trainer, ["get_train_dataloader"])
-        ),
+        **feed.fields(),
         step=functools.partial(_step, trainer, feed),
         optimizer=trainer.optimizer,
         scheduler=trainer.lr_scheduler,
@@ -73,6 +75,32 @@ def from_trainer(trainer: Any, trial: TrialContext) -> Workload:
         steps_per_epoch=feed.steps_per_epoch,
         **_held_out(trainer),
     )
+
+
+def _train_loader(trainer: Any, rank: int, world_size: int) -> Any:
+    _load_on_the_host(trainer, rank, world_size)
+    return trainer.get_train_dataloader()
+
+
+def _load_on_the_host(trainer: Any, rank: int, world_size: int) -> None:
+    """Accelerate's loaders would wait for the device and for each other, batch after batch."""
+    loaders, accelerator = (
+        import_extra("accelerate.data_loader", extra="huggingface"),
+        trainer.accelerator,
+    )
+
+    def prepare(loader: Any, *_: Any, **__: Any) -> Any:
+        return loaders.prepare_data_loader(
+            loader,
+            num_processes=world_size,
+            process_index=rank,
+            dispatch_batches=False,
+            even_batches=accelerator.even_batches,
+            use_seedable_sampler=accelerator.use_seedable_sampler,
+            data_seed=accelerator.dataloader_config.data_seed,
+        )
+
+    accelerator.prepare_data_loader = prepare
 
 
 def _held_out(trainer: Any) -> dict[str, Any]:
@@ -96,9 +124,9 @@ def _held_out(trainer: Any) -> dict[str, Any]:
 
 
 def _problems(trainer: Any, trial: TrialContext, transformers: Any) -> dict[str, Any]:
-    args, model = trainer.args, trainer.model
+    args = trainer.args
     optim = str(getattr(args.optim, "value", args.optim))
-    one_device = "a trial runs on one device. Leave it out of the factory"
+    one_device = "each rank of a trial has the whole model. Leave it out of the factory"
     replaced = overridden(trainer, transformers.Trainer, _LOOP_METHODS)
     # The library's own callbacks log, save, show progress or stop early.
     callbacks = [
@@ -117,11 +145,11 @@ def _problems(trainer: Any, trial: TrialContext, transformers: Any) -> dict[str,
         f"`deepspeed`: {one_device}": trainer.is_deepspeed_enabled,
         f"`fsdp`: {one_device}": args.fsdp or trainer.is_fsdp_enabled,
         f"a `device_map` over several devices: {one_device}": trainer.is_model_parallel,
-        f"a distributed launch: {one_device}": args.world_size > 1,
-        f"a Trainer on {args.device.type} in a trial on {trial.device.type}: pass "
-        '`use_cpu=trial.device.type == "cpu"`': args.device.type != trial.device.type,
-        "a quantized model, whose weights cannot take a trial's precision: sweep the script as "
-        "a `command`": getattr(model, "is_quantized", False),
+        f"a Trainer for {args.world_size} processes in a trial of {trial.world_size}: set `ranks` "
+        "in the config, and leave launching to it": args.world_size != trial.world_size,
+        "`split_batches`: batch_size is already the total over all ranks. Leave it out": (
+            trial.world_size > 1 and trainer.accelerator.split_batches
+        ),
         f"`optim={optim!r}`, which updates during the backward pass: sweep the script as a "
         "`command`": trainer.optimizer is None and optim.endswith(("lomo", "layerwise")),
         "`lr_scheduler_type='greedy'`, which needs evaluation: choose another in the factory": (
@@ -136,6 +164,7 @@ def _problems(trainer: Any, trial: TrialContext, transformers: Any) -> dict[str,
         },
         f"the override of {', '.join(replaced)}: trials have their own loop. Move the change into "
         "`compute_loss` or `training_step`": replaced,
+        **trl.problems(trainer, trial),
         **acting_callbacks(callbacks, transformers.TrainerCallback, _TRAINING_EVENTS),
     }
 
@@ -147,9 +176,8 @@ def _take_settings(trainer: Any, trial: TrialContext, transformers: Any) -> dict
     launch = {
         "style": "huggingface",
         "micro_batch_size": micro,
-        "job_steps": trial.job_steps,
+        **launch_facts(trainer.model, trial),
         "own_max_steps": max(args.max_steps, 0),
-        "half_weights": has_half_weights(trainer.model),
         "own_optimizer": bool(trainer.optimizer or trainer.optimizer_cls_and_kwargs),
         "own_scheduler": trainer.lr_scheduler is not None,
         "constant": args.lr_scheduler_type == "constant",
@@ -157,9 +185,14 @@ def _take_settings(trainer: Any, trial: TrialContext, transformers: Any) -> dict
     }
     if launch["constant"]:  # which would ignore the warmup
         args.lr_scheduler_type = transformers.SchedulerType.CONSTANT_WITH_WARMUP
-    size, args.gradient_accumulation_steps = split_batch(trial.batch_size, micro)
+    size, args.gradient_accumulation_steps = split_batch(
+        trial.batch_size // trial.world_size, micro
+    )
     args.per_device_train_batch_size = trainer._train_batch_size = size
     args._n_gpu = min(args.n_gpu, 1)
+    if args.device != trial.device:  # it takes the first GPU, and has no setting for another
+        args.__class__ = type(type(args).__name__, (type(args),), {"device": trial.device})
+    args.dataloader_pin_memory &= trial.device.type == "cuda"
     args.learning_rate, args.warmup_steps, args.warmup_ratio = trial.lr, trial.warmup_steps, 0.0
     args.max_steps = trainer.state.max_steps = trial.job_steps
     args.seed = args.data_seed = trainer.accelerator.dataloader_config.data_seed = trial.seed
@@ -196,9 +229,16 @@ def _prepare_model(trainer: Any, trial: TrialContext, transformers: Any) -> None
             library.activate_neftune(model, trainer.neftune_noise_alpha, trainer.accelerator)
         else:
             trainer._activate_neftune(model)
+    models = [model]
+    if (reference := trl.reference_model(trainer)) is not None:
+        # It was prepared for the precision in the user's own arguments.
+        reference.forward = vars(reference).get("_original_forward", reference.forward)
+        reference._original_forward = reference.forward
+        models.append(reference.to(trial.device))
     if trial.precision.endswith("-mixed"):
         trainer._set_signature_columns_if_needed()
-        model.forward = _mixed(model.forward, Precision(trial.precision, trial.device))
+        for each in models:
+            each.forward = _mixed(each.forward, Precision(trial.precision, trial.device))
 
 
 def _mixed(forward: Callable[..., Any], precision: Precision) -> Callable[..., Any]:
@@ -228,7 +268,7 @@ def _build_optimizer(trainer: Any, trial: TrialContext, transformers: Any) -> No
 
 def _step(trainer: Any, feed: Feed, ctx: StepContext, batch: Any) -> torch.Tensor:
     """The Trainer's own `training_step`, so that its weighting and every override are kept."""
-    backprop = Backprop(ctx, [trainer.optimizer])
+    backprop = Backprop(ctx, trainer.optimizer)
 
     def backward(loss: torch.Tensor, **options: Any) -> None:
         backprop.scaled(loss).backward(**options)
@@ -248,10 +288,11 @@ def _step(trainer: Any, feed: Feed, ctx: StepContext, batch: Any) -> torch.Tenso
             "The Trainer's `training_step` must call `self.accelerator.backward(loss)`, or its "
             "loss cannot be scaled and watched."
         )
-    backprop.update(trainer.optimizer)
+    loss = torch.stack([each.detach().float().mean() for each in losses]).sum()
+    backprop.update(trainer.optimizer, [loss])
     if backprop.trains:
         trainer.state.global_step += 1
         trainer.state.epoch = trainer.state.global_step / (
             feed.steps_per_epoch or trainer.state.max_steps
         )
-    return torch.stack([loss.detach().float().mean() for loss in losses]).sum()
+    return loss

@@ -6,27 +6,27 @@ from importlib import import_module
 from typing import Any
 
 import torch
+from torch.utils.data import DistributedSampler
 
 from stabsearch.core.batching import groups_in, split_batch
 from stabsearch.core.errors import StabsearchError
 from stabsearch.integrations.feed import Feed
 from stabsearch.integrations.framework import (
-    FrameworkWorkload,
     acting_callbacks,
-    free_earlier_trials,
-    has_half_weights,
     import_extra,
+    launch_facts,
     overridden,
     refuse,
 )
 from stabsearch.integrations.lightning.fit import Fit
-from stabsearch.integrations.lightning.loader import find_loader, is_plain, reseed, resized
+from stabsearch.integrations.lightning.loader import find_loader, is_plain, reseed, resized, split
 from stabsearch.integrations.lightning.rates import Rates, offer, was_given
 from stabsearch.integrations.lightning.trainer import Logbook, attach_trainer
 from stabsearch.integrations.lightning.validation import held_out
+from stabsearch.training import ranks
 from stabsearch.training.precision import Precision
 from stabsearch.training.randomness import seed_everything
-from stabsearch.training.workload import TrialContext, Workload
+from stabsearch.training.workload import FrameworkWorkload, TrialContext, Workload
 
 _GRADIENT_HOOKS = ("on_before_optimizer_step", "configure_gradient_clipping")
 _TRAINING_HOOKS = (
@@ -83,8 +83,7 @@ def from_lightning(
     if trainer is not None and not isinstance(trainer, pl.Trainer):
         kind = f"{type(trainer).__module__}.{type(trainer).__name__}"
         raise StabsearchError(f"`trainer` must be a {pl.__name__}.Trainer, not {kind}.")
-    refuse("from_lightning", _problems(pl, module, trainer))
-    free_earlier_trials(module)
+    refuse("from_lightning", _problems(pl, module, trainer, trial))
     given = was_given(module, trial.lr)
     rate_name = None if given else offer(module, trial.lr)
     attached = attach_trainer(pl, module, trial, trainer)
@@ -101,7 +100,15 @@ def from_lightning(
         moved = hook("transfer_batch_to_device")(batch, trial.device, 0)
         return hook("on_after_batch_transfer")(moved, 0)
 
-    feed = Feed(loader, attached.accumulate_grad_batches, prepare)
+    # Without Lightning's sampler, the loader is the user's to split.
+    is_whole = trainer is None or trainer._accelerator_connector.use_distributed_sampler
+    feed = Feed(
+        loader,
+        attached.accumulate_grad_batches,
+        prepare,
+        plain=is_plain(loader) and (is_whole or trial.world_size == 1),
+        split=lambda: split(pl, loader, trial) if is_whole else loader,
+    )
     if feed.batches_per_epoch and feed.steps_per_epoch:
         attached.num_training_batches = feed.batches_per_epoch
         attached.fit_loop.max_epochs = groups_in(trial.job_steps, feed.steps_per_epoch)
@@ -125,7 +132,11 @@ def from_lightning(
     seed_everything(trial.seed)
     return FrameworkWorkload(
         model=module,
-        **feed.fields(plain=is_plain(loader)),
+        **feed.fields(),
+        moves_batches=any(
+            overridden(each, pl.core.hooks.DataHooks, ["transfer_batch_to_device"])
+            for each in owners
+        ),
         step=fit.step,
         optimizer=list(attached.optimizers),
         scheduler=_SteppedByFit(fit) if schedulers else None,
@@ -135,9 +146,8 @@ def from_lightning(
         launch={
             **launch,
             "style": "lightning",
-            "job_steps": trial.job_steps,
+            **launch_facts(module, trial),
             "own_max_steps": max(trainer.max_steps, 0) if trainer else 0,
-            "half_weights": has_half_weights(module),
             "hard_coded_rate": rates.hard_coded,
             "rate_name": rate_name,
             "own_scheduler": bool(schedulers),
@@ -158,7 +168,7 @@ def _package_of(module: Any) -> Any:
     raise StabsearchError(f"from_lightning takes a LightningModule first, not {kind}.")
 
 
-def _problems(pl: Any, module: Any, trainer: Any) -> dict[str, Any]:
+def _problems(pl: Any, module: Any, trainer: Any, trial: TrialContext) -> dict[str, Any]:
     own = module.configure_callbacks() or []
     callbacks = [*(own if isinstance(own, list | tuple) else [own])]
     callbacks += trainer.callbacks if trainer else []
@@ -185,8 +195,11 @@ def _problems(pl: Any, module: Any, trainer: Any) -> dict[str, Any]:
     return {
         **problems,
         **{f"`{name}`: leave it out of the factory": on for name, on in flags.items()},
-        f"the strategy {strategy}: a trial runs on one device, so pass `devices=1` and no "
-        "`strategy`": not isinstance(trainer.strategy, pl.strategies.SingleDeviceStrategy),
+        f"the strategy {strategy}: a trial has one device for each of its `ranks`, and averages "
+        "gradients as DDP does. Set `ranks`, or pass `devices=1` and no `strategy`": not (
+            isinstance(trainer.strategy, pl.strategies.SingleDeviceStrategy)
+            or (type(trainer.strategy) is pl.strategies.DDPStrategy and trial.world_size > 1)
+        ),
         "`gradient_clip_val` or `accumulate_grad_batches` with manual optimisation, which "
         "Lightning refuses too: do it in `training_step`": not module.automatic_optimization
         and (trainer.gradient_clip_val or trainer.accumulate_grad_batches > 1),
@@ -197,11 +210,15 @@ def _set_up(module: Any, owners: list[Any], trial: TrialContext) -> None:
     trainer = module.trainer
     if len(owners) > 1:
         trainer.datamodule, owners[0].trainer = owners[0], trainer
-    for owner in owners:
-        owner.prepare_data()
+    with ranks.together():  # which is also the wait for the one that downloads
+        for owner in owners:
+            if (trainer.local_rank if owner.prepare_data_per_node else trial.rank) == 0:
+                owner.prepare_data()
     for owner in owners:
         owner.setup(stage="fit")
     module.configure_model()
+    if trial.world_size > 1 and trial.device.type == "cuda" and trainer.strategy._layer_sync:
+        trainer.strategy._layer_sync.apply(module)
     module.to(trial.device)
 
 
@@ -212,9 +229,11 @@ def _load(pl: Any, module: Any, data: Any, trial: TrialContext, like: Any) -> tu
     launch: dict[str, Any] = {"own_batches": not is_plain(loader)}
     if is_plain(loader):
         micro = loader.batch_size if count > 1 else None
-        size, count = split_batch(trial.batch_size, micro)
+        size, count = split_batch(trial.batch_size // trial.world_size, micro)
         loader = resized(loader, size)
         samples = len(loader.sampler) if hasattr(loader.sampler, "__len__") else None
+        if samples and not isinstance(loader.sampler, DistributedSampler):
+            samples = groups_in(samples, trial.world_size)
         launch |= {"micro_batch_size": micro, "samples": samples, "drop_last": loader.drop_last}
     reseed(loader, trial.seed)
     trainer.accumulate_grad_batches, trainer.train_dataloader = count, loader

@@ -18,6 +18,7 @@ from stabsearch.training.stepper import StepContext
 
 class Fit:
     backprop: Backprop
+    _total: torch.Tensor
 
     def __init__(
         self,
@@ -44,13 +45,17 @@ class Fit:
     def step(self, ctx: StepContext, batch: Any) -> dict[str, torch.Tensor]:
         module, trainer = self._module, self._trainer
         if self._modes:
-            module.to(self._precision.weights)  # tells `self.dtype`; the weights are cast already
+            for part in module.modules():
+                if "_trainer" in vars(part):  # `self.dtype`. `to` would cast a frozen base too
+                    part._dtype = self._precision.weights
             # Unlike a plain workload's, a part that was loaded in evaluation mode stays there.
             for part, training in self._modes:
                 part.training = training
             self._modes = []
-        self.backprop = Backprop(ctx, trainer.optimizers)
+        self.backprop = Backprop(ctx, trainer.optimizers[0])
         window = micro_batches(batch)
+        # Lightning does not make up for a short window at the end of an epoch, but a curve must.
+        self._share, self._summed = trainer.accumulate_grad_batches / len(window), 0
         if self.backprop.trains:
             with self._rates.own():
                 self._train(window)
@@ -66,9 +71,13 @@ class Fit:
                 "`training_step` never called `self.manual_backward(loss)`, so there is no loss "
                 "to scale and watch."
             )
-        # Lightning does not make up for a short window at the end of an epoch, but a curve must.
-        share = trainer.accumulate_grad_batches / len(window)
-        return {**self._logbook.end_step(), "loss": torch.stack(self.backprop.losses).sum() * share}
+        return {**self._logbook.end_step(), "loss": self._loss()}
+
+    def _loss(self) -> torch.Tensor:
+        """The same tensor until another loss is added, so that it is read only once."""
+        if self._summed != len(losses := self.backprop.losses):
+            self._summed, self._total = len(losses), torch.stack(losses).sum() * self._share
+        return self._total
 
     def skip_step(self) -> None:
         """Move the schedulers on as a step would, without training."""
@@ -91,7 +100,8 @@ class Fit:
         # As a hook of the optimizer it runs on unscaled gradients, and not on a skipped update.
         hook = optimizer.register_step_pre_hook(self._before_update)
         with hook, autocast_off, self._rates.scaled():
-            self.backprop.update(optimizer)
+            loss = [self._loss()] if self.backprop.losses else []
+            self.backprop.update(optimizer, [*loss, *self._logbook.watched().values()])
         torch.clear_autocast_cache()  # a manual step may go on to use the new weights
         self._trainer.global_step += 1
 

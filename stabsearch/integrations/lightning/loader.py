@@ -1,13 +1,22 @@
 """Find a LightningModule's training loader, and give it the trial's batch size."""
 
+import copy
 from collections.abc import Iterable, Iterator, Mapping
+from importlib import import_module
 from typing import Any
 
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    SequentialSampler,
+)
 
 from stabsearch.core.errors import StabsearchError
 from stabsearch.integrations.framework import overridden
 from stabsearch.training.data import is_map_style
+from stabsearch.training.workload import TrialContext
 
 # Not `persistent_workers`: they would outlive the trial.
 _KEPT_OPTIONS = (
@@ -77,9 +86,34 @@ def resized(loader: Any, batch_size: int) -> Any:
     return DataLoader(loader.dataset, batch_size, **options)
 
 
+def split(pl: Any, loader: Any, trial: TrialContext) -> Any:
+    """This rank's part, by the sampler that Lightning itself would put in."""
+    if isinstance(loader, _Combined):
+        combined = copy.copy(loader._combined)
+        combined.flattened = [split(pl, each, trial) for each in combined.flattened]
+        return _Combined(combined)
+    is_indexed = isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
+    if not is_indexed or isinstance(loader.sampler, DistributedSampler):
+        return loader
+    connector = import_module(f"{pl.__name__}.trainer.connectors.data_connector")
+    sampler = connector._get_distributed_sampler(
+        loader,
+        shuffle=not isinstance(loader.sampler, SequentialSampler),
+        mode=pl.trainer.states.RunningStage.TRAINING,
+        num_replicas=trial.world_size,
+        rank=trial.rank,
+        seed=trial.seed,
+    )
+    return connector._update_dataloader(
+        loader, sampler, mode=pl.trainer.states.RunningStage.TRAINING
+    )
+
+
 def reseed(loader: Any, seed: int) -> None:
     """A loader with a seeded generator of its own would give every trial the same order."""
     for each in loader._combined.flattened if isinstance(loader, _Combined) else [loader]:
         for source in (each, getattr(each, "sampler", None)):
             if hasattr(generator := getattr(source, "generator", None), "manual_seed"):
                 generator.manual_seed(seed)  # type: ignore[union-attr]
+            if isinstance(source, DistributedSampler):
+                source.seed = seed

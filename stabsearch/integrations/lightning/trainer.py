@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from stabsearch.integrations.lightning.strategy import strategy_for
 from stabsearch.judging.curves import PART_PREFIX
 from stabsearch.training.workload import TrialContext
 
@@ -55,7 +56,9 @@ def attach_trainer(pl: Any, module: Any, trial: TrialContext, like: Any) -> Any:
         trial.precision, trial.precision.removeprefix("fp")
     )
     trainer = trainer_class(
-        accelerator=trial.device.type,
+        accelerator="cuda" if trial.device.type == "cuda" else "cpu",
+        strategy=strategy_for(pl, trial),
+        sync_batchnorm=bool(like and getattr(like.strategy, "_layer_sync", None)),
         devices=[trial.device.index or 0] if trial.device.type == "cuda" else 1,
         # The plain environment, so that a SLURM allocation is not taken for a distributed job.
         plugins=[plugin, environments.LightningEnvironment()],
@@ -97,10 +100,13 @@ class Logbook:
         logged, self._step = self._step, {}
         return logged
 
+    def watched(self) -> dict[str, torch.Tensor]:
+        names = [n for n in self._step if n not in _RESERVED and not n.startswith(PART_PREFIX)]
+        return {name: self._step[name] for name in names[:MAX_WATCHED]}
+
     def end_step(self) -> dict[str, torch.Tensor]:
-        logged = self.take()
-        names = [n for n in logged if n not in _RESERVED and not n.startswith(PART_PREFIX)]
-        return {name: logged[name] for name in names[:MAX_WATCHED]}
+        watched, self._step = self.watched(), {}
+        return watched
 
     def end_epoch(self) -> None:
         for name, values in self._epoch.items():

@@ -1,0 +1,61 @@
+"""Kernels that are added to torch's dispatcher for the length of a trial.
+
+Unlike a function mode, that reaches inside composite operations and costs the others nothing.
+"""
+
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# An operation's name, the dispatch key, and the kernel.
+Kernel = tuple[str, str, Callable[..., Any]]
+
+# The last key before a device's own. Its kernels are given the keys that are left, to redispatch.
+BEFORE_DEVICE = "BackendSelect"
+_DEVICE_KEYS = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+
+
+@contextmanager
+def registered(kernels: Iterable[Kernel]) -> Iterator[None]:
+    library = torch.library.Library("aten", "IMPL")
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # torch warns of each kernel that is replaced
+            for name, key, kernel in kernels:
+                library.impl(name, kernel, key, with_keyset=key == BEFORE_DEVICE)
+        yield
+    finally:
+        library._destroy()
+
+
+def on_device(operation: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
+    return operation.redispatch(keys & _DEVICE_KEYS, *args, **kwargs)
+
+
+def for_accelerators() -> AbstractContextManager[None]:
+    return registered(
+        [
+            ("binary_cross_entropy", BEFORE_DEVICE, _binary_cross_entropy),
+            ("_pack_padded_sequence", BEFORE_DEVICE, _pack_padded_sequence),
+        ]
+    )
+
+
+def _binary_cross_entropy(
+    keys: Any, given: Tensor, target: Tensor, weight: Tensor | None = None, reduction: int = 1
+) -> Any:
+    """A NaN gives a NaN loss. CUDA would assert, which costs the worker and all that it loaded."""
+    valid = (tensor.nan_to_num(0.5, 0.5, 0.5) for tensor in (given, target))
+    loss = on_device(torch.ops.aten.binary_cross_entropy.default, keys, *valid, weight, reduction)
+    zero_or_nan = (given + target) * 0
+    return loss + (zero_or_nan.sum() if reduction else zero_or_nan)
+
+
+def _pack_padded_sequence(keys: Any, padded: Tensor, lengths: Tensor, batch_first: bool) -> Any:
+    """The lengths must be on the host, but a trial moves the whole batch."""
+    operation = torch.ops.aten._pack_padded_sequence.default
+    return on_device(operation, keys, padded, lengths.cpu(), batch_first)

@@ -1,0 +1,51 @@
+"""Load the next step's batch while the device works on this one's.
+
+It is done in the training thread, just before the step waits for the device. A thread of its own
+would race with the model for random numbers, and the same seed would no longer give the same run.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+
+from stabsearch.training.data import MicroBatch
+from stabsearch.training.tensors import map_tensors
+
+
+class Prefetcher:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._source: Iterator[list[MicroBatch]] | None = None
+        self._next: list[MicroBatch] | BaseException | None = None
+
+    def over(self, steps: Iterator[list[MicroBatch]]) -> Iterator[list[MicroBatch]]:
+        if self._device.type == "cpu":
+            return steps
+        self._source = steps
+        return iter(self._take, None)
+
+    def fetch(self) -> None:
+        if self._source is None or self._next is not None:
+            return
+        try:
+            self._next = [
+                replace(each, batch=map_tensors(self._pinned, each.batch))
+                for each in next(self._source)
+            ]
+        except (Exception, SystemExit) as error:
+            self._next = error  # it belongs to the next step, which may never be taken
+
+    def _take(self) -> list[MicroBatch] | None:
+        self.fetch()
+        taken, self._next = self._next, None
+        if isinstance(taken, BaseException):
+            raise taken
+        return taken
+
+    def _pinned(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Only from pinned memory does a copy to the GPU leave the host free."""
+        if not (self._device.type == "cuda" and tensor.is_cpu and tensor.layout is torch.strided):
+            return tensor
+        # Pinning keeps the strides, and an expanded tensor's would overlap.
+        return (tensor.contiguous() if 0 in tensor.stride() else tensor).pin_memory()

@@ -1,0 +1,40 @@
+"""The scalars of one step. They wait on the device, and are all read with one synchronisation."""
+
+import torch
+from torch import Tensor
+
+
+class Readings:
+    def __init__(self) -> None:
+        self._waiting: list[tuple[str | None, Tensor, float]] = []
+        # A step may return a tensor that was read with its update. Holding it keeps its id its own.
+        self._known: dict[tuple[int, int], tuple[Tensor, float]] = {}
+        self._tensors: dict[str, list[Tensor]] = {}
+
+    def add(self, name: str | None, value: Tensor, share: float = 1.0) -> None:
+        """Values of one name add up. One with no name is only read, in case it is added later."""
+        self._waiting.append((name, value, share))
+        if name:
+            self._tensors.setdefault(name, []).append(value)
+
+    def tensors(self) -> dict[str, list[Tensor]]:
+        return self._tensors
+
+    def read(self) -> dict[str, float]:
+        """What has been added since the last call."""
+        waiting, self._waiting = self._waiting, []
+        away = (value for _, value, _ in waiting if not value.is_cpu)
+        if unread := [value for value in away if _key(value) not in self._known]:
+            scalars = [each.detach().to(unread[0].device, torch.float32) for each in unread]
+            for value, number in zip(unread, torch.stack(scalars).tolist(), strict=True):
+                self._known[_key(value)] = value, number
+        totals: dict[str, float] = {}
+        for name, value, share in waiting:
+            if name:
+                number = value.item() if value.is_cpu else self._known[_key(value)][1]
+                totals[name] = totals.get(name, 0.0) + share * number
+        return totals
+
+
+def _key(value: Tensor) -> tuple[int, int]:
+    return id(value), 0 if value.is_inference() else value._version
