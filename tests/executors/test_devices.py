@@ -40,6 +40,40 @@ def test_otherwise_the_drivers_tool_is_asked(monkeypatch, tmp_path, script, foun
     assert visible_gpus() == found
 
 
+def test_without_that_tool_torch_is_asked_where_there_is_a_driver(monkeypatch, tmp_path):
+    (tmp_path / "torch.py").write_text("class cuda:\n    device_count = lambda: 3\n")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setattr("stabsearch.executors.devices.DRIVER_FILES", [tmp_path])
+    assert gpus_of("auto", None) == ["0", "1", "2"]
+
+
+def test_on_rocm_its_own_variable_is_read_and_set(monkeypatch):
+    monkeypatch.setenv("HIP_VISIBLE_DEVICES", "4,6")
+    assert [each["HIP_VISIBLE_DEVICES"] for each in worker_environments("auto", None)] == ["4", "6"]
+
+
+def test_each_worker_has_a_gpu_for_each_rank(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1,2,3,4")
+    assert [each["CUDA_VISIBLE_DEVICES"] for each in worker_environments("auto", None, 2)] == [
+        "0,1",
+        "2,3",
+    ]
+    resources = on_this_machine("auto", 8, Ray(), 2)
+    assert (resources.workers, resources.ranks, resources.gpus) == (2, 2, 1)
+    assert resources.on_one_host().gpus == 2
+    assert on_cluster([{"CPU": 8, "GPU": 3}] * 3, "auto", None, Ray(), 4).workers == 2
+    for ask in (
+        lambda: worker_environments("auto", None, 8),
+        lambda: on_this_machine("auto", None, Ray(), 8),
+    ):
+        with pytest.raises(
+            StabsearchError, match="8 ranks need a GPU each, but this machine shows 5"
+        ):
+            ask()
+
+
 def test_each_worker_has_its_own_gpu_and_extra_workers_share(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,5")
     assert gpus_of("auto", None) == ["2", "5"]
@@ -88,3 +122,11 @@ def test_results_of_unlike_devices_are_not_pooled():
         device.check(name)
     with pytest.raises(StabsearchError, match="A100 and others on T4"):
         device.check("T4")
+
+
+def test_one_chip_with_more_or_less_memory_is_one_kind():
+    device = OneDevice()
+    for name in ("NVIDIA A100-SXM4-40GB", "NVIDIA A100-SXM4-80GB", "NVIDIA A100 80GB PCIe"):
+        device.check(name)
+    with pytest.raises(StabsearchError, match="others on NVIDIA A10,"):
+        device.check("NVIDIA A10")

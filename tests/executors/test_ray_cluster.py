@@ -102,6 +102,46 @@ def test_trials_of_half_a_gpu_land_on_both_declared_gpus(cluster, project, tmp_p
     assert kills.wait_for(lambda: not any(map(psutil.pid_exists, pids)), seconds=60)
 
 
+def test_ranks_span_nodes_and_a_sweep_loses_nothing_when_one_is_killed(cluster, project, tmp_path):
+    """The head has room for two ranks, and the other node for one."""
+    (tmp_path / "hold").write_text("mortal")
+    config = {
+        "workload": "model.py:build",
+        "ranks": 3,
+        "space": {"lr": [0.01, 0.02], "warmup_steps": 0, "batch_size": 6},
+        "trial_steps": 10,
+        "budget": {"trials": 2},
+        "confirm": False,
+        "scan": False,
+        "device": "cpu",
+    }
+    (project / "sweep.json").write_text(json.dumps(config))
+    with ThreadPoolExecutor() as threads:
+        sweep = threads.submit(
+            ss.search,
+            project / "sweep.json",
+            out="ray",
+            executor="ray",
+            ray={"address": cluster[1]},
+        )
+        try:
+            kills.wait_for(lambda: sweep.done() or notes(tmp_path, "held"))
+            assert not sweep.done(), sweep.result()
+            (held,), ranks = (
+                notes(tmp_path, "held"),
+                {each["pid"] for each in notes(tmp_path, "trials")},
+            )
+            psutil.Process(held["pid"]).kill()
+        finally:
+            (tmp_path / "hold").unlink()
+        assert kills.wait_for(lambda: not any(map(psutil.pid_exists, [*ranks, held["child"]])), 60)
+        result = sweep.result()
+    assert len(ranks) == 3
+    assert {each["node"] for each in notes(tmp_path, "trials")} == {"", "mortal"}
+    assert list(result.trials.outcome) == ["stable"] * 2
+    assert list(result.trials.seed).count(held["seed"]) == 1
+
+
 def test_a_script_travels_with_what_it_imports(cluster, project, tmp_path, monkeypatch):
     for name in ("configs", "scripts"):
         (project / name).mkdir()

@@ -83,4 +83,6 @@ def pytest_runtest_logreport(report):
 
 
 versions = {"python": platform.python_version(), "cuda": torch.version.cuda}
-versions |= {name: each.version for name in sorted(PACKAGES) for each in metadata.distributions(name=name)}
+versions |= {
+    name: each.version for name in sorted(PACKAGES) for each in metadata.distributions(name=name)
+}

@@ -13,6 +13,7 @@ ROWS = torch.randn(96, 8, generator=torch.Generator().manual_seed(0))
 # Some labels are ignored, so that micro-batches and ranks have unequal numbers of them.
 LABELS = ROWS[:, :4].argmax(1).masked_fill(ROWS[:, 7] > 1, -100)
 SAMPLES = [{"inputs": row, "labels": label} for row, label in zip(ROWS, LABELS, strict=True)]
+HELD_OUT = [each for each in SAMPLES if each["labels"] >= 0][:24]
 
 
 class Classifier(nn.Module):
@@ -41,7 +42,7 @@ def trainer(trial, per_step=2, **arguments):
         max_grad_norm=0.5,
         **arguments,
     )
-    built = Trainer(model, args, train_dataset=SAMPLES, eval_dataset=SAMPLES[:24])
+    built = Trainer(model, args, train_dataset=SAMPLES, eval_dataset=HELD_OUT)
     return ss.from_trainer(built, trial)
 
 
@@ -72,5 +73,5 @@ def lightning(trial, *, shuffle=True, **hooks):
     like = L.Trainer(accelerator="cpu", gradient_clip_val=0.5, logger=False, **several)
     module, loader = type("Module", (Module,), hooks)(), DataLoader(SAMPLES, 8, shuffle=shuffle)
     return ss.from_lightning(
-        module, trial, loader, trainer=like, validation=DataLoader(SAMPLES[:24], 8)
+        module, trial, loader, trainer=like, validation=DataLoader(HELD_OUT, 8)
     )

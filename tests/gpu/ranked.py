@@ -23,7 +23,9 @@ BAD_INDEX, FAULT_STEP = 17, 4
 def note(trial):
     if folder := os.environ.get("RANK_NOTES"):
         with Path(folder, "calls").open("a") as file:
-            file.write(json.dumps({"pid": os.getpid(), "rank": trial.rank, "seed": trial.seed}) + "\n")
+            file.write(
+                json.dumps({"pid": os.getpid(), "rank": trial.rank, "seed": trial.seed}) + "\n"
+            )
 
 
 class Net(nn.Module):
@@ -78,7 +80,9 @@ def build(trial, *, form="plain", fault=None, clip=0.5):
     if fault == "left out":
         model.body.register_forward_hook(lambda module, args, output: output.detach())
     if fault == "inside" and is_faulty:
-        model.body.register_forward_hook(lambda *_: misbehave(fault, None) if next(steps) == FAULT_STEP else None)
+        model.body.register_forward_hook(
+            lambda *_: misbehave(fault, None) if next(steps) == FAULT_STEP else None
+        )
     if form == "fsdp" and torch.distributed.is_initialized():
         fully_shard(model.head)
         fully_shard(model)
@@ -93,7 +97,9 @@ def build(trial, *, form="plain", fault=None, clip=0.5):
         value = F.mse_loss(outputs, batch[1])
         if fault == "pole":
             return value + (outputs * batch[1]).square().sum(1).sqrt().mean()
-        is_timed = fault not in (None, "sample", "inside", "left out") and (is_faulty or fault == "all")
+        is_timed = fault not in (None, "sample", "inside", "left out") and (
+            is_faulty or fault == "all"
+        )
         return misbehave(fault, value) if is_timed and next(steps) == FAULT_STEP else value
 
     def step(ctx, batch):

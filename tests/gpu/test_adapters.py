@@ -44,7 +44,11 @@ def test_a_trainer_that_was_built_for_the_device_is_replayed_on_the_cpu(device):
 
     def build(trial):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(transformers.TrainingArguments, "device", device)
+            patch.setattr(
+                transformers.TrainingArguments,
+                "device",
+                property(lambda self: self._setup_devices and device),
+            )
             workload = frameworks.trainer(trial)
         workload.model.layers.register_forward_pre_hook(lambda _, args: seen.add(args[0].device))
         return workload

@@ -70,7 +70,17 @@ def on_ranks(command, executor, out, **config):
         return command(FACTORY, out=out, ranks=2, **config)
 
 
-FORMS = ["plain", "fsdp", "own ddp", "step", "accumulating", "unused", "reentrant", "loader", "shards"]
+FORMS = [
+    "plain",
+    "fsdp",
+    "own ddp",
+    "step",
+    "accumulating",
+    "unused",
+    "reentrant",
+    "loader",
+    "shards",
+]
 FRAMEWORKS = ["trainer", "trainer in order", "lightning", "lightning in order"]
 
 
@@ -99,7 +109,9 @@ def test_a_sharded_model_trains_in_half_precision(executor, precision):
 
 
 @pytest.mark.parametrize("form", ["plain", "fsdp", "step"])
-@pytest.mark.parametrize(("fault", "phase", "rank"), [("nan", "loss", 1), ("gradient", "backward", None)])
+@pytest.mark.parametrize(
+    ("fault", "phase", "rank"), [("nan", "loss", 1), ("gradient", "backward", None)]
+)
 def test_a_nan_on_one_rank_ends_the_trial_at_that_step(executor, form, fault, phase, rank):
     result = trial(executor, form=form, fault=fault)
     assert (result.outcome, result.steps) == (Outcome.NONFINITE, FAULT_STEP)
@@ -108,7 +120,10 @@ def test_a_nan_on_one_rank_ends_the_trial_at_that_step(executor, form, fault, ph
 
 @pytest.mark.parametrize("form", ["plain", "fsdp", "step"])
 def test_an_overflow_on_one_rank_skips_the_update_on_all(executor, form):
-    clean, loud = (trial(executor, form=form, precision="fp16-mixed", fault=each) for each in (None, "overflow"))
+    clean, loud = (
+        trial(executor, form=form, precision="fp16-mixed", fault=each)
+        for each in (None, "overflow")
+    )
     assert (loud.outcome, loud.skipped_updates) == (Outcome.STABLE, clean.skipped_updates + 1)
     assert loud.curves["grad_norm"][FAULT_STEP - 1] is None
 
@@ -116,9 +131,16 @@ def test_an_overflow_on_one_rank_skips_the_update_on_all(executor, form):
 @pytest.mark.parametrize("form", ["plain", "fsdp"])
 @pytest.mark.parametrize(
     ("fault", "outcome", "rank"),
-    [("raise", "error", 1), ("all", "error", None), ("oom", "oom", 1), ("constant nan", "nonfinite", 1)],
+    [
+        ("raise", "error", 1),
+        ("all", "error", None),
+        ("oom", "oom", 1),
+        ("constant nan", "nonfinite", 1),
+    ],
 )
-def test_an_error_that_the_ranks_can_agree_on_keeps_them_warm(executor, folder, form, fault, outcome, rank):
+def test_an_error_that_the_ranks_can_agree_on_keeps_them_warm(
+    executor, folder, form, fault, outcome, rank
+):
     before = trial(executor, form=form)
     workers = {each["pid"] for each in calls(folder)}
     result = trial(executor, form=form, fault=fault)
@@ -129,7 +151,11 @@ def test_an_error_that_the_ranks_can_agree_on_keeps_them_warm(executor, folder, 
 
 @pytest.mark.parametrize("form", ["plain", "fsdp"])
 def test_a_sweep_finds_the_limit_of_one_process(executor, place, tmp_path, form):
-    space = {"lr": {"low": 0.03, "high": 30}, "warmup_steps": 0, "params": {"form": form, "clip": 0}}
+    space = {
+        "lr": {"low": 0.03, "high": 30},
+        "warmup_steps": 0,
+        "params": {"form": form, "clip": 0},
+    }
     config = SHORT | {"space": space, "budget": {"trials": 12}, "device": place.type}
     two = on_ranks(ss.search, executor, tmp_path / "two", **config)
     one = inline.search(FACTORY, tmp_path / "one", **config)
@@ -171,17 +197,29 @@ def test_a_loader_that_gives_each_rank_the_whole_batch_is_refused(executor, tmp_
 
 def test_the_ranks_use_loopback_alone(executor, folder):
     trial(executor)
-    sockets = [each for call in calls(folder)[-2:] for each in psutil.Process(call["pid"]).net_connections()]
-    addresses = [ipaddress.ip_address(end.ip) for each in sockets for end in (each.laddr, each.raddr) if end]
+    sockets = [
+        each
+        for call in calls(folder)[-2:]
+        for each in psutil.Process(call["pid"]).net_connections()
+    ]
+    addresses = [
+        ipaddress.ip_address(end.ip) for each in sockets for end in (each.laddr, each.raddr) if end
+    ]
     assert addresses
     assert all((getattr(each, "ipv4_mapped", None) or each).is_loopback for each in addresses)
 
 
 @pytest.mark.parametrize(
     ("fault", "outcome", "said"),
-    [("kill", "error", "rank 1 was killed by SIGKILL"), ("inside", "error", "On rank 1"), ("hang", "timeout", "No step")],
+    [
+        ("kill", "error", "rank 1 was killed by SIGKILL"),
+        ("inside", "error", "On rank 1"),
+        ("hang", "timeout", "No step"),
+    ],
 )
-def test_a_lost_rank_costs_one_trial_and_leaves_no_process(executor, folder, monkeypatch, fault, outcome, said):
+def test_a_lost_rank_costs_one_trial_and_leaves_no_process(
+    executor, folder, monkeypatch, fault, outcome, said
+):
     before = trial(executor, form="fsdp")
     workers = [each["pid"] for each in calls(folder)[-2:]]
     with monkeypatch.context() as patch:

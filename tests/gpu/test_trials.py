@@ -184,6 +184,8 @@ def asserting(trial, *, fault=None):
 
     def loss(model, batch):
         logits, is_due = model(batch[0]), next(steps) == 4
+        if is_due and fault == "oom":
+            torch.empty(2**42, device=trial.device)
         torch.multinomial(logits.softmax(1) * (math.nan if is_due and fault == "nan" else 1), 1)
         return F.cross_entropy(logits, batch[1] + 10**6 * (is_due and fault == "label"))
 

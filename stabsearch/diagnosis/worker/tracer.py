@@ -46,6 +46,8 @@ class Tracer(TorchDispatchMode):
         # Made outside any layer: "forward" if a layer runs after them, or else "loss".
         self._unplaced: list[Origin] = []
         self._overflows: list[Origin] = []
+        # The buffers of the latest collective.
+        self._shared: set[int] = set()
 
     @contextmanager
     def following(self, *batches: Any) -> Iterator[None]:
@@ -102,6 +104,11 @@ class Tracer(TorchDispatchMode):
         if func.namespace == "c10d":
             self._share(inputs[-1:] if name.startswith("_") else inputs, inputs)
             return func(*args, **kwargs)
+        if name == "copy_":
+            if _key(args[0]) in self._shared:  # how gloo ends a collective
+                self._shared.remove(_key(args[0]))
+                return func(*args, **kwargs)
+            inputs = [each for each in inputs if each is not args[0]]  # it may hold garbage
         if name.startswith(_SAMPLERS) and inputs and not is_finite(inputs[-1]):
             raise RuntimeError(f"{name} was given a probability that is NaN or Inf")
         mutates = func._schema.is_mutable
@@ -137,6 +144,7 @@ class Tracer(TorchDispatchMode):
         """A collective ends later. Whatever it brings is this rank's fault only if it sent one."""
         own = (origin for origin in self._read(sent)[0] if not origin.is_mask)
         self._origins |= dict.fromkeys(map(_key, buffers), next(own, _RECEIVED))
+        self._shared = set(map(_key, buffers))
 
     def _read(self, inputs: list[torch.Tensor]) -> tuple[list[Origin], float]:
         unknown = Origin(is_mask=True)  # a constant made before this step

@@ -99,6 +99,7 @@ def split(pl: Any, loader: Any, trial: TrialContext) -> Any:
     sampler = connector._get_distributed_sampler(
         loader,
         shuffle=not isinstance(loader.sampler, SequentialSampler),
+        overfit_batches=0,
         mode=pl.trainer.states.RunningStage.TRAINING,
         num_replicas=trial.world_size,
         rank=trial.rank,
