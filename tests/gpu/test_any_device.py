@@ -140,7 +140,7 @@ def test_a_replay_that_drifts_by_a_step_or_two_is_not_nondeterministic(real_devi
     def build(trial):
         """A pole is reached at about step 20, as it is under kernels that round at random."""
         steps, runs = iter(range(1, 999)), counts.setdefault((trial.seed, trial.lr), [])
-        due = 20 + (0, -2, 1, 2)[len(runs) % 4] if trial.lr > 1e-6 else None
+        due = 20 + (0, -2, 1, 2)[len(runs) % 4] if trial.lr >= 0.02 else None
         runs.append(noise := 1 + 1e-5 * len(runs))
 
         def loss(model, batch):
@@ -149,7 +149,7 @@ def test_a_replay_that_drifts_by_a_step_or_two_is_not_nondeterministic(real_devi
 
         return faults.workload(faults.mlp(), loss=loss)
 
-    baseline = {"lr": 0.01, "warmup_steps": 0, "precision": "fp32", "batch_size": 32}
+    baseline = {"lr": 0.02, "warmup_steps": 0, "precision": "fp32", "batch_size": 32}
     config = {
         "baseline": baseline,
         "device": real_device.type,
@@ -157,5 +157,5 @@ def test_a_replay_that_drifts_by_a_step_or_two_is_not_nondeterministic(real_devi
         "scan": False,
     }
     found = inline.check(build, tmp_path, **config).diagnoses[0]
-    assert (found.cause, found.evidence["operation"]) == ("unsafe_operation", "log")
+    assert (found.cause, found.evidence.get("operation")) == ("unsafe_operation", "log"), found
     assert found.reproduced == found.replays == 4
