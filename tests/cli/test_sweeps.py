@@ -98,11 +98,12 @@ import stabsearch as ss
 
 def build(trial):
     import torch
+    assert not {"ray", "fastapi"} & set(sys.modules)
     loss = lambda model, batch: (model(batch) - batch.sum(1, keepdim=True)).square().mean()
     return ss.Workload(model=torch.nn.Linear(4, 1), data=torch.randn(64, 4), loss=loss)
 
 result = ss.search(build, budget={"trials": 4}, trial_steps=20, confirm=False, workers=1)
-print(len(result.trials), result.folder, "torch" in sys.modules)
+print(len(result.trials), result.folder, bool({"torch", "ray", "fastapi"} & set(sys.modules)))
 """
     (tmp_path / "sweep.py").write_text(source)
     done = subprocess.run(

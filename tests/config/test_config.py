@@ -108,3 +108,16 @@ def test_a_bad_value_is_named(plan_of, assignment, message):
 def test_a_broken_file_is_named(plan_of, text, message):
     with pytest.raises(StabsearchError, match=message):
         plan_of(text)
+
+
+@pytest.mark.parametrize(
+    ("sets", "message"),
+    [
+        (["ranks=3"], "8 cannot be split among 3. Give a multiple of it, such as 9"),
+        (["ranks=2", "device=cuda:1"], "2 ranks need a GPU each"),
+        (["ranks=0"], "ranks: 0"),
+    ],
+)
+def test_ranks_that_cannot_run_are_refused(plan_of, sets, message):
+    with pytest.raises(StabsearchError, match=message):
+        plan_of(CLEAN, sets=sets)

@@ -1,20 +1,21 @@
-"""The examples of docs/clusters.md."""
+"""The examples of docs/gpus.md and docs/clusters.md."""
 
 import re
 import subprocess
+import tomllib
 
 import pytest
 import torch
 import yaml
 from executors.support import DESCENT, shell, spec
-from manual import blocks
+from manual import ROOT, blocks
 
 import stabsearch as ss
 from stabsearch.config.reading import parse_overrides
 from stabsearch.config.schema import validate
 from stabsearch.training.loop import run_trial
 
-GPU_BOX, *SLURM = blocks("clusters.md", "sh")
+(GPU_BOX, GPU_TESTS), SLURM = blocks("gpus.md", "sh"), blocks("clusters.md", "sh")
 CONFIG = """
 command: [python, descent.py, "{lr}", "{seed}"]
 trial_steps: 30
@@ -42,6 +43,24 @@ def test_a_slurm_script_is_well_formed(script):
     assert validate(parse_overrides(re.findall(r"--set (\S+)", script)), "").model_fields_set
 
 
+def test_the_recipe_for_several_nodes_gives_up_when_its_head_dies(tmp_path):
+    for name in ("srun", "ray"):
+        (tmp_path / name).write_text(f'#!/bin/sh\necho "$@" >> {name}.log\nexit 1\n')
+        (tmp_path / name).chmod(0o755)
+    done = shell(
+        SLURM[1], tmp_path, {"PATH": f"{tmp_path}:/usr/bin:/bin", "SLURM_CPUS_PER_TASK": "16"}
+    )
+    assert done.returncode == 1
+    assert (tmp_path / "ray.log").read_text().startswith("get-auth-token --generate")
+    assert " -c 16 " in (tmp_path / "srun.log").read_text()
+
+
+def test_the_gpu_tests_packages_are_ours_without_rays_and_the_services():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    needed = {re.split(r"[>[]", each)[0] for each in project["dependencies"]}
+    assert needed - set(GPU_TESTS.split()) == {"ray", "fastapi", "uvicorn", "torch", "numpy"}
+
+
 def test_the_ray_config_is_valid():
     assert validate(yaml.safe_load(blocks("clusters.md", "yaml")[0]), "").ray.address
 
@@ -61,6 +80,6 @@ def test_a_frozen_base_is_loaded_once():
         "data": torch.randn(32, 4),
         "loss": lambda model, batch: model(batch).square().mean(),
     }
-    exec(blocks("clusters.md", "python")[0], names)
+    exec(blocks("gpus.md", "python")[0], names)
     results = [run_trial(names["build"], spec(seed=seed), torch.device("cpu")) for seed in (0, 1)]
     assert ([each.outcome for each in results], len(bases)) == (["stable"] * 2, 1)

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 from gpu import frameworks
+from manual import blocks
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.utils.checkpoint import checkpoint
@@ -83,6 +84,12 @@ def build(trial, *, form="plain", fault=None, clip=0.5):
         model.body.register_forward_hook(
             lambda *_: misbehave(fault, None) if next(steps) == FAULT_STEP else None
         )
+    if form == "manual":
+        model.blocks = [model.head]
+        names = {"make_model": lambda: model, "data": TensorDataset(inputs, targets)}
+        names["loss"] = lambda model, batch: F.mse_loss(model(batch[0]), batch[1])
+        exec(blocks("gpus.md", "python")[1], names)
+        return names["build"](trial)
     if form == "fsdp" and torch.distributed.is_initialized():
         fully_shard(model.head)
         fully_shard(model)

@@ -99,6 +99,11 @@ def test_two_ranks_give_the_curves_of_one_process(executor, place, form):
     assert two.curves.get("ranks") == ([1 + 2] * 20 if form.startswith("lightning") else None)
 
 
+def test_the_manuals_sharded_factory_learns(executor):
+    result = trial(executor, form="manual", lr=0.03)
+    assert result.losses[-1] < result.losses[0] / 2, result.detail
+
+
 @pytest.mark.parametrize("precision", ["bf16-mixed", "fp16-mixed", "bf16-true"])
 def test_a_sharded_model_trains_in_half_precision(executor, precision):
     half, full = (trial(executor, form="fsdp", precision=each) for each in (precision, "fp32"))

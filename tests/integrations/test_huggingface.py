@@ -365,3 +365,36 @@ def test_the_held_out_loss_is_the_trainers_own(make, run, wrap):
     result = run(build)
     own = make(parts=lambda: {"model": made[0].model}).evaluate(rows)["eval_loss"]
     assert result.held_out_loss == pytest.approx(own, rel=1e-4)
+
+
+def test_a_reference_model_runs_in_the_trials_precision_and_not_the_trainers(make, run):
+    reference, seen = gpt(), []
+    reference.lm_head.register_forward_hook(lambda module, args, output: seen.append(output.dtype))
+
+    class Preferring(Trainer):
+        def compute_loss(self, model, inputs, **options):
+            with torch.no_grad():
+                self.ref_model(**inputs)
+            return super().compute_loss(model, inputs, **options)
+
+    def build(trial):
+        trainer = make(kind=Preferring, bf16=True)
+        trainer.ref_model = trainer.accelerator.prepare_model(reference, evaluation_mode=True)
+        return ss.from_trainer(trainer, trial)
+
+    for precision, expected in [("fp32", torch.float32), ("fp16-mixed", torch.float16)]:
+        seen.clear()
+        assert run(build, precision=precision, steps=1).outcome is Outcome.STABLE
+        assert set(seen) == {expected}
+    assert "load it in torch.bfloat16" in run(build, precision="bf16-true").detail
+
+
+def test_a_generation_batch_that_would_go_stale_is_refused(make):
+    def trainer():
+        built = make()
+        built.args.generation_batch_size = 8
+        return built
+
+    assert ss.from_trainer(trainer(), context(batch_size=8)).launch
+    with pytest.raises(ss.StabsearchError, match="the generation batch was derived from another"):
+        ss.from_trainer(trainer(), context(batch_size=16))

@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from stabsearch.core.errors import StabsearchError
 from stabsearch.report.launch import launch_text
@@ -34,6 +35,23 @@ def test_training_arguments():
         "bf16": True,
         "fp16": False,
     }
+
+
+def test_with_ranks_each_device_takes_its_part_of_the_batch():
+    text = launch_text({"style": "huggingface", "micro_batch_size": 4, "ranks": 2}, SETTINGS)
+    given = arguments(text, "TrainingArguments")
+    assert (given["per_device_train_batch_size"], given["gradient_accumulation_steps"]) == (4, 4)
+    assert "on 2 devices" in text
+
+
+def test_over_a_frozen_half_base_only_the_trained_weights_are_widened():
+    text = launch_text(
+        {"style": "huggingface", "half_weights": True, "frozen_half": True}, SETTINGS
+    )
+    model = torch.nn.Linear(2, 2).bfloat16()
+    model.weight.requires_grad_(False)
+    exec(text, {"model": model, "TrainingArguments": dict})
+    assert (model.weight.dtype, model.bias.dtype) == (torch.bfloat16, torch.float32)
 
 
 @pytest.mark.parametrize(("micro", "size"), [(None, 32), (64, 32), (6, 4), (1, 1)])

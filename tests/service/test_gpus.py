@@ -11,6 +11,7 @@ from stabsearch.service.gpus import GpuPool
         ({}, None, ["a"]),
         ({"workers": 8}, None, ["a", "b", "c"]),
         ({"workers": 8}, 2, ["a", "b"]),
+        ({"ranks": 2}, None, ["a", "b"]),
         ({"device": "cpu"}, None, []),
         ({"device": "cuda:2", "workers": 2}, None, ["c"]),
         ({"executor": "ray", "workers": 4, "ray": {"gpus": 0.5}}, None, ["a", "b"]),

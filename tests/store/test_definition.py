@@ -94,3 +94,10 @@ def test_an_allowed_change_is_remembered(run):
     allowed = run(trial_steps=30, allow_changed=True)
     assert "trial_steps has changed from 20 to 30" in allowed[1][0]
     assert run(trial_steps=30) == allowed
+
+
+def test_trials_of_another_number_of_ranks_are_not_pooled(run):
+    run()
+    run(ranks=1)
+    with pytest.raises(StabsearchError, match="ranks has changed from 1 to 2"):
+        run(ranks=2)
