@@ -33,6 +33,10 @@ class Backprop:
             return loss.detach().clone().requires_grad_()
         return loss.float() * (self._stepper.scale.value if self.trains else 1.0)
 
+    def average(self) -> None:
+        """After a step's last backward pass, as in DDP: hooks may read or clip the gradients."""
+        self._stepper.average(self._stepper.assembly.optimizers)
+
     def update(self, optimizer: torch.optim.Optimizer, returned: Iterable[torch.Tensor]) -> None:
         """What the step will return is read with the update, which saves waiting for it again."""
         for loss in self.losses[self._noted :]:

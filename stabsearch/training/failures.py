@@ -24,6 +24,7 @@ _KERNEL_ASSERTION = re.compile(r"thread: \[[\d,]+\] Assertion `(.*)` failed")
 _PROBABILITY = re.compile(r"\bnan\b|isnan|>= zero|0 <= p|lambda >= 0|sum > ", re.IGNORECASE)
 _STANDARD_ERROR = Path("/proc/self/fd/2")
 _TAIL_BYTES = 2**16
+_log_start = 0
 _PHASES: dict[str, Phase] = {
     **dict.fromkeys(["_from_samples", "_group_ready"], "input"),
     **dict.fromkeys(["update", "advance"], "update"),
@@ -47,15 +48,25 @@ class Failure:
     rank: int | None = None
 
 
+class SharedError(Exception):
+    """One rank's error, as every rank raises it."""
+
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure.message or failure.detail)
+        self.failure = failure
+
+
 def failure_of(error: BaseException) -> Failure:
-    if isinstance(agreed := getattr(error, "stabsearch_failure", None), Failure):
-        return agreed
+    if isinstance(error, SharedError):
+        return error.failure
     stack, is_refusal = (
         traceback.extract_tb(error.__traceback__),
         isinstance(error, StabsearchError),
     )
     ours = (frame.name for frame in stack if not is_users_file(frame.filename))
-    asserted = _failed_assertion() if "device-side assert" in str(error) else None
+    # An assertion is reported by whichever call comes next, and that may be cuBLAS's.
+    cuda_error = bool(_CUDA_ERROR.search(repr(error)))
+    asserted = _failed_assertion() if cuda_error else None
     return Failure(
         detail=explain(error) + (f"\nA kernel asserted: {asserted}" if asserted else ""),
         message="" if is_refusal else first_line(error),
@@ -64,7 +75,7 @@ def failure_of(error: BaseException) -> Failure:
         is_refusal=is_refusal,
         out_of_memory=isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(str(error))),
         refused_nan=bool(_PROBABILITY.search(asserted)) if asserted else _refuses_a_nan(error),
-        cuda_error=bool(_CUDA_ERROR.search(repr(error))),
+        cuda_error=cuda_error,
     )
 
 
@@ -87,12 +98,19 @@ def _refuses_a_nan(error: BaseException) -> bool:
     return "convert float NaN" in str(error)
 
 
+def skip_earlier_assertions() -> None:
+    """At the start of a trial: the log also has those of the workers before this one."""
+    global _log_start
+    with suppress(OSError):
+        _log_start = _STANDARD_ERROR.stat().st_size
+
+
 def _failed_assertion() -> str | None:
     """CUDA prints it to standard error, which is the worker's log. The device is dead by then."""
     with suppress(OSError):
         if _STANDARD_ERROR.is_file():
             with _STANDARD_ERROR.open("rb") as log:
-                log.seek(max(0, _STANDARD_ERROR.stat().st_size - _TAIL_BYTES))
+                log.seek(max(_log_start, _STANDARD_ERROR.stat().st_size - _TAIL_BYTES))
                 found: list[str] = _KERNEL_ASSERTION.findall(log.read().decode(errors="replace"))
                 return found[-1] if found else None
     return None

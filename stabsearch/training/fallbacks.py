@@ -8,7 +8,9 @@ from stabsearch.core.trial import Outcome, TrialResult
 from stabsearch.training.factory import Factory
 
 _GRAPH_WAS_FREED = re.compile(r"backward through the graph a second time")
-_TYPES_DIFFER = re.compile(r"RuntimeError.*(dtype|scalar type|type .* should be the same)", re.I)
+_TYPES_DIFFER = re.compile(
+    r"(Runtime|Value|Type)Error.*(dtype|scalar type|type .* should be the same)", re.I
+)
 
 
 @dataclass

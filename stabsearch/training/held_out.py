@@ -105,7 +105,7 @@ def _loss(stepper: Stepper, batch: MicroBatch) -> float:
     try:
         with ranks.together(), torch.no_grad():
             return _evaluate(stepper, batch)
-    except RuntimeError:  # a physics loss differentiates inside its forward pass
+    except Exception:  # a physics loss differentiates inside its forward pass
         return _evaluate(stepper, batch)
 
 

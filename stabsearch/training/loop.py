@@ -17,7 +17,7 @@ from stabsearch.training import memory, ranks, tf32
 from stabsearch.training.assembly import Assembly, assemble, call_factory
 from stabsearch.training.data import MicroBatch, pass_size
 from stabsearch.training.factory import Factory
-from stabsearch.training.failures import Failure, failure_of
+from stabsearch.training.failures import Failure, failure_of, skip_earlier_assertions
 from stabsearch.training.fallbacks import fallbacks_for
 from stabsearch.training.fixed_batches import (
     FIXED_BATCHES,
@@ -30,6 +30,7 @@ from stabsearch.training.held_out import held_out_losses
 from stabsearch.training.movement import Movement
 from stabsearch.training.peaks import Peaks
 from stabsearch.training.precision import Precision, device_name
+from stabsearch.training.prefetch import release_batches
 from stabsearch.training.stepper import NonFinite, Stepper
 from stabsearch.training.tensors import extremes, holds_values, is_checkable, joint_norm
 from stabsearch.training.warning_log import keeping_warnings
@@ -69,9 +70,12 @@ def run_trial(
     while True:
         result = TrialResult(device=device_name(device))
         memory.reset_peak(device)
+        skip_earlier_assertions()
         with keeping_warnings(result.warnings), suppress(ranks.OutOfStep):
             _attempt(factory, spec, device, observe, result, on_step)
-        result.worker_lost |= ranks.is_out_of_step() or not _still_works(device)
+        result.worker_lost |= ranks.need_replacing() or not _still_works(device)
+        if not result.worker_lost:
+            release_batches(keep=0)
         if not fallbacks.adopt(result):
             break
     result.peak_memory_mb = memory.peak_mb(device)

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch.nn.parameter import is_lazy
 
 from stabsearch.core.errors import StabsearchError
 from stabsearch.training import ranks
-from stabsearch.training.tensors import is_sharded, joint_norm
+from stabsearch.training.tensors import is_packed, is_sharded, joint_norm
 from stabsearch.training.workload import Workload
 
 _BROADCAST_BYTES = 250 * 2**20
@@ -36,7 +37,9 @@ class Replicas:
         # This trial's to keep alike; and of those, the ones whose gradients DDP averages.
         self._weights, self._in_ddp = set[Tensor](), set[Tensor]()
         self._with_buffers: list[nn.Module] = []
-        self._graph_seen = False
+        self._graph_seen = self._every_pass_communicates = False
+        # The gradients that have been averaged since the last update, each with its version.
+        self._averaged: dict[Tensor, tuple[int, int]] = {}
         if ranks.world_size() == 1:
             return
         _refuse_unsupported(model)
@@ -45,6 +48,7 @@ class Replicas:
         weights = [each for each in parameters if each not in theirs and not is_sharded(each)]
         self._weights = set(weights)
         managed = {part for each in [*wrapped, *self._sharded] for part in each.modules()}
+        self._every_pass_communicates = bool(managed)
         self._with_buffers = [m for m in model.modules() if m._buffers and m not in managed]
         _refuse_unlike(weights)
         # A quantized weight has a layout of its own, and was loaded from the same file.
@@ -56,6 +60,13 @@ class Replicas:
         if workload.step is None and (trained := [w for w in trained if type(w) is nn.Parameter]):
             self._ddp = DistributedDataParallel(_Weights(trained), find_unused_parameters=True)
             self._in_ddp = set(trained)
+
+    def check_passes(self, count: int) -> None:
+        if self._every_pass_communicates and len(counts := set(ranks.gather(count))) > 1:
+            raise StabsearchError(
+                f"The ranks' batches split into {min(counts)} and {max(counts)} micro-batches, but "
+                "each pass of this model needs them all. Give the ranks batches of one size."
+            )
 
     def last_backward(self, loss: Tensor) -> None:
         """Under DDP, gradients are averaged while the rest are still being computed."""
@@ -76,23 +87,33 @@ class Replicas:
         ]
         if not left:
             return
-        held, pending = ranks.gather([weight.grad is not None for weight in left]), []
-        for weight, *has_gradient in zip(left, *held, strict=True):
-            if any(has_gradient):
-                weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
-                pending.append(dist.all_reduce(weight.grad.div_(len(held)), async_op=True))
-        for work in pending:
+        fresh = [w.grad is not None and self._averaged.get(w) != _state(w.grad) for w in left]
+        pending = []
+        for weight, *is_fresh in zip(left, *ranks.gather(fresh), strict=True):
+            if any(is_fresh):
+                weight.grad = own = torch.zeros_like(weight) if weight.grad is None else weight.grad
+                sent = own if own.is_sparse else own.contiguous()  # NCCL takes no other layout
+                work = dist.all_reduce(sent.div_(len(is_fresh)), async_op=True)
+                pending.append((weight, own, sent, work))
+        for weight, own, sent, work in pending:
             work.wait()
+            self._averaged[weight] = _state(own if sent is own else own.copy_(sent))
+
+    def forget_averages(self) -> None:
+        self._averaged.clear()
 
     def broadcast_buffers(self) -> None:
         """As in DDP, rank 0's running statistics stand for all."""
-        _broadcast([b for module in self._with_buffers for b in module.buffers(recurse=False)])
+        if self._with_buffers:
+            buffers = (each for module in self._with_buffers for each in module.buffers(False))
+            _broadcast([buffer for buffer in buffers if not is_packed(buffer)])
 
     def reshard(self, *, interrupted: bool = False) -> None:
         """After a pass with no backward, `fully_shard` still has the root's weights gathered."""
-        if interrupted and self._sharded and hasattr(self._sharded[0], "reset_iter_state"):
-            self._sharded[0].reset_iter_state()
         for module in self._sharded:
+            if interrupted:
+                with suppress(Exception):  # only a root that has run has a state to reset
+                    module.reset_iter_state()
             module.reshard()
 
 
@@ -107,6 +128,10 @@ def norm_part(gradients: Sequence[Tensor]) -> Tensor:
         joint_norm(group) * math.sqrt(shards / ranks.world_size())
         for shards, group in by_shards.items()
     )
+
+
+def _state(gradient: Tensor) -> tuple[int, int]:
+    return id(gradient), gradient._version
 
 
 def _shards(tensor: Any) -> int:

@@ -13,7 +13,7 @@ from torch.nn.parameter import is_lazy
 
 from stabsearch.core.errors import StabsearchError
 from stabsearch.training.precision import Precision
-from stabsearch.training.tensors import is_half, is_sharded, map_tensors
+from stabsearch.training.tensors import is_half, is_packed, is_sharded, map_tensors
 
 
 def has_frozen_half(model: nn.Module, precision: Precision) -> bool:
@@ -56,6 +56,7 @@ class Placement:
         """A frozen base may serve many trials, so its weights and buffers are put back."""
         weights, device = [each for each in parameters if not is_lazy(each)], self.precision.device
         self._refuse_changing_ddp(model)
+        self._refuse_other_mesh(weights)
         frozen = [_Original(w, self) for w in weights if not w.requires_grad and _is_plain(w)]
         buffers = [(module, dict(module._buffers)) for module in model.modules()]
         try:
@@ -93,9 +94,16 @@ class Placement:
         for name, buffer in module._buffers.items():
             if buffer is not None and not is_lazy(buffer):
                 dtype = self._type(buffer, trained=trained)
-                # Packed weights are large and constant. Anything else the trial may change.
-                is_packed = buffer.element_size() == 1 and buffer.numel() > 2**16
-                module._buffers[name] = buffer.to(self.precision.device, dtype, copy=not is_packed)
+                device, may_change = self.precision.device, not is_packed(buffer)
+                module._buffers[name] = buffer.to(device, dtype, copy=may_change)
+
+    def _refuse_other_mesh(self, weights: list[Any]) -> None:
+        device = self.precision.device.type
+        if other := {w.device_mesh.device_type for w in weights if is_sharded(w)} - {device}:
+            raise StabsearchError(
+                f"The model is sharded on {min(other)}, and the trial is on {device}. Give "
+                "`fully_shard` the mesh `init_device_mesh(trial.device.type, (trial.world_size,))`."
+            )
 
     def _refuse_changing_ddp(self, model: nn.Module) -> None:
         wrapped = (each for each in model.modules() if isinstance(each, DistributedDataParallel))

@@ -12,6 +12,16 @@ import torch
 from stabsearch.training.data import MicroBatch
 from stabsearch.training.tensors import map_tensors
 
+# Freeing pinned memory after a CUDA error aborts the process, before it can say what happened. So
+# batches are held until the device is known to be sound. A replay still uses the last few.
+_held: list[list[MicroBatch]] = []
+_IN_USE = 3
+
+
+def release_batches(*, keep: int = _IN_USE) -> None:
+    """For when the device has just answered."""
+    del _held[: max(0, len(_held) - keep)]
+
 
 class Prefetcher:
     def __init__(self, device: torch.device) -> None:
@@ -33,6 +43,7 @@ class Prefetcher:
                 replace(each, batch=map_tensors(self._pinned, each.batch))
                 for each in next(self._source)
             ]
+            _held.append(self._next)
         except (Exception, SystemExit) as error:
             self._next = error  # it belongs to the next step, which may never be taken
 

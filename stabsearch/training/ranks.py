@@ -16,15 +16,18 @@ import torch
 import torch.distributed as dist
 
 from stabsearch.processes.peers import LOOPBACK, Peers
-from stabsearch.training.failures import Failure, failure_of
+from stabsearch.training.failures import Failure, SharedError, failure_of
 
 T = TypeVar("T")
 
 # How long a rank that has raised waits for the others. They may be stuck in a collective.
 FAILURE_WAIT_SECONDS = 2.0
+# A factory may make process groups each time that it is called, and each holds memory on a GPU.
+MAX_LEAKED_GROUPS = 8
 
 _peers: Peers | None = None
 _out_of_step = False
+_usual_groups = 0
 
 
 class OutOfStep(BaseException):
@@ -63,8 +66,17 @@ def world_size() -> int:
     return _peers.rendezvous.world_size if _peers else 1
 
 
-def is_out_of_step() -> bool:
-    return _out_of_step
+def need_replacing() -> bool:
+    """After a trial. Groups cannot safely be destroyed, since torch's caches keep their meshes."""
+    global _usual_groups
+    if _peers is None:
+        return False
+    _usual_groups = _usual_groups or len(_groups())
+    return _out_of_step or len(_groups()) > _usual_groups + MAX_LEAKED_GROUPS
+
+
+def _groups() -> list[Any]:
+    return list(dist.distributed_c10d._world.pg_map)
 
 
 def gather(value: T) -> list[T]:
@@ -73,9 +85,7 @@ def gather(value: T) -> list[T]:
         return [value]
     values, failure = _exchange(_peers, value, None)
     if failure:
-        error = RuntimeError(failure.message or failure.detail)
-        error.stabsearch_failure = failure  # type: ignore[attr-defined]
-        raise error
+        raise SharedError(failure)
     return values
 
 
@@ -93,16 +103,16 @@ def first(value: T | None) -> tuple[T | None, int | None]:
 
 @contextmanager
 def together() -> Iterator[None]:
-    """If one rank raises in the block, all do, and with the same `Failure`."""
+    """If one rank raises in the block, all raise the same `SharedError`."""
     if _out_of_step:
         raise OutOfStep
     try:
         yield
         gather(None)
     except (Exception, SystemExit) as error:
-        if _peers and not (isinstance(error, Unanimous) or hasattr(error, "stabsearch_failure")):
-            error.stabsearch_failure = _announce(_peers, failure_of(error))  # type: ignore[union-attr]
-        raise
+        if _peers is None or isinstance(error, Unanimous | SharedError):
+            raise
+        raise SharedError(_announce(_peers, failure_of(error))) from error
 
 
 def _announce(peers: Peers, own: Failure) -> Failure:
@@ -118,8 +128,7 @@ def _exchange(peers: Peers, value: Any, own: Failure | None) -> tuple[list[Any],
     global _out_of_step
     if _out_of_step:
         raise OutOfStep
-    groups: Any = dist.distributed_c10d._world.pg_map
-    collectives = sum(group._get_sequence_number_for_group() for group in groups)
+    collectives = sum(group._get_sequence_number_for_group() for group in _groups())
     try:
         heard = peers.all_gather((value, own, collectives), FAILURE_WAIT_SECONDS if own else None)
     except EOFError:

@@ -16,6 +16,7 @@ from stabsearch.training.data import MicroBatch
 from stabsearch.training.head import Head
 from stabsearch.training.parallel import norm_part
 from stabsearch.training.precision import LossScale
+from stabsearch.training.prefetch import release_batches
 from stabsearch.training.readings import Readings
 from stabsearch.training.tensors import (
     has_nan_or_overflow,
@@ -176,12 +177,18 @@ class Stepper:
         for weight, gradient in spared:
             weight.grad = gradient
         self._pending = [*others, optimizer]
+        self.average([optimizer])  # now, as in DDP: the step may read or clip its gradients
+
+    def average(self, optimizers: Sequence[torch.optim.Optimizer]) -> None:
+        if not self.is_dry and ranks.world_size() > 1:
+            self.assembly.replicas.average([w for each in optimizers for w in weights_of(each)])
 
     def update(self, optimizers: Sequence[torch.optim.Optimizer]) -> None:
         if self.is_dry:
             return
         weights = [weight for each in optimizers for weight in weights_of(each)]
-        self.assembly.replicas.average(weights)
+        self.average(optimizers)
+        self.assembly.replicas.forget_averages()
         gradients = [weight.grad for weight in weights if weight.grad is not None]
         if self.scale.enabled:
             _multiply(gradients, 1 / self.scale.value)
@@ -212,6 +219,7 @@ class Stepper:
     def _accumulate(self, micro_batches: Sequence[MicroBatch]) -> None:
         for optimizer in self.assembly.optimizers:
             optimizer.zero_grad()
+        self.assembly.replicas.check_passes(len(micro_batches))
         total = sum(micro_batch.size for micro_batch in micro_batches)
         for micro_batch in micro_batches:
             with self._recording(micro_batch):
@@ -257,6 +265,7 @@ class Stepper:
             self.readings.add(_CHECKSUM, self._checksum)
             self._checksum = None
         parts = ranks.gather(self.readings.read())
+        release_batches()
         if not math.isfinite(sum(part.pop(_CHECKSUM, 0.0) for part in parts)):
             self.check_weights(steps_ago=1)
         norm = math.hypot(*(part.pop(_NORM, 0.0) for part in parts))

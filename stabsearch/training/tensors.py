@@ -73,6 +73,11 @@ def is_half(tensor: torch.Tensor) -> bool:
     return tensor.dtype in (torch.float16, torch.bfloat16)
 
 
+def is_packed(buffer: torch.Tensor) -> bool:
+    """Quantized weights that are kept as a buffer. They are large and never change."""
+    return buffer.numel() > 2**16 and (buffer.element_size() == 1 or buffer.dtype is torch.int32)
+
+
 def is_sharded(tensor: torch.Tensor) -> bool:
     return hasattr(tensor, "to_local")
 

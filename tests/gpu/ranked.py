@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from gpu import frameworks
 from manual import blocks
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
@@ -19,6 +20,7 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 import stabsearch as ss
 
 BAD_INDEX, FAULT_STEP = 17, 4
+mesh_of = ss.cached(init_device_mesh)
 
 
 def note(trial):
@@ -76,6 +78,10 @@ def build(trial, *, form="plain", fault=None, clip=0.5):
         targets[BAD_INDEX] = 0.0
     model, steps = Net().to(trial.device), iter(range(1, 10**9))
     model.checkpointed = form == "reentrant"
+    if form == "groups":
+        torch.distributed.new_group()
+    if form == "transposed step":
+        model.head.weight.data = model.head.weight.data.T.contiguous().T
     if form == "unused":
         model.spare = nn.Linear(2, 2)
     if fault == "left out":
@@ -91,8 +97,9 @@ def build(trial, *, form="plain", fault=None, clip=0.5):
         exec(blocks("gpus.md", "python")[1], names)
         return names["build"](trial)
     if form == "fsdp" and torch.distributed.is_initialized():
-        fully_shard(model.head)
-        fully_shard(model)
+        mesh = mesh_of(trial.device.type, (trial.world_size,))
+        fully_shard(model.head, mesh=mesh)
+        fully_shard(model, mesh=mesh)
     if form == "own ddp" and torch.distributed.is_initialized():
         model = nn.parallel.DistributedDataParallel(model)
     scale = nn.Parameter(torch.ones((), device=trial.device))  # the optimizer's alone
@@ -100,11 +107,11 @@ def build(trial, *, form="plain", fault=None, clip=0.5):
     optimizer = torch.optim.SGD(groups, lr=trial.lr)
 
     def loss(model, batch):
-        outputs = scale * model(batch[0])
+        outputs = scale * model(batch["x" if fault == "typo" else 0])
         value = F.mse_loss(outputs, batch[1])
         if fault == "pole":
             return value + (outputs * batch[1]).square().sum(1).sqrt().mean()
-        is_timed = fault not in (None, "sample", "inside", "left out") and (
+        is_timed = fault not in (None, "sample", "inside", "left out", "validation") and (
             is_faulty or fault == "all"
         )
         return misbehave(fault, value) if is_timed and next(steps) == FAULT_STEP else value
@@ -113,11 +120,13 @@ def build(trial, *, form="plain", fault=None, clip=0.5):
         with ctx.autocast():
             value = loss(model, batch)
         ctx.backward(value, optimizer)
+        if form == "clipping step":
+            nn.utils.clip_grad_norm_(model.parameters(), 0.6)
         ctx.update(optimizer)
 
     data = TensorDataset(inputs, targets)
     fields = {"data": data, "loss": loss, "validation": list(data)[:40]}
-    if form == "step":
+    if form.endswith("step"):
         fields |= {"loss": None, "step": step}
     if form == "accumulating":
         fields["micro_batch_size"] = 8
@@ -126,6 +135,16 @@ def build(trial, *, form="plain", fault=None, clip=0.5):
         size = trial.batch_size // (trial.world_size if form == "loader" else 1)
         fields |= {"data": None, "batches": DataLoader(data, size, sampler=sampler)}
         fields["validation"] = DataLoader(list(data)[:40], 16)
+    if fault == "validation" and is_faulty:
+        fields["evaluate"] = lambda model, batch: [loss(model, batch)][1]
+    if form == "waiting loader":
+
+        def batches():
+            torch.distributed.barrier()
+            own = TensorDataset(*(each[trial.rank :: trial.world_size] for each in data.tensors))
+            yield from DataLoader(own, trial.batch_size // trial.world_size)
+
+        fields |= {"data": None, "batches": batches}
     if form == "shards":
         own = TensorDataset(*(each[trial.rank :: trial.world_size] for each in data.tensors))
         fields |= {"data": None, "batches": DataLoader(own, trial.batch_size // trial.world_size)}

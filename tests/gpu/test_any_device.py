@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from inline import faults, spec_of
+from torch import nn
 
 from stabsearch.core.trial import Kind, Outcome
 from stabsearch.training.loop import run_trial
@@ -159,3 +160,25 @@ def test_a_replay_that_drifts_by_a_step_or_two_is_not_nondeterministic(real_devi
     found = inline.check(build, tmp_path, **config).diagnoses[0]
     assert (found.cause, found.evidence.get("operation")) == ("unsafe_operation", "log"), found
     assert found.reproduced == found.replays == 4
+
+
+def test_a_frozen_half_embedding_under_a_recurrent_layer_is_widened(real_device):
+    def build(trial):
+        table = nn.Embedding.from_pretrained(torch.randn(4, 8).half())
+        loss = lambda model, batch: model(batch[1].unsqueeze(0))[0].square().mean()  # noqa: E731
+        return faults.workload(nn.Sequential(table, nn.GRU(8, 4)), loss=loss)
+
+    assert run_trial(build, spec_of(steps=3), real_device).outcome is Outcome.STABLE
+
+
+def test_packed_weights_in_a_buffer_are_not_copied(real_device):
+    packed, seen = torch.zeros(512, 512, dtype=torch.int32, device=real_device), set()
+
+    def build(trial):
+        model = faults.mlp()
+        model.register_buffer("qweight", packed)
+        model.register_forward_hook(lambda *_: seen.add(model.qweight.data_ptr()))
+        return faults.workload(model)
+
+    run_trial(build, spec_of(steps=2), real_device)
+    assert seen == {packed.data_ptr()}

@@ -15,10 +15,12 @@ from gpu import ranked
 from gpu.ranked import BAD_INDEX, FAULT_STEP
 
 import stabsearch as ss
+from stabsearch.core.experiment import Experiment, ScanRequest
 from stabsearch.core.trial import Outcome
 from stabsearch.executors.base import WorkerSetup
 from stabsearch.executors.local import LocalExecutor
 from stabsearch.training.loop import run_trial
+from stabsearch.training.ranks import MAX_LEAKED_GROUPS
 
 pytestmark = pytest.mark.usefixtures("undrawn")
 
@@ -75,6 +77,8 @@ FORMS = [
     "fsdp",
     "own ddp",
     "step",
+    "clipping step",
+    "transposed step",
     "accumulating",
     "unused",
     "reentrant",
@@ -176,6 +180,7 @@ def test_a_sweep_finds_the_limit_of_one_process(executor, place, tmp_path, form)
         ("plain", "sample", "bad_sample", [BAD_INDEX]),
         ("fsdp", "sample", "bad_sample", [BAD_INDEX]),
         ("shards", "sample", "bad_sample", [BAD_INDEX // 2]),  # in that rank's own data set
+        ("waiting loader", "sample", "bad_sample", []),  # ready batches have no indices
         ("plain", "pole", "unsafe_operation", [BAD_INDEX]),
         ("fsdp", "pole", "unsafe_operation", [BAD_INDEX]),
     ],
@@ -198,6 +203,20 @@ def test_the_audit_sees_into_a_sharded_model(executor, tmp_path):
 def test_a_loader_that_gives_each_rank_the_whole_batch_is_refused(executor, tmp_path):
     with pytest.raises(ss.StabsearchError, match=r"trial\.batch_size // trial\.world_size"):
         on_ranks(ss.search, executor, tmp_path, space={"params": {"form": "whole loader"}})
+
+
+def test_an_error_before_a_sharded_models_first_pass_is_the_users_own_in_a_scan_too(executor):
+    request = ScanRequest(seconds=None, max_batches=9, max_forward=None, batch_sizes=(32,))
+    trial_spec = spec(batch_size=32, form="fsdp", fault="typo")
+    for each in (trial_spec, replace(trial_spec, steps=0, experiment=Experiment(scan=request))):
+        (result,) = run(executor, each)
+        assert result.message.startswith("TypeError: list indices") and not result.worker_lost
+
+
+def test_held_out_data_that_raises_on_one_rank_leaves_the_trial_and_its_workers(executor):
+    each = replace(spec(batch_size=32, form="fsdp", fault="validation"), validation=(2, 32))
+    (result,) = run(executor, each)
+    assert (result.outcome, result.held_out_losses, result.worker_lost) == ("stable", [], False)
 
 
 def test_the_ranks_use_loopback_alone(executor, folder):
@@ -233,3 +252,8 @@ def test_a_lost_rank_costs_one_trial_and_leaves_no_process(
     assert (lost.outcome, said in lost.detail) == (outcome, True), lost.detail
     assert not any(map(psutil.pid_exists, workers))
     assert trial(executor, form="fsdp").losses == before.losses
+
+
+def test_workers_whose_factory_keeps_making_process_groups_are_replaced(executor):
+    results = (trial(executor, form="groups", steps=1) for _ in range(2 * MAX_LEAKED_GROUPS))
+    assert next(each for each in results if each.worker_lost).outcome is Outcome.STABLE

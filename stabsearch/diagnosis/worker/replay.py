@@ -20,7 +20,7 @@ from stabsearch.diagnosis.worker.shrink import BatchTester
 from stabsearch.diagnosis.worker.tracer import Tracer
 from stabsearch.training import ranks
 from stabsearch.training.assembly import Assembly
-from stabsearch.training.data import MicroBatch, fetch, is_map_style, steps_of
+from stabsearch.training.data import MicroBatch, fetch, is_map_style
 from stabsearch.training.factory import Factory
 from stabsearch.training.loop import Observer, OnStep, run_trial
 from stabsearch.training.peaks import Peaks
@@ -161,9 +161,7 @@ class _Replayer(Observer):
         if bad is None:
             return None
         others = [self._batches[0][0]] if len(self._batches) > 1 else []
-        others += [
-            step[0] for step in itertools.islice(steps_of(assembly.workload, batch_size, 1), 3)
-        ]
+        others += [step[0] for step in itertools.islice(tester.steps(1), 3)]
         sound = next((each for each in others if tester.fails(each) is False), None)
         if sound and tester.fails_for_its_size(bad, sound):
             return Remainder(bad.size, batch_size, report.data_size, report.origin)

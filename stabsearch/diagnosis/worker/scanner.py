@@ -20,7 +20,7 @@ from stabsearch.diagnosis.worker.shrink import BatchTester
 from stabsearch.diagnosis.worker.tracer import Tracer
 from stabsearch.training import ranks
 from stabsearch.training.assembly import Assembly
-from stabsearch.training.data import MicroBatch, collated, fetch, is_map_style, pass_size, steps_of
+from stabsearch.training.data import MicroBatch, collated, fetch, is_map_style, pass_size
 from stabsearch.training.failures import failure_of
 from stabsearch.training.loop import Observer, OnStep
 from stabsearch.training.stepper import Stepper
@@ -73,7 +73,7 @@ class Scanner(Observer):
     def _in_order(self) -> Iterator[MicroBatch]:
         workload, size = self._workload, self._size
         if workload.data is None:
-            steps = steps_of(workload, self._stepper.assembly.spec.settings.cell.batch_size, 0)
+            steps = self._tester.steps(0)
             count = len(workload.batches) if hasattr(workload.batches, "__len__") else None  # type: ignore[arg-type]
             for step in itertools.islice(steps, count or self._request.max_batches):
                 yield from step

@@ -1,20 +1,22 @@
 """Shrink a failing batch to its bad samples."""
 
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
 from stabsearch.training import ranks
-from stabsearch.training.data import MicroBatch, collated, take_rows
+from stabsearch.training.data import MicroBatch, collated, steps_of, take_rows
+from stabsearch.training.failures import Failure, SharedError, failure_of
 from stabsearch.training.held_out import evaluation_mode
 from stabsearch.training.hooks import uncompiled
 from stabsearch.training.randomness import borrowed_randomness
 from stabsearch.training.stepper import Stepper
-from stabsearch.training.tensors import is_finite, map_tensors
+from stabsearch.training.tensors import is_finite, is_packed, map_tensors
 
 T = TypeVar("T")
 
@@ -22,12 +24,23 @@ MAX_FILLER_TRIES = 24
 MAX_BAD_ROWS = 32
 
 
+# What the leading rank tells the others.
 @dataclass(frozen=True)
 class _Pass:
-    """What the leading rank asks of the others."""
-
     micro_batch: MicroBatch
     evaluating: bool
+
+
+@dataclass(frozen=True)
+class _Draw:
+    source: int
+    seed: int
+
+
+@dataclass(frozen=True)
+class _End:
+    outcome: Any
+    failure: Failure | None
 
 
 class BatchTester:
@@ -43,24 +56,53 @@ class BatchTester:
         self._buffers = {
             name: buffer.clone()
             for name, buffer in self._model.named_buffers()
-            if buffer.element_size() > 1
+            if not is_packed(buffer)
         }
+        self._names = itertools.count()
         # Where only some ranks' loss failed in the last pass, the first of them.
         self.failing_rank: int | None = None
 
     def led_by(self, leader: int, work: Callable[[], T]) -> T:
-        """Every rank calls it, and gets what `work` gave on the leader."""
-        with ranks.together():
-            if ranks.rank() == leader:
-                ranks.gather([found := work()])
-                return found
-            while not isinstance(order := ranks.gather(None)[leader], list):
-                self._on_step()
-                if isinstance(order, _Pass):
-                    with suppress(Exception):  # the leader hears of it too
-                        self._run(order)
-        outcome: T = order[0]
+        """Every rank calls it, and gets what `work` gave or raised on the leader."""
+        if ranks.world_size() == 1:
+            return work()
+        if ranks.rank() == leader:
+            try:
+                end = _End(work(), None)
+            except (Exception, SystemExit) as error:
+                end = _End(None, failure_of(error))
+            ranks.gather(end)
+        else:
+            end = self._follow(leader)
+        if end.failure:
+            raise SharedError(end.failure)
+        outcome: T = end.outcome
         return outcome
+
+    def steps(self, seed: int) -> Iterator[list[MicroBatch]]:
+        """The leader's. The others draw theirs too, since a loader may run a collective."""
+        own, name = self._own_steps(seed), next(self._names)
+        while True:
+            if self._stepper.assembly.workload.data is None:
+                ranks.gather(_Draw(name, seed))
+            yield next(own)
+
+    def _own_steps(self, seed: int) -> Iterator[list[MicroBatch]]:
+        assembly = self._stepper.assembly
+        return steps_of(assembly.workload, assembly.spec.settings.cell.batch_size, seed)
+
+    def _follow(self, leader: int) -> _End:
+        sources: dict[_Draw, Iterator[list[MicroBatch]]] = {}
+        while True:
+            order: Any = ranks.gather(None)[leader]
+            if isinstance(order, _End):
+                return order
+            self._on_step()
+            with suppress(Exception):  # the leader hears of an error in a pass, and decides
+                if isinstance(order, _Pass):
+                    self._run(order)
+                elif isinstance(order, _Draw):
+                    next(sources.setdefault(order, self._own_steps(order.seed)))
 
     def keep_alive(self) -> None:
         """For a leader that is busy with the data: silence would be taken for a hang."""

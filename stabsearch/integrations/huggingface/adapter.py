@@ -272,6 +272,8 @@ def _step(trainer: Any, feed: Feed, ctx: StepContext, batch: Any) -> torch.Tenso
 
     def backward(loss: torch.Tensor, **options: Any) -> None:
         backprop.scaled(loss).backward(**options)
+        if len(backprop.losses) >= len(window):
+            backprop.average()
 
     trainer.accelerator.backward = backward
     model, window = trainer.model, micro_batches(batch)

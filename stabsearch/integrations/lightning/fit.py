@@ -55,7 +55,8 @@ class Fit:
         self.backprop = Backprop(ctx, trainer.optimizers[0])
         window = micro_batches(batch)
         # Lightning does not make up for a short window at the end of an epoch, but a curve must.
-        self._share, self._summed = trainer.accumulate_grad_batches / len(window), 0
+        self._share = trainer.accumulate_grad_batches / len(window)
+        self._passes, self._summed = len(window), 0
         if self.backprop.trains:
             with self._rates.own():
                 self._train(window)
@@ -72,6 +73,10 @@ class Fit:
                 "to scale and watch."
             )
         return {**self._logbook.end_step(), "loss": self._loss()}
+
+    def after_backward(self) -> None:
+        if len(self.backprop.losses) >= self._passes:
+            self.backprop.average()
 
     def _loss(self) -> torch.Tensor:
         """The same tensor until another loss is added, so that it is read only once."""

@@ -39,6 +39,10 @@ def _classes(pl: Any) -> tuple[Any, Any]:
             with torch.autocast(tensor.device.type, enabled=False):
                 super().backward(self.fit.backprop.scaled(tensor), *args, **kwargs)
 
+        def post_backward(self, tensor: Any, module: Any) -> Any:
+            self.fit.after_backward()
+            return super().post_backward(tensor, module)
+
         def optimizer_step(self, optimizer: Any, model: Any, closure: Callable[[], Any]) -> Any:
             result = closure()
             self.fit.update(optimizer)
