@@ -1,5 +1,6 @@
 """The handle on a worker process."""
 
+import tempfile
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -27,6 +28,9 @@ class Worker:
         scratch: Path | None = None,
         rendezvous: Rendezvous | None = None,
     ) -> None:
+        if rendezvous and not rendezvous.rank:
+            scratch = scratch or Path(tempfile.mkdtemp(prefix="stabsearch-"))
+            rendezvous = replace(rendezvous, folder=scratch)
         self._child = Child(f"{__package__}.worker_main", log, environment, scratch)
         self._patience = patience
         self._child.send((setup, rendezvous))

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from multiprocessing.connection import Client, Connection, Listener
+from pathlib import Path
 from typing import Any
 
 import cloudpickle
@@ -29,6 +30,8 @@ class Rendezvous:
     key: bytes
     # Rank 0 chooses it.
     port: int = 0
+    # Rank 0's own, which is removed when it ends.
+    folder: Path | None = None
 
 
 class Peers:
@@ -41,7 +44,8 @@ class Peers:
             self._connections[0].send(rendezvous.rank)
             return
         with Listener(address, backlog=rendezvous.world_size, authkey=rendezvous.key) as listener:
-            on_listening(replace(rendezvous, port=int(listener.address[1])))
+            self.rendezvous = replace(rendezvous, port=int(listener.address[1]))
+            on_listening(self.rendezvous)
             others = [listener.accept() for _ in range(1, rendezvous.world_size)]
         self._connections = sorted(others, key=Connection.recv)
 
