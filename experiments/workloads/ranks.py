@@ -4,7 +4,6 @@ python experiments/workloads/ranks.py
 """
 
 import tempfile
-import time
 
 import torch
 from corpora import manual_passages
@@ -26,30 +25,31 @@ def build(trial: ss.TrialContext, *, sharded: bool = False) -> ss.Workload:
     return ss.Workload(model=model, data=data, loss=next_character, optimizer=optimizer)
 
 
+def limit(ranks: int, sharded: bool, seed: int) -> str:
+    with tempfile.TemporaryDirectory() as folder:
+        result = ss.search(
+            f"{__file__}:build",
+            out=folder,
+            ranks=ranks,
+            workers=1,
+            space={"warmup_steps": 10, "params": {"sharded": sharded}},
+            job_steps=400,
+            budget={"trials": 20},
+            confirm=False,
+            scan=False,
+            seed=seed,
+        )
+    cell = result.region.iloc[0]
+    return f"{cell.lr_limit:.3g} ({cell.lr_limit_low:.3g} to {cell.lr_limit_high:.3g})"
+
+
 def main() -> None:
     for name, ranks, sharded in [
         ("one process", 1, False),
         ("DDP", 2, False),
         ("sharded", 2, True),
     ]:
-        began = time.monotonic()
-        with tempfile.TemporaryDirectory() as folder:
-            result = ss.search(
-                f"{__file__}:build",
-                out=folder,
-                ranks=ranks,
-                workers=1,
-                space={"warmup_steps": 10, "params": {"sharded": sharded}},
-                job_steps=400,
-                budget={"trials": 20},
-                confirm={"runs": 3},
-            )
-        cell = result.region.iloc[0]
-        print(
-            f"{name}: limit {cell.lr_limit:.3g} ({cell.lr_limit_low:.3g} to "
-            f"{cell.lr_limit_high:.3g}), "
-            f"{result.status}: {result.recommended}, in {time.monotonic() - began:.0f} s"
-        )
+        print(name, *(limit(ranks, sharded, seed) for seed in range(3)), sep=" | ")
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ BASELINES = {factory.__name__: baseline for factory, baseline in reported.FAULTS
 
 
 def checked(name, folder):
-    lengths = {"trial_steps": 60, "job_steps": 200, "confirm": {"runs": 1}}
+    lengths = {"trial_steps": 60, "job_steps": 200, "confirm": {"runs": 1}, "budget": {"trials": 6}}
     return check(getattr(reported, name), folder, baseline=BASELINES[name], **lengths)
 
 

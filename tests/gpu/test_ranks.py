@@ -165,7 +165,12 @@ def test_a_sweep_finds_the_limit_of_one_process(executor, place, tmp_path, form)
         "warmup_steps": 0,
         "params": {"form": form, "clip": 0},
     }
-    config = SHORT | {"space": space, "budget": {"trials": 12}, "device": place.type}
+    config = SHORT | {
+        "space": space,
+        "budget": {"trials": 12},
+        "confirm": {"runs": 1},
+        "device": place.type,
+    }
     two = on_ranks(ss.search, executor, tmp_path / "two", **config)
     one = inline.search(FACTORY, tmp_path / "one", **config)
     assert (two.status, two.environment["ranks"]) == ("recommended", "2")

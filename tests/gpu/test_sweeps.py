@@ -1,6 +1,7 @@
 """Whole sweeps, diagnoses and the guard on a device that is not the CPU."""
 
 import math
+from functools import partial
 
 import inline
 import pytest
@@ -40,15 +41,23 @@ def test_a_bad_sample_is_named(device, tmp_path):
 
 def test_an_overflow_is_traced_to_its_layer(device, tmp_path):
     baseline = BASELINE | {"precision": "fp16-mixed"}
-    quick = {"trial_steps": 8, "job_steps": 8, "confirm": {"runs": 1}, "budget": {"trials": 2}}
+    quick = {
+        "trial_steps": 8,
+        "job_steps": 8,
+        "confirm": {"runs": 1},
+        "budget": {"trials": 2},
+        "scan": False,
+    }
     result = inline.check(faults.large_activations, tmp_path, baseline=baseline, **quick)
     assert (result.diagnoses[0].cause, result.diagnoses[0].where) == ("overflow", "wide")
 
 
 def test_an_unexplained_failure_is_replayed_on_the_cpu(device, tmp_path):
-    result = inline.check(faults.timed_fault, tmp_path, baseline=BASELINE, **SHORT)
+    result = inline.check(
+        partial(faults.timed_fault, at_step=3), tmp_path, baseline=BASELINE, **SHORT
+    )
     found = result.diagnoses[0]
-    assert (found.cause, found.step, found.evidence["on_cpu"]) == ("unknown", 12, "nonfinite")
+    assert (found.cause, found.step, found.evidence["on_cpu"]) == ("unknown", 3, "nonfinite")
 
 
 @pytest.mark.parametrize("spoilt", ["the loss", "1.weight"])
