@@ -11,7 +11,7 @@ from torch import nn
 
 import stabsearch as ss
 from stabsearch.core.settings import Cell
-from stabsearch.core.trial import Kind, TrialResult, TrialSpec
+from stabsearch.core.trial import Kind, TrialSpec
 from stabsearch.training.loop import run_trial
 from stabsearch.training.rehearsal import rehearse
 
@@ -71,14 +71,12 @@ def own_loop(shape: tuple[int, int, int], device: torch.device, steps: int) -> f
     return median(durations)
 
 
-def trial(
-    shape: tuple[int, int, int], device: torch.device, steps: int, kind: Kind, custom: bool = False
-) -> TrialResult:
+def trial(shape, device, steps, kind, custom=False, on_step=id):
     cell = Cell(warmup_steps=0, precision="fp32", batch_size=BATCH_SIZE)
     spec = TrialSpec(settings=cell.at(1e-3), seed=0, steps=steps, job_steps=steps)
     run = rehearse if kind is Kind.PREFLIGHT else run_trial
     factory = functools.partial(build, shape=shape, custom=custom)
-    result = run(factory, replace(spec, kind=kind), device, lambda step: None)
+    result = run(factory, replace(spec, kind=kind), device, on_step)
     if result.outcome != "stable":
         raise RuntimeError(result.detail)
     return result

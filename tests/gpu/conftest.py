@@ -20,12 +20,16 @@ PACKAGES = {"torch", "optuna", "numpy", "transformers", "accelerate", "lightning
 
 if NAME == "second":
     from gpu.second_device import DEVICE
-elif NAME == "cuda" and not torch.cuda.is_available():
-    pytest.exit("Torch finds no GPU. Run this in an environment with a CUDA build of torch.")
 else:
     DEVICE = torch.device("cuda:0" if NAME == "cuda" else "cpu")
 
+collect_ignore_glob = ["test_*"] if torch.__version__ < "2.6" else []  # it has no `fully_shard`
 began, results, measured = time.monotonic(), {}, {}
+
+
+def pytest_configure():
+    if NAME == "cuda" and not torch.cuda.is_available():
+        raise pytest.UsageError("Torch finds no GPU. Use an environment with its CUDA build.")
 
 
 @pytest.fixture

@@ -51,7 +51,7 @@ def test_tf32_follows_the_trial_whatever_the_factory_set_and_is_put_back(
 @pytest.mark.parametrize(
     ("complaint", "value", "is_nan"),
     [
-        (lambda x: torch.distributions.Categorical(logits=x), math.nan, True),
+        (lambda x: torch.distributions.Categorical(logits=x, validate_args=True), math.nan, True),
         (lambda x: int(x.sum().item()), math.nan, True),
         (lambda x: int("inf"), 1.0, False),
         (lambda x: ["mean", "sum"].index("nan"), 1.0, False),
