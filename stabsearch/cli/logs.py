@@ -57,8 +57,9 @@ def inspect(
 ) -> None:
     """Find the first bad step in a training log.
 
-    LOG is text, JSON Lines, CSV or trainer_state.json, gzipped or not; - is standard input.
-    Exits with 0 if it is healthy, 1 if it is broken, and 2 if it holds no loss.
+    LOG is text, JSON Lines, CSV or trainer_state.json, gzipped or not, or TensorBoard's event
+    files; - is standard input. Exits with 0 if it is healthy or has only warnings, 1 if it is
+    broken, and 2 if it holds no loss.
     """
     from stabsearch.logs import display
     from stabsearch.logs.inspection import inspect_log
@@ -81,9 +82,20 @@ def inspect(
     default=15,
     help="How long a broken job has between SIGTERM and SIGKILL. [15]",
 )
+@click.option(
+    "--tensorboard",
+    metavar="DIR",
+    type=click.Path(path_type=Path, file_okay=False),
+    help="Read the losses from the event files that the job writes there.",
+)
 @_judging_options
 def watch(
-    command: tuple[str, ...], grace: float, pattern: str | None, sweep: str | None, **flags: bool
+    command: tuple[str, ...],
+    grace: float,
+    tensorboard: Path | None,
+    pattern: str | None,
+    sweep: str | None,
+    **flags: bool,
 ) -> None:
     """Run a job, and stop it when it breaks: watch -- python train.py
 
@@ -92,7 +104,7 @@ def watch(
     from stabsearch.logs.stream import LogStream
     from stabsearch.logs.watch import watch_job
 
-    sys.exit(watch_job(command, LogStream(pattern), _judge(sweep, flags), grace))
+    sys.exit(watch_job(command, LogStream(pattern), _judge(sweep, flags), grace, tensorboard))
 
 
 COMMANDS: list[click.Command] = [inspect, watch]

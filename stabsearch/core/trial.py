@@ -1,12 +1,16 @@
 """A trial: what to run, and what was seen. Both are plain data that the journal stores."""
 
 import math
+import threading
 from dataclasses import dataclass, field
 from enum import StrEnum
 
 from stabsearch.core.experiment import Experiment
 from stabsearch.core.settings import Cell, Settings
 from stabsearch.core.worker_reports import Audit, Phase, Rehearsal, Replay, ScanReport
+
+# Set in a process while it trains a trial.
+TRIAL_RUNNING = threading.Event()
 
 
 class Outcome(StrEnum):

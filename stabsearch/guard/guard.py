@@ -8,18 +8,21 @@ from torch import nn
 from torch.optim import Optimizer
 
 from stabsearch.core.errors import StabsearchError, needing_extra
+from stabsearch.guard.faults import AbortOn
+from stabsearch.guard.rewinder import Rewind, RewindOptions
 from stabsearch.guard.step_judge import Number, StepJudge, TrainingBroke
 
 __all__ = ["Guard", "TrainingBroke"]
+_FOUND_LATER = nn.Module()
 
 
 class Guard:
-    """Stops a job that has broken. Call `step(loss)` once per optimizer step, on every rank.
+    """Stops a job that has broken, or rewinds it. Call `step` once an optimizer step, on each rank.
 
     guard = ss.Guard(model, optimizer)
     for batch in loader:
-        ...                 # backward, optimizer.step(), your logging
-        guard.step(loss)    # raises TrainingBroke
+        ...                 # backward, optimizer.step(), scheduler.step(), your logging
+        guard.step(loss)    # raises TrainingBroke; with rewind=True, only when it gives up
     """
 
     def __init__(
@@ -34,27 +37,49 @@ class Guard:
         abort_on_bad_parameters: bool = True,
         abort_on_divergence: bool = True,
         sweep: str | Path | None = None,
+        scheduler: Any = None,
+        rewind: bool = False,
+        max_rewinds: int = 8,
+        snapshot_every: int | None = None,
+        snapshot_gb: float | None = None,
+        snapshot_dir: str | Path | None = None,
     ) -> None:
-        self._judge = StepJudge(
-            on_nan=abort_on_nan_loss,
-            on_inf=abort_on_inf_loss,
-            on_gradients=abort_on_bad_gradients,
-            on_parameters=abort_on_bad_parameters,
-            on_divergence=abort_on_divergence,
-            sweep=sweep,
+        on = AbortOn(
+            nan_loss=abort_on_nan_loss,
+            inf_loss=abort_on_inf_loss,
+            bad_gradients=abort_on_bad_gradients,
+            bad_parameters=abort_on_bad_parameters,
+            divergence=abort_on_divergence,
         )
-        self._judge.watch(model, optimizer, scaler)
+        options = RewindOptions(
+            max_rewinds=max_rewinds,
+            snapshot_every=snapshot_every,
+            snapshot_gb=snapshot_gb,
+            snapshot_dir=snapshot_dir,
+        )
+        self._judge = StepJudge(on, sweep, options if rewind else None)
+        if model is not _FOUND_LATER:
+            self._judge.watch(model, optimizer, scaler, scheduler)
+
+    @property
+    def rewinds(self) -> list[Rewind]:
+        return self._judge.rewinds
+
+    @property
+    def warnings(self) -> list[str]:
+        """What may be broken or may be intended. Each is also logged."""
+        return self._judge.warnings
 
     @staticmethod
     def for_trainer(**options: Any) -> Any:
-        """A callback for Hugging Face's Trainer. It takes `sweep` and the `abort_on_` options."""
+        """A callback for Hugging Face's Trainer. It takes Guard's options."""
         with needing_extra("huggingface"):
             from stabsearch.integrations.huggingface.callback import GuardCallback
         return GuardCallback(Guard._unattached(options))
 
     @staticmethod
     def for_lightning(**options: Any) -> Any:
-        """A callback for Lightning's Trainer. It takes `sweep` and the `abort_on_` options."""
+        """A callback for Lightning's Trainer. It takes Guard's options."""
         with needing_extra("lightning"):
             from stabsearch.integrations.lightning.callback import GuardCallback
         return GuardCallback(Guard._unattached(options))
@@ -73,6 +98,6 @@ class Guard:
 
     @staticmethod
     def _unattached(options: Mapping[str, Any]) -> StepJudge:
-        if given := options.keys() & {"model", "optimizer", "scaler"}:
+        if given := options.keys() & {"model", "optimizer", "scaler", "scheduler"}:
             raise StabsearchError(f"A callback finds the {min(given)} by itself. Leave it out.")
-        return Guard(**options)._judge
+        return Guard(_FOUND_LATER, **options)._judge

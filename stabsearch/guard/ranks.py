@@ -1,13 +1,24 @@
 """Agreement between the ranks of a distributed job. With one process, each is the identity."""
 
 import os
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 
+T = TypeVar("T")
+
 
 def _is_distributed() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
+def own() -> int:
+    return dist.get_rank() if _is_distributed() else 0
+
+
+def count() -> int:
+    return dist.get_world_size() if _is_distributed() else 1
 
 
 def is_first() -> bool:
@@ -37,17 +48,22 @@ def _collective_device(model: torch.device | None) -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
+def gather(value: T, device: torch.device | None) -> list[T]:
+    if not _is_distributed():
+        return [value]
+    values = [value] * dist.get_world_size()
+    device = _collective_device(device)
+    with torch.cuda.device(device if device.type == "cuda" else -1):  # objects go by the current
+        dist.all_gather_object(values, value)
+    return values
+
+
 def first_reason(reason: str | None, device: torch.device | None) -> str | None:
     """The reason of the lowest rank that has one."""
     if not _is_distributed():
         return reason
-    reasons: list[str | None] = [None] * dist.get_world_size()
-    device = _collective_device(device)
-    with torch.cuda.device(
-        device if device.type == "cuda" else -1
-    ):  # objects go by the current one
-        dist.all_gather_object(reasons, reason)
-    return next((f"{each} on rank {rank}" for rank, each in enumerate(reasons) if each), None)
+    reasons = enumerate(gather(reason, device))
+    return next((f"{each} on rank {rank}" for rank, each in reasons if each), None)
 
 
 def wait_for_all(device: torch.device | None) -> None:

@@ -1,39 +1,97 @@
 """The guard's state as users' checkpoints hold it. Every later release must load each format."""
 
 from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from stabsearch.core.errors import StabsearchError, refuse_newer_format
-from stabsearch.judging.job_monitor import Expectation, JobMonitor
+from stabsearch.core.errors import refuse_newer_format
+from stabsearch.judging.job_monitor import Expectation, JobMonitor, Risen
+from stabsearch.judging.overflows import Overflows
+from stabsearch.judging.rise import Rise
 
-FORMAT = 1
+FORMAT = 2
 # The monitor's fields in this format. To change them, raise FORMAT and convert in `restored`.
 _RULES = (
-    *("first", "recent", "blown_steps", "blown_since", "opening", "steps", "first_step"),
-    *("may_rise", "due_loss", "best", "fall_steps", "overflow_since", "overflows"),
-    *("high_since", "high_readings", "high_count", "high", "stride"),
+    *("may_rise", "readings", "first_step", "last_step", "recent", "start", "base", "noise"),
+    *("bar", "fall_steps", "rise", "risen", "exploded", "zeros", "fell_to_zero"),
 )
 
 
-def saved(steps: int, monitor: JobMonitor) -> dict[str, Any]:
-    rules = monitor.state_dict()
-    return {"format": FORMAT, "steps": steps, "rules": {name: rules[name] for name in _RULES}}
+@dataclass(kw_only=True)
+class GuardState:
+    steps: int
+    monitor: JobMonitor
+    overflows: Overflows = field(default_factory=Overflows)
+    warnings: list[str] = field(default_factory=list)
+    rewinding: dict[str, Any] | None = None
 
 
-def restored(state: Mapping[str, Any], expected: Expectation | None) -> tuple[int, JobMonitor]:
-    """A sweep's thresholds are the resumed job's own choice, so `expected` overrules the state."""
-    monitor = JobMonitor(expected)
-    fresh = monitor.state_dict()
-    try:
-        refuse_newer_format("The guard's state", state["format"], FORMAT)
-        rules = {name: state["rules"][name] for name in _RULES}
-        if rules["best"] == rules["due_loss"] != fresh["due_loss"]:
-            # That level was another sweep's, and the job itself never reached it.
-            rules |= {name: fresh[name] for name in ("best", "fall_steps", "high_since")}
-        monitor.load_state_dict(fresh | rules | {"due_loss": fresh["due_loss"]})
-        return int(state["steps"]), monitor
-    except (LookupError, TypeError, ValueError):
-        raise StabsearchError(
-            "This is not a state that Guard.state_dict() saved. Leave it out, and the guard starts "
-            "afresh."
-        ) from None
+def saved(state: GuardState) -> dict[str, Any]:
+    return {
+        "format": FORMAT,
+        "steps": state.steps,
+        "rules": saved_rules(state.monitor),
+        "overflows": asdict(state.overflows),
+        "warnings": list(state.warnings),
+        "rewinding": state.rewinding,
+    }
+
+
+def saved_rules(monitor: JobMonitor) -> dict[str, Any]:
+    rules = {name: getattr(monitor, name) for name in _RULES}
+    for name, value in rules.items():
+        if isinstance(value, list | tuple):
+            rules[name] = list(value)
+        elif isinstance(value, Rise | Risen):
+            fields = vars(value).items()
+            rules[name] = {
+                key: list(each) if isinstance(each, list) else each for key, each in fields
+            }
+    return rules
+
+
+def restored(state: Mapping[str, Any], expected: Expectation | None) -> GuardState:
+    """Raises LookupError, TypeError or ValueError for what is no state."""
+    refuse_newer_format("The guard's state", state["format"], FORMAT)
+    if state["format"] == 1:
+        return _from_format_1(int(state["steps"]), state["rules"], expected)
+    return GuardState(
+        steps=int(state["steps"]),
+        monitor=restored_rules(state["rules"], expected),
+        overflows=Overflows(**state["overflows"]),
+        warnings=list(state["warnings"]),
+        rewinding=state["rewinding"],
+    )
+
+
+def restored_rules(rules: Mapping[str, Any], expected: Expectation | None) -> JobMonitor:
+    """A sweep's thresholds are the resumed job's own choice, so they are not in the state."""
+    monitor = JobMonitor(expected=expected, **{name: rules[name] for name in _RULES})
+    monitor.recent = list(monitor.recent)
+    if rise := rules["rise"]:
+        monitor.rise = Rise(
+            **{**rise, "steps": list(rise["steps"]), "losses": list(rise["losses"])}
+        )
+    monitor.risen = Risen(**rules["risen"]) if rules["risen"] else None
+    return monitor
+
+
+def _from_format_1(steps: int, old: Mapping[str, Any], expected: Expectation | None) -> GuardState:
+    monitor = JobMonitor(expected=expected, may_rise=bool(old["may_rise"]))
+    overflows = Overflows(old["overflow_since"], old["overflows"])
+    recent, best, since = list(old["recent"]), old["best"], old["high_since"]
+    if not recent:
+        return GuardState(steps=steps, monitor=monitor, overflows=overflows)
+    monitor.first_step, monitor.last_step = old["first_step"], old["steps"][-1]
+    monitor.readings = max(len(recent), monitor.last_step - monitor.first_step + 1)
+    monitor.start, monitor.recent = max(old["first"], sorted(old["opening"])[-2:][0]), recent
+    if best is None or best == old["due_loss"] != 0:  # a sweep's level, which the job never held
+        best, since = None, None
+    else:
+        monitor.fall_steps = old["fall_steps"]
+    high, stride = (old["high"], old["stride"]) if since is not None else ([], 1)
+    if not high and old["blown_steps"]:
+        since, high = old["blown_since"], recent[-old["blown_steps"] :]
+        best = monitor.start if best is None else best
+    monitor.resume_from(best, [(since + n * stride, loss) for n, loss in enumerate(high)])
+    return GuardState(steps=steps, monitor=monitor, overflows=overflows)

@@ -4,23 +4,29 @@ import json
 import math
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from stabsearch.core.errors import StabsearchError
-from stabsearch.core.trial import Outcome
+from stabsearch.core.trial import TRIAL_RUNNING, Outcome
 from stabsearch.guard import ranks, state
+from stabsearch.guard.faults import AbortOn, find_fault
+from stabsearch.guard.rewinder import Rewind, Rewinder, RewindOptions, log
+from stabsearch.guard.vitals import Vitals
 from stabsearch.judging.job_monitor import JobMonitor
+from stabsearch.judging.overflows import Overflows
 from stabsearch.judging.run_monitor import Alarm
 from stabsearch.store.expectation import read_expectation
 from stabsearch.training.tensors import joint_norm
-from stabsearch.training.watcher import TensorWatcher, first_nonfinite, weights_of
+from stabsearch.training.watcher import TensorWatcher, weights_of
 
 TRIAL_FILE = "STABSEARCH_TRIAL_FILE"
-_REFRESH_EVERY = 100
+_REFRESH_EVERY, _WARN_EVERY, _MAX_WARNINGS = 100, 10, 100
 
 Number = Tensor | float
 T = TypeVar("T")
@@ -40,51 +46,90 @@ class TrainingBroke(RuntimeError):
 
 
 class StepJudge:
-    def __init__(
-        self,
-        *,
-        on_nan: bool,
-        on_inf: bool,
-        on_gradients: bool,
-        on_parameters: bool,
-        on_divergence: bool,
-        sweep: str | Path | None,
-    ) -> None:
-        self._on_nan, self._on_inf, self._on_divergence = on_nan, on_inf, on_divergence
-        self._on_gradients, self._on_parameters = on_gradients, on_parameters
+    def __init__(self, on: AbortOn, sweep: str | Path | None, rewind: RewindOptions | None) -> None:
+        self._on = on
         self._trial_file = os.environ.get(TRIAL_FILE)
         # A trial has other settings than those that the thresholds came from.
         self._expected = read_expectation(sweep) if sweep and not self._trial_file else None
+        # A sweep is there to see the breaks.
+        in_sweep = self._trial_file or TRIAL_RUNNING.is_set()
+        self._rewinder = Rewinder(rewind) if rewind and not in_sweep else None
+        self.warnings: list[str] = []
         self._hooks: list[Any] = []
+        self._vitals: Vitals | None = None
         self.start_at(0)
+
+    @property
+    def rewinds(self) -> list[Rewind]:
+        return self._rewinder.rewinds if self._rewinder else []
 
     def start_at(self, steps: int) -> None:
         """Forget all that was seen, for a job that has already taken `steps`."""
-        self._monitor, self._steps = JobMonitor(self._expected), steps
+        self._adopt(state.GuardState(steps=steps, monitor=JobMonitor(expected=self._expected)))
 
     def state_dict(self) -> dict[str, Any]:
-        return state.saved(self._steps, self._monitor)
+        return state.saved(
+            state.GuardState(
+                steps=self.steps,
+                monitor=self._monitor,
+                overflows=self._overflows,
+                warnings=self.warnings,
+                rewinding=self._rewinder.state_dict() if self._rewinder else None,
+            )
+        )
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        self._steps, self._monitor = state.restored(saved, self._expected)
+        try:
+            self._adopt(state.restored(saved, self._expected))
+        except (LookupError, TypeError, ValueError):
+            raise StabsearchError(
+                "This is not a state that Guard.state_dict() saved. Leave it out, and the guard "
+                "starts afresh."
+            ) from None
 
-    def watch(self, model: Any, optimizer: Any, scaler: Any) -> None:
-        self._optimizers = _several(optimizer, Optimizer, "optimizer")
-        models = _several(model, nn.Module, "model")
-        self._watcher = TensorWatcher(models, self._optimizers, may_unfreeze=True)
+    def _adopt(self, found: state.GuardState) -> None:
+        if self._rewinder:
+            self._rewinder.load_state_dict(found.rewinding)
+        elif found.rewinding and (found.rewinding["lr_factor"] < 1 or found.rewinding["lr_caps"]):
+            log.warning("stabsearch: warning: without rewind=True, the rate is no longer lowered.")
+        self.steps, self._monitor, self._overflows = found.steps, found.monitor, found.overflows
+        self.warnings[:] = found.warnings
+        self._warned = set(self._monitor.concerns())
+
+    def watch(self, model: Any, optimizer: Any, scaler: Any, scheduler: Any = None) -> None:
+        optimizers = _several(optimizer, Optimizer, "optimizer")
+        models, schedulers = _several(model, nn.Module, "model"), _schedulers(scheduler)
+        self.unhook()
+        self._watcher = TensorWatcher(models, optimizers, may_unfreeze=True)
+        if self._on.divergence:
+            self._vitals = Vitals(models, self._watcher)
         self._scaler = scaler
         self._scale = self._loss_scale()
         self._updated = False
         self._update_norms: list[Tensor] = []
         self._lr: float | None = None
-        self.unhook()
         # Wrappers, such as accelerate's, hold the real optimizer.
-        inner = [getattr(each, "optimizer", each) for each in self._optimizers]
+        inner = [getattr(each, "optimizer", each) for each in optimizers]
         self._hooks = [each.register_step_post_hook(self._after_update) for each in inner]
+        if self._rewinder:
+            self._rewinder.watch(models, inner, schedulers, scaler, self)
 
     def unhook(self) -> None:
         while self._hooks:
             self._hooks.pop().remove()
+        for part in (self._vitals, self._rewinder):
+            if part:
+                part.unhook()
+
+    def finish(self) -> None:
+        """The job has ended well."""
+        self.unhook()
+        self._warn(ended=True)
+        if self._rewinder:
+            self._rewinder.clear()
+
+    def rules(self) -> dict[str, Any]:
+        return state.saved_rules(self._monitor)
 
     def allow_rise(self) -> None:
         """For a loss with no duty to stay down, such as a GAN's."""
@@ -94,42 +139,112 @@ class StepJudge:
         self, losses: Number | Mapping[str, Number] | None, given_norm: Number | None = None
     ) -> TrainingBroke | None:
         loss = self._total(losses)
-        self._steps += 1
-        if self._steps == 1 or self._steps % _REFRESH_EVERY == 0:
+        self.steps += 1
+        if self.steps == 1 or self.steps % _REFRESH_EVERY == 0:
             self._watcher.refresh()
         grad_norm = self._grad_norm(given_norm)
+        held = next(iter(self._watcher.weights.values()), losses)
+        device = held.device if isinstance(held, Tensor) else None
+        was_calm = self._rewinder is None or self._is_calm()
+        loss, alarm = self._agreed_alarm(loss, grad_norm, device)
+        if self._trial_file and ranks.is_first():
+            self._report(self._trial_file, loss, grad_norm, alarm)
+        if self._rewinder:
+            alarm = self._rewind(self._rewinder, loss, alarm, was_calm)
+        if alarm is None:
+            if self.steps % _WARN_EVERY == 0:
+                self._warn()
+            return None
+        if self._vitals:
+            self._vitals.unhook()
+        ranks.wait_for_all(device)
+        began = alarm.step or self.steps
+        return TrainingBroke(alarm.detail, self.steps, alarm.outcome.value, began)
+
+    def _agreed_alarm(
+        self, loss: float | None, grad_norm: float | None, device: torch.device | None
+    ) -> tuple[float | None, Alarm | None]:
+        """The loss over all ranks, and the verdict on it, by one all-reduce."""
         scale, last_scale = self._loss_scale(), self._scale
         self._scale = scale
         overflowed = not math.isfinite(grad_norm or 0) or (scale or 0) < (last_scale or 0)
-        fault = self._fault(loss, grad_norm, scaled=scale is not None)
-        self._updated = False
-
-        held = next(iter(self._watcher.weights.values()), losses)
-        device = held.device if isinstance(held, Tensor) else None
-        mean_loss, faults, overflows, mean_scale = ranks.mean(
-            [loss or 0.0, fault is not None, overflowed, 1.0 if scale is None else scale], device
+        fault = find_fault(
+            self._on,
+            self._watcher,
+            loss or 0.0,
+            grad_norm or 0.0,
+            scaled=scale is not None,
+            updated=self._updated,
         )
-        alarm: Alarm | None
+        self._updated = False
+        own = [loss or 0.0, fault is not None, overflowed, 1.0 if scale is None else scale]
+        own += self._vitals.read() if self._vitals else []
+        mean_loss, faults, overflows, mean_scale, *vitals = ranks.mean(own, device)
+        shared = None if loss is None else mean_loss
         if faults:
             own_loss = fault if not math.isfinite(loss or 0) else None
             reason = ranks.first_reason(own_loss, device) or ranks.first_reason(fault, device)
-            alarm = Alarm(Outcome.NONFINITE, reason or "")
-        else:
-            alarm = self._divergence(None if loss is None else mean_loss, overflows, mean_scale)
-        if self._trial_file and ranks.is_first():
-            self._report(self._trial_file, None if loss is None else mean_loss, grad_norm, alarm)
+            return shared, Alarm(Outcome.NONFINITE, reason or "")
+        stuck = self._overflows.see_update(self.steps, overflowed=overflows > 0)
+        alarm = self._overflows.see_loss_scale(mean_scale) or stuck
+        if alarm and self._on.bad_gradients:
+            return shared, alarm
+        alarm = None
+        if shared is not None and math.isfinite(shared) and self._on.divergence:
+            alarm = self._monitor.see_step(self.steps, shared)
+        if self._vitals:
+            alarm = self._vitals.judge(self.steps, vitals, self._monitor) or alarm
+        return shared, alarm
+
+    def _is_calm(self) -> bool:
+        vitals, monitor = self._vitals, self._monitor
+        if monitor.may_rise:
+            return self._overflows.since is None and monitor.exploded is None
+        is_dying = vitals is not None and vitals.is_dying(self.steps)
+        return not is_dying and self._overflows.since is None and monitor.suspect_since is None
+
+    def _rewind(
+        self, rewinder: Rewinder, loss: float | None, alarm: Alarm | None, was_calm: bool
+    ) -> Alarm | None:
+        """The alarm that stands because the guard gives up."""
+        if alarm is None and loss is not None and math.isfinite(loss) and self._on.divergence:
+            alarm = rewinder.see(self.steps, loss, self._monitor)
         if alarm is None:
+            rewinder.after_step(self.steps, self._is_calm)
             return None
-        ranks.wait_for_all(device)
-        began = alarm.step or self._steps
-        return TrainingBroke(alarm.detail, self._steps, alarm.outcome.value, began)
+        if alarm.step is None and not was_calm:  # a NaN is often the end of a blow-up
+            alarm = replace(alarm, step=self._monitor.suspect_since or self._overflows.since)
+        found = rewinder.go_back(self.steps, alarm, is_sudden=was_calm)
+        if isinstance(found, str):
+            return replace(alarm, detail=f"{alarm.detail}, and {found}")
+        may_rise = self._monitor.may_rise
+        self._monitor = state.restored_rules(found, self._expected)
+        self._monitor.may_rise, self._monitor.rise = may_rise, None
+        self._monitor.last_step, self._overflows = self.steps, Overflows()
+        self._scale = self._loss_scale()
+        if self._vitals:
+            self._vitals.forget()
+        return None
+
+    def _warn(self, *, ended: bool = False) -> None:
+        """Once for each concern, and again only if it went away in between."""
+        concerns = self._monitor.concerns(ended=ended)
+        concerns |= self._vitals.concerns(self.steps) if self._vitals else {}
+        for kind in sorted(concerns.keys() - self._warned):
+            self.warnings.append(concerns[kind])
+            del self.warnings[:-_MAX_WARNINGS]
+            if ranks.is_first():
+                log.warning("stabsearch: warning at step %d: %s.", self.steps, concerns[kind])
+        self._warned = set(concerns)
 
     def _after_update(self, optimizer: Optimizer, *arguments: object) -> None:
         # Under a scaler, a fused optimizer is stepped even when it must skip the update.
         self._updated = getattr(optimizer, "found_inf", None) is None
+        if self._vitals and self._vitals.wants_gradients:
+            self._vitals.measure_gradients()
         if self._trial_file:
             self._lr = max(float(group["lr"]) for group in optimizer.param_groups)
-        if self._trial_file or (self._on_gradients and not self._on_parameters):
+        if self._trial_file or (self._on.bad_gradients and not self._on.bad_parameters):
             # By the time of `step`, the gradients may have been cleared.
             held = (weight.grad for weight in weights_of(optimizer))
             self._update_norms.append(joint_norm(grad for grad in held if grad is not None))
@@ -153,48 +268,16 @@ class StepJudge:
         if norms:
             return math.hypot(*map(float, norms))
         # A bad gradient that was applied shows in the weights, which saves a second pass.
-        gradients = self._watcher.gradients() if self._on_gradients and not self._updated else {}
+        gradients = (
+            self._watcher.gradients() if self._on.bad_gradients and not self._updated else {}
+        )
         return float(joint_norm(gradients.values())) if gradients else None
-
-    def _fault(self, loss: float | None, grad_norm: float | None, *, scaled: bool) -> str | None:
-        """What is not finite on this rank, if it is of a kind that stops the job."""
-        if self._on_nan and math.isnan(loss or 0):
-            return "the loss is NaN"
-        if self._on_inf and math.isinf(loss or 0):
-            return "the loss is infinite"
-        # A scaler absorbs bad gradients, and a loss that is let through explains them.
-        blames_gradients = self._on_gradients and not scaled and math.isfinite(loss or 0)
-        suspect = blames_gradients and not math.isfinite(grad_norm or 0)
-        spoiled = self._first_spoiled() if self._on_parameters or suspect else None
-        # A bad gradient whose update was skipped has done no harm.
-        applied = self._updated or not self._watcher.weights
-        if blames_gradients and (spoiled or (suspect and applied)):
-            gradients = self._watcher.gradients()
-            if name := first_nonfinite(gradients):
-                return f"the gradient of {name} is not finite"
-            if suspect and (not gradients or math.isnan(grad_norm or 0)):
-                return "the gradients are not finite"
-        return f"{spoiled} is not finite" if spoiled and self._on_parameters else None
-
-    def _first_spoiled(self) -> str | None:
-        if math.isfinite(self._watcher.checksum()):
-            return None
-        return first_nonfinite(self._watcher.weights | self._watcher.buffers())
-
-    def _divergence(self, loss: float | None, overflows: float, scale: float) -> Alarm | None:
-        stuck = self._monitor.see_update(self._steps, overflowed=overflows > 0)
-        alarm = self._monitor.see_loss_scale(scale) or stuck
-        if alarm and self._on_gradients:
-            return alarm
-        if loss is None or not math.isfinite(loss) or not self._on_divergence:
-            return None
-        return self._monitor.see_step(self._steps, loss)
 
     def _report(
         self, path: str, loss: float | None, grad_norm: float | None, alarm: Alarm | None
     ) -> None:
         values = {"loss": loss, "grad_norm": grad_norm, "lr": self._lr, "loss_scale": self._scale}
-        record: dict[str, Any] = {"step": self._steps}
+        record: dict[str, Any] = {"step": self.steps}
         record |= {name: value for name, value in values.items() if value is not None}
         if alarm:
             record |= {"broke": alarm.detail, "outcome": alarm.outcome.value}
@@ -220,5 +303,16 @@ def _several(given: Any, kind: type[T], name: str) -> list[T]:
             raise StabsearchError(
                 f"Guard's {name} must be a torch {kind.__name__} or a list of them, not a "
                 f"{type(item).__name__}. Write ss.Guard(model, optimizer)."
+            )
+    return items
+
+
+def _schedulers(given: Any) -> list[Any]:
+    items = [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
+    for item in items:
+        if not (hasattr(item, "state_dict") and hasattr(item, "load_state_dict")):
+            raise StabsearchError(
+                f"Guard's scheduler needs state_dict and load_state_dict, and a "
+                f"{type(item).__name__} has none. Leave it out: its rate can still be lowered."
             )
     return items

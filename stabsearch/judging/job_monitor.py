@@ -1,14 +1,20 @@
-"""The rules of a trial, and those that only a long job needs: it has progress to lose."""
+"""The rules for a long job's loss, which is judged against its own recent level and noise.
 
-from collections import deque
-from dataclasses import dataclass, replace
+There are three answers. An alarm is for what no one intends. What a new stage, a GAN or
+reinforcement learning could also do is a concern, and stops nothing.
+"""
+
+from dataclasses import dataclass, field
 from statistics import median
 
 from stabsearch.core.trial import Outcome
-from stabsearch.judging.policy import JUDGING
-from stabsearch.judging.run_monitor import Alarm, RunMonitor, ceiling_over
+from stabsearch.judging.policy import JUDGING, LONG_JOB
+from stabsearch.judging.rise import MEDIAN_ERROR, Rise, noise_of
+from stabsearch.judging.run_monitor import Alarm, ceiling_over
 
-_KEPT = 256
+_RECENT, _LEVEL = 30, 20
+# In a curve that has every step, the rules are applied to one reading in this many.
+_EVERY = 10
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,128 +26,307 @@ class Expectation:
     steps: int
 
 
-class JobMonitor(RunMonitor):
-    """Also sees a loss that fell, then rose and stayed up, and overflows that never end.
+@dataclass(kw_only=True)
+class Risen:
+    """A rise that was given its time and did not stop the job. It is the new level."""
 
-    `may_rise` is for a loss with no duty to stay down, such as a GAN's.
-    """
+    base: float
+    bar: float
+    level: float
+    since: int
+    until: int
 
-    def __init__(self, expected: Expectation | None = None, *, may_rise: bool = False) -> None:
-        super().__init__()
-        self.may_rise = may_rise
-        self._opening: list[float] = []
-        self._due_step: int | None = None
-        self._due_loss = 0.0
-        if expected:
-            self._first, self._opening = expected.first_loss, [expected.first_loss] * 3
-            self._due_step, self._due_loss = 2 * expected.steps, expected.final_loss
-        self._steps: deque[int] = deque(maxlen=JUDGING.level_readings)
-        self._first_step: int | None = None
-        self._blown_since: int | None = None
-        self._best: float | None = None
-        # How long the loss first took to halve. It is given as long to do so again.
-        self._fall_steps: int | None = None
-        self._high_since: int | None = None
-        self._high_readings = 0
-        self._high_count = 0
-        # Every `_stride`th loss since `_high_since`.
-        self._high: list[float] = []
-        self._stride = 1
-        self._overflow_since: int | None = None
-        self._overflows = 0
+    def describe(self) -> str:
+        return (
+            f"the loss rose from {self.base:.3g} at step {self.since:,} to {self.level:.3g}, and "
+            "has not come back"
+        )
+
+
+@dataclass(kw_only=True)
+class JobMonitor:
+    """`may_rise` is for a loss with no duty to stay down, such as a GAN's."""
+
+    expected: Expectation | None = None
+    may_rise: bool = False
+    # False where a log has no steps, so that its first loss need not be the job's first.
+    counts_steps: bool = True
+    # A loss that is worse than any guess, where the kind of loss is known.
+    worse_than_chance: float | None = None
+
+    readings: int = 0
+    first_step: int = 0
+    last_step: int = 0
+    recent: list[float] = field(default_factory=list)
+    start: float = 0.0
+    # The lowest level held since the last rise, its noise, and the least that is a rise from it.
+    base: float = 0.0
+    noise: float = 0.0
+    bar: float = 0.0
+    # How long the loss first took to halve. It is given twice as long to do so again.
+    fall_steps: int | None = None
+    rise: Rise | None = None
+    risen: Risen | None = None
+    # Unbroken runs of readings, as their first step and their length.
+    exploded: tuple[int, int] | None = None
+    zeros: tuple[int, int] | None = None
+    fell_to_zero: bool = False
+    # The loss above where a sweep's runs had got to by now.
+    behind: Rise | None = None
 
     def see_step(self, step: int, loss: float) -> Alarm | None:
         """`loss` is finite. Steps may be skipped, as in a log."""
-        alarm = self.see_loss(loss)
-        self._steps.append(step)
-        if self._first_step is None:
-            self._first_step = step
-        if self._blown_steps == 1:
-            self._blown_since = step
-        if len(self._opening) < 3:
-            self._opening.append(loss)
-        if len(self._steps) == JUDGING.level_readings:
-            self._follow(step, loss)
-        if alarm:
-            return self._dated(alarm)
-        return self._relapse(max(JUDGING.relapse_steps, 2 * (self._fall_steps or 0)))
-
-    def see_update(self, step: int, *, overflowed: bool) -> Alarm | None:
-        """Isolated overflows are how a scaler finds its scale. An unbroken run of them is not."""
-        if not overflowed:
-            self._overflow_since, self._overflows = None, 0
-            return None
-        if self._overflow_since is None:
-            self._overflow_since = step
-        self._overflows += 1
-        return self._stuck() if step - self._overflow_since >= JUDGING.overflow_steps else None
-
-    def see_loss_scale(self, scale: float) -> Alarm | None:
-        alarm = super().see_loss_scale(scale)
-        return alarm and replace(alarm, step=self._overflow_since)
-
-    @property
-    def overflow_since(self) -> int | None:
-        return self._overflow_since
+        if loss == 0:
+            if self.zeros is None:
+                self.fell_to_zero = self._is_well_above_zero()
+            self.zeros = _extended(self.zeros, step)
+            if not self.readings or self.fell_to_zero:  # it is no level to rise from
+                return self._stuck_at_zero(step, LONG_JOB.patience_steps)
+        else:
+            self.zeros = None
+        if not self.readings:
+            self.first_step, self.last_step = step, step - 1
+            self.start = self.expected.first_loss if self.expected else loss
+        elif self.rise is None and loss > self.bar:
+            self.rise = self._new_rise(self.base, self.bar)
+        is_due = step - self.last_step > 1 or self.readings < _RECENT or self.readings % _EVERY == 0
+        self.readings, self.last_step = self.readings + 1, step
+        self.recent.append(loss)
+        del self.recent[:-_RECENT]
+        if self.rise:
+            self.rise.add(step, loss)
+            if self.rise.score <= 0:
+                self.rise = None
+        if is_due:
+            self._measure()
+        alarm = self._explosion(loss) or self._behind_the_sweep(loss)
+        return alarm or (self._judge_rise(ended=False) if is_due and self.rise else None)
 
     def finish(self) -> Alarm | None:
-        if alarm := super().finish():
-            return self._dated(alarm)
-        if self._high and self._best is not None and self._high_since is not None:
-            start = max(self._opening)
-            if min(self._high[-5:]) > 2 * start - self._best and (alarm := self._relapse(0, 5)):
-                return alarm  # as far above its start as it had been below
-        return self._stuck() or self._relapse(
-            max(JUDGING.final_relapse_steps, self._fall_steps or 0)
+        """A job that has ended gets no more time."""
+        if self.zeros and (alarm := self._stuck_at_zero(self.zeros[0], 0)):
+            return alarm
+        return self._judge_rise(ended=True) if self.rise else None
+
+    def resume_from(self, base: float | None, high: list[tuple[int, float]]) -> None:
+        """Take up a job of which only its lowest level and its readings above that are known."""
+        self._measure(afresh=True)
+        if base is not None:
+            self._set_base(base)
+        if high:
+            self.noise = noise_of(self.recent[: -len(high)])
+            self.rise = self._new_rise(self.base, self.bar)
+            for step, loss in high:
+                self.rise.add(step, loss)
+
+    @property
+    def suspect_since(self) -> int | None:
+        """The first step of something that may yet turn out to be a break."""
+        rise = self.rise
+        if rise and rise.readings > 2 and rise.level - rise.base > 2 * rise.noise:
+            return rise.steps[0]
+        run = self.exploded or (self.zeros if self.fell_to_zero else None)
+        return run[0] if run else None
+
+    def concerns(self, *, ended: bool = False) -> dict[str, str]:
+        """What stands now, by its kind."""
+        found = {}
+        if self.risen:
+            found["rise"] = self.risen.describe()
+        elif (rise := self.rise) and self._is_worth_a_word(rise, ended):
+            found["rise"] = self._as_risen(rise).describe()
+        if self.zeros and self.zeros[1] >= LONG_JOB.few_readings:
+            if self.fell_to_zero or not self.readings:
+                found["zero"] = f"the loss has been exactly 0 since step {self.zeros[0]:,}"
+        elif self.recent and self.recent[-1] < -JUDGING.floorless_factor * self._size:
+            found["floor"] = f"the loss fell to {self.recent[-1]:.3g}, and may have no floor"
+        return found
+
+    @property
+    def _size(self) -> float:
+        return max(abs(self.start), 1.0)
+
+    def _new_rise(self, base: float, bar: float) -> Rise:
+        calm = min(self.readings, _LEVEL)
+        return Rise(
+            base=base, noise=self.noise, calm_readings=calm, bar=bar, last_calm_step=self.last_step
         )
 
-    def _dated(self, alarm: Alarm) -> Alarm:
-        known = [step for step in (self._blown_since, self._high_since) if step is not None]
-        return replace(alarm, step=min(known, default=None))
+    def _measure(self, *, afresh: bool = False) -> None:
+        if self.rise:
+            return
+        recent = self.recent
+        if self.readings == 3 and not self.expected:
+            self.start = max(self.start, median(recent))
+        window = recent[-min(_LEVEL, max(3, len(recent) // 2)) :]
+        self.noise = noise_of(recent)
+        # The upper end of what the level may be, so that no lucky stretch sets it.
+        level = median(window) + 2 * MEDIAN_ERROR * self.noise / len(window) ** 0.5
+        settled = self.readings > _LEVEL and not afresh
+        self._set_base(min(self.base, level) if settled else level)
+        if self.fall_steps is None and 0 <= self.base < self.start / 2:
+            self.fall_steps = self.last_step - self.first_step
+        if self.risen and median(window) <= self.risen.bar:
+            self.risen = None
 
-    def _stuck(self) -> Alarm | None:
-        if self._overflows < JUDGING.overflow_readings:
-            return None
-        detail = f"the gradients were not finite {self._overflows} times in a row"
-        return Alarm(Outcome.DIVERGED, detail, self._overflow_since)
+    def _set_base(self, base: float) -> None:
+        least = max(LONG_JOB.rise_share * abs(base), LONG_JOB.fall_share * (self.start - base))
+        self.base, self.bar = base, base + least
 
-    def _follow(self, step: int, loss: float) -> None:
-        window = list(self._recent)[-JUDGING.level_readings :]
-        held = sorted(window)[-2]  # nearly every reading was this low, so luck did not set it
-        if self._due_step is not None and step >= self._due_step:
-            held = min(held, self._due_loss)
-        self._best = best = held if self._best is None else min(self._best, held)
-        bar, start = ceiling_over(best), sorted(self._opening)[1]
-        if 0 <= best < start / 2 and not self.may_rise:
-            if self._fall_steps is None:
-                self._fall_steps = step - (self._first_step or 0)
-            # Half of the progress is gone, and the loss has doubled or is back at its start.
-            bar = min(bar, max((start + best) / 2, min(2 * best, 0.9 * start)))
-        if self._high_since is None:
-            if loss <= bar:
-                return
-            self._high_since, self._high, self._stride = step, [], 1
-            self._high_readings = self._high_count = 0
-        if self._high_readings % self._stride == 0:
-            self._high.append(loss)
-            if len(self._high) == _KEPT:
-                self._high, self._stride = self._high[::2], 2 * self._stride
-        self._high_readings += 1
-        self._high_count += loss > bar
-        came_down = self._high_readings >= JUDGING.level_readings and median(window) <= bar
-        if came_down or self._high_count < JUDGING.high_share * self._high_readings:
-            self._high_since = None
+    def _is_well_above_zero(self) -> bool:
+        """A hinge loss, or one that is rounded, reaches 0 by way of small values."""
+        last = self.recent[-LONG_JOB.level_readings :]
+        return bool(last) and min(last) > max(median(last) / 10, abs(self.start) / 100)
 
-    def _relapse(self, patience: int, readings: int = JUDGING.level_readings) -> Alarm | None:
-        since, best, high = self._high_since, self._best, self._high
-        if since is None or best is None or self._high_readings < readings:
+    def _stuck_at_zero(self, step: int, patience: int) -> Alarm | None:
+        since, count = self.zeros or (step, 0)
+        needed = LONG_JOB.few_readings if patience else LONG_JOB.level_readings
+        if not self.fell_to_zero or self.may_rise or count < needed or step - since < patience:
             return None
-        if self._steps[-1] - since < patience:
-            return None
-        earlier, later = median(high[: len(high) // 2]), median(high[len(high) // 2 :])
-        if later - best < JUDGING.healing_ratio * (earlier - best):
-            return None  # it is on its way down again, as after a change of data
-        detail = f"the loss rose from {best:.3g} to {later:.3g} and stayed up"
-        if self._due_step is not None and best == self._due_loss:
-            detail = f"the loss stays at {later:.3g}, where the sweep's runs reached {best:.3g}"
+        detail = f"the loss fell from {self.recent[-1]:.3g} to exactly 0 and stayed there"
         return Alarm(Outcome.DIVERGED, detail, since)
+
+    def _explosion(self, loss: float) -> Alarm | None:
+        """So far out, up or down, that it does not matter how the loss got there."""
+        factor = LONG_JOB.exploded_factor if loss > 0 else LONG_JOB.bottomless_factor
+        is_out = abs(loss) > factor * self._size
+        self.exploded = _extended(self.exploded, self.last_step) if is_out else None
+        if self.exploded is None or self.exploded[1] < 3:
+            return None
+        since, count = self.exploded
+        last = [abs(each) for each in self.recent[-min(count, JUDGING.patience) :]]
+        earlier, later = median(last[: len(last) // 2]), median(last[len(last) // 2 :])
+        stays = self.last_step - since >= JUDGING.patience - 1
+        stays &= later > JUDGING.recovery_ratio * earlier
+        if not stays and min(last[-3:]) < JUDGING.beyond_return * self._size:
+            return None
+        if loss < 0:
+            return Alarm(Outcome.DIVERGED, f"the loss fell to {loss:.3g}: it has no floor", since)
+        risen = self._as_risen(self.rise) if self.rise else self.risen
+        base, since = (risen.base, risen.since) if risen else (self.start, since)
+        return Alarm(Outcome.DIVERGED, f"the loss rose from {base:.3g} to {loss:.3g}", since)
+
+    def _judge_rise(self, *, ended: bool) -> Alarm | None:
+        rise = self.rise
+        assert rise
+        readings = LONG_JOB.few_readings if rise.is_clear else LONG_JOB.level_readings
+        lasted = self.last_step - rise.steps[0]
+        if rise.score < readings or not (ended or lasted >= JUDGING.patience - 1):
+            return None
+        level, wrecked = rise.level, self._wrecked_above(rise.base)
+        if level > wrecked and (jump := rise.jump()):
+            left, arrived = jump
+            if len(rise.steps) - arrived < readings:
+                return None
+            held = self.last_step - rise.steps[arrived]
+            is_broken = self._stays_up(rise, arrived, held, wrecked, ended)
+            if is_broken:
+                detail = f"the loss rose from {rise.base:.3g} to {level:.3g} and stayed up"
+                return Alarm(Outcome.DIVERGED, detail, rise.steps[left])
+            if is_broken is None:
+                return None
+        elif level > (self.worse_than_chance or level) and rise.fall_since(0)[0] <= 0:
+            risen = self._as_risen(rise)
+            detail = f"the loss rose from {risen.base:.3g} to {level:.3g}, worse than any guess"
+            return Alarm(Outcome.DIVERGED, detail, risen.since)
+        if lasted >= LONG_JOB.patience_steps and not ended:
+            self._accept(rise)
+        return None
+
+    def _wrecked_above(self, base: float) -> float:
+        """The level above which a jump that stays is taken for a break."""
+        top = max(self.start, base)
+        if self.may_rise:
+            return ceiling_over(top)
+        bars = [top + abs(top) + 1]
+        if base >= 0:
+            bars += [ceiling_over(base), LONG_JOB.small_loss_factor * top]
+        if 0 <= base < self.start / 2:
+            bars.append(max((self.start + base) / 2, 2 * base + 1))
+            if (self.first_step <= 1 and self.counts_steps) or self.expected:
+                bars.append(base + LONG_JOB.lost_share * (self.start - base))  # as if untrained
+        return min(bars)
+
+    def _stays_up(
+        self, rise: Rise, arrived: int, held: int, wrecked: float, ended: bool
+    ) -> bool | None:
+        """True if it is flat up there, False if it is learning or only noisy, None if unknown."""
+        top = max(self.start, rise.base)
+        blown_up = rise.level > ceiling_over(top)
+        if rise.level > top + abs(top) + 1:
+            is_urgent = blown_up and not self.may_rise
+            patience = (
+                0 if ended else JUDGING.patience - 1 if is_urgent else LONG_JOB.patience_steps
+            )
+        elif ended:
+            patience = max(LONG_JOB.final_patience_steps, self.fall_steps or 0)
+        else:
+            patience = max(LONG_JOB.patience_steps, 2 * (self.fall_steps or 0))
+        if held < patience:
+            return None
+        fall, error = rise.fall_since(arrived)
+        if not rise.stays_above((rise.base + wrecked) / 2, arrived):
+            return None if blown_up else False
+        if fall - error > LONG_JOB.healing_share:
+            return None if blown_up else False
+        is_flat = fall < LONG_JOB.flat_share and fall + error < LONG_JOB.healing_share
+        out_of_time = ended or held >= 3 * max(patience, LONG_JOB.patience_steps)
+        is_falling = fall > max(LONG_JOB.flat_share, 2 * error)
+        if is_flat or (out_of_time and not is_falling):
+            return True
+        return False if out_of_time and not blown_up else None
+
+    def _accept(self, rise: Rise) -> None:
+        """The new level is the one to judge by from here on."""
+        if not rise.is_noise:
+            risen = self._as_risen(rise)
+            if self.risen and risen.since != self.risen.since and self.risen.base < risen.base:
+                risen.base, risen.bar = self.risen.base, self.risen.bar
+            self.risen = risen
+        self.rise = None
+        self._measure(afresh=True)
+
+    def _as_risen(self, rise: Rise) -> Risen:
+        """A climb that goes on is dated from where it began."""
+        base, bar, since, earlier = rise.base, rise.bar, rise.steps[0], self.risen
+        if earlier and rise.last_calm_step <= earlier.until + LONG_JOB.jump_steps:
+            base, bar, since = earlier.base, earlier.bar, earlier.since
+        return Risen(base=base, bar=bar, level=rise.level, since=since, until=self.last_step)
+
+    def _is_worth_a_word(self, rise: Rise, ended: bool) -> bool:
+        if not ended:
+            lasted = self.last_step - rise.steps[0] >= LONG_JOB.patience_steps
+            is_sure = rise.score >= 3 and rise.calm_readings >= 5 and rise.is_clear
+            return lasted and is_sure and not rise.is_noise
+        if rise.score >= LONG_JOB.level_readings:
+            return not rise.is_noise
+        last = min(self.recent[-min(3, rise.readings) :])
+        if rise.readings == 1 or rise.calm_readings < 5:
+            return rise.is_clear and last > min(self._wrecked_above(rise.base), 2 * abs(rise.bar))
+        return last > max(rise.bar, rise.base + LONG_JOB.clear_z / 2 * rise.noise)
+
+    def _behind_the_sweep(self, loss: float) -> Alarm | None:
+        """Where a sweep's runs halved their loss, a job that never learns can be told."""
+        expected = self.expected
+        if not expected or self.last_step < 2 * expected.steps or self.may_rise:
+            return None
+        first, final = expected.first_loss, expected.final_loss
+        bar = max((first + final) / 2, min(2 * final, 0.9 * first))
+        if not 0 <= final < first / 2 or self.risen or self.base <= bar:
+            self.behind = None
+            return None
+        behind = self.behind = self.behind or self._new_rise(final, bar)
+        behind.add(self.last_step, loss)
+        waited = self.last_step - behind.steps[0] >= max(
+            LONG_JOB.patience_steps, 4 * expected.steps
+        )
+        if not waited or behind.readings % LONG_JOB.level_readings:
+            return None
+        if behind.fall_since(0)[0] > LONG_JOB.healing_share or not behind.stays_above(bar, 0):
+            return None
+        detail = f"the loss stays at {behind.level:.3g}, where the sweep's runs reached {final:.3g}"
+        return Alarm(Outcome.DIVERGED, detail, behind.steps[0])
+
+
+def _extended(run: tuple[int, int] | None, step: int) -> tuple[int, int]:
+    return (run[0], run[1] + 1) if run else (step, 1)

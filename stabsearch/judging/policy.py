@@ -94,18 +94,50 @@ class JudgingPolicy:
     trend_reach: int = 10
     min_trend_exponent: float = 0.1
 
-    # A long job. A level must be held for this many readings.
+
+@dataclass(frozen=True)
+class LongJobPolicy:
+    # A level must be held for this many readings, or for a few where it is this many deviations
+    # of the noise away.
     level_readings: int = 10
-    # Steps that a relapse is given to start healing: in a running job, and in one that has ended.
-    relapse_steps: int = 200
-    final_relapse_steps: int = 40
-    # The share of a relapse's readings that are high. Noise alone comes back down more often.
+    few_readings: int = 5
+    clear_z: float = 8.0
+    # The least that is a rise: this share of the level, and this share of the fall to it.
+    rise_share: float = 0.1
+    fall_share: float = 0.02
+    # A rise is a jump when it took no more steps than this. Schedules and rewards move slower.
+    jump_steps: int = 100
+    # Steps that a jump is given to start healing: in a running job, and in one that has ended.
+    patience_steps: int = 200
+    final_patience_steps: int = 40
+    # The share of a jump's readings that are high. Noise alone comes back down more often.
     high_share: float = 0.9
-    # It is healing when its later half has come down to this share of its earlier half's height.
-    healing_ratio: float = 0.9
+    # As shares of its height: the fall of a jump that is healing, and of one that is flat.
+    healing_share: float = 0.1
+    flat_share: float = 0.02
+    # A model is as if untrained when it has lost this share of its progress.
+    lost_share: float = 0.9
+    # A loss far below 1 is wrecked at this many times its start.
+    small_loss_factor: float = 100.0
+    # Multiples of its first size that no healthy loss reaches: above zero, and below it.
+    exploded_factor: float = 1e3
+    bottomless_factor: float = 1e6
     # A scaler settles within this many skipped updates. Sparse logs must show several of them.
     overflow_steps: int = 30
     overflow_readings: int = 5
 
+    # With the model in hand. Gradients are looked at once in this many steps. One has vanished at
+    # this share of the largest that it was, and that matters in this share of the weights.
+    gradient_steps: int = 25
+    vanished_ratio: float = 1e-7
+    vanished_share: float = 0.5
+    # An output is constant when its spread over a batch, as a share of its size, falls this far.
+    dead_spread: float = 1e-5
+    dead_steps: int = 20
+    # Reasons to rewind a job that might heal: one batch left the optimizer's state this many times
+    # the largest that it had been, or the learning rate is this many times the highest that held.
+    jolt_factor: float = 10.0
+    surge_factor: float = 3.0
 
-JUDGING = JudgingPolicy()
+
+JUDGING, LONG_JOB = JudgingPolicy(), LongJobPolicy()

@@ -1,10 +1,8 @@
 """The rules that judge one run as it goes. Plain numbers in, an alarm out."""
 
 from collections import deque
-from collections.abc import Mapping
 from dataclasses import dataclass
 from statistics import median
-from typing import Any
 
 from stabsearch.core.trial import Outcome
 from stabsearch.judging.policy import JUDGING
@@ -22,6 +20,13 @@ class Alarm:
 def ceiling_over(loss: float) -> float:
     # A loss may start near zero or below it, so its scale is never taken as less than 1.
     return loss + JUDGING.blow_up_factor * max(abs(loss), 1.0)
+
+
+def collapsed_scale(scale: float) -> Alarm | None:
+    if scale < JUDGING.min_loss_scale:
+        detail = "the loss scale collapsed: every update overflows"
+        return Alarm(Outcome.DIVERGED, detail, loss_scale_collapsed=True)
+    return None
 
 
 class RunMonitor:
@@ -50,12 +55,6 @@ class RunMonitor:
                 return self._blow_up()
         return None
 
-    def see_loss_scale(self, scale: float) -> Alarm | None:
-        if scale < JUDGING.min_loss_scale:
-            detail = "the loss scale collapsed: every update overflows"
-            return Alarm(Outcome.DIVERGED, detail, loss_scale_collapsed=True)
-        return None
-
     @property
     def looks_dead(self) -> bool:
         return self._dead_readings > 0
@@ -73,22 +72,6 @@ class RunMonitor:
         if self._first is not None and median(list(self._recent)[-5:]) > ceiling_over(self._first):
             return self._blow_up()
         return None
-
-    def state_dict(self) -> dict[str, Any]:
-        """Plain numbers and lists, which JSON and `torch.load(weights_only=True)` both accept."""
-        return {
-            name.lstrip("_"): list(value) if isinstance(value, deque | list) else value
-            for name, value in vars(self).items()
-        }
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        for name, value in vars(self).items():
-            saved = state[name.lstrip("_")]
-            if isinstance(value, deque | list):
-                value.clear()
-                value.extend(saved)
-            else:
-                setattr(self, name, saved)
 
     def _blow_up(self) -> Alarm:
         first, last = self._first, self._recent[-1]

@@ -18,7 +18,8 @@ def printable(text: str) -> str:
 def headline(found: Inspection) -> str:
     if found.alarm is None:
         reach = f", up to step {found.last_step:,}" if found.has_steps else ""
-        return f"Healthy: {found.losses:,} logged loss{'es' * (found.losses != 1)}{reach}."
+        verdict = "Not broken, but with a warning" if found.warnings else "Healthy"
+        return f"{verdict}: {found.losses:,} logged loss{'es' * (found.losses != 1)}{reach}."
     step = found.alarm.step
     if step is None:
         place = "before any step was logged"
@@ -29,7 +30,7 @@ def headline(found: Inspection) -> str:
 
 def describe(found: Inspection) -> str:
     lines = [headline(found)]
-    if culprit := found.culprit:
+    if (culprit := found.culprit) and culprit.line:
         lines.append(f"  Line {culprit.line:,}: {printable(culprit.text)[:200]}")
     if len(found.lead_up) > 1:
         names = _present(found)
@@ -39,7 +40,8 @@ def describe(found: Inspection) -> str:
             cells = ("" if value is None else f"{value:.5g}" for value in values)
             lines.append("".join(f"{cell:>12}" for cell in (step, *cells)))
         lines += [f"  {trend}" for trend in found.trends()]
-    lines += [f"Note: {printable(warning)}" for warning in found.warnings]
+    for label, messages in (("Warning", found.warnings), ("Note", found.notes)):
+        lines += [f"{label}: {printable(message).rstrip('.')}." for message in messages]
     return "\n".join(lines)
 
 

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
-# An "overflow" is one skipped update, and a "warning" decides nothing. The rest are outcomes.
-SignalKind = Literal["nonfinite", "diverged", "oom", "overflow", "warning"]
+# The first three are outcomes. An "overflow" is one skipped update, and a "warning" decides
+# nothing. The last two are what the job's own guard says.
+SignalKind = Literal["nonfinite", "diverged", "oom", "overflow", "warning", "rewinding", "rewound"]
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,19 @@ class Event:
     hides_nan: bool = False
     # A table's loss cell is empty, which is how pandas and strict JSON writers save a NaN.
     blank: bool = False
+    # The other cells that a table's row fills. None for a line of text.
+    columns: frozenset[str] | None = None
+    # A NaN beside a training loss, which may be a table's filler between evaluations.
+    validation_is_nan: bool = False
+    # Nothing was called a loss, so terms such as `D_A` or `mse` stand in.
+    is_unnamed: bool = False
+    # What the record shows of the kind of job.
+    has_perplexity: bool = False
+    has_reward: bool = False
+    # The counter has gone back, with no epoch to explain it.
+    restarts: bool = False
+    # Earlier losses were misread: their comma has turned out to mark thousands.
+    is_rescaled: bool = False
     # The position as it was printed: `count` of `total` in `epoch`.
     epoch: float | None = None
     count: int | None = None

@@ -4,7 +4,6 @@ import math
 import re
 from collections.abc import Iterable
 from functools import lru_cache
-from typing import Any
 
 from stabsearch.logs.events import Event, Signal
 
@@ -19,7 +18,10 @@ _SETTING = {
     *("scale", "scaler", "scaling", "fn", "type", "every", "interval", "count", "num", "tokens"),
 }
 _NOT_A_COUNT = {"max", "total", "warmup", "per", "sec", "s", "ms", "num", "decay", "accumulation"}
+_COUNTS = {"it", "steps", "iters", "train steps", "completed steps", "updates"}
 _WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+# A GAN's terms, and the usual objectives.
+_TERM = re.compile(r"(?:err)?[DG](?:_[A-Za-z_]+)?|(?i:(?:train[_/])?(?:b?ce|xent|mse|objective))")
 # Ranks of a training loss: the first found of the lowest rank is the record's loss.
 TOTAL, NAMED_TOTAL, AVERAGE, PART = range(4)
 
@@ -35,19 +37,25 @@ def meaning(name: str) -> tuple[str, int]:
         return ("", 0) if known & {"min", "max", "initial", "init"} else ("loss_scale", 0)
     if known & _LOSS:
         return _loss_meaning(words)
+    if _TERM.fullmatch(name) and not known & {"lr", "acc", "norm", "step"}:
+        return "term", PART
+    if words in (["ppl"], ["perplexity"]):
+        return "perplexity", 0
+    if known & {"reward", "episode", "episodic"}:
+        return "reward", 0
     if known & {"max", "min", "clip", "base", "initial", "peak"}:
         return "", 0
     if ending in ("grad norm", "gradient norm") or last in ("gnorm", "gradnorm"):
         return "grad_norm", 0
     if "lr" in (last, words[0]) or ending == "learning rate":
         return "lr", 0
-    if ending in ("global step", "num updates", "global steps", "optimizer step"):
+    if ending in ("global step", "num updates", "global steps", "optimizer step", "current steps"):
         return "count", 0
     if ending in ("skipped iterations", "nan iterations"):
         return words[-2], 0
     if known & _NOT_A_COUNT:
         return "", 0
-    if last in ("step", "iter", "iteration", "itr", "update") or words in (["it"], ["steps"]):
+    if last in ("step", "iter", "iteration", "itr", "update") or ending in _COUNTS:
         return "count", 1
     if last == "batch" or ending == "batch idx":
         return "count", 2
@@ -65,28 +73,19 @@ def _loss_meaning(words: list[str]) -> tuple[str, int]:
     return "loss", AVERAGE if others & _AVERAGE else NAMED_TOTAL if others else TOTAL
 
 
-def to_number(value: Any) -> float | None:
-    if isinstance(value, bool) or not isinstance(value, str | int | float):
-        return None
-    try:
-        return float(value)
-    except OverflowError:
-        return math.inf
-    except ValueError:
-        padded = str(value).strip().lower()  # Lightning's bar prints nan.0
-        return float(padded[:-2]) if padded in ("nan.0", "inf.0", "-inf.0") else None
-
-
 def to_event(fields: Iterable[tuple[str, float]], *, validating: bool = False) -> Event:
     event = Event()
     found: dict[str, tuple[int, float]] = {}
     losses: list[tuple[int, str, float]] = []
+    terms: list[tuple[int, str, float]] = []
     for name, value in fields:
         role, rank = meaning(name)
         if role == "loss" and validating:
             role = "validation_loss"
         if role == "loss":
             losses.append((rank, name, value))
+        elif role == "term":
+            terms += [(rank, name, value)] * (not validating)
         elif role == "count" and not (0 <= value < 1e15 and value.is_integer()):
             continue
         elif role and (role not in found or rank < found[role][0]):
@@ -98,8 +97,13 @@ def to_event(fields: Iterable[tuple[str, float]], *, validating: bool = False) -
         event.count = int(found["count"][1])
     if "epoch" in found and math.isfinite(found["epoch"][1]):
         event.epoch = found["epoch"][1]
-    if losses:
-        _choose_loss(event, losses)
+    is_placed = event.count is not None or event.epoch is not None
+    event.is_unnamed = bool(terms) and is_placed and not losses and event.validation_loss is None
+    if losses or event.is_unnamed:
+        _choose_loss(event, losses or terms)
+    event.has_reward = "reward" in found
+    if event.loss is not None and (perplexity := found.get("perplexity", (0, 0))[1]) > 0:
+        event.has_perplexity = math.isclose(math.log(perplexity), event.loss, rel_tol=0.05)
     if "nan" in found and "count" in found:
         _read_megatron(event, found["nan"][1], found.get("skipped", (0, 0.0))[1])
     return event
@@ -123,7 +127,9 @@ def _choose_loss(event: Event, losses: list[tuple[int, str, float]]) -> None:
 
 
 def _read_megatron(event: Event, nan_iterations: float, skipped: float) -> None:
-    """Its loss is left out when it is NaN, and also when every update was skipped."""
+    """Its loss is left out when it is NaN. When every update was skipped, it is left out or 0."""
+    if event.loss == 0 and skipped > 0:
+        event.loss = None
     if nan_iterations > 0:
         event.signal = Signal("nonfinite", f"number of nan iterations: {nan_iterations:g}")
     elif event.loss is None and skipped > 0:

@@ -5,27 +5,34 @@ from collections import deque
 from dataclasses import replace
 
 from stabsearch.core.trial import Outcome
-from stabsearch.judging.job_monitor import Expectation, JobMonitor
+from stabsearch.judging.job_monitor import Expectation
+from stabsearch.judging.overflows import Overflows
 from stabsearch.judging.run_monitor import Alarm
+from stabsearch.logs.curve import Curve
 from stabsearch.logs.events import Event, Signal
+from stabsearch.logs.gaps import Gaps
 
 # Trainer rounds to four places, so only a loss that was far above that cannot have become 0.
 _CLEARLY_ABOVE_ZERO = 0.01
 _MAX_NAMES = 8
 _MAX_WARNINGS = 10
+# So few losses without a step, before the first with one, were settings.
+_MAX_SETTINGS = 5
 _HIDDEN = "the loss is logged as 0, which is how Hugging Face's Trainer prints NaN"
 
 
 class LogJudge:
     """An alarm's `step` is the first bad one. Where a log has no steps, its losses are counted.
 
-    The first alarm stands: `see` and `finish` give it again from then on.
+    The first alarm stands: `see` and `finish` give it again from then on. In a trial, steps are
+    counted on from one run to the next.
     """
 
     def __init__(
         self,
         expected: Expectation | None = None,
         *,
+        is_trial: bool = False,
         abort_on_nan_loss: bool = True,
         abort_on_inf_loss: bool = True,
         abort_on_divergence: bool = True,
@@ -34,73 +41,126 @@ class LogJudge:
         self.step: int | None = None
         self.losses = 0
         self.has_steps = False
-        self.warnings: list[str] = []
-        self._expected = expected
+        self.runs = 1
+        self._expected, self._is_trial = expected, is_trial
         self._on_nan, self._on_inf = abort_on_nan_loss, abort_on_inf_loss
         self._on_divergence = abort_on_divergence
-        # Losses of different names have different sizes, so each has its own monitor.
-        self._monitors: dict[str, JobMonitor] = {}
-        self._judged: dict[str, int] = {}
-        self._updates = JobMonitor()
-        self._scaled = False
+        # Losses of different names have different sizes, so each is a curve of its own.
+        self._curves: dict[str, Curve] = {}
+        self._origin = 0
+        self._overflows, self._gaps = Overflows(), Gaps()
+        self._scaled = self._validated = self._rewinds = False
         self._recent: deque[float] = deque(maxlen=5)
         # Alarms that stand only if the log ends before something healthy clears them.
         self._pending: dict[str, Alarm] = {}
-        self._validated = False
-        self._blanks = self._longest_gap = 0
-        self._blank_since: int | None = None
+        self._warnings: list[str] = []
+        # Those among them that are the job's own words.
+        self.messages: set[str] = set()
 
     def see(self, event: Event) -> Alarm | None:
         if self.alarm:
             return self.alarm
-        self.losses += event.loss is not None
-        if event.step is not None:
-            self.step, self.has_steps = event.step, True
-        elif event.loss is not None and not self.has_steps:
-            self.step = self.losses
+        self._place(event)
         self._scaled |= event.loss_scale not in (None, 1.0)
-        self._see_gaps(event)
+        self._gaps.see(event, self.step)
+        self._see_validation(event.validation_loss)
         alarm = (
             self._see_updates(event)
             or (self._see_loss(event, event.loss) if event.loss is not None else None)
             or (self._see_signal(event, event.signal) if event.signal else None)
         )
-        if alarm:
-            self.alarm = alarm if alarm.step is not None else replace(alarm, step=self.step)
+        if alarm and alarm.step is None:
+            alarm = replace(alarm, step=self.step)
+        if alarm and self._rewinds:
+            self._pending.setdefault("rewind", alarm)  # the job's own guard comes first
+        else:
+            self.alarm = alarm
         return self.alarm
 
     def finish(self) -> Alarm | None:
-        if self._blanks >= max(3, 2 * self._longest_gap + 1) and self.losses and self._on_nan:
-            detail = "the loss is empty from here on, which is how many writers save NaN"
-            self._pending["blank"] = Alarm(Outcome.NONFINITE, detail, self._blank_since)
-        monitors = [*(self._monitors.values() if self._on_divergence else ()), self._updates]
-        alarms = [self.alarm, *self._pending.values(), *(each.finish() for each in monitors)]
-        self.alarm = next(filter(None, alarms), None)
+        alarms = [self.alarm, *self._pending.values(), self._on_nan and self._gaps.finish()]
+        alarms += [each.finish() for each in self._curves.values() if self._on_divergence]
+        alarms.append(self._overflows.finish())
+        self.alarm = next((each for each in alarms if isinstance(each, Alarm)), None)
         return self.alarm
+
+    def concerns(self, *, ended: bool) -> dict[str, str]:
+        """What may be broken or may be intended, each under a key that outlasts its numbers."""
+        found = {each: each for each in self._warnings + (self._gaps.doubts() if ended else [])}
+        if self._on_divergence and not self.alarm:
+            for name, curve in self._curves.items():
+                found |= {f"{name} {k}": v for k, v in curve.concerns(ended=ended).items()}
+        return found
+
+    def notes(self) -> list[str]:
+        """How the log was read."""
+        found = [
+            f"{name} was read as a running sum" for name, c in self._curves.items() if c.is_a_sum
+        ]
+        if self.runs > 1:
+            found.append(f"the step counter starts again, and this is of run {self.runs}")
+        return found
+
+    def _place(self, event: Event) -> None:
+        if event.loss is not None:
+            curve = self._curves.get(event.loss_name)
+            if event.step is not None and not self.has_steps and self.losses <= _MAX_SETTINGS:
+                self._curves, self.losses = {}, 0
+            elif event.is_rescaled:
+                self._curves = {}
+            elif event.restarts and curve and curve.is_far_from(event.loss):
+                self._begin_run(event)
+            self.losses += 1
+        if event.step is not None:
+            self.step, self.has_steps = event.step - self._origin, True
+        elif event.loss is not None and not self.has_steps:
+            self.step = self.losses
+
+    def _begin_run(self, event: Event) -> None:
+        for curve in self._curves.values() if self._on_divergence else ():
+            alarm = curve.finish()
+            if alarm and self._is_trial:
+                self._pending.setdefault("run", alarm)
+            for concern in [alarm.detail] if alarm else curve.concerns(ended=True).values():
+                self._warn(f"in run {self.runs}, {concern}")
+        self._curves, self._overflows, self._expected = {}, Overflows(), None
+        self.runs += 1
+        if not self._is_trial and event.step is not None and event.count is not None:
+            self._origin = event.step - event.count if event.epoch is None else 0
 
     def _see_loss(self, event: Event, loss: float) -> Alarm | None:
         self._pending.pop("oom", None)  # the job recovered, as a search for a batch size does
+        # Where steps have numbers, a loss without one is a summary, a setting or generated text.
+        is_aside = self.has_steps and event.step is None and not event.hides_nan
         if not math.isfinite(loss):
-            if not (self._on_nan if math.isnan(loss) else self._on_inf):
-                return None
-            detail = f"the loss is {'NaN' if math.isnan(loss) else 'infinite'}"
-            if event.signal and event.signal.kind == "nonfinite":
-                detail = event.signal.message
-            return Alarm(Outcome.NONFINITE, detail, self._first_bad_step())
+            return self._see_nonfinite(event, loss, is_aside)
         if loss == 0 and event.hides_nan and self._zero_is_suspect(event):
             return self._see_hidden_nan(event) if self._on_nan else None
         self._pending.pop("zero", None)
         self._recent.append(abs(loss))
-        name, step = event.loss_name, self.step or 0
-        if name not in self._monitors and len(self._monitors) < _MAX_NAMES:
-            expected = None if self._monitors else self._expected
-            self._monitors[name] = JobMonitor(expected, may_rise="+" in name)
-        if name not in self._monitors or not self._on_divergence:
+        if is_aside:
             return None
-        if event.step is not None and self._judged.get(name) == step:
-            return None  # one reading a step, however many ranks print it
-        self._judged[name] = step
-        return self._monitors[name].see_step(step, loss)
+        if aside := self._pending.pop("aside", None):
+            self._warn(f"a line after step {aside.step} has a loss that is not finite")
+        name = event.loss_name
+        if name not in self._curves and len(self._curves) < _MAX_NAMES:
+            expected = None if self._curves else self._expected
+            self._curves[name] = Curve(name, expected, is_trial=self._is_trial)
+        if name not in self._curves or not self._on_divergence:
+            return None
+        return self._curves[name].see(self.step or 0, event)
+
+    def _see_nonfinite(self, event: Event, loss: float, is_aside: bool) -> Alarm | None:
+        if not (self._on_nan if math.isnan(loss) else self._on_inf):
+            return None
+        detail = f"the loss is {'NaN' if math.isnan(loss) else 'infinite'}"
+        if event.signal and event.signal.kind == "nonfinite":
+            detail = event.signal.message
+        alarm = Alarm(Outcome.NONFINITE, detail, self._first_bad_step())
+        if not is_aside or "aside" in self._pending:
+            return alarm
+        self._pending["aside"] = alarm
+        return None
 
     def _zero_is_suspect(self, event: Event) -> bool:
         has_gradient = event.grad_norm is not None and 0 < event.grad_norm < math.inf
@@ -116,47 +176,48 @@ class LogJudge:
 
     def _first_bad_step(self) -> int | None:
         """With no scaler to absorb it, a bad gradient just before is where the damage was done."""
-        since = self._updates.overflow_since
+        since = self._overflows.since
         return self.step if since is None or self._scaled else since
 
     def _see_updates(self, event: Event) -> Alarm | None:
-        alarm = None
+        alarm, overflows = None, self._overflows
         if event.signal and event.signal.kind == "overflow":
             self._scaled = True
             if event.step is not None:
-                alarm = self._updates.see_update(event.step, overflowed=True)
+                alarm = overflows.see_update(self.step or 0, overflowed=True)
             elif event.loss_scale is not None:
                 # These messages have no step, and stand between the lines that have one.
-                self._updates.see_update((self.step or 0) + 1, overflowed=True)
+                overflows.see_update((self.step or 0) + 1, overflowed=True)
         elif event.loss is not None and self.step is not None:
             overflowed = not math.isfinite(event.grad_norm or 0)
-            alarm = self._updates.see_update(self.step, overflowed=overflowed)
+            alarm = overflows.see_update(self.step, overflowed=overflowed)
         if event.loss_scale is not None:
-            alarm = self._updates.see_loss_scale(event.loss_scale) or alarm
+            alarm = overflows.see_loss_scale(event.loss_scale) or alarm
         return alarm
 
     def _see_signal(self, event: Event, signal: Signal) -> Alarm | None:
         if signal.kind == "oom":
             self._pending.setdefault("oom", Alarm(Outcome.OOM, signal.message, self.step))
         elif signal.kind == "diverged":
-            return Alarm(Outcome.DIVERGED, signal.message, self._updates.overflow_since)
+            return Alarm(Outcome.DIVERGED, signal.message, self._overflows.since)
         elif signal.kind == "nonfinite" and self._on_nan:
             # The last step that was printed was healthy.
             after = self.step + 1 if event.step is None and self.step is not None else None
             return Alarm(Outcome.NONFINITE, signal.message, after)
-        elif signal.kind == "warning":
-            self._warn(signal.message)
+        elif signal.kind == "rewinding":
+            self._rewinds = True
+        elif signal.kind == "rewound":
+            self._curves, self._pending, self._overflows = {}, {}, Overflows()
+        if signal.kind in ("warning", "rewound"):
+            message = signal.message.removeprefix("stabsearch: ")
+            self._warn(message)
+            self.messages |= {message} & set(self._warnings)
         return None
 
-    def _see_gaps(self, event: Event) -> None:
-        if event.blank:
-            self._blank_since = self._blank_since if self._blanks else self.step
-            self._blanks += 1
-        elif event.loss is not None:
-            self._longest_gap, self._blanks = max(self._longest_gap, self._blanks), 0
-        if event.validation_loss is None:
+    def _see_validation(self, loss: float | None) -> None:
+        if loss is None:
             return
-        if math.isfinite(event.validation_loss):
+        if math.isfinite(loss):
             self._validated = True
             self._pending.pop("validation", None)
         elif self._validated and self._on_nan:
@@ -166,5 +227,5 @@ class LogJudge:
             self._warn("a validation loss was not finite")
 
     def _warn(self, message: str) -> None:
-        if message not in self.warnings and len(self.warnings) < _MAX_WARNINGS:
-            self.warnings.append(message)
+        if message not in self._warnings and len(self._warnings) < _MAX_WARNINGS:
+            self._warnings.append(message)

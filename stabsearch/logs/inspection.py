@@ -13,6 +13,7 @@ from typing import Any
 
 from stabsearch.core.errors import StabsearchError
 from stabsearch.judging.run_monitor import Alarm
+from stabsearch.logs import event_files
 from stabsearch.logs.events import Event
 from stabsearch.logs.health import LogJudge
 from stabsearch.logs.stream import LogStream
@@ -36,7 +37,9 @@ class Inspection:
     losses: int
     last_step: int | None
     has_steps: bool
+    # What may be broken or may be intended, and how the log was read.
     warnings: list[str]
+    notes: list[str]
 
     @property
     def reason(self) -> str:
@@ -62,6 +65,7 @@ class Inspection:
             ],
             "trends": self.trends(),
             "warnings": self.warnings,
+            "notes": self.notes,
         }
 
     def trends(self) -> list[str]:
@@ -99,9 +103,13 @@ def inspect_log(path: Path, judge: LogJudge, pattern: str | None = None) -> Insp
     """Reads up to the first failure. `path` may be "-" for standard input."""
     recent: deque[Reading] = deque(maxlen=_REMEMBERED)
     curve: list[Reading] = []
-    stride, seen = 1, 0
-    for event in _events(path, LogStream(pattern)):
+    stride, seen, runs = 1, 0, 1
+    stream = LogStream(pattern, finished=True)
+    for event in _events(path, stream):
         alarm = judge.see(event)
+        if judge.runs > runs or (event.loss is not None and judge.losses == 1):
+            recent.clear()
+            curve, stride, seen, runs = [], 1, 0, judge.runs
         if event.loss is not None or event.signal or event.blank:
             recent.append((judge.step or 0, event))
         if event.loss is not None:
@@ -114,6 +122,12 @@ def inspect_log(path: Path, judge: LogJudge, pattern: str | None = None) -> Insp
             break
     alarm = judge.finish()
     if alarm is None and not judge.losses:
+        if _is_tensorboard(path):
+            tags = ", ".join(event_files.tags_in(path)[:12]) or "none"
+            raise StabsearchError(
+                f"No scalar in {path} is named as a training loss, so it was not judged. Its "
+                f"scalars are: {tags}. Log the loss under a name such as train/loss."
+            )
         name = "standard input" if str(path) == "-" else path
         hint = r"give --pattern, as in 'it (?P<step>\d+) L=(?P<loss>\S+)'"
         raise StabsearchError(
@@ -137,7 +151,8 @@ def inspect_log(path: Path, judge: LogJudge, pattern: str | None = None) -> Insp
         losses=judge.losses,
         last_step=judge.step,
         has_steps=judge.has_steps,
-        warnings=judge.warnings,
+        warnings=list(judge.concerns(ended=True).values()),
+        notes=judge.notes() + stream.doubts(),
     )
 
 
@@ -154,7 +169,15 @@ def _around(
     return readings[at][1] if readings else None, before[-_LEAD_UP:]
 
 
+def _is_tensorboard(path: Path) -> bool:
+    return not (path / "trainer_state.json").is_file() and bool(event_files.event_files_in(path))
+
+
 def _events(path: Path, stream: LogStream) -> Iterator[Event]:
+    if _is_tensorboard(path):
+        for event in event_files.read_run(path):
+            yield from stream.place([event])
+        return
     if path.is_dir():
         if not (path / "trainer_state.json").is_file():
             raise StabsearchError(f"{path} is a folder. Name the log in it.")

@@ -6,11 +6,13 @@ from stabsearch.logs.events import Event, Signal, SignalKind
 
 _BAD = r"(?:nan|inf|infinite|non-?finite|not finite)\b"
 _MESSAGES: dict[SignalKind, list[str]] = {
+    "rewinding": [r"stabsearch: rewinding is on"],
+    "rewound": [r"stabsearch: rewound from"],
     "diverged": [
         r"minimum loss scale reached",
         r"loss scale already at minimum",
         r"grad_scale is too small, exiting",
-        r"training broke at step \d+: the (?:loss (?:rose|stays|scale)|gradients were)",
+        r"training broke at step \d+: the (?:loss (?:rose|fell|stays|scale)|gradients were|output)",
     ],
     "nonfinite": [
         r"training broke at step \d",
@@ -51,6 +53,7 @@ _HINTS = (
     "invalid",
     "traceback",
     "broke",
+    "stabsearch",
     "exhausted",
 )
 _STEP = re.compile(r"\b(?:step|iteration|batch)[ =](\d{1,15})\b")
@@ -63,6 +66,8 @@ def read_signal(line: str, lowered: str) -> Event | None:
         return None
     for kind, pattern in _PATTERNS.items():
         if pattern.search(lowered):
+            if kind in ("rewinding", "rewound"):
+                return Event(signal=Signal(kind, line.strip()[:300]))
             if kind != "overflow" and _is_about_skipping(lowered):
                 kind = "overflow"
             step, scale = _STEP.search(lowered), _SCALE.search(lowered)

@@ -7,30 +7,39 @@ from collections import defaultdict
 from stabsearch.logs.events import Event
 from stabsearch.logs.fields import PART, meaning
 from stabsearch.logs.lines import LineSplitter
+from stabsearch.logs.numerals import Numerals
+from stabsearch.logs.order import OldestFirst
 from stabsearch.logs.signals import read_signal
 from stabsearch.logs.steps import StepCounter
 from stabsearch.logs.tables import IndentedJson, Table, read_json
-from stabsearch.logs.text import BAR, UserPattern, read_text
+from stabsearch.logs.text import BAR, UserPattern, may_hold_terms, read_text, without_generated_text
 from stabsearch.logs.trainer_bar import TrainerBar
 
 _READ_CHARACTERS = 20_000
 _EPOCH_HEADING = re.compile(r"\W*epoch:? *(\d{1,9})(?: ?/ ?\d+)?\W*$")
+_LABEL = re.compile(r"[:=]\s*+[a-z\"'\[]")  # quicker than the search for generated text
 _CUT_ZERO = re.compile(r"(?<![\d.])0\.?0*$")
 
 
 class LogStream:
     """`pattern` is a regular expression with a group named loss, and maybe others.
 
-    A log that counts samples has steps only where `batch_size` is known.
+    A log that counts samples has steps only where `batch_size` is known. Only a log that is
+    `finished` may be in reverse order.
     """
 
-    def __init__(self, pattern: str | None = None, batch_size: int | None = None) -> None:
+    def __init__(
+        self, pattern: str | None = None, batch_size: int | None = None, *, finished: bool = False
+    ) -> None:
         self._batch_size = batch_size
-        self._pattern = None if pattern is None else UserPattern(pattern)
+        self._numerals, self._wrong_guesses = Numerals(), 0
+        self._order = OldestFirst() if finished else None
+        self._pattern = None if pattern is None else UserPattern(pattern, self._numerals)
         self._splitters: defaultdict[int, LineSplitter] = defaultdict(LineSplitter)
-        self._indented, self._table, self._counter = IndentedJson(), Table(), StepCounter()
+        self._indented, self._table = IndentedJson(), Table(self._numerals)
+        self._counter = StepCounter()
         self._epoch: float | None = None
-        self._seen_loss = False
+        self._seen_loss = self._seen_named_loss = False
         self._seen_total_loss = False
         self._last: tuple[object, ...] = ()
         self._lone_parts: dict[str, float | None] = {}
@@ -48,7 +57,16 @@ class LogStream:
         for splitter in self._splitters.values():
             number, line = splitter.close()
             events += self._read(number, _CUT_ZERO.sub("", line))  # it may have gone on to 0.53
-        return events + self._finished(self._trainer_bar.release() + self._indented.close())
+        events += self._in_order(self._trainer_bar.release() + self._indented.close())
+        return events + (self.place(self._order.close()) if self._order else [])
+
+    def doubts(self) -> list[str]:
+        if (text := self._numerals.guessed) is None:
+            return []
+        return [f"the comma in a loss such as {text} was read as a decimal point, not as thousands"]
+
+    def _in_order(self, events: list[Event]) -> list[Event]:
+        return self.place(self._order.feed(events) if self._order else events)
 
     def _read(self, number: int, line: str) -> list[Event]:
         stripped = line.strip()
@@ -59,14 +77,19 @@ class LogStream:
         if events := self._parse(line, stripped):
             for event in events:
                 event.line, event.text = number, stripped[:400]
+            if self._wrong_guesses < self._numerals.wrong_guesses:
+                self._wrong_guesses, events[0].is_rescaled = self._numerals.wrong_guesses, True
             ready += self._trainer_bar.place(events)
-        return ready and self._finished(ready)
+        return ready and self._in_order(ready)
 
     def _parse(self, line: str, stripped: str) -> list[Event]:
         if self._pattern is None and stripped[0] in "{[" and (events := read_json(stripped)):
             return events
         line = line[:_READ_CHARACTERS]
         lowered = line.lower()
+        if not self._pattern and ("loss" in lowered or "nan" in lowered) and _LABEL.search(lowered):
+            line = without_generated_text(line)
+            lowered = line.lower()
         signal = read_signal(line, lowered)
         events = self._pattern.read(line) if self._pattern else self._known_forms(line, lowered)
         if signal is None:
@@ -81,24 +104,27 @@ class LogStream:
             return events
         if (events := self._table.read(line, lowered)) is not None:
             return events
-        if not (
-            "loss" in lowered or "cost" in lowered or "nll" in lowered or "train, step" in line
-        ):
+        is_named = "loss" in lowered or "cost" in lowered or "nll" in lowered
+        has_terms = not self._seen_named_loss and may_hold_terms(line)
+        if not (is_named or has_terms or "train, step" in line or line.startswith("s:")):
             if "epoch" in lowered and (heading := _EPOCH_HEADING.match(lowered)):
                 self._epoch = float(heading[1])
             return []
-        events = read_text(line, lowered)
+        events = read_text(line, lowered, self._numerals)
         for event in events:
             if "train_runtime" in line:
                 event.loss_name = "train_runtime"
             if event.epoch is None:
                 event.epoch = self._epoch
-        if self._seen_loss and " 0/" in line and (bar := BAR.search(line)) and bar[1] == "0":
-            # A bar that was reset still shows the last epoch's loss.
-            return [event for event in events if not math.isfinite(event.loss or 0)]
+        if " 0/" in line and (bar := BAR.search(line)) and bar[1] == "0":
+            if self._seen_loss:  # a bar that was reset still shows the last epoch's loss
+                return [event for event in events if not math.isfinite(event.loss or 0)]
+            # And a new one shows what its loss was initialised to.
+            return [event for event in events if event.loss and math.isfinite(event.loss)]
         return events
 
-    def _finished(self, events: list[Event]) -> list[Event]:
+    def place(self, events: list[Event]) -> list[Event]:
+        """Those that matter, with their steps."""
         kept = []
         for event in events:
             if event.loss is not None and not self._is_training_loss(event):
@@ -128,11 +154,14 @@ class LogStream:
 
     def _is_training_loss(self, event: Event) -> bool:
         name, finite = event.loss_name, math.isfinite(event.loss or 0)
+        if event.is_unnamed:
+            return not self._seen_named_loss
         if name == "train_runtime":
             # Trainer's closing average matters only where it logged nothing else.
             event.loss_name, event.hides_nan = "loss", True
             return not self._seen_loss
         placed = event.count is not None or event.epoch is not None
+        self._seen_named_loss |= placed
         if "+" not in name and meaning(name)[1] != PART:
             self._seen_total_loss |= placed
             return True

@@ -7,11 +7,14 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from stabsearch.logs.events import Event, Signal
-from stabsearch.logs.fields import meaning, to_event, to_number
+from stabsearch.logs.fields import meaning, to_event
+from stabsearch.logs.numerals import Numerals, to_number
 from stabsearch.logs.text import is_trainer_record
 
 _MEMBER = re.compile(r'"([^"]{1,200})"\s*:\s*(.*?),?$')
-_COLUMN = re.compile(r"[^=:{}]{0,200}")
+_COLUMN = re.compile(r"[^={}]{0,200}")
+# A loss with its value, as against a name such as "mAP_0.5:0.95" or "Unnamed: 0".
+_LOSS_WITH_VALUE = re.compile(r"(?i)loss\w*\s*:(?![a-z])|loss[\s:]+(?:[-\d]|nan|inf)")
 _MAX_MEMBERS = 2000
 _SPLIT_KEYS = ("split", "mode", "phase", "stage")
 _MISSING = (None, "", "NA", "N/A", "#N/A", "null", "None")
@@ -29,7 +32,8 @@ def from_record(record: Mapping[str, Any]) -> Event:
             meaning(name)[0] == "loss" and record[name] in _MISSING for name, _ in numbers
         )
     elif event.loss is not None and event.validation_loss != event.validation_loss:
-        event.validation_loss = None  # a table's filler for the steps between evaluations
+        event.validation_loss, event.validation_is_nan = None, True
+    event.columns = frozenset(name for name, value in record.items() if value not in _MISSING)
     event.hides_nan = event.loss_name == "loss" and is_trainer_record(" ".join(record))
     if "train_runtime" in record:
         event.loss_name = "train_runtime"
@@ -112,7 +116,8 @@ class IndentedJson:
 class Table:
     """CSV, or columns between tabs or spaces, from the header that names a loss onwards."""
 
-    def __init__(self) -> None:
+    def __init__(self, numerals: Numerals) -> None:
+        self._numerals = numerals
         self._columns: list[str] = []
         self._delimiter = ","
 
@@ -125,25 +130,30 @@ class Table:
         cells = _cells(line, self._delimiter)
         if not len(self._columns) - 1 <= len(cells) <= len(self._columns) + 1:
             return None
-        if self._delimiter != ",":
-            cells = [cell.replace(",", ".") for cell in cells]
-        numbers = sum(to_number(cell) is not None for cell in cells)
+        values = [self._value(name, cell) for name, cell in zip(self._columns, cells, strict=False)]
+        numbers = sum(isinstance(value, float) for value in values)
         if numbers < (len(self._columns) if self._delimiter == " " else 1):
             return None
-        record = dict(zip(self._columns, cells, strict=False))
-        for name, cell in record.items():
-            if meaning(name)[0] == "count" and re.fullmatch(r"\d{1,3}([,.\s']\d{3})+", cell):
-                record[name] = re.sub(r"\D", "", cell)
+        record = dict(zip(self._columns, values, strict=False))
         return [from_record(record)]
 
+    def _value(self, name: str, cell: str) -> float | str:
+        role = meaning(name)[0]
+        if role == "count" and re.fullmatch(r"\d{1,3}([,.\s']\d{3})+", cell):
+            return float(re.sub(r"\D", "", cell))
+        number = self._numerals.read(cell, is_loss=role == "loss")
+        return cell if number is None else number
+
     def _take_header(self, line: str) -> bool:
-        if "=" in line or ":" in line or re.search(r"(?i)loss\s+[-\d]|loss\s+(nan|inf)", line):
+        if "=" in line or _LOSS_WITH_VALUE.search(line):
             return False
         delimiter = max(",;\t|", key=line.count)
         if delimiter not in line and any(meaning(word)[0] == "count" for word in line.split()):
             delimiter = " "
         cells = _cells(line, delimiter)
         if not all(_COLUMN.fullmatch(cell) and to_number(cell) is None for cell in cells):
+            return False
+        if ":" in line and (delimiter == " " or len(cells) < 2):
             return False
         named = [cell for cell in cells if meaning(cell)[0] == "loss" and cell.count(" ") < 4]
         if not named or (len(cells) == 1 and (self._columns or " " in cells[0])):

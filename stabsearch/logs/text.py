@@ -5,12 +5,14 @@ import re
 
 from stabsearch.core.errors import StabsearchError
 from stabsearch.logs.events import Event
-from stabsearch.logs.fields import PART, meaning, to_event, to_number
+from stabsearch.logs.fields import PART, meaning, to_event
+from stabsearch.logs.numerals import Numerals, to_number
 
 _NUMBER = (
-    r"[-+]?(?:(?:\d++\.?+\d*+|\.\d++)(?:e[-+]?\d++)?+(?!%)"
+    r"[-+]?(?:(?:\d{1,3}+(?:,\d{3})++(?:\.\d++)?+(?!\d)|\d{1,3}+(?:\.\d{3})++,\d\d?+(?![\d.])"
+    r"|\d++,\d++(?!\.\d)|\d++\.?+\d*+|\.\d++)(?:e[-+]?\d++)?+(?!%)"
     # Another rank's line may follow without a break.
-    r"|(?:nan|inf(?:inity)?+)(?:\.0)?+(?! iterations)"
+    r"|(?!(?-i:Nan))(?:nan|inf(?:inity)?+)(?:\.0)?+(?! iterations)"
     r"(?:(?![a-z_])|(?=iter|step|epoch|loss|rank|train)))"
 )
 _FIELD = re.compile(
@@ -46,12 +48,31 @@ _SETTINGS = re.compile(r"namespace\(|arguments\(|\bconfig param\b|\b(?:config|ar
 _RETURNN = re.compile(
     r"\bep \d+ train, step \d+, (.*?), (?:num_seqs|max_size|mem_usage|[\d.]+ sec)"
 )
+_LLM_C = re.compile(r"^s:(\d+) (trl|tel):")
+_TERM_HINT = re.compile(
+    r"(?:\b(?:err)?[DG](?:_\w+)?|(?i:(?:\b|_)(?:b?ce|xent|mse|objective)))\b['\":= ]"
+)
+_GENERATED = re.compile(
+    r"\b(?:sample|generated|generation|prompt|completion|prediction|hyp|hypothesis|ref|reference"
+    r"|response|text|output|decoded|caption|transcript)s?(?: text| \d+)?['\"]?\s*+[:=]\s*+\[?"
+    r"""(?:(["']).*?\1(?=\s*(?:[,|\]}]|$))|(?:[a-z'",.!?]++ ){3}.*)""",
+    re.IGNORECASE,
+)
 _GROUPS = ("loss", "step", "lr", "grad_norm", "val_loss")
 
 Field = tuple[str, float]
 
 
-def read_text(line: str, lowered: str) -> list[Event]:
+def without_generated_text(line: str) -> str:
+    """A model may write anything, "loss: nan" included."""
+    return _GENERATED.sub("", line)
+
+
+def may_hold_terms(line: str) -> bool:
+    return _TERM_HINT.search(line) is not None
+
+
+def read_text(line: str, lowered: str, numerals: Numerals) -> list[Event]:
     """Usually one event, or one for each rank where their lines ran together."""
     opening = lowered[: lowered.find("loss")]
     if any(word in opening for word in _SETTING_HINTS) and _SETTINGS.search(opening):
@@ -70,7 +91,10 @@ def read_text(line: str, lowered: str) -> list[Event]:
             records.append((match.start(), [], {}))
             seen.clear()
         seen.add(name)
-        records[-1][1].append((name, float(number.removesuffix(".0"))))
+        if role in ("count", "epoch"):
+            number = number.partition(",")[0]
+        if (value := numerals.read(number, is_loss=role == "loss")) is not None:
+            records[-1][1].append((name, value))
         if total:
             records[-1][2][role] = int(total)
     hinted = "val" in opening or "test" in opening or "dev" in opening
@@ -88,6 +112,9 @@ def read_text(line: str, lowered: str) -> list[Event]:
 
 
 def _reworded(line: str, lowered: str) -> str:
+    if llm_c := _LLM_C.match(line):
+        name = "loss" if llm_c[2] == "trl" else "val_loss"
+        return f"step {llm_c[1]} {name}: {line[llm_c.end() :].replace(' norm:', ' grad_norm:')}"
     if " at " in lowered or " after " in lowered or " for " in lowered:
         line = _LOSS_AT_STEP.sub(r"step \1\2 loss", line)
     if "," in line:
@@ -113,7 +140,7 @@ def _with_trainers_habits(fields: list[Field], line: str) -> list[Field]:
         return fields + [
             (f"cost:{name}", value)
             for name, _, text in pairs
-            if (value := to_number(text)) is not None and not meaning(name)[0]
+            if (value := to_number(text)) is not None and meaning(name)[0] in ("", "term")
         ]
     if "loss=nan, v_num" in line:
         # Lightning 1.x shows this before its first update, and under manual optimisation.
@@ -153,7 +180,8 @@ def _locate(event: Event, text: str, epochs: int | None) -> None:
 class UserPattern:
     """The user's own regular expression, for a form that is not known."""
 
-    def __init__(self, pattern: str) -> None:
+    def __init__(self, pattern: str, numerals: Numerals) -> None:
+        self._numerals = numerals
         example = r"as in 'it (?P<step>\d+) L=(?P<loss>\S+)'"
         try:
             self._regex = re.compile(pattern)
@@ -171,7 +199,9 @@ class UserPattern:
     def read(self, line: str) -> list[Event]:
         events = []
         for match in self._regex.finditer(line):
-            values = {name: _lenient(text) for name, text in match.groupdict().items() if text}
+            values = {
+                name: self._number(name, text) for name, text in match.groupdict().items() if text
+            }
             events.append(to_event((k, v) for k, v in values.items() if v is not None))
         if not events and (bad := _NOT_FINITE.search(line)):
             # A pattern such as [\d.]+ would let the very line that matters go by.
@@ -181,10 +211,12 @@ class UserPattern:
                 event.loss = math.nan if "nan" in bad[0].lower() else math.inf
         return events
 
+    def _number(self, name: str, text: str) -> float | None:
+        text = text.strip(" '\",;|)]}")
+        if name == "step":
+            return to_number(text.replace(",", ""))
+        return self._numerals.read(text, is_loss=name == "loss" and text != _STAND_IN)
+
 
 _NOT_FINITE = re.compile(r"-?\b(?:nan|inf|infinity)\b(?:\.0)?", re.IGNORECASE)
 _STAND_IN = "7.0707"
-
-
-def _lenient(text: str) -> float | None:
-    return to_number(text.strip(" '\",;|)]}"))

@@ -6,10 +6,13 @@ import signal
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from stabsearch.core.trial import Outcome
 from stabsearch.judging.run_monitor import Alarm
 from stabsearch.logs.display import printable
+from stabsearch.logs.event_files import EventFiles, loader_class
+from stabsearch.logs.events import Event
 from stabsearch.logs.health import LogJudge
 from stabsearch.logs.lines import EndlessLine
 from stabsearch.logs.stream import LogStream
@@ -18,20 +21,28 @@ from stabsearch.processes.reaper import JOB_SIGNALS
 
 BROKEN = 86
 _QUIET_SECONDS = 600
-_NO_LOSS = "no training loss was found in the job's output, so it {} guarded. Give --pattern."
+_POLL_SECONDS = 1.0
+_NO_LOSS = "no training loss was found, so the job {} guarded. Give --pattern or --tensorboard."
 
 
-def watch_job(command: Sequence[str], stream: LogStream, judge: LogJudge, grace: float) -> int:
+def watch_job(
+    command: Sequence[str],
+    stream: LogStream,
+    judge: LogJudge,
+    grace: float,
+    tensorboard: Path | None,
+) -> int:
     """The job's exit code, or 86."""
+    follower = _Follower(stream, judge, tensorboard)
     job = Job(command, grace=grace, merge_output=_share_a_file(), inherit_stdin=True)
     with job, _signals_passed_to(job):
-        if alarm := _follow(job, stream, judge):
+        if alarm := follower.follow(job):
             _say(f"{_finding(alarm, judge)} Stopping it.")
             for output in job.last_words():
                 _pass_on(output)
             return BROKEN
     code = job.exit_code or 0
-    alarm = next(filter(None, map(judge.see, stream.close())), None)
+    alarm = follower.close()
     # A job that was cut short, as by pre-emption, had no chance to recover from a spike.
     ending = judge.finish()
     if ending and (code == 0 or ending.outcome is Outcome.NONFINITE):
@@ -39,29 +50,67 @@ def watch_job(command: Sequence[str], stream: LogStream, judge: LogJudge, grace:
     if alarm:
         _say(_finding(alarm, judge))
         return BROKEN
+    follower.warn(ended=True)
     if not judge.losses:
         _say(_NO_LOSS.format("was not"))
     return code
 
 
-def _follow(job: Job, stream: LogStream, judge: LogJudge) -> Alarm | None:
-    warn_at = time.monotonic() + _QUIET_SECONDS
-    while (output := job.read()) is not None:
-        _pass_on(output)
-        for channel, chunk in output:
-            with suppress(EndlessLine):  # no reason to end someone's job
-                for event in stream.feed(chunk, channel):
-                    if alarm := judge.see(event):
+class _Follower:
+    """With event files, the losses are theirs, and only messages are taken from the output."""
+
+    def __init__(self, stream: LogStream, judge: LogJudge, tensorboard: Path | None) -> None:
+        self._stream, self._judge = stream, judge
+        self._files, self._logged = None, LogStream()
+        if tensorboard:
+            loader_class()  # a missing extra is reported before the job starts
+            self._files = EventFiles(tensorboard, only_new=True)
+        self._warned: set[str] = set()
+
+    def follow(self, job: Job) -> Alarm | None:
+        warn_at, poll_at = time.monotonic() + _QUIET_SECONDS, 0.0
+        while (output := job.read()) is not None:
+            _pass_on(output)
+            for channel, chunk in output:
+                with suppress(EndlessLine):  # no reason to end someone's job
+                    if alarm := self._see_printed(self._stream.feed(chunk, channel)):
                         return alarm
-        if not judge.losses and time.monotonic() > warn_at:
-            _say(_NO_LOSS.format("is not yet"))
-            warn_at = float("inf")
-    return None
+            if time.monotonic() > poll_at:
+                if alarm := self._see_logged():
+                    return alarm
+                poll_at = time.monotonic() + _POLL_SECONDS
+            self.warn(ended=False)
+            if not self._judge.losses and time.monotonic() > warn_at:
+                _say(_NO_LOSS.format("is not yet"))
+                warn_at = float("inf")
+        return None
+
+    def close(self) -> Alarm | None:
+        # The files' last record is held back for one more call.
+        return self._see_logged() or self._see_logged() or self._see_printed(self._stream.close())
+
+    def warn(self, *, ended: bool) -> None:
+        concerns = self._judge.concerns(ended=ended)
+        for key in sorted(concerns.keys() - self._warned):
+            if concerns[key] not in self._judge.messages:  # which the job has printed itself
+                _say(f"warning: {printable(concerns[key]).rstrip('.')}.")
+        self._warned = set(concerns)
+
+    def _see_printed(self, events: list[Event]) -> Alarm | None:
+        if self._files:
+            events = [Event(signal=event.signal) for event in events if event.signal]
+        return next(filter(None, map(self._judge.see, events)), None)
+
+    def _see_logged(self) -> Alarm | None:
+        records = self._files.read() if self._files else ()
+        events = (event for record in records for event in self._logged.place([record]))
+        return next(filter(None, map(self._judge.see, events)), None)
 
 
 def _finding(alarm: Alarm, judge: LogJudge) -> str:
     unit = "step" if judge.has_steps else "logged loss number"
     place = "" if alarm.step is None else f" at {unit} {alarm.step}"
+    place += f" of run {judge.runs}" * (judge.runs > 1)
     return f"the job broke{place}: {printable(alarm.detail).rstrip('.')}."
 
 

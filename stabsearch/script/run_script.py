@@ -10,7 +10,9 @@ from pathlib import Path
 from statistics import median
 
 from stabsearch.core.command import COMMAND_DEVICE, Command
+from stabsearch.core.errors import StabsearchError
 from stabsearch.core.trial import Kind, Outcome, TrialResult, TrialSpec
+from stabsearch.logs.event_files import EventFiles
 from stabsearch.logs.events import Event
 from stabsearch.logs.health import LogJudge
 from stabsearch.logs.stream import LogStream
@@ -31,8 +33,9 @@ _COMPETING = re.compile(
 )
 NO_LOSS = (
     "No loss was found in the script's output. Print it each step (`step 3 loss 2.31`), add "
-    "ss.Guard to the loop, or set `loss_pattern` to a regular expression with a group named loss. "
-    "Lightning needs its TQDMProgressBar, with the loss logged to it."
+    "ss.Guard to the loop, log it to TensorBoard in {trial_dir}, or set `loss_pattern` to a "
+    "regular expression with a group named loss. Lightning needs its TQDMProgressBar, with the "
+    "loss logged to it."
 )
 
 
@@ -40,7 +43,7 @@ class _Reader:
     """The losses of one source, up to the trial's length."""
 
     def __init__(self, length: int, stream: LogStream) -> None:
-        self.stream, self.judge = stream, LogJudge()
+        self.stream, self.judge = stream, LogJudge(is_trial=True)
         # By the step that the script logged.
         self.events: dict[int, Event] = {}
         self.times: dict[int, float] = {}
@@ -77,6 +80,8 @@ class _Reader:
             if not self.done:
                 self.judge.see(event)
                 if event.loss is not None and self.judge.step is not None:
+                    if self.judge.losses == 1:  # what came before was a line of settings
+                        self.events, self.times = {}, {}
                     self.events[self.judge.step] = event
                     self.times.setdefault(self.judge.step, time.monotonic())
             elif event.validation_loss is None and event.loss is not None:
@@ -94,13 +99,15 @@ def run_script_trial(
     values |= {name: getattr(spec, name) for name in ("seed", "job_steps", "warmup_steps")}
     batch_size = settings["batch_size"] if "batch_size" in command.placeholders else None
     printed = _Reader(spec.steps, LogStream(command.loss_pattern, batch_size))
-    reported = _Reader(spec.steps, LogStream())
+    reported, logged = _Reader(spec.steps, LogStream()), _Reader(spec.steps, LogStream())
+    unreadable = None
     reader, said, position = printed, Output(), 0
     with tempfile.TemporaryDirectory(prefix="stabsearch-", ignore_cleanup_errors=True) as scratch:
         trial_file = Path(scratch, TRIAL_FILE)
         trial_file.touch()
         argv = command.filled(values | {"trial_dir": Path(scratch, "trial")})
         Path(scratch, "trial").mkdir()
+        event_files = EventFiles(Path(scratch, "trial"))
         environment = trial_environment(Path(scratch))
         with Job(argv, grace=GRACE_SECONDS, cwd=directory, env=environment) as job:
             output: list[tuple[int, bytes]] | None = []
@@ -109,7 +116,9 @@ def run_script_trial(
                 # The wait for an evaluation is bounded, since a script may hang at its end.
                 patience = max(MIN_EVALUATION_SECONDS, advanced - started)
                 waits = spec.steps >= spec.job_steps and time.monotonic() < advanced + patience
-                if reader.done and not (waits and printed.may_yet_evaluate):
+                if reader.done and not (
+                    waits and (logged if reader is logged else printed).may_yet_evaluate
+                ):
                     break
                 before, output = reader.step, job.read()
                 for _, chunk in output or []:
@@ -119,8 +128,14 @@ def run_script_trial(
                     file.seek(position)
                     reported.see(reported.stream.feed(file.read()))
                     position = file.tell()
+                if not (reported.events or printed.events):
+                    try:
+                        for _ in range(2 if output is None else 1):  # the last record waits
+                            logged.see(logged.stream.place(list(event_files.read())))
+                    except StabsearchError as error:
+                        unreadable = error
                 # A Guard's raw values are better than anything that is printed.
-                reader = reported if reported.events else printed
+                reader = next((r for r in (reported, printed, logged) if r.events), printed)
                 if reader.step != before:
                     advanced = time.monotonic()
                 if reader.step != before or reader.done:
@@ -130,9 +145,12 @@ def run_script_trial(
                     each.see(each.stream.close())
             exit_code = job.exit_code
     result = _result(reader, spec, exit_code, said)
+    if unreadable and not reader.events:
+        result.detail += f" It writes TensorBoard's event files. {unreadable}"
+    evaluated = logged if reader is logged else printed
     # An earlier reading says little of where the run ended.
-    step, loss = printed.held_out or (0, math.nan)
-    if result.outcome.survived and printed.held_out and 2 * step > result.steps:
+    step, loss = evaluated.held_out or (0, math.nan)
+    if result.outcome.survived and evaluated.held_out and 2 * step > result.steps:
         result.held_out_losses = [loss if math.isfinite(loss) else None]
     result.seconds = time.monotonic() - started
     training = result.steps * (result.step_seconds or 0.0)

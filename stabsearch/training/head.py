@@ -61,29 +61,36 @@ class Head:
 
     def spread(self) -> torch.Tensor | None:
         """The last output's deviation across the batch, as a share of its size."""
-        if self.output is None or self._batch_size < 4 or len(rows := self._rows(self.output)) < 4:
+        if self.output is None or self._batch_size < 4:
             return None
-        rows = rows.float()
-        return (rows - rows[0]).abs().mean() / rows.abs().mean().clamp_min(1e-30)
-
-    def _rows(self, output: torch.Tensor) -> torch.Tensor:
-        rows = output.movedim(_batch_dim(output, self._batch_size), 0)
-        rows = rows[:: max(1, len(rows) // SPREAD_ROWS)]
-        rows = rows.flatten(1) if rows.dim() > 1 else rows.unsqueeze(1)
-        return rows[:, :: max(1, rows.shape[1] // SPREAD_COLUMNS)]
+        rows = sampled_rows(self.output, self._batch_size)
+        return spread_of(rows) if len(rows) >= 4 else None
 
     def _keep(self, module: torch.nn.Module, inputs: Any, output: Any) -> None:
         if not (isinstance(output, torch.Tensor) and output.requires_grad and output.dim()):
             return
         self.output, self._extremes, ran = output.detach(), None, self._ran
         if output.numel() > KEPT_WHOLE:
-            self.output, self._extremes = self._rows(self.output).clone(), extremes(self.output)
+            rows = sampled_rows(self.output, self._batch_size)
+            self.output, self._extremes = rows.clone(), extremes(self.output)
         if not self._searched:
             ran[module] = ran.pop(module, False)
             output.register_hook(lambda _: ran.update({module: True}))
             callers = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
             if any(code.co_filename.endswith("_dynamo/eval_frame.py") for code in callers):
                 self.compiled_layers.add(module)
+
+
+def sampled_rows(output: torch.Tensor, batch_size: int) -> torch.Tensor:
+    rows = output.movedim(_batch_dim(output, batch_size), 0)
+    rows = rows[:: max(1, len(rows) // SPREAD_ROWS)]
+    rows = rows.flatten(1) if rows.dim() > 1 else rows.unsqueeze(1)
+    return rows[:, :: max(1, rows.shape[1] // SPREAD_COLUMNS)]
+
+
+def spread_of(rows: torch.Tensor) -> torch.Tensor:
+    rows = rows.float()
+    return (rows - rows[0]).abs().mean() / rows.abs().mean().clamp_min(1e-30)
 
 
 def layers_of(model: torch.nn.Module) -> list[torch.nn.Module]:

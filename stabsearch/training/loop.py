@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from stabsearch.core.trial import Kind, Outcome, TrialResult, TrialSpec
+from stabsearch.core.trial import TRIAL_RUNNING, Kind, Outcome, TrialResult, TrialSpec
 from stabsearch.judging.curves import read
 from stabsearch.judging.policy import JUDGING
-from stabsearch.judging.run_monitor import Alarm, RunMonitor
+from stabsearch.judging.run_monitor import Alarm, RunMonitor, collapsed_scale
 from stabsearch.training import memory, ranks, tf32
 from stabsearch.training.assembly import Assembly, assemble, call_factory
 from stabsearch.training.data import MicroBatch, pass_size
@@ -95,12 +95,15 @@ def _attempt(
 ) -> None:
     batches = []
     with memory.released():
+        TRIAL_RUNNING.set()
         try:
             with ranks.together():
                 batches = _run(factory, spec, device, observe(), result, on_step)
         except (Exception, SystemExit) as error:
             if not result.worker_lost:  # or it only follows from the first
                 _note_error(failure_of(error), result)
+        finally:
+            TRIAL_RUNNING.clear()
     if batches:
         with memory.released():
             _measure_start(factory, spec, device, batches, result)
@@ -256,7 +259,7 @@ def _take_steps(
         if step > 1 or not stepper.head.compiled_layers:
             on_step(step)
 
-        alarm = monitor.see_loss(values["loss"]) or monitor.see_loss_scale(stepper.scale.value)
+        alarm = monitor.see_loss(values["loss"]) or collapsed_scale(stepper.scale.value)
         if alarm or (spread is not None and (alarm := monitor.see_output_spread(spread))):
             return alarm
     stepper.check_weights()

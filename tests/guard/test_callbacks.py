@@ -53,7 +53,7 @@ def test_trainers_own_losses_are_seen_and_the_state_is_resumed(tmp_path, trial_f
     hugging_face(tmp_path, max_steps=6, **options).train(str(tmp_path / "checkpoint-4"))
     text = (tmp_path / "checkpoint-6" / "trainer_state.json").read_text()
     saved = json.loads(json.loads(text)["stateful_callbacks"]["StabsearchGuard"])
-    assert (saved["steps"], saved["rules"]["first"]) == (6, pytest.approx(logged[0], 1e-3))
+    assert (saved["steps"], saved["rules"]["recent"][:4]) == (6, pytest.approx(logged, 1e-3))
     assert len(read(text)) == 6 and judge(text) is None
 
 
@@ -104,7 +104,7 @@ def test_lightning_resumes_the_state(tmp_path, trial_file):
     saved = torch.load(tmp_path / "step=8.ckpt")["callbacks"]["StabsearchGuard"]
     events = read(trial_file.read_bytes())
     assert [event.step for event in events] == list(range(1, 9))
-    assert (saved["steps"], saved["rules"]["first"]) == (8, events[0].loss)
+    assert (saved["steps"], saved["rules"]["recent"]) == (8, [event.loss for event in events])
 
 
 def test_the_manuals_lightning_trainer(tmp_path, monkeypatch):

@@ -172,7 +172,8 @@ FORMAT_1 = """{"format": 1, "steps": 43, "rules": {
 def test_a_state_of_the_first_release_still_loads():
     guard = ss.Guard()
     guard.load_state_dict(json.loads(FORMAT_1))
-    assert guard.state_dict() == json.loads(FORMAT_1)
+    rules = guard.state_dict()["rules"]
+    assert (rules["start"], rules["base"], rules["rise"]["steps"]) == (2.1, 0.1, [41, 42, 43])
     with pytest.raises(ss.TrainingBroke, match=r"step 241: .* It began at step 41"):
         for _ in range(300):
             guard.step(2.1)
@@ -196,15 +197,15 @@ def test_a_scripted_models_buffers_are_watched():
 
 
 def test_the_state_holds_all_that_the_rules_remember():
-    """But for a sweep's threshold, and the output's spread, which a guard does not see."""
-    unsaved = JobMonitor().state_dict().keys() - ss.Guard().state_dict()["rules"].keys()
-    assert unsaved == {"due_step", "was_alive", "dead_readings"}
+    """But for a sweep's thresholds, and what only a log can show."""
+    unsaved = vars(JobMonitor()).keys() - ss.Guard().state_dict()["rules"].keys()
+    assert unsaved == {"expected", "behind", "counts_steps", "worse_than_chance"}
 
 
 @pytest.mark.parametrize(
     ("state", "words"),
     [
-        ({"format": 2}, "in format 2, .* Upgrade"),
+        ({"format": 3}, "in format 3, .* Upgrade"),
         ({}, "not a state"),
         (None, "not a state"),
         ({"format": 1, "steps": 3, "rules": {"first": 1.0}}, "not a state"),

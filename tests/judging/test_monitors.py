@@ -77,5 +77,8 @@ def test_saved_state_is_small_and_changes_nothing():
 def test_a_sweeps_runs_show_up_a_job_that_never_learns():
     expected = Expectation(first_loss=2.3, final_loss=0.3, steps=200)
     assert first_alarm([2.3] * 2000) is None
-    assert "the sweep's runs reached 0.3" in first_alarm([2.3] * 2000, JobMonitor(expected)).detail
-    assert first_alarm(falling(2000, pace=100), JobMonitor(expected)) is None
+    assert (
+        "the sweep's runs reached 0.3"
+        in first_alarm([2.3] * 2000, JobMonitor(expected=expected)).detail
+    )
+    assert first_alarm(falling(2000, pace=100), JobMonitor(expected=expected)) is None

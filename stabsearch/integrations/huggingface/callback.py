@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers import TrainerCallback
 
+from stabsearch.guard.rewinder import Rewind
 from stabsearch.guard.step_judge import StepJudge, TrainingBroke
 
 _STATE_KEY = "StabsearchGuard"
@@ -24,15 +25,25 @@ class GuardCallback(TrainerCallback):
         self._hook: Any = None
         self._broke: TrainingBroke | None = None
 
+    @property
+    def rewinds(self) -> list[Rewind]:
+        return self._judge.rewinds
+
+    @property
+    def warnings(self) -> list[str]:
+        return self._judge.warnings
+
     def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         self._detach()
         model, optimizer = parts["model"], parts.get("optimizer")
         known = isinstance(getattr(optimizer, "optimizer", optimizer), torch.optim.Optimizer)
         scaler = getattr(optimizer, "scaler", None)
+        scheduler = parts.get("lr_scheduler")
+        scheduler = scheduler if hasattr(scheduler, "load_state_dict") else None
         self._judge.start_at(state.global_step)
         if saved := state.stateful_callbacks.get(_STATE_KEY):
             self._judge.load_state_dict(json.loads(saved))
-        self._judge.watch(model, optimizer if known else None, scaler)
+        self._judge.watch(model, optimizer if known else None, scaler, scheduler)
         self._hook = model.register_forward_hook(self._take_loss, with_kwargs=True)
 
     def _take_loss(self, model: nn.Module, args: Any, inputs: Any, output: Any) -> None:
@@ -73,6 +84,7 @@ class GuardCallback(TrainerCallback):
     def on_train_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         self._raise_if_broken()
         self._detach()
+        self._judge.finish()
 
     def _save(self, state: Any) -> None:
         state.stateful_callbacks[_STATE_KEY] = json.dumps(self._judge.state_dict())  # one line

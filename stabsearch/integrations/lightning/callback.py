@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
+from stabsearch.guard.rewinder import Rewind
 from stabsearch.guard.step_judge import StepJudge
 
 # The two packages hold the same code, but neither takes the other's callbacks.
@@ -21,6 +22,14 @@ class GuardCallback(Callback):
         self._saved: dict[str, Any] | None = None
         self._loss: Tensor | None = None
         self._global_step = 0
+
+    @property
+    def rewinds(self) -> list[Rewind]:
+        return self._judge.rewinds
+
+    @property
+    def warnings(self) -> list[str]:
+        return self._judge.warnings
 
     @property
     def state_key(self) -> str:
@@ -39,7 +48,8 @@ class GuardCallback(Callback):
         self._judge.start_at(trainer.global_step)
         if saved:
             self._judge.load_state_dict(saved)
-        self._judge.watch(pl_module, trainer.optimizers, scaler)
+        schedulers = [each.scheduler for each in trainer.lr_scheduler_configs]
+        self._judge.watch(pl_module, trainer.optimizers, scaler, schedulers)
         if len(trainer.optimizers) > 1:
             self._judge.allow_rise()
 
@@ -67,7 +77,7 @@ class GuardCallback(Callback):
             raise broke
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        self._judge.unhook()
+        self._judge.finish()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._judge.unhook()

@@ -1,0 +1,274 @@
+"""When to take a snapshot, and where to go back to when the job breaks."""
+
+import logging
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from stabsearch.core.errors import StabsearchError
+from stabsearch.guard import ranks
+from stabsearch.guard.job_state import JobState
+from stabsearch.guard.rates import Rates
+from stabsearch.guard.shocks import LoudBatch, Surge
+from stabsearch.guard.snapshots import Snapshot, Snapshots
+from stabsearch.judging.job_monitor import JobMonitor
+from stabsearch.judging.run_monitor import Alarm
+from stabsearch.training.tensors import is_finite
+
+# A snapshot is trusted once the job has stayed sound this many steps beyond it.
+TRUST_STEPS = 10
+# Snapshots are a fiftieth of the job so far apart, within these bounds.
+SHORTEST, LONGEST, PARTS = 20, 500, 50
+# A break that is no bad batch is a repeat within this many steps of the last rewind.
+PROBATION = 1000
+
+log = logging.getLogger("stabsearch")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RewindOptions:
+    max_rewinds: int
+    snapshot_every: int | None
+    snapshot_gb: float | None
+    snapshot_dir: str | Path | None
+
+    def __post_init__(self) -> None:
+        for name in ("max_rewinds", "snapshot_every", "snapshot_gb"):
+            value = getattr(self, name)
+            kind, words = (int | float, "number") if name == "snapshot_gb" else (int, "integer")
+            is_unset = value is None and name != "max_rewinds"
+            if not is_unset and not (isinstance(value, kind) and 0 < value < float("inf")):
+                raise StabsearchError(f"Guard's {name} must be a positive {words}, not {value!r}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rewind:
+    """At `step` the job was put back to where it was at `to_step`."""
+
+    step: int
+    to_step: int
+    first_bad_step: int
+    steps_lost: int
+    reason: str
+    # From here on, the scheduled learning rate is held to `lr_cap` and multiplied by `lr_factor`.
+    lr_factor: float
+    lr_cap: float | None
+
+    def __str__(self) -> str:
+        capped = (
+            "" if self.lr_cap is None else f" The learning rate is capped at {self.lr_cap:.3g}."
+        )
+        lowered = f" The learning rate is now {self.lr_factor:g} times the scheduled one."
+        return (
+            f"rewound from step {self.step} to step {self.to_step}, losing {self.steps_lost} "
+            f"steps: {self.reason}.{capped}{lowered * (self.lr_factor < 1)}"
+        )
+
+
+class Judge(Protocol):
+    steps: int
+
+    def rules(self) -> dict[str, Any]:
+        """What they remember, which goes back with the weights."""
+
+
+class Rewinder:
+    def __init__(self, options: RewindOptions) -> None:
+        self._options = options
+        self._snapshots = Snapshots(options.snapshot_dir, options.snapshot_gb)
+        self.rewinds: list[Rewind] = []
+        self._tries = 0
+        self._surge = Surge()
+        self._rates = Rates([], [])
+        self._hooks: list[Any] = []
+        self._started = False
+
+    def watch(
+        self,
+        models: Sequence[nn.Module],
+        optimizers: Sequence[Optimizer],
+        schedulers: Sequence[Any],
+        scaler: Any,
+        judge: Judge,
+    ) -> None:
+        if not (models and optimizers):
+            raise StabsearchError(
+                "Rewinding needs the model and a torch optimizer: write "
+                "ss.Guard(model, optimizer, scheduler=scheduler, rewind=True)."
+            )
+        self.unhook()
+        self._job, self._judge = JobState(models, optimizers, schedulers, scaler), judge
+        self._device = next((each.device for m in models for each in m.parameters()), None)
+        earlier, self._rates = self._rates, Rates(optimizers, schedulers)
+        self._rates.factor, self._rates.caps = earlier.factor, earlier.caps
+        self._loud = LoudBatch(optimizers, lambda values: ranks.mean(values, self._device))
+        self._first_buffers = self._job.buffers()
+        self._started = False
+        for each in optimizers:
+            self._hooks += [
+                each.register_step_pre_hook(self._before_update),
+                each.register_step_post_hook(lambda *_: self._rates.put_back()),
+                each.register_state_dict_post_hook(self._rates.in_checkpoint),
+            ]
+
+    def unhook(self) -> None:
+        self._rates.put_back()
+        while self._hooks:
+            self._hooks.pop().remove()
+
+    def clear(self) -> None:
+        self._snapshots.drop_after(-1)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "rewinds": [asdict(each) for each in self.rewinds],
+            "tries": self._tries,
+            "lr_factor": self._rates.factor,
+            "lr_caps": list(self._rates.caps),
+            "held_rates": list(self._surge.held),
+            "name": self._snapshots.name,
+            "snapshots": [[each.step, each.trained] for each in self._snapshots.kept],
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
+        """None is the state of a guard that did not rewind."""
+        state = state or Rewinder(self._options).state_dict()
+        rewinds = [Rewind(**each) for each in state["rewinds"]]
+        kept = [Snapshot(step=step, trained=trained) for step, trained in state["snapshots"]]
+        numbers = int(state["tries"]), float(state["lr_factor"])
+        lists, name = (list(state["lr_caps"]), list(state["held_rates"])), state["name"]
+        self._rates.put_back()
+        self._tries, self._rates.factor = numbers
+        self._surge = Surge()
+        self._rates.caps, self._surge.held = lists
+        self.rewinds[:], self._snapshots.kept, self._snapshots.name = rewinds, kept, name
+        self._started = False
+
+    def see(self, step: int, loss: float | None, monitor: JobMonitor) -> Alarm | None:
+        """An accident that is worth going back for."""
+        if loss is None or monitor.may_rise:
+            return None
+        return self._loud.see(step, loss, monitor) or self._surge.see(monitor)
+
+    def after_step(self, step: int, is_calm: Callable[[], bool]) -> None:
+        if not self._started:  # the update was skipped
+            self._start(step - 1)
+        if step == self._began + 1:  # the optimizer now has its state
+            self._snapshots.plan(self._job, self._device)
+            if ranks.is_first():
+                print(
+                    f"stabsearch: rewinding is on, with {self._snapshots.describe()}.",
+                    file=sys.stderr,
+                )
+        trained = self._trained(step)
+        usual = every = self._options.snapshot_every or min(
+            max(trained // PARTS, SHORTEST), LONGEST
+        )
+        if self.rewinds:  # another bad batch may be near
+            every = min(usual, max(SHORTEST, (step - self.rewinds[-1].step) // 2))
+        newest = self._snapshots.kept[-1]
+        if trained - newest.trained >= every and self._surge.since is None and is_calm():
+            self._snapshots.plan(self._job, self._device)
+            self._snapshots.take(self._job, step, trained, self._judge.rules(), reach=8 * usual)
+        if self._rates.is_lowered:
+            self._rates.after_step()
+
+    def go_back(self, step: int, alarm: Alarm, *, is_sudden: bool) -> dict[str, Any] | str:
+        """What the rules remembered back there, or the reason to give up.
+
+        `is_sudden` is for a break out of a calm loss, which a bad batch would explain.
+        """
+        if not self._started:
+            self._start(step - 1)
+        first_bad = min(alarm.step or step, self._surge.since or step)
+        tries = self._tries + 1 if self._is_repeat(step, is_sudden) else 1
+        if tries > self._options.max_rewinds:
+            return f"it broke again after {self._tries} rewinds in a row"
+        trusted = self._trusted(first_bad)
+        if not trusted:
+            return "no snapshot is older than the break"
+        # Weights that had been sound for a while broke on their first batch: it is the data.
+        is_data = bool(self.rewinds) and first_bad == self.rewinds[-1].step + 1 and is_sudden
+        snapshot = trusted[-1]
+        if self._surge.since is not None:
+            self._rates.caps = list(self._surge.held)
+        elif tries > 1 and not is_data:
+            snapshot = trusted[max(0, len(trusted) - 2)]
+            self._rates.factor /= 2
+        self._tries, self._surge.since = tries, None
+        return self._restore(snapshot, step, first_bad, alarm.detail)
+
+    def _restore(
+        self, snapshot: Snapshot, step: int, first_bad: int, reason: str
+    ) -> dict[str, Any]:
+        contents = self._snapshots.load(snapshot)
+        self._rates.put_back()
+        self._job.restore(contents)
+        self._loud.forget()
+        self._snapshots.drop_after(snapshot.step)
+        rewind = Rewind(
+            step=step,
+            to_step=snapshot.step,
+            first_bad_step=first_bad,
+            steps_lost=self._trained(step) - snapshot.trained,
+            reason=reason,
+            lr_factor=self._rates.factor,
+            lr_cap=max(self._rates.caps, default=None),
+        )
+        self.rewinds.append(rewind)
+        if ranks.is_first():
+            log.warning("stabsearch: %s", rewind)
+        monitor: dict[str, Any] = contents["monitor"]
+        return monitor
+
+    def _trusted(self, first_bad: int) -> list[Snapshot]:
+        """The job's start, and a snapshot that was gone back to, need no more proof."""
+        proof = min(TRUST_STEPS, self._options.snapshot_every or TRUST_STEPS)
+        kept = [each for each in self._snapshots.kept if each.step < first_bad]
+        return [each for each in kept if first_bad - each.step > proof] or kept[:1]
+
+    def _is_repeat(self, step: int, is_sudden: bool) -> bool:
+        if not self.rewinds:
+            return False
+        last = self.rewinds[-1]
+        if is_sudden:  # bad batches may come now and then, so long as the job gets on
+            return not any(
+                last.step < each.step < step - TRUST_STEPS for each in self._snapshots.kept
+            )
+        return step - last.step <= max(PROBATION, 3 * last.steps_lost)
+
+    def _trained(self, step: int) -> int:
+        return step - sum([each.steps_lost for each in self.rewinds])
+
+    def _before_update(self, *arguments: object) -> None:
+        step = self._judge.steps
+        if not self._started:
+            self._start(step)
+        if weights := self._job.newly_trained():
+            self._snapshots.add_weights(weights)
+        self._rates.put_back()
+        self._surge.see_rates(step + 1, self._rates.scheduled())
+        if self._rates.is_lowered:
+            self._rates.lower()
+
+    @torch.no_grad()
+    def _start(self, step: int) -> None:
+        """Not when the guard is made: a checkpoint may be loaded after that."""
+        self._started, self._began = True, step
+        snapshots = self._snapshots
+        snapshots.plan(self._job, self._device)
+        snapshots.resume(self._device)
+        snapshots.drop_after(step - 1)
+        snapshots.take(self._job, step, self._trained(step), self._judge.rules(), reach=LONGEST)
+        # The first batch has already been through the model, and may have spoilt its statistics.
+        contents = snapshots.load(snapshots.kept[-1])
+        tensors, first = contents["tensors"], self._first_buffers
+        if spoilt := {n: first[n] for n in first.keys() & tensors if not is_finite(tensors[n])}:
+            snapshots.store(snapshots.kept[-1], contents | {"tensors": tensors | spoilt})
+        self._first_buffers = {}

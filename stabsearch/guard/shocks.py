@@ -1,0 +1,103 @@
+"""Accidents that a job may survive, and is the worse for. They rewind it, and never stop it."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from stabsearch.core.trial import Outcome
+from stabsearch.judging.job_monitor import JobMonitor
+from stabsearch.judging.policy import LONG_JOB
+from stabsearch.judging.run_monitor import Alarm
+from stabsearch.training.tensors import joint_norm
+from stabsearch.training.watcher import weights_of
+
+
+class LoudBatch:
+    """One batch whose gradient swamps the optimizer's state. Adam then stalls for a long time."""
+
+    def __init__(
+        self, optimizers: Sequence[Optimizer], mean: Callable[[list[float]], list[float]]
+    ) -> None:
+        self._optimizers, self._mean_over_ranks = optimizers, mean
+        self._peaks: dict[tuple[int, str], float] = {}
+        self._spike: tuple[float, float] | None = None
+        self._steps = 0
+
+    def forget(self) -> None:
+        self._spike = None
+
+    def see(self, step: int, loss: float, monitor: JobMonitor) -> Alarm | None:
+        self._steps += 1
+        if self._spike:
+            (spike, base), self._spike = self._spike, None
+            if loss - base < (spike - base) / 3:  # a new stage would still be up there
+                detail = f"one batch had a loss of {spike:.3g}, and its gradient swamped the others"
+                return Alarm(Outcome.DIVERGED, detail, step - 1)
+        base, rise = monitor.base, monitor.rise
+        if rise and loss > base + max(2 * abs(base), 10 * monitor.noise):
+            is_first = rise.readings == 1 or monitor.recent[-2] - base < (loss - base) / 3
+            if is_first and self._mean_over_ranks([self._is_swamped()])[0]:
+                self._spike = loss, base
+        elif self._steps % LONG_JOB.gradient_steps == 0 or self._steps in (1, 4, 10):
+            for key, norm in self._norms().items():
+                if math.isfinite(norm):
+                    self._peaks[key] = max(norm, self._peaks.get(key, 0.0))
+        return None
+
+    def _is_swamped(self) -> bool:
+        return any(
+            norm > LONG_JOB.jolt_factor * (self._peaks.get(key) or math.inf)
+            for key, norm in self._norms().items()
+        )
+
+    def _norms(self) -> dict[tuple[int, str], float]:
+        """Of each kind of state. Plain SGD has none, and its gradients stand in."""
+        kinds = defaultdict(list)
+        for number, optimizer in enumerate(self._optimizers):
+            for weight in weights_of(optimizer):
+                for key, value in (optimizer.state.get(weight) or {"grad": weight.grad}).items():
+                    if isinstance(value, Tensor) and key != "step":
+                        kinds[number, key].append(value)
+        return {key: float(joint_norm(tensors)) for key, tensors in kinds.items()}
+
+
+class Surge:
+    """A learning rate that leaps far above any that the job has held, and takes the loss along."""
+
+    def __init__(self) -> None:
+        # For each group of weights.
+        self.held: list[float] = []
+        self.since: int | None = None
+        self._factor = 1.0
+        self._updates = 0
+
+    def see_rates(self, step: int, rates: list[float]) -> None:
+        self._updates += 1
+        if self.since is not None and step - self.since > LONG_JOB.jump_steps:
+            self.since = None
+        if len(rates) != len(self.held):
+            self.held = rates
+        elif self.since is None and rates != self.held:
+            pairs = list(zip(rates, self.held, strict=True))
+            factor = max((rate / held for rate, held in pairs if held > 0), default=0.0)
+            # A warmup's first steps multiply the rate too.
+            if factor > LONG_JOB.surge_factor and self._updates > LONG_JOB.gradient_steps:
+                self.since, self._factor = step, factor
+            else:
+                self.held = [max(pair) for pair in pairs]
+
+    def see(self, monitor: JobMonitor) -> Alarm | None:
+        rise = monitor.rise
+        if self.since is None or rise is None or rise.score < LONG_JOB.level_readings:
+            return None
+        harm = max(monitor.start - rise.base, abs(rise.base)) / 4
+        if rise.level < rise.base + max(harm, 3 * rise.noise):
+            return None
+        detail = (
+            f"the learning rate leapt to {self._factor:.3g} times the highest that had held, and "
+            f"the loss rose from {rise.base:.3g} to {rise.level:.3g}"
+        )
+        return Alarm(Outcome.DIVERGED, detail, self.since)

@@ -1,0 +1,175 @@
+"""What the model shows beside its loss: gradients that vanish, an output that no longer varies."""
+
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from stabsearch.core.trial import Outcome
+from stabsearch.judging.job_monitor import JobMonitor
+from stabsearch.judging.policy import JUDGING, LONG_JOB
+from stabsearch.judging.run_monitor import Alarm
+from stabsearch.training.head import layers_of, sampled_rows, spread_of
+from stabsearch.training.tensors import is_checkable, local_values
+from stabsearch.training.watcher import TensorWatcher
+
+# Hooks stay on the model from one step to the next, so round steps, which save it, are avoided.
+_FIRST_LOOKS, _OFFSET = (3, 53, 503), 13
+
+
+class Vitals:
+    """`read` gives this rank's numbers, and `judge` takes their means over the ranks."""
+
+    def __init__(self, models: Sequence[nn.Module], watcher: TensorWatcher) -> None:
+        self._watcher = watcher
+        self._probe = _OutputProbe(models[0]) if len(models) == 1 else None
+        self._first_norms: dict[str, float] = {}
+        self._shares: tuple[float, float] | None = None
+        self._steps = 0
+        self._was_alive = False
+        self.forget()
+
+    def forget(self) -> None:
+        self.wants_gradients = True
+        self.vanished_since: int | None = None
+        self.constant_since: int | None = None
+        self.unhook()
+
+    def unhook(self) -> None:
+        if self._probe:
+            self._probe.take()
+
+    def measure_gradients(self) -> None:
+        """The shares of the weights whose gradient is now exactly zero, and nearly so."""
+        if not (gradients := self._watcher.gradients()):
+            return
+        values = {
+            name: local_values(each) for name, each in gradients.items() if is_checkable(each)
+        }
+        values = {name: each for name, each in values.items() if each.numel()}
+        if not values:
+            return
+        norms = torch._foreach_norm(list(values.values()))
+        found = torch.stack([norm.to(norms[0].device, torch.float32) for norm in norms]).tolist()
+        zero = tiny = total = 0
+        for (name, each), norm in zip(values.items(), found, strict=True):
+            if 0 < norm < float("inf"):
+                self._first_norms.setdefault(name, norm)
+            if name in self._first_norms:
+                total += each.numel()
+                zero += each.numel() * (norm == 0)
+                tiny += each.numel() * (norm < LONG_JOB.vanished_ratio * self._first_norms[name])
+        self._shares = (zero / total, tiny / total) if total else None
+
+    def read(self) -> list[float]:
+        if self.wants_gradients and self._shares is None:
+            self.measure_gradients()
+        shares, self._shares = self._shares, None
+        spread = self._probe.take() if self._probe else None
+        if spread is None:
+            return [shares is not None, *(shares or (0, 0)), 0, 0]
+        return [shares is not None, *(shares or (0, 0)), 1, spread]
+
+    def judge(self, step: int, means: list[float], monitor: JobMonitor) -> Alarm | None:
+        measured, zero, tiny, probed, spread = means
+        self._steps += 1
+        has_risen = monitor.suspect_since is not None or monitor.risen is not None
+        if measured:
+            # A loss that has reached its floor has no gradient either.
+            loss = monitor.recent[-1] if monitor.recent and not monitor.zeros else 0.0
+            share = tiny if has_risen else zero * (abs(loss) > abs(monitor.start) / 100)
+            vanished = share >= LONG_JOB.vanished_share * measured
+            self.vanished_since = (self.vanished_since or step) if vanished else None
+        if probed:
+            self._was_alive |= spread > JUDGING.live_spread * probed
+            constant = self._was_alive and spread < LONG_JOB.dead_spread * probed
+            self.constant_since = (self.constant_since or step) if constant else None
+        self.wants_gradients = (self._steps + 1) % LONG_JOB.gradient_steps == 0
+        if self._probe and self._is_worth_a_look(monitor) and not _anything_is_compiled():
+            self._probe.listen()
+        return None if monitor.may_rise else self._alarm(step, monitor)
+
+    def is_dying(self, step: int) -> bool:
+        """Gradients that stay vanished under a live output are a warning, and may be meant."""
+        is_recent = step - (self.vanished_since or 0) < LONG_JOB.patience_steps
+        return self.constant_since is not None or (self.vanished_since is not None and is_recent)
+
+    def concerns(self, step: int) -> dict[str, str]:
+        found = {}
+        if self._has_lasted(self.vanished_since, step, LONG_JOB.patience_steps // 2):
+            found["gradients"] = f"most gradients have vanished since step {self.vanished_since:,}"
+        if self._has_lasted(self.constant_since, step, LONG_JOB.dead_steps):
+            found["output"] = f"the output has not varied since step {self.constant_since:,}"
+        return found
+
+    def _is_worth_a_look(self, monitor: JobMonitor) -> bool:
+        if not self._was_alive:
+            return self._steps in _FIRST_LOOKS
+        if self.constant_since is not None and not monitor.may_rise:
+            return True
+        doubts = (monitor.suspect_since, self.vanished_since, self.constant_since)
+        return self._steps % LONG_JOB.gradient_steps == _OFFSET and doubts != (None,) * 3
+
+    def _alarm(self, step: int, monitor: JobMonitor) -> Alarm | None:
+        if self._has_lasted(self.constant_since, step, LONG_JOB.dead_steps):
+            detail = "the output became the same for every input"
+        elif (
+            not self._was_alive  # the output cannot be seen
+            and self._has_lasted(self.vanished_since, step, LONG_JOB.patience_steps // 2)
+            and (monitor.suspect_since or monitor.risen)
+        ):
+            detail = "the loss rose and the gradients vanished"
+        else:
+            return None
+        signs = [self.constant_since, self.vanished_since, monitor.suspect_since]
+        if monitor.risen and step - monitor.risen.until <= LONG_JOB.patience_steps:
+            signs.append(monitor.risen.since)
+        return Alarm(Outcome.DIVERGED, detail, min(filter(None, signs)))
+
+    @staticmethod
+    def _has_lasted(since: int | None, step: int, steps: int) -> bool:
+        return since is not None and step - since >= steps
+
+
+class _OutputProbe:
+    """Listens to one step. The model's last layer is the first that a gradient comes back to."""
+
+    def __init__(self, model: nn.Module | None = None) -> None:
+        self._model = model
+        self._hooks: list[Any] = []
+        self._spread: Tensor | None = None
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return _OutputProbe, ()  # a copy of the model gets one that does nothing
+
+    def listen(self) -> None:
+        assert self._model is not None
+        for layer in layers_of(self._model):
+            with suppress(RuntimeError):  # scripted modules take no hooks
+                self._hooks.append(layer.register_forward_hook(self))
+
+    def __call__(self, layer: nn.Module, inputs: Any, output: Any) -> None:
+        if torch.compiler.is_compiling() or not self._hooks or type(output) is not Tensor:
+            return
+        if output.requires_grad and output.dim() and len(output) >= 4 and output.numel():
+            spread = spread_of(sampled_rows(output.detach(), len(output)))
+            output.register_hook(lambda _: self._keep(spread))
+
+    def _keep(self, spread: Tensor) -> None:
+        if self._hooks and self._spread is None:
+            self._spread = spread
+
+    def take(self) -> float | None:
+        while self._hooks:
+            self._hooks.pop().remove()
+        spread, self._spread = self._spread, None
+        return None if spread is None else float(spread)
+
+
+def _anything_is_compiled() -> bool:
+    """A new hook could set off a recompilation, which may take minutes."""
+    dynamo = sys.modules.get("torch._dynamo.utils")
+    return bool(dynamo and dynamo.counters.get("stats", {}).get("calls_captured"))

@@ -1,0 +1,32 @@
+"""Isolated overflows are how a scaler finds its scale. An unbroken run of them is not."""
+
+from dataclasses import dataclass, replace
+
+from stabsearch.core.trial import Outcome
+from stabsearch.judging.policy import LONG_JOB
+from stabsearch.judging.run_monitor import Alarm, collapsed_scale
+
+
+@dataclass
+class Overflows:
+    since: int | None = None
+    count: int = 0
+
+    def see_update(self, step: int, *, overflowed: bool) -> Alarm | None:
+        if not overflowed:
+            self.since, self.count = None, 0
+            return None
+        if self.since is None:
+            self.since = step
+        self.count += 1
+        return self.finish() if step - self.since >= LONG_JOB.overflow_steps else None
+
+    def see_loss_scale(self, scale: float) -> Alarm | None:
+        alarm = collapsed_scale(scale)
+        return alarm and replace(alarm, step=self.since)
+
+    def finish(self) -> Alarm | None:
+        if self.count < LONG_JOB.overflow_readings:
+            return None
+        detail = f"the gradients were not finite {self.count} times in a row"
+        return Alarm(Outcome.DIVERGED, detail, self.since)

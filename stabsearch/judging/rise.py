@@ -1,0 +1,102 @@
+"""A stretch of a long job's loss that lies above the level that it had held."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from statistics import median
+
+from stabsearch.judging.policy import LONG_JOB
+
+_KEPT = 400
+# A median's standard error, over that of a mean.
+MEDIAN_ERROR = 1.25
+
+
+def noise_of(losses: Sequence[float]) -> float:
+    """As `curves.noise`, without NumPy, whose import `inspect` and `watch` would wait for."""
+    if len(losses) < 5:
+        return 0.0
+    jumps = [later - earlier for earlier, later in pairwise(losses)]
+    trend = median(jumps)
+    return 1.05 * median([abs(jump - trend) for jump in jumps])
+
+
+@dataclass(kw_only=True)
+class Rise:
+    # The level that the loss left, its noise there, and how many readings those rest on.
+    base: float
+    noise: float
+    calm_readings: int
+    # A reading above this is high.
+    bar: float
+    last_calm_step: int
+    # A sign test: up 1 for a high reading and down 2 for any other. At 0 the rise is over.
+    score: int = 0
+    readings: int = 0
+    # Every `stride`th reading.
+    stride: int = 1
+    steps: list[int] = field(default_factory=list)
+    losses: list[float] = field(default_factory=list)
+
+    def add(self, step: int, loss: float) -> None:
+        if self.readings % self.stride == 0:
+            self.steps.append(step)
+            self.losses.append(loss)
+            if len(self.steps) > _KEPT:
+                self.steps, self.losses = self.steps[::2], self.losses[::2]
+                self.stride *= 2
+        self.readings += 1
+        self.score = min(self.score + (1 if loss > self.bar else -2), 2 * LONG_JOB.level_readings)
+
+    @property
+    def level(self) -> float:
+        """Where it has got to."""
+        return median(self.losses[-min(20, (len(self.losses) + 1) // 2) :])
+
+    @property
+    def is_clear(self) -> bool:
+        """Whether a few readings are enough to believe it."""
+        return self.level - self.base > LONG_JOB.clear_z * self.noise
+
+    @property
+    def is_noise(self) -> bool:
+        """A level that rests on a few readings may have been low by luck."""
+        noise = self.noise
+        if self.calm_readings < LONG_JOB.level_readings:
+            noise = max(noise, noise_of(self.losses))
+        readings = (self.calm_readings, len(self.losses))
+        error = MEDIAN_ERROR * noise * math.sqrt(sum(1 / count for count in readings))
+        return self.level - self.base < 3 * error
+
+    def jump(self) -> tuple[int, int] | None:
+        """Where among `steps` it left its base and where it arrived. None if it was gradual."""
+        padded = [self.base, *self.losses, self.losses[-1]]
+        smooth = [median(padded[at : at + 3]) - self.base for at in range(len(self.losses))]
+        height = self.level - self.base
+        arrived = next((at for at, each in enumerate(smooth) if each >= 0.7 * height), 0)
+        left = next((at + 1 for at in reversed(range(arrived)) if smooth[at] <= 0.1 * height), 0)
+        if self.steps[arrived] - self.steps[left] > LONG_JOB.jump_steps and arrived - left > 1:
+            return None
+        calm = self.base + max(0.1 * height, 4 * self.noise)
+        left = next((at for at in range(left, arrived) if self.losses[at] > calm), arrived)
+        return left, arrived
+
+    def fall_since(self, start: int) -> tuple[float, float]:
+        """How far it is falling, and the standard error, as shares of its height.
+
+        The first third is left out: a wrecked model also falls at first, to a constant guess.
+        """
+        losses = self.losses[start:]
+        noise = noise_of(losses) or self.noise
+        losses = losses[len(losses) // 3 :] if len(losses) >= 6 else losses
+        half = max(1, len(losses) // 2)
+        earlier, later = median(losses[:half]), median(losses[-half:])
+        height = max(earlier, later) - self.base
+        if height <= 0:
+            return 1.0, 0.0
+        return (earlier - later) / height, MEDIAN_ERROR * noise * math.sqrt(2 / half) / height
+
+    def stays_above(self, level: float, start: int) -> bool:
+        losses = self.losses[start:]
+        return sum(loss > level for loss in losses) >= LONG_JOB.high_share * len(losses)

@@ -1,0 +1,93 @@
+"""One named loss of a log, on its way to the rules of a long job."""
+
+import math
+from statistics import median
+
+from stabsearch.judging.job_monitor import Expectation, JobMonitor
+from stabsearch.judging.run_monitor import Alarm, RunMonitor
+from stabsearch.logs.events import Event
+from stabsearch.logs.running_sum import RunningSum, is_named_as_a_sum
+
+# No vocabulary is larger, so no guess has a higher perplexity.
+_VOCABULARY = 1e6
+
+
+class Curve:
+    """A trial's is also held to the rules of a trial, which is judged from its first loss."""
+
+    def __init__(self, name: str, expected: Expectation | None, *, is_trial: bool) -> None:
+        self._name, self._expected, self._is_trial = name, expected, is_trial
+        # A trial that diverges must never be explained away.
+        self._sum = RunningSum(name) if is_named_as_a_sum(name) or not is_trial else None
+        self._partial: tuple[float, float, bool] | None = None
+        self._climbed = False
+        self._start()
+
+    def _start(self) -> None:
+        self._monitor = JobMonitor(expected=self._expected, may_rise="+" in self._name)
+        self._trial = RunMonitor() if self._is_trial else None
+        self._step: int | None = None
+
+    @property
+    def is_a_sum(self) -> bool:
+        return bool(self._sum and self._sum.found)
+
+    def is_far_from(self, loss: float) -> bool:
+        """Whether a counter that starts again here begins a new run, and not just an epoch."""
+        if self.is_a_sum or not (recent := self._monitor.recent):
+            return False
+        level = median(recent[-5:])
+        return abs(loss - level) > max(min(abs(level), abs(loss)) / 2, 4 * self._monitor.noise)
+
+    def see(self, step: int, event: Event) -> Alarm | None:
+        """Rewrites the event's loss where it is a running sum."""
+        is_placed = event.step is not None
+        if event.loss is None or (is_placed and self._step is not None and step <= self._step):
+            return None  # one reading a step, however many ranks print it
+        if self._sum and event.count is not None:
+            was_a_sum = self._sum.found
+            event.loss = self._sum.read(step, event.count, event.loss)
+            if self._sum.found != was_a_sum:
+                self._start()
+                self._partial, self._climbed = None, True
+        if (loss := event.loss) is None:
+            return None
+        self._drop_partial_average(step, loss)
+        self._step, monitor = step, self._monitor
+        monitor.counts_steps = is_placed
+        monitor.may_rise |= event.has_reward
+        if event.has_perplexity:
+            monitor.worse_than_chance = math.log(_VOCABULARY)
+        alarm = monitor.see_step(step, loss)
+        if self._trial and (loss or monitor.readings):
+            return alarm or self._trial.see_loss(loss)
+        return alarm
+
+    def finish(self) -> Alarm | None:
+        return self._monitor.finish() or (self._trial.finish() if self._trial else None)
+
+    def concerns(self, *, ended: bool) -> dict[str, str]:
+        found = self._monitor.concerns(ended=ended)
+        if self._climbed and not is_named_as_a_sum(self._name):
+            found["sum"] = (
+                f"{self._name} began by growing in proportion to the steps, as a running sum or "
+                "an average from 0 does. If it is neither, the loss has climbed"
+            )
+        if self._partial and ended:
+            first, second, is_likely = self._partial
+            if not (is_likely and self._monitor.base < second / 2):
+                found["first"] = (
+                    f"the first loss, {first:.3g}, was taken for a partial average. If it is not "
+                    f"one, the loss rose to {second:.3g} at once"
+                )
+        return found
+
+    def _drop_partial_average(self, step: int, loss: float) -> None:
+        """`running_loss / 100`, printed at the first step too, is then a hundredth of the loss."""
+        monitor = self._monitor
+        if monitor.readings != 1 or monitor.first_step > 1 or self._expected or self._partial:
+            return
+        first, gap = monitor.recent[0], step - monitor.first_step
+        if gap >= 5 and 0 < 3 * first < loss < 2 * gap * first:
+            self._partial = first, loss, loss > gap * first / 4
+            self._monitor = JobMonitor(may_rise=monitor.may_rise)

@@ -1,0 +1,58 @@
+"""Cells that hold no number. Between readings they are filler, and at a log's end they are NaN."""
+
+from dataclasses import dataclass
+
+from stabsearch.core.trial import Outcome
+from stabsearch.judging.run_monitor import Alarm
+from stabsearch.logs.events import Event
+
+
+@dataclass
+class _Column:
+    values: int = 0
+    longest_gap: int = 0
+    missing: int = 0
+    since: int | None = None
+
+    def see(self, step: int | None, *, is_missing: bool) -> None:
+        if is_missing:
+            self.since = self.since if self.missing else step
+            self.missing += 1
+        else:
+            self.values += 1
+            self.longest_gap, self.missing = max(self.longest_gap, self.missing), 0
+
+    def has_ended(self, least: int) -> bool:
+        return self.values > 0 and self.missing >= max(least, 2 * self.longest_gap + 1)
+
+
+class Gaps:
+    def __init__(self) -> None:
+        self._loss, self._validation = _Column(), _Column()
+        self._columns: frozenset[str] = frozenset()
+        # Rows that hold other metrics, as after a test, are no sign that the loss is missing.
+        self._rows_are_alike = True
+
+    def see(self, event: Event, step: int | None) -> None:
+        if event.blank:
+            self._loss.see(step, is_missing=True)
+            self._rows_are_alike &= (event.columns or frozenset()) <= self._columns
+        elif event.loss is not None:
+            self._loss.see(step, is_missing=False)
+            self._columns, self._rows_are_alike = event.columns or frozenset(), True
+        if event.validation_is_nan or event.validation_loss is not None:
+            self._validation.see(step, is_missing=event.validation_is_nan)
+
+    def finish(self) -> Alarm | None:
+        if self._loss.has_ended(2 if self._rows_are_alike else 3):
+            detail = "the loss is empty from here on, which is how many writers save NaN"
+            return Alarm(Outcome.NONFINITE, detail, self._loss.since)
+        if self._validation.values > 1 and self._validation.has_ended(1):
+            detail = "the validation loss stopped being finite"
+            return Alarm(Outcome.NONFINITE, detail, self._validation.since)
+        return None
+
+    def doubts(self) -> list[str]:
+        if self._loss.missing == 1 and self._loss.has_ended(1) and self._rows_are_alike:
+            return ["the last row's loss is empty: it was NaN, or the row was cut off"]
+        return []

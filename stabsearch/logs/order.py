@@ -1,0 +1,41 @@
+"""A table that was saved with its newest row first."""
+
+from itertools import pairwise
+
+from stabsearch.core.errors import StabsearchError
+from stabsearch.logs.events import Event
+
+MAX_ROWS = 300_000
+_TELLING_ROWS = 4
+
+
+class OldestFirst:
+    """Holds a table's first rows back until their order is known, and all if they descend."""
+
+    def __init__(self) -> None:
+        self._held: list[Event] = []
+        self._positions: list[tuple[float, int]] = []
+        self._ascends = False
+
+    def feed(self, events: list[Event]) -> list[Event]:
+        if self._ascends:
+            return events
+        self._held += events
+        for event in events:
+            position = (event.epoch or 0, event.count or 0)
+            is_row = event.loss is not None or event.blank
+            if is_row and event.columns is None:
+                self._ascends |= not self._positions  # text is written as it happens
+            elif is_row and len(self._positions) < _TELLING_ROWS:
+                self._ascends |= event.epoch is None and event.count is None
+                self._positions += [position] * (position not in self._positions)
+        self._ascends |= any(b > a for a, b in pairwise(self._positions))
+        if len(self._held) > MAX_ROWS and len(self._positions) == _TELLING_ROWS:
+            raise StabsearchError(
+                f"This table has its newest row first, and over {MAX_ROWS:,} rows. Sort it by step."
+            )
+        return self.close() if self._ascends or not self._positions else []
+
+    def close(self) -> list[Event]:
+        held, self._held = self._held, []
+        return held if self._ascends or len(self._positions) < 3 else held[::-1]
