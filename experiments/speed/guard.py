@@ -1,8 +1,10 @@
 """What ss.Guard adds to a training step of about 10 ms: python experiments/speed/guard.py"""
 
+import math
 import time
 from collections.abc import Callable
-from statistics import median
+from itertools import product
+from statistics import fmean, median
 
 import torch
 from torch import nn
@@ -10,7 +12,7 @@ from torch import nn
 import stabsearch as ss
 
 STEP_SECONDS = 0.010
-STEPS = 400
+STEPS = 1500
 
 
 def mlp() -> tuple[nn.Module, tuple[int, ...]]:
@@ -31,39 +33,54 @@ def transformer() -> tuple[nn.Module, tuple[int, ...]]:
     return nn.Sequential(*layers), (16, 64)
 
 
-def measure(build: Callable[[], tuple[nn.Module, tuple[int, ...]]]) -> tuple[float, float]:
-    """Median seconds of the step and of the guard. One loop times both, under the same noise."""
+def measure(
+    build: Callable[[], tuple[nn.Module, tuple[int, ...]]], rewind: bool
+) -> tuple[float, float]:
+    """Mean seconds of the step and of the guard. One loop times both, under the same noise."""
     model, shape = build()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
-    guard = ss.Guard(model, optimizer)
+    hooks: list[float] = []
 
-    def run(batch_size: int, steps: int) -> tuple[float, float]:
-        inputs, stepping, guarding = torch.randn(batch_size, *shape), [], []
+    def run(batch_size: int, steps: int, guard: Callable[[torch.Tensor], object]) -> list[float]:
+        """Each step's seconds. Those of the guard are added to `hooks`."""
+        inputs, durations = torch.randn(batch_size, *shape), []
         for _ in range(steps):
             began = time.perf_counter()
             optimizer.zero_grad()
             loss = model(inputs).square().mean()
             loss.backward()
             optimizer.step()
-            stepped = time.perf_counter()
-            guard.step(loss)
-            guarding.append(time.perf_counter() - stepped)
-            stepping.append(stepped - began)
-        return median(stepping), median(guarding)
+            hooks.append(-time.perf_counter())
+            guard(loss)
+            hooks.append(time.perf_counter())
+            durations.append(time.perf_counter() - began)
+        return durations
+
+    def clock(sign: int) -> None:
+        """Hooks run in the order that they were added, so two of these enclose the guard's."""
+        optimizer.register_step_pre_hook(lambda *_: hooks.append(sign * time.perf_counter()))
+        optimizer.register_step_post_hook(lambda *_: hooks.append(sign * time.perf_counter()))
 
     batch_size = 16
-    for _ in range(8):
-        batch_size = max(2, round(batch_size * STEP_SECONDS / run(batch_size, 9)[0]))
-    return run(batch_size, STEPS)
+    for _ in range(10):
+        batch_size = max(2, round(batch_size * STEP_SECONDS / median(run(batch_size, 15, id))))
+    clock(-1)
+    guard = ss.Guard(model, optimizer, rewind=rewind)
+    clock(1)
+    hooks.clear()
+    whole = fmean(run(batch_size, STEPS, guard.step))
+    guarding = math.fsum(hooks) / STEPS
+    return whole - guarding, guarding
 
 
 def main() -> None:
     torch.set_num_threads(1)
+    torch.set_flush_denormal(True)  # or steps slow down as the loss nears 0
     torch.manual_seed(0)
-    for build in (mlp, convnet, transformer):
-        step, guard = measure(build)
+    for rewind, build in product((False, True), (mlp, convnet, transformer)):
+        step, guard = measure(build, rewind)
         times = f"step {step * 1e3:5.1f} ms  guard {guard * 1e6:4.0f} us"
-        print(f"{build.__name__:12} {times}  {guard / step:.2%}")
+        print(f"{build.__name__:12} rewind={rewind!s:5}  {times}  {guard / step:.2%}")
 
 
 if __name__ == "__main__":

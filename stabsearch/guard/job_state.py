@@ -3,6 +3,7 @@
 import copy
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from stabsearch.training.watcher import named_parameters
 
 # Tensors on the host, in dicts and lists of plain values.
 Contents = dict[str, Any]
+_IS_TRAINED = attrgetter("requires_grad")
 
 
 class JobState:
@@ -46,7 +48,12 @@ class JobState:
     def copy(self, reusing: Contents | None = None) -> Contents:
         """`reusing` is overwritten: new memory would cost more than the copying does."""
         spare = defaultdict(list)
-        map_tensors(lambda each: spare[each.shape, each.dtype].append(each), reusing)
+        if reusing:
+            states = [value for each in reusing["states"] for value in each.values()]
+            values = [value for each in states if isinstance(each, dict) for value in each.values()]
+            for each in [*reusing["tensors"].values(), *values]:
+                if isinstance(each, Tensor) and each.layout is torch.strided:
+                    spare[each.shape, each.dtype].append(each)
 
         def to_host(tensor: Tensor) -> Tensor:
             tensor = local_shard(tensor)
@@ -97,8 +104,11 @@ class JobState:
         return {name: local_shard(each).to("cpu", copy=True) for name, each in self._kept().items()}
 
     def _count_trained(self) -> int:
-        groups = [group for each in self._optimizers for group in each.param_groups]
-        return sum([weight.requires_grad for group in groups for weight in group["params"]])
+        count = 0
+        for optimizer in self._optimizers:
+            for group in optimizer.param_groups:
+                count += sum(map(_IS_TRAINED, group["params"]))
+        return count
 
     def _kept(self) -> dict[str, Tensor]:
         """A large frozen base never changes. Few frozen weights may be a moving average."""

@@ -7,10 +7,11 @@ import torch
 import torch.distributed as dist
 
 T = TypeVar("T")
+_AVAILABLE = dist.is_available()
 
 
 def _is_distributed() -> bool:
-    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+    return _AVAILABLE and dist.is_initialized() and dist.get_world_size() > 1
 
 
 def own() -> int:

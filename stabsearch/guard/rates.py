@@ -30,6 +30,15 @@ class Rates:
         rates = [float(group.get("lr") or 0) for group in self._groups()]
         return [*map(min, rates, self.caps), *rates[len(self.caps) :]] if self.caps else rates
 
+    def before_update(self) -> list[float]:
+        """Lowers them. It gives the scheduled ones."""
+        if not self.is_lowered:
+            return [float(g.get("lr") or 0) for each in self._optimizers for g in each.param_groups]
+        self.put_back()
+        rates = self.scheduled()
+        self.lower()
+        return rates
+
     def lower(self) -> None:
         self.put_back()
         for number, (group, rate) in enumerate(zip(self._groups(), self.scheduled(), strict=True)):
@@ -38,7 +47,7 @@ class Rates:
                 group["lr"] = own * (self.factor * rate / float(own))
                 self._swapped[number] = own, group["lr"]
 
-    def put_back(self) -> None:
+    def put_back(self, *hook_arguments: object) -> None:
         if not self._swapped:
             return
         for number, group in enumerate(self._groups()):

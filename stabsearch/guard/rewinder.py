@@ -1,6 +1,7 @@
 """When to take a snapshot, and where to go back to when the job breaks."""
 
 import logging
+import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -17,16 +18,17 @@ from stabsearch.guard.job_state import JobState
 from stabsearch.guard.rates import Rates
 from stabsearch.guard.shocks import LoudBatch, Surge
 from stabsearch.guard.snapshots import Snapshot, Snapshots
-from stabsearch.judging.job_monitor import JobMonitor
+from stabsearch.judging.job_monitor import JobMonitor, Risen
 from stabsearch.judging.run_monitor import Alarm
 from stabsearch.training.tensors import is_finite
 
 # A snapshot is trusted once the job has stayed sound this many steps beyond it.
 TRUST_STEPS = 10
 # Snapshots are a fiftieth of the job so far apart, within these bounds.
-SHORTEST, LONGEST, PARTS = 20, 500, 50
+SHORTEST, LONGEST, PARTS = 25, 500, 50
 # A break that is no bad batch is a repeat within this many steps of the last rewind.
 PROBATION = 1000
+MILD_TRIES = 3
 
 log = logging.getLogger("stabsearch")
 
@@ -87,7 +89,7 @@ class Rewinder:
         self._surge = Surge()
         self._rates = Rates([], [])
         self._hooks: list[Any] = []
-        self._started = False
+        self._started = self._has_grown = False
 
     def watch(
         self,
@@ -113,7 +115,7 @@ class Rewinder:
         for each in optimizers:
             self._hooks += [
                 each.register_step_pre_hook(self._before_update),
-                each.register_step_post_hook(lambda *_: self._rates.put_back()),
+                each.register_step_post_hook(self._rates.put_back),
                 each.register_state_dict_post_hook(self._rates.in_checkpoint),
             ]
 
@@ -150,11 +152,13 @@ class Rewinder:
         self.rewinds[:], self._snapshots.kept, self._snapshots.name = rewinds, kept, name
         self._started = False
 
-    def see(self, step: int, loss: float | None, monitor: JobMonitor) -> Alarm | None:
+    def see(self, step: int, loss: float, monitor: JobMonitor) -> Alarm | None:
         """An accident that is worth going back for."""
-        if loss is None or monitor.may_rise:
+        if monitor.may_rise:
             return None
-        return self._loud.see(step, loss, monitor) or self._surge.see(monitor)
+        if alarm := self._loud.see(step, loss, monitor):
+            self._loud.forget()
+        return self._surge.see(monitor, at_once=alarm is not None) or alarm
 
     def after_step(self, step: int, is_calm: Callable[[], bool]) -> None:
         if not self._started:  # the update was skipped
@@ -166,31 +170,40 @@ class Rewinder:
                     f"stabsearch: rewinding is on, with {self._snapshots.describe()}.",
                     file=sys.stderr,
                 )
-        trained = self._trained(step)
-        usual = every = self._options.snapshot_every or min(
-            max(trained // PARTS, SHORTEST), LONGEST
-        )
-        if self.rewinds:  # another bad batch may be near
-            every = min(usual, max(SHORTEST, (step - self.rewinds[-1].step) // 2))
-        newest = self._snapshots.kept[-1]
-        if trained - newest.trained >= every and self._surge.since is None and is_calm():
-            self._snapshots.plan(self._job, self._device)
-            self._snapshots.take(self._job, step, trained, self._judge.rules(), reach=8 * usual)
+        if step >= self._due and self._surge.since is None and is_calm():
+            if self._has_grown:
+                self._snapshots.plan(self._job, self._device)
+                self._has_grown = False
+            self._take(step)
         if self._rates.is_lowered:
             self._rates.after_step()
 
-    def go_back(self, step: int, alarm: Alarm, *, is_sudden: bool) -> dict[str, Any] | str:
+    def _take(self, step: int) -> None:
+        trained = self._trained(step)
+        every = self._options.snapshot_every or min(max(trained // PARTS, SHORTEST), LONGEST)
+        reach = max(PROBATION, 8 * every)
+        self._snapshots.take(self._job, step, trained, self._judge.rules(), reach=reach)
+        if self.rewinds:  # another bad batch may be near
+            every = min(every, max(SHORTEST, step - self.rewinds[-1].step))
+        self._due = step + every
+
+    def go_back(
+        self, step: int, alarm: Alarm, *, is_sudden: bool, is_fatal: bool, risen: Risen | None
+    ) -> dict[str, Any] | str:
         """What the rules remembered back there, or the reason to give up.
 
-        `is_sudden` is for a break out of a calm loss, which a bad batch would explain.
+        `is_sudden` is for a break out of a calm loss, which a bad batch would explain. What is not
+        fatal and keeps coming back may be meant, and is soon let go.
         """
         if not self._started:
             self._start(step - 1)
         first_bad = min(alarm.step or step, self._surge.since or step)
         tries = self._tries + 1 if self._is_repeat(step, is_sudden) else 1
-        if tries > self._options.max_rewinds:
+        if tries > min(self._options.max_rewinds, math.inf if is_fatal else MILD_TRIES):
             return f"it broke again after {self._tries} rewinds in a row"
         trusted = self._trusted(first_bad)
+        if risen and not is_sudden and step - risen.since <= PROBATION:
+            trusted = self._trusted(risen.since) or trusted  # that warning may have been its start
         if not trusted:
             return "no snapshot is older than the break"
         # Weights that had been sound for a while broke on their first batch: it is the data.
@@ -222,6 +235,7 @@ class Rewinder:
             lr_cap=max(self._rates.caps, default=None),
         )
         self.rewinds.append(rewind)
+        self._due = step + min(self._options.snapshot_every or SHORTEST, SHORTEST)
         if ranks.is_first():
             log.warning("stabsearch: %s", rewind)
         monitor: dict[str, Any] = contents["monitor"]
@@ -252,20 +266,18 @@ class Rewinder:
             self._start(step)
         if weights := self._job.newly_trained():
             self._snapshots.add_weights(weights)
-        self._rates.put_back()
-        self._surge.see_rates(step + 1, self._rates.scheduled())
-        if self._rates.is_lowered:
-            self._rates.lower()
+            self._has_grown = True
+        self._surge.see_rates(step + 1, self._rates.before_update())
 
     @torch.no_grad()
     def _start(self, step: int) -> None:
         """Not when the guard is made: a checkpoint may be loaded after that."""
-        self._started, self._began = True, step
+        self._started, self._began, self._has_grown = True, step, True
         snapshots = self._snapshots
         snapshots.plan(self._job, self._device)
         snapshots.resume(self._device)
         snapshots.drop_after(step - 1)
-        snapshots.take(self._job, step, self._trained(step), self._judge.rules(), reach=LONGEST)
+        self._take(step)
         # The first batch has already been through the model, and may have spoilt its statistics.
         contents = snapshots.load(snapshots.kept[-1])
         tensors, first = contents["tensors"], self._first_buffers

@@ -23,7 +23,8 @@ class LoudBatch:
     ) -> None:
         self._optimizers, self._mean_over_ranks = optimizers, mean
         self._peaks: dict[tuple[int, str], float] = {}
-        self._spike: tuple[float, float] | None = None
+        # Its step and the level before it, and the losses from it on.
+        self._spike: tuple[int, float, list[float]] | None = None
         self._steps = 0
 
     def forget(self) -> None:
@@ -32,19 +33,27 @@ class LoudBatch:
     def see(self, step: int, loss: float, monitor: JobMonitor) -> Alarm | None:
         self._steps += 1
         if self._spike:
-            (spike, base), self._spike = self._spike, None
-            if loss - base < (spike - base) / 3:  # a new stage would still be up there
-                detail = f"one batch had a loss of {spike:.3g}, and its gradient swamped the others"
-                return Alarm(Outcome.DIVERGED, detail, step - 1)
+            return self._aftermath(loss, *self._spike)
         base, rise = monitor.base, monitor.rise
         if rise and loss > base + max(2 * abs(base), 10 * monitor.noise):
             is_first = rise.readings == 1 or monitor.recent[-2] - base < (loss - base) / 3
             if is_first and self._mean_over_ranks([self._is_swamped()])[0]:
-                self._spike = loss, base
-        elif self._steps % LONG_JOB.gradient_steps == 0 or self._steps in (1, 4, 10):
+                self._spike = step, base, [loss]
+        elif self._steps % (4 * LONG_JOB.gradient_steps) == 0 or self._steps in (1, 4, 10, 30):
             for key, norm in self._norms().items():
                 if math.isfinite(norm):
                     self._peaks[key] = max(norm, self._peaks.get(key, 0.0))
+        return None
+
+    def _aftermath(self, loss: float, step: int, base: float, losses: list[float]) -> Alarm | None:
+        """On a new stage the loss comes down step by step. Here it drops at once, or rebounds."""
+        losses.append(loss)
+        spike, second, *later = (each - base for each in losses)
+        if second < spike / 3 or max(later, default=0) > 1.5 * second:
+            detail = f"one batch had a loss of {losses[0]:.3g}, and its gradient swamped the others"
+            return Alarm(Outcome.DIVERGED, detail, step)
+        if len(losses) == 5:
+            self._spike = None
         return None
 
     def _is_swamped(self) -> bool:
@@ -89,9 +98,11 @@ class Surge:
             else:
                 self.held = [max(pair) for pair in pairs]
 
-    def see(self, monitor: JobMonitor) -> Alarm | None:
+    def see(self, monitor: JobMonitor, *, at_once: bool) -> Alarm | None:
         rise = monitor.rise
-        if self.since is None or rise is None or rise.score < LONG_JOB.level_readings:
+        if self.since is None or rise is None:
+            return None
+        if rise.score < LONG_JOB.level_readings and not at_once:
             return None
         harm = max(monitor.start - rise.base, abs(rise.base)) / 4
         if rise.level < rise.base + max(harm, 3 * rise.noise):

@@ -207,16 +207,23 @@ class StepJudge:
         self, rewinder: Rewinder, loss: float | None, alarm: Alarm | None, was_calm: bool
     ) -> Alarm | None:
         """The alarm that stands because the guard gives up."""
-        if alarm is None and loss is not None and math.isfinite(loss) and self._on.divergence:
-            alarm = rewinder.see(self.steps, loss, self._monitor)
-        if alarm is None:
-            rewinder.after_step(self.steps, self._is_calm)
-            return None
-        if alarm.step is None and not was_calm:  # a NaN is often the end of a blow-up
+        step, is_fatal = self.steps, alarm is not None
+        if not is_fatal and self._vitals and loss is not None and math.isfinite(loss):
+            alarm = rewinder.see(step, loss, self._monitor)
+            if alarm:
+                was_calm = True
+            elif step % _WARN_EVERY == 0:
+                alarm = self._vitals.damage(step, self._monitor)
+        if alarm and alarm.step is None and not was_calm:  # a NaN is often the end of a blow-up
             alarm = replace(alarm, step=self._monitor.suspect_since or self._overflows.since)
-        found = rewinder.go_back(self.steps, alarm, is_sudden=was_calm)
-        if isinstance(found, str):
+        found = alarm and rewinder.go_back(
+            step, alarm, is_sudden=was_calm, is_fatal=is_fatal, risen=self._monitor.risen
+        )
+        if alarm and is_fatal and isinstance(found, str):
             return replace(alarm, detail=f"{alarm.detail}, and {found}")
+        if not isinstance(found, dict):
+            rewinder.after_step(step, self._is_calm)
+            return None
         may_rise = self._monitor.may_rise
         self._monitor = state.restored_rules(found, self._expected)
         self._monitor.may_rise, self._monitor.rise = may_rise, None

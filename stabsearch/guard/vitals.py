@@ -1,5 +1,6 @@
 """What the model shows beside its loss: gradients that vanish, an output that no longer varies."""
 
+import math
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
@@ -18,6 +19,7 @@ from stabsearch.training.watcher import TensorWatcher
 
 # Hooks stay on the model from one step to the next, so round steps, which save it, are avoided.
 _FIRST_LOOKS, _OFFSET = (3, 53, 503), 13
+_NOTHING = [0.0] * 5
 
 
 class Vitals:
@@ -26,14 +28,16 @@ class Vitals:
     def __init__(self, models: Sequence[nn.Module], watcher: TensorWatcher) -> None:
         self._watcher = watcher
         self._probe = _OutputProbe(models[0]) if len(models) == 1 else None
-        self._first_norms: dict[str, float] = {}
+        # Each gradient's first norm, and how many of its values were not zero.
+        self._first: dict[str, tuple[float, float]] = {}
         self._shares: tuple[float, float] | None = None
         self._steps = 0
-        self._was_alive = False
+        self._widest = 0.0
         self.forget()
 
     def forget(self) -> None:
-        self.wants_gradients = True
+        self.wants_gradients, self._has_risen = True, False
+        self._narrow_looks = self._idle_until = 0
         self.vanished_since: int | None = None
         self.constant_since: int | None = None
         self.unhook()
@@ -44,27 +48,31 @@ class Vitals:
 
     def measure_gradients(self) -> None:
         """The shares of the weights whose gradient is now exactly zero, and nearly so."""
-        if not (gradients := self._watcher.gradients()):
+        gradients = self._watcher.gradients().items()
+        values = {name: local_values(each) for name, each in gradients if is_checkable(each)}
+        if not (values := {name: each for name, each in values.items() if each.numel()}):
             return
-        values = {
-            name: local_values(each) for name, each in gradients.items() if is_checkable(each)
-        }
-        values = {name: each for name, each in values.items() if each.numel()}
-        if not values:
-            return
-        norms = torch._foreach_norm(list(values.values()))
-        found = torch.stack([norm.to(norms[0].device, torch.float32) for norm in norms]).tolist()
+        norms = _floats(torch._foreach_norm(list(values.values())))
+        is_new = self._has_risen or not values.keys() <= self._first.keys()
+        live = _floats([each.count_nonzero() for each in values.values()]) if is_new else norms
         zero = tiny = total = 0
-        for (name, each), norm in zip(values.items(), found, strict=True):
-            if 0 < norm < float("inf"):
-                self._first_norms.setdefault(name, norm)
-            if name in self._first_norms:
+        now = first = 0.0
+        for (name, each), norm, count in zip(values.items(), norms, live, strict=True):
+            if 0 < norm < math.inf:
+                self._first.setdefault(name, (norm, count))
+            if name in self._first:
+                first_norm, first_count = self._first[name]
                 total += each.numel()
                 zero += each.numel() * (norm == 0)
-                tiny += each.numel() * (norm < LONG_JOB.vanished_ratio * self._first_norms[name])
+                tiny += each.numel() * (norm < LONG_JOB.vanished_ratio * first_norm)
+                now, first = now + count, first + first_count
+        if self._has_risen and now < LONG_JOB.live_share * first:
+            tiny = total  # units have died in every layer
         self._shares = (zero / total, tiny / total) if total else None
 
     def read(self) -> list[float]:
+        if self._steps < self._idle_until:
+            return _NOTHING
         if self.wants_gradients and self._shares is None:
             self.measure_gradients()
         shares, self._shares = self._shares, None
@@ -76,7 +84,9 @@ class Vitals:
     def judge(self, step: int, means: list[float], monitor: JobMonitor) -> Alarm | None:
         measured, zero, tiny, probed, spread = means
         self._steps += 1
-        has_risen = monitor.suspect_since is not None or monitor.risen is not None
+        if self._steps < self._idle_until:
+            return None
+        has_risen = self._has_risen = monitor.suspect_since is not None or monitor.risen is not None
         if measured:
             # A loss that has reached its floor has no gradient either.
             loss = monitor.recent[-1] if monitor.recent and not monitor.zeros else 0.0
@@ -84,13 +94,29 @@ class Vitals:
             vanished = share >= LONG_JOB.vanished_share * measured
             self.vanished_since = (self.vanished_since or step) if vanished else None
         if probed:
-            self._was_alive |= spread > JUDGING.live_spread * probed
-            constant = self._was_alive and spread < LONG_JOB.dead_spread * probed
+            spread /= probed
+            self._widest = max(self._widest, spread)
+            self._narrow_looks = (self._narrow_looks + 1) * (
+                spread < LONG_JOB.narrow_share * self._widest
+            )
+            constant = self._was_alive and spread < LONG_JOB.dead_spread
             self.constant_since = (self.constant_since or step) if constant else None
-        self.wants_gradients = (self._steps + 1) % LONG_JOB.gradient_steps == 0
+        is_doubtful = has_risen or self.vanished_since is not None
+        self.wants_gradients = (self._steps + 1) % (
+            LONG_JOB.gradient_steps * (1 if is_doubtful else 4)
+        ) == 0
         if self._probe and self._is_worth_a_look(monitor) and not _anything_is_compiled():
             self._probe.listen()
+        elif not self.wants_gradients and self.constant_since is None:
+            self._idle_until = self._steps + self._steps_to_next_look()
         return None if monitor.may_rise else self._alarm(step, monitor)
+
+    def damage(self, step: int, monitor: JobMonitor) -> Alarm | None:
+        """Too little to stop a job for, and enough to rewind it."""
+        has_lasted = self._has_lasted(self.vanished_since, step, LONG_JOB.patience_steps // 2)
+        if monitor.may_rise or not (has_lasted and self._has_risen):
+            return None
+        return self._dated("the loss rose and most gradients vanished", step, monitor)
 
     def is_dying(self, step: int) -> bool:
         """Gradients that stay vanished under a live output are a warning, and may be meant."""
@@ -105,6 +131,12 @@ class Vitals:
             found["output"] = f"the output has not varied since step {self.constant_since:,}"
         return found
 
+    def _steps_to_next_look(self) -> int:
+        period = LONG_JOB.gradient_steps
+        return min(
+            (due - self._steps - 1) % period + 1 for due in (_FIRST_LOOKS[0], _OFFSET, period - 1)
+        )
+
     def _is_worth_a_look(self, monitor: JobMonitor) -> bool:
         if not self._was_alive:
             return self._steps in _FIRST_LOOKS
@@ -113,17 +145,20 @@ class Vitals:
         doubts = (monitor.suspect_since, self.vanished_since, self.constant_since)
         return self._steps % LONG_JOB.gradient_steps == _OFFSET and doubts != (None,) * 3
 
+    @property
+    def _was_alive(self) -> bool:
+        return self._widest > JUDGING.live_spread
+
     def _alarm(self, step: int, monitor: JobMonitor) -> Alarm | None:
         if self._has_lasted(self.constant_since, step, LONG_JOB.dead_steps):
-            detail = "the output became the same for every input"
-        elif (
-            not self._was_alive  # the output cannot be seen
-            and self._has_lasted(self.vanished_since, step, LONG_JOB.patience_steps // 2)
-            and (monitor.suspect_since or monitor.risen)
-        ):
-            detail = "the loss rose and the gradients vanished"
-        else:
-            return None
+            return self._dated("the output became the same for every input", step, monitor)
+        is_due = self._narrow_looks >= 3 and self._steps % LONG_JOB.gradient_steps == _OFFSET + 1
+        if is_due and (rise := monitor.rise) and rise.is_flat_jump():
+            detail = f"the loss rose from {rise.base:.3g} to {rise.level:.3g}, and the output"
+            return self._dated(f"{detail} now barely depends on the input", step, monitor)
+        return None if self._was_alive else self.damage(step, monitor)  # it cannot be seen
+
+    def _dated(self, detail: str, step: int, monitor: JobMonitor) -> Alarm:
         signs = [self.constant_since, self.vanished_since, monitor.suspect_since]
         if monitor.risen and step - monitor.risen.until <= LONG_JOB.patience_steps:
             signs.append(monitor.risen.since)
@@ -167,6 +202,10 @@ class _OutputProbe:
             self._hooks.pop().remove()
         spread, self._spread = self._spread, None
         return None if spread is None else float(spread)
+
+
+def _floats(scalars: Sequence[Tensor]) -> list[float]:
+    return torch.stack([each.to(scalars[0].device, torch.float32) for each in scalars]).tolist()
 
 
 def _anything_is_compiled() -> bool:

@@ -127,11 +127,15 @@ class LongJobPolicy:
     overflow_readings: int = 5
 
     # With the model in hand. Gradients are looked at once in this many steps. One has vanished at
-    # this share of the largest that it was, and that matters in this share of the weights.
+    # this share of its first norm, and that matters in this share of the weights.
     gradient_steps: int = 25
     vanished_ratio: float = 1e-7
     vanished_share: float = 0.5
-    # An output is constant when its spread over a batch, as a share of its size, falls this far.
+    # So it does when this share of the values that were not zero is left.
+    live_share: float = 0.06
+    # An output is constant when its spread over a batch, as a share of its size, falls this far,
+    # and narrow at this share of its widest.
+    narrow_share: float = 0.125
     dead_spread: float = 1e-5
     dead_steps: int = 20
     # Reasons to rewind a job that might heal: one batch left the optimizer's state this many times

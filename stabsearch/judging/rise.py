@@ -97,6 +97,12 @@ class Rise:
             return 1.0, 0.0
         return (earlier - later) / height, MEDIAN_ERROR * noise * math.sqrt(2 / half) / height
 
+    def is_flat_jump(self) -> bool:
+        if self.level - self.base < LONG_JOB.clear_z / 2 * self.noise or not (jump := self.jump()):
+            return False
+        has_lasted = self.steps[-1] - self.steps[jump[1]] >= LONG_JOB.patience_steps // 2
+        return has_lasted and self.fall_since(jump[1])[0] < LONG_JOB.healing_share
+
     def stays_above(self, level: float, start: int) -> bool:
         losses = self.losses[start:]
         return sum(loss > level for loss in losses) >= LONG_JOB.high_share * len(losses)

@@ -108,15 +108,17 @@ class Stepper:
         self.head.output, self.readings = None, Readings()
         self.assembly.replicas.broadcast_buffers()
         self._taken += 1
+        checksum = None
         if self._taken <= WEIGHTS_EVERY or not self._taken % WEIGHTS_EVERY:
-            self._checksum = self.watcher.checksum()
+            checksum = self.watcher.checksum()
         elif buffers := self.watcher.buffers():
-            self._checksum = joint_norm(buffers.values())
-        # On a GPU, or beside other ranks, this waits for the next step's read.
-        if self._checksum is not None and self._checksum.is_cpu and ranks.world_size() == 1:
-            checksum, self._checksum = self._checksum.item(), None
-            if not math.isfinite(checksum):
-                self.check_weights()
+            checksum = joint_norm(buffers.values())
+        if checksum is not None and not (
+            ranks.world_size() == 1 and getattr(checksum, "is_cpu", True)
+        ):
+            self._checksum = torch.as_tensor(checksum)  # it waits for the next step's read
+        elif checksum is not None and not math.isfinite(checksum):
+            self.check_weights()
         return self._values
 
     def loss_of(self, micro_batch: MicroBatch) -> torch.Tensor:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-import torch
+import numpy as np
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -13,7 +13,7 @@ from stabsearch.training.tensors import (
     local_values,
 )
 
-_SMALL = 10_000
+_SMALL = 2000
 
 
 class TensorWatcher:
@@ -55,8 +55,10 @@ class TensorWatcher:
         }
         tensors = [*self.weights.values(), *self.buffers().values()]
         flat = [t.detach().view(-1) for t in tensors] if all(map(is_flat_on_cpu, tensors)) else []
-        self._small = [view for view in flat if len(view) < _SMALL] or [torch.zeros(0)]
-        self._large = [view for view in flat if len(view) >= _SMALL]
+        arrays = [np.from_dlpack(view) for view in flat]
+        self._small = [each for each in arrays if len(each) < _SMALL] or [np.zeros(0, np.float32)]
+        self._large = [each for each in arrays if len(each) >= _SMALL]
+        self._held = list(self.weights.values())
         self._addresses = [view.data_ptr() for view in flat]
 
     def buffers(self) -> dict[str, Tensor]:
@@ -67,13 +69,14 @@ class TensorWatcher:
     def gradients(self) -> dict[str, Tensor]:
         return {name: each.grad for name, each in self.weights.items() if each.grad is not None}
 
-    def checksum(self) -> Tensor:
+    def checksum(self) -> Tensor | float:
         """One number, left on its device, that is finite only if every watched value is."""
-        tensors = [*self.weights.values(), *self.buffers().values()]
-        if self._addresses and self._addresses == [tensor.data_ptr() for tensor in tensors]:
-            # On a CPU torch's fused norm is a slow loop, and this takes a third of its time.
-            parts = [torch.cat(self._small), *self._large]
-            return torch.tensor(sum(part.sum().item() for part in parts))
+        buffers = [held.get(name) for held, name in self._buffers.values()]
+        tensors = self._held + [buffer for buffer in buffers if buffer is not None]
+        if self._addresses and self._addresses == list(map(Tensor.data_ptr, tensors)):
+            # On a CPU, each call into torch would cost more than reading a small tensor does.
+            parts = [np.concatenate(self._small), *self._large]
+            return sum(map(float, map(np.vdot, parts, parts)))
         return joint_norm(tensors)
 
 
