@@ -97,9 +97,9 @@ class JobState:
 
     def newly_trained(self) -> dict[str, Tensor]:
         """Copies of the weights, once some have been unfrozen. Older snapshots lack those."""
-        if (trained := self._count_trained()) <= self._trained:
+        earlier, self._trained = self._trained, self._count_trained()
+        if self._trained <= earlier:
             return {}
-        self._trained = trained
         self._weights = named_parameters(self._models, self._optimizers) | self._weights
         return {name: local_shard(each).to("cpu", copy=True) for name, each in self._kept().items()}
 

@@ -14,6 +14,8 @@ from stabsearch.judging.run_monitor import Alarm
 from stabsearch.training.tensors import joint_norm
 from stabsearch.training.watcher import weights_of
 
+_EARLY = (1, 4, 10, 30, 50)
+
 
 class LoudBatch:
     """One batch whose gradient swamps the optimizer's state. Adam then stalls for a long time."""
@@ -25,6 +27,7 @@ class LoudBatch:
         self._peaks: dict[tuple[int, str], float] = {}
         # Its step and the level before it, and the losses from it on.
         self._spike: tuple[int, float, list[float]] | None = None
+        self._highest = -math.inf
         self._steps = 0
 
     def forget(self) -> None:
@@ -35,11 +38,13 @@ class LoudBatch:
         if self._spike:
             return self._aftermath(loss, *self._spike)
         base, rise = monitor.base, monitor.rise
-        if rise and loss > base + max(2 * abs(base), 10 * monitor.noise):
-            is_first = rise.readings == 1 or monitor.recent[-2] - base < (loss - base) / 3
-            if is_first and self._mean_over_ranks([self._is_swamped()])[0]:
-                self._spike = step, base, [loss]
-        elif self._steps % (4 * LONG_JOB.gradient_steps) == 0 or self._steps in (1, 4, 10, 30):
+        # The first steps have not yet shown what is usual.
+        usual = max(self._highest - base, abs(base)) * (1 if self._steps > _EARLY[-1] else 10)
+        if rise and loss - base > 3 * usual and self._mean_over_ranks([self._is_swamped()])[0]:
+            self._spike = step, base, [loss]
+            return None
+        self._highest = max(loss, self._highest)
+        if self._steps % (4 * LONG_JOB.gradient_steps) == 0 or self._steps in _EARLY:
             for key, norm in self._norms().items():
                 if math.isfinite(norm):
                     self._peaks[key] = max(norm, self._peaks.get(key, 0.0))
@@ -49,7 +54,7 @@ class LoudBatch:
         """On a new stage the loss comes down step by step. Here it drops at once, or rebounds."""
         losses.append(loss)
         spike, second, *later = (each - base for each in losses)
-        if second < spike / 3 or max(later, default=0) > 1.5 * second:
+        if second < spike / 10 or max(later, default=0) > 1.5 * second:
             detail = f"one batch had a loss of {losses[0]:.3g}, and its gradient swamped the others"
             return Alarm(Outcome.DIVERGED, detail, step)
         if len(losses) == 5:

@@ -1,5 +1,6 @@
 """A few snapshots of a job, within a stated amount of memory or disk."""
 
+import math
 import os
 import pickle
 import shutil
@@ -56,7 +57,7 @@ class Snapshots:
 
     def describe(self) -> str:
         place = f"in {self._folder}" if self._folder else "in memory"
-        return f"up to {self.room} snapshots of {self._size / 1e6:,.1f} MB {place}"
+        return f"up to {self.room} snapshots of {math.ceil(self._size / 1e6):,} MB {place}"
 
     def take(
         self, job: JobState, step: int, trained: int, monitor: dict[str, Any], *, reach: int

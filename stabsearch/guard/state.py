@@ -13,7 +13,7 @@ FORMAT = 2
 # The monitor's fields in this format. To change them, raise FORMAT and convert in `restored`.
 _RULES = (
     *("may_rise", "readings", "first_step", "last_step", "recent", "start", "base", "noise"),
-    *("bar", "fall_steps", "rise", "risen", "exploded", "zeros", "fell_to_zero"),
+    *("bar", "fall_steps", "rise", "risen", "swing", "exploded", "zeros", "fell_to_zero"),
 )
 
 

@@ -67,6 +67,8 @@ class JobMonitor:
     fall_steps: int | None = None
     rise: Rise | None = None
     risen: Risen | None = None
+    # The last step and the height of the highest recent rise, other than a spike.
+    swing: tuple[int, float] | None = None
     # Unbroken runs of readings, as their first step and their length.
     exploded: tuple[int, int] | None = None
     zeros: tuple[int, int] | None = None
@@ -96,15 +98,21 @@ class JobMonitor:
         if self.rise:
             self.rise.add(step, loss)
             if self.rise.score <= 0:
+                self._note_swing(self.rise, came_back=True)
                 self.rise = None
         if is_due:
             self._measure()
-        alarm = self._explosion(loss) or self._behind_the_sweep(loss)
+        factor = LONG_JOB.exploded_factor if loss > 0 else LONG_JOB.bottomless_factor
+        self.exploded = _extended(self.exploded, step) if abs(loss) > factor * self._size else None
+        alarm = self._explosion(readings=3) if self.exploded else None
+        alarm = alarm or (self._behind_the_sweep(loss) if self.expected else None)
         return alarm or (self._judge_rise(ended=False) if is_due and self.rise else None)
 
     def finish(self) -> Alarm | None:
         """A job that has ended gets no more time."""
         if self.zeros and (alarm := self._stuck_at_zero(self.zeros[0], 0)):
+            return alarm
+        if self.exploded and (alarm := self._explosion(readings=2)):
             return alarm
         return self._judge_rise(ended=True) if self.rise else None
 
@@ -116,6 +124,7 @@ class JobMonitor:
         if high:
             self.noise = noise_of(self.recent[: -len(high)])
             self.rise = self._new_rise(self.base, self.bar)
+            self.rise.last_calm_loss = self.base
             for step, loss in high:
                 self.rise.add(step, loss)
 
@@ -149,7 +158,12 @@ class JobMonitor:
     def _new_rise(self, base: float, bar: float) -> Rise:
         calm = min(self.readings, _LEVEL)
         return Rise(
-            base=base, noise=self.noise, calm_readings=calm, bar=bar, last_calm_step=self.last_step
+            base=base,
+            noise=self.noise,
+            calm_readings=calm,
+            bar=bar,
+            last_calm_step=self.last_step,
+            last_calm_loss=median(self.recent[-3:] or [base]),
         )
 
     def _measure(self, *, afresh: bool = False) -> None:
@@ -166,7 +180,7 @@ class JobMonitor:
         self._set_base(min(self.base, level) if settled else level)
         if self.fall_steps is None and 0 <= self.base < self.start / 2:
             self.fall_steps = self.last_step - self.first_step
-        if self.risen and median(window) <= self.risen.bar:
+        if self.risen and max(median(window), median(recent[-5:])) <= self.risen.bar and not afresh:
             self.risen = None
 
     def _set_base(self, base: float) -> None:
@@ -186,14 +200,11 @@ class JobMonitor:
         detail = f"the loss fell from {self.recent[-1]:.3g} to exactly 0 and stayed there"
         return Alarm(Outcome.DIVERGED, detail, since)
 
-    def _explosion(self, loss: float) -> Alarm | None:
+    def _explosion(self, readings: int) -> Alarm | None:
         """So far out, up or down, that it does not matter how the loss got there."""
-        factor = LONG_JOB.exploded_factor if loss > 0 else LONG_JOB.bottomless_factor
-        is_out = abs(loss) > factor * self._size
-        self.exploded = _extended(self.exploded, self.last_step) if is_out else None
-        if self.exploded is None or self.exploded[1] < 3:
+        if self.exploded is None or self.exploded[1] < readings:
             return None
-        since, count = self.exploded
+        (since, count), loss = self.exploded, self.recent[-1]
         last = [abs(each) for each in self.recent[-min(count, JUDGING.patience) :]]
         earlier, later = median(last[: len(last) // 2]), median(last[len(last) // 2 :])
         stays = self.last_step - since >= JUDGING.patience - 1
@@ -214,12 +225,12 @@ class JobMonitor:
         if rise.score < readings or not (ended or lasted >= JUDGING.patience - 1):
             return None
         level, wrecked = rise.level, self._wrecked_above(rise.base)
-        if level > wrecked and (jump := rise.jump()):
+        if level > wrecked and (jump := rise.jump()) and self._is_out_of_a_calm(rise, *jump):
             left, arrived = jump
             if len(rise.steps) - arrived < readings:
                 return None
             held = self.last_step - rise.steps[arrived]
-            is_broken = self._stays_up(rise, arrived, held, wrecked, ended)
+            is_broken = self._stays_up(rise, arrived, held, ended)
             if is_broken:
                 detail = f"the loss rose from {rise.base:.3g} to {level:.3g} and stayed up"
                 return Alarm(Outcome.DIVERGED, detail, rise.steps[left])
@@ -229,16 +240,44 @@ class JobMonitor:
             risen = self._as_risen(rise)
             detail = f"the loss rose from {risen.base:.3g} to {level:.3g}, worse than any guess"
             return Alarm(Outcome.DIVERGED, detail, risen.since)
-        if lasted >= LONG_JOB.patience_steps and not ended:
+        is_known = rise.calm_readings < LONG_JOB.level_readings or not rise.is_noise
+        if lasted >= LONG_JOB.patience_steps and is_known and not ended:
             self._accept(rise)
         return None
+
+    def _is_out_of_a_calm(self, rise: Rise, left: int, arrived: int) -> bool:
+        """A loss that wanders, as a critic's does, may jump as well."""
+        if not rise.is_clear or self._recent_swing() > LONG_JOB.swing_share * (
+            rise.level - rise.base
+        ):
+            return False
+        calm_steps = rise.last_calm_step - self.first_step
+        if rise.calm_readings < 3 and rise.steps[0] - self.first_step > LONG_JOB.abrupt_steps:
+            return False
+        if rise.is_abrupt(left, arrived):
+            return True
+        return rise.base >= 0 and calm_steps >= 5 * LONG_JOB.jump_steps
+
+    def _recent_swing(self) -> float:
+        step, height = self.swing or (0, 0.0)
+        gap = (self.last_step - self.first_step) / max(self.readings, 1)
+        return height * (self.last_step - step <= max(LONG_JOB.swing_steps, _LEVEL * gap))
+
+    def _note_swing(self, rise: Rise, *, came_back: bool) -> None:
+        if rise.readings < (2 * LONG_JOB.level_readings if came_back else 1):
+            return
+        peak = max(rise.losses)
+        if came_back and max(rise.losses[: LONG_JOB.abrupt_steps]) == peak:
+            return  # a spike
+        height = max(rise.level, median(rise.losses)) - rise.base
+        self.swing = self.last_step, max(height, self._recent_swing() / 2)
 
     def _wrecked_above(self, base: float) -> float:
         """The level above which a jump that stays is taken for a break."""
         top = max(self.start, base)
         if self.may_rise:
             return ceiling_over(top)
-        bars = [top + abs(top) + 1]
+        bars = [_far_above(top)]
         if base >= 0:
             bars += [ceiling_over(base), LONG_JOB.small_loss_factor * top]
         if 0 <= base < self.start / 2:
@@ -247,13 +286,11 @@ class JobMonitor:
                 bars.append(base + LONG_JOB.lost_share * (self.start - base))  # as if untrained
         return min(bars)
 
-    def _stays_up(
-        self, rise: Rise, arrived: int, held: int, wrecked: float, ended: bool
-    ) -> bool | None:
+    def _stays_up(self, rise: Rise, arrived: int, held: int, ended: bool) -> bool | None:
         """True if it is flat up there, False if it is learning or only noisy, None if unknown."""
         top = max(self.start, rise.base)
         blown_up = rise.level > ceiling_over(top)
-        if rise.level > top + abs(top) + 1:
+        if rise.level > _far_above(top):
             is_urgent = blown_up and not self.may_rise
             patience = (
                 0 if ended else JUDGING.patience - 1 if is_urgent else LONG_JOB.patience_steps
@@ -265,11 +302,14 @@ class JobMonitor:
         if held < patience:
             return None
         fall, error = rise.fall_since(arrived)
-        if not rise.stays_above((rise.base + wrecked) / 2, arrived):
-            return None if blown_up else False
+        low, spread = rise.spread_since(arrived)
+        # A first reading or two may have been low by luck.
+        luck = 1 if rise.calm_readings >= LONG_JOB.level_readings else JUDGING.blow_up_factor
+        if spread > LONG_JOB.steady_share and low < luck * ceiling_over(top):
+            return None if blown_up and held < LONG_JOB.patience_steps else False
         if fall - error > LONG_JOB.healing_share:
             return None if blown_up else False
-        is_flat = fall < LONG_JOB.flat_share and fall + error < LONG_JOB.healing_share
+        is_flat = fall < LONG_JOB.flat_share and fall + 2 * error < LONG_JOB.healing_share
         out_of_time = ended or held >= 3 * max(patience, LONG_JOB.patience_steps)
         is_falling = fall > max(LONG_JOB.flat_share, 2 * error)
         if is_flat or (out_of_time and not is_falling):
@@ -278,6 +318,7 @@ class JobMonitor:
 
     def _accept(self, rise: Rise) -> None:
         """The new level is the one to judge by from here on."""
+        self._note_swing(rise, came_back=False)
         if not rise.is_noise:
             risen = self._as_risen(rise)
             if self.risen and risen.since != self.risen.since and self.risen.base < risen.base:
@@ -285,6 +326,7 @@ class JobMonitor:
             self.risen = risen
         self.rise = None
         self._measure(afresh=True)
+        self._set_base(max(self.base, median(self.recent[-3:]) - self.noise))
 
     def _as_risen(self, rise: Rise) -> Risen:
         """A climb that goes on is dated from where it began."""
@@ -322,10 +364,14 @@ class JobMonitor:
         )
         if not waited or behind.readings % LONG_JOB.level_readings:
             return None
-        if behind.fall_since(0)[0] > LONG_JOB.healing_share or not behind.stays_above(bar, 0):
+        if behind.fall_since(0)[0] > LONG_JOB.healing_share or behind.spread_since(0)[0] <= bar:
             return None
         detail = f"the loss stays at {behind.level:.3g}, where the sweep's runs reached {final:.3g}"
         return Alarm(Outcome.DIVERGED, detail, behind.steps[0])
+
+
+def _far_above(level: float) -> float:
+    return level + abs(level) + 1.5
 
 
 def _extended(run: tuple[int, int] | None, step: int) -> tuple[int, int]:

@@ -106,15 +106,20 @@ class LongJobPolicy:
     rise_share: float = 0.1
     fall_share: float = 0.02
     # A rise is a jump when it took no more steps than this. Schedules and rewards move slower.
+    # Unless the loss had long been calm, it must be abrupt.
     jump_steps: int = 100
+    abrupt_steps: int = 10
+    # A loss wanders if it has risen by this share of a jump's height within so many steps.
+    swing_share: float = 0.1
+    swing_steps: int = 1000
     # Steps that a jump is given to start healing: in a running job, and in one that has ended.
     patience_steps: int = 200
     final_patience_steps: int = 40
-    # The share of a jump's readings that are high. Noise alone comes back down more often.
-    high_share: float = 0.9
-    # As shares of its height: the fall of a jump that is healing, and of one that is flat.
+    # As shares of its height: the fall of a jump that is healing, and of one that is flat, and the
+    # range of one that is steady.
     healing_share: float = 0.1
     flat_share: float = 0.02
+    steady_share: float = 0.7
     # A model is as if untrained when it has lost this share of its progress.
     lost_share: float = 0.9
     # A loss far below 1 is wrecked at this many times its start.

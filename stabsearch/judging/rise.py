@@ -30,7 +30,9 @@ class Rise:
     calm_readings: int
     # A reading above this is high.
     bar: float
+    # The last step before it, and the loss there, which is above `base` in a climb that goes on.
     last_calm_step: int
+    last_calm_loss: float
     # A sign test: up 1 for a high reading and down 2 for any other. At 0 the rise is over.
     score: int = 0
     readings: int = 0
@@ -74,6 +76,8 @@ class Rise:
         padded = [self.base, *self.losses, self.losses[-1]]
         smooth = [median(padded[at : at + 3]) - self.base for at in range(len(self.losses))]
         height = self.level - self.base
+        if self.last_calm_loss - self.base > max(height / 3, 3 * self.noise):
+            return None
         arrived = next((at for at, each in enumerate(smooth) if each >= 0.7 * height), 0)
         left = next((at + 1 for at in reversed(range(arrived)) if smooth[at] <= 0.1 * height), 0)
         if self.steps[arrived] - self.steps[left] > LONG_JOB.jump_steps and arrived - left > 1:
@@ -97,12 +101,17 @@ class Rise:
             return 1.0, 0.0
         return (earlier - later) / height, MEDIAN_ERROR * noise * math.sqrt(2 / half) / height
 
+    def is_abrupt(self, left: int, arrived: int) -> bool:
+        return arrived - left < 2 or self.steps[arrived] - self.steps[left] <= LONG_JOB.abrupt_steps
+
+    def spread_since(self, start: int) -> tuple[float, float]:
+        """Its low end, and its range as a share of its height, without the outer tenths."""
+        losses = sorted(self.losses[start + (len(self.losses) - start) // 3 :])
+        low, high = losses[len(losses) // 10], losses[-1 - len(losses) // 10]
+        return low, (high - low) / max(self.level - self.base, 1e-300)
+
     def is_flat_jump(self) -> bool:
         if self.level - self.base < LONG_JOB.clear_z / 2 * self.noise or not (jump := self.jump()):
             return False
         has_lasted = self.steps[-1] - self.steps[jump[1]] >= LONG_JOB.patience_steps // 2
         return has_lasted and self.fall_since(jump[1])[0] < LONG_JOB.healing_share
-
-    def stays_above(self, level: float, start: int) -> bool:
-        losses = self.losses[start:]
-        return sum(loss > level for loss in losses) >= LONG_JOB.high_share * len(losses)

@@ -36,8 +36,10 @@ class Curve:
         """Whether a counter that starts again here begins a new run, and not just an epoch."""
         if self.is_a_sum or not (recent := self._monitor.recent):
             return False
-        level = median(recent[-5:])
-        return abs(loss - level) > max(min(abs(level), abs(loss)) / 2, 4 * self._monitor.noise)
+        return all(
+            abs(loss - level) > max(min(abs(level), abs(loss)) / 2, 4 * self._monitor.noise)
+            for level in (median(recent[-5:]), recent[-1])
+        )
 
     def see(self, step: int, event: Event) -> Alarm | None:
         """Rewrites the event's loss where it is a running sum."""

@@ -24,14 +24,18 @@ def read_run(path: Path) -> Iterator[Event]:
     runs = {
         file.parent
         for file in event_files_in(path)
-        if any(event.loss is not None for event in islice(_File(file, path).read(), _PEEK))
+        if any(event.loss is not None for event in islice(_twice(_File(file, path)), _PEEK))
     }
     if len(runs) > 1:
         names = ", ".join(sorted(str(each) for each in runs)[:5])
         raise StabsearchError(f"{path} holds {len(runs)} runs, such as {names}. Name one of them.")
-    files = EventFiles(path)
-    yield from files.read()
-    yield from files.read()
+    yield from _twice(EventFiles(path))
+
+
+def _twice(source: "EventFiles | _File") -> Iterator[Event]:
+    """The second call gives the last record."""
+    yield from source.read()
+    yield from source.read()
 
 
 def tags_in(path: Path) -> list[str]:

@@ -38,7 +38,11 @@ _MESSAGES: dict[SignalKind, list[str]] = {
         r"^memoryerror\b",
     ],
     "overflow": [r"overflow detected", r"overflow! rank", r"gradient overflow\."],
-    "warning": [r"nan or inf found in input tensor", r"^(?:\[rank\d+\]: )?traceback \(most recent"],
+    "warning": [
+        r"stabsearch: warning",
+        r"nan or inf found in input tensor",
+        r"^(?:\[rank\d+\]: )?traceback \(most recent",
+    ],
 }
 _PATTERNS = {kind: re.compile("|".join(messages)) for kind, messages in _MESSAGES.items()}
 # Most lines have none of these, and looking for words is far quicker than the patterns.
@@ -66,7 +70,7 @@ def read_signal(line: str, lowered: str) -> Event | None:
         return None
     for kind, pattern in _PATTERNS.items():
         if pattern.search(lowered):
-            if kind in ("rewinding", "rewound"):
+            if "stabsearch: " in lowered and kind in ("rewinding", "rewound", "warning"):
                 return Event(signal=Signal(kind, line.strip()[:300]))
             if kind != "overflow" and _is_about_skipping(lowered):
                 kind = "overflow"

@@ -91,6 +91,8 @@ class LogStream:
             line = without_generated_text(line)
             lowered = line.lower()
         signal = read_signal(line, lowered)
+        if signal and "stabsearch: " in lowered:  # the numbers in a guard's message are no readings
+            return [signal]
         events = self._pattern.read(line) if self._pattern else self._known_forms(line, lowered)
         if signal is None:
             return events

@@ -71,7 +71,7 @@ class TensorWatcher:
 
     def checksum(self) -> Tensor | float:
         """One number, left on its device, that is finite only if every watched value is."""
-        buffers = [held.get(name) for held, name in self._buffers.values()]
+        buffers = [held[name] for held, name in self._buffers.values() if name in held]
         tensors = self._held + [buffer for buffer in buffers if buffer is not None]
         if self._addresses and self._addresses == list(map(Tensor.data_ptr, tensors)):
             # On a CPU, each call into torch would cost more than reading a small tensor does.

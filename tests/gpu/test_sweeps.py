@@ -80,6 +80,23 @@ def test_the_guard_stops_a_job_at_the_step_that_broke(device, spoilt):
     assert broke.value.step == 7
 
 
+def test_the_guard_rewinds_from_snapshots_that_are_off_the_device(device, tmp_path):
+    model = faults.mlp(torch.nn.BatchNorm1d(8)).to(device)
+    optimizer = torch.optim.AdamW(model.parameters())
+    batch = [each.to(device) for each in faults.points(32)]
+    guard = ss.Guard(model, optimizer, rewind=True, snapshot_every=2, snapshot_dir=tmp_path)
+    held = {}
+    for step in range(1, 9):
+        loss = faults.cross_entropy(model, batch) * (math.nan if step == 7 else 1)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        guard.step(loss)
+        held[step] = [each.cpu().tolist() for each in model.state_dict().values()]
+    assert (held[7], held[8]) == (held[4], held[5])
+    assert all(each.is_cpu for each in torch.load(min(tmp_path.iterdir()))["tensors"].values())
+
+
 def test_the_guards_ranks_meet_on_the_models_device(device, monkeypatch):
     devices, answers = [], {"is_initialized": True, "get_world_size": 2, "get_backend": "nccl"}
     for name, answer in answers.items():

@@ -64,6 +64,26 @@ def test_a_loss_made_outside_the_model_is_still_guarded(tmp_path):
         trainer.train()
 
 
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="a Trainer resumes only on torch 2.6")
+def test_trainer_rewinds_and_its_checkpoints_remember(tmp_path):
+    def trainer_with_guard(steps):
+        trainer, guard = hugging_face(tmp_path, max_steps=steps), ss.Guard.for_trainer(rewind=True)
+        trainer.remove_callback(type(guard))
+        trainer.add_callback(guard)
+        return trainer, guard
+
+    trainer, guard = trainer_with_guard(6)
+    trainer.model.lm_head.register_forward_hook(
+        lambda _, inputs, output: output * (math.nan if trainer.state.global_step == 3 else 1)
+    )
+    trainer.train()
+    assert [(each.step, each.steps_lost) for each in guard.rewinds] == [(4, 4)]
+    assert trainer.lr_scheduler.last_epoch == 2 and trainer.model.lm_head.weight.isfinite().all()
+    trainer, resumed = trainer_with_guard(7)
+    trainer.train(str(tmp_path / "checkpoint-6"))
+    assert resumed.rewinds == guard.rewinds
+
+
 class Regression(lightning.LightningModule):
     def __init__(self, bad_batch):
         super().__init__()
@@ -78,17 +98,18 @@ class Regression(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.1)
 
 
-def fit(folder, bad_batch=None, resume=None, **options):
+def fit(folder, bad_batch=None, resume=None, rewind=False, **options):
     saving = lightning.pytorch.callbacks.ModelCheckpoint(folder, "{step}", every_n_train_steps=1)
     trainer = lightning.Trainer(
         logger=lightning.pytorch.loggers.CSVLogger(folder),
-        callbacks=[ss.Guard.for_lightning(), saving],
+        callbacks=[ss.Guard.for_lightning(rewind=rewind), saving],
         accelerator="cpu",
         accumulate_grad_batches=2,
         **options,
     )
     data = torch.utils.data.DataLoader(torch.randn(32, 2), batch_size=4)
     trainer.fit(Regression(bad_batch), data, ckpt_path=resume)
+    return trainer
 
 
 def test_lightning_logs_the_broken_step_and_does_not_save_it(tmp_path):
@@ -96,6 +117,12 @@ def test_lightning_logs_the_broken_step_and_does_not_save_it(tmp_path):
         fit(tmp_path, bad_batch=5, max_epochs=1)
     assert judge(next(tmp_path.rglob("metrics.csv")).read_bytes()).outcome == "nonfinite"
     assert [path.name for path in tmp_path.glob("*.ckpt")] == ["step=2.ckpt"]
+
+
+def test_lightning_rewinds(tmp_path):
+    trainer = fit(tmp_path, bad_batch=5, max_epochs=1, rewind=True)
+    assert [each.step for each in trainer.callbacks[0].rewinds] == [3]
+    assert trainer.global_step == 4 and trainer.model.layer.weight.isfinite().all()
 
 
 def test_lightning_resumes_the_state(tmp_path, trial_file):

@@ -9,7 +9,7 @@ import sys
 import psutil
 import pytest
 import torch
-from inline import search
+from inline import faults, search, spec_of
 from logs.log_forms import judge, read
 from manual import blocks
 from torch import nn
@@ -17,6 +17,7 @@ from torch import nn
 import stabsearch as ss
 from stabsearch.judging.job_monitor import JobMonitor
 from stabsearch.processes.job import Job
+from stabsearch.training.loop import run_trial
 
 
 def make(optimizer=torch.optim.AdamW, lr=0.01, seed=0):
@@ -179,6 +180,23 @@ def test_a_state_of_the_first_release_still_loads():
             guard.step(2.1)
 
 
+def test_a_rise_that_may_be_meant_is_warned_of_once(caplog):
+    guard = ss.Guard()
+    for loss in [2.3, *[0.4] * 99, *[1.2] * 900]:
+        guard.step(loss)
+    assert guard.warnings == ["the loss rose from 0.4 at step 101 to 1.2, and has not come back"]
+    assert caplog.text.count("has not come back") == 1
+
+
+def test_in_a_factorys_trial_it_does_not_rewind():
+    def build(trial):
+        model, optimizer = make()
+        guard = ss.Guard(model, optimizer, rewind=True)
+        return faults.workload(faults.mlp(), loss=lambda *_: guard.step(math.nan))
+
+    assert "Training broke at step 1" in run_trial(build, spec_of(), torch.device("cpu")).detail
+
+
 def test_a_mask_that_is_unfrozen_later_is_still_a_mask():
     model = torch.nn.ParameterDict({"mask": torch.tensor([0, -math.inf])}).requires_grad_(False)
     guard = ss.Guard(model)
@@ -296,6 +314,32 @@ dist.init_process_group("gloo")
 rank = dist.get_rank()
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+
+
+def rewound(model):
+    # A gradient is NaN on rank 1 alone, and both go back to what they held at step 25.
+    optimizer = torch.optim.AdamW(model.parameters())
+    del os.environ["STABSEARCH_TRIAL_FILE"]
+    guard = ss.Guard(model, optimizer, rewind=True, snapshot_dir="snapshots")
+    os.environ["STABSEARCH_TRIAL_FILE"] = "trial"
+    held = {}
+    for step in range(1, 43):
+        loss = model(torch.randn(4, 2)).square().mean()
+        optimizer.zero_grad()
+        (loss * (float("nan") if (rank, step) == (1, 40) else 1)).backward()
+        optimizer.step()
+        guard.step(loss)
+        tensors = [t for p in model.parameters() for t in (p, *optimizer.state[p].values())]
+        held[step] = [getattr(t, "_local_tensor", t).tolist() for t in tensors]
+    return [each.to_step for each in guard.rewinds] == [25] and held[40] == held[25] != held[42]
+
+
+results = [rewound(model)]
+if torch.__version__ >= "2.6":
+    from torch.distributed.fsdp import fully_shard
+    mesh = dist.device_mesh.init_device_mesh("cpu", (2,))
+    results.append(rewound(fully_shard(torch.nn.Linear(2, 3), mesh=mesh)))
+pathlib.Path(f"rewound{rank}").write_text(str(all(results)))
 guard = ss.Guard(model, optimizer)
 try:
     for step in range(1, 1000):
@@ -312,7 +356,7 @@ except ss.TrainingBroke as error:
 """
 
 
-def test_a_nan_on_one_rank_stops_both(tmp_path):
+def test_a_nan_on_one_rank_rewinds_or_stops_both(tmp_path):
     (tmp_path / "job.py").write_text(RANKS)
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -325,6 +369,7 @@ def test_a_nan_on_one_rank_stops_both(tmp_path):
             pass
         assert job.exit_code == 1
         for rank in (0, 1):
+            assert (tmp_path / f"rewound{rank}").read_text() == "True"
             pid, message = (tmp_path / f"rank{rank}").read_text().split(" ", 1)
             assert message == "Training broke at step 5: the loss is NaN on rank 1."
             assert not psutil.pid_exists(int(pid))

@@ -3,6 +3,7 @@ import json
 import numpy as np
 import pytest
 
+from stabsearch.guard.state import restored_rules, saved_rules
 from stabsearch.judging.job_monitor import Expectation, JobMonitor
 from stabsearch.judging.run_monitor import RunMonitor
 
@@ -13,6 +14,13 @@ def first_alarm(losses, monitor=None, every=1):
         if alarm := monitor.see_step(step, float(loss)):
             return alarm
     return monitor.finish()
+
+
+def answer(losses, every):
+    monitor = JobMonitor()
+    if first_alarm(losses, monitor, every):
+        return "broken"
+    return "warning" if monitor.concerns(ended=True) else "healthy"
 
 
 def falling(steps, start=2.3, end=0.2, pace=40):
@@ -32,6 +40,38 @@ def test_a_loss_that_fell_and_then_stayed_up_is_dated_from_its_rise(level, every
     noise = np.random.default_rng(0).lognormal(0, 0.05, 2000)
     alarm = first_alarm(np.r_[falling(1000), [level] * 1000] * noise, every=every)
     assert (alarm.outcome, alarm.step) == ("diverged", 1001)
+
+
+def jumps(start, lowest, level):
+    return np.r_[falling(3000, start, lowest), [level] * 3000]
+
+
+CURVES = {
+    "never halved": (jumps(4.2, 2.5, 12), "broken"),
+    "a fine-tune": (jumps(1.8, 1.1, 10.4), "broken"),
+    "resumed": (jumps(3.0, 3.0, 10.8), "broken"),
+    "a small loss": (jumps(0.008, 0.005, 8), "broken"),
+    "back to word frequencies": (jumps(10.8, 2.8, 7.6), "broken"),
+    "exactly 0": (jumps(2.3, 0.5, 0), "broken"),
+    "no floor": (np.r_[falling(1000), -np.geomspace(1, 5e8, 5000)], "broken"),
+    "grows without end": (np.r_[falling(1000), np.geomspace(0.2, 1e9, 5000)], "broken"),
+    "two classes": (jumps(0.69, 0.4, 0.69), "warning"),
+    "a slow climb": (np.r_[falling(1000, end=1.5), np.linspace(1.5, 4.6, 5000)], "warning"),
+    "mixup": (jumps(2.3, 0.3, 1.3), "warning"),
+    "a harder stage": (np.r_[falling(3000), falling(3000, 4, 1.2, 1000)], "warning"),
+    "values that grow": (np.r_[np.geomspace(0.5, 80, 3000), [80] * 3000], "warning"),
+    "plain": (falling(6000, pace=500), "healthy"),
+    "restarts": (np.tile(falling(2000, pace=150), 3), "healthy"),
+    "rounds to 0": (falling(6000, end=0, pace=400).round(4), "healthy"),
+}
+
+
+@pytest.mark.parametrize("every", [1, 10, 100, 500])
+@pytest.mark.parametrize("name", CURVES)
+def test_the_three_answers(name, every):
+    losses, expected = CURVES[name]
+    noise = np.random.default_rng(0).lognormal(0, 0.04, len(losses))
+    assert answer(losses * noise, every) == expected
 
 
 def test_a_log_that_ends_high_is_broken_unless_it_was_coming_down():
@@ -67,8 +107,8 @@ def test_saved_state_is_small_and_changes_nothing():
     losses, monitor = [*falling(5000).tolist(), *[2.3] * 300], JobMonitor()
     for step, loss in enumerate(losses[:5100], 1):
         monitor.see_step(step, loss)
-    saved, resumed = json.dumps(monitor.state_dict()), JobMonitor()
-    resumed.load_state_dict(json.loads(saved))
+    saved = json.dumps(saved_rules(monitor))
+    resumed = restored_rules(json.loads(saved), None)
     assert len(saved) < 4000
     alarms = (resumed.see_step(step, loss) for step, loss in enumerate(losses[5100:], 5101))
     assert next(filter(None, alarms)) == first_alarm(losses)

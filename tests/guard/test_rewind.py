@@ -1,0 +1,269 @@
+"""A job that recovers by itself."""
+
+import copy
+import io
+import json
+import math
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from logs.log_forms import judge
+from manual import blocks
+from torch import nn
+from torch.optim import lr_scheduler as schedulers
+
+import stabsearch as ss
+
+
+class Job:
+    """Its batches depend on the step alone, so that a restart sees the same ones."""
+
+    def __init__(self, optimizer=torch.optim.AdamW, schedule=None, scaled=False, **options):
+        torch.manual_seed(0)
+        self.model = nn.Sequential(
+            nn.Linear(4, 16), nn.BatchNorm1d(16), nn.ReLU(), nn.Linear(16, 2)
+        )
+        self.optimizer = optimizer(self.model.parameters(), lr=0.01)
+        self.scheduler = schedule and schedule(self.optimizer)
+        self.scaler = torch.amp.GradScaler("cpu", enabled=scaled, growth_interval=7)
+        options = {"rewind": True, "scheduler": self.scheduler, "scaler": self.scaler} | options
+        self.guard = ss.Guard(self.model, self.optimizer, **options)
+        self.step, self.rates = 0, []
+        self.optimizer.register_step_pre_hook(self.note_rate)
+
+    def note_rate(self, optimizer, *_):
+        self.rates.append(optimizer.param_groups[0]["lr"])
+
+    def loss(self, scale=1.0):
+        inputs = torch.randn(32, 4, generator=torch.Generator().manual_seed(self.step))
+        labels = (inputs[:, 0] + inputs[:, 1].flip(0) / 3 > 0).long()
+        return nn.functional.cross_entropy(self.model(inputs * scale), labels)
+
+    def train(self, until, nan=(), loud=(), nan_gradient=(), before=id):
+        while self.step < until:
+            self.step += 1
+            before(self)
+            loss = self.loss(math.nan if self.step in nan else 1.0)
+            loss = loss * (1e4 if self.step in loud else 1)
+            if self.step in nan_gradient:
+                loss = loss + (loss - loss.detach()).sqrt()
+            self.optimizer.zero_grad()
+            self.scaler.scale(loss).backward()
+            self.scaler.step(self.optimizer)
+            self.scaler.update()
+            if self.scheduler:
+                self.scheduler.step()
+            self.guard.step(loss)
+        return self
+
+    def parts(self):
+        parts = (self.model, self.optimizer, self.scheduler, self.scaler, self.guard)
+        return [part for part in parts if part]
+
+    def state(self):
+        """Without the guard's, as text that compares exactly."""
+        states = [part.state_dict() for part in self.parts()[:-1]]
+        return json.dumps(states, default=torch.Tensor.tolist)
+
+    def restarted(self, **options):
+        checkpoint = io.BytesIO()
+        torch.save([part.state_dict() for part in self.parts()], checkpoint)
+        again = Job(**options)
+        saved = torch.load(io.BytesIO(checkpoint.getvalue()), weights_only=True)
+        for part, state in zip(again.parts(), saved, strict=True):
+            part.load_state_dict(state)
+        again.step = self.step
+        return again
+
+
+def decay(optimizer):
+    return schedulers.ExponentialLR(optimizer, 0.99)
+
+
+def test_a_healthy_job_is_bit_identical():
+    plain, rewinding = (Job(schedule=decay, rewind=on).train(130) for on in (False, True))
+    assert plain.state() == rewinding.state() and rewinding.guard.rewinds == []
+
+
+@pytest.mark.parametrize("on_disk", [False, True])
+def test_all_of_the_state_goes_back_and_the_rewind_is_logged(tmp_path, caplog, on_disk):
+    options = {"schedule": decay, "scaled": True, "snapshot_dir": tmp_path if on_disk else None}
+    job = Job(**options).train(70, nan=[70])
+    assert job.state() == Job(schedule=decay, scaled=True).train(50).state()
+    (rewind,) = job.guard.rewinds
+    assert (rewind.step, rewind.to_step, rewind.steps_lost, rewind.lr_factor) == (70, 50, 20, 1)
+    assert "rewound from step 70 to step 50, losing 20 steps: the loss is NaN" in caplog.text
+
+
+def test_a_snapshot_is_not_trusted_at_once():
+    assert Job().train(53, nan=[53]).guard.rewinds[0].to_step == 25
+
+
+def test_a_first_batch_that_is_nan_leaves_the_weights_that_were_loaded():
+    job = Job()
+    job.model[0].bias.data.fill_(3.0)
+    first, norm = job.train(1, nan=[1]).model[:2]
+    assert first.bias.eq(3).all() and norm.running_var.eq(1).all() and not job.optimizer.state
+
+
+def test_a_second_break_goes_further_back_and_lowers_the_rate_until_it_gives_up():
+    job = Job(max_rewinds=3)
+    with pytest.raises(ss.TrainingBroke, match=r"step 105: .* again after 3 rewinds in a row"):
+        job.train(200, nan=[90, 95, 100, 105])
+    found = [(each.to_step, each.lr_factor) for each in job.guard.rewinds]
+    assert found == [(75, 1), (50, 0.5), (25, 0.25)]
+
+
+@pytest.mark.parametrize("nan", [[70, 71, 72], range(60, 600, 50)])
+def test_bad_batches_in_a_row_or_far_apart_leave_the_rate_alone(nan):
+    job = Job().train(max(nan) + 1, nan=nan)
+    assert len(job.guard.rewinds) == len(nan) and set(job.rates) == {0.01}
+
+
+SCHEDULES = {
+    "none": None,
+    "chained": decay,
+    "lambda": lambda each: schedulers.LambdaLR(each, lambda step: np.float64(0.99) ** step),
+    "cosine": lambda each: schedulers.CosineAnnealingLR(each, 200),
+    "one cycle": lambda each: schedulers.OneCycleLR(each, 0.01, total_steps=200),
+    "sequence": lambda each: schedulers.SequentialLR(
+        each, [schedulers.LinearLR(each, total_iters=30), decay(each)], [30]
+    ),
+}
+
+
+@pytest.mark.parametrize("given", [True, False])
+@pytest.mark.parametrize("name", SCHEDULES)
+def test_the_rate_is_halved_through_any_scheduler(name, given, tmp_path):
+    scheduled = Job(schedule=SCHEDULES[name]).train(66).rates
+    options = {"snapshot_dir": tmp_path} if given else {"scheduler": None}
+    job = Job(schedule=SCHEDULES[name], **options).train(65, nan=[40, 45])
+    resumes = job.guard.rewinds[-1].to_step if given else 45
+    assert job.rates[45:] == pytest.approx([each / 2 for each in scheduled[resumes:][:20]])
+    if given:  # the user's logging sees it too
+        assert job.optimizer.param_groups[0]["lr"] == pytest.approx(scheduled[resumes + 20] / 2)
+
+
+def test_a_rate_that_is_set_by_hand_is_lowered_once():
+    def by_hand(job):
+        job.optimizer.param_groups[0]["lr"] = 1 / (100 + job.step)
+
+    job = Job().train(50, nan=[40, 45], before=by_hand)
+    assert job.rates[45:] == pytest.approx([0.5 / (100 + step) for step in range(46, 51)])
+
+
+def test_a_skipped_update_does_not_lower_it_twice():
+    job = Job(schedule=decay, scaled=True).train(60, nan=[40, 45], nan_gradient=[50])
+    assert job.rates[-1] == pytest.approx(0.005 * 0.99**14)
+
+
+@pytest.mark.parametrize("optimizer", [torch.optim.AdamW, torch.optim.SGD])
+def test_a_loud_batch_is_undone(optimizer):
+    (rewind,) = Job(optimizer).train(80, loud=[70]).guard.rewinds
+    assert (rewind.first_bad_step, rewind.to_step) == (70, 50) and "one batch" in rewind.reason
+
+
+def test_a_loud_batch_that_was_clipped_did_no_harm():
+    job = Job()
+    clip = lambda *_: nn.utils.clip_grad_norm_(job.model.parameters(), 1.0) and None  # noqa: E731
+    job.optimizer.register_step_pre_hook(clip)
+    assert job.train(80, loud=[70]).guard.rewinds == []
+
+
+def test_a_surge_in_the_schedule_is_capped():
+    def surge(optimizer):
+        return schedulers.LambdaLR(optimizer, lambda step: 1e4 if step >= 70 else 1)
+
+    job = Job(schedule=surge).train(160)
+    (rewind,) = job.guard.rewinds
+    assert (rewind.to_step, rewind.lr_cap) == (50, 0.01) and job.loss() < 0.4
+    assert job.rates[rewind.step :] == pytest.approx([0.01] * (160 - rewind.step))
+
+
+def kill_at_100(job):
+    if job.step == 100:
+        job.model[1].bias.data.fill_(-50)
+
+
+def test_a_dead_model_is_stopped_or_brought_back():
+    with pytest.raises(ss.TrainingBroke, match="same for every input") as caught:
+        Job(rewind=False).train(300, before=kill_at_100)
+    assert 97 <= caught.value.first_bad_step <= 100 and caught.value.step < 150
+    job = Job().train(200, before=kill_at_100)
+    assert job.guard.rewinds[0].to_step == 75 and job.loss() < 0.4
+
+
+def test_a_compiled_model_is_not_hooked_and_its_gradients_tell(monkeypatch):
+    monkeypatch.setitem(torch._dynamo.utils.counters, "stats", {"calls_captured": 1})
+    with pytest.raises(ss.TrainingBroke, match="gradients vanished"):
+        Job(rewind=False).train(300, before=kill_at_100)
+
+
+def test_a_model_can_be_copied_while_the_guard_listens():
+    job = Job().train(3)
+    assert job.model[0]._forward_hooks
+    for twin in (copy.deepcopy(job.model), pickle.loads(pickle.dumps(job.model))):
+        twin(torch.ones(8, 4)).sum().backward()
+    assert not job.train(4).model[0]._forward_hooks
+
+
+@pytest.mark.parametrize("on_disk", [False, True])
+def test_a_restart_carries_on_with_the_lowered_rate(tmp_path, on_disk):
+    options = {"schedule": decay, "snapshot_dir": tmp_path if on_disk else None}
+    job = Job(**options).train(90, nan=[40, 45])
+    again = job.restarted(**options).train(93)
+    assert again.guard.rewinds == job.guard.rewinds and again.state() == job.train(93).state()
+    assert again.train(95, nan=[95]).guard.rewinds[-1].to_step == (70 if on_disk else 90)
+
+
+def test_weights_that_are_unfrozen_later_go_back_too():
+    def unfreeze(job):
+        job.model.requires_grad_(job.step >= 60)[3].requires_grad_(True)
+
+    job = Job()
+    first = job.model[0].weight.clone()
+    assert job.train(65, nan=[65], before=unfreeze).model[0].weight.equal(first)
+
+
+def test_snapshots_stay_within_their_allowance(tmp_path):
+    (tmp_path / "notes.txt").touch()
+    Job(snapshot_dir=tmp_path, snapshot_gb=5e-6, snapshot_every=5).train(40)  # each is 1.9 kB
+    assert len(list(tmp_path.glob("*.pt"))) == 2 and (tmp_path / "notes.txt").exists()
+    with pytest.raises(ss.StabsearchError, match="Raise snapshot_gb, or give snapshot_dir"):
+        Job(snapshot_gb=3e-6).train(1)
+
+
+def test_bad_options_are_explained(tmp_path):
+    (tmp_path / "file").touch()
+    for mistake, words in [
+        (lambda: ss.Guard(rewind=True), "needs the model"),
+        (lambda: Job(max_rewinds=0), "max_rewinds must be a positive integer"),
+        (lambda: Job(scheduler=math.cos), "scheduler needs state_dict"),
+        (lambda: Job(snapshot_dir=tmp_path / "file").train(1), "give another snapshot_dir"),
+    ]:
+        with pytest.raises(ss.StabsearchError, match=words):
+            mistake()
+
+
+def test_it_is_off_in_a_swept_script(tmp_path, monkeypatch):
+    monkeypatch.setenv("STABSEARCH_TRIAL_FILE", str(tmp_path / "trial"))
+    with pytest.raises(ss.TrainingBroke, match=r"step 30: the loss is NaN\.$"):
+        Job().train(40, nan=[30])
+
+
+def test_a_log_of_a_job_that_rewinds_is_broken_only_if_it_gives_up(capsys):
+    job = Job().train(30, nan=[30])
+    log = f"{capsys.readouterr().err}step 29 loss 0.3\nstep 30 loss nan\n"
+    assert judge(f"{log}stabsearch: {job.guard.rewinds[0]}\nstep 31 loss 0.4\n") is None
+    assert judge(log).step == 30
+
+
+def test_the_manuals_loop():
+    job = Job(schedule=decay, rewind=False)
+    loader = [(torch.randn(8, 4), torch.randint(2, (8,))) for _ in range(4)]
+    loader[2][0].fill_(math.nan)
+    names = vars(job) | {"ss": ss, "loader": loader, "criterion": nn.CrossEntropyLoss()}
+    exec(blocks("rewinding.md", "python")[0], names)
+    assert [each.step for each in names["guard"].rewinds] == [3]
