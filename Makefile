@@ -5,7 +5,7 @@ PINS := requirements-dev.txt
 INSTALL := $(BIN)/pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-gpu lint benchmark long-jobs scale speed
+.PHONY: demo test test-gpu lint benchmark long-jobs scale guard speed
 
 demo: .venv/.runs
 	$(BIN)/stabsearch demo
@@ -31,6 +31,10 @@ long-jobs: .venv/.develops
 
 scale: .venv/.develops
 	$(BIN)/python experiments/scale/run.py
+
+guard: .venv/.develops
+	$(BIN)/python experiments/guard/detection.py
+	$(BIN)/python experiments/guard/recovery.py
 
 speed: .venv/.develops
 	for script in experiments/speed/*.py; do $(BIN)/python $$script; done
