@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from stabsearch.guard.rates import position_of
 from stabsearch.training.tensors import holds_values, is_packed, local_shard, map_tensors
 from stabsearch.training.watcher import named_parameters
 
@@ -33,7 +34,9 @@ class JobState:
         self._scaler = scaler if scaler is not None and scaler.is_enabled() else None
         # Found once: after an evaluation, `fully_shard` leaves gathered copies in their places.
         self._weights = named_parameters(models, optimizers)
-        self._trained = self._count_trained()
+        self._flags = self._trained_flags()
+        # A GAN's are frozen and unfrozen at every step.
+        self._ever_trained = {name for name, each in self._weights.items() if each.requires_grad}
 
     def size(self) -> int:
         """In bytes."""
@@ -75,7 +78,12 @@ class JobState:
         return {"tensors": tensors, **map_tensors(to_host, parts, _plain)}
 
     @torch.no_grad()
-    def restore(self, contents: Contents) -> None:
+    def restore(self, contents: Contents, steps_lost: int) -> None:
+        # One that counts epochs stays with the loop, which does not go back.
+        with_schedule = any(
+            _counts_steps(scheduler, saved, steps_lost)
+            for scheduler, saved in zip(self._schedulers, contents["schedulers"], strict=True)
+        )
         for name, tensor in (self._weights | dict(self._buffers())).items():
             saved = contents["tensors"].get(name)
             # A buffer that has changed its shape is a cache.
@@ -86,9 +94,10 @@ class JobState:
         for optimizer, states, groups in zip(
             self._optimizers, contents["states"], contents["groups"], strict=True
         ):
-            self._restore_optimizer(optimizer, states, groups)
+            self._restore_optimizer(optimizer, states, groups, with_schedule)
         for scheduler, saved in zip(self._schedulers, contents["schedulers"], strict=True):
-            scheduler.load_state_dict(copy.deepcopy(saved))
+            if with_schedule:
+                scheduler.load_state_dict(copy.deepcopy(saved))
         if self._scaler:
             self._scaler.load_state_dict(contents["scaler"])
 
@@ -96,24 +105,28 @@ class JobState:
         return {name: local_shard(each).to("cpu", copy=True) for name, each in self._buffers()}
 
     def newly_trained(self) -> dict[str, Tensor]:
-        """Copies of the weights, once some have been unfrozen. Older snapshots lack those."""
-        earlier, self._trained = self._trained, self._count_trained()
-        if self._trained <= earlier:
+        """Copies of the weights that are about to be trained for the first time."""
+        earlier, self._flags = self._flags, self._trained_flags()
+        if self._flags == earlier:
             return {}
-        self._weights = named_parameters(self._models, self._optimizers) | self._weights
-        return {name: local_shard(each).to("cpu", copy=True) for name, each in self._kept().items()}
+        if len(self._flags) != len(earlier):  # a new group
+            self._weights = named_parameters(self._models, self._optimizers) | self._weights
+        if self._ever_trained >= (now := {n for n, w in self._weights.items() if w.requires_grad}):
+            return {}
+        new, self._ever_trained = now - self._ever_trained, now | self._ever_trained
+        return {name: local_shard(self._weights[name]).to("cpu", copy=True) for name in new}
 
-    def _count_trained(self) -> int:
-        count = 0
+    def _trained_flags(self) -> list[bool]:
+        flags: list[bool] = []
         for optimizer in self._optimizers:
             for group in optimizer.param_groups:
-                count += sum(map(_IS_TRAINED, group["params"]))
-        return count
+                flags += map(_IS_TRAINED, group["params"])
+        return flags
 
     def _kept(self) -> dict[str, Tensor]:
         """A large frozen base never changes. Few frozen weights may be a moving average."""
         weights = {name: each for name, each in self._weights.items() if holds_values(each)}
-        trained = {name: each for name, each in weights.items() if each.requires_grad}
+        trained = {name: each for name, each in weights.items() if name in self._ever_trained}
         sizes = [sum(each.numel() for each in part.values()) for part in (trained, weights)]
         return weights if sizes[1] <= 3 * sizes[0] else trained
 
@@ -135,7 +148,11 @@ class JobState:
         ]
 
     def _restore_optimizer(
-        self, optimizer: Optimizer, states: dict[Any, Any], groups: list[dict[str, Any]]
+        self,
+        optimizer: Optimizer,
+        states: dict[Any, Any],
+        groups: list[dict[str, Any]],
+        with_rate: bool,
     ) -> None:
         live = _owner(optimizer).state
         names = {weight: name for name, weight in self._weights.items()}
@@ -146,9 +163,14 @@ class JobState:
             else:
                 del live[key]
         for group, saved in zip(optimizer.param_groups, groups, strict=False):
-            # A rate that an unknown scheduler sets stays in step with that scheduler.
-            for option in saved.keys() - (set() if self._schedulers else {"lr"}):
+            # A rate stays in step with the scheduler that sets it.
+            for option in saved.keys() - (set() if with_rate else {"lr"}):
                 group[option] = _restored(group.get(option), saved[option], None)
+
+
+def _counts_steps(scheduler: Any, saved: dict[str, Any], steps: int) -> bool:
+    position, earlier = position_of(scheduler), saved.get("last_epoch")
+    return position is None or earlier is None or position - earlier >= steps / 2
 
 
 def _owner(optimizer: Optimizer) -> Optimizer:

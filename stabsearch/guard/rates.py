@@ -10,6 +10,8 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from stabsearch.judging.policy import LONG_JOB
+
 
 class Rates:
     def __init__(self, optimizers: Sequence[Optimizer], schedulers: Sequence[Any]) -> None:
@@ -19,6 +21,7 @@ class Rates:
         self.caps: list[float] = []
         # By group: the scheduled rate, and the one that stands in its place.
         self._swapped: dict[int, tuple[Any, Any]] = {}
+        # The schedulers', at this step's update.
         self._positions: list[Any] = []
 
     @property
@@ -30,11 +33,21 @@ class Rates:
         rates = [float(group.get("lr") or 0) for group in self._groups()]
         return [*map(min, rates, self.caps), *rates[len(self.caps) :]] if self.caps else rates
 
+    def intended(self) -> list[float]:
+        """The peak that each group was given, which a warmup or a restart may come to."""
+        keys = ("lr", "initial_lr", "max_lr")
+        return [max(float(group.get(key) or 0) for key in keys) for group in self._groups()]
+
     def before_update(self) -> list[float]:
         """Lowers them. It gives the scheduled ones."""
         if not self.is_lowered:
             return [float(g.get("lr") or 0) for each in self._optimizers for g in each.param_groups]
         self.put_back()
+        self._positions = [position_of(each) for each in self._schedulers]
+        # A cap is for leaps. It follows a rate that comes up to it by degrees, as in a warmup.
+        for number, (cap, group) in enumerate(zip(self.caps, self._groups(), strict=False)):
+            if cap < (rate := float(group.get("lr") or 0)) <= LONG_JOB.surge_factor * cap:
+                self.caps[number] = rate
         rates = self.scheduled()
         self.lower()
         return rates
@@ -59,8 +72,8 @@ class Rates:
         """Show the lowered rate to the user's logging, unless a scheduler may come to read it."""
         groups = self._groups()
         if self._schedulers:
-            positions = [_position(each) for each in self._schedulers]
-            earlier, self._positions = self._positions, positions
+            positions = [position_of(each) for each in self._schedulers]
+            earlier, self._positions = self._positions, []
             self._undo_second_lowering(groups)
             has_stepped = bool(earlier) and all(map(_differ, positions, earlier))
         else:
@@ -86,7 +99,7 @@ class Rates:
         return [group for optimizer in self._optimizers for group in optimizer.param_groups]
 
 
-def _position(scheduler: Any) -> Any:
+def position_of(scheduler: Any) -> Any:
     return getattr(getattr(scheduler, "scheduler", scheduler), "last_epoch", None)  # accelerate's
 
 

@@ -1,5 +1,6 @@
 """When to take a snapshot, and where to go back to when the job breaks."""
 
+import itertools
 import logging
 import math
 import sys
@@ -16,7 +17,7 @@ from stabsearch.core.errors import StabsearchError
 from stabsearch.guard import ranks
 from stabsearch.guard.job_state import JobState
 from stabsearch.guard.rates import Rates
-from stabsearch.guard.shocks import LoudBatch, Surge
+from stabsearch.guard.shocks import LoudBatch, Surge, harmed_above
 from stabsearch.guard.snapshots import Snapshot, Snapshots
 from stabsearch.judging.job_monitor import JobMonitor, Risen
 from stabsearch.judging.run_monitor import Alarm
@@ -86,7 +87,7 @@ class Rewinder:
         self._snapshots = Snapshots(options.snapshot_dir, options.snapshot_gb)
         self.rewinds: list[Rewind] = []
         self._tries = 0
-        self._surge = Surge()
+        self._surge, self._loud = Surge(), LoudBatch()
         self._rates = Rates([], [])
         self._hooks: list[Any] = []
         self._started = self._has_grown = False
@@ -109,7 +110,8 @@ class Rewinder:
         self._device = next((each.device for m in models for each in m.parameters()), None)
         earlier, self._rates = self._rates, Rates(optimizers, schedulers)
         self._rates.factor, self._rates.caps = earlier.factor, earlier.caps
-        self._loud = LoudBatch(optimizers, lambda values: ranks.mean(values, self._device))
+        self._loud.watch(optimizers, self._device)
+        self._intended = self._rates.intended()
         self._first_buffers = self._job.buffers()
         self._started = False
         for each in optimizers:
@@ -134,6 +136,7 @@ class Rewinder:
             "lr_factor": self._rates.factor,
             "lr_caps": list(self._rates.caps),
             "held_rates": list(self._surge.held),
+            "loud": [dict(self._loud.peaks), self._loud.highest, self._loud.steps],
             "name": self._snapshots.name,
             "snapshots": [[each.step, each.trained] for each in self._snapshots.kept],
         }
@@ -145,6 +148,9 @@ class Rewinder:
         kept = [Snapshot(step=step, trained=trained) for step, trained in state["snapshots"]]
         numbers = int(state["tries"]), float(state["lr_factor"])
         lists, name = (list(state["lr_caps"]), list(state["held_rates"])), state["name"]
+        peaks, highest, steps = state["loud"]
+        self._loud.peaks, self._loud.highest, self._loud.steps = dict(peaks), highest, steps
+        self._loud.forget()
         self._rates.put_back()
         self._tries, self._rates.factor = numbers
         self._surge = Surge()
@@ -156,6 +162,11 @@ class Rewinder:
         """An accident that is worth going back for."""
         if monitor.may_rise:
             return None
+        is_first = bool(self._rates.caps and self.rewinds) and step == self.rewinds[-1].step + 1
+        if is_first and loss > harmed_above(monitor):
+            # Sound weights do as badly, so the data changed with the rate: a new stage.
+            self._rates.caps = []
+            self._surge.held = self._surge.leapt_to
         if alarm := self._loud.see(step, loss, monitor):
             self._loud.forget()
         return self._surge.see(monitor, at_once=alarm is not None) or alarm
@@ -184,7 +195,7 @@ class Rewinder:
         reach = max(PROBATION, 8 * every)
         self._snapshots.take(self._job, step, trained, self._judge.rules(), reach=reach)
         if self.rewinds:  # another bad batch may be near
-            every = min(every, max(SHORTEST, step - self.rewinds[-1].step))
+            every = min(every, max(TRUST_STEPS, step - self.rewinds[-1].step))
         self._due = step + every
 
     def go_back(
@@ -201,6 +212,7 @@ class Rewinder:
         tries = self._tries + 1 if self._is_repeat(step, is_sudden) else 1
         if tries > min(self._options.max_rewinds, math.inf if is_fatal else MILD_TRIES):
             return f"it broke again after {self._tries} rewinds in a row"
+        self._snapshots.resume(self._device)  # a file may have gone
         trusted = self._trusted(first_bad)
         if risen and not is_sudden and step - risen.since <= PROBATION:
             trusted = self._trusted(risen.since) or trusted  # that warning may have been its start
@@ -222,7 +234,7 @@ class Rewinder:
     ) -> dict[str, Any]:
         contents = self._snapshots.load(snapshot)
         self._rates.put_back()
-        self._job.restore(contents)
+        self._job.restore(contents, self._trained(step) - snapshot.trained)
         self._loud.forget()
         self._snapshots.drop_after(snapshot.step)
         rewind = Rewind(
@@ -235,7 +247,7 @@ class Rewinder:
             lr_cap=max(self._rates.caps, default=None),
         )
         self.rewinds.append(rewind)
-        self._due = step + min(self._options.snapshot_every or SHORTEST, SHORTEST)
+        self._due = step + min(self._options.snapshot_every or TRUST_STEPS, TRUST_STEPS)
         if ranks.is_first():
             log.warning("stabsearch: %s", rewind)
         monitor: dict[str, Any] = contents["monitor"]
@@ -251,11 +263,14 @@ class Rewinder:
         if not self.rewinds:
             return False
         last = self.rewinds[-1]
-        if is_sudden:  # bad batches may come now and then, so long as the job gets on
-            return not any(
-                last.step < each.step < step - TRUST_STEPS for each in self._snapshots.kept
-            )
-        return step - last.step <= max(PROBATION, 3 * last.steps_lost)
+        lost = itertools.accumulate((each.steps_lost for each in self.rewinds), initial=0)
+        furthest = max(
+            each.step - earlier for each, earlier in zip(self.rewinds, lost, strict=False)
+        )
+        if self._trained(step) <= furthest:
+            return True
+        # Bad batches may come now and then, so long as the job gets further.
+        return not is_sudden and step - last.step <= max(PROBATION, 3 * last.steps_lost)
 
     def _trained(self, step: int) -> int:
         return step - sum([each.steps_lost for each in self.rewinds])
@@ -273,6 +288,8 @@ class Rewinder:
     def _start(self, step: int) -> None:
         """Not when the guard is made: a checkpoint may be loaded after that."""
         self._started, self._began, self._has_grown = True, step, True
+        peaks = self._intended, self._rates.intended(), self._surge.held
+        self._surge.held = [*map(max, itertools.zip_longest(*peaks, fillvalue=0.0))]
         snapshots = self._snapshots
         snapshots.plan(self._job, self._device)
         snapshots.resume(self._device)

@@ -2,12 +2,14 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from stabsearch.core.trial import Outcome
+from stabsearch.guard import ranks
 from stabsearch.judging.job_monitor import JobMonitor
 from stabsearch.judging.policy import LONG_JOB
 from stabsearch.judging.run_monitor import Alarm
@@ -20,34 +22,36 @@ _EARLY = (1, 4, 10, 30, 50)
 class LoudBatch:
     """One batch whose gradient swamps the optimizer's state. Adam then stalls for a long time."""
 
-    def __init__(
-        self, optimizers: Sequence[Optimizer], mean: Callable[[list[float]], list[float]]
-    ) -> None:
-        self._optimizers, self._mean_over_ranks = optimizers, mean
-        self._peaks: dict[tuple[int, str], float] = {}
+    def __init__(self) -> None:
+        # The largest norm of each kind of state, the highest loss, and the steps that these are of.
+        self.peaks: dict[str, float] = {}
+        self.highest: float | None = None
+        self.steps = 0
         # Its step and the level before it, and the losses from it on.
         self._spike: tuple[int, float, list[float]] | None = None
-        self._highest = -math.inf
-        self._steps = 0
+
+    def watch(self, optimizers: Sequence[Optimizer], device: torch.device | None) -> None:
+        self._optimizers, self._device = optimizers, device
 
     def forget(self) -> None:
         self._spike = None
 
     def see(self, step: int, loss: float, monitor: JobMonitor) -> Alarm | None:
-        self._steps += 1
+        self.steps += 1
         if self._spike:
             return self._aftermath(loss, *self._spike)
         base, rise = monitor.base, monitor.rise
+        highest = monitor.start if self.highest is None else self.highest
         # The first steps have not yet shown what is usual.
-        usual = max(self._highest - base, abs(base)) * (1 if self._steps > _EARLY[-1] else 10)
-        if rise and loss - base > 3 * usual and self._mean_over_ranks([self._is_swamped()])[0]:
+        usual = max(highest - base, abs(base)) * (1 if self.steps > _EARLY[-1] else 10)
+        if rise and loss - base > 3 * usual and ranks.mean([self._is_swamped()], self._device)[0]:
             self._spike = step, base, [loss]
             return None
-        self._highest = max(loss, self._highest)
-        if self._steps % (4 * LONG_JOB.gradient_steps) == 0 or self._steps in _EARLY:
+        self.highest = max(loss, highest)
+        if self.steps % (4 * LONG_JOB.gradient_steps) == 0 or self.steps in _EARLY:
             for key, norm in self._norms().items():
                 if math.isfinite(norm):
-                    self._peaks[key] = max(norm, self._peaks.get(key, 0.0))
+                    self.peaks[key] = max(norm, self.peaks.get(key, 0.0))
         return None
 
     def _aftermath(self, loss: float, step: int, base: float, losses: list[float]) -> Alarm | None:
@@ -63,19 +67,24 @@ class LoudBatch:
 
     def _is_swamped(self) -> bool:
         return any(
-            norm > LONG_JOB.jolt_factor * (self._peaks.get(key) or math.inf)
+            norm > LONG_JOB.jolt_factor * (self.peaks.get(key) or math.inf)
             for key, norm in self._norms().items()
         )
 
-    def _norms(self) -> dict[tuple[int, str], float]:
+    def _norms(self) -> dict[str, float]:
         """Of each kind of state. Plain SGD has none, and its gradients stand in."""
         kinds = defaultdict(list)
         for number, optimizer in enumerate(self._optimizers):
             for weight in weights_of(optimizer):
                 for key, value in (optimizer.state.get(weight) or {"grad": weight.grad}).items():
                     if isinstance(value, Tensor) and key != "step":
-                        kinds[number, key].append(value)
+                        kinds[f"{number}/{key}"].append(value)
         return {key: float(joint_norm(tensors)) for key, tensors in kinds.items()}
+
+
+def harmed_above(monitor: JobMonitor) -> float:
+    base = monitor.base
+    return base + max((monitor.start - base) / 4, abs(base) / 4, 3 * monitor.noise)
 
 
 class Surge:
@@ -84,6 +93,7 @@ class Surge:
     def __init__(self) -> None:
         # For each group of weights.
         self.held: list[float] = []
+        self.leapt_to: list[float] = []
         self.since: int | None = None
         self._factor = 1.0
         self._updates = 0
@@ -99,7 +109,7 @@ class Surge:
             factor = max((rate / held for rate, held in pairs if held > 0), default=0.0)
             # A warmup's first steps multiply the rate too.
             if factor > LONG_JOB.surge_factor and self._updates > LONG_JOB.gradient_steps:
-                self.since, self._factor = step, factor
+                self.since, self._factor, self.leapt_to = step, factor, rates
             else:
                 self.held = [max(pair) for pair in pairs]
 
@@ -109,8 +119,7 @@ class Surge:
             return None
         if rise.score < LONG_JOB.level_readings and not at_once:
             return None
-        harm = max(monitor.start - rise.base, abs(rise.base)) / 4
-        if rise.level < rise.base + max(harm, 3 * rise.noise):
+        if rise.level < harmed_above(monitor):
             return None
         detail = (
             f"the learning rate leapt to {self._factor:.3g} times the highest that had held, and "

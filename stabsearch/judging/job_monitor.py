@@ -281,7 +281,7 @@ class JobMonitor:
         if base >= 0:
             bars += [ceiling_over(base), LONG_JOB.small_loss_factor * top]
         if 0 <= base < self.start / 2:
-            bars.append(max((self.start + base) / 2, 2 * base + 1))
+            bars.append(max((self.start + base) / 2, min(_far_above(base), base + 3)))
             if (self.first_step <= 1 and self.counts_steps) or self.expected:
                 bars.append(base + LONG_JOB.lost_share * (self.start - base))  # as if untrained
         return min(bars)

@@ -123,7 +123,7 @@ class LongJobPolicy:
     # A model is as if untrained when it has lost this share of its progress.
     lost_share: float = 0.9
     # A loss far below 1 is wrecked at this many times its start.
-    small_loss_factor: float = 100.0
+    small_loss_factor: float = 300.0
     # Multiples of its first size that no healthy loss reaches: above zero, and below it.
     exploded_factor: float = 1e3
     bottomless_factor: float = 1e6

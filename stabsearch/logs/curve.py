@@ -4,6 +4,7 @@ import math
 from statistics import median
 
 from stabsearch.judging.job_monitor import Expectation, JobMonitor
+from stabsearch.judging.policy import LONG_JOB
 from stabsearch.judging.run_monitor import Alarm, RunMonitor
 from stabsearch.logs.events import Event
 from stabsearch.logs.running_sum import RunningSum, is_named_as_a_sum
@@ -15,7 +16,16 @@ _VOCABULARY = 1e6
 class Curve:
     """A trial's is also held to the rules of a trial, which is judged from its first loss."""
 
-    def __init__(self, name: str, expected: Expectation | None, *, is_trial: bool) -> None:
+    def __init__(
+        self,
+        name: str,
+        expected: Expectation | None,
+        *,
+        is_trial: bool,
+        earlier: "Curve | None" = None,
+    ) -> None:
+        """`earlier` is the run before, where the step counter has started again."""
+        self._earlier: JobMonitor | None = earlier._monitor if earlier else None
         self._name, self._expected, self._is_trial = name, expected, is_trial
         # A trial that diverges must never be explained away.
         self._sum = RunningSum(name) if is_named_as_a_sum(name) or not is_trial else None
@@ -24,7 +34,7 @@ class Curve:
         self._start()
 
     def _start(self) -> None:
-        self._monitor = JobMonitor(expected=self._expected, may_rise="+" in self._name)
+        self._monitor: JobMonitor = JobMonitor(expected=self._expected, may_rise="+" in self._name)
         self._trial = RunMonitor() if self._is_trial else None
         self._step: int | None = None
 
@@ -65,6 +75,14 @@ class Curve:
             return alarm or self._trial.see_loss(loss)
         return alarm
 
+    def rescale(self, factor: float) -> None:
+        monitor = self._monitor
+        monitor.recent = [loss * factor for loss in monitor.recent]
+        monitor.start, monitor.noise = monitor.start * factor, monitor.noise * factor
+        monitor.base, monitor.bar = monitor.base * factor, monitor.bar * factor
+        monitor.rise = monitor.risen = self._sum = None
+        self._trial = RunMonitor() if self._trial else None
+
     def finish(self) -> Alarm | None:
         return self._monitor.finish() or (self._trial.finish() if self._trial else None)
 
@@ -75,6 +93,11 @@ class Curve:
                 f"{self._name} began by growing in proportion to the steps, as a running sum or "
                 "an average from 0 does. If it is neither, the loss has climbed"
             )
+        if (earlier := self._earlier) and self._stays_above(earlier):
+            found["restart"] = (
+                f"the loss went from {earlier.base:.3g} to {self._monitor.base:.3g} where the step "
+                "counter started again, and is not falling"
+            )
         if self._partial and ended:
             first, second, is_likely = self._partial
             if not (is_likely and self._monitor.base < second / 2):
@@ -83,6 +106,15 @@ class Curve:
                     f"one, the loss rose to {second:.3g} at once"
                 )
         return found
+
+    def _stays_above(self, earlier: JobMonitor) -> bool:
+        """A new run learns. One that does not may be the old one, collapsed."""
+        monitor = self._monitor
+        if not monitor.recent or (level := median(monitor.recent[-5:])) <= earlier.bar:
+            return False
+        has_fallen = monitor.start - level > (monitor.start - earlier.base) / 10
+        has_had_time = monitor.last_step - monitor.first_step >= LONG_JOB.patience_steps
+        return not has_fallen and (has_had_time or level > 2 * abs(earlier.start))
 
     def _drop_partial_average(self, step: int, loss: float) -> None:
         """`running_loss / 100`, printed at the first step too, is then a hundredth of the loss."""

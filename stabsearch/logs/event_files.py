@@ -1,5 +1,7 @@
 """TensorBoard's event files, read as records: a step, and the scalars that were logged at it."""
 
+import math
+import re
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
@@ -11,11 +13,19 @@ from stabsearch.logs.fields import meaning
 from stabsearch.logs.tables import from_record
 
 _PEEK = 200
+_OTHER_AXIS = re.compile(r" vs (?:samples|tokens|gigaflos)")  # Megatron logs each scalar twice
+_TIME = re.compile(r"\d{10}\.\d+")
 
 
 def event_files_in(path: Path) -> list[Path]:
     """Oldest first: a name begins with its time."""
     found = path.rglob("*tfevents*") if path.is_dir() else [path] * ("tfevents" in path.name)
+    # `add_hparams` writes a run's final figures into a folder that is named by the time.
+    found = [
+        each
+        for each in found
+        if path in (each, each.parent) or not _TIME.fullmatch(each.parent.name)
+    ]
     return sorted((each for each in found if each.is_file()), key=lambda each: (each.name, each))
 
 
@@ -56,8 +66,9 @@ class EventFiles:
         self._path = path
         self._old = set(event_files_in(path)) if only_new else set()
         self._files: dict[Path, _File] = {}
-        # Other ranks write their own folders, and other losses may be counted in epochs.
-        self._followed: tuple[Path, str] | None = None
+        # Other ranks write folders of their own.
+        self._followed: Path | None = None
+        self._step = -1
 
     def read(self) -> Iterator[Event]:
         for path in event_files_in(self._path):
@@ -66,28 +77,21 @@ class EventFiles:
             if path not in self._files:
                 self._files[path] = _File(path, self._path)
             for event in self._files[path].read():
-                if event.loss is not None and not self._follows(path.parent, event.loss_name):
-                    event.loss = None
+                if event.loss is not None:
+                    self._followed = self._followed or path.parent
+                    if path.parent != self._followed:
+                        continue
+                    if event.step is not None:
+                        event.restarts, self._step = event.step < self._step, event.step
                 yield event
-
-    def _follows(self, folder: Path, name: str) -> bool:
-        own_folder, own_name = self._followed or (folder, name)
-        if self._followed is None or (folder == own_folder and _rank(name) < _rank(own_name)):
-            self._followed = folder, name
-        return self._followed == (folder, name)
-
-
-def _rank(name: str) -> int:
-    return 9 if "+" in name or name == "train_runtime" else meaning(name)[1]
 
 
 class _File:
     def __init__(self, path: Path, root: Path) -> None:
         self._loader = loader_class()(str(path))
-        # Keras writes a validation folder beside its training one, with the same tags.
-        is_held_out = meaning(f"{path.parent.name} loss")[0] == "validation_loss"
-        self._prefix = "val/" * (is_held_out and root not in (path, path.parent))
+        self._folder, self._is_below_root = path.parent.name, root not in (path, path.parent)
         self._record: dict[str, float] = {}
+        self._steps: dict[str, int] = {}
 
     def scalars(self) -> Iterator[tuple[int, str, float]]:
         from tensorboard.util.tensor_util import make_ndarray
@@ -105,7 +109,9 @@ class _File:
         """The last step's record may yet grow, so it waits for a call that brings nothing new."""
         is_quiet = True
         for step, tag, value in self.scalars():
-            name = self._prefix + tag.removeprefix("train/")
+            if _OTHER_AXIS.search(tag):
+                continue
+            name = self._name(tag)
             if self._record and (self._record["global_step"] != step or name in self._record):
                 yield self._finished()
             self._record |= {name: value, "global_step": step}
@@ -113,9 +119,30 @@ class _File:
         if is_quiet and self._record:
             yield self._finished()
 
+    def _name(self, tag: str) -> str:
+        """`add_scalars` and Keras write a folder for each curve, with the same tag in each."""
+        stem = tag.replace("/", "_") + "_"
+        if self._folder.startswith(stem) and "loss" in tag.lower():
+            return f"{self._folder.removeprefix(stem)} loss"
+        is_held_out = meaning(f"{self._folder} loss")[0] == "validation_loss"
+        return "val/" * (is_held_out and self._is_below_root) + tag.removeprefix("train/")
+
     def _finished(self) -> Event:
         record, self._record = self._record, {}
         event = from_record(record)
+        if event.loss is not None and (step := event.count) is not None:
+            is_behind = step < max(self._steps.values(), default=0)
+            if (
+                is_behind
+                and step > self._steps.get(event.loss_name, -1)
+                and math.isfinite(event.loss)
+            ):
+                event.loss = None  # it is counted in epochs, beside one in steps
+            elif step:
+                event.step = step
+            else:
+                event.count = None  # a writer that is given no step writes 0
+            self._steps[event.loss_name] = step
         if event.validation_is_nan:  # it is no filler here
             event.validation_is_nan, event.validation_loss = False, float("nan")
         return event

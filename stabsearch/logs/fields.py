@@ -41,7 +41,7 @@ def meaning(name: str) -> tuple[str, int]:
         return "term", PART
     if words in (["ppl"], ["perplexity"]):
         return "perplexity", 0
-    if known & {"reward", "episode", "episodic"}:
+    if known & {"reward", "rew", "episode", "episodic"}:
         return "reward", 0
     if known & {"max", "min", "clip", "base", "initial", "peak"}:
         return "", 0
@@ -101,6 +101,8 @@ def to_event(fields: Iterable[tuple[str, float]], *, validating: bool = False) -
     event.is_unnamed = bool(terms) and is_placed and not losses and event.validation_loss is None
     if losses or event.is_unnamed:
         _choose_loss(event, losses or terms)
+    if event.loss is not None and event.validation_loss != event.validation_loss:
+        event.validation_loss, event.validation_is_nan = None, True
     event.has_reward = "reward" in found
     if event.loss is not None and (perplexity := found.get("perplexity", (0, 0))[1]) > 0:
         event.has_perplexity = math.isclose(math.log(perplexity), event.loss, rel_tol=0.05)

@@ -47,12 +47,23 @@ class Gaps:
         if self._loss.has_ended(2 if self._rows_are_alike else 3):
             detail = "the loss is empty from here on, which is how many writers save NaN"
             return Alarm(Outcome.NONFINITE, detail, self._loss.since)
-        if self._validation.values > 1 and self._validation.has_ended(1):
+        # One reading may be a job's only evaluation, at its start.
+        is_sure = self._validation.values > 1 or not self._columns
+        if self._validation_has_ended and is_sure and not self._validation.longest_gap:
             detail = "the validation loss stopped being finite"
             return Alarm(Outcome.NONFINITE, detail, self._validation.since)
         return None
 
     def doubts(self) -> list[str]:
+        found = []
         if self._loss.missing == 1 and self._loss.has_ended(1) and self._rows_are_alike:
-            return ["the last row's loss is empty: it was NaN, or the row was cut off"]
-        return []
+            found.append("the last row's loss is empty: it was NaN, or the row was cut off")
+        if self._validation_has_ended:
+            found.append("the validation loss ends in NaN: it broke, or evaluations became rarer")
+        elif self._validation.missing and not self._validation.values and not self._columns:
+            found.append("a validation loss was not finite")
+        return found
+
+    @property
+    def _validation_has_ended(self) -> bool:
+        return self._validation.values > 0 and self._validation.has_ended(1)

@@ -71,10 +71,14 @@ class LogJudge:
         )
         if alarm and alarm.step is None:
             alarm = replace(alarm, step=self.step)
-        if alarm and self._rewinds:
-            self._pending.setdefault("rewind", alarm)  # the job's own guard comes first
-        else:
+        if not self._rewinds or (event.signal and "training broke" in event.signal.message.lower()):
             self.alarm = alarm
+        elif alarm:
+            # The job's own guard acts first, and its message may come before this line or after.
+            self._pending.setdefault("rewind", alarm)
+            self._curves, self._overflows = {}, Overflows()
+        elif event.loss is not None and (passed := self._pending.pop("rewind", None)):
+            self._warn(f"at step {passed.step}, {passed.detail}, which was left to the job's guard")
         return self.alarm
 
     def finish(self) -> Alarm | None:
@@ -106,10 +110,13 @@ class LogJudge:
             curve = self._curves.get(event.loss_name)
             if event.step is not None and not self.has_steps and self.losses <= _MAX_SETTINGS:
                 self._curves, self.losses = {}, 0
-            elif event.is_rescaled:
-                self._curves = {}
+            elif event.is_rescaled and curve:
+                curve.rescale(1000)
             elif event.restarts and curve and curve.is_far_from(event.loss):
                 self._begin_run(event)
+                self._curves[event.loss_name] = Curve(
+                    event.loss_name, None, is_trial=self._is_trial, earlier=curve
+                )
             self.losses += 1
         if event.step is not None:
             self.step, self.has_steps = event.step - self._origin, True

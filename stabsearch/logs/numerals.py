@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 _NOT_FINITE = {
-    **dict.fromkeys(("nan.0", "#num!", "#div/0!", "#value!", "nan(ind)", "1.#qnan"), math.nan),
+    **dict.fromkeys(("nan.0", "nan(ind)", "1.#qnan"), math.nan),
     **dict.fromkeys(("inf.0", "1.#inf", "∞"), math.inf),
 }
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(?:,\d{3})+(?:\.\d*)?")
@@ -21,7 +21,8 @@ def to_number(value: Any) -> float | None:
     except OverflowError:
         return math.inf
     except ValueError:  # Lightning's bar prints nan.0, and a spreadsheet #NUM!
-        return _NOT_FINITE.get(str(value).strip().lower().lstrip("-"))
+        text = str(value).strip().lower().lstrip("-")
+        return math.nan if text[:1] + text[-1:] == "#!" else _NOT_FINITE.get(text)
 
 
 class Numerals:

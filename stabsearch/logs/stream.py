@@ -18,6 +18,7 @@ from stabsearch.logs.trainer_bar import TrainerBar
 _READ_CHARACTERS = 20_000
 _EPOCH_HEADING = re.compile(r"\W*epoch:? *(\d{1,9})(?: ?/ ?\d+)?\W*$")
 _LABEL = re.compile(r"[:=]\s*+[a-z\"'\[]")  # quicker than the search for generated text
+_MEMBER = re.compile(r'"\w+": "')
 _CUT_ZERO = re.compile(r"(?<![\d.])0\.?0*$")
 
 
@@ -39,7 +40,7 @@ class LogStream:
         self._indented, self._table = IndentedJson(), Table(self._numerals)
         self._counter = StepCounter()
         self._epoch: float | None = None
-        self._seen_loss = self._seen_named_loss = False
+        self._seen_loss = self._seen_named_loss = self._starts_at_inf = False
         self._seen_total_loss = False
         self._last: tuple[object, ...] = ()
         self._lone_parts: dict[str, float | None] = {}
@@ -90,7 +91,8 @@ class LogStream:
         if not self._pattern and ("loss" in lowered or "nan" in lowered) and _LABEL.search(lowered):
             line = without_generated_text(line)
             lowered = line.lower()
-        signal = read_signal(line, lowered)
+        # A member of indented JSON may quote a message, as a guard's saved state does.
+        signal = None if _MEMBER.match(stripped) else read_signal(line, lowered)
         if signal and "stabsearch: " in lowered:  # the numbers in a guard's message are no readings
             return [signal]
         events = self._pattern.read(line) if self._pattern else self._known_forms(line, lowered)
@@ -122,7 +124,10 @@ class LogStream:
             if self._seen_loss:  # a bar that was reset still shows the last epoch's loss
                 return [event for event in events if not math.isfinite(event.loss or 0)]
             # And a new one shows what its loss was initialised to.
+            self._starts_at_inf = any(event.loss == math.inf for event in events)
             return [event for event in events if event.loss and math.isfinite(event.loss)]
+        if self._starts_at_inf and " 1/" in line and not self._seen_loss:
+            return [event for event in events if event.loss != math.inf]
         return events
 
     def place(self, events: list[Event]) -> list[Event]:
@@ -137,7 +142,8 @@ class LogStream:
                 event.loss_scale = None
             if event.in_samples:
                 self._count_in_steps(event)
-            event.step = self._counter.place(event)
+            if event.step is None:
+                event.step = self._counter.place(event)
             self._seen_loss |= event.loss is not None
             if event.step is not None and event.signal is None:
                 identity = (event.step, repr(event.loss), repr(event.validation_loss))

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from stabsearch.logs.events import Event, Signal
-from stabsearch.logs.fields import meaning, to_event
+from stabsearch.logs.fields import AVERAGE, PART, meaning, to_event
 from stabsearch.logs.numerals import Numerals, to_number
 from stabsearch.logs.text import is_trainer_record
 
@@ -27,12 +27,12 @@ def from_record(record: Mapping[str, Any]) -> Event:
         ((name, value) for name, value in numbers if value is not None),
         validating=meaning(f"{split} loss"[-40:])[0] == "validation_loss",
     )
-    if event.loss is None and event.validation_loss is None:
-        event.blank = any(
-            meaning(name)[0] == "loss" and record[name] in _MISSING for name, _ in numbers
-        )
-    elif event.loss is not None and event.validation_loss != event.validation_loss:
-        event.validation_loss, event.validation_is_nan = None, True
+    missing = [meaning(name) for name, _ in numbers if record[name] in _MISSING]
+    ranks = [rank for role, rank in missing if role == "loss"]
+    if event.loss is None:
+        event.blank = bool(ranks) and event.validation_loss is None
+    elif ranks and min(ranks) < AVERAGE:  # the total is missing beside its parts
+        event.blank = "+" in event.loss_name or meaning(event.loss_name)[1] == PART
     event.columns = frozenset(name for name, value in record.items() if value not in _MISSING)
     event.hides_nan = event.loss_name == "loss" and is_trainer_record(" ".join(record))
     if "train_runtime" in record:

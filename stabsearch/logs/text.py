@@ -37,7 +37,11 @@ _LOSS_AT_STEP = re.compile(
     r"|(\d+) (?:steps|iterations|batches))(?: is|:| =)",
     re.IGNORECASE,
 )
-_GROUPED_STEP = re.compile(r"(?:step|iter|iteration)[:= ]+\d{1,3}(?:,\d{3})+\b", re.IGNORECASE)
+_GROUPED_STEP = re.compile(
+    r"(?:step|iter|iteration|batch|update)s?[:= ]+\d{1,3}(?:,\d{3})+\b(?!\.\d)"
+    r"|\[\d{1,3}(?:,\d{3})*/\d{1,3}(?:,\d{3})+\]",
+    re.IGNORECASE,
+)
 _NOT_STEPS = re.compile(r"\s*(?:epochs?|caching|sampling)\s*:", re.IGNORECASE)
 _VALIDATING = re.compile(
     r"(?:^|[\s\[(|])(?:val|valid|validation|validating|eval|evaluation|evaluating|test|testing|dev)"
@@ -52,10 +56,14 @@ _LLM_C = re.compile(r"^s:(\d+) (trl|tel):")
 _TERM_HINT = re.compile(
     r"(?:\b(?:err)?[DG](?:_\w+)?|(?i:(?:\b|_)(?:b?ce|xent|mse|objective)))\b['\":= ]"
 )
+_WRITTEN = r"sample|generated|generation|prompt|completion|decoded|caption|transcript"
+# These also label other things, so they must begin the line or be followed by a quotation.
+_MAYBE_WRITTEN = r"prediction|hyp|hypothesis|ref|reference|response|text|output"
+_LABEL_END = r"""s?(?: text)?(?: at)?(?: step)?(?: \d+)?['"]?\s*+[:=]\s*+\[?"""
 _GENERATED = re.compile(
-    r"\b(?:sample|generated|generation|prompt|completion|prediction|hyp|hypothesis|ref|reference"
-    r"|response|text|output|decoded|caption|transcript)s?(?: text| \d+)?['\"]?\s*+[:=]\s*+\[?"
-    r"""(?:(["']).*?\1(?=\s*(?:[,|\]}]|$))|(?:[a-z'",.!?]++ ){3}.*)""",
+    rf"""\b(?:{_WRITTEN}|{_MAYBE_WRITTEN}){_LABEL_END}(["']).*?\1(?=\s*(?:[,|\]}}]|$))"""
+    rf"""|(?:\b(?:{_WRITTEN})|^(?:{_MAYBE_WRITTEN})){_LABEL_END}(?=[a-z])(?:[\w'",.!?]++ ){{3}}"""
+    r"[^|]*",
     re.IGNORECASE,
 )
 _GROUPS = ("loss", "step", "lr", "grad_norm", "val_loss")

@@ -79,6 +79,7 @@ def test_trainer_rewinds_and_its_checkpoints_remember(tmp_path):
     trainer.train()
     assert [(each.step, each.steps_lost) for each in guard.rewinds] == [(4, 4)]
     assert trainer.lr_scheduler.last_epoch == 2 and trainer.model.lm_head.weight.isfinite().all()
+    assert judge((tmp_path / "checkpoint-6" / "trainer_state.json").read_text()) is None
     trainer, resumed = trainer_with_guard(7)
     trainer.train(str(tmp_path / "checkpoint-6"))
     assert resumed.rewinds == guard.rewinds

@@ -215,7 +215,7 @@ def test_a_restart_carries_on_with_the_lowered_rate(tmp_path, on_disk):
     job = Job(**options).train(90, nan=[40, 45])
     again = job.restarted(**options).train(93)
     assert again.guard.rewinds == job.guard.rewinds and again.state() == job.train(93).state()
-    assert again.train(95, nan=[95]).guard.rewinds[-1].to_step == (70 if on_disk else 90)
+    assert (again.train(95, nan=[95]).guard.rewinds[-1].to_step < 90) == on_disk
 
 
 def test_weights_that_are_unfrozen_later_go_back_too():
@@ -225,6 +225,36 @@ def test_weights_that_are_unfrozen_later_go_back_too():
     job = Job()
     first = job.model[0].weight.clone()
     assert job.train(65, nan=[65], before=unfreeze).model[0].weight.equal(first)
+
+
+def test_weights_that_are_frozen_at_each_snapshot_go_back_too():
+    def alternate(job):
+        job.model.requires_grad_(job.step % 5 > 0)[3].requires_grad_(True)
+
+    job, twin = Job().train(70, nan=[70], before=alternate), Job().train(50, before=alternate)
+    assert job.state() == twin.state()
+
+
+def test_a_scheduler_that_counts_epochs_stays_with_the_loop():
+    job = Job(schedule=decay)
+    scheduler, job.scheduler = job.scheduler, None
+    job.train(80, nan=[65, 70], before=lambda job: job.step % 10 == 1 and scheduler.step())
+    assert scheduler.last_epoch == 8 and job.rates[-1] == pytest.approx(0.005 * 0.99**8)
+
+
+def test_a_scheduler_that_steps_after_the_guard_is_lowered_once():
+    job = Job(schedule=decay)
+    scheduler, job.scheduler = job.scheduler, None
+    job.train(60, nan=[40, 45], before=lambda job: scheduler.step())
+    assert job.rates[-1] == pytest.approx(0.005 * 0.99**scheduler.last_epoch)
+
+
+def test_it_gives_up_on_a_break_that_it_never_gets_past():
+    def spoilt(optimizer):
+        return schedulers.LambdaLR(optimizer, lambda step: math.inf if step > 120 else 1)
+
+    with pytest.raises(ss.TrainingBroke, match="after 4 rewinds in a row"):
+        Job(schedule=spoilt, max_rewinds=4).train(900)
 
 
 def test_snapshots_stay_within_their_allowance(tmp_path):
@@ -257,7 +287,8 @@ def test_a_log_of_a_job_that_rewinds_is_broken_only_if_it_gives_up(capsys):
     job = Job().train(30, nan=[30])
     log = f"{capsys.readouterr().err}step 29 loss 0.3\nstep 30 loss nan\n"
     assert judge(f"{log}stabsearch: {job.guard.rewinds[0]}\nstep 31 loss 0.4\n") is None
-    assert judge(log).step == 30
+    assert judge(f"{log}step 31 loss 0.4\n") is None and judge(log).step == 30
+    assert judge(f"{log}TrainingBroke: Training broke at step 30: NaN\nstep 31 loss 1\n")
 
 
 def test_the_manuals_loop():

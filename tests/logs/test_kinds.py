@@ -64,7 +64,7 @@ HEALTHY = {
     "a bare sample": text() + "Generated: and then the loss = nan he said\n",
     "a name": text() + "mourned the loss: Nan had gone\n",
     "a second run": text() + text(points=curve(steps=150)),
-    "a second stage": text(points=curve(0.5, 0.02)) + text(points=curve(6, 5.9)),
+    "a second stage": text(points=curve(0.5, 0.02)) + text(points=curve(6, 4)),
     "a second run in epochs": 2
     * text("epoch {} step {} loss {:.3f}\n", [(s // 300, s, x) for s, x in curve()]),
     "filler": "step,loss,val_loss\n" + text("{},{:.3f},{}\n", SPARSE_VALIDATION),
@@ -87,6 +87,12 @@ BROKEN = {
     "only climbs": (text("| {}/ 2000 batches | loss {} | ppl {:.1f}\n", PERPLEXITY), 600),
     "in a second run": (text(points=LARGE) + text(points=then(9.0)), 1000),
     "at an epoch's end": (text(points=then(9.0, [1000, 1010])) + text(points=curve(9, 9)), 1000),
+    "thousands shown late": (
+        text("step {} loss {:,.0f}\n", [(s, 1500 + x) for s, x in then(9e9)]),
+        1000,
+    ),
+    "grouped steps": (text("[{:,}/10,000] loss {}\n", then("nan")), 1000),
+    "an empty total": ("step,loss,aux_loss\n" + text("{},{},0.1\n", then("")), 1000),
     "a summary": (text() + "Average loss: nan\n", 990),
 }
 WARNED = {
@@ -97,6 +103,7 @@ WARNED = {
     "last row's loss is empty": "step,loss\n" + text("{},{}\n", then("", [1000])),
     "after step 990": text() + "loss: nan\nstep 1000 loss 0.3\n",
     "rose from": text("step {} loss {} reward 9\n", then(5.0)),
+    "is not falling": text() + text(points=curve(10.8, 10.8)),
     "exactly 0": text(points=[(step, 0) for step in range(9)]),
 }
 
