@@ -132,7 +132,7 @@ class JobMonitor:
     def suspect_since(self) -> int | None:
         """The first step of something that may yet turn out to be a break."""
         rise = self.rise
-        if rise and rise.readings > 2 and rise.level - rise.base > 2 * rise.noise:
+        if rise and rise.readings > 2 and rise.level - rise.base > 3 * rise.noise:
             return rise.steps[0]
         run = self.exploded or (self.zeros if self.fell_to_zero else None)
         return run[0] if run else None

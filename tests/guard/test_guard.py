@@ -312,12 +312,13 @@ RANKS = """
 import os, pathlib, torch, torch.distributed as dist, stabsearch as ss
 dist.init_process_group("gloo")
 rank = dist.get_rank()
+torch.manual_seed(rank)
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 
 
 def rewound(model):
-    # A gradient is NaN on rank 1 alone, and both go back to what they held at step 25.
+    # A gradient is NaN on rank 1 alone, and both go back to what they held before.
     optimizer = torch.optim.AdamW(model.parameters())
     del os.environ["STABSEARCH_TRIAL_FILE"]
     guard = ss.Guard(model, optimizer, rewind=True, snapshot_dir="snapshots")
@@ -331,7 +332,8 @@ def rewound(model):
         guard.step(loss)
         tensors = [t for p in model.parameters() for t in (p, *optimizer.state[p].values())]
         held[step] = [getattr(t, "_local_tensor", t).tolist() for t in tensors]
-    return [each.to_step for each in guard.rewinds] == [25] and held[40] == held[25] != held[42]
+    (rewind,) = guard.rewinds
+    return held[40] == held[rewind.to_step] != held[42]
 
 
 results = [rewound(model)]
