@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 from pathlib import Path
@@ -14,6 +15,16 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 for _number in (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
     if signal.getsignal(_number) is signal.SIG_IGN:
         signal.signal(_number, lambda number, frame: None)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks torch, transformers and Ray
+
+
+@pytest.fixture
+def unfixed(monkeypatch):
+    """For a test of the verdict alone: the search for a no-go's fixes is most of its time."""
+    monkeypatch.setattr("stabsearch.sweep.pipelines.find_fixes", lambda *given: given[-1])
 
 
 @pytest.fixture

@@ -36,7 +36,7 @@ def hidden_by_noise(trial):
     return faults.workload(faults.Attention(), loss=loss)
 
 
-def test_a_transformer_that_is_dead_on_every_seed_is_a_no_go(tmp_path, transformer):
+def test_a_transformer_that_is_dead_on_every_seed_is_a_no_go(tmp_path, transformer, unfixed):
     config = {"trial_steps": 100, "job_steps": 100, "confirm": False}
     result = check(transformer, tmp_path, baseline={"lr": 0.15, "batch_size": 16}, **config)
     assert (result.baseline.verdict, result.baseline.failures) == ("no_go", 10)
@@ -72,7 +72,7 @@ def test_a_rate_that_is_merely_low_is_a_go_with_a_note(tmp_path, lr, job_steps):
 
 
 @pytest.mark.parametrize(("lr", "verdict"), [(0.01, "go"), (1.0, "no_go")])
-def test_fixed_batches_tell_what_a_noisy_curve_hides(tmp_path, lr, verdict):
+def test_fixed_batches_tell_what_a_noisy_curve_hides(tmp_path, lr, verdict, unfixed):
     result = check(hidden_by_noise, tmp_path, baseline={"lr": lr}, confirm={"runs": 1})
     assert (result.baseline.verdict, result.progress_judged) == (verdict, True)
 
