@@ -8,9 +8,10 @@ from torch import nn
 from torch.optim import Optimizer
 
 from stabsearch.core.errors import StabsearchError, needing_extra
+from stabsearch.guard.arguments import Number
 from stabsearch.guard.faults import AbortOn
 from stabsearch.guard.rewinder import Rewind, RewindOptions
-from stabsearch.guard.step_judge import Number, StepJudge, TrainingBroke
+from stabsearch.guard.step_judge import StepJudge, TrainingBroke
 
 __all__ = ["Guard", "TrainingBroke"]
 _FOUND_LATER = nn.Module()

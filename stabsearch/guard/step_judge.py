@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from stabsearch.core.errors import StabsearchError
 from stabsearch.core.trial import TRIAL_RUNNING, Outcome
 from stabsearch.guard import ranks, state
+from stabsearch.guard.arguments import Number, as_number, schedulers_in, several
 from stabsearch.guard.faults import AbortOn, find_fault
 from stabsearch.guard.rewinder import Rewind, Rewinder, RewindOptions, log
 from stabsearch.guard.vitals import Vitals
@@ -27,9 +28,6 @@ from stabsearch.training.watcher import TensorWatcher, weights_of
 
 TRIAL_FILE = "STABSEARCH_TRIAL_FILE"
 _REFRESH_EVERY, _WARN_EVERY, _MAX_WARNINGS = 100, 10, 100
-
-Number = Tensor | float
-T = TypeVar("T")
 
 
 class TrainingBroke(RuntimeError):
@@ -97,8 +95,8 @@ class StepJudge:
         self._warned = set(self._monitor.concerns())
 
     def watch(self, model: Any, optimizer: Any, scaler: Any, scheduler: Any = None) -> None:
-        optimizers = _several(optimizer, Optimizer, "optimizer")
-        models, schedulers = _several(model, nn.Module, "model"), _schedulers(scheduler)
+        optimizers = several(optimizer, Optimizer, "optimizer")
+        models, schedulers = several(model, nn.Module, "model"), schedulers_in(scheduler)
         self.unhook()
         self._watcher = TensorWatcher(models, optimizers, may_unfreeze=True)
         if self._on.divergence:
@@ -262,16 +260,16 @@ class StepJudge:
 
     def _total(self, losses: Number | Mapping[str, Number] | None) -> float | None:
         if isinstance(losses, Tensor) or not isinstance(losses, Mapping):
-            return None if losses is None else _number(losses)
+            return None if losses is None else as_number(losses)
         if "loss" in losses:
-            return _number(losses["loss"])
+            return as_number(losses["loss"])
         self.allow_rise()
-        return sum(_number(each) for each in losses.values())
+        return sum(as_number(each) for each in losses.values())
 
     def _grad_norm(self, given: Number | None) -> float | None:
         norms, self._update_norms = self._update_norms, []
         if given is not None:
-            return _number(given)
+            return as_number(given)
         if norms:
             return math.hypot(*map(float, norms))
         # A bad gradient that was applied shows in the weights, which saves a second pass.
@@ -290,36 +288,3 @@ class StepJudge:
             record |= {"broke": alarm.detail, "outcome": alarm.outcome.value}
         with Path(path).open("a", encoding="utf-8") as file:
             file.write(json.dumps(record) + "\n")
-
-
-def _number(value: Number) -> float:
-    try:
-        if isinstance(value, Tensor):
-            return float(value.item() if value.numel() == 1 else value.detach().float().mean())
-        return float(value)
-    except (TypeError, ValueError):
-        raise StabsearchError(
-            f"Guard.step takes a number, a tensor or a dict of them, not a {type(value).__name__}."
-        ) from None
-
-
-def _several(given: Any, kind: type[T], name: str) -> list[T]:
-    items = [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
-    for item in items:
-        if not isinstance(item, kind):
-            raise StabsearchError(
-                f"Guard's {name} must be a torch {kind.__name__} or a list of them, not a "
-                f"{type(item).__name__}. Write ss.Guard(model, optimizer)."
-            )
-    return items
-
-
-def _schedulers(given: Any) -> list[Any]:
-    items = [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
-    for item in items:
-        if not (hasattr(item, "state_dict") and hasattr(item, "load_state_dict")):
-            raise StabsearchError(
-                f"Guard's scheduler needs state_dict and load_state_dict, and a "
-                f"{type(item).__name__} has none. Leave it out: its rate can still be lowered."
-            )
-    return items

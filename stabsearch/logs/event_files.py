@@ -112,7 +112,9 @@ class _File:
             if _OTHER_AXIS.search(tag):
                 continue
             name = self._name(tag)
-            if self._record and (self._record["global_step"] != step or name in self._record):
+            # A Trainer's closing summary has the step of its last loss.
+            is_another = name in self._record or name == "train_runtime"
+            if self._record and (self._record["global_step"] != step or is_another):
                 yield self._finished()
             self._record |= {name: value, "global_step": step}
             is_quiet = False

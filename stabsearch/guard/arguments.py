@@ -1,0 +1,43 @@
+"""What users hand to the guard, checked."""
+
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+from stabsearch.core.errors import StabsearchError
+
+Number = Tensor | float
+T = TypeVar("T")
+
+
+def as_number(value: Number) -> float:
+    try:
+        if isinstance(value, Tensor):
+            return float(value.item() if value.numel() == 1 else value.detach().float().mean())
+        return float(value)
+    except (TypeError, ValueError):
+        raise StabsearchError(
+            f"Guard.step takes a number, a tensor or a dict of them, not a {type(value).__name__}."
+        ) from None
+
+
+def several(given: Any, kind: type[T], name: str) -> list[T]:
+    items = [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
+    for item in items:
+        if not isinstance(item, kind):
+            raise StabsearchError(
+                f"Guard's {name} must be a torch {kind.__name__} or a list of them, not a "
+                f"{type(item).__name__}. Write ss.Guard(model, optimizer)."
+            )
+    return items
+
+
+def schedulers_in(given: Any) -> list[Any]:
+    items = [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
+    for item in items:
+        if not (hasattr(item, "state_dict") and hasattr(item, "load_state_dict")):
+            raise StabsearchError(
+                f"Guard's scheduler needs state_dict and load_state_dict, and a "
+                f"{type(item).__name__} has none. Leave it out: its rate can still be lowered."
+            )
+    return items
