@@ -23,8 +23,8 @@ import stabsearch as ss
 
 RESULTS = Path(__file__).parent / "results" / "recovery.csv"
 PROTECTIONS = ("none", "skipping", "clipping", "rewinding")
-# Each learns at first, and on most seeds dies after its warmup is well under way.
-LATE = {"mlp_sgd": 20.0, "mlp_adam": 60.0, "autoencoder": 40.0, "transformer": 40.0}
+# Multiples of each job's rate, which a warmup comes to. At five times these, the job dies.
+HIGH = {"mlp_sgd": 20.0, "mlp_adam": 60.0, "autoencoder": 40.0, "transformer": 40.0}
 
 
 def cosine(step: int) -> float:
@@ -37,7 +37,11 @@ def surge(job: Supervised) -> None:
 
 
 def rate_too_high(job: Supervised, name: str) -> None:
-    job.rate = lambda step: LATE[name] * min(step / 1000, 1) * cosine(step)
+    job.rate = lambda step: HIGH[name] * min(step / 1000, 1) * cosine(step)
+
+
+def rate_kills_late(job: Supervised, name: str) -> None:
+    job.rate = lambda step: 5 * HIGH[name] * min(step / 2000, 1) ** 2
 
 
 ACCIDENTS = {
@@ -46,6 +50,7 @@ ACCIDENTS = {
     "loud batch": lambda job, name: loud_batch(job),
     "surge": lambda job, name: surge(job),
     "rate too high": rate_too_high,
+    "deadly rate": rate_kills_late,
 }
 
 

@@ -17,8 +17,9 @@ class Rates:
     def __init__(self, optimizers: Sequence[Optimizer], schedulers: Sequence[Any]) -> None:
         self._optimizers, self._schedulers = optimizers, schedulers
         self.factor = 1.0
-        # For each group of weights, the most that it may be scheduled.
+        # For each group of weights, the most that it may leap to, and the most that it may be.
         self.caps: list[float] = []
+        self.ceilings: list[float] = []
         # By group: the scheduled rate, and the one that stands in its place.
         self._swapped: dict[int, tuple[Any, Any]] = {}
         # The schedulers', at this step's update.
@@ -31,7 +32,16 @@ class Rates:
     def scheduled(self) -> list[float]:
         """Within their caps."""
         rates = [float(group.get("lr") or 0) for group in self._groups()]
-        return [*map(min, rates, self.caps), *rates[len(self.caps) :]] if self.caps else rates
+        for most in (self.caps, self.ceilings):
+            rates = [*map(min, rates, most), *rates[len(most) :]]
+        return rates
+
+    def stop_climbing(self, earlier: list[float]) -> None:
+        """A rate that has risen since `earlier` would soon make up for being halved."""
+        self.put_back()
+        pairs = list(zip(earlier, self.scheduled(), strict=False))
+        if any(now > 1.2 * then for then, now in pairs):
+            self.ceilings = [max(then, now / 2) for then, now in pairs]
 
     def intended(self) -> list[float]:
         """The peak that each group was given, which a warmup or a restart may come to."""

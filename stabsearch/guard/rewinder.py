@@ -19,7 +19,7 @@ from stabsearch.guard.job_state import JobState
 from stabsearch.guard.rates import Rates
 from stabsearch.guard.shocks import LoudBatch, Surge, harmed_above
 from stabsearch.guard.snapshots import Snapshot, Snapshots
-from stabsearch.judging.job_monitor import JobMonitor, Risen
+from stabsearch.judging.job_monitor import JobMonitor
 from stabsearch.judging.run_monitor import Alarm
 from stabsearch.training.tensors import is_finite
 
@@ -77,6 +77,10 @@ class Rewind:
 class Judge(Protocol):
     steps: int
 
+    @property
+    def risen_since(self) -> int | None:
+        """Where a rise began that was only warned of, and has not come back."""
+
     def rules(self) -> dict[str, Any]:
         """What they remember, which goes back with the weights."""
 
@@ -110,6 +114,7 @@ class Rewinder:
         self._device = next((each.device for m in models for each in m.parameters()), None)
         earlier, self._rates = self._rates, Rates(optimizers, schedulers)
         self._rates.factor, self._rates.caps = earlier.factor, earlier.caps
+        self._rates.ceilings = earlier.ceilings
         self._loud.watch(optimizers, self._device)
         self._intended = self._rates.intended()
         self._first_buffers = self._job.buffers()
@@ -135,6 +140,7 @@ class Rewinder:
             "tries": self._tries,
             "lr_factor": self._rates.factor,
             "lr_caps": list(self._rates.caps),
+            "lr_ceilings": list(self._rates.ceilings),
             "held_rates": list(self._surge.held),
             "loud": [dict(self._loud.peaks), self._loud.highest, self._loud.steps],
             "name": self._snapshots.name,
@@ -147,14 +153,17 @@ class Rewinder:
         rewinds = [Rewind(**each) for each in state["rewinds"]]
         kept = [Snapshot(step=step, trained=trained) for step, trained in state["snapshots"]]
         numbers = int(state["tries"]), float(state["lr_factor"])
-        lists, name = (list(state["lr_caps"]), list(state["held_rates"])), state["name"]
+        lists, name = (
+            [list(state[key]) for key in ("lr_caps", "lr_ceilings", "held_rates")],
+            state["name"],
+        )
         peaks, highest, steps = state["loud"]
         self._loud.peaks, self._loud.highest, self._loud.steps = dict(peaks), highest, steps
         self._loud.forget()
         self._rates.put_back()
         self._tries, self._rates.factor = numbers
         self._surge = Surge()
-        self._rates.caps, self._surge.held = lists
+        self._rates.caps, self._rates.ceilings, self._surge.held = lists
         self.rewinds[:], self._snapshots.kept, self._snapshots.name = rewinds, kept, name
         self._started = False
 
@@ -193,13 +202,16 @@ class Rewinder:
         trained = self._trained(step)
         every = self._options.snapshot_every or min(max(trained // PARTS, SHORTEST), LONGEST)
         reach = max(PROBATION, 8 * every)
-        self._snapshots.take(self._job, step, trained, self._judge.rules(), reach=reach)
+        self._rates.put_back()
+        notes = {"monitor": self._judge.rules(), "rates": self._rates.scheduled()}
+        spared = self._before_the_rise(step)
+        self._snapshots.take(self._job, step, trained, notes, reach=reach, spared=spared)
         if self.rewinds:  # another bad batch may be near
             every = min(every, max(TRUST_STEPS, step - self.rewinds[-1].step))
         self._due = step + every
 
     def go_back(
-        self, step: int, alarm: Alarm, *, is_sudden: bool, is_fatal: bool, risen: Risen | None
+        self, step: int, alarm: Alarm, *, is_sudden: bool, is_fatal: bool
     ) -> dict[str, Any] | str:
         """What the rules remembered back there, or the reason to give up.
 
@@ -208,24 +220,29 @@ class Rewinder:
         """
         if not self._started:
             self._start(step - 1)
+        self._snapshots.resume(self._device)  # a file may have gone
         first_bad = min(alarm.step or step, self._surge.since or step)
+        # A NaN out of a calm is still the data's. Any other break may have begun with that rise.
+        before_rise = None if is_sudden and is_fatal else self._before_the_rise(step)
+        is_sudden &= before_rise is None
         tries = self._tries + 1 if self._is_repeat(step, is_sudden) else 1
         if tries > min(self._options.max_rewinds, math.inf if is_fatal else MILD_TRIES):
             return f"it broke again after {self._tries} rewinds in a row"
-        self._snapshots.resume(self._device)  # a file may have gone
         trusted = self._trusted(first_bad)
-        if risen and not is_sudden and step - risen.since <= PROBATION:
-            trusted = self._trusted(risen.since) or trusted  # that warning may have been its start
         if not trusted:
             return "no snapshot is older than the break"
         # Weights that had been sound for a while broke on their first batch: it is the data.
         is_data = bool(self.rewinds) and first_bad == self.rewinds[-1].step + 1 and is_sudden
-        snapshot = trusted[-1]
+        is_lowered = tries > 1 and not is_data and self._surge.since is None
+        snapshot = before_rise or trusted[max(0, len(trusted) - 1 - is_lowered)]
+        if snapshot.step > trusted[-1].step:
+            snapshot = trusted[-1]
         if self._surge.since is not None:
             self._rates.caps = list(self._surge.held)
-        elif tries > 1 and not is_data:
-            snapshot = trusted[max(0, len(trusted) - 2)]
+        elif is_lowered:
             self._rates.factor /= 2
+            if not is_sudden:  # or two bad batches could end a warmup
+                self._rates.stop_climbing(self._snapshots.load(snapshot)["rates"])
         self._tries, self._surge.since = tries, None
         return self._restore(snapshot, step, first_bad, alarm.detail)
 
@@ -244,7 +261,7 @@ class Rewinder:
             steps_lost=self._trained(step) - snapshot.trained,
             reason=reason,
             lr_factor=self._rates.factor,
-            lr_cap=max(self._rates.caps, default=None),
+            lr_cap=max(self._rates.ceilings or self._rates.caps, default=None),
         )
         self.rewinds.append(rewind)
         self._due = step + min(self._options.snapshot_every or TRUST_STEPS, TRUST_STEPS)
@@ -252,6 +269,11 @@ class Rewinder:
             log.warning("stabsearch: %s", rewind)
         monitor: dict[str, Any] = contents["monitor"]
         return monitor
+
+    def _before_the_rise(self, step: int) -> Snapshot | None:
+        since = self._judge.risen_since
+        trusted = self._trusted(since) if since and step - since <= PROBATION else []
+        return trusted[-1] if trusted else None
 
     def _trusted(self, first_bad: int) -> list[Snapshot]:
         """The job's start, and a snapshot that was gone back to, need no more proof."""

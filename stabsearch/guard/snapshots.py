@@ -8,7 +8,6 @@ import uuid
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -60,14 +59,21 @@ class Snapshots:
         return f"up to {self.room} snapshots of {math.ceil(self._size / 1e6):,} MB {place}"
 
     def take(
-        self, job: JobState, step: int, trained: int, monitor: dict[str, Any], *, reach: int
+        self,
+        job: JobState,
+        step: int,
+        trained: int,
+        notes: Contents,
+        *,
+        reach: int,
+        spared: Snapshot | None,
     ) -> None:
-        """One is kept that is over `reach` steps old."""
+        """One is kept that is over `reach` steps old, and so is `spared` where there is room."""
         spare = None
         while len(self.kept) >= self.room:
-            spare = self._drop(self._least_useful(trained, reach))
+            spare = self._drop(self._least_useful(trained, reach, spared))
         snapshot = Snapshot(step=step, trained=trained)
-        self.store(snapshot, job.copy(spare) | {"monitor": monitor})
+        self.store(snapshot, job.copy(spare) | notes)
         self.kept.append(snapshot)
 
     def store(self, snapshot: Snapshot, contents: Contents) -> None:
@@ -122,12 +128,12 @@ class Snapshots:
         for path in set(self._folder.glob(f"{self._stem()}*")) - wanted:
             path.unlink()
 
-    def _least_useful(self, trained: int, reach: int) -> Snapshot:
+    def _least_useful(self, trained: int, reach: int, spared: Snapshot | None) -> Snapshot:
         """Ages stay spread out by ratio, since a slow collapse is recognised late."""
         ages = [trained - each.trained for each in self.kept]
-        if len(ages) == 2 or ages[1] > reach:
+        middle = [at for at in range(1, len(ages) - 1) if self.kept[at] is not spared]
+        if not middle or (ages[1] > reach and self.kept[0] is not spared):
             return self.kept[0]
-        middle = range(1, len(ages) - 1)
         return self.kept[min(middle, key=lambda at: ages[at - 1] / max(ages[at + 1], 1))]
 
     def _drop(self, snapshot: Snapshot) -> Contents | None:

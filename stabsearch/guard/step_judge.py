@@ -126,6 +126,10 @@ class StepJudge:
         if self._rewinder:
             self._rewinder.clear()
 
+    @property
+    def risen_since(self) -> int | None:
+        return self._monitor.risen.since if self._monitor.risen else None
+
     def rules(self) -> dict[str, Any]:
         return state.saved_rules(self._monitor)
 
@@ -214,9 +218,7 @@ class StepJudge:
                 alarm = self._vitals.damage(step, self._monitor)
         if alarm and alarm.step is None and not was_calm:  # a NaN is often the end of a blow-up
             alarm = replace(alarm, step=self._monitor.suspect_since or self._overflows.since)
-        found = alarm and rewinder.go_back(
-            step, alarm, is_sudden=was_calm, is_fatal=is_fatal, risen=self._monitor.risen
-        )
+        found = alarm and rewinder.go_back(step, alarm, is_sudden=was_calm, is_fatal=is_fatal)
         if alarm and is_fatal and isinstance(found, str):
             return replace(alarm, detail=f"{alarm.detail}, and {found}")
         if not isinstance(found, dict):

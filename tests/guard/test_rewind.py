@@ -195,6 +195,17 @@ def test_a_dead_model_is_stopped_or_brought_back():
     assert job.guard.rewinds[0].to_step == 75 and job.loss() < 0.4
 
 
+def test_a_warmup_that_kills_twice_climbs_no_further():
+    def kill_above_a_rate(job):
+        if job.optimizer.param_groups[0]["lr"] > 0.008:
+            job.model[1].bias.data.fill_(-50)
+
+    job = Job(schedule=lambda each: schedulers.LambdaLR(each, lambda step: (step + 1) / 120))
+    rewinds = job.train(450, before=kill_above_a_rate).guard.rewinds
+    assert [each.lr_factor for each in rewinds] == [1, 0.5] and job.loss() < 0.4
+    assert job.rates[-1] == pytest.approx(rewinds[-1].lr_cap / 2)
+
+
 def test_a_compiled_model_is_not_hooked_and_its_gradients_tell(monkeypatch):
     monkeypatch.setitem(torch._dynamo.utils.counters, "stats", {"calls_captured": 1})
     with pytest.raises(ss.TrainingBroke, match="gradients vanished"):
