@@ -118,7 +118,7 @@ def summarise(rows: list[dict]) -> None:
 
 
 def main() -> None:
-    first, count = map(int, sys.argv[1:] or (3, 3))
+    first, count = map(int, sys.argv[1:] or (6, 3))
     kinds = [(kind, model) for model in MODELS for kind in ("clean", *FAULTS)]
     kinds += [(kind, "") for kind in ODD]
     cases = [(*kind, seed) for seed in range(first, first + count) for kind in kinds]

@@ -197,6 +197,8 @@ class JobMonitor:
         needed = LONG_JOB.few_readings if patience else LONG_JOB.level_readings
         if not self.fell_to_zero or self.may_rise or count < needed or step - since < patience:
             return None
+        if self.readings < LONG_JOB.few_readings and self.recent[-1] < 0.1:
+            return None  # a sparse log may have missed the small values
         detail = f"the loss fell from {self.recent[-1]:.3g} to exactly 0 and stayed there"
         return Alarm(Outcome.DIVERGED, detail, since)
 

@@ -114,4 +114,5 @@ class Rise:
         if self.level - self.base < LONG_JOB.clear_z / 2 * self.noise or not (jump := self.jump()):
             return False
         has_lasted = self.steps[-1] - self.steps[jump[1]] >= LONG_JOB.patience_steps // 2
-        return has_lasted and self.fall_since(jump[1])[0] < LONG_JOB.healing_share
+        is_steady = self.spread_since(jump[1])[1] <= LONG_JOB.steady_share
+        return has_lasted and is_steady and self.fall_since(jump[1])[0] < LONG_JOB.healing_share

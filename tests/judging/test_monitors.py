@@ -74,6 +74,10 @@ def test_the_three_answers(name, every):
     assert answer(losses * noise, every) == expected
 
 
+def test_a_sparse_log_of_a_loss_that_is_soon_rounded_to_zero_is_not_stopped():
+    assert answer(falling(3000, end=0, pace=18).round(4)[99:], every=100) == "warning"
+
+
 def test_a_log_that_ends_high_is_broken_unless_it_was_coming_down():
     assert first_alarm([*falling(300), *[9.0] * 6]).step == 301
     assert first_alarm([*falling(300), 9.0, 8.0, 7.0, 6.0, 5.5, 5.0]) is None
