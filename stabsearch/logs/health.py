@@ -90,7 +90,8 @@ class LogJudge:
 
     def concerns(self, *, ended: bool) -> dict[str, str]:
         """What may be broken or may be intended, each under a key that outlasts its numbers."""
-        found = {each: each for each in self._warnings + (self._gaps.doubts() if ended else [])}
+        doubts = self._gaps.doubts() if ended and not self.alarm else []
+        found = {each: each for each in self._warnings + doubts}
         if self._on_divergence and not self.alarm:
             for name, curve in self._curves.items():
                 found |= {f"{name} {k}": v for k, v in curve.concerns(ended=ended).items()}
