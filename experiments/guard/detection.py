@@ -3,7 +3,6 @@
 python experiments/guard/detection.py [FIRST_SEED SEEDS]
 """
 
-import csv
 import logging
 import math
 import random
@@ -18,7 +17,7 @@ from statistics import median
 import broken
 import healthy
 import torch
-from training import MODELS, STEPS, Job, supervised, train
+from training import MODELS, STEPS, Job, supervised, train, write_rows
 
 import stabsearch as ss
 from stabsearch.logs.health import LogJudge
@@ -124,11 +123,7 @@ def main() -> None:
     cases = [(*kind, seed) for seed in range(first, first + count) for kind in kinds]
     with ProcessPoolExecutor(2) as pool:
         rows = [row for found in pool.map(run, *zip(*cases, strict=True)) for row in found]
-    RESULTS.parent.mkdir(exist_ok=True)
-    with RESULTS.open("w", newline="") as file:
-        writer = csv.DictWriter(file, list(rows[0]))
-        writer.writeheader()
-        writer.writerows(rows)
+    write_rows(RESULTS, rows)
     summarise(rows)
 
 

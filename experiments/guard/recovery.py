@@ -3,7 +3,6 @@
 python experiments/guard/recovery.py [FIRST_SEED SEEDS]
 """
 
-import csv
 import logging
 import math
 import sys
@@ -17,7 +16,7 @@ from statistics import median
 
 import torch
 from broken import AT, loud_batch, nan_batch
-from training import MODELS, STEPS, Supervised, supervised
+from training import MODELS, STEPS, Supervised, supervised, write_rows
 
 import stabsearch as ss
 
@@ -116,11 +115,7 @@ def main() -> None:
     ]
     with ProcessPoolExecutor(2) as pool:
         rows = list(pool.map(run, *zip(*cases, strict=True)))
-    RESULTS.parent.mkdir(exist_ok=True)
-    with RESULTS.open("w", newline="") as file:
-        writer = csv.DictWriter(file, list(rows[0]))
-        writer.writeheader()
-        writer.writerows(rows)
+    write_rows(RESULTS, rows)
     summarise(rows)
 
 

@@ -1,5 +1,6 @@
 """Four small jobs, and the loop that trains them. The images need dataset-fashion-mnist."""
 
+import csv
 import math
 import sys
 from collections.abc import Callable
@@ -88,3 +89,11 @@ def train(job: Job, after_step: Callable[[Tensor], object], steps: int = STEPS) 
         losses.append(loss.item())
         after_step(loss)
     return losses
+
+
+def write_rows(path: Path, rows: list[dict]) -> None:
+    path.parent.mkdir(exist_ok=True)
+    with path.open("w", newline="") as file:
+        writer = csv.DictWriter(file, list(rows[0]))
+        writer.writeheader()
+        writer.writerows(rows)

@@ -22,7 +22,7 @@ def as_number(value: Number) -> float:
 
 
 def several(given: Any, kind: type[T], name: str) -> list[T]:
-    items = [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
+    items = _as_list(given)
     for item in items:
         if not isinstance(item, kind):
             raise StabsearchError(
@@ -33,7 +33,7 @@ def several(given: Any, kind: type[T], name: str) -> list[T]:
 
 
 def schedulers_in(given: Any) -> list[Any]:
-    items = [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
+    items = _as_list(given)
     for item in items:
         if not (hasattr(item, "state_dict") and hasattr(item, "load_state_dict")):
             raise StabsearchError(
@@ -41,3 +41,7 @@ def schedulers_in(given: Any) -> list[Any]:
                 f"{type(item).__name__} has none. Leave it out: its rate can still be lowered."
             )
     return items
+
+
+def _as_list(given: Any) -> list[Any]:
+    return [] if given is None else list(given) if isinstance(given, list | tuple) else [given]

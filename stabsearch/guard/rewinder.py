@@ -88,6 +88,7 @@ class Judge(Protocol):
 class Rewinder:
     def __init__(self, options: RewindOptions) -> None:
         self._options = options
+        self._proof = min(TRUST_STEPS, options.snapshot_every or TRUST_STEPS)
         self._snapshots = Snapshots(options.snapshot_dir, options.snapshot_gb)
         self.rewinds: list[Rewind] = []
         self._tries = 0
@@ -251,20 +252,21 @@ class Rewinder:
     ) -> dict[str, Any]:
         contents = self._snapshots.load(snapshot)
         self._rates.put_back()
-        self._job.restore(contents, self._trained(step) - snapshot.trained)
+        steps_lost = self._trained(step) - snapshot.trained
+        self._job.restore(contents, steps_lost)
         self._loud.forget()
         self._snapshots.drop_after(snapshot.step)
         rewind = Rewind(
             step=step,
             to_step=snapshot.step,
             first_bad_step=first_bad,
-            steps_lost=self._trained(step) - snapshot.trained,
+            steps_lost=steps_lost,
             reason=reason,
             lr_factor=self._rates.factor,
             lr_cap=max(self._rates.ceilings or self._rates.caps, default=None),
         )
         self.rewinds.append(rewind)
-        self._due = step + min(self._options.snapshot_every or TRUST_STEPS, TRUST_STEPS)
+        self._due = step + self._proof
         if ranks.is_first():
             log.warning("stabsearch: %s", rewind)
         monitor: dict[str, Any] = contents["monitor"]
@@ -277,9 +279,8 @@ class Rewinder:
 
     def _trusted(self, first_bad: int) -> list[Snapshot]:
         """The job's start, and a snapshot that was gone back to, need no more proof."""
-        proof = min(TRUST_STEPS, self._options.snapshot_every or TRUST_STEPS)
         kept = [each for each in self._snapshots.kept if each.step < first_bad]
-        return [each for each in kept if first_bad - each.step > proof] or kept[:1]
+        return [each for each in kept if first_bad - each.step > self._proof] or kept[:1]
 
     def _is_repeat(self, step: int, is_sudden: bool) -> bool:
         if not self.rewinds:

@@ -77,9 +77,7 @@ class Vitals:
             self.measure_gradients()
         shares, self._shares = self._shares, None
         spread = self._probe.take() if self._probe else None
-        if spread is None:
-            return [shares is not None, *(shares or (0, 0)), 0, 0]
-        return [shares is not None, *(shares or (0, 0)), 1, spread]
+        return [shares is not None, *(shares or (0, 0)), spread is not None, spread or 0]
 
     def judge(self, step: int, means: list[float], monitor: JobMonitor) -> Alarm | None:
         measured, zero, tiny, probed, spread = means

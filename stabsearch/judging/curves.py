@@ -2,12 +2,12 @@
 
 import math
 from dataclasses import dataclass
-from statistics import median  # quicker than NumPy's on a few values
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stabsearch.core.trial import TrialResult
+from stabsearch.judging.noise import noise_of
 from stabsearch.judging.policy import JUDGING
 from stabsearch.judging.run_monitor import ceiling_over
 
@@ -59,11 +59,7 @@ def level(values: NDArray[np.float64]) -> float:
 
 
 def noise(values: NDArray[np.float64]) -> float:
-    """The standard deviation of a loss, read from neighbouring steps so that trends drop out."""
-    if len(values) < 3:
-        return 0.0
-    jumps = np.diff(values)
-    return 1.05 * float(median(np.abs(jumps - median(jumps.tolist())).tolist()))
+    return noise_of(values.tolist(), fewest=3)
 
 
 def margin_of_error(*errors: float) -> float:

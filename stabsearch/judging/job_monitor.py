@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from statistics import median
 
 from stabsearch.core.trial import Outcome
+from stabsearch.judging.noise import noise_of
 from stabsearch.judging.policy import JUDGING, LONG_JOB
-from stabsearch.judging.rise import MEDIAN_ERROR, Rise, noise_of
+from stabsearch.judging.rise import MEDIAN_ERROR, Rise
 from stabsearch.judging.run_monitor import Alarm, ceiling_over
 
 _RECENT, _LEVEL = 30, 20

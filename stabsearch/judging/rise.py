@@ -1,25 +1,15 @@
 """A stretch of a long job's loss that lies above the level that it had held."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
 from statistics import median
 
+from stabsearch.judging.noise import noise_of
 from stabsearch.judging.policy import LONG_JOB
 
 _KEPT = 400
 # A median's standard error, over that of a mean.
 MEDIAN_ERROR = 1.25
-
-
-def noise_of(losses: Sequence[float]) -> float:
-    """As `curves.noise`, without NumPy, whose import `inspect` and `watch` would wait for."""
-    if len(losses) < 5:
-        return 0.0
-    jumps = [later - earlier for earlier, later in pairwise(losses)]
-    trend = median(jumps)
-    return 1.05 * median([abs(jump - trend) for jump in jumps])
 
 
 @dataclass(kw_only=True)

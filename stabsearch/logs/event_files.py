@@ -34,18 +34,14 @@ def read_run(path: Path) -> Iterator[Event]:
     runs = {
         file.parent
         for file in event_files_in(path)
-        if any(event.loss is not None for event in islice(_twice(_File(file, path)), _PEEK))
+        if any(
+            event.loss is not None for event in islice(_File(file, path).read(ended=True), _PEEK)
+        )
     }
     if len(runs) > 1:
         names = ", ".join(sorted(str(each) for each in runs)[:5])
         raise StabsearchError(f"{path} holds {len(runs)} runs, such as {names}. Name one of them.")
-    yield from _twice(EventFiles(path))
-
-
-def _twice(source: "EventFiles | _File") -> Iterator[Event]:
-    """The second call gives the last record."""
-    yield from source.read()
-    yield from source.read()
+    yield from EventFiles(path).read(ended=True)
 
 
 def tags_in(path: Path) -> list[str]:
@@ -70,13 +66,13 @@ class EventFiles:
         self._followed: Path | None = None
         self._step = -1
 
-    def read(self) -> Iterator[Event]:
+    def read(self, *, ended: bool) -> Iterator[Event]:
         for path in event_files_in(self._path):
             if path in self._old:
                 continue
             if path not in self._files:
                 self._files[path] = _File(path, self._path)
-            for event in self._files[path].read():
+            for event in self._files[path].read(ended=ended):
                 if event.loss is not None:
                     self._followed = self._followed or path.parent
                     if path.parent != self._followed:
@@ -105,8 +101,8 @@ class _File:
                     if array.size == 1 and array.dtype.kind == "f":
                         yield event.step, value.tag, array.item()
 
-    def read(self) -> Iterator[Event]:
-        """The last step's record may yet grow, so it waits for a call that brings nothing new."""
+    def read(self, *, ended: bool) -> Iterator[Event]:
+        """The last step's record may yet grow, so it waits for the end or for a quiet call."""
         is_quiet = True
         for step, tag, value in self.scalars():
             if _OTHER_AXIS.search(tag):
@@ -118,7 +114,7 @@ class _File:
                 yield self._finished()
             self._record |= {name: value, "global_step": step}
             is_quiet = False
-        if is_quiet and self._record:
+        if (is_quiet or ended) and self._record:
             yield self._finished()
 
     def _name(self, tag: str) -> str:

@@ -76,7 +76,7 @@ class _Follower:
                     if alarm := self._see_printed(self._stream.feed(chunk, channel)):
                         return alarm
             if time.monotonic() > poll_at:
-                if alarm := self._see_logged():
+                if alarm := self._see_logged(ended=False):
                     return alarm
                 poll_at = time.monotonic() + _POLL_SECONDS
             self.warn(ended=False)
@@ -86,8 +86,7 @@ class _Follower:
         return None
 
     def close(self) -> Alarm | None:
-        # The files' last record is held back for one more call.
-        return self._see_logged() or self._see_logged() or self._see_printed(self._stream.close())
+        return self._see_logged(ended=True) or self._see_printed(self._stream.close())
 
     def warn(self, *, ended: bool) -> None:
         concerns = self._judge.concerns(ended=ended)
@@ -101,8 +100,8 @@ class _Follower:
             events = [Event(signal=event.signal) for event in events if event.signal]
         return next(filter(None, map(self._judge.see, events)), None)
 
-    def _see_logged(self) -> Alarm | None:
-        records = self._files.read() if self._files else ()
+    def _see_logged(self, *, ended: bool) -> Alarm | None:
+        records = self._files.read(ended=ended) if self._files else ()
         events = (event for record in records for event in self._logged.place([record]))
         return next(filter(None, map(self._judge.see, events)), None)
 

@@ -130,8 +130,8 @@ def run_script_trial(
                     position = file.tell()
                 if not (reported.events or printed.events):
                     try:
-                        for _ in range(2 if output is None else 1):  # the last record waits
-                            logged.see(logged.stream.place(list(event_files.read())))
+                        records = list(event_files.read(ended=output is None))
+                        logged.see(logged.stream.place(records))
                     except StabsearchError as error:
                         unreadable = error
                 # A Guard's raw values are better than anything that is printed.
