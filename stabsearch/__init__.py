@@ -4,27 +4,35 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from stabsearch.api import check, diagnose, load, search
+    from stabsearch.api import check, compare, diagnose, from_study, load, search
     from stabsearch.core.errors import StabsearchError
     from stabsearch.guard.guard import Guard, TrainingBroke
     from stabsearch.integrations.huggingface.adapter import from_trainer
     from stabsearch.integrations.lightning.adapter import from_lightning
+    from stabsearch.integrations.optuna.pruner import DivergencePruner
+    from stabsearch.integrations.optuna.sampler import StabilitySampler
+    from stabsearch.integrations.tune import StabilitySearcher
     from stabsearch.result import Result
     from stabsearch.training.cache import cached
     from stabsearch.training.workload import TrialContext, Workload
 
 __version__ = "0.1.0"
 __all__ = [
+    "DivergencePruner",
     "Guard",
     "Result",
+    "StabilitySampler",
+    "StabilitySearcher",
     "StabsearchError",
     "TrainingBroke",
     "TrialContext",
     "Workload",
     "cached",
     "check",
+    "compare",
     "diagnose",
     "from_lightning",
+    "from_study",
     "from_trainer",
     "load",
     "search",
@@ -36,13 +44,18 @@ _HOMES = {
     "TrainingBroke": "guard.guard",
     "from_lightning": "integrations.lightning.adapter",
     "from_trainer": "integrations.huggingface.adapter",
+    "DivergencePruner": "integrations.optuna.pruner",
+    "StabilitySampler": "integrations.optuna.sampler",
+    "StabilitySearcher": "integrations.tune",
     "Result": "result",
     "StabsearchError": "core.errors",
     "TrialContext": "training.workload",
     "Workload": "training.workload",
     "cached": "training.cache",
     "check": "api",
+    "compare": "api",
     "diagnose": "api",
+    "from_study": "api",
     "load": "api",
     "search": "api",
 }

@@ -1,12 +1,15 @@
-"""`ss.search`, `ss.check`, `ss.diagnose` and `ss.load`."""
+"""The functions of the Python API."""
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from stabsearch import driver
 from stabsearch.config.target import Target
 from stabsearch.driver import Folder
 from stabsearch.result import Record, Result
+
+if TYPE_CHECKING:
+    import optuna
 
 
 def search(target: Target = None, *, out: Folder | None = None, **config: Any) -> Result:
@@ -27,6 +30,21 @@ def check(target: Target = None, *, out: Folder | None = None, **config: Any) ->
 def load(folder: Folder) -> Result:
     """Read a sweep's folder, finished or not, without training or writing anything."""
     return Result(driver.read_summary(Path(folder)), Path(folder))
+
+
+def from_study(
+    study: "optuna.Study", *, lr: str | None = None, out: Folder | None = None
+) -> Result:
+    """The map of any Optuna study, whatever sampled it. The study is only read.
+
+    `lr` names the learning rate, if it is not "lr". With `out`, the report is written there.
+    """
+    from stabsearch.integrations.optuna.summary import summarise_study
+
+    summary, folder = summarise_study(study, lr), Path(out).expanduser() if out else None
+    if folder:
+        driver.write_study_reports(summary, folder)
+    return Result(summary, folder)
 
 
 def diagnose(folder: Folder, *, trial: int | None = None, target: Target = None) -> list[Record]:

@@ -12,10 +12,8 @@ from typing import Any
 
 from threadpoolctl import threadpool_limits
 
-from stabsearch.config.plan import Plan, make_plan
-from stabsearch.config.script_warmup import stated_warmup
+from stabsearch.config.plan import Plan
 from stabsearch.config.target import Request, Target, resolve
-from stabsearch.core.command import Command
 from stabsearch.core.errors import StabsearchError
 from stabsearch.core.price import Price
 from stabsearch.core.summary import Diagnosis, Summary
@@ -25,7 +23,14 @@ from stabsearch.report.files import render_files
 from stabsearch.report.price import price_line
 from stabsearch.report.progress_bar import progress_display
 from stabsearch.store.definition import check_resumable
-from stabsearch.store.folder import PROGRESS, WORKER_LOG, claimed, progress_file, write_atomically
+from stabsearch.store.folder import (
+    PROGRESS,
+    WORKER_LOG,
+    claimed,
+    is_sweep,
+    progress_file,
+    write_atomically,
+)
 from stabsearch.store.journal import Journal
 from stabsearch.store.records import Source
 from stabsearch.sweep.meter import Meter
@@ -57,18 +62,20 @@ def write_reports(summary: Summary, folder: Path) -> None:
             write_atomically(folder / name, text)
 
 
-def _plan_of(request: Request, *, check: bool) -> Plan:
-    plan = make_plan(request.config, request.label, check=check)
-    if plan.budget_share and isinstance(request.factory, Command):
-        return replace(plan, stated_warmup=stated_warmup(request.factory, request.base_dir))
-    return plan
+def write_study_reports(summary: Summary, folder: Path) -> None:
+    if is_sweep(folder):
+        raise StabsearchError(
+            f"{folder} holds a sweep, and was left as it is. Choose another `out`."
+        )
+    with claimed(folder):
+        write_reports(summary, folder)
 
 
 def execute(
     target: Target, out: Folder | None, config: Mapping[str, Any], *, check: bool
 ) -> tuple[Summary, Path]:
     request = resolve(target, config)
-    plan = _plan_of(request, check=check)
+    plan = request.plan(check=check)
     folder = Path(out).expanduser() if out else _new_folder(request.name + "-check" * check)
     for warning in request.warnings:
         print(f"Warning: {warning}", file=sys.stderr)
@@ -96,7 +103,7 @@ def execute(
 
 def price(target: Target, config: Mapping[str, Any], *, check: bool) -> Price:
     request = resolve(target, config)
-    plan = _plan_of(request, check=check)
+    plan = request.plan(check=check)
     with tempfile.TemporaryDirectory(prefix="stabsearch-") as folder:
         journal = Journal(Path(folder), writable=True)
         with _workers(request, replace(plan, budget_seconds=None), journal) as pool:

@@ -25,7 +25,7 @@ class Record(dict[str, Any]):
 class Result:
     """The fields of `report.json` as attributes, with `region` and `trials` as DataFrames."""
 
-    def __init__(self, summary: Summary, folder: Path) -> None:
+    def __init__(self, summary: Summary, folder: Path | None) -> None:
         self._summary = summary
         self.folder = folder
         self._fields = _as_records(report_fields(summary))
@@ -61,6 +61,11 @@ class Result:
 
     def __repr__(self) -> str:
         return render_text(self._summary, self.folder).plain
+
+    def _repr_html_(self) -> str:
+        from stabsearch.report.page import render_cell  # matplotlib is slow to import
+
+        return render_cell(self._summary, self.folder)
 
 
 def _as_records(value: Any) -> Any:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from stabsearch.config.plan import make_plan
+from stabsearch.config.defaults import make_plan
 from stabsearch.config.schema import validate
 from stabsearch.core.facts import Facts
 from stabsearch.core.settings import Cell

@@ -11,7 +11,7 @@ from executors.support import shell
 from manual import ROOT, blocks
 
 from stabsearch.cli.main import commands
-from stabsearch.config.plan import make_plan
+from stabsearch.config.defaults import make_plan
 from stabsearch.config.schema import Config, validate
 from stabsearch.config.target import resolve
 from stabsearch.core.trial import Outcome

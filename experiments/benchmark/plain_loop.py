@@ -16,22 +16,24 @@ def shuffled_batches(data: torch.utils.data.Dataset, size: int, seed: int) -> It
 
 
 def train(build: Callable, settings: dict, seed: int, steps: int) -> list[float]:
+    return list(losses_of(build, settings, seed, steps))
+
+
+def losses_of(build: Callable, settings: dict, seed: int, steps: int) -> Iterator[float]:
     """The loss at each step, up to and including the first that is not finite."""
     torch.manual_seed(seed)
     axes = {name: settings[name] for name in ("lr", "warmup_steps", "precision", "batch_size")}
     work = build(ss.TrialContext(**axes, seed=seed, device=torch.device("cpu"), job_steps=steps))
     work.model.train()
     batches = shuffled_batches(work.data, settings["batch_size"], seed)
-    losses = []
     for step in range(1, steps + 1):
         for group in work.optimizer.param_groups:
             group["lr"] = settings["lr"] * min(1, step / max(1, settings["warmup_steps"]))
         with torch.autocast("cpu", torch.bfloat16, enabled=settings["precision"] == "bf16-mixed"):
             loss = work.loss(work.model, next(batches))
-        losses.append(loss.item())
-        if not math.isfinite(losses[-1]):
+        yield loss.item()
+        if not math.isfinite(loss.item()):
             break
         work.optimizer.zero_grad()
         loss.backward()
         work.optimizer.step()
-    return losses

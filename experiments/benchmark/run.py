@@ -25,6 +25,12 @@ def ours(name: str, seed: int) -> dict[str, list]:
     return {"maps": sweep(PROBLEMS[name], seed, PRETRAINED_COSTS if name == PRETRAINED else COSTS)}
 
 
+def sampler(name: str, seed: int) -> dict[str, list]:
+    from plain_study import study_rows
+
+    return {"sampler": study_rows(PROBLEMS[name], seed, COSTS)}
+
+
 def peers(name: str) -> dict[str, list]:
     from peers import peer_rows
 
@@ -39,7 +45,7 @@ def calibration() -> dict[str, list]:
 
 def main() -> None:
     os.environ["OMP_NUM_THREADS"] = "1"
-    rows: dict[str, list] = {"maps": [], "calibration": []}
+    rows: dict[str, list] = {"maps": [], "sampler": [], "calibration": []}
     with ProcessPoolExecutor(mp_context=get_context("spawn")) as pool:
         jobs = [
             pool.submit(ours, name, seed)
@@ -47,6 +53,8 @@ def main() -> None:
             for name in PROBLEMS
             if name != PRETRAINED or seed < PRETRAINED_SEEDS
         ]
+        small = [name for name in PROBLEMS if name != PRETRAINED]
+        jobs += [pool.submit(sampler, name, seed) for seed in range(MAP_SEEDS) for name in small]
         jobs += [*(pool.submit(peers, name) for name in PROBLEMS), pool.submit(calibration)]
         for job in jobs:
             for table, new in job.result().items():

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from stabsearch.config.plan import make_plan
+from stabsearch.config.defaults import make_plan
 from stabsearch.config.schema import validate
 from stabsearch.core.facts import Facts
 from stabsearch.core.settings import Settings

@@ -22,7 +22,8 @@ from unittest import mock
 
 from threadpoolctl import threadpool_limits
 
-from stabsearch.config.plan import Plan, make_plan
+from stabsearch.config.defaults import make_plan
+from stabsearch.config.plan import Plan
 from stabsearch.config.schema import Config
 from stabsearch.core.facts import Facts
 from stabsearch.core.settings import Cell

@@ -14,14 +14,14 @@ WIDTH = 32
 class Block(nn.Module):
     """A post-norm block, the kind that is known to need a warmup."""
 
-    def __init__(self, qk_norm: bool) -> None:
+    def __init__(self, qk_norm: bool, norm: bool) -> None:
         super().__init__()
         self.qkv, self.mix = nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, WIDTH)
         self.qk_norm = nn.LayerNorm(WIDTH // 2) if qk_norm else nn.Identity()
         self.mlp = nn.Sequential(
             nn.Linear(WIDTH, 2 * WIDTH), nn.ReLU(), nn.Linear(2 * WIDTH, WIDTH)
         )
-        self.norms = nn.ModuleList([nn.LayerNorm(WIDTH), nn.LayerNorm(WIDTH)])
+        self.norms = nn.ModuleList(nn.LayerNorm(WIDTH) if norm else nn.Identity() for _ in range(2))
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         q, k, v = self.qkv(x).unflatten(-1, (3, 2, -1)).permute(2, 0, 3, 1, 4)
@@ -31,11 +31,11 @@ class Block(nn.Module):
 
 
 class Transformer(nn.Module):
-    def __init__(self, qk_norm: bool) -> None:
+    def __init__(self, qk_norm: bool, norm: bool) -> None:
         super().__init__()
         self.characters = nn.Embedding(ALPHABET, WIDTH)
         self.positions = nn.Parameter(torch.randn(CONTEXT, WIDTH) * 0.1)
-        self.blocks = nn.Sequential(Block(qk_norm), Block(qk_norm))
+        self.blocks = nn.Sequential(Block(qk_norm, norm), Block(qk_norm, norm))
         self.head = nn.Linear(WIDTH, ALPHABET)
 
     def forward(self, text: torch.Tensor) -> torch.Tensor:
@@ -58,8 +58,8 @@ def next_character(model: nn.Module, batch: list[torch.Tensor]) -> torch.Tensor:
     return F.cross_entropy(model(text).flatten(0, 1), following.flatten())
 
 
-def transformer(trial: ss.TrialContext, *, qk_norm: bool = False) -> ss.Workload:
-    model = Transformer(qk_norm)
+def transformer(trial: ss.TrialContext, *, qk_norm: bool = False, norm: bool = True) -> ss.Workload:
+    model = Transformer(qk_norm, norm)
     optimizer = torch.optim.AdamW(model.parameters(), lr=trial.lr)
     data = manual_passages(CONTEXT)
     return ss.Workload(model=model, data=data, loss=next_character, optimizer=optimizer)

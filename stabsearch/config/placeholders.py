@@ -2,22 +2,53 @@
 
 import re
 from pathlib import Path
+from typing import Any
 
 from stabsearch.config.schema import Config
+from stabsearch.config.templates import read_template
+from stabsearch.config.values import shown
 from stabsearch.core.axes import AXES
 from stabsearch.core.command import BUILT_IN, Command
 from stabsearch.core.errors import StabsearchError, suggest
+from stabsearch.core.template import Template
 
-_SAVES = re.compile(r"\b(torch\.save|save_pretrained|save_checkpoint|ModelCheckpoint|output_dir)\b")
+_SAVES = re.compile(
+    r"\b(torch\.save|save_pretrained|save_checkpoint|ModelCheckpoint|output_dir|dump_folder)\b"
+)
 _OUTPUT_FLAG = re.compile(r"^-*[\w.-]*(out(put)?|save|ckpt|checkpoint|work)[\w-]*(=|$)")
 
 
-def command_of(config: Config) -> Command:
+def templates_of(config: Config, base_dir: Path) -> tuple[Template, ...]:
+    values: dict[str, list[Any]] = {name: [] for name in BUILT_IN} | config.space.params
+    values |= {config.scale.param: []} if config.scale else {}
+    for name, value in config.baseline.params.items() if config.baseline else ():
+        values[name] = [*values.get(name, []), value]
+    for name in config.templates:
+        if name in values or not name.isidentifier():
+            raise StabsearchError(
+                f"templates: {shown(name)} cannot name a template. Use a word that is no other "
+                "placeholder's, such as `config`."
+            )
+    values |= {name: [] for name in config.templates}
+    return tuple(
+        read_template(name, base_dir / Path(path).expanduser(), values)
+        for name, path in config.templates.items()
+    )
+
+
+def command_of(config: Config, templates: tuple[Template, ...]) -> Command:
     assert config.command
-    command = Command(argv=tuple(config.command), loss_pattern=config.loss_pattern)
+    command = Command(
+        argv=tuple(config.command), loss_pattern=config.loss_pattern, templates=templates
+    )
+    for name in sorted(config.templates.keys() - command.placeholders):
+        raise StabsearchError(
+            f"The command has no {{{name}}}, so the script would never see that template. Put it "
+            "where the file's path belongs."
+        )
     space, baseline = config.space, config.baseline
     sizes = {config.scale.param: config.scale.sizes} if config.scale else {}
-    params = [*space.params, *sizes, *(baseline.params if baseline else ())]
+    params = [*space.params, *sizes, *(baseline.params if baseline else ()), *config.templates]
     for name in sorted(command.placeholders - {*BUILT_IN, *params}):
         raise StabsearchError(
             f"command: {{{name}}} is not a placeholder. Give it values under space.params, or "
@@ -30,9 +61,10 @@ def command_of(config: Config) -> Command:
     axes["lr"] = space.lr.values or [space.lr.low, space.lr.high]
     for name, values in axes.items():
         if len(values) > 1 and name not in command.placeholders:
+            example = f"{name}: {{{name}}}` in a template, `" * bool(templates)
             raise StabsearchError(
                 f"The command has no {{{name}}}, so sweeping it would give a false map. Pass it to "
-                f"the script, as in `--{name} {{{name}}}`, or list one value."
+                f"the script, as in `{example}--{name} {{{name}}}`, or list one value."
             )
     if (
         space.max_grad_norm
@@ -51,11 +83,17 @@ def scripts_in(command: Command, base_dir: Path) -> list[Path]:
     return [path for path in paths if path.is_file()]
 
 
+def sources_of(command: Command, base_dir: Path) -> list[str]:
+    """The text of its templates, and then of its scripts."""
+    scripts = [path.read_text(errors="replace") for path in scripts_in(command, base_dir)]
+    return [*("".join(template.parts) for template in command.templates), *scripts]
+
+
 def checkpoint_warnings(command: Command, base_dir: Path) -> list[str]:
     if "trial_dir" in command.placeholders:
         return []
     flags = [word for word in command.argv if word[:1] == "-" or "=" in word]
-    sources = [path.read_text(errors="replace") for path in scripts_in(command, base_dir)]
+    sources = sources_of(command, base_dir)
     if not (any(map(_OUTPUT_FLAG.search, flags)) or any(map(_SAVES.search, sources))):
         return []
     return [

@@ -10,20 +10,15 @@ from typing import Annotated, Any, Self
 from pydantic import PlainSerializer, PlainValidator
 
 from stabsearch.config import lengths
-from stabsearch.config.schema import Config
-from stabsearch.config.sizes import MAX_CELLS
-from stabsearch.config.values import steps_in
-from stabsearch.core.axes import AXES
 from stabsearch.core.command import Command
 from stabsearch.core.scale import Scale
 from stabsearch.core.seeds import KeyPart, seed_for
 from stabsearch.core.settings import PARAM_PREFIX, PRECISIONS, Cell, Settings
+from stabsearch.core.template import Template
 from stabsearch.core.trial import Kind, TrialSpec
 
-SCAN_SECONDS = 10.0
 # The rates that a search may reach when the user sets no bounds.
 WIDEST_RATES = (1e-12, 1e4)
-_DEFAULTS: dict[str, Any] = {name: axis.default for name, axis in AXES.items()}
 _FlatSettings = Annotated[
     Settings, PlainValidator(Settings.from_dict), PlainSerializer(Settings.to_dict)
 ]
@@ -84,6 +79,7 @@ class Plan:
     scan_seconds: float | None = 0
     scan_forward: bool = False
     command: list[str] | None = None
+    templates: tuple[Template, ...] = ()
     # With a share, trials are miniatures, and the lengths follow from it unless they are `chosen`.
     budget_share: float | None = None
     # The steps of a warmup that does not follow `warmup_steps`.
@@ -100,7 +96,16 @@ class Plan:
 
     @property
     def placeholders(self) -> set[str]:
-        return Command(argv=tuple(self.command or ())).placeholders
+        return Command(argv=tuple(self.command or ()), templates=self.templates).placeholders
+
+    @property
+    def has_only_curves(self) -> bool:
+        """Whether the model is out of reach, so that no ablation shows a dead run."""
+        return bool(self.command)
+
+    def scout_rate(self, lr: float) -> float:
+        """A scout may go below the user's range, since all of the range may be dead."""
+        return float(f"{lr:.3g}")
 
     @cached_property
     def cells(self) -> list[Cell]:
@@ -233,169 +238,6 @@ class Plan:
 
     def with_axis(self, name: str, values: list[Any]) -> Self:
         return replace(self, axes={**self.axes, name: values})
-
-
-def make_plan(config: Config, label: str, *, check: bool) -> Plan:
-    space, confirm, scale = config.space, config.confirm, _scale(config)
-    share = config.budget.share or (lengths.SCALE_SHARE if scale else None)
-    needs_length = "budget.share" if config.budget.share else "scale"
-    # With no failure in n runs, the risk is under 1 - 0.05 ** (1 / n) at 95% confidence.
-    runs_for_risk = math.ceil(math.log(0.05) / math.log1p(-confirm.risk)) if confirm.risk else 0
-    runs = max(confirm.runs or 0, runs_for_risk)
-    trial_steps = config.trial_steps or max(5, min(100, config.job_steps or 100))
-    baseline = _baseline(config, required=check)
-    given = {name: getattr(space, name) for name in _DEFAULTS if getattr(space, name)}
-    if space.warmup_steps:
-        given["warmup_steps"] = list({_warmup(config, each) for each in space.warmup_steps})
-    given |= {PARAM_PREFIX + name: values for name, values in space.params.items()}
-    given |= {scale.axis: scale.sizes} if scale else {}
-    clipping = space.max_grad_norm or [baseline.cell.max_grad_norm if baseline else None]
-    axes: dict[str, list[Any]] = {
-        name: [value] for name, value in (baseline.cell.axes() if baseline else _DEFAULTS).items()
-    }
-    axes.pop("max_grad_norm", None)
-    if not check and (not config.command or "{warmup_steps}" in " ".join(config.command)):
-        warmups = {round(part * trial_steps) for part in (0, 0.05, 0.15, 0.4)}
-        if share:
-            warmups = set(lengths.warmups(share, _job_steps(config, needs_length), runs))
-        axes["warmup_steps"] = list(warmups | set(axes["warmup_steps"] if baseline else ()))
-    axes |= given | ({"max_grad_norm": clipping} if len(clipping) > 1 else {})
-    for name in ("warmup_steps", "batch_size"):
-        axes[name] = sorted(axes[name])
-    _check_ranks(config, [*axes["batch_size"], *([baseline.cell.batch_size] if baseline else [])])
-    if (size := math.prod(map(len, axes.values()))) > MAX_CELLS:
-        count = f"{size:,}" if size < 10**15 else "far too many"
-        raise config.error(
-            "space",
-            f"space has {count} cells, and at most {MAX_CELLS:,} are supported. List fewer values.",
-        )
-    warmup = max(*axes["warmup_steps"], baseline.cell.warmup_steps if baseline else 0)
-    job_steps = config.job_steps or max(10 * trial_steps, 2 * warmup)
-    if job_steps < max(warmup, trial_steps):
-        key, value = (
-            ("warmup_steps", warmup) if warmup > job_steps else ("trial_steps", trial_steps)
-        )
-        raise config.error(
-            "job_steps",
-            f"{key} ({value}) is longer than the job (job_steps: {job_steps}). "
-            "Correct one of them.",
-        )
-    scan_seconds = config.scan.time or (None if config.scan.forward else SCAN_SECONDS)
-    pinned = config.baseline.model_fields_set if config.baseline else set()
-    plan = Plan(
-        label=label,
-        rates=RateAxis(**space.lr.model_dump()),
-        axes=axes,
-        chosen=[*given, *sorted(pinned & {"batch_size"} - given.keys())],
-        max_grad_norm=clipping[0] if len(clipping) == 1 else None,
-        warmup_start=space.warmup_start or (baseline.cell.warmup_start if baseline else 0.0),
-        baseline=baseline,
-        trial_steps=trial_steps,
-        job_steps=job_steps,
-        budget_steps=config.budget.steps,
-        budget_trials=config.budget.trials,
-        budget_seconds=config.budget.time,
-        confirm_runs=(runs or 10) if confirm.enabled else 0,
-        confirm_steps=confirm.steps or min(10 * trial_steps, job_steps),
-        seed=config.seed,
-        check=check,
-        scan_seconds=scan_seconds if config.scan.enabled and not config.command else 0,
-        command=config.command,
-        scan_forward=config.scan.forward,
-        scale=scale,
-        ranks=config.ranks or 1,
-    )
-    if not share:
-        return plan
-    _job_steps(config, needs_length)
-    set_lengths = {
-        "trial_steps": config.trial_steps,
-        "confirm.steps": confirm.steps,
-        "confirm.runs": runs,
-        "budget.share": config.budget.share,
-    }
-    chosen = [*plan.chosen, *filter(set_lengths.get, set_lengths)]
-    return replace(plan, chosen=chosen).with_share(share)
-
-
-def _check_ranks(config: Config, batch_sizes: list[int]) -> None:
-    ranks = config.ranks or 1
-    if ranks > 1 and ":" in config.device:
-        raise config.error(
-            "ranks",
-            f"{ranks} ranks need a GPU each, and device is {config.device}. Use `device: cuda`, "
-            "and choose the GPUs with CUDA_VISIBLE_DEVICES.",
-        )
-    for size in () if config.command else batch_sizes:
-        if size % ranks:
-            raise config.error(
-                "ranks",
-                f"batch_size is the total over all ranks, and {size} cannot be split among "
-                f"{ranks}. Give a multiple of it, such as {-(-size // ranks) * ranks}.",
-            )
-
-
-def _scale(config: Config) -> Scale | None:
-    if not (given := config.scale):
-        return None
-    name = given.param
-    if name in config.space.params:
-        raise config.error(
-            "scale", f"{name} is under both scale and space.params. Remove it from space.params."
-        )
-    if config.baseline and config.baseline.params.get(name, given.target) != given.target:
-        raise config.error(
-            "baseline",
-            f"baseline.params.{name} differs from scale.target ({given.target}), which is the size "
-            "that is judged. Remove it.",
-        )
-    return replace(
-        Scale(**given.model_dump()),
-        sizes=sorted(given.sizes),
-        run_target=given.run_target and config.confirm.enabled,
-    )
-
-
-def _job_steps(config: Config, key: str) -> int:
-    if not config.job_steps:
-        what = "A warmup given as a percentage" if key.endswith("warmup_steps") else key
-        raise config.error(key, f"{what} needs the job's length. Add `job_steps`.")
-    return config.job_steps
-
-
-def _warmup(config: Config, given: int | str, key: str = "space.warmup_steps") -> int:
-    return given if isinstance(given, int) else steps_in(given, _job_steps(config, key))
-
-
-def _baseline(config: Config, *, required: bool) -> Settings | None:
-    """What the baseline leaves out comes from the space, where that has one value to offer."""
-    if config.baseline is None and not required:
-        return None
-    space = config.space
-    fields = config.baseline.model_dump(exclude_none=True) if config.baseline else {}
-    offered = {name: getattr(space, name) or [default] for name, default in _DEFAULTS.items()}
-    offered["lr"] = space.lr.values or []
-    missing = [name for name, values in offered.items() if name not in fields and len(values) != 1]
-    if "lr" in missing:
-        raise config.error(
-            "baseline",
-            "baseline.lr is missing. Give the settings that you mean to launch under `baseline`, "
-            "or to `check` as --lr, --warmup-steps, --precision and --batch-size.",
-        )
-    if missing:
-        raise config.error(
-            "baseline",
-            f"baseline.{missing[0]} is missing, and the space has several. Say which you mean.",
-        )
-    # A swept param that the baseline leaves out stays at the factory's own default.
-    fixed = {name: values[0] for name, values in space.params.items() if len(values) == 1}
-    defaults = {name: values[0] for name, values in offered.items() if values}
-    clipping, *others = space.max_grad_norm or [None]
-    defaults |= {"max_grad_norm": None if others else clipping, "warmup_start": space.warmup_start}
-    target = {config.scale.param: config.scale.target} if config.scale else {}
-    fields = defaults | fields | {"params": fixed | fields.get("params", {}) | target}
-    warmup = _warmup(config, fields["warmup_steps"], "baseline.warmup_steps")
-    return Settings.from_dict(fields | {"warmup_steps": warmup})
 
 
 def safest(precisions: list[str]) -> str:

@@ -42,7 +42,7 @@ def read_config(path: Path, name: str) -> tuple[Any, Origin]:
     if len(raw) > MAX_BYTES:
         raise StabsearchError(f"{path} is over {MAX_BYTES:,} bytes, so it is not a config.")
     try:
-        text = _decode(raw)
+        text = decode(raw)
         given, entries = _READERS.get(path.suffix.lower(), read_yaml)(text)
         given = _checked(given, entries, text)
     except TextError as error:
@@ -56,7 +56,7 @@ def read_config(path: Path, name: str) -> tuple[Any, Origin]:
     return {} if given is None else given, Origin(name, text, offsets)
 
 
-def _decode(raw: bytes) -> str:
+def decode(raw: bytes) -> str:
     encodings = [json.detect_encoding(raw), "cp1252"]
     decoded = UnicodeDammit(raw, encodings)
     if raw and decoded.original_encoding not in encodings:

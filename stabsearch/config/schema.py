@@ -203,6 +203,7 @@ def _enabled_or_keys(given: Any) -> Any:
 class Config(_Section):
     workload: str | None = None
     command: Annotated[list[str], BeforeValidator(words), Field(min_length=1)] | None = None
+    templates: dict[str, str] = {}
     loss_pattern: str | None = None
     space: Space = Space()
     baseline: Baseline | None = None

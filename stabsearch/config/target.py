@@ -13,10 +13,20 @@ from typing import Any
 
 import cloudpickle
 
+from stabsearch.config.defaults import make_plan
+from stabsearch.config.hydra import without_hydra_folders
 from stabsearch.config.keys import Origin, folded, merged
-from stabsearch.config.placeholders import checkpoint_warnings, command_of, scripts_in
+from stabsearch.config.placeholders import (
+    checkpoint_warnings,
+    command_of,
+    scripts_in,
+    sources_of,
+    templates_of,
+)
+from stabsearch.config.plan import Plan
 from stabsearch.config.reading import read_config
 from stabsearch.config.schema import Config, validate
+from stabsearch.config.script_warmup import stated_warmup
 from stabsearch.config.sizes import check_size
 from stabsearch.config.values import BARE_HALVES, listed
 from stabsearch.core.command import Command
@@ -40,6 +50,14 @@ class Request:
     notes: list[str]
     # Notes that must be seen before any trial runs.
     warnings: list[str]
+
+    def plan(self, *, check: bool) -> Plan:
+        command = self.factory if isinstance(self.factory, Command) else None
+        templates = command.templates if command else ()
+        plan = make_plan(self.config, self.label, check=check, templates=templates)
+        if plan.budget_share and command:
+            return replace(plan, stated_warmup=stated_warmup(command, self.base_dir))
+        return plan
 
 
 def resolve(target: Target, overrides: Mapping[str, Any], base_dir: Path | None = None) -> Request:
@@ -69,11 +87,18 @@ def resolve(target: Target, overrides: Mapping[str, Any], base_dir: Path | None 
     factory: str | bytes | Command
     if config.command and (config.workload or callable(target)):
         raise config.error("command", "give `workload` or `command`, not both.")
+    if config.templates and not config.command:
+        raise config.error("templates", "templates are for a `command`. Add one, or remove them.")
     if config.command:
+        with _blaming(config, "templates"):
+            templates = templates_of(config, base_dir)
         with _blaming(config, "command"):
-            factory, label = command_of(config), shlex.join(config.command)
+            factory, label = command_of(config, templates), shlex.join(config.command)
         scripts, warnings = scripts_in(factory, base_dir), checkpoint_warnings(factory, base_dir)
-        code = b"".join([label.encode(), *(path.read_bytes() for path in scripts)])
+        factory, folders = without_hydra_folders(factory, sources_of(factory, base_dir))
+        warnings += folders
+        text = "".join([label, *(part for template in templates for part in template.parts)])
+        code = b"".join([text.encode(), *(path.read_bytes() for path in scripts)])
         stem = scripts[0].stem if scripts else "command"
     elif callable(target):
         label = getattr(target, "__name__", "workload")

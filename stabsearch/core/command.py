@@ -1,12 +1,12 @@
 """An unchanged training script, as a command line with placeholders."""
 
-import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from stabsearch.core.axes import AXES
+from stabsearch.core.template import Template, as_text
 
 PLACEHOLDER = re.compile(r"\{(\w+)\}")
 BUILT_IN = ("lr", *AXES, "seed", "job_steps", "trial_dir")
@@ -18,16 +18,17 @@ COMMAND_DEVICE = "the command's own"
 class Command:
     argv: tuple[str, ...]
     loss_pattern: str | None = None
+    templates: tuple[Template, ...] = ()
 
     @property
     def placeholders(self) -> set[str]:
-        return {name for word in self.argv for name in PLACEHOLDER.findall(word)}
+        """Those of its templates too."""
+        own = {name for word in self.argv for name in PLACEHOLDER.findall(word)}
+        return own.union(*(template.placeholders for template in self.templates))
 
     def filled(self, values: Mapping[str, Any]) -> list[str]:
         """Each word stays one argument, whatever a value holds."""
-
-        def fill(match: re.Match[str]) -> str:
-            value = values.get(match[1], match[0])
-            return json.dumps(value) if isinstance(value, bool | None) else str(value)
-
-        return [PLACEHOLDER.sub(fill, word) for word in self.argv]
+        return [
+            PLACEHOLDER.sub(lambda match: as_text(values.get(match[1], match[0])), word)
+            for word in self.argv
+        ]

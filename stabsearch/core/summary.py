@@ -299,22 +299,24 @@ class Cost(BaseModel):
     steps: int
     search_trials: int
     search_steps: int
-    preflight_steps: int
-    baseline_steps: int
-    longer_steps: int
-    confirm_steps: int
-    fix_steps: int
-    diagnosis_steps: int
+    preflight_steps: int = 0
+    baseline_steps: int = 0
+    longer_steps: int = 0
+    confirm_steps: int = 0
+    fix_steps: int = 0
+    diagnosis_steps: int = 0
     # Samples times parameters, a pass without gradients counting a third, over the job's.
-    share_of_job: float
+    # Null for a study, which knows no job.
+    share_of_job: float | None = None
     seconds: float
 
 
 class Summary(Conclusion):
     format: int = 1
+    source: Literal["sweep", "study"] = "sweep"
     command: Literal["run", "check"]
     workload: str
-    # Settings that a script does not take. Their values here are only defaults.
+    # Settings that a script or a study does not take. Their values here are only defaults.
     unswept: list[str] = []
     # How to write settings for the user's script or framework.
     launch_style: dict[str, Any] | None = Field(default=None, exclude=True)

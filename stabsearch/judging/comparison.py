@@ -68,7 +68,8 @@ class Judgement(Ending):
 _READINGS = WeakKeyDictionary[Trial, Reading]()
 
 
-def judge(trials: Sequence[Trial]) -> dict[Trial, Judgement]:
+def judge(trials: Sequence[Trial], *, has_sizes: bool = False) -> dict[Trial, Judgement]:
+    """With `has_sizes`, the params hold models of which the best may be far behind another's."""
     judgements, finished = {}, []
     for trial in trials:
         result = trial.result
@@ -91,9 +92,13 @@ def judge(trials: Sequence[Trial]) -> dict[Trial, Judgement]:
     finished = sharpened(finished)
     peers = _Peers(finished, [t for t in trials if t.result.outcome is Outcome.COLLAPSED])
     typical = _pooled(finished)
-    return judgements | {
-        run.trial: _judge(run, typical.get(run, run), peers.references_for(run)) for run in finished
-    }
+    for run in finished:
+        references = peers.references_for(run)
+        judged = _judge(run, typical.get(run, run), references)
+        if run.gain is None and not judged.failed:
+            judged = _held_against(judged, run, references[1 : 2 if has_sizes else None])
+        judgements[run.trial] = judged
+    return judgements
 
 
 def _pooled(runs: Sequence[Run]) -> dict[Run, Run]:
@@ -173,12 +178,7 @@ def _judge(run: Run, typical: Run, references: Sequence[Reference]) -> Judgement
             step = reading.good_until
             return replace(stable, outcome=Outcome.COLLAPSED, detail=detail, failed_step=step)
         if _overshot(run, reference):
-            detail = (
-                f"the loss ended at {reading.final:.3g}, little better than a constant guess "
-                f"or its start, where trial {reference.best.trial.number} reached "
-                f"{reference.best.reading.final:.3g}"
-            )
-            return replace(stable, outcome=Outcome.COLLAPSED, detail=detail)
+            return _dead(stable, run, reference)
     if any(_too_slow(run, reference) for reference in behind):
         detail = "healthy, but too slow to learn in this many steps"
         return replace(stable, outcome=Outcome.STALLED, detail=detail)
@@ -200,6 +200,31 @@ def _judge(run: Run, typical: Run, references: Sequence[Reference]) -> Judgement
     return replace(stable, learns=learns)
 
 
+def _held_against(judged: Judgement, run: Run, wider: Sequence[Reference]) -> Judgement:
+    """With no ablation, a dead run passes for the best of its group if the others are dead too.
+
+    A character model's falls from 4.7 to 3.3 and seems to learn, until one of another batch size,
+    which began at 4.7 too, is seen to reach 2.5.
+    """
+    for reference in wider:
+        if reference.began_like(run) and reference.made_no_progress(run):
+            gentler = (
+                JUDGING.clear_ratio * peer.trial.lr <= run.trial.lr for peer in reference.learners
+            )
+            if any(gentler) and run.reading.was_jolted and not _harsher_learnt(run, reference):
+                return _dead(judged, run, reference)
+    return judged
+
+
+def _dead(judged: Judgement, run: Run, reference: Reference) -> Judgement:
+    detail = (
+        f"the loss ended at {run.reading.final:.3g}, little better than a constant guess or its "
+        f"start, where trial {reference.best.trial.number} reached "
+        f"{reference.best.reading.final:.3g}"
+    )
+    return replace(judged, outcome=Outcome.COLLAPSED, detail=detail, learns=False, outdone_by=None)
+
+
 def uses_input(run: Run, reference: Reference) -> bool | None:
     """None where the ablation could not be made."""
     if run.gain is None:
@@ -219,7 +244,12 @@ def _had_learnt(run: Run, reference: Reference) -> bool:
 
 def _overshot(run: Run, reference: Reference) -> bool:
     """A gentler run learnt, and no much harsher one of this cell did."""
-    return any(peer.is_gentler_than(run) for peer in reference.learners) and not any(
+    gentler = any(peer.is_gentler_than(run) for peer in reference.learners)
+    return gentler and not _harsher_learnt(run, reference)
+
+
+def _harsher_learnt(run: Run, reference: Reference) -> bool:
+    return any(
         peer.trial.cell == run.trial.cell
         and peer.trial.lr > 2 * run.trial.lr
         and run.is_gentler_than(peer)

@@ -33,6 +33,8 @@ class Reading:
     good_until: int
     # Whether the loss was blown up for a whole window, before it came back to `final`.
     blew_up: bool
+    # The highest single loss.
+    peak: float
     # Whether the run has several losses, and one of them did not fall: a GAN.
     adversarial: bool
     # The curve's own `final` and `error`, which `paired.py` may replace with sharper ones.
@@ -40,6 +42,14 @@ class Reading:
     curve_error: float
     paired: bool = False
     held_out: float | None = None
+
+    @property
+    def was_jolted(self) -> bool:
+        """It spiked, or it fell and then stopped. A run that is merely slow does neither."""
+        fall, late = self.first - self.final, self.middle - self.final
+        fell = fall > margin_of_error(self.error * self.window**0.5)
+        levelled = fell and late < max(JUDGING.plateau_fall * fall, 2 * self.error)
+        return levelled or self.peak > self.first + margin_of_error(*[self.start_noise] * 2)
 
     @property
     def is_too_noisy(self) -> bool:
@@ -99,6 +109,7 @@ def read(result: TrialResult) -> Reading:
         curve_error=error,
         start_noise=noise(losses[: 2 * window]),
         lowest=min(levels),
+        peak=float(losses.max()),
         good_until=round(good_until * result.steps / len(losses)),  # a script may log sparsely
         blew_up=max(early, *levels) > ceiling_over(float(losses[0])),
         adversarial=any(not _fell_by_half(part[np.isfinite(part)], window) for part in parts),

@@ -8,6 +8,7 @@ import bisect
 import itertools
 import math
 from collections.abc import Sequence
+from statistics import median_low
 
 from stabsearch.judging.policy import JUDGING
 from stabsearch.judging.run import Run
@@ -37,11 +38,13 @@ def constant_from_plateaus(worse: Sequence[Run], best: Run, first: float) -> lis
         is_high = gap(low) > JUDGING.plateau_height * (first - floor)
         return is_high and 1 / allowed < gap(high) / gap(low) < allowed
 
+    # A classifier's dead runs end where they began, and must outrank two that met by chance.
+    highest = (1 + JUDGING.plateau_tolerance) * (first - floor)
     level = [
         run
         for run in worse
         if run.trial.lr > best.trial.lr
-        and JUDGING.plateau_tolerance * (first - floor) < gap(run) < first - floor
+        and JUDGING.plateau_tolerance * (first - floor) < gap(run) < highest
         and is_level(run)
     ]
     gaps = [gap(a) for a, b in itertools.pairwise(sorted(level, key=gap)) if end_alike(a, b)]
@@ -49,6 +52,6 @@ def constant_from_plateaus(worse: Sequence[Run], best: Run, first: float) -> lis
     for low in level:
         above = bisect.bisect(level, 2 * low.trial.lr, key=lambda run: run.trial.lr)
         gaps += [gap(low) for high in level[above : above + 1] if barely_rises(low, high)]
-    # Of those near the highest plateau, the lowest: dead runs at wild rates sit a little above.
+    # Dead runs at wild rates sit a little above it, and runs near the limit meet by chance below.
     near = [each for each in gaps if each > JUDGING.plateau_nearness * max(gaps)]
-    return [floor + min(near)] if near else []
+    return [floor + median_low(near)] if near else []

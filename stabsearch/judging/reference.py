@@ -11,6 +11,7 @@ from stabsearch.judging.held_out import are_comparable, paired_error
 from stabsearch.judging.plateaus import constant_from_plateaus
 from stabsearch.judging.policy import JUDGING
 from stabsearch.judging.run import Run
+from stabsearch.judging.run_monitor import wrecked_over
 
 
 class Reference:
@@ -57,6 +58,12 @@ class Reference:
         return not reading.adversarial and (
             reading.first - reading.final > from_first or reading.early - reading.final > from_early
         )
+
+    def began_like(self, run: Run) -> bool:
+        """Whether its loss is on the same scale as the best run's."""
+        own, theirs = run.reading.first, self.best.reading.first
+        slack = max((JUDGING.scale_ratio - 1) * abs(theirs), margin_of_error(self._noise))
+        return abs(own - theirs) <= slack
 
     def made_no_progress(self, run: Run) -> bool:
         """It has learnt little, where the best run has."""
@@ -150,9 +157,7 @@ class Reference:
                 best.final + JUDGING.forgotten_share * gain
             )  # a converged model has only to keep it
         if not (self.falls or best.adversarial or levels):
-            levels.append(
-                max(self.first, best.final) + max(JUDGING.wrecked_share * abs(self.first), 1.0)
-            )
+            levels.append(wrecked_over(self.first) + max(0.0, best.final - self.first))
         return levels
 
     def _level_without_input(self, runs: Sequence[Run]) -> list[float]:

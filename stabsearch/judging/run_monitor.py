@@ -22,6 +22,11 @@ def ceiling_over(loss: float) -> float:
     return loss + JUDGING.blow_up_factor * max(abs(loss), 1.0)
 
 
+def wrecked_over(loss: float) -> float:
+    """Where no run learns, one that ends this far above the usual loss has collapsed."""
+    return loss + max(JUDGING.wrecked_share * abs(loss), 1.0)
+
+
 def collapsed_scale(scale: float) -> Alarm | None:
     if scale < JUDGING.min_loss_scale:
         detail = "the loss scale collapsed: every update overflows"

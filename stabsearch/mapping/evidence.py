@@ -50,7 +50,7 @@ class Evidence:
 
     @cached_property
     def judgements(self) -> dict[Trial, Judgement]:
-        return judge(self.trials)
+        return judge(self.trials, has_sizes=bool(self.space.plan.scale))
 
     @cached_property
     def survivors(self) -> list[Trial]:
@@ -129,13 +129,17 @@ class Evidence:
         plan, spec = self.space.plan, trial.spec
         return not plan.budget_share or spec.job_steps == plan.trial_steps
 
+    def _ran_in_full(self, trial: Trial) -> bool:
+        length = self.space.plan.trial_length(trial.cell)
+        return trial.result.steps >= length or trial.result.stopped_early
+
     @cached_property
     def _full_trials(self) -> dict[Trial, bool]:
         """Those that tell of a cell at its trial length, and whether each failed within it."""
         found = {}
         for trial, judged in self.judgements.items():
             length = self.space.plan.trial_length(trial.cell)
-            tells = judged.failed or (judged.outcome.survived and trial.result.steps >= length)
+            tells = judged.failed or (judged.outcome.survived and self._ran_in_full(trial))
             if tells and trial.cell in self.space.cells and self.is_like_a_trial(trial):
                 found[trial] = judged.failed and (judged.failed_step or 0) <= length
         return found
@@ -235,7 +239,9 @@ class Evidence:
                 continue
             if judged.failed and (judged.failed_step or 0) <= steps:
                 seen.append((trial.lr, 1))
-            elif judged.is_evidence and trial.result.steps >= steps:
+            elif judged.is_evidence and (
+                trial.result.steps >= steps or (of_the_map and self._ran_in_full(trial))
+            ):
                 seen.append((trial.lr, -1))
         # Where an isotonic regression of failure on the rate reaches one half.
         lead, most, ceiling = 0, 0, math.inf

@@ -16,7 +16,7 @@ from stabsearch.mapping.policy import SEARCH
 
 def next_rung(evidence: Evidence, cells: Sequence[Cell], first_lr: float | None) -> Settings | None:
     """A trial in the gentlest of the cells, or None when the ladder has done what it can."""
-    if not cells or (evidence.learners and not evidence.space.plan.command):
+    if not cells or (evidence.learners and not evidence.space.plan.has_only_curves):
         return None
     plan, sizes = evidence.space.plan, sorted({cell.batch_size for cell in cells})
     gentlest = min(
@@ -31,7 +31,10 @@ def next_rung(evidence: Evidence, cells: Sequence[Cell], first_lr: float | None)
     rungs = [trial for trial in evidence.trials if trial.cell == gentlest]
     if not rungs:
         return gentlest.at(plan.rates.nearest(first_lr or 2**evidence.space.centre / SEARCH.rung))
-    lr = _below_the_best(evidence, rungs) if evidence.learners else _next_lr(evidence, rungs)
+    if evidence.learners:
+        lr = _below_the_best(evidence, rungs) or _above_the_first(evidence, rungs)
+    else:
+        lr = _next_lr(evidence, rungs)
     return gentlest.at(lr) if lr else None
 
 
@@ -43,7 +46,17 @@ def _below_the_best(evidence: Evidence, rungs: Sequence[Trial]) -> float | None:
     deepest = rungs[0].lr / SEARCH.rung ** (SEARCH.widest_span - 0.5)
     if outdone or judged.outcome is Outcome.STALLED or lowest.lr < deepest:
         return None
-    return float(f"{lowest.lr / SEARCH.rung:.3g}") if judged.is_evidence else None
+    lower = evidence.space.plan.scout_rate(lowest.lr / SEARCH.rung)
+    return lower if judged.is_evidence and lower < lowest.lr else None
+
+
+def _above_the_first(evidence: Evidence, rungs: Sequence[Trial]) -> float | None:
+    """Beside a slow best run, the level of the dead ones does not stand out."""
+    first = rungs[0]
+    if first not in evidence.learners or any(trial.lr > first.lr for trial in rungs):
+        return None
+    higher = evidence.space.plan.rates.nearest(first.lr * SEARCH.rung)
+    return higher if higher > first.lr else None
 
 
 def _next_lr(evidence: Evidence, rungs: Sequence[Trial]) -> float | None:
@@ -55,13 +68,13 @@ def _next_lr(evidence: Evidence, rungs: Sequence[Trial]) -> float | None:
         lower = rates.nearest(max(min(broke) / rung ** len(broke), evidence.floor))
         return lower if lower < min(broke) else None
     lowest, highest = alive[0], alive[-1]
-    # Below the user's range if need be: all of the range may be dead.
-    lower, higher = float(f"{lowest.lr / rung:.3g}"), rates.nearest(highest.lr * rung)
+    lower = evidence.space.plan.scout_rate(lowest.lr / rung)
+    higher = rates.nearest(highest.lr * rung)
     # A script does not tell how far its weights moved, so it gets a fixed number of rungs.
     unknown = math.inf if len({trial.lr for trial in alive}) <= SEARCH.widest_span else 0.0
     movement = unknown if lowest.result.movement is None else lowest.result.movement
     can_fall = movement > SEARCH.large_movement or _may_do_harm(evidence, rungs, lowest)
-    can_fall &= lower not in broke and lower > WIDEST_RATES[0]
+    can_fall &= lower not in broke and WIDEST_RATES[0] < lower < lowest.lr
     can_rise = highest.lr < higher < min(broke, default=math.inf)
     can_rise &= higher < 1.1 * rung**SEARCH.widest_span * lowest.lr
     return lower if can_fall else higher if can_rise else None

@@ -21,6 +21,8 @@ class Space:
     plan: Plan
     facts: Facts
     params_by_rank: bool = False
+    # In place of the optimizer's usual limit, where the optimizer is not known.
+    expected_limit: float | None = None
 
     @cached_property
     def targets(self) -> list[Cell]:
@@ -66,4 +68,4 @@ class Space:
 
     @property
     def centre(self) -> float:
-        return math.log2(usual_limit(self.facts.optimizer))
+        return math.log2(self.expected_limit or usual_limit(self.facts.optimizer))

@@ -10,6 +10,7 @@ import yaml  # it writes 1.0e-05, which readers of YAML 1.1 and of 1.2 both take
 
 from stabsearch.core.settings import PARAM_PREFIX
 from stabsearch.core.summary import Summary, TrialRow
+from stabsearch.report.launch import filled_templates
 from stabsearch.report.wording import launch_of, taken
 
 _FIRST_FIELDS = ("format", "status")
@@ -49,6 +50,7 @@ def render_files(summary: Summary) -> dict[str, str | None]:
         "report.json": render_json(summary),
         "trials.csv": render_csv(summary),
         "recommended.yaml": yaml.safe_dump(settings, sort_keys=False) if settings else None,
+        **filled_templates(summary.launch_style or {}, summary.recommended),
         "report.html": render_page(summary),
     }
 

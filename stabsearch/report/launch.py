@@ -2,12 +2,14 @@
 
 import shlex
 from collections.abc import Mapping
+from pathlib import PurePath
 from typing import Any
 
 from stabsearch.core.batching import groups_in, split_batch
 from stabsearch.core.command import Command
 from stabsearch.core.errors import StabsearchError, suggest
 from stabsearch.core.settings import format_rate
+from stabsearch.core.template import Template
 
 Fields = Mapping[str, Any]
 
@@ -126,14 +128,29 @@ def _lightning_warmup(launch: Fields, settings: Fields) -> list[str]:
 
 
 def _command(launch: Fields, settings: Fields) -> list[str]:
-    values = {
+    return [shlex.join(Command(argv=tuple(launch["argv"])).filled(_values(launch, settings)))]
+
+
+def filled_templates(launch: Fields, settings: Fields | None) -> dict[str, str | None]:
+    """The files that the command names, by their names in the sweep's folder."""
+    return {
+        _file_of(template): template.filled(_values(launch, settings)) if settings else None
+        for template in launch.get("templates", ())
+    }
+
+
+def _file_of(template: Template) -> str:
+    return f"recommended-{template.name}{PurePath(template.filename).suffix}"
+
+
+def _values(launch: Fields, settings: Fields) -> dict[str, Any]:
+    return {
         "trial_dir": "output",
+        **{each.name: launch["folder"] / _file_of(each) for each in launch.get("templates", ())},
         **launch.get("values", {}),
         **settings.get("params", {}),
         **{name: value for name, value in settings.items() if name != "params"},
     }
-
-    return [shlex.join(Command(argv=tuple(launch["argv"])).filled(values))]
 
 
 def _call(name: str, arguments: Fields) -> list[str]:

@@ -1,9 +1,11 @@
-"""Show a sweep's progress on standard error: a bar on a terminal, plain lines when piped."""
+"""Show a sweep's progress: a bar on a terminal or in a notebook, plain lines when piped."""
 
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from datetime import timedelta
+from html import escape
 
 from rich.console import Console
 from rich.progress import BarColumn, SpinnerColumn, TextColumn
@@ -12,6 +14,7 @@ from rich.progress import Progress as Bar
 from stabsearch.core.progress import OnProgress, Progress
 
 SECONDS_BETWEEN_LINES = 10
+SECONDS_BETWEEN_FRAMES = 0.25
 
 
 def _status(progress: Progress) -> str:
@@ -24,7 +27,11 @@ def _status(progress: Progress) -> str:
 @contextmanager
 def progress_display() -> Iterator[OnProgress]:
     console = Console(stderr=True)
-    if not (console.is_terminal or console.is_jupyter):
+    if console.is_jupyter:
+        with closing(_NotebookBar()) as cell:
+            yield cell
+        return
+    if not console.is_terminal:
         yield _PlainLines(console)
         return
     columns = (
@@ -44,14 +51,42 @@ def progress_display() -> Iterator[OnProgress]:
         )
 
 
-class _PlainLines:
-    def __init__(self, console: Console) -> None:
-        self._console, self._stage, self._printed = console, "", 0.0
+class _Throttled(ABC):
+    """Shows each new stage at once, and the same one again only after a while."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds, self._stage, self._shown = seconds, "", 0.0
 
     def __call__(self, progress: Progress) -> None:
-        if (
-            progress.stage != self._stage
-            or time.monotonic() - self._printed > SECONDS_BETWEEN_LINES
-        ):
-            self._stage, self._printed = progress.stage, time.monotonic()
-            self._console.out(f"{progress.stage}: {_status(progress)}", highlight=False)
+        if progress.stage != self._stage or time.monotonic() - self._shown > self._seconds:
+            self._stage, self._shown = progress.stage, time.monotonic()
+            self.show(progress, f"{progress.stage}: {_status(progress)}")
+
+    @abstractmethod
+    def show(self, progress: Progress, line: str) -> None: ...
+
+
+class _PlainLines(_Throttled):
+    def __init__(self, console: Console) -> None:
+        super().__init__(SECONDS_BETWEEN_LINES)
+        self._console = console
+
+    def show(self, progress: Progress, line: str) -> None:
+        self._console.out(line, highlight=False)
+
+
+class _NotebookBar(_Throttled):
+    """Rich's own needs ipywidgets, and a front end that has them."""
+
+    def __init__(self) -> None:
+        from IPython.display import display
+
+        super().__init__(SECONDS_BETWEEN_FRAMES)
+        self._output = display({"text/plain": "Starting"}, raw=True, display_id=True)
+
+    def show(self, progress: Progress, line: str) -> None:
+        bar = f'<progress value="{progress.steps}" max="{progress.total_steps + 1}"></progress>'
+        self._output.update({"text/html": f"{bar} {escape(line)}", "text/plain": line}, raw=True)
+
+    def close(self) -> None:
+        self._output.update({"text/plain": ""}, raw=True)

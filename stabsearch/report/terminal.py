@@ -15,7 +15,7 @@ _STYLES = {"good": "bold blue", "bad": "bold red", "unsure": "bold yellow"}
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 
 
-def render_text(summary: Summary, folder: Path) -> Text:
+def render_text(summary: Summary, folder: Path | None) -> Text:
     found = answers(summary)
     text = render_answers(found)
     if summary.diagnoses and all(answer.tone == "good" for answer in found):
@@ -33,7 +33,7 @@ def render_text(summary: Summary, folder: Path) -> Text:
         [*filter(None, [band_line(summary)])],
         [f"Note: {note}" for note in summary.notes],
         ["Not tested:", *(f"  {gap}" for gap in summary.not_tested)] * bool(summary.not_tested),
-        [cost_line(summary), f"Report: {folder / 'report.html'}"],
+        [cost_line(summary), *([f"Report: {folder / 'report.html'}"] if folder else [])],
     ]
     return text.append(_plain("\n\n".join("\n".join(lines) for lines in paragraphs if lines)))
 

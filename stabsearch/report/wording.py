@@ -5,8 +5,16 @@ from typing import Any, Literal
 
 from stabsearch.core.axes import AXES
 from stabsearch.core.settings import describe, format_rate
-from stabsearch.core.summary import BaselineVerdict, Diagnosis, RegionEntry, Summary, Tally
-from stabsearch.report.forecast import NO_LIMIT, distance, forecast_lines
+from stabsearch.core.summary import (
+    BaselineVerdict,
+    Diagnosis,
+    RegionEntry,
+    Summary,
+    Tally,
+    TrialRow,
+)
+from stabsearch.core.trial import Outcome
+from stabsearch.report.forecast import NO_LIMIT, distance, forecast_lines, with_interval
 from stabsearch.report.launch import launch_text
 
 Tone = Literal["good", "bad", "unsure"]
@@ -32,6 +40,8 @@ class Answer:
 
 def answers(summary: Summary) -> list[Answer]:
     """What the reader came for, most important first."""
+    if summary.source == "study":
+        return [_study(summary)]
     found = [_baseline(summary, summary.baseline)] if summary.baseline else []
     if summary.command == "run" or summary.status == "no_stable_setting" or not found:
         found.append(_recommendation(summary))
@@ -70,15 +80,19 @@ def cost_line(summary: Summary) -> str:
     cost, counts = summary.cost, ", ".join(f"{n} {name}" for name, n in summary.outcomes.items())
     if degraded := sum(trial.degraded for trial in summary.trials):
         counts = counts.replace(" stable", f" stable of which {degraded} degraded")
+    trials = f"Trials: {cost.trials} ({counts or 'none ended'}); {cost.steps:,} steps"
+    if cost.share_of_job is None:
+        return f"{trials}; {cost.seconds:.0f} s."
     return (
         f"Cost: {percent(cost.share_of_job)} of the job. "
-        f"Trials: {cost.trials} ({counts or 'none ended'}); {cost.steps:,} steps, "
-        f"{cost.search_steps:,} of them in the search; {cost.seconds:.0f} s."
+        f"{trials}, {cost.search_steps:,} of them in the search; {cost.seconds:.0f} s."
     )
 
 
 def focus_of(summary: Summary) -> dict[str, Any]:
     """The settings that a reader is most likely to look for on the map."""
+    if summary.source == "study" and (best := _best_trial(summary)):
+        return {name: getattr(best, name) for name in ("lr", *_CELL)}
     return summary.recommended or (summary.baseline.settings if summary.baseline else {})
 
 
@@ -93,14 +107,24 @@ def taken(summary: Summary, settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def subject(summary: Summary, settings: dict[str, Any]) -> str:
-    return describe(taken(summary, settings)) or "the script as it is"
+    whole = "the whole study" if summary.source == "study" else "the script as it is"
+    return describe(taken(summary, settings)) or whole
+
+
+def _best_trial(summary: Summary) -> TrialRow | None:
+    stable = (trial for trial in summary.trials if trial.outcome is Outcome.STABLE)
+    return min(stable, key=lambda trial: trial.final_loss or 0.0, default=None)
+
+
+def _entry_in_focus(summary: Summary) -> RegionEntry | None:
+    focus = focus_of(summary)
+    own = (e for e in summary.region if all(getattr(e, k) == focus.get(k) for k in _CELL))
+    return next(own, None)
 
 
 def band_line(summary: Summary) -> str | None:
     """The rates that learn well, in the cell that the reader is most likely to look for."""
-    focus = focus_of(summary)
-    own = (e for e in summary.region if all(getattr(e, k) == focus.get(k) for k in _CELL))
-    entry = next(own, None)
+    entry = _entry_in_focus(summary)
     if not (entry and entry.lr_good_low and entry.lr_good_high):
         return None
     low, high = format_rate(entry.lr_good_low), format_rate(entry.lr_good_high)
@@ -109,6 +133,23 @@ def band_line(summary: Summary) -> str | None:
     )
     how = "should learn well, by a neighbouring cell" if entry.band_inferred else "learnt well"
     return f"Learning rates from {low} to {high} {how}.{above}" if low != high else None
+
+
+def _study(summary: Summary) -> Answer:
+    entry, best = _entry_in_focus(summary) or summary.region[0], _best_trial(summary)
+    line = f"No limit was found: {entry.reason}."
+    if entry.lr_limit and entry.lr_limit_low and entry.lr_limit_high:
+        rates = with_interval(entry.lr_limit, entry.lr_limit_low, entry.lr_limit_high)
+        within = f" within {entry.steps:,} steps" * (entry.steps > 1)
+        line = f"Half of the trials fail{within} at lr {rates}."
+    lines = [line]
+    if best:
+        lines.append(
+            f"Trial {best.number} ended lowest, at {best.final_loss:.3g} with lr "
+            f"{format_rate(best.lr)}."
+        )
+    cell = subject(summary, {name: getattr(entry, name) for name in _CELL})
+    return Answer("Limit", cell, "unsure", [*lines, summary.reason])
 
 
 def _recommendation(summary: Summary) -> Answer:

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 from stabsearch.core.command import COMMAND_DEVICE, Command
 from stabsearch.core.errors import StabsearchError
@@ -105,7 +106,7 @@ def run_script_trial(
     with tempfile.TemporaryDirectory(prefix="stabsearch-", ignore_cleanup_errors=True) as scratch:
         trial_file = Path(scratch, TRIAL_FILE)
         trial_file.touch()
-        argv = command.filled(values | {"trial_dir": Path(scratch, "trial")})
+        argv = _prepared(command, values | {"trial_dir": Path(scratch, "trial")}, Path(scratch))
         Path(scratch, "trial").mkdir()
         event_files = EventFiles(Path(scratch, "trial"))
         environment = trial_environment(Path(scratch))
@@ -156,6 +157,15 @@ def run_script_trial(
     training = result.steps * (result.step_seconds or 0.0)
     result.startup_seconds = max(0.0, result.seconds - training)
     return result
+
+
+def _prepared(command: Command, values: dict[str, Any], scratch: Path) -> list[str]:
+    """Each template keeps its file's name, by which a script may tell its format."""
+    paths = {t.name: scratch / "templates" / t.name / t.filename for t in command.templates}
+    for template in command.templates:
+        paths[template.name].parent.mkdir(parents=True)
+        paths[template.name].write_text(template.filled(values | paths), encoding="utf-8")
+    return command.filled(values | paths)
 
 
 def _result(reader: _Reader, spec: TrialSpec, exit_code: int | None, said: Output) -> TrialResult:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from stabsearch.config.plan import Plan, make_plan
+from stabsearch.config.plan import Plan
 from stabsearch.config.reading import parse_overrides
 from stabsearch.config.schema import Config
 from stabsearch.config.target import resolve
@@ -97,7 +97,7 @@ class Workload:
 
     def _planned(self, overrides: Overrides, kind: Kind) -> tuple[Config, Plan]:
         request = resolve(self.target, parse_overrides(assignments(overrides)))
-        return request.config, make_plan(request.config, request.label, check=kind == "check")
+        return request.config, request.plan(check=kind == "check")
 
     def _check_key(self, key: str, value: Any) -> None:
         _, is_param, param = key.partition(".params.")

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from statistics import fmean
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 import optuna
 from optuna.distributions import (
@@ -14,7 +14,7 @@ from optuna.distributions import (
     FloatDistribution,
     IntDistribution,
 )
-from optuna.storages import JournalStorage
+from optuna.storages import BaseStorage, JournalStorage
 from optuna.trial import TrialState
 from pydantic import TypeAdapter
 
@@ -53,7 +53,7 @@ class _Attribute(Generic[T]):
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def quiet_optuna() -> Iterator[None]:
     verbosity = optuna.logging.get_verbosity()
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     try:
@@ -94,16 +94,32 @@ class Journal:
         if writable and path.exists():
             cut_torn_line(path)
         try:
-            self._storage = JournalStorage(JournalFile(path))
+            self._storage: BaseStorage = JournalStorage(JournalFile(path))
         except (ValueError, KeyError, TypeError) as error:
             raise StabsearchError(
                 f"{path} is damaged ({error}). Restore it from a copy, or use another folder."
             ) from None
-        with _quiet():
+        with quiet_optuna():
             if self._storage.get_all_studies():
                 self.study = optuna.load_study(study_name=STUDY_NAME, storage=self._storage)
             else:
                 self.study = optuna.create_study(study_name=STUDY_NAME, storage=self._storage)
+        self._read_trials(writable=writable)
+        if writable and not self.format:
+            self.format, self.params_by_rank = FORMAT, False
+
+    @classmethod
+    def of_study(cls, study: optuna.Study) -> Self | None:
+        """To read a sweep that plain Optuna has opened. None for any other study."""
+        if not {"format", "plan", "definition"} <= study.user_attrs.keys():
+            return None
+        journal = cls.__new__(cls)
+        journal.folder, journal.study, journal._storage = Path(), study, study._storage
+        refuse_newer_format("The study", journal.format, FORMAT)
+        journal._read_trials(writable=False)
+        return journal
+
+    def _read_trials(self, *, writable: bool) -> None:
         self.trials: list[Trial] = []
         self._choices: dict[str, BaseDistribution] = {}
         self._running: dict[int, tuple[int, TrialSpec]] = {}
@@ -114,8 +130,6 @@ class Journal:
                 self.trials.append(trial_of(frozen.number, record))
             if writable and not frozen.state.is_finished():  # the last driver died
                 self._close(frozen._trial_id, self.trials[-1] if record else None)
-        if writable and not self.format:
-            self.format, self.params_by_rank = FORMAT, False
 
     @property
     def attributes(self) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """The parts that a stage is handed."""
 
 from collections.abc import Sequence
-from functools import partial
 
 from stabsearch.core.errors import StabsearchError
 from stabsearch.core.trial import Trial
@@ -9,7 +8,8 @@ from stabsearch.diagnosis.triage import Triage
 from stabsearch.mapping.evidence import Evidence, History
 from stabsearch.mapping.space import Space
 from stabsearch.store.journal import Journal
-from stabsearch.sweep.pool import Pool, probe
+from stabsearch.sweep.pool import Pool
+from stabsearch.sweep.probes import Probes
 from stabsearch.sweep.runner import Runner
 
 
@@ -24,7 +24,7 @@ class Sweep:
         self.budget = pool.budget
         self.budget.charge_trials(trials)
         self.runner = Runner(pool, journal, self.history)
-        self.probe = partial(probe, pool, journal if stores_cost else None)
+        self.probe = Probes(pool, journal if stores_cost else None)
         self.triage = Triage(self.history, self.probe, journal.folder, self.meter.begin)
 
     @property

@@ -3,21 +3,20 @@
 import platform
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
 import stabsearch
 from stabsearch.config.plan import Plan
-from stabsearch.core.errors import OutOfBudget, StabsearchError
+from stabsearch.core.errors import OutOfBudget
 from stabsearch.core.price import Price
 from stabsearch.core.summary import Conclusion
-from stabsearch.executors.devices import device_kind
 from stabsearch.store.journal import Journal
 from stabsearch.sweep import pipelines
 from stabsearch.sweep.baseline import without_evidence
 from stabsearch.sweep.context import Sweep
-from stabsearch.sweep.pool import OutOfTime, Pool, probe
+from stabsearch.sweep.pool import OutOfTime, Pool
 from stabsearch.sweep.preflight import adapt_plan, preflight
 from stabsearch.sweep.price import price_of, with_enough_share
+from stabsearch.sweep.probes import Probes
 from stabsearch.sweep.repairs import refuse_if_repaired
 from stabsearch.sweep.script_preflight import preflight_script
 from stabsearch.sweep.share import pipelines as share_pipelines
@@ -79,13 +78,11 @@ def _cut_short(conclusion: Conclusion, plan: Plan, why: str, fix: str = "Run") -
 
 def _prepare(plan: Plan, pool: Pool, journal: Journal) -> Plan:
     pool.meter.begin("Checking the command" if plan.command else "Checking the factory")
-    facts = (preflight_script if plan.command else preflight)(plan, partial(probe, pool, journal))
-    before, now = journal.facts.environment.get("device"), facts.environment["device"]
-    if journal.trials and device_kind(before or "") != device_kind(now):
-        raise StabsearchError(
-            f"This folder holds trials from {before}, and these would run on {now}. Limits differ "
-            "between devices: use another --out."
-        )
+    pool.device = journal.facts.environment.get("device", "") if journal.trials else ""
+    probe = Probes(pool, journal)
+    with probe.kept_if_passed():
+        facts = (preflight_script if plan.command else preflight)(plan, probe)
+    pool.refuse_other_device(facts.environment["device"])
     plan = with_enough_share(adapt_plan(plan, facts, pool.budget.prices), facts, pool.budget)
     if journal.trials and (stored := journal.plan) and stored.budget_share and plan.budget_share:
         plan = _continuing(plan, stored)

@@ -23,13 +23,14 @@ class Meter:
         return time.monotonic() - self._began
 
     def begin(self, stage: str, steps_left: int | None = None) -> None:
+        """It is shown once it runs something: a resumed sweep finds most of its stages stored."""
         self._stage = stage
         if steps_left is not None:
             self._forecast = self._steps + steps_left
-        self.report()
 
     def expect(self, spec: TrialSpec) -> None:
         self._running_steps += spec.steps
+        self.report()
 
     def count(self, spec: TrialSpec, result: TrialResult) -> None:
         self._running_steps -= spec.steps

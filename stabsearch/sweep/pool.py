@@ -1,13 +1,12 @@
 """Keep the executor's slots filled, for as long as the time budget lasts."""
 
 from collections import Counter
-from collections.abc import Sequence
 
 from stabsearch.config.plan import Plan
-from stabsearch.core.errors import OutOfBudget
+from stabsearch.core.errors import StabsearchError
 from stabsearch.core.trial import Kind, Outcome, TrialResult, TrialSpec
 from stabsearch.executors.base import Executor
-from stabsearch.store.journal import Journal
+from stabsearch.executors.devices import device_kind
 from stabsearch.sweep.budget import Budget
 from stabsearch.sweep.meter import Meter
 
@@ -26,6 +25,8 @@ class Pool:
         self.budget = Budget(plan.scale)
         self.running: dict[int, TrialSpec] = {}
         self._kills = Counter[int]()
+        # That of the trials which the folder already holds.
+        self.device = ""
 
     @property
     def slots(self) -> int:
@@ -54,10 +55,18 @@ class Pool:
                     continue
                 spec, results[ticket] = self.running.pop(ticket), result
                 del self._kills[ticket]
+                self.refuse_other_device(result.device)
                 self._refuse_short_script(spec, result)
                 self.meter.count(spec, result)
             self.meter.report()
         return results
+
+    def refuse_other_device(self, now: str) -> None:
+        if self.device and now and device_kind(self.device) != device_kind(now):
+            raise StabsearchError(
+                f"This folder holds trials from {self.device}, and these would run on {now}. "
+                "Limits differ between devices: use another --out."
+            )
 
     def _refuse_short_script(self, spec: TrialSpec, result: TrialResult) -> None:
         """A script may end before a long run does, but one shorter than a trial proves nothing."""
@@ -65,24 +74,3 @@ class Pool:
         if result.ended_early and result.steps < needed and spec.kind is not Kind.PREFLIGHT:
             result.outcome = Outcome.ERROR
             result.detail = f"The script ended after {result.steps} steps, and {needed} are needed."
-
-
-def probe(pool: Pool, journal: Journal | None, specs: Sequence[TrialSpec]) -> list[TrialResult]:
-    """Run rehearsals or replays. Only their cost is stored, and only if there is a `journal`."""
-    waiting, results = list(enumerate(specs)), dict[int, TrialResult]()
-    while waiting or pool.running:
-        # One at a time is priced, since a replay that fails early leaves more for the next.
-        while waiting and pool.has_free_slot:
-            if pool.budget.affords([waiting[0][1], *pool.running.values()]):
-                pool.submit(*waiting.pop(0))
-            elif pool.running:
-                break
-            else:
-                raise OutOfBudget
-        for index, result in pool.collect().items():
-            results[index], cost = result, pool.budget.charge(specs[index], result)
-            if journal:
-                steps = Counter({specs[index].kind.value: round(result.steps + result.extra_steps)})
-                journal.probe_cost += cost
-                journal.probe_steps = dict(Counter(journal.probe_steps) + steps)
-    return [results[index] for index in range(len(specs))]

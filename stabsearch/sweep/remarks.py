@@ -145,6 +145,14 @@ def _growth_warnings(conclusion: Conclusion) -> list[str]:
     ]
 
 
+def inferred_cells(region: list[RegionEntry]) -> list[str]:
+    inferred = sum(not entry.trials and entry.lr_limit is not None for entry in region)
+    return [
+        f"{inferred:,} of {len(region):,} cells had no trial of their own: their limits are "
+        "inferred from their neighbours."
+    ] * bool(inferred)
+
+
 def not_tested(
     plan: Plan, facts: Facts, conclusion: Conclusion, region: list[RegionEntry]
 ) -> list[str]:
@@ -156,11 +164,7 @@ def not_tested(
         gaps.append(f"The job's own model, with {plan.scale.param}={plan.scale.target}.")
     elif reached < plan.job_steps:
         gaps.append(f"Steps {reached + 1:,} to {plan.job_steps:,} of the job.")
-    if inferred := sum(not entry.trials and entry.lr_limit is not None for entry in region):
-        gaps.append(
-            f"{inferred:,} of {len(region):,} cells had no trial of their own: their limits are "
-            "inferred from their neighbours."
-        )
+    gaps += inferred_cells(region)
     if (scan := conclusion.data_scan) and (scan.total is None or scan.forwarded < scan.total):
         read = f"{scan.share:.0%}" if scan.share else f"{scan.scanned:,} samples"
         gaps.append(

@@ -38,11 +38,12 @@ def summarise(journal: Journal) -> Summary:
     conclusion.warnings += remarks.warnings(evidence, conclusion)
     # Only release 0.1 did not store them.
     versions = {"stabsearch": "0.1.0", "python": "not recorded"}
+    where = {"templates": plan.templates, "folder": journal.folder.absolute()}
     return Summary(
         **dict(conclusion),
         command="check" if plan.check else "run",
         workload=plan.label,
-        launch_style=facts.launch,
+        launch_style=facts.launch and facts.launch | where,
         unswept=[name for name in facts.ignored if plan.command],
         trial_steps=plan.trial_steps,
         job_steps=plan.job_steps,
@@ -56,7 +57,7 @@ def summarise(journal: Journal) -> Summary:
         environment=versions | facts.environment,
         cost=_cost(journal, plan, conclusion),
         region=list(region.values()),
-        trials=[_row(trial, evidence) for trial in trials],
+        trials=[trial_row(trial, evidence) for trial in trials],
     )
 
 
@@ -109,7 +110,7 @@ def _share_of_job(journal: Journal, plan: Plan, conclusion: Conclusion) -> float
     return float(f"{spent / step / plan.job_steps:.4g}")
 
 
-def _row(trial: Trial, evidence: Evidence) -> TrialRow:
+def trial_row(trial: Trial, evidence: Evidence) -> TrialRow:
     spec, result, judged = trial.spec, trial.result, evidence.judgements[trial]
     cell, losses = spec.settings.cell, result.losses
     return TrialRow(

@@ -1,6 +1,6 @@
 import pytest
 
-from stabsearch.config.plan import make_plan
+from stabsearch.config.defaults import make_plan
 from stabsearch.config.reading import parse_overrides
 from stabsearch.config.target import resolve
 

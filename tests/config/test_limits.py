@@ -3,7 +3,7 @@ import pytest
 from click.testing import CliRunner
 
 from stabsearch.cli.main import commands
-from stabsearch.config.plan import make_plan
+from stabsearch.config.defaults import make_plan
 from stabsearch.config.reading import parse_overrides
 from stabsearch.config.target import resolve
 from stabsearch.core.errors import StabsearchError

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stabsearch.cli.main import commands
-from stabsearch.config.plan import make_plan
+from stabsearch.config.defaults import make_plan
 from stabsearch.config.reading import parse_overrides
 from stabsearch.config.strict_formats import read_json
 from stabsearch.config.target import resolve

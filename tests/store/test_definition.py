@@ -3,7 +3,7 @@ import functools
 import pytest
 from executors.support import spec
 
-from stabsearch.config.plan import make_plan
+from stabsearch.config.defaults import make_plan
 from stabsearch.config.target import resolve
 from stabsearch.core.errors import StabsearchError
 from stabsearch.core.trial import Outcome, TrialResult

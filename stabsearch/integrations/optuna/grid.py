@@ -1,0 +1,154 @@
+"""A study's parameters as the axes of a map."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from optuna.distributions import (
+    BaseDistribution,
+    CategoricalDistribution,
+    FloatDistribution,
+    IntDistribution,
+)
+
+from stabsearch.config.plan import RateAxis, safest
+from stabsearch.config.schema import RANGE_VALUES
+from stabsearch.core.axes import AXES, ParamValue
+from stabsearch.core.settings import PARAM_PREFIX, PRECISIONS, Cell
+from stabsearch.integrations.optuna.policy import STUDY
+from stabsearch.integrations.optuna.reports import as_rate
+
+Range = FloatDistribution | IntDistribution
+
+
+@dataclass(frozen=True)
+class _Axis:
+    # Its name in a `Cell`; and each value on the map, with the study's own value for it.
+    name: str
+    values: dict[ParamValue, Any]
+    # None for a list of choices.
+    log: bool | None
+
+    def place(self, value: Any) -> ParamValue:
+        if self.log is None:
+            return label_of(value)
+        scale = math.log if self.log and value > 0 else float
+        return min(self.values, key=lambda own: abs(scale(self.values[own]) - scale(value)))
+
+
+@dataclass(frozen=True)
+class Grid:
+    """By the study's names. Parameters that are no axis differ within a cell, as seeds do."""
+
+    axes: dict[str, _Axis]
+
+    @classmethod
+    def of(cls, distributions: Mapping[str, Sequence[BaseDistribution]]) -> Self:
+        """Each parameter comes with every distribution that it has had."""
+        found = {name: _axis(name, each) for name, each in distributions.items()}
+        axes, cells = {}, 1
+        for name in sorted(found, key=lambda n: (n not in AXES, found[n].log is not None, n)):
+            size = len(found[name].values)
+            if not is_seed(name) and cells * size <= STUDY.max_cells:
+                axes[name], cells = found[name], cells * size
+        return cls(axes)
+
+    @property
+    def values(self) -> dict[str, list[Any]]:
+        defaults = {name: [axis.default] for name, axis in AXES.items()}
+        return defaults | {axis.name: list(axis.values) for axis in self.axes.values()}
+
+    def place(self, params: Mapping[str, Any]) -> dict[str, Any]:
+        defaults = {name: axis.default for name, axis in AXES.items()}
+        return defaults | {axis.name: axis.place(params[name]) for name, axis in self.axes.items()}
+
+    def moved_in(self, trials: Iterable[Mapping[str, Any]]) -> list[str]:
+        """The parameters with values that lie between the map's."""
+        pairs = ((name, params[name]) for params in trials for name in self.axes)
+        return sorted({n for n, value in pairs if label_of(value) not in self.axes[n].values})
+
+    def params_of(self, cell: Cell) -> dict[str, Any]:
+        own = cell.axes()
+        return {name: axis.values[own[axis.name]] for name, axis in self.axes.items()}
+
+
+def first_value(name: str, distribution: BaseDistribution) -> Any:
+    """That of the cell in which the ladder begins, for when the other parameters are not known."""
+    axis = _axis(name, [distribution])
+    values = list(axis.values.values())
+    if axis.name == "precision":
+        return safest(values)
+    return values[{"warmup_steps": -1, "batch_size": len(values) // 2}.get(axis.name, 0)]
+
+
+def is_seed(name: str) -> bool:
+    return name.lower().rpartition("/")[2].rpartition("_")[2] == "seed"
+
+
+def label_of(choice: Any) -> ParamValue:
+    plain = isinstance(choice, int | str | None) or (
+        isinstance(choice, float) and math.isfinite(choice)
+    )
+    return choice if plain else str(choice)
+
+
+def rates_of(distributions: Sequence[BaseDistribution]) -> RateAxis:
+    ranges = [each for each in distributions if isinstance(each, Range)]
+    if ranges and any(not each.step or _count(each) > STUDY.max_cells for each in ranges):
+        low, high = min(each.low for each in ranges), max(each.high for each in ranges)
+        return RateAxis(low=as_rate(low), high=as_rate(high))
+    listed = (value for each in distributions for value in _all_values(each))
+    return RateAxis(values=sorted(set(filter(None, map(as_rate, listed)))))
+
+
+def _axis(name: str, distributions: Sequence[BaseDistribution]) -> _Axis:
+    ranges = [each for each in distributions if isinstance(each, Range)]
+    if len(ranges) < len(distributions):
+        values, log = [value for each in distributions for value in _all_values(each)], None
+    else:
+        values, log = _spread(ranges), all(each.log for each in ranges)
+    if name in AXES and all(_suits(name, value) for value in values):
+        values = values if name == "precision" else sorted(values)
+    else:
+        name = PARAM_PREFIX + name
+    return _Axis(name, {label_of(value): value for value in values}, log)
+
+
+def _suits(axis: str, value: Any) -> bool:
+    if axis == "precision":
+        return value in PRECISIONS
+    return type(value) is int and value >= (axis == "batch_size")
+
+
+def _count(distribution: Range) -> float:
+    if not distribution.step:
+        return 1 if distribution.single() else math.inf
+    return round((distribution.high - distribution.low) / distribution.step) + 1
+
+
+def _all_values(distribution: BaseDistribution) -> list[Any]:
+    if isinstance(distribution, CategoricalDistribution):
+        return list(distribution.choices)
+    assert isinstance(distribution, Range)
+    low, step = distribution.low, distribution.step or 0
+    return [_on_a_step(distribution, low + n * step) for n in range(int(_count(distribution)))]
+
+
+def _spread(ranges: Sequence[Range]) -> list[Any]:
+    """As a config's range is, over all that the parameter's ranges have covered."""
+    if sum(map(_count, ranges)) <= STUDY.listed_values:
+        return sorted({value for each in ranges for value in _all_values(each)})
+    low, high = min(each.low for each in ranges), max(each.high for each in ranges)
+    log = all(each.log for each in ranges)
+    shares = [position / (RANGE_VALUES - 1) for position in range(1, RANGE_VALUES - 1)]
+    inner = (low * (high / low) ** x if log else low + (high - low) * x for x in shares)
+    rounded = (_on_a_step(ranges[-1], float(f"{value:.3g}")) for value in inner)
+    return sorted({low, high, *(min(max(value, low), high) for value in rounded)})
+
+
+def _on_a_step(distribution: Range, value: float) -> Any:
+    low, step = distribution.low, distribution.step
+    if isinstance(distribution, IntDistribution):
+        return low + round((value - low) / distribution.step) * distribution.step
+    return float(f"{low + round((value - low) / step) * step:.12g}") if step else value

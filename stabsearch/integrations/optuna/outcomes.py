@@ -1,0 +1,81 @@
+"""What became of each trial of a study, as far as its state and its reports tell."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from optuna.trial import FrozenTrial, TrialState
+from scipy.stats import mannwhitneyu
+
+from stabsearch.core.settings import Cell
+from stabsearch.core.trial import Outcome, Trial, TrialResult
+from stabsearch.integrations.optuna.policy import STUDY
+from stabsearch.integrations.optuna.reports import Start, Watch, far_above, losses_of
+from stabsearch.judging.policy import JUDGING
+from stabsearch.judging.run_monitor import Alarm, ceiling_over, wrecked_over
+
+_UNEXPLAINED = "{state}, for a reason that the study does not record"
+
+
+def result_of(trial: FrozenTrial, sign: int, start: Start | None) -> TrialResult:
+    """`start` is given for a trial at a higher rate than the best one."""
+    reports = losses_of(trial, sign)
+    sparse = len(reports) < STUDY.dense_reports
+    watch = Watch(start.loss if start else None, sparse=sparse)
+    alarm = next(filter(None, (watch.see(*report) for report in reports)), None)
+    losses = [loss for _, loss in reports[: watch.count]]
+    result = TrialResult(
+        steps=watch.step,
+        curves={"loss": [loss if math.isfinite(loss) else None for loss in losses]},
+        seconds=trial.duration.total_seconds() if trial.duration else 0.0,
+    )
+    if not alarm and watch.first is not None and losses[-1] > ceiling_over(watch.first):
+        alarm = Alarm(Outcome.DIVERGED, f"the loss rose from {watch.first:.3g} to {losses[-1]:.3g}")
+    if not alarm and trial.state is TrialState.COMPLETE:
+        alarm = _alarm_at_the_end(sign * trial.values[0], losses if sparse else [], start)
+    if alarm:
+        result.outcome, result.detail = alarm.outcome, alarm.detail
+    elif trial.state is TrialState.COMPLETE:
+        result.stopped_early = True  # however short it is, it was the whole of its job
+    elif trial.state is TrialState.PRUNED and reports:
+        result.outcome, result.detail = Outcome.STALLED, "pruned, with no sign of a failure"
+    else:
+        result.outcome, result.detail = Outcome.ERROR, _UNEXPLAINED.format(state=trial.state.name)
+    return result
+
+
+def _alarm_at_the_end(value: float, sparse: Sequence[float], start: Start | None) -> Alarm | None:
+    """An objective may catch its own NaN, and return infinity or a penalty."""
+    if not math.isfinite(value):
+        return Alarm(Outcome.NONFINITE, "it returned an infinite value")
+    if start and value > far_above(start.value):
+        detail = f"it ended at {value:.3g}, where lower rates reach {start.value:.3g}"
+        return Alarm(Outcome.DIVERGED, detail)
+    # With no untrained loss on record, only a run far above the others is known to be dead.
+    if start and sparse and sparse[-1] > wrecked_over(start.loss):
+        fell = sparse[0] - sparse[-1] > JUDGING.little_progress * (sparse[0] - start.loss)
+        detail = f"the loss stayed at {sparse[-1]:.3g}, where lower rates reach {start.loss:.3g}"
+        return None if fell else Alarm(Outcome.COLLAPSED, detail)
+    return None
+
+
+def blaming_the_rate(trials: Sequence[Trial]) -> list[Trial]:
+    """A NaN that is returned and never reported leaves a bare FAIL, as Ctrl-C does.
+
+    Only the rate can tell them apart: where such trials keep to high ones, they count as crashes.
+    """
+    lost = [trial.lr for trial in trials if not trial.result.is_evidence]
+    others = [trial.lr for trial in trials if trial.result.is_evidence]
+    if not (lost and others):
+        return list(trials)
+    if mannwhitneyu(lost, others, alternative="greater").pvalue >= STUDY.significance:
+        return list(trials)
+    alive = sorted((t for t in trials if t.result.outcome is Outcome.STABLE), key=lambda t: t.lr)
+    highest = {trial.cell: trial.lr for trial in alive}
+    return [_as_crash(trial, highest) for trial in trials]
+
+
+def _as_crash(trial: Trial, highest: Mapping[Cell, float]) -> Trial:
+    if trial.result.is_evidence or STUDY.harmless_ratio * trial.lr <= highest.get(trial.cell, 0):
+        return trial
+    return replace(trial, result=replace(trial.result, crashed=True))

@@ -1,0 +1,26 @@
+"""The numbers by which a study is read. docs/optuna.md explains the rules."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class StudyPolicy:
+    # A parameter with up to this many values keeps them all. Beyond, it is read as a range.
+    listed_values: int = 8
+    # Parameters become axes of the map until it would have more cells than this.
+    max_cells: int = 2000
+    # A report stands for the steps since the last one, up to a third of a blow-up's patience.
+    steps_per_report: int = 7
+    # With fewer reports than this, the first is taken to come after some training.
+    dense_reports: int = 20
+    # Trials that ended for no known reason are failures if their rates are higher than the
+    # others', with this significance. But not one whose cell survived this many times its rate.
+    significance: float = 0.01
+    harmless_ratio: float = 4.0
+    # A RUNNING trial has been killed once this many that began after it are complete.
+    overtaken: int = 3
+    # Where a range of rates starts at 0, random ones reach this factor below its top.
+    open_range: float = 1e6
+
+
+STUDY = StudyPolicy()

@@ -1,0 +1,57 @@
+"""`ss.DivergencePruner`: the rules of a single run, as an Optuna pruner."""
+
+from typing import Any
+
+from optuna import Study
+from optuna.pruners import BasePruner
+from optuna.trial import FrozenTrial
+
+from stabsearch.core.errors import StabsearchError
+from stabsearch.integrations.optuna.evidence import all_trials, sign_of
+from stabsearch.integrations.optuna.reports import (
+    RATE_NAME,
+    Watch,
+    as_rate,
+    losses_of,
+    rate_name,
+    usual_start,
+)
+
+
+class DivergencePruner(BasePruner):
+    """Prunes a trial whose reported value is NaN or infinite, or has blown up.
+
+    Any other trial is left to `pruner`, if there is one. `lr` names the learning rate.
+    """
+
+    def __init__(self, pruner: BasePruner | None = None, *, lr: str | None = None) -> None:
+        if not isinstance(pruner, BasePruner | None):
+            raise StabsearchError(
+                f"DivergencePruner wraps an Optuna pruner, and was given {pruner!r}. Pass one such "
+                'as optuna.pruners.MedianPruner(), and the learning rate\'s name as lr="NAME".'
+            )
+        self._pruner, self._lr = pruner, lr
+        # So that a long curve is not judged from its start at every step.
+        self._watches: dict[Any, Watch] = {}
+
+    def prune(self, study: Study, trial: FrozenTrial) -> bool:
+        key, sign = (study.study_name, trial.number, trial.datetime_start), sign_of(study)
+        watch = self._watches.pop(key, None) or self._begin(study, trial)
+        self._watches[key] = watch
+        for report in losses_of(trial, sign)[watch.count :]:
+            watch.see(*report)
+        if not watch.alarm:
+            # Our sampler asked whether this one fails, and stopping it now would lose the answer.
+            waits = watch.is_climbing and RATE_NAME in trial.system_attrs
+            return bool(self._pruner and not waits and self._pruner.prune(study, trial))
+        if not trial.state.is_finished():
+            study._storage.set_trial_user_attr(trial._trial_id, "divergence", watch.alarm.detail)
+        return True
+
+    def _begin(self, study: Study, trial: FrozenTrial) -> Watch:
+        trials = all_trials(study)
+        running = {each.number for each in trials if not each.state.is_finished()}
+        self._watches = {key: w for key, w in list(self._watches.items()) if key[1] in running}
+        lr = rate_name(trials, self._lr)
+        start, own = usual_start(trials, lr, sign_of(study)), as_rate(trial.params.get(lr))
+        return Watch(start.loss if start and own and own > start.lr else None)

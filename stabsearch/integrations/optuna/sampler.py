@@ -1,0 +1,156 @@
+"""`ss.StabilitySampler`: a sweep's proposer, as an Optuna sampler."""
+
+import math
+import random
+import secrets
+import threading
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from optuna import Study
+from optuna.distributions import BaseDistribution
+from optuna.samplers import BaseSampler, RandomSampler
+from optuna.trial import FrozenTrial, TrialState
+
+from stabsearch.core.axes import AXES
+from stabsearch.core.errors import suggest
+from stabsearch.core.trial import Outcome
+from stabsearch.integrations.optuna.evidence import (
+    StudyEvidence,
+    all_trials,
+    best_trial,
+    expected_limit,
+    shared_space,
+    sign_of,
+)
+from stabsearch.integrations.optuna.grid import first_value, label_of, rates_of
+from stabsearch.integrations.optuna.policy import STUDY
+from stabsearch.integrations.optuna.reports import PROPOSAL, RATE_NAME
+from stabsearch.mapping.evidence import Evidence
+from stabsearch.mapping.policy import SEARCH
+from stabsearch.mapping.proposer import Proposer
+
+# Under `n_jobs`, each thread must see what the one before it chose.
+_CHOOSING = threading.Lock()
+
+
+class StabilitySampler(BaseSampler):
+    """Chooses the trials that say most about where training fails, not those with the best loss.
+
+    `lr` names the learning rate. Every choice follows from the study, so it keeps no state.
+    """
+
+    def __init__(self, *, seed: int | None = None, lr: str = "lr") -> None:
+        self._seed, self._lr = new_seed() if seed is None else seed, lr
+
+    def before_trial(self, study: Study, trial: FrozenTrial) -> None:
+        study._storage.set_trial_system_attr(trial._trial_id, RATE_NAME, self._lr)
+
+    def infer_relative_search_space(
+        self, study: Study, trial: FrozenTrial
+    ) -> dict[str, BaseDistribution]:
+        ended = [t for t in all_trials(study) if t.state.is_finished() and self._lr in t.params]
+        return {name: each[-1] for name, each in shared_space(ended).items()}
+
+    def sample_relative(
+        self, study: Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
+    ) -> dict[str, Any]:
+        with _CHOOSING:
+            others = [each for each in all_trials(study) if each.number != trial.number]
+            params = propose(others, self._lr, sign_of(study), search_space)
+            plain = {name: label_of(value) for name, value in params.items()}
+            study._storage.set_trial_system_attr(trial._trial_id, PROPOSAL, plain)
+        return {
+            name: params[name] if name in params else self.sample_independent(study, trial, name, d)
+            for name, d in search_space.items()
+        }
+
+    def sample_independent(
+        self,
+        study: Study,
+        trial: FrozenTrial,
+        param_name: str,
+        param_distribution: BaseDistribution,
+    ) -> Any:
+        is_rate = param_name == self._lr
+        return draw(self._seed, trial.number, param_name, param_distribution, is_rate=is_rate)
+
+    def after_trial(
+        self, study: Study, trial: FrozenTrial, state: TrialState, values: Sequence[float] | None
+    ) -> None:
+        if values and trial.params and not any(self._lr in t.params for t in all_trials(study)):
+            warnings.warn(
+                f"StabilitySampler is sampling at random: no parameter is named {self._lr!r}. Give "
+                f'it the learning rate\'s name as lr="NAME". {suggest(self._lr, trial.params)}',
+                stacklevel=2,
+            )
+
+
+def new_seed() -> int:
+    """Not from `random`, which training code seeds."""
+    return secrets.randbits(32)
+
+
+def draw(
+    seed: int, number: int, name: str, distribution: BaseDistribution, *, is_rate: bool
+) -> Any:
+    """At random, by the trial's number: processes that share a seed would otherwise draw alike."""
+    rng = random.Random(f"{seed} {number} {name}")
+    if is_rate and _holds_rates(distribution):
+        rates = rates_of([distribution])
+        low, high = rates.bounds
+        low = low if rates.low or rates.values else high / STUDY.open_range
+        lr = low * (high / low) ** rng.random() if number else expected_limit(rates) / SEARCH.rung
+        return _as_asked(rates.nearest(lr), distribution)
+    if not number and name in AXES:
+        return first_value(name, distribution)
+    sampler: Any = RandomSampler(rng.getrandbits(32))
+    return sampler.sample_independent(None, None, name, distribution)  # it reads neither
+
+
+def propose(
+    trials: Sequence[FrozenTrial], lr: str, sign: int, space: Mapping[str, BaseDistribution]
+) -> dict[str, Any]:
+    """The rate and the map's axes; or nothing, where no trial is worth more than another."""
+    if lr not in space or not _holds_rates(space[lr]):
+        return {}
+    study = StudyEvidence(trials, lr, sign, space)
+    complete = [trial.number for trial in trials if trial.state is TrialState.COMPLETE]
+    running = [
+        study.settings_of(trial.system_attrs.get(PROPOSAL, {}) | trial.params)
+        for trial in trials
+        if trial.state is TrialState.RUNNING
+        if sum(number > trial.number for number in complete) < STUDY.overtaken
+    ]
+    evidence = _as_if_unpruned(study.evidence)
+    settings = Proposer(evidence).propose(evidence, [*filter(None, running)], math.inf)
+    if not settings:
+        return {}
+    return {lr: _as_asked(settings.lr, space[lr])} | study.grid.params_of(settings.cell)
+
+
+def _as_if_unpruned(evidence: Evidence) -> Evidence:
+    """A pruner stops the poor runs just below the limit, which would then be asked for for ever.
+
+    Taken for survivors, they lead up to the rates that fail. The map itself leaves them out.
+    """
+    pruned = [trial for trial in evidence.trials if trial.result.outcome is Outcome.STALLED]
+    if not pruned or not (best := best_trial(evidence)):
+        return evidence
+    lies = {trial: replace(trial, result=best.result) for trial in pruned if trial.lr > best.lr}
+    return replace(evidence, trials=[lies.get(trial, trial) for trial in evidence.trials])
+
+
+def _holds_rates(distribution: BaseDistribution) -> bool:
+    rates = rates_of([distribution])
+    return bool(rates.values or rates.high)
+
+
+def _as_asked(lr: float, distribution: BaseDistribution) -> Any:
+    """On a step of its range, and of its type."""
+    step, low = getattr(distribution, "step", None), getattr(distribution, "low", 0)
+    if step and not distribution._contains(lr):
+        lr = low + round((lr - low) / step) * step
+    return distribution.to_external_repr(distribution.to_internal_repr(lr))

@@ -1,0 +1,181 @@
+"""The report of any study: its map, and what its records cannot tell."""
+
+import math
+import platform
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+
+import optuna
+from optuna.trial import FrozenTrial, TrialState
+
+import stabsearch
+from stabsearch.core.errors import StabsearchError, suggest
+from stabsearch.core.settings import Cell, format_rate, round_down
+from stabsearch.core.summary import Cost, RegionEntry, Summary
+from stabsearch.core.trial import Outcome, Trial
+from stabsearch.integrations.optuna.evidence import (
+    StudyEvidence,
+    all_trials,
+    best_trial,
+    shared_space,
+    sign_of,
+)
+from stabsearch.integrations.optuna.grid import is_seed
+from stabsearch.integrations.optuna.policy import STUDY
+from stabsearch.integrations.optuna.reports import as_rate, rate_name
+from stabsearch.mapping.evidence import Evidence
+from stabsearch.mapping.region import region_of
+from stabsearch.store.journal import Journal
+from stabsearch.sweep import remarks
+from stabsearch.sweep.summarise import summarise, trial_row
+
+
+def summarise_study(study: optuna.Study, lr: str | None) -> Summary:
+    if not isinstance(study, optuna.Study):
+        raise StabsearchError(
+            f"from_study takes an Optuna study, not a {type(study).__name__}. For Ray Tune pass "
+            "`searcher.study`, and for a sweep's folder use ss.load."
+        )
+    if journal := Journal.of_study(study):
+        return summarise(journal)
+    trials = all_trials(study)
+    _refuse_without_rates(trials, lr := rate_name(trials, lr))
+    read = StudyEvidence(trials, lr, sign_of(study))
+    evidence, plan = read.evidence, read.evidence.space.plan
+    region = region_of(evidence)
+    _cap_safe_rates(region, evidence)
+    steps = sum(trial.result.steps for trial in evidence.trials)
+    outcomes = Counter(judged.outcome.value for judged in evidence.judgements.values())
+    return Summary(
+        source="study",
+        command="run",
+        workload=study.study_name,
+        reason="A study gives a map. `stabsearch run` confirms a setting for a whole job.",
+        unswept=evidence.space.facts.ignored,
+        trial_steps=plan.trial_steps,
+        job_steps=plan.job_steps,
+        attempts=[],
+        progress_judged=evidence.progress_judged,
+        outcomes=dict(outcomes.most_common()),
+        warnings=list(_warnings(read)),
+        notes=list(_notes(read, trials, study)),
+        not_tested=[
+            "Any run longer than these trials: limits fall as runs get longer.",
+            *remarks.inferred_cells(list(region.values())),
+            "The data and the weights. Only the reported values were read, so no cause is named.",
+        ],
+        environment={
+            "stabsearch": stabsearch.__version__,
+            "python": platform.python_version(),
+            "optuna": optuna.__version__,
+        },
+        cost=Cost(
+            trials=len(evidence.trials),
+            steps=steps,
+            search_trials=len(evidence.trials),
+            search_steps=steps,
+            seconds=round(sum(trial.result.seconds for trial in evidence.trials), 1),
+        ),
+        region=list(region.values()),
+        trials=[trial_row(trial, evidence) for trial in evidence.trials],
+    )
+
+
+def _refuse_without_rates(trials: Sequence[FrozenTrial], lr: str) -> None:
+    ended = [trial for trial in trials if trial.state.is_finished()]
+    names = dict.fromkeys(name for trial in ended for name in trial.params)
+    if not ended:
+        raise StabsearchError("The study has no finished trial. Run some first.")
+    if lr not in names:
+        raise StabsearchError(
+            f"The study has no parameter named {lr!r}. Give the learning rate's name as "
+            f'lr="NAME". {suggest(lr, names)}'
+        )
+    if not any(as_rate(trial.params.get(lr)) for trial in ended):
+        raise StabsearchError(
+            f"The study's {lr!r} is never a number above 0, so it is not a learning rate. Suggest "
+            "the rate itself, with `log=True`, and not its logarithm."
+        )
+
+
+def _cut_short(evidence: Evidence) -> list[Trial]:
+    return [trial for trial in evidence.trials if trial.result.outcome is Outcome.STALLED]
+
+
+def _is_sparse(evidence: Evidence) -> bool:
+    longest = max((len(trial.result.losses) for trial in evidence.survivors), default=math.inf)
+    return longest < STUDY.dense_reports
+
+
+def _cap_safe_rates(region: Mapping[Cell, RegionEntry], evidence: Evidence) -> None:
+    """Trials that are off the map may be the failures, and those on it may be dead."""
+    judged = evidence.judgements
+    has_gaps = _cut_short(evidence) or not all(each.is_evidence for each in judged.values())
+    best = best_trial(evidence)
+    for cell, entry in region.items():
+        if entry.lr_safe and best:
+            caps = [evidence.highest_survivor[each] for each in cell.axes().items() if has_gaps]
+            caps += [best.lr] * _is_sparse(evidence)
+            entry.lr_safe = round_down(min([entry.lr_safe, *caps]))
+
+
+def _warnings(read: StudyEvidence) -> Iterator[str]:
+    evidence, states = read.evidence, {trial.number: trial.state for trial in read.used}
+    unexplained = [trial for trial in evidence.trials if trial.result.outcome is Outcome.ERROR]
+    for state in (TrialState.FAIL, TrialState.PRUNED):
+        for counted in (True, False):
+            group = [
+                t for t in unexplained if (states[t.number], t.result.crashed) == (state, counted)
+            ]
+            effect = (
+                "They keep to high rates, so the map counts them as failures."
+                if counted
+                else "The map leaves them out, and calls no rate safe above those that survived."
+            )
+            if group:
+                yield (
+                    f"{_counted(group)} in state {state.name}, and Optuna does not record why: a "
+                    f"NaN, an exception and an interruption look alike. {effect} To have a NaN "
+                    "known, pass it to trial.report."
+                )
+    if _is_sparse(evidence):
+        yield (
+            f"No trial reported {STUDY.dense_reports} values, so one that stayed finite but died "
+            "may pass as stable, and the limits may be too high. No rate above the best trial's is "
+            "called safe. Call trial.report(loss, step) from the first step on."
+        )
+
+
+def _notes(
+    read: StudyEvidence, trials: Sequence[FrozenTrial], study: optuna.Study
+) -> Iterator[str]:
+    if pruned := _cut_short(read.evidence):
+        yield (
+            f"{_counted(pruned)} pruned with no sign of a failure. They count neither as failures "
+            "nor as survivors, so no rate is called safe above those that ran to their end."
+        )
+    if running := sum(trial.state is TrialState.RUNNING for trial in trials):
+        yield f"Left out, since they are still RUNNING or were killed: {running} of the trials."
+    if lacking := sum(trial.state.is_finished() for trial in trials) - len(read.used):
+        yield f"Left out, since they lack a rate or another parameter: {lacking} of the trials."
+    names = {name for trial in read.used for name in trial.params} - {read.lr, *read.grid.axes}
+    shared = shared_space(read.used)
+    for why, pooled in [
+        ("only some trials have them", names - shared.keys()),
+        (f"the map would pass {STUDY.max_cells:,} cells", names & shared.keys()),
+    ]:
+        if listed := ", ".join(sorted(name for name in pooled if not is_seed(name))):
+            yield f"These are no axes of the map, since {why}, and may move its limits: {listed}."
+    if moved := read.grid.moved_in(trial.params for trial in read.used):
+        yield f"Each trial is placed at the map's nearest value of: {', '.join(moved)}."
+    if len(study.directions) > 1:
+        yield "The study has several objectives, and the first was read."
+    if sign_of(study) < 0:
+        yield "The study maximises, so its values are shown negated, as losses."
+
+
+def _counted(trials: Sequence[Trial]) -> str:
+    low, high = (format_rate(end(trial.lr for trial in trials)) for end in (min, max))
+    if len(trials) == 1:
+        return f"Trial {trials[0].number}, at lr {low}, is"
+    return f"{len(trials)} trials, at lr {low}{f' to {high}' * (high != low)}, are"

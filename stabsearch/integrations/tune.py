@@ -1,0 +1,230 @@
+"""`ss.StabilitySearcher`: a sweep's proposer, as a Ray Tune searcher."""
+
+import json
+import math
+import time
+import warnings
+from dataclasses import asdict, dataclass, field
+from datetime import datetime
+from pathlib import Path
+from typing import Any, Literal
+
+import optuna
+from optuna.distributions import (
+    BaseDistribution,
+    CategoricalDistribution,
+    distribution_to_json,
+    json_to_distribution,
+)
+from optuna.study import StudyDirection
+from optuna.trial import FrozenTrial, TrialState
+from ray.tune import Stopper
+from ray.tune.search import Searcher
+from ray.tune.search.optuna import OptunaSearch
+from ray.tune.utils.util import unflatten_dict  # type: ignore[attr-defined]
+
+from stabsearch.core.errors import StabsearchError, refuse_newer_format, suggest
+from stabsearch.integrations.optuna.grid import label_of
+from stabsearch.integrations.optuna.reports import RATE_NAME, Watch
+from stabsearch.integrations.optuna.sampler import draw, new_seed, propose
+from stabsearch.judging.policy import JUDGING
+from stabsearch.store.journal import quiet_optuna
+
+FORMAT = 1
+
+
+@dataclass
+class _Run:
+    params: dict[str, Any]
+    # The metric by iteration.
+    reports: list[tuple[int, float]] = field(default_factory=list)
+    # "stopped" is Tune's doing: a scheduler's, or that of `stop=` at the run's full length.
+    state: Literal["running", "returned", "stopped", "raised"] = "running"
+    began: float = field(default_factory=time.time)
+    seconds: float = 0.0
+
+    @property
+    def length(self) -> int:
+        return self.reports[-1][0] if self.reports else 0
+
+
+class StabilitySearcher(Searcher):
+    """Chooses the trials that say most about where training fails, not those with the best loss.
+
+    `lr` names the learning rate in `param_space`. Pass `study` to `ss.from_study` for the map.
+    """
+
+    def __init__(
+        self,
+        *,
+        seed: int | None = None,
+        lr: str = "lr",
+        metric: str | None = None,
+        mode: str | None = None,
+    ) -> None:
+        super().__init__(metric=metric, mode=mode)
+        self._seed, self._lr = new_seed() if seed is None else seed, lr
+        self._space: dict[str, BaseDistribution] = {}
+        # Optuna holds only plain choices, so the others go by their text.
+        self._choices: dict[str, dict[Any, Any]] = {}
+        self._runs: dict[str, _Run] = {}
+        self._watches: dict[str, Watch] = {}
+
+    @property
+    def study(self) -> optuna.Study:
+        """The trials so far, in a new study. Tune tells of no trial that a time limit cuts off, so
+        one that has not ended is shown as pruned."""
+        with quiet_optuna():
+            direction = StudyDirection.MAXIMIZE if self._sign < 0 else StudyDirection.MINIMIZE
+            study = optuna.create_study(study_name="Ray Tune", direction=direction)
+        study.add_trials(self._trials(unended=TrialState.PRUNED))
+        return study
+
+    @property
+    def stopper(self) -> Stopper:
+        """For `RunConfig(stop=...)`: it ends a trial that has failed, which no searcher can do."""
+        return _Stopper(self)
+
+    def set_search_properties(
+        self, metric: str | None, mode: str | None, config: dict[str, Any], **spec: Any
+    ) -> bool:
+        self._metric, self._mode = self._metric or metric, self._mode or mode
+        if not (self._metric and self._mode):
+            raise StabsearchError(
+                'StabilitySearcher needs the loss\'s name: TuneConfig(metric="loss", mode="min").'
+            )
+        try:
+            with warnings.catch_warnings(action="ignore"):  # of choices that are not plain
+                space = OptunaSearch.convert_search_space(config)
+        except ValueError as error:
+            raise StabsearchError(
+                f"StabilitySearcher cannot read param_space ({str(error).rstrip('.')}). Use "
+                "tune.choice, uniform, loguniform, randint or their quantised forms."
+            ) from None
+        self._choices = {
+            name: {label_of(choice): choice for choice in each.choices}
+            for name, each in space.items()
+            if isinstance(each, CategoricalDistribution)
+        }
+        plain = {name: CategoricalDistribution([*each]) for name, each in self._choices.items()}
+        self._space = space | plain
+        nested = [name for name in space if name.endswith(f"/{self._lr}")]
+        if self._lr not in space and len(nested) != 1:
+            raise StabsearchError(
+                f"param_space has no range named {self._lr!r}, such as tune.loguniform(1e-5, 1). "
+                f'Give the learning rate\'s name as lr="NAME". {suggest(self._lr, space)}'
+            )
+        self._lr = self._lr if self._lr in space else nested[0]
+        return True
+
+    def suggest(self, trial_id: str) -> dict[str, Any]:
+        if not self._space:
+            raise StabsearchError("StabilitySearcher has no space. Give the Tuner a param_space.")
+        trials = self._trials(unended=TrialState.RUNNING)
+        params = {
+            name: draw(self._seed, len(trials), name, each, is_rate=name == self._lr)
+            for name, each in self._space.items()
+        }
+        params |= propose(trials, self._lr, self._sign, self._space) if trials else {}
+        self._runs[trial_id] = _Run(params)
+        own = {name: self._choices.get(name, {}).get(v, v) for name, v in params.items()}
+        return dict(unflatten_dict(own))
+
+    def on_trial_result(self, trial_id: str, result: dict[str, Any]) -> None:
+        self._record(trial_id, result)
+
+    def on_trial_complete(
+        self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False
+    ) -> None:
+        if run := self._runs.get(trial_id):
+            # Tune holds back the result at which it stops a trial, and repeats a function's last.
+            returned = result and not self._record(trial_id, result)
+            run.state = "raised" if error else "returned" if returned else "stopped"
+
+    def save(self, checkpoint_path: str) -> None:
+        state = {
+            "format": FORMAT,
+            **{name: getattr(self, f"_{name}") for name in ("seed", "lr", "metric", "mode")},
+            "space": {name: distribution_to_json(each) for name, each in self._space.items()},
+            "runs": {trial_id: asdict(run) for trial_id, run in self._runs.items()},
+        }
+        Path(checkpoint_path).write_text(json.dumps(state), encoding="utf-8")
+
+    def restore(self, checkpoint_path: str) -> None:
+        try:
+            state = json.loads(Path(checkpoint_path).read_bytes())
+            refuse_newer_format(checkpoint_path, state["format"], FORMAT)
+            space = {name: json_to_distribution(each) for name, each in state["space"].items()}
+            runs = {trial_id: _Run(**run) for trial_id, run in state["runs"].items()}
+        except (ValueError, KeyError, TypeError):
+            raise StabsearchError(
+                f"{checkpoint_path} is not a StabilitySearcher's state. Give a file that it saved."
+            ) from None
+        self._seed, self._lr = state["seed"], state["lr"]
+        self._metric, self._mode = state["metric"], state["mode"]
+        self._space, self._runs, self._watches = space, runs, {}
+
+    @property
+    def _sign(self) -> int:
+        return -1 if self._mode == "max" else 1
+
+    def _record(self, trial_id: str, result: dict[str, Any]) -> bool:
+        """Whether it is a new report."""
+        run, value = self._runs.get(trial_id), result.get(self.metric)
+        if not run or value is None:
+            return False
+        step = result.get("training_iteration") or run.length + 1
+        is_new = step != run.length
+        if step < run.length:  # it has started again, from a checkpoint or from nothing
+            self._watches.pop(trial_id, None)
+        while run.length >= step:
+            run.reports.pop()
+        run.reports.append((step, float(value)))
+        run.state, run.seconds = "running", result.get("time_total_s", 0.0)
+        return is_new
+
+    def _has_failed(self, trial_id: str) -> bool:
+        watch = self._watches.setdefault(trial_id, Watch(None))
+        for step, value in self._runs[trial_id].reports[watch.count :]:
+            watch.see(step, self._sign * value)
+        return watch.alarm is not None
+
+    def _trials(self, unended: TrialState) -> list[FrozenTrial]:
+        longest = max((run.length for run in self._runs.values()), default=0)
+        trials = []
+        for number, (trial_id, run) in enumerate(self._runs.items()):
+            is_whole = run.state == "returned" or JUDGING.further_ratio * run.length >= longest
+            state = TrialState.COMPLETE if is_whole and run.reports else TrialState.PRUNED
+            state = {"running": unended, "raised": TrialState.FAIL}.get(run.state, state)
+            state = TrialState.PRUNED if self._has_failed(trial_id) else state
+            last = run.reports[-1][1] if run.reports else math.nan
+            has_value = state in (TrialState.COMPLETE, TrialState.PRUNED) and not math.isnan(last)
+            ended = datetime.fromtimestamp(run.began + run.seconds)
+            trial = FrozenTrial(
+                number=number,
+                trial_id=number,
+                state=state,
+                value=last if has_value else None,
+                datetime_start=datetime.fromtimestamp(run.began),
+                datetime_complete=ended if state.is_finished() else None,
+                params=run.params,
+                distributions=self._space,
+                user_attrs={"tune_trial_id": trial_id},
+                system_attrs={RATE_NAME: self._lr},
+                intermediate_values=dict(run.reports),
+            )
+            trials.append(trial)
+        return trials
+
+
+class _Stopper(Stopper):
+    """Tune asks it before the searcher has seen the result, so it stops at the one after."""
+
+    def __init__(self, searcher: StabilitySearcher) -> None:
+        self._searcher = searcher
+
+    def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
+        return trial_id in self._searcher._runs and self._searcher._has_failed(trial_id)
+
+    def stop_all(self) -> bool:
+        return False
