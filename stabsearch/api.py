@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from stabsearch import driver
 from stabsearch.config.target import Target
 from stabsearch.driver import Folder
-from stabsearch.result import Record, Result
+from stabsearch.result import ComparisonResult, Record, Result
 
 if TYPE_CHECKING:
     import optuna
@@ -45,6 +45,23 @@ def from_study(
     if folder:
         driver.write_study_reports(summary, folder)
     return Result(summary, folder)
+
+
+def compare(
+    old: Folder | Result, new: Folder | Result, *, out: Folder | None = None
+) -> ComparisonResult:
+    """Whether a limit or the best rate moved between two sweeps, beyond their noise.
+
+    Each is a sweep's folder or a result. With `out`, the plot is written to that HTML file.
+    """
+    from stabsearch.mapping import shifts
+
+    before, after = (each if isinstance(each, Result) else load(each) for each in (old, new))
+    names = str(before.folder or before.workload), str(after.folder or after.workload)
+    found = shifts.compare(before._summary, after._summary, names)
+    if out:
+        driver.write_comparison(found, Path(out).expanduser())
+    return ComparisonResult(found)
 
 
 def diagnose(folder: Folder, *, trial: int | None = None, target: Target = None) -> list[Record]:

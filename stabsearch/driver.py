@@ -14,6 +14,7 @@ from threadpoolctl import threadpool_limits
 
 from stabsearch.config.plan import Plan
 from stabsearch.config.target import Request, Target, resolve
+from stabsearch.core.comparison import Comparison
 from stabsearch.core.errors import StabsearchError
 from stabsearch.core.price import Price
 from stabsearch.core.summary import Diagnosis, Summary
@@ -69,6 +70,21 @@ def write_study_reports(summary: Summary, folder: Path) -> None:
         )
     with claimed(folder):
         write_reports(summary, folder)
+
+
+def write_comparison(comparison: Comparison, path: Path) -> None:
+    from stabsearch.report.page import as_document, render_comparison
+
+    if path.suffix.lower() not in (".html", ".htm"):
+        raise StabsearchError(f"The plot is a web page, so {path} must end in .html.")
+    title = f"{comparison.old} and {comparison.new} compared"
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, as_document(title, render_comparison(comparison)))
+    except OSError as error:
+        raise StabsearchError(
+            f"Cannot write {path}: {error.strerror}. Give another --out."
+        ) from None
 
 
 def execute(

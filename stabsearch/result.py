@@ -1,12 +1,14 @@
-"""The result type of `search`, `check` and `load`."""
+"""What the functions of the Python API return."""
 
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from stabsearch.core.comparison import Comparison
 from stabsearch.core.summary import Summary
+from stabsearch.report.comparison import comparison_answer
 from stabsearch.report.files import report_fields, trial_rows
-from stabsearch.report.terminal import render_text
+from stabsearch.report.terminal import render_answers, render_text
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -22,13 +24,28 @@ class Record(dict[str, Any]):
             raise AttributeError(name) from None
 
 
-class Result:
+class _Fields:
+    """A JSON document's fields as attributes."""
+
+    def __init__(self, fields: dict[str, Any]) -> None:
+        self._fields = _as_records(fields)
+
+    def __getattr__(self, name: str) -> Any:
+        fields = self.__dict__.get("_fields", {})
+        if name not in fields:
+            raise AttributeError(f"{type(self).__name__} has no field {name!r}")
+        return fields[name]
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *self._fields]
+
+
+class Result(_Fields):
     """The fields of `report.json` as attributes, with `region` and `trials` as DataFrames."""
 
     def __init__(self, summary: Summary, folder: Path | None) -> None:
-        self._summary = summary
-        self.folder = folder
-        self._fields = _as_records(report_fields(summary))
+        super().__init__(report_fields(summary))
+        self._summary, self.folder = summary, folder
 
     @cached_property
     def region(self) -> "pd.DataFrame":
@@ -50,15 +67,6 @@ class Result:
         """The contents of `report.json`."""
         return report_fields(self._summary)
 
-    def __getattr__(self, name: str) -> Any:
-        fields = self.__dict__.get("_fields", {})
-        if name not in fields:
-            raise AttributeError(f"Result has no field {name!r}")
-        return fields[name]
-
-    def __dir__(self) -> list[str]:
-        return [*super().__dir__(), *self._fields]
-
     def __repr__(self) -> str:
         return render_text(self._summary, self.folder).plain
 
@@ -66,6 +74,29 @@ class Result:
         from stabsearch.report.page import render_cell  # matplotlib is slow to import
 
         return render_cell(self._summary, self.folder)
+
+
+class ComparisonResult(_Fields):
+    """The fields of `stabsearch compare --json` as attributes."""
+
+    def __init__(self, comparison: Comparison) -> None:
+        self._comparison = comparison
+        super().__init__(self.to_dict())
+
+    def to_dict(self) -> dict[str, Any]:
+        return self._comparison.model_dump(mode="json")
+
+    def __bool__(self) -> bool:
+        """So that `assert ss.compare(old, new)` is a gate, and not always true."""
+        return self._comparison.passed
+
+    def __repr__(self) -> str:
+        return render_answers([comparison_answer(self._comparison)]).plain.rstrip()
+
+    def _repr_html_(self) -> str:
+        from stabsearch.report.page import render_comparison
+
+        return render_comparison(self._comparison)
 
 
 def _as_records(value: Any) -> Any:

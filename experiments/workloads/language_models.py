@@ -1,4 +1,4 @@
-"""Two character-level language models: a transformer under AdamW and an LSTM under SGD."""
+"""Character-level language models: transformers under AdamW and an LSTM under SGD."""
 
 import torch
 import torch.nn.functional as F
@@ -14,14 +14,14 @@ WIDTH = 32
 class Block(nn.Module):
     """A post-norm block, the kind that is known to need a warmup."""
 
-    def __init__(self, qk_norm: bool, norm: bool) -> None:
+    def __init__(self, qk_norm: bool) -> None:
         super().__init__()
         self.qkv, self.mix = nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, WIDTH)
         self.qk_norm = nn.LayerNorm(WIDTH // 2) if qk_norm else nn.Identity()
         self.mlp = nn.Sequential(
             nn.Linear(WIDTH, 2 * WIDTH), nn.ReLU(), nn.Linear(2 * WIDTH, WIDTH)
         )
-        self.norms = nn.ModuleList(nn.LayerNorm(WIDTH) if norm else nn.Identity() for _ in range(2))
+        self.norms = nn.ModuleList([nn.LayerNorm(WIDTH), nn.LayerNorm(WIDTH)])
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         q, k, v = self.qkv(x).unflatten(-1, (3, 2, -1)).permute(2, 0, 3, 1, 4)
@@ -31,15 +31,26 @@ class Block(nn.Module):
 
 
 class Transformer(nn.Module):
-    def __init__(self, qk_norm: bool, norm: bool) -> None:
+    def __init__(self, qk_norm: bool) -> None:
         super().__init__()
         self.characters = nn.Embedding(ALPHABET, WIDTH)
         self.positions = nn.Parameter(torch.randn(CONTEXT, WIDTH) * 0.1)
-        self.blocks = nn.Sequential(Block(qk_norm, norm), Block(qk_norm, norm))
+        self.blocks = nn.Sequential(Block(qk_norm), Block(qk_norm))
         self.head = nn.Linear(WIDTH, ALPHABET)
 
     def forward(self, text: torch.Tensor) -> torch.Tensor:
         return self.head(self.blocks(self.characters(text) + self.positions))
+
+
+class Causal(nn.Module):
+    def __init__(self, layer: nn.TransformerEncoderLayer) -> None:
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.layer(
+            x, nn.Transformer.generate_square_subsequent_mask(CONTEXT), is_causal=True
+        )
 
 
 class Recurrent(nn.Module):
@@ -58,8 +69,23 @@ def next_character(model: nn.Module, batch: list[torch.Tensor]) -> torch.Tensor:
     return F.cross_entropy(model(text).flatten(0, 1), following.flatten())
 
 
-def transformer(trial: ss.TrialContext, *, qk_norm: bool = False, norm: bool = True) -> ss.Workload:
-    model = Transformer(qk_norm, norm)
+def transformer(trial: ss.TrialContext, *, qk_norm: bool = False) -> ss.Workload:
+    model = Transformer(qk_norm)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=trial.lr)
+    data = manual_passages(CONTEXT)
+    return ss.Workload(model=model, data=data, loss=next_character, optimizer=optimizer)
+
+
+def pre_norm(trial: ss.TrialContext, *, norm: bool = True) -> ss.Workload:
+    """Torch's own layers, four of them, with their LayerNorms or without."""
+    layers = [
+        nn.TransformerEncoderLayer(WIDTH, 2, 2 * WIDTH, 0.0, batch_first=True, norm_first=True)
+        for _ in range(4)
+    ]
+    for layer in () if norm else layers:
+        layer.norm1 = layer.norm2 = nn.Identity()
+    model = Transformer(qk_norm=False)
+    model.blocks = nn.Sequential(*map(Causal, layers), *[nn.LayerNorm(WIDTH)] * norm)
     optimizer = torch.optim.AdamW(model.parameters(), lr=trial.lr)
     data = manual_passages(CONTEXT)
     return ss.Workload(model=model, data=data, loss=next_character, optimizer=optimizer)

@@ -11,7 +11,7 @@ from types import FrameType
 import click
 
 import stabsearch
-from stabsearch.cli import forecast, init, logs, service, sweeps
+from stabsearch.cli import compare, forecast, init, logs, service, sweeps
 from stabsearch.core.errors import StabsearchError
 
 BAD_INPUT, INTERRUPTED = 2, 130
@@ -47,12 +47,13 @@ def commands() -> None:
     """Find the training settings that stay stable, before the long job starts.
 
     \b
-    Exit codes: 0 recommended or go; 1 no stable setting or no-go;
+    Exit codes: 0 recommended or go; 1 no stable setting, no-go or a limit fell;
     2 bad input or an error; 3 inconclusive or marginal; 130 interrupted.
     """
 
 
-for command in (init.init, *sweeps.COMMANDS, forecast.forecast, *logs.COMMANDS, *service.COMMANDS):
+_SINGLE = init.init, forecast.forecast, compare.compare
+for command in (*_SINGLE, *sweeps.COMMANDS, *logs.COMMANDS, *service.COMMANDS):
     commands.add_command(command)
 
 

@@ -36,8 +36,9 @@ def is_param(path: KeyPath) -> bool:
 
 
 def child(path: KeyPath, key: Any) -> KeyPath:
-    """The config's own keys are read in any case. The names of the user's params are kept."""
-    if not isinstance(key, str) or is_param((*path, key)):
+    """The config's own keys are read in any case. The names of the user's params and templates
+    are kept."""
+    if not isinstance(key, str) or is_param((*path, key)) or path == ("templates",):
         return (*path, key)
     return (*path, key.strip().lower().replace("-", "_"))
 

@@ -149,3 +149,18 @@ class TablePolicy:
 
 
 TABLE = TablePolicy()
+
+
+@dataclass(frozen=True)
+class ComparisonPolicy:
+    # The chance that noise alone passes for a fall, in the mean or in any one cell.
+    false_alarms: float = 0.01
+    # In octaves. Real workloads stray a little further than the model's intervals say.
+    unmodelled_sd: float = 0.15
+    # Where nothing failed, the highest survivor may have been this lucky.
+    survivor_sd: float = 0.3
+    # Trials are of one length within this ratio: under a share, it follows the model's size.
+    length_ratio: float = 1.3
+
+
+COMPARISON = ComparisonPolicy()
