@@ -25,6 +25,7 @@ lint: .venv/.develops
 
 benchmark: .venv/.develops
 	$(BIN)/python experiments/benchmark/run.py
+	$(BIN)/python experiments/benchmark/changes.py
 
 long-jobs: .venv/.develops
 	$(BIN)/python experiments/long_jobs/run.py

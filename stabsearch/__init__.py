@@ -1,5 +1,6 @@
 """Find the training settings that stay stable, before the long job starts."""
 
+import warnings
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -64,6 +65,8 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'stabsearch' has no attribute {name!r}")
+    # Importing Optuna in a notebook warns of a widget that our progress bar does not use.
+    warnings.filterwarnings("ignore", "IProgress not found")
     return getattr(import_module(f"stabsearch.{_HOMES[name]}"), name)
 
 

@@ -59,6 +59,12 @@ def main() -> None:
         by_workload, f"\nAll intervals at 20: {counts.covered.sum() / counts.intervals.sum():.3f}"
     )
 
+    sampled = pd.read_csv(RESULTS / "sampler.csv").query("cost > 5")
+    print(
+        "The sampler in a plain study:", sampled.pivot_table("error", "workload", "cost").round(2)
+    )
+    print(sampled.groupby("cost")[["intervals", "covered", "unsafe"]].sum())
+
     sums = calibration.groupby("family", sort=False).sum()
     sums.loc["all"] = sums.sum()
     shares = {

@@ -21,6 +21,7 @@ from optuna.trial import FrozenTrial, TrialState
 from ray.tune import Stopper
 from ray.tune.search import Searcher
 from ray.tune.search.optuna import OptunaSearch
+from ray.tune.utils import flatten_dict
 from ray.tune.utils.util import unflatten_dict  # type: ignore[attr-defined]
 
 from stabsearch.core.errors import StabsearchError, refuse_newer_format, suggest
@@ -218,13 +219,17 @@ class StabilitySearcher(Searcher):
 
 
 class _Stopper(Stopper):
-    """Tune asks it before the searcher has seen the result, so it stops at the one after."""
+    """It judges for itself, since a restored job has it apart from its searcher."""
 
     def __init__(self, searcher: StabilitySearcher) -> None:
-        self._searcher = searcher
+        self._searcher, self._watches = searcher, dict[str, Watch]()
 
     def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
-        return trial_id in self._searcher._runs and self._searcher._has_failed(trial_id)
+        value, step = flatten_dict(result).get(self._searcher.metric), result["training_iteration"]
+        if trial_id not in self._watches or step < self._watches[trial_id].step:
+            self._watches[trial_id] = Watch(None)
+        loss = None if value is None else self._searcher._sign * float(value)
+        return loss is not None and self._watches[trial_id].see(step, loss) is not None
 
     def stop_all(self) -> bool:
         return False

@@ -159,6 +159,8 @@ class ComparisonPolicy:
     unmodelled_sd: float = 0.15
     # Where nothing failed, the highest survivor may have been this lucky.
     survivor_sd: float = 0.3
+    # Two sweeps' first and best losses are the same within this share of the fall between them.
+    same_losses: float = 0.1
     # Trials are of one length within this ratio: under a share, it follows the model's size.
     length_ratio: float = 1.3
 

@@ -14,6 +14,7 @@ from stabsearch.core.summary import Conclusion, Forecast, RegionEntry, Summary
 from stabsearch.mapping.evidence import Z_95
 from stabsearch.mapping.policy import COMPARISON
 from stabsearch.mapping.region import as_printed
+from stabsearch.mapping.thresholds import threshold_gap
 
 Key = tuple[tuple[str, Any], ...]
 
@@ -29,14 +30,20 @@ def compare(old: Summary, new: Summary, names: tuple[str, str]) -> Comparison:
             f"{names[0]} and {names[1]} have no cell in common, so no limit can be compared. Sweep "
             "both with the same `space`."
         )
-    cells = [_shift("limit", olds[key], news[key], key, tests=len(shared)) for key in shared]
-    shifts = [*_mean_shift(cells), *cells, *_job_shifts(old, new, swept)]
+    gap = threshold_gap(old, new)
+    cells = [_shift("limit", olds[key], news[key], gap, key, len(shared)) for key in shared]
+    shifts = [*_mean_shift(cells, gap), *cells, *_job_shifts(old, new, gap, swept)]
     lost = [s for s in cells if s.new.kind == "unknown" and s.old.kind in ("measured", "above")]
     warnings = [
         f"{name} has not finished, so its intervals are wide."
         for name, summary in zip(names, (old, new), strict=True)
         if summary.reason == Conclusion().reason
     ]
+    if gap > COMPARISON.unmodelled_sd:
+        warnings.append(
+            "The loss worsens slowly near the limit, so where a run counts as dead is unsure. That "
+            f"makes up {2**gap:.1f}x of the noise."
+        )
     if apart := len(olds.keys() ^ news.keys()):
         warnings.append(f"Cells that only one of the sweeps has, which were left out: {apart:,}.")
     if lost:
@@ -112,13 +119,15 @@ def _sd(figure: Figure) -> float:
     return math.log2(figure.high / figure.low) / (2 * Z_95)
 
 
-def _shift(quantity: Any, old: Figure, new: Figure, key: Key = (), tests: int = 1) -> Shift:
+def _shift(
+    quantity: Any, old: Figure, new: Figure, gap: float, key: Key = (), tests: int = 1
+) -> Shift:
     """The more cells there are, the further one must move to count."""
     move: Move = "unknown"
     octaves = noise = None
     if old.lr and new.lr:
         z = NormalDist().inv_cdf(1 - COMPARISON.false_alarms / tests)
-        noise = round(z * math.hypot(_sd(old), _sd(new), COMPARISON.unmodelled_sd), 2)
+        noise = round(gap + z * math.hypot(_sd(old), _sd(new), COMPARISON.unmodelled_sd), 2)
         octaves = round(math.log2(new.lr / old.lr), 2)
         move = "fell" if octaves < -noise else "rose" if octaves > noise else "same"
         if (new if move == "fell" else old).kind == "above" and move != "same":
@@ -136,7 +145,7 @@ def _shift(quantity: Any, old: Figure, new: Figure, key: Key = (), tests: int = 
     )
 
 
-def _mean_shift(cells: Sequence[Shift]) -> Iterator[Shift]:
+def _mean_shift(cells: Sequence[Shift], gap: float) -> Iterator[Shift]:
     """Cells share their trials, so the mean is taken to be no surer than one of them is."""
 
     def mean(figures: Sequence[Figure]) -> Figure:
@@ -146,22 +155,22 @@ def _mean_shift(cells: Sequence[Shift]) -> Iterator[Shift]:
 
     both = [each for each in cells if each.old.kind == each.new.kind == "measured"]
     if len(both) > 1:
-        yield _shift("mean_limit", mean([s.old for s in both]), mean([s.new for s in both]))
+        yield _shift("mean_limit", mean([s.old for s in both]), mean([s.new for s in both]), gap)
 
 
-def _job_shifts(old: Summary, new: Summary, swept: Sequence[str]) -> Iterator[Shift]:
+def _job_shifts(old: Summary, new: Summary, gap: float, swept: Sequence[str]) -> Iterator[Shift]:
     """Each sweep forecasts one cell, and the two may have chosen differently."""
     if not (old.forecast and new.forecast and old.job_steps == new.job_steps):
         return
     forecasts = old.forecast, new.forecast
     keys = [_key(each.cell, swept) for each in forecasts]
     if keys[0] == keys[1] and all(each.lr_limit for each in forecasts):
-        yield _shift("job_limit", *_figures(forecasts, "lr_limit"), keys[0])
+        yield _shift("job_limit", *_figures(forecasts, "lr_limit"), gap, keys[0])
     # Warmups and precisions hardly move the best rate.
     kept = [tuple(x for x in key if x[0] not in ("warmup_steps", "precision")) for key in keys]
     is_alike = kept[0] == kept[1] and old.forecast.judged_by == new.forecast.judged_by
     if is_alike and all(each.lr_best for each in forecasts):
-        yield _shift("best_rate", *_figures(forecasts, "lr_best"), kept[0])
+        yield _shift("best_rate", *_figures(forecasts, "lr_best"), 0.0, kept[0])
 
 
 def _figures(forecasts: Sequence[Forecast], name: str) -> tuple[Figure, Figure]:

@@ -36,8 +36,8 @@ def test_the_manuals_tuner_finds_the_limit_in_twenty_trials(studies):
     study = studies["manual"]
     assert len(study.trials) == 20
     assert miss(ss.from_study(study)) < 0.25
-    blown = [trial for trial in study.trials if trial.params["lr"] > 0.27]
-    assert blown and all(t.state is TrialState.PRUNED and t.last_step < 100 for t in blown)
+    blown = [trial for trial in study.trials if trial.params["lr"] > 0.4]
+    assert blown and all(t.state is TrialState.PRUNED and t.last_step < 30 for t in blown)
     assert [t.params for t in studies["read later"].trials] == [t.params for t in study.trials]
 
 

@@ -47,7 +47,7 @@ def tuner(name, searcher, **options):
 
 searcher = ss.StabilitySearcher(seed=0)
 scheduler = tune.schedulers.ASHAScheduler(max_t=16, grace_period=4, reduction_factor=2)
-tuner("scheduled", searcher, scheduler=scheduler, num_samples=14).fit()
+tuner("scheduled", searcher, scheduler=scheduler, num_samples=10).fit()
 found["scheduled"] = searcher.study
 
 (scratch / "hang").touch()

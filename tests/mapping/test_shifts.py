@@ -1,0 +1,133 @@
+"""`compare`: its rule on made-up sweeps, and the manual's gate on real ones."""
+
+import json
+from unittest import mock
+
+import inline
+import pytest
+from click.testing import CliRunner
+from manual import ROOT, blocks
+from synthetic import bracketing, crashes, curve, finished, goes_nan, learns, plan_of, trial
+
+import stabsearch as ss
+from stabsearch.cli.main import commands
+from stabsearch.core.facts import Facts
+from stabsearch.core.trial import Outcome
+from stabsearch.store.journal import Journal
+
+
+@pytest.fixture
+def folder_of(tmp_path):
+    def store(name, trials, space=None, **config):
+        (folder := tmp_path / name).mkdir()
+        journal = Journal(folder, writable=True)
+        journal.plan, journal.facts = plan_of(space, **config), Facts()
+        journal.conclusion = journal.conclusion.model_copy(update={"reason": "The map alone."})
+        for each in trials:
+            journal.finish(journal.start(each.spec), each.result)
+        return folder
+
+    return store
+
+
+def survivors(top):
+    return [trial(top / 2**n, learns(seed=n)) for n in range(4)]
+
+
+HOPELESS = [trial(10.0**-n, goes_nan(5, n)) for n in range(1, 13)]
+TOO_LARGE = [trial(0.01, crashes(Outcome.OOM))]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "move", "code"),
+    [
+        (bracketing(0.01), bracketing(0.004), "fell", 1),
+        (bracketing(0.01), bracketing(0.0085), "same", 0),
+        (bracketing(0.01), bracketing(0.03), "rose", 0),
+        (bracketing(0.01), HOPELESS, "fell", 1),
+        (HOPELESS, bracketing(0.01), "rose", 0),
+        (survivors(0.1), bracketing(0.01), "fell", 1),
+        (survivors(0.001), bracketing(0.01), "same", 0),
+        (bracketing(0.01), survivors(0.1), "rose", 0),
+        (bracketing(0.01), survivors(0.001), "unknown", 3),
+        (bracketing(0.01), TOO_LARGE, "unknown", 3),
+    ],
+)
+def test_each_kind_of_change_has_its_exit_code(folder_of, old, new, move, code):
+    folders = [str(folder_of("old", old)), str(folder_of("new", new))]
+    done = CliRunner().invoke(commands, ["compare", *folders, "--json"])
+    found = json.loads(done.stdout)
+    assert ([shift["move"] for shift in found["shifts"]], done.exit_code) == ([move], code)
+    assert found == ss.compare(*folders).to_dict()
+    assert bool(ss.compare(*folders)) == found["passed"] == (code == 0)
+
+
+def test_one_cell_that_fell_is_found_though_the_mean_did_not(folder_of, tmp_path):
+    def sweep(name, limits):
+        trials = [t for steps, lr in limits.items() for t in bracketing(lr, warmup_steps=steps)]
+        return folder_of(name, trials, {"warmup_steps": list(limits)})
+
+    old, new = sweep("old", {0: 0.01, 20: 0.02, 40: 0.02}), sweep("<new>", {0: 0.002, 20: 0.05})
+    found = ss.compare(old, new, out=tmp_path / "plot.html")
+    assert [(s.quantity, s.cell, s.move) for s in found.shifts] == [
+        ("mean_limit", {}, "same"),
+        ("limit", {"warmup_steps": 0}, "fell"),
+        ("limit", {"warmup_steps": 20}, "rose"),
+    ]
+    assert "only one of the sweeps has" in found.warnings[0]
+    page = (tmp_path / "plot.html").read_text()
+    assert "A limit fell" in page and "<svg" in page and "<new>" not in page
+
+
+def test_sweeps_that_draw_the_line_of_collapse_differently_have_not_moved(folder_of):
+    def sweep(name, guess):
+        """The same losses at the same rates, beside another estimate of a constant guess."""
+        ends = {0.01 * 2 ** (n / 3): 0.3 + min(1.0, n / 15) for n in range(15)}
+        runs = [
+            trial(lr, finished(curve(2.3, *[end] * 3), input_gain=0.9)) for lr, end in ends.items()
+        ]
+        return folder_of(
+            name, [*runs, trial(1.0, finished(curve(2.3, *[guess] * 3), input_gain=0.0))]
+        )
+
+    (shift,) = ss.compare(sweep("old", 1.35), sweep("new", 0.95)).shifts
+    assert shift.octaves < -1 and shift.move == "same"
+
+
+def test_a_fixed_setting_may_be_the_change_but_unlike_sweeps_are_refused(folder_of):
+    def sweep(name, norm, **config):
+        trials = bracketing(0.01, params=(("norm", norm),))
+        return folder_of(name, trials, {"params": {"norm": norm}}, **config)
+
+    old = sweep("old", True)
+    assert ss.compare(old, sweep("new", False)).changed == {"params.norm": [True, False]}
+    for new, message in [
+        (sweep("longer", True, trial_steps=200), "same trial_steps"),
+        (sweep("share", True, budget={"share": 1}), "budget.share"),
+        (folder_of("apart", [], {"warmup_steps": [5, 9]}), "no cell in common"),
+        (old.parent, "not a sweep's folder"),
+    ]:
+        with pytest.raises(ss.StabsearchError, match=message):
+            ss.compare(old, new)
+
+
+def test_the_manuals_gate_passes_another_seed_and_stops_a_transformer_without_its_norms(
+    tmp_path, monkeypatch, undrawn
+):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(ROOT / "experiments/workloads")
+    exec(blocks("optuna.md", "python")[3], names := {})
+
+    def sweep_with(norm, seed):
+        def search(target, out, **config):
+            config["space"] = {"warmup_steps": 5, "batch_size": 16, "params": {"norm": norm}}
+            return inline.search("language_models:pre_norm", out, seed=seed, scan=False, **config)
+
+        return mock.patch.object(ss, "search", search)
+
+    with sweep_with(norm=True, seed=0):
+        names["sweep"](names["BASELINE"])
+    with sweep_with(norm=True, seed=1):
+        names["test_the_limit_has_not_fallen"](tmp_path / "same")
+    with sweep_with(norm=False, seed=1), pytest.raises(AssertionError, match="A limit fell"):
+        names["test_the_limit_has_not_fallen"](tmp_path / "changed")

@@ -1,0 +1,61 @@
+"""What a resumed sweep runs again, and what it finds stored."""
+
+import dataclasses
+
+import inline
+import pytest
+
+import stabsearch as ss
+from stabsearch.demo.reader import build
+
+pytestmark = pytest.mark.usefixtures("undrawn")
+
+
+@pytest.fixture
+def ran(monkeypatch):
+    specs, submit = [], inline.InlineExecutor.submit
+
+    def noting(executor, ticket, spec):
+        specs.append(spec)
+        submit(executor, ticket, spec)
+
+    monkeypatch.setattr(inline.InlineExecutor, "submit", noting)
+    return specs
+
+
+def test_a_finished_sweep_runs_nothing_again_and_costs_no_more(tmp_path, ran, capsys):
+    first = inline.search(build, tmp_path, share=0.1).to_dict()
+    assert {"preflight", "diagnosis"} <= {spec.kind for spec in ran}
+    ran.clear()
+    capsys.readouterr()
+    again = inline.search(build, tmp_path, share=0.1).to_dict()
+    assert ran == [] and "Scanning" not in capsys.readouterr().err
+    assert again == first | {"cost": first["cost"] | {"seconds": again["cost"]["seconds"]}}
+
+
+def test_an_extended_sweep_rehearses_only_what_is_new_and_keeps_to_its_device(
+    tmp_path, ran, monkeypatch
+):
+    def sweep(trials, *precisions):
+        ran.clear()
+        space = {"warmup_steps": 5, "precision": precisions}
+        inline.search(build, tmp_path, space=space, budget={"trials": trials}, confirm=False)
+        return [spec for spec in ran if spec.kind == "preflight" or spec.steps == 0]
+
+    assert len(sweep(4, "fp32")) > 4
+    assert sweep(6, "fp32") == [] and ran
+    assert {s.settings.cell.precision for s in sweep(7, "fp32", "bf16-mixed")} == {"bf16-mixed"}
+
+    collect = inline.InlineExecutor.collect
+
+    def elsewhere(executor, timeout):
+        ended = collect(executor, timeout)
+        return [
+            dataclasses.replace(f, result=dataclasses.replace(f.result, device="H100"))
+            for f in ended
+        ]
+
+    monkeypatch.setattr(inline.InlineExecutor, "collect", elsewhere)
+    with pytest.raises(ss.StabsearchError, match="trials from cpu, and these would run on H100"):
+        sweep(9, "fp32", "bf16-mixed")
+    assert ss.load(tmp_path).cost.trials == 7
