@@ -21,6 +21,7 @@ from stabsearch.core.summary import Diagnosis, Summary
 from stabsearch.executors.base import WorkerSetup
 from stabsearch.executors.choose import open_executor
 from stabsearch.report.files import render_files
+from stabsearch.report.page import render_comparison_page
 from stabsearch.report.price import price_line
 from stabsearch.report.progress_bar import progress_display
 from stabsearch.store.definition import check_resumable
@@ -39,8 +40,8 @@ from stabsearch.sweep.pool import Pool
 
 Folder = str | os.PathLike[str]
 
-# SciPy and Matplotlib are imported while the workers import torch. So nothing above may need them.
-_SLOW_MODULES = ("stabsearch.sweep.lifecycle", "stabsearch.report.page")
+# SciPy is imported while the workers import torch. So nothing above may need it.
+_SLOW_MODULE = "stabsearch.sweep.lifecycle"
 
 
 def read_summary(folder: Path) -> Summary:
@@ -73,14 +74,11 @@ def write_study_reports(summary: Summary, folder: Path) -> None:
 
 
 def write_comparison(comparison: Comparison, path: Path) -> None:
-    from stabsearch.report.page import as_document, render_comparison
-
     if path.suffix.lower() not in (".html", ".htm"):
         raise StabsearchError(f"The plot is a web page, so {path} must end in .html.")
-    title = f"{comparison.old} and {comparison.new} compared"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, as_document(title, render_comparison(comparison)))
+        write_atomically(path, render_comparison_page(comparison))
     except OSError as error:
         raise StabsearchError(
             f"Cannot write {path}: {error.strerror}. Give another --out."
@@ -169,8 +167,7 @@ def _workers(request: Request, plan: Plan, journal: Journal) -> Iterator[Pool]:
     )
     try:
         with closing(open_executor(request.config, setup)) as executor:
-            for module in _SLOW_MODULES:
-                import_module(module)
+            import_module(_SLOW_MODULE)
             # The driver's small matrices gain nothing from threads, and the cores are the workers'.
             with threadpool_limits(1), progress_display() as display:
                 watchers = [display, progress_file(folder)]

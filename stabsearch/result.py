@@ -8,6 +8,7 @@ from stabsearch.core.comparison import Comparison
 from stabsearch.core.summary import Summary
 from stabsearch.report.comparison import comparison_answer
 from stabsearch.report.files import report_fields, trial_rows
+from stabsearch.report.page import render_cell, render_comparison_cell
 from stabsearch.report.terminal import render_answers, render_text
 
 if TYPE_CHECKING:
@@ -71,8 +72,6 @@ class Result(_Fields):
         return render_text(self._summary, self.folder).plain
 
     def _repr_html_(self) -> str:
-        from stabsearch.report.page import render_cell  # matplotlib is slow to import
-
         return render_cell(self._summary, self.folder)
 
 
@@ -94,9 +93,7 @@ class ComparisonResult(_Fields):
         return render_answers([comparison_answer(self._comparison)]).plain.rstrip()
 
     def _repr_html_(self) -> str:
-        from stabsearch.report.page import render_comparison
-
-        return render_comparison(self._comparison)
+        return render_comparison_cell(self._comparison)
 
 
 def _as_records(value: Any) -> Any:

@@ -27,12 +27,6 @@ def unfixed(monkeypatch):
     monkeypatch.setattr("stabsearch.sweep.pipelines.find_fixes", lambda *given: given[-1])
 
 
-@pytest.fixture
-def undrawn(monkeypatch):
-    """The report's figures are built but not rendered, which is a tenth of a small sweep's time."""
-    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
-
-
 @pytest.fixture(autouse=True)
 def _no_precision_from_an_earlier_test():
     """transformers 4 leaves it in the environment, where the next Trainer would find it."""

@@ -78,7 +78,7 @@ def test_the_scripts_pages_examples_run(tmp_path):
     assert (event.step, event.loss) == (7, 0.25)
 
 
-def test_the_config_pages_example_runs(tmp_path, undrawn):
+def test_the_config_pages_example_runs(tmp_path):
     source = (ROOT / "stabsearch/cli/starter/workload.py").read_text()
     source = source.replace("TrialContext)", "TrialContext, qk_norm=False)")
     source = source.replace("nn.ReLU()", "nn.LayerNorm(64) if qk_norm else nn.ReLU()", 1)

@@ -58,6 +58,9 @@ def _count_option(name: str, help: str) -> Callable[[Callable[..., None]], Calla
 @_count_option("--max-steps", "The most steps for a search, or a confirmation. [1000000]")
 @_count_option("--max-cells", "The most cells in a space. [2000]")
 @_count_option("--max-queue", "The most sweeps that may wait. [100]")
+@_count_option("--max-connections", "The most open connections. [512]")
+@_count_option("--max-streams", "The most open event streams. [200]")
+@_count_option("--max-request-seconds", "The time in which a request must arrive. [10]")
 def serve(
     named: Sequence[str],
     opened: Sequence[str],
@@ -156,7 +159,10 @@ def submit(
     report = client.fetch(sweep.id, "report")
     if out:
         _save(client, sweep, report, out)
-    click.echo(report.decode() if as_json else _answer(report, link), nl=not as_json)
+    if as_json:
+        click.echo(report.decode(), nl=False)
+    else:
+        click.echo(f"{client.fetch(sweep.id, 'answer').decode()}\nReport: {link}")
     sys.exit(sweep.exit_code)
 
 
@@ -169,7 +175,9 @@ def _wait(client: "Client", sweep: "Sweep") -> "Sweep":
             if latest.progress:
                 display(latest.progress)
             elif latest.position:
-                counts: Any = dict.fromkeys(["trials", "failures", "steps", "total_steps"], 0)
+                counts: Any = dict.fromkeys(
+                    ["trials", "failures", "pruned", "steps", "total_steps"], 0
+                )
                 stage = f"Number {latest.position} in the queue"
                 display(Progress(stage=stage, seconds_left=None, **counts))
     return latest
@@ -182,15 +190,6 @@ def _save(client: "Client", sweep: "Sweep", report: bytes, folder: Path) -> None
     names = ["report.html", "trials.csv"]
     for name in names + ["recommended.yaml"] * bool(json.loads(report)["recommended"]):
         (folder / name).write_bytes(client.fetch(sweep.id, name))
-
-
-def _answer(report: bytes, link: str) -> str:
-    from stabsearch.core.summary import Summary
-    from stabsearch.report.terminal import render_answers
-    from stabsearch.service.views import conclusions
-
-    summary = Summary(**json.loads(report), trials=[])
-    return f"{render_answers(conclusions(summary)).plain}Report: {link}"
 
 
 COMMANDS: list[click.Command] = [serve, submit]

@@ -11,6 +11,7 @@ from stabsearch.config.sizes import MAX_CELLS
 from stabsearch.config.values import steps_in
 from stabsearch.core.axes import AXES
 from stabsearch.core.command import Command
+from stabsearch.core.errors import SettingsError
 from stabsearch.core.scale import Scale
 from stabsearch.core.settings import PARAM_PREFIX, Settings
 from stabsearch.core.template import Template
@@ -155,6 +156,22 @@ def _warmup(config: Config, given: int | str, key: str = "space.warmup_steps") -
     return given if isinstance(given, int) else steps_in(given, _job_steps(config, key))
 
 
+def _missing(config: Config, keys: list[str]) -> SettingsError:
+    problem = f"{' and '.join(keys)} {'are' if keys[1:] else 'is'} missing"
+    message = f"{problem}, and the space has several. Say which you mean."
+    if "baseline.lr" in keys:
+        message = (
+            f"{problem}. Give the settings that you mean to launch under `baseline`, or to `check` "
+            "as --lr, --warmup-steps, --precision and --batch-size."
+        )
+    error = config.error("baseline", message)
+    error.missing, error.problems = (
+        keys,
+        dict.fromkeys(keys, f"{problem}. Set what you mean to launch."),
+    )
+    return error
+
+
 def _baseline(config: Config, *, required: bool) -> Settings | None:
     """What the baseline leaves out comes from the space, where that has one value to offer."""
     if config.baseline is None and not required:
@@ -164,17 +181,8 @@ def _baseline(config: Config, *, required: bool) -> Settings | None:
     offered = {name: getattr(space, name) or [default] for name, default in _DEFAULTS.items()}
     offered["lr"] = space.lr.values or []
     missing = [name for name, values in offered.items() if name not in fields and len(values) != 1]
-    if "lr" in missing:
-        raise config.error(
-            "baseline",
-            "baseline.lr is missing. Give the settings that you mean to launch under `baseline`, "
-            "or to `check` as --lr, --warmup-steps, --precision and --batch-size.",
-        )
     if missing:
-        raise config.error(
-            "baseline",
-            f"baseline.{missing[0]} is missing, and the space has several. Say which you mean.",
-        )
+        raise _missing(config, [f"baseline.{name}" for name in sorted(missing, key="lr".__ne__)])
     # A swept param that the baseline leaves out stays at the factory's own default.
     fixed = {name: values[0] for name, values in space.params.items() if len(values) == 1}
     defaults = {name: values[0] for name, values in offered.items() if values}

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from stabsearch.core.errors import StabsearchError
+from stabsearch.core.errors import SettingsError
 
 KeyPath = tuple[str | int, ...]
 
@@ -88,8 +88,8 @@ class Origin:
                 return f"{self.name}, line {line_at(self.text, at)}: {message}"
         return f"{self.name}: {message}"
 
-    def error(self, path: KeyPath, message: str) -> StabsearchError:
-        return StabsearchError(self.locate(path, message))
+    def error(self, path: KeyPath, message: str) -> SettingsError:
+        return SettingsError(self.locate(path, message), {dotted(path): message})
 
     def _overridden(self, path: KeyPath) -> bool:
         given: Any = self.overrides

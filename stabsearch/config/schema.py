@@ -39,12 +39,13 @@ from stabsearch.config.values import (
     shown,
     words,
 )
-from stabsearch.core.errors import StabsearchError, suggest
+from stabsearch.core.errors import SettingsError, suggest
 
 _ONE_OR_MANY, _DISTINCT = BeforeValidator(axis), AfterValidator(distinct)
 # The values at which a range under `params` is tried.
 RANGE_VALUES = 5
 MIN_SIZES, MAX_SIZES = 3, 12
+_MAX_PROBLEMS = 100
 
 
 class _UnknownKeyError(ValueError):
@@ -201,6 +202,7 @@ def _enabled_or_keys(given: Any) -> Any:
 
 
 class Config(_Section):
+    name: Annotated[str, BeforeValidator(str), Field(max_length=200)] | None = None
     workload: str | None = None
     command: Annotated[list[str], BeforeValidator(words), Field(min_length=1)] | None = None
     templates: dict[str, str] = {}
@@ -223,7 +225,7 @@ class Config(_Section):
     stall_timeout: Seconds | None = None
     _origin: Origin = PrivateAttr(default=Origin())
 
-    def error(self, key: str, message: str) -> StabsearchError:
+    def error(self, key: str, message: str) -> SettingsError:
         """An error that names the file and line of a dotted key, if it came from a file."""
         return self._origin.error(tuple(key.split(".")), message)
 
@@ -236,13 +238,16 @@ def validate(given: Any, source: str | Origin) -> Config:
     try:
         config = Config.model_validate(given)
     except ValidationError as error:
-        problems = [_described(problem, origin) for problem in error.errors()[:5]]
-        raise StabsearchError("\n".join(problems)) from None
+        found = [_described(problem) for problem in error.errors()[:_MAX_PROBLEMS]]
+        text = "\n".join(origin.locate(path, message) for path, message in found[:5])
+        raise SettingsError(
+            text, {dotted(path): f"{message}." for path, message in found}
+        ) from None
     config._origin = origin
     return config
 
 
-def _described(problem: Mapping[str, Any], origin: Origin) -> str:
+def _described(problem: Mapping[str, Any]) -> tuple[KeyPath, str]:
     path: KeyPath = problem["loc"]
     if path[:3] == ("space", "lr", "values"):  # a key that the user seldom writes
         path = path[:2] + path[3:]
@@ -251,10 +256,10 @@ def _described(problem: Mapping[str, Any], origin: Origin) -> str:
         complaint = f"is over the limit of {int(context['le']):,}"
     cause = context.get("error")
     if problem["type"] == "missing":
-        return origin.locate(path[:-1], f"{dotted(path)} is missing. Add it")
+        return path[:-1], f"{dotted(path)} is missing. Add it"
     message = str(cause or f"{shown(problem['input'])} {complaint}")
     if path:
         message = f"{dotted(path)}: {message}"
     if isinstance(cause, _UnknownKeyError):
         path = (*path, cause.key)
-    return origin.locate(path, message.rstrip("."))
+    return path, message.rstrip(".")

@@ -42,7 +42,9 @@ def read_template(name: str, path: Path, values: Mapping[str, Sequence[Any]]) ->
         problem = f"{error.strerror}. Give its path from the config's folder"
     except (ValueError, YAMLError, RecursionError) as error:
         problem = " ".join(str(error).replace(_OPEN, "{").replace(_CLOSE, "}").split())
-    raise StabsearchError(f"templates.{name}: {path} cannot be used: {problem.rstrip('.')}.")
+    raise StabsearchError(
+        f"templates.{name}: {path} cannot be used: {problem.rstrip('.')}.".replace("?.", "?")
+    )
 
 
 def _template(name: str, path: Path, text: str, values: Mapping[str, Sequence[Any]]) -> Template:

@@ -9,6 +9,15 @@ class StabsearchError(Exception):
     """Bad input or a broken workload. The message names the cause and the fix."""
 
 
+class SettingsError(StabsearchError):
+    """Wrong settings. A form needs each one's own message, by its dotted key."""
+
+    def __init__(self, text: str, problems: dict[str, str] | None = None) -> None:
+        super().__init__(text)
+        self.problems = problems or {}
+        self.missing: list[str] = []
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest choice, or else all of them."""
     names = list(choices)

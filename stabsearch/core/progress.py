@@ -13,6 +13,8 @@ class Progress:
     # A forecast, which changes as the sweep learns more.
     total_steps: int
     seconds_left: float | None
+    # The failures that were stopped early. The rest collapsed, which only comparing runs shows.
+    pruned: int
 
 
 OnProgress = Callable[[Progress], None]

@@ -2,9 +2,10 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, InstanceOf
 
-from stabsearch.core.trial import Ending, Outcome
+from stabsearch.core.settings import Cell
+from stabsearch.core.trial import Ending, Outcome, TrialResult
 from stabsearch.core.worker_reports import Phase
 
 Status = Literal["recommended", "no_stable_setting", "inconclusive"]
@@ -289,9 +290,14 @@ class TrialRow(BaseModel, Ending):
     # A miniature is a whole small job. `warmup_steps` is its own, and this is the job's.
     miniature: bool
     job_warmup_steps: int
-    losses: list[float] = Field(exclude=True)
+    result: InstanceOf[TrialResult] = Field(exclude=True)
     # Whether the map counts it as a failure; null where the map leaves it out.
     failed_on_map: bool | None = Field(exclude=True)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        cell = Cell.from_dict({name: getattr(self, name) for name in Cell.__dataclass_fields__})
+        return cell.at(self.lr).to_dict()
 
 
 class Cost(BaseModel):
@@ -316,6 +322,9 @@ class Summary(Conclusion):
     source: Literal["sweep", "study"] = "sweep"
     command: Literal["run", "check"]
     workload: str
+    # The config's `name`, or else the folder's; and when the last trial ended.
+    name: str
+    date: str | None
     # Settings that a script or a study does not take. Their values here are only defaults.
     unswept: list[str] = []
     # How to write settings for the user's script or framework.

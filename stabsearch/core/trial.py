@@ -115,8 +115,12 @@ class TrialResult(Ending):
     loss_scale_collapsed: bool = False
     # For people to read. No decision rests on it.
     detail: str = ""
-    # A value per step under "loss", "grad_norm" and each watched name. None is not finite.
+    # A value per step under "loss", "grad_norm" and each watched name. A None in the loss is not
+    # finite. In the others it was not logged, unless its position is in `nonfinite`.
     curves: dict[str, list[float | None]] = field(default_factory=dict)
+    nonfinite: dict[str, list[int]] = field(default_factory=dict)
+    # The step of each position, where a script or a study does not log them all.
+    logged_steps: list[int] = field(default_factory=list)
     # Sampled [step, value] pairs of slow trends, from runs longer than a trial.
     trends: dict[str, list[list[float]]] = field(default_factory=dict)
     # The layer in which each of those was last the largest.
@@ -156,6 +160,20 @@ class TrialResult(Ending):
     replay: Replay | None = None
     scan: ScanReport | None = None
     audit: Audit | None = None
+
+    def record(self, name: str, position: int, value: float) -> None:
+        curve = self.curves.setdefault(name, [])
+        curve += [None] * (position - len(curve))
+        curve.append(value if math.isfinite(value) else None)
+        if curve[-1] is None and name != "loss":
+            self.nonfinite.setdefault(name, []).append(position)
+
+    def points(self, name: str) -> list[tuple[int, float | None]]:
+        """The steps at which it was logged, with its values. None is not finite."""
+        curve, bad = self.curves.get(name, []), set(self.nonfinite.get(name, ()))
+        steps = self.logged_steps or range(1, len(curve) + 1)
+        logged = (n for n, v in enumerate(curve) if v is not None or name == "loss" or n in bad)
+        return [(steps[position], curve[position]) for position in logged]
 
     @property
     def losses(self) -> list[float]:

@@ -4,6 +4,7 @@ import json
 import math
 import time
 import warnings
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from datetime import datetime
 from pathlib import Path
@@ -66,8 +67,9 @@ class StabilitySearcher(Searcher):
         super().__init__(metric=metric, mode=mode)
         self._seed, self._lr = new_seed() if seed is None else seed, lr
         self._space: dict[str, BaseDistribution] = {}
-        # Optuna holds only plain choices, so the others go by their text.
+        # Optuna holds only plain choices. The others go by labels, and no saved state has them.
         self._choices: dict[str, dict[Any, Any]] = {}
+        self._objects: set[str] = set()
         self._runs: dict[str, _Run] = {}
         self._watches: dict[str, Watch] = {}
 
@@ -97,18 +99,19 @@ class StabilitySearcher(Searcher):
         try:
             with warnings.catch_warnings(action="ignore"):  # of choices that are not plain
                 space = OptunaSearch.convert_search_space(config)
-        except ValueError as error:
+        except (ValueError, TypeError) as error:
             raise StabsearchError(
                 f"StabilitySearcher cannot read param_space ({str(error).rstrip('.')}). Use "
-                "tune.choice, uniform, loguniform, randint or their quantised forms."
+                "tune.choice, uniform, loguniform, randint or their q forms, outside any list."
             ) from None
         self._choices = {
-            name: {label_of(choice): choice for choice in each.choices}
+            name: _labelled(each.choices)
             for name, each in space.items()
             if isinstance(each, CategoricalDistribution)
         }
         plain = {name: CategoricalDistribution([*each]) for name, each in self._choices.items()}
         self._space = space | plain
+        self._objects = {name for name, each in plain.items() if each != space[name]}
         nested = [name for name in space if name.endswith(f"/{self._lr}")]
         if self._lr not in space and len(nested) != 1:
             raise StabsearchError(
@@ -119,7 +122,7 @@ class StabilitySearcher(Searcher):
         return True
 
     def suggest(self, trial_id: str) -> dict[str, Any]:
-        if not self._space:
+        if not self._space or self._objects - self._choices.keys():
             raise StabsearchError("StabilitySearcher has no space. Give the Tuner a param_space.")
         trials = self._trials(unended=TrialState.RUNNING)
         params = {
@@ -147,6 +150,7 @@ class StabilitySearcher(Searcher):
             "format": FORMAT,
             **{name: getattr(self, f"_{name}") for name in ("seed", "lr", "metric", "mode")},
             "space": {name: distribution_to_json(each) for name, each in self._space.items()},
+            "objects": sorted(self._objects),
             "runs": {trial_id: asdict(run) for trial_id, run in self._runs.items()},
         }
         Path(checkpoint_path).write_text(json.dumps(state), encoding="utf-8")
@@ -164,6 +168,7 @@ class StabilitySearcher(Searcher):
         self._seed, self._lr = state["seed"], state["lr"]
         self._metric, self._mode = state["metric"], state["mode"]
         self._space, self._runs, self._watches = space, runs, {}
+        self._objects = set(state["objects"])
 
     @property
     def _sign(self) -> int:
@@ -216,6 +221,14 @@ class StabilitySearcher(Searcher):
             )
             trials.append(trial)
         return trials
+
+
+def _labelled(choices: Sequence[Any]) -> dict[Any, Any]:
+    """By their text, unless that is not their own, or holds an address that a restart changes."""
+    labels = [label_of(choice) for choice in choices]
+    if len(set(labels)) < len(labels) or any(" at 0x" in str(label) for label in labels):
+        labels = [f"choice {position}" for position in range(len(choices))]
+    return dict(zip(labels, choices, strict=True))
 
 
 class _Stopper(Stopper):

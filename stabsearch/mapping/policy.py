@@ -161,6 +161,9 @@ class ComparisonPolicy:
     survivor_sd: float = 0.3
     # Two sweeps' first and best losses are the same within this share of the fall between them.
     same_losses: float = 0.1
+    # Their runs are compared within this ratio of rates, and excuse at most this many octaves.
+    like_rates: float = 1.5
+    widest_gap: float = 1.0
     # Trials are of one length within this ratio: under a share, it follows the model's size.
     length_ratio: float = 1.3
 

@@ -200,7 +200,11 @@ def _least_log_rate(evidence: Evidence) -> float:
     highest = max((each.log_rate for each in evidence.observations), default=-math.inf)
     is_far = highest >= evidence.space.centre + SEARCH.stride
     none_failed = not any(each.failed for each in evidence.observations)
-    return highest + SEARCH.stride if is_far and none_failed else -math.inf
+    listed = [x for x in map(math.log2, evidence.space.plan.rates.values or ()) if x > highest]
+    strides = [highest + SEARCH.stride] * is_far
+    # Between rates that are listed far apart, the nearest would be the same one again.
+    strides += [min(listed)] if listed and min(listed) > highest + SEARCH.stride > -math.inf else []
+    return max(strides, default=-math.inf) if none_failed else -math.inf
 
 
 def _crash_ceiling(evidence: Evidence) -> float:

@@ -34,6 +34,9 @@ def compare(old: Summary, new: Summary, names: tuple[str, str]) -> Comparison:
     cells = [_shift("limit", olds[key], news[key], gap, key, len(shared)) for key in shared]
     shifts = [*_mean_shift(cells, gap), *cells, *_job_shifts(old, new, gap, swept)]
     lost = [s for s in cells if s.new.kind == "unknown" and s.old.kind in ("measured", "above")]
+    unsure = [
+        s for s in cells if (s.old.kind, s.new.kind, s.move) == ("above", "measured", "unknown")
+    ]
     warnings = [
         f"{name} has not finished, so its intervals are wide."
         for name, summary in zip(names, (old, new), strict=True)
@@ -46,6 +49,11 @@ def compare(old: Summary, new: Summary, names: tuple[str, str]) -> Comparison:
         )
     if apart := len(olds.keys() ^ news.keys()):
         warnings.append(f"Cells that only one of the sweeps has, which were left out: {apart:,}.")
+    if unsure:
+        warnings.append(
+            "Rates that never failed in the old sweep now do, and the old limit is not known. "
+            "Sweep the old model again, up to higher rates."
+        )
     if lost:
         warnings.append(f"Cells that had a limit, and now did not run: {len(lost):,}.")
     if len(devices := {each.environment.get("device") for each in (old, new)} - {None}) > 1:
@@ -59,7 +67,7 @@ def compare(old: Summary, new: Summary, names: tuple[str, str]) -> Comparison:
         changed={a: (x, y) for a, (x, y) in fixed.items() if x != y and a not in swept},
         shifts=shifts,
         warnings=warnings,
-        conclusive=not lost and any(shift.move != "unknown" for shift in cells),
+        conclusive=not (lost or unsure) and any(shift.move != "unknown" for shift in cells),
     )
 
 
@@ -132,6 +140,8 @@ def _shift(
         move = "fell" if octaves < -noise else "rose" if octaves > noise else "same"
         if (new if move == "fell" else old).kind == "above" and move != "same":
             move = "unknown" if move == "fell" else "same"  # only one of them looked that high
+        elif move == "same" and (old.kind, new.kind) == ("above", "measured") and octaves < 0:
+            move = "unknown"  # the old limit may have been far above its highest survivor
     elif "unknown" not in (old.kind, new.kind):
         move = "fell" if old.lr else "rose" if new.lr else "same"
     return Shift(

@@ -7,10 +7,9 @@ the rate, one may call a run dead from 3.05 and the other from 3.18, an octave f
 import math
 from dataclasses import dataclass
 from statistics import fmean, median
-from typing import Any
 
-from stabsearch.core.settings import Cell
-from stabsearch.core.summary import Summary
+from stabsearch.core.settings import Settings
+from stabsearch.core.summary import Summary, TrialRow
 from stabsearch.core.trial import Outcome
 from stabsearch.judging.policy import JUDGING
 from stabsearch.mapping.policy import COMPARISON
@@ -22,8 +21,11 @@ from stabsearch.stats.limits import LimitModel, Observation
 class _Losses:
     first: float
     best: float
-    # The worst that passed as alive, above the best run's rate.
-    accepted: float
+    # The rates and the final losses of the runs that passed as alive, from the best one's rate up.
+    alive: list[tuple[float, float]]
+
+    def accepted(self, up_to: float = math.inf) -> float:
+        return max((final for lr, final in self.alive if lr <= up_to), default=-math.inf)
 
 
 def threshold_gap(old: Summary, new: Summary) -> float:
@@ -34,11 +36,18 @@ def threshold_gap(old: Summary, new: Summary) -> float:
     slack = COMPARISON.same_losses * (before.first - before.best)
     if abs(before.first - after.first) > slack or abs(before.best - after.best) > slack:
         return 0.0  # their losses are on different scales, or the model has really changed
-    strict, own, other = (
-        (old, before, after) if before.accepted < after.accepted else (new, after, before)
-    )
+    strict, other = (old, after) if before.accepted() < after.accepted() else (new, before)
     luck = JUDGING.equal_share * (before.first - before.best)
-    return _rise(strict, own.accepted, other.accepted + luck)
+    # Only a run that did as well as the other sweep's do near its rate. One that fell off a cliff
+    # may land where theirs end at a far higher one.
+    rows = [trial for trial in strict.trials if trial.failed_on_map is not None]
+    spared = [
+        trial.failed
+        and trial.final_loss is not None
+        and trial.final_loss <= other.accepted(COMPARISON.like_rates * trial.lr) + luck
+        for trial in rows
+    ]
+    return min(_rise(strict, rows, spared), COMPARISON.widest_gap)
 
 
 def _losses(summary: Summary) -> _Losses | None:
@@ -51,17 +60,18 @@ def _losses(summary: Summary) -> _Losses | None:
     if not alive:
         return None
     best, best_lr, _ = min(alive)
-    accepted = max(final for final, lr, _ in alive if lr >= best_lr)
-    return _Losses(median(first for *_, first in alive), best, accepted)
+    upper = [(lr, final) for final, lr, _ in alive if lr >= best_lr]
+    return _Losses(median(first for *_, first in alive), best, upper)
 
 
-def _rise(summary: Summary, own: float, other: float) -> float:
-    rows = [trial for trial in summary.trials if trial.failed_on_map is not None]
-    spared = [t.final_loss is not None and own < t.final_loss <= other for t in rows]
+def _rise(summary: Summary, rows: list[TrialRow], spared: list[bool]) -> float:
     limits = [math.log2(entry.lr_limit) for entry in summary.region if entry.lr_limit]
     if not (any(spared) and limits):
         return 0.0
-    cells = [_cell(vars(trial) | {"warmup_steps": trial.job_warmup_steps}) for trial in rows]
+    cells = [
+        Settings.from_dict(trial.settings | {"warmup_steps": trial.job_warmup_steps}).cell
+        for trial in rows
+    ]
     position = {cell: index for index, cell in enumerate(dict.fromkeys(cells))}
 
     def mean_limit(alive: list[bool]) -> float:
@@ -74,7 +84,3 @@ def _rise(summary: Summary, own: float, other: float) -> float:
         return float(LimitModel(CellPrior(list(position)), fmean(limits), seen).marginals[0].mean())
 
     return max(0.0, mean_limit(spared) - mean_limit([False] * len(rows)))
-
-
-def _cell(fields: dict[str, Any]) -> Cell:
-    return Cell.from_dict({name: fields[name] for name in Cell.__dataclass_fields__})

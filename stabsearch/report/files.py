@@ -11,6 +11,7 @@ import yaml  # it writes 1.0e-05, which readers of YAML 1.1 and of 1.2 both take
 from stabsearch.core.settings import PARAM_PREFIX
 from stabsearch.core.summary import Summary, TrialRow
 from stabsearch.report.launch import filled_templates
+from stabsearch.report.page import render_page
 from stabsearch.report.wording import launch_of, taken
 
 _FIRST_FIELDS = ("format", "status")
@@ -43,8 +44,6 @@ def trial_rows(summary: Summary) -> tuple[list[str], list[dict[str, Any]]]:
 
 def render_files(summary: Summary) -> dict[str, str | None]:
     """Each file's text by its name; None for one that must not exist."""
-    from stabsearch.report.page import render_page  # matplotlib is slow to import
-
     settings = summary.recommended and taken(summary, summary.recommended)
     return {
         "report.json": render_json(summary),

@@ -1,22 +1,24 @@
-"""The report as one HTML page that needs no network."""
+"""The report as HTML: for the file, which needs no network, the service's page and a notebook."""
 
+from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from jinja2 import Environment, PackageLoader, StrictUndefined, pass_context
+from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from stabsearch.core.comparison import Comparison
-from stabsearch.core.settings import format_rate
-from stabsearch.core.summary import Summary
-from stabsearch.report import wording
+from stabsearch.core.summary import Summary, TrialRow
 from stabsearch.report.comparison import comparison_answer
-from stabsearch.report.comparison_plot import comparison_figure
-from stabsearch.report.forecast_plot import forecast_figure
-from stabsearch.report.panels import panels_of
-from stabsearch.report.plots import MAX_MARKS, loss_figure, map_figure
+from stabsearch.report.document import Document, Section, trial_cards
+from stabsearch.report.plots import svg
+from stabsearch.report.plots.comparison import comparison_plot
+from stabsearch.report.plots.curves import trial_plot
 
-MAX_TABLE_ROWS = 500
+STYLE = files("stabsearch.report").joinpath("templates/report.css").read_text(encoding="utf-8")
+# Where a trial's number leads in the file: to its row of the table.
+IN_THE_FILE = "#trial-"
+
 _TEMPLATES = Environment(
     loader=PackageLoader("stabsearch.report"),
     autoescape=True,
@@ -24,48 +26,56 @@ _TEMPLATES = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_TEMPLATES.filters["rate"] = lambda lr: "" if lr is None else format_rate(lr)
-_TEMPLATES.filters["count"] = "{:,}".format
-_TEMPLATES.filters["describe"] = pass_context(lambda c, cell: wording.subject(c["summary"], cell))
+_TEMPLATES.globals |= {"draw": svg.draw, "key_of": svg.key_of}
+_TEMPLATES.filters["kind"] = lambda part: type(part).__name__
+
+
+def render_sections(sections: list[Section], address: str = "") -> Markup:
+    """A trial's link is `address` and its number."""
+    return Markup(
+        _TEMPLATES.get_template("sections.html").render(sections=sections, address=address)
+    )
 
 
 def render_page(summary: Summary) -> str:
-    losses, forecast = loss_figure(summary), forecast_figure(summary)
-    content = _TEMPLATES.get_template("report.html").render(
-        **_answer_and_map(summary),
-        horizon=summary.horizon or (summary.baseline and summary.baseline.horizon),
-        band_line=wording.band_line(summary),
-        max_marks=MAX_MARKS,
-        max_rows=MAX_TABLE_ROWS,
-        forecast_svg=forecast and Markup(forecast),
-        loss_svg=losses and Markup(losses),
-    )
-    return as_document(f"Stability of {summary.workload}", content)
+    document = Document(summary)
+    content = render_sections([Section("", [*document.lead]), *document.sections], IN_THE_FILE)
+    return _file(document.name, document.byline, content)
 
 
 def render_cell(summary: Summary, folder: Path | None) -> str:
-    """For a notebook."""
-    return _TEMPLATES.get_template("cell.html").render(**_answer_and_map(summary), folder=folder)
+    document = Document(summary)
+    rest = [f"The whole report: {folder / 'report.html'}"] if folder else []
+    return _styled(
+        render_sections([Section("", [*document.lead]), document.map, Section("", [*rest])])
+    )
 
 
-def render_comparison(comparison: Comparison) -> str:
-    answer, svg = comparison_answer(comparison), Markup(comparison_figure(comparison))
-    return _TEMPLATES.get_template("comparison.html").render(answer=answer, svg=svg)
+def render_trial(summary: Summary, trial: TrialRow) -> Markup:
+    parts: list[Any] = [*trial_cards(summary, trial), trial_plot(trial)]
+    return render_sections([Section("", [*filter(None, parts)])])
 
 
-def as_document(title: str, content: str) -> str:
-    return _TEMPLATES.get_template("document.html").render(title=title, content=Markup(content))
+def render_comparison(comparison: Comparison) -> Markup:
+    return render_sections(
+        [Section("", [comparison_answer(comparison), comparison_plot(comparison)])]
+    )
 
 
-def _answer_and_map(summary: Summary) -> dict[str, Any]:
-    panels, hidden_panels = panels_of(summary)
-    return {
-        "summary": summary,
-        "answers": wording.answers(summary),
-        "causes": [wording.explain(diagnosis) for diagnosis in summary.diagnoses],
-        "cost_line": wording.cost_line(summary),
-        "panels": panels,
-        "hidden_panels": hidden_panels,
-        # Matplotlib escapes the text that it writes into an SVG.
-        "map_svg": Markup(map_figure(summary, panels)),
-    }
+def render_comparison_page(comparison: Comparison) -> str:
+    return _file("Two sweeps compared", "", render_comparison(comparison))
+
+
+def render_comparison_cell(comparison: Comparison) -> str:
+    return _styled(render_comparison(comparison))
+
+
+def _styled(content: Markup) -> str:
+    return str(
+        Markup('<style>{}</style><div class="stabsearch">{}</div>').format(Markup(STYLE), content)
+    )
+
+
+def _file(name: str, byline: str, content: Markup) -> str:
+    template = _TEMPLATES.get_template("file.html")
+    return template.render(name=name, byline=byline, style=Markup(STYLE), content=content)

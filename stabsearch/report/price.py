@@ -1,7 +1,7 @@
 """A sweep's price: the line before it starts, and the table of `stabsearch plan`."""
 
 from stabsearch.core.price import Price
-from stabsearch.report.wording import percent
+from stabsearch.report.wording import duration, percent
 
 # Above this share of the job, a sweep without a cap is told how to set one.
 HIGH_SHARE, USUAL_SHARE = 0.25, 0.1
@@ -11,7 +11,7 @@ def price_line(price: Price) -> str:
     how = "at most" if price.budget_share else "about"
     line = (
         f"Price: {how} {price.steps:,} steps, {percent(price.share_of_job)} of the job, "
-        f"in about {_duration(price.seconds)}."
+        f"in about {duration(price.seconds)}."
     )
     cap = max(USUAL_SHARE, price.least_share)
     if not price.budget_share and price.share_of_job > max(HIGH_SHARE, cap):
@@ -28,9 +28,3 @@ def price_table(price: Price) -> str:
     workers = f"{price.workers} worker{'s' * (price.workers > 1)}"
     timing = f"The time is from the preflight's steps{start}, on {workers}."
     return "\n".join([*lines, "", price_line(price), timing])
-
-
-def _duration(seconds: float) -> str:
-    if seconds < 90:
-        return f"{max(1, seconds):.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"

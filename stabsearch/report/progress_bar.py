@@ -4,7 +4,6 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from datetime import timedelta
 from html import escape
 
 from rich.console import Console
@@ -12,16 +11,18 @@ from rich.progress import BarColumn, SpinnerColumn, TextColumn
 from rich.progress import Progress as Bar
 
 from stabsearch.core.progress import OnProgress, Progress
+from stabsearch.report.wording import duration
 
 SECONDS_BETWEEN_LINES = 10
 SECONDS_BETWEEN_FRAMES = 0.25
 
 
-def _status(progress: Progress) -> str:
-    status = f"{progress.trials} trials, {progress.failures} pruned"
+def status_of(progress: Progress) -> str:
+    status = f"{progress.trials} trials, {progress.failures} failed"
+    status += f" ({progress.pruned} pruned)" * bool(progress.failures)
     if progress.seconds_left is None:
         return status
-    return f"{status}, about {timedelta(seconds=round(progress.seconds_left))} left"
+    return f"{status}, about {duration(progress.seconds_left)} left"
 
 
 @contextmanager
@@ -47,7 +48,7 @@ def progress_display() -> Iterator[OnProgress]:
             description=progress.stage,
             completed=progress.steps,
             total=progress.total_steps + 1,
-            status=_status(progress),
+            status=status_of(progress),
         )
 
 
@@ -60,7 +61,7 @@ class _Throttled(ABC):
     def __call__(self, progress: Progress) -> None:
         if progress.stage != self._stage or time.monotonic() - self._shown > self._seconds:
             self._stage, self._shown = progress.stage, time.monotonic()
-            self.show(progress, f"{progress.stage}: {_status(progress)}")
+            self.show(progress, f"{progress.stage}: {status_of(progress)}")
 
     @abstractmethod
     def show(self, progress: Progress, line: str) -> None: ...

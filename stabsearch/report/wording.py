@@ -1,6 +1,6 @@
 """The sentences that the terminal and the page share."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from stabsearch.core.axes import AXES
@@ -17,7 +17,7 @@ from stabsearch.core.trial import Outcome
 from stabsearch.report.forecast import NO_LIMIT, distance, forecast_lines, with_interval
 from stabsearch.report.launch import launch_text
 
-Tone = Literal["good", "bad", "unsure"]
+Tone = Literal["good", "bad", "unsure", "warning", "plain"]
 _VERDICT_TONES: dict[str, Tone] = {"go": "good", "no_go": "bad", "marginal": "unsure"}
 _CELL = (*AXES, "params", "max_grad_norm")
 _AXIS_WORDS = {
@@ -49,7 +49,8 @@ def answers(summary: Summary) -> list[Answer]:
 
 
 def explain(diagnosis: Diagnosis) -> Answer:
-    place = [f"step {diagnosis.step}"] * bool(diagnosis.step)
+    place = [f"trial {diagnosis.trial}"] * (diagnosis.trial is not None)
+    place += [f"step {diagnosis.step}"] * bool(diagnosis.step)
     place += [f"rank {diagnosis.rank}"] * (diagnosis.rank is not None)
     lines = [diagnosis.finding]
     if diagnosis.ruled_out:
@@ -76,24 +77,63 @@ def safe_rate(entry: RegionEntry, *, of_job: bool = False) -> str:
     )
 
 
-def cost_line(summary: Summary) -> str:
+def small_print(summary: Summary) -> list[Answer]:
+    cost = summary.cost
+    spent = f"{cost.steps:,} steps, in {duration(cost.seconds)}"
+    price = f"{percent(cost.share_of_job or 0)} of the job: {spent}."
+    parts = {
+        "Cost": [price] * (cost.share_of_job is not None),
+        "Not tested": summary.not_tested,
+        "Note" + "s" * (len(summary.notes) > 1): summary.notes,
+    }
+    return [Answer(title, "", "plain", lines) for title, lines in parts.items() if lines]
+
+
+def duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{max(1, seconds):.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
+
+
+def trials_line(summary: Summary) -> str:
     cost, counts = summary.cost, ", ".join(f"{n} {name}" for name, n in summary.outcomes.items())
     if degraded := sum(trial.degraded for trial in summary.trials):
         counts = counts.replace(" stable", f" stable of which {degraded} degraded")
-    trials = f"Trials: {cost.trials} ({counts or 'none ended'}); {cost.steps:,} steps"
-    if cost.share_of_job is None:
-        return f"{trials}; {cost.seconds:.0f} s."
-    return (
-        f"Cost: {percent(cost.share_of_job)} of the job. "
-        f"{trials}, {cost.search_steps:,} of them in the search; {cost.seconds:.0f} s."
+    steps = f"{cost.steps:,} steps, {cost.search_steps:,} of them in the search"
+    return f"Trials: {cost.trials} ({counts or 'none ended'}); {steps}."
+
+
+def outcome_of(trial: TrialRow) -> str:
+    return trial.outcome.value + ", degraded" * trial.degraded
+
+
+def diagnosis_of(trial: TrialRow, diagnoses: list[Diagnosis]) -> Diagnosis | None:
+    """Its own, or else that of a trial which failed in the same way."""
+    own = [each for each in diagnoses if each.trial == trial.number]
+    return next(iter(own or [each for each in diagnoses if trial.number in each.trials]), None)
+
+
+def cause_of(trial: TrialRow, summary: Summary) -> Answer | None:
+    if not (diagnosis := diagnosis_of(trial, summary.diagnoses)):
+        advice = f"To replay it, give --trial {trial.number} to `stabsearch diagnose`."
+        return Answer("It has not been replayed", "", "plain", [advice]) if trial.failed else None
+    answer = explain(diagnosis)
+    if diagnosis.trial in (None, trial.number):
+        return answer
+    other = (
+        f"Trial {diagnosis.trial} failed in the same way, and was replayed. What follows is of it."
+    )
+    return replace(
+        answer, subject="", lines=[other, *filter(None, [answer.subject]), *answer.lines]
     )
 
 
 def focus_of(summary: Summary) -> dict[str, Any]:
     """The settings that a reader is most likely to look for on the map."""
-    if summary.source == "study" and (best := _best_trial(summary)):
-        return {name: getattr(best, name) for name in ("lr", *_CELL)}
-    return summary.recommended or (summary.baseline.settings if summary.baseline else {})
+    if chosen := summary.recommended or (summary.baseline and summary.baseline.settings):
+        return chosen
+    best = _best_trial(summary)
+    return best.settings | {"warmup_steps": best.job_warmup_steps} if best else {}
 
 
 def launch_of(summary: Summary) -> str | None:
@@ -116,15 +156,15 @@ def _best_trial(summary: Summary) -> TrialRow | None:
     return min(stable, key=lambda trial: trial.final_loss or 0.0, default=None)
 
 
-def _entry_in_focus(summary: Summary) -> RegionEntry | None:
-    focus = focus_of(summary)
+def entry_in_focus(summary: Summary) -> RegionEntry | None:
+    focus = summary.forecast.cell if summary.forecast else focus_of(summary)
     own = (e for e in summary.region if all(getattr(e, k) == focus.get(k) for k in _CELL))
     return next(own, None)
 
 
 def band_line(summary: Summary) -> str | None:
     """The rates that learn well, in the cell that the reader is most likely to look for."""
-    entry = _entry_in_focus(summary)
+    entry = entry_in_focus(summary)
     if not (entry and entry.lr_good_low and entry.lr_good_high):
         return None
     low, high = format_rate(entry.lr_good_low), format_rate(entry.lr_good_high)
@@ -136,7 +176,7 @@ def band_line(summary: Summary) -> str | None:
 
 
 def _study(summary: Summary) -> Answer:
-    entry, best = _entry_in_focus(summary) or summary.region[0], _best_trial(summary)
+    entry, best = entry_in_focus(summary) or summary.region[0], _best_trial(summary)
     line = f"No limit was found: {entry.reason}."
     if entry.lr_limit and entry.lr_limit_low and entry.lr_limit_high:
         rates = with_interval(entry.lr_limit, entry.lr_limit_low, entry.lr_limit_high)
@@ -169,7 +209,7 @@ def _recommendation(summary: Summary) -> Answer:
             )
         title = "No stable setting" if none_works else "Inconclusive"
         return Answer(title, "", "bad" if none_works else "unsure", [summary.reason, *earlier])
-    lines = [_passed(summary.confirmation), *_outlook(summary, summary.recommended, summary)]
+    lines = [*_outlook(summary, summary.recommended, summary), _passed(summary.confirmation)]
     lines += [*filter(None, [summary.reason]), *earlier]
     return Answer(
         "Recommended", subject(summary, summary.recommended), "good", lines, launch_of(summary)

@@ -172,9 +172,12 @@ def _result(reader: _Reader, spec: TrialSpec, exit_code: int | None, said: Outpu
     steps = sorted(reader.events)
     events = [reader.events[step] for step in steps]
     result = TrialResult(steps=min(reader.step, spec.steps), device=COMMAND_DEVICE)
-    for name in ("loss", "grad_norm"):
-        values = [getattr(event, name) for event in events]
-        result.curves[name] = [v if v is not None and math.isfinite(v) else None for v in values]
+    result.logged_steps = [reader.own_step(step) for step in steps]
+    result.curves = {"loss": [], "grad_norm": []}
+    for position, event in enumerate(events):
+        for name in ("loss", "grad_norm"):
+            if (value := getattr(event, name)) is not None:
+                result.record(name, position, value)
     if spec.kind is Kind.PREFLIGHT:
         result.curves["lr"] = [event.lr for event in events if event.lr is not None]
     gap = median([b - a for a, b in itertools.pairwise(steps)] or [1])

@@ -8,9 +8,11 @@ from fastapi.responses import FileResponse, Response
 from fastapi.staticfiles import StaticFiles
 
 import stabsearch
+from stabsearch.report.page import STYLE
+from stabsearch.service import page_routes, routes
+from stabsearch.service.context import Service
 from stabsearch.service.gate import Gate, refused
 from stabsearch.service.models import Problem, Refusal
-from stabsearch.service.routes import Service, router
 from stabsearch.service.scheduler import Scheduler
 
 _STATIC = Path(__file__).with_name("static")
@@ -20,7 +22,13 @@ def make_app(service: Service, scheduler: Scheduler, token: str) -> Gate:
     # FastAPI's own documentation pages load their scripts from outside.
     app = FastAPI(title="stabsearch", version=stabsearch.__version__, docs_url=None, redoc_url=None)
     app.state.service = service
-    app.include_router(router)
+    app.include_router(routes.router)
+    app.include_router(page_routes.router)
+
+    @app.get("/static/report.css", include_in_schema=False)
+    async def report_style() -> Response:
+        return Response(STYLE, media_type="text/css")
+
     app.mount("/static", StaticFiles(directory=_STATIC))
 
     @app.get("/", include_in_schema=False)

@@ -6,6 +6,7 @@ import time
 import urllib.error
 import urllib.request
 from collections.abc import Iterator
+from contextlib import suppress
 from http.client import HTTPException, HTTPResponse
 from typing import Any
 from urllib.parse import urlsplit
@@ -17,7 +18,8 @@ from stabsearch.service.models import Refusal, Sweep
 TIMEOUT_SECONDS = 60
 # How long a waiting client bears with a server that is down, as it is during a restart.
 PATIENCE_SECONDS = 600
-_PROXY_FAILURES = (502, 503, 504)
+# A proxy's failures, and a service that is at one of its limits.
+_PASSING = (502, 503, 504)
 
 
 class Unreachable(StabsearchError):
@@ -62,12 +64,17 @@ class Client:
                         if sweep.has_ended:
                             return
             except Unreachable:
+                with suppress(Unreachable):  # it may be up, and only out of event streams
+                    yield (sweep := self._sweep(self.fetch(id)))
+                    if sweep.has_ended:
+                        return
+                    heard = time.monotonic()
                 if time.monotonic() - heard > PATIENCE_SECONDS:
                     raise
             time.sleep(1)
 
-    def fetch(self, id: str, name: str) -> bytes:
-        return b"".join(self._lines(f"sweeps/{id}/{name}"))
+    def fetch(self, id: str, *names: str) -> bytes:
+        return b"".join(self._lines("/".join(["sweeps", id, *names])))
 
     def _sweep(self, text: bytes) -> Sweep:
         try:
@@ -97,9 +104,6 @@ class Client:
         if error.code == 401:
             return Refusal(401, f"{self.url} refused the token. Check {tokens.VARIABLE}.")
         answered = f"{self.url} answered {error.code} {error.reason}. Check --url."
-        if error.code in _PROXY_FAILURES:
-            return Unreachable(answered)
-        try:
-            return Refusal(error.code, str(json.load(error)["detail"]))
-        except (ValueError, KeyError, TypeError, OSError):
-            return Refusal(error.code, answered)
+        with suppress(ValueError, KeyError, TypeError, OSError):
+            answered = str(json.load(error)["detail"])
+        return Unreachable(answered) if error.code in _PASSING else Refusal(error.code, answered)

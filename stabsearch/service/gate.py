@@ -22,7 +22,11 @@ _HEADERS = [
     (b"referrer-policy", b"same-origin"),
     (b"cache-control", b"no-store"),
 ]
-_ADVICE = {401: {"WWW-Authenticate": "Bearer"}, 413: {"Connection": "close"}}
+_ADVICE = {
+    401: {"WWW-Authenticate": "Bearer"},
+    413: {"Connection": "close"},
+    503: {"Connection": "close", "Retry-After": "1"},
+}
 
 
 def refused(refusal: Refusal) -> Response:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from stabsearch.config.schema import Config
 from stabsearch.core.errors import StabsearchError
+from stabsearch.executors.devices import too_few_gpus
 from stabsearch.executors.ray.resources import is_private
 
 
@@ -23,21 +24,21 @@ class GpuPool:
     def capacity(self) -> int:
         return len(self.names) * self._sweeps_each
 
-    def needed(self, config: Config, workers: int | None) -> int:
-        """One GPU for each rank of each worker, as far as the machine has them."""
+    def needed(self, config: Config) -> int:
+        """One GPU for each rank of each worker, as far as the machine has them for whole trials."""
         if config.device == "cpu" or on_cluster(config):
             return 0
         if ":" in config.device:
             return 1
         each = config.ray.gpus if config.executor == "ray" and config.ray.gpus is not None else 1
-        return min(
-            math.ceil((workers or config.workers or 1) * (config.ranks or 1) * each),
-            len(self.names),
-        )
+        ranks, count = config.ranks or 1, len(self.names)
+        if 0 < count < ranks * each:
+            raise too_few_gpus(count, math.ceil(ranks * each))
+        return min(math.ceil((config.workers or 1) * ranks * each), count - count % ranks)
 
-    def find(self, config: Config, workers: int | None) -> list[str] | None:
+    def find(self, config: Config) -> list[str] | None:
         """The GPUs for a sweep, least used first, or None if it has to wait."""
-        count, candidates = self.needed(config, workers), self.names
+        count, candidates = self.needed(config), self.names
         if count and ":" in config.device:
             index = int(config.device.partition(":")[2])
             if not (candidates := self.names[index : index + 1]):

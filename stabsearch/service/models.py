@@ -54,10 +54,21 @@ class Sweep(BaseModel):
     exit_code: int | None = Field(description="Once ended: what `run` or `check` would exit with.")
     error: str | None
     progress: Progress | None = None
+    earlier_answer: str | None = Field(
+        default=None, description="Its last answer, while an extension has not given a new one."
+    )
+
+    @property
+    def title(self) -> str:
+        return self.name or f"{self.workload} {self.id}"
 
     @property
     def has_ended(self) -> bool:
         return self.state not in ("queued", "running")
+
+
+class Extended(Sweep):
+    adds: str = Field(description="What the extension will run, in words.")
 
 
 class Page(BaseModel):
@@ -70,6 +81,15 @@ class WorkloadInfo(BaseModel):
     settings: Overrides = Field(description="Each key that a request may set, with its default.")
 
 
+class FormField(BaseModel):
+    key: str
+    label: str
+    help: str
+    default: str
+    # The others are folded away.
+    usual: bool
+
+
 class Limits(BaseModel):
     body_bytes: int = 65_536
     steps: int = 1_000_000
@@ -78,6 +98,9 @@ class Limits(BaseModel):
     rates: int = 200
     batch_size: int = 65_536
     queue: int = 100
+    connections: int = 512
+    streams: int = 200
+    request_seconds: int = 10
 
 
 class Catalogue(BaseModel):

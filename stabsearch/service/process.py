@@ -36,7 +36,7 @@ class SweepProcess(Supervised):
     def __init__(self, sweep: Sweep, workload: Workload, queue: Queue, held_lock: int) -> None:
         """The process inherits `held_lock`, and so keeps it locked for as long as it lives."""
         self.gpus, self._log_path = sweep.gpus, queue.log_path(sweep.id)
-        folder, overrides = queue.folder(sweep.id), dict(sweep.set)
+        folder, overrides = queue.folder(sweep.id), sweep.set | {"name": sweep.title}
         environment = {key: value for key, value in os.environ.items() if key != tokens.VARIABLE}
         if not on_cluster(workload.config):
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(sweep.gpus)

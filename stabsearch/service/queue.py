@@ -2,10 +2,11 @@
 
 import json
 import secrets
+import shutil
 import sqlite3
 import threading
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -13,12 +14,12 @@ from typing import Any
 from stabsearch.core.errors import StabsearchError, refuse_newer_format
 from stabsearch.core.progress import Progress
 from stabsearch.service.models import Overrides, Page, Refusal, State, Submission, Sweep
-from stabsearch.store.folder import PROGRESS
+from stabsearch.store.folder import PROGRESS, WORKER_LOG
 
 # The format of the whole data folder. It is stored as the database's `user_version`.
 FORMAT = 1
 CANCELLED_CODE = 130
-_FILE = "queue.sqlite"
+_FILE, _ANSWER = "queue.sqlite", "answer"
 _SCHEMA = f"""
 BEGIN;
 CREATE TABLE IF NOT EXISTS sweeps (
@@ -83,6 +84,10 @@ class Queue:
     def folder(self, id: str) -> Path:
         return self._data / "sweeps" / id
 
+    def earlier_folder(self, id: str) -> Path:
+        """A copy of a finished sweep, for as long as its extension has not finished."""
+        return self._data / "earlier" / id
+
     def log_path(self, id: str) -> Path:
         return self._data / "logs" / f"{id}.log"
 
@@ -136,8 +141,15 @@ class Queue:
                 raise Refusal(409, f"The sweep is {sweep.state}. Wait for it, or cancel it first.")
             fields: dict[str, Any] = dict.fromkeys(["ended", "answer", "exit_code", "error"])
             fields |= {"turn": self._next_turn(), "overrides": json.dumps(overrides), "gpus": ""}
+            if sweep.answer and self.folder(id).is_dir():
+                self._keep_answer(id, sweep.answer)
             self._move(id, sweep.state, "queued", **fields)
             return self.get(id)
+
+    def _keep_answer(self, id: str, answer: str) -> None:
+        shutil.rmtree(copy := self.earlier_folder(id), ignore_errors=True)
+        shutil.copytree(self.folder(id), copy, ignore=shutil.ignore_patterns(WORKER_LOG, ".*"))
+        (copy / _ANSWER).write_text(answer)  # last, so that half a copy does not count
 
     def cancel(self, id: str) -> Sweep:
         with self._lock:
@@ -158,7 +170,9 @@ class Queue:
         self._move(id, "running", "queued", gpus="")
 
     def finish(self, id: str, answer: str, exit_code: int) -> None:
-        self._move(id, "running", "done", ended=_now(), answer=answer, exit_code=exit_code)
+        with self._lock:
+            if self._move(id, "running", "done", ended=_now(), answer=answer, exit_code=exit_code):
+                shutil.rmtree(self.earlier_folder(id), ignore_errors=True)
 
     def fail(self, id: str, error: str) -> None:
         text = error.encode(errors="replace").decode()  # SQLite refuses half a surrogate pair
@@ -199,6 +213,9 @@ class Queue:
         fields["set"] = json.loads(row["overrides"])
         fields["gpus"] = row["gpus"].split(",") if row["gpus"] else []
         fields["progress"] = self._progress(row["id"]) if row["state"] == "running" else None
+        with suppress(FileNotFoundError):
+            path = self.earlier_folder(row["id"]) / _ANSWER
+            fields["earlier_answer"] = None if row["state"] == "done" else path.read_text()
         return Sweep.model_validate(fields)
 
     def _progress(self, id: str) -> Progress | None:

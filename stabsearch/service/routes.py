@@ -1,21 +1,25 @@
 """The routes under /api. Those that only read the queue are async, and so wait for no thread."""
 
-import asyncio
-import time
-from collections.abc import AsyncIterator, Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated, Any
+from urllib.parse import quote
 
-from fastapi import APIRouter, Depends, Header, Query, Request
-from fastapi.responses import PlainTextResponse, Response, StreamingResponse
+from fastapi import APIRouter, Depends, Header, Query
+from fastapi.responses import PlainTextResponse, Response
 from fastapi.security import HTTPBearer
 from pydantic_core import to_json
 
-from stabsearch.core.errors import suggest
+from stabsearch.core.errors import StabsearchError
+from stabsearch.core.summary import Summary
+from stabsearch.report.page import render_comparison
+from stabsearch.report.terminal import render_text
+from stabsearch.service.context import Served, Service
+from stabsearch.service.extension import extended
 from stabsearch.service.models import (
     Catalogue,
+    Extended,
     Extension,
-    Limits,
     Page,
     Problem,
     Refusal,
@@ -24,13 +28,10 @@ from stabsearch.service.models import (
     Sweep,
 )
 from stabsearch.service.process import tail
-from stabsearch.service.queue import Queue
-from stabsearch.service.views import Snapshot, Snapshots, map_view, trial_view
-from stabsearch.service.workloads import EXTENDABLE, Workload, flattened
+from stabsearch.service.views import failures_since, files_in, trial_view
+from stabsearch.service.workloads import flattened
 from stabsearch.store.folder import WORKER_LOG
 
-EVENT_SECONDS = 0.25
-HEARTBEAT_SECONDS = 10
 LOG_BYTES = 20_000
 _FILES = {
     "report": ("report.json", "application/json"),
@@ -39,30 +40,6 @@ _FILES = {
     "recommended.yaml": ("recommended.yaml", "application/yaml"),
 }
 
-
-@dataclass
-class Service:
-    queue: Queue
-    workloads: Mapping[str, Workload]
-    limits: Limits
-    is_closing: Callable[[], bool]
-    snapshots: Snapshots = field(default_factory=Snapshots)
-
-    def workload(self, name: str) -> Workload:
-        if name not in self.workloads:
-            raise Refusal(422, f"There is no workload '{name}'. {suggest(name, self.workloads)}")
-        return self.workloads[name]
-
-    def snapshot(self, sweep: Sweep) -> Snapshot | None:
-        return self.snapshots.of(sweep, self.queue.folder(sweep.id))
-
-
-async def _service(request: Request) -> Service:
-    service: Service = request.app.state.service
-    return service
-
-
-Served = Annotated[Service, Depends(_service)]
 router = APIRouter(
     prefix="/api",
     # The gate checks the token; this only puts it in the schema.
@@ -95,7 +72,9 @@ def submit(
     """Queue a sweep or a check. The same key with the same body gives the same sweep again."""
     if earlier := service.queue.repeated(submission, idempotency_key):
         return earlier
-    overrides = service.workload(submission.workload).vetted(submission.set, submission.kind)
+    overrides = (
+        service.workload(submission.workload).vet(submission.set, submission.kind).accepted()
+    )
     return service.queue.add(submission, overrides, idempotency_key)
 
 
@@ -122,59 +101,58 @@ def cancel(service: Served, id: str) -> Sweep:
 
 
 @router.post("/sweeps/{id}/extend")
-def extend(service: Served, id: str, extension: Extension | None = None) -> Sweep:
+def extend(service: Served, id: str, extension: Extension | None = None) -> Extended:
     """Queue an ended sweep again, with its trials: under a larger budget, or as it was."""
     sweep, changes = service.queue.get(id), flattened(extension.set if extension else {})
-    if others := changes.keys() - EXTENDABLE:
-        raise Refusal(
-            422,
-            f"An extension may not set '{min(others)}', only: {', '.join(EXTENDABLE)}. "
-            "Submit a new sweep for that.",
-        )
-    # Overrides apply in order, so the new ones go last.
-    kept = {key: value for key, value in sweep.set.items() if key not in changes}
-    overrides = service.workload(sweep.workload).vetted(kept | changes, sweep.kind)
-    return service.queue.extend(id, overrides)
+    found = extended(service.workload(sweep.workload), sweep, service.summary(sweep), changes)
+    queued = service.queue.extend(id, found.vetting.accepted())
+    return Extended(**dict(queued), adds=" ".join([found.adds, *found.idle.values()]).strip())
 
 
 @router.get("/sweeps/{id}/events", **_gives("text/event-stream"))
 async def events(service: Served, id: str) -> Response:
     """Server-sent events: the sweep, now and whenever it changes, until it has ended."""
-    service.queue.get(id)
-    headers = {"X-Accel-Buffering": "no"}
-    return StreamingResponse(_changes(service, id), media_type="text/event-stream", headers=headers)
+    return service.streams.of(id)
 
 
-async def _changes(service: Service, id: str) -> AsyncIterator[str]:
-    sent, sent_at = None, 0.0
-    while not service.is_closing():
-        sweep = service.queue.get(id)
-        if sweep != sent or time.monotonic() - sent_at > HEARTBEAT_SECONDS:
-            yield ": waiting\n\n" if sweep == sent else f"data: {sweep.model_dump_json()}\n\n"
-            sent, sent_at = sweep, time.monotonic()
-        if sweep.has_ended:
-            return
-        await asyncio.sleep(EVENT_SECONDS)
+@router.get("/sweeps/{id}/answer", **_gives("text/plain"))
+def answer(service: Served, id: str) -> Response:
+    """The report of a sweep that is done, as `stabsearch run` prints it."""
+    return PlainTextResponse(render_text(_finished(service, service.queue.get(id)), None).plain)
 
 
-@router.get("/sweeps/{id}/map", include_in_schema=False)
-def live_map(service: Served, id: str) -> Response:
-    """What the page draws. Its shape is not promised."""
-    sweep = service.queue.get(id)
-    return _json(map_view(sweep, service.snapshot(sweep)))
+@router.get("/sweeps/{id}/compare/{old}", **_gives("application/json"))
+def compare(service: Served, id: str, old: str) -> Response:
+    """Whether a limit moved since the sweep `old`, as `stabsearch compare --json` has it."""
+    from stabsearch.mapping import shifts  # it needs SciPy
+
+    before, after = map(service.queue.get, (old, id))
+    summaries = _finished(service, before), _finished(service, after)
+    try:
+        found = shifts.compare(*summaries, (before.title, after.title))
+    except StabsearchError as error:
+        raise Refusal(409, str(error)) from None
+    return _json(found.model_dump() | {"html": str(render_comparison(found))})
+
+
+def _finished(service: Service, sweep: Sweep) -> Summary:
+    summary = service.summary(sweep) if sweep.state == "done" else service.earlier_summary(sweep)
+    if not summary:
+        raise Refusal(409, f"{sweep.title} has no answer: it is {sweep.state}.")
+    return summary
 
 
 @router.get("/sweeps/{id}/trials", **_gives("application/json"))
 def trials(service: Served, id: str) -> Response:
     """The trials that have ended so far, with the fields of trials.csv."""
-    snapshot = service.snapshot(service.queue.get(id))
-    return _json({"trials": snapshot.summary.trials if snapshot else []})
+    summary = service.summary(service.queue.get(id))
+    return _json({"trials": summary.trials if summary else []})
 
 
 @router.get("/sweeps/{id}/trials/{number}", **_gives("application/json"))
 def trial(service: Served, id: str, number: int) -> Response:
     """One trial with its `curves`, as [step, value] pairs, and its `diagnosis`."""
-    return _json(trial_view(service.snapshot(service.queue.get(id)), number))
+    return _json(trial_view(service.summary(service.queue.get(id)), number))
 
 
 @router.get("/sweeps/{id}/log", **_gives("text/plain"))
@@ -185,18 +163,34 @@ def log(service: Served, id: str) -> Response:
     return PlainTextResponse("\n".join(filter(None, (tail(path, LOG_BYTES) for path in paths))))
 
 
+@router.get("/sweeps/{id}/files/{name}", **_gives("application/octet-stream"))
+def file(service: Served, id: str, name: str, earlier: bool = False) -> Response:
+    """A report, a filled template or a bad batch. `earlier` is from before an extension."""
+    return _download(service, id, name, "application/octet-stream", earlier=earlier)
+
+
+def _download(service: Service, id: str, name: str, media_type: str, *, earlier: bool) -> Response:
+    folder = _folder_of(service, sweep := service.queue.get(id), name, earlier=earlier)
+    if name not in files_in(folder):
+        why = sweep.answer or sweep.state
+        raise Refusal(404, f"This sweep has no {name}: it ended as {why}.")
+    headers = {"Content-Disposition": f'attachment; filename="{quote(name)}"'}
+    return Response((folder / name).read_bytes(), media_type=media_type, headers=headers)
+
+
+def _folder_of(service: Service, sweep: Sweep, name: str, *, earlier: bool) -> Path:
+    """After an extension that did not finish, the earlier answer stands unless a run refuted it."""
+    before = service.earlier_summary(sweep) if earlier or sweep.has_ended else None
+    if before and (earlier or not failures_since(before, service.summary(sweep))):
+        return service.queue.earlier_folder(sweep.id)
+    if not sweep.has_ended:
+        raise Refusal(409, f"The sweep is {sweep.state}. {name} is written when it ends.")
+    return service.queue.folder(sweep.id)
+
+
 def _file_route(name: str, media_type: str) -> Callable[..., Response]:
     def fetch(service: Served, id: str) -> Response:
-        sweep = service.queue.get(id)
-        if not sweep.has_ended:
-            raise Refusal(409, f"The sweep is {sweep.state}. {name} is written when it ends.")
-        try:
-            content = (service.queue.folder(sweep.id) / name).read_bytes()
-        except FileNotFoundError:
-            why = sweep.answer or sweep.state
-            raise Refusal(404, f"This sweep has no {name}: it ended as {why}.") from None
-        headers = {"Content-Disposition": f'attachment; filename="{name}"'}
-        return Response(content, media_type=media_type, headers=headers)
+        return _download(service, id, name, media_type, earlier=False)
 
     return fetch
 

@@ -106,7 +106,8 @@ class Scheduler:
                 continue
             try:
                 workload = self._workload_of(sweep)
-                gpus = self._gpus.find(workload.config, sweep.set.get("workers"))
+                asked = {key: n for key, n in sweep.set.items() if key in ("workers", "ranks")}
+                gpus = self._gpus.find(workload.config.model_copy(update=asked))
                 if gpus is None or (gpus and gpus_awaited):
                     gpus_awaited = True
                 elif started := self._queue.start(sweep.id, gpus):

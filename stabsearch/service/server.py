@@ -6,17 +6,18 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
-import uvicorn
 from filelock import FileLock, Timeout
 
 from stabsearch.core.errors import StabsearchError
 from stabsearch.executors.devices import visible_gpus
 from stabsearch.service import tokens
 from stabsearch.service.app import make_app
+from stabsearch.service.connections import BACKLOG, Server, within_descriptors
+from stabsearch.service.context import Service
+from stabsearch.service.events import Streams
 from stabsearch.service.gpus import GpuPool
 from stabsearch.service.models import Limits
 from stabsearch.service.queue import Queue, check_format
-from stabsearch.service.routes import Service
 from stabsearch.service.scheduler import Scheduler
 from stabsearch.service.workloads import Workload
 
@@ -32,7 +33,7 @@ def run_server(
     sweeps_per_gpu: int,
     say: Callable[[str], None],
 ) -> None:
-    data = data.expanduser().absolute()
+    data, limits = data.expanduser().absolute(), within_descriptors(limits)
     gpus = GpuPool(visible_gpus(), sweeps_per_gpu)
     parallel = parallel or gpus.capacity or 1
     with ExitStack() as stack:
@@ -42,19 +43,12 @@ def run_server(
         listener = stack.enter_context(_listen(host, port))
         queue = stack.enter_context(closing(Queue(data, limits.queue)))
         scheduler = Scheduler(queue, workloads, gpus, parallel, data / "sweeps.lock")
-        service = Service(queue, workloads, limits, is_closing=lambda: server.should_exit)
-        server: uvicorn.Server = uvicorn.Server(
-            uvicorn.Config(
-                make_app(service, scheduler, token),
-                log_level="warning",
-                lifespan="off",
-                ws="none",
-                server_header=False,
-                timeout_graceful_shutdown=5,
-            )
-        )
+        streams = Streams(queue, limits.streams, is_closing=lambda: server.should_exit)
+        app = make_app(Service(queue, workloads, limits, streams), scheduler, token)
+        server: Server = Server(app, limits)
         address, port = listener.getsockname()[:2]
         say(f"Workloads: {', '.join(workloads)}. GPUs: {len(gpus.names)}. At once: {parallel}.")
+        say(f"At most {limits.connections} connections, {limits.streams} of them event streams.")
         say(f"Token: from {tokens.VARIABLE}" if given else f"Token: {token}")
         if not ipaddress.ip_address(address).is_loopback:
             say("Warning: this is plain HTTP beyond loopback. Put a TLS proxy in front of it.")
@@ -83,7 +77,7 @@ def _claimed(data: Path) -> Iterator[None]:
 def _listen(host: str, port: int) -> socket.socket:
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        listener = socket.create_server((host, port), family=family, backlog=2048)
+        listener = socket.create_server((host, port), family=family, backlog=BACKLOG)
     except OSError as error:
         raise StabsearchError(
             f"Cannot listen on {host}, port {port}: {error.strerror}. "

@@ -1,9 +1,11 @@
 """The workloads that the operator named, and what a request may change in them."""
 
+import itertools
 import json
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,24 +15,29 @@ from stabsearch.config.schema import Config
 from stabsearch.config.target import resolve
 from stabsearch.config.values import listed
 from stabsearch.core.axes import AXES
-from stabsearch.core.errors import StabsearchError, suggest
-from stabsearch.executors.devices import worker_environments
+from stabsearch.core.errors import SettingsError, StabsearchError, suggest
+from stabsearch.executors.devices import usable_cores, visible_gpus, worker_environments
 from stabsearch.service.models import Kind, Limits, Overrides, Refusal, WorkloadInfo
 
 # An allowed list, so that a key which the config gains later is closed until it is added here.
 # `scan` is left out: a pass over all the data is a cost that no limit in steps would bound.
 EXTENDABLE = (
-    *("budget.steps", "budget.trials", "budget.time"),
+    *("budget.share", "budget.steps", "budget.trials", "budget.time"),
     *("confirm", "confirm.runs", "confirm.steps", "confirm.risk"),
 )
 _SETTINGS = ("lr", *AXES, "max_grad_norm", "warmup_start")
 _ALLOWED = (
     *(f"{section}.{name}" for section in ("space", "baseline") for name in _SETTINGS),
-    *("space.lr.low", "space.lr.high", "trial_steps", "job_steps", "seed", "workers"),
+    *("space.lr.low", "space.lr.high", "trial_steps", "job_steps", "seed", "workers", "ranks"),
     *EXTENDABLE,
 )
-_DEEPEST_KEY = 3
+_SCALE = ("scale.sizes", "scale.target", "scale.run_target")
+_RANGE = ("low", "high", "log")
+# An extension lifts these once they are spent, and a list of norms may leave clipping as it is.
+_MAY_BE_NULL = ("budget.steps", "budget.trials", "space.max_grad_norm")
+_DEEPEST_KEY = 4
 _LONGEST_TEXT = 200
+_PREFLIGHT_TRIALS = 4
 
 
 def assignments(overrides: Overrides) -> list[str]:
@@ -49,12 +56,30 @@ def flattened(overrides: Mapping[str, Any], depth: int = _DEEPEST_KEY) -> Overri
     return flat
 
 
+@dataclass
+class Vetting:
+    """A request's overrides by their dotted keys, and all that is wrong with them."""
+
+    overrides: Overrides
+    problems: dict[str, str] = field(default_factory=dict)
+    # The settings that a check lacks. `problems` has one message for them all.
+    missing: list[str] = field(default_factory=list)
+    plan: Plan | None = None
+
+    def accepted(self) -> Overrides:
+        if self.problems:
+            raise Refusal(422, "\n".join(dict.fromkeys(self.problems.values())))
+        return self.overrides
+
+
 class Workload:
     def __init__(self, name: str, target: str, opened: Sequence[str], limits: Limits) -> None:
         self.name, self.target = name, target
         self._opened, self._limits = set(opened), limits
         self.config, self._plan = self._planned({}, "run")
         self._most_workers = len(worker_environments(self.config.device, self.config.workers))
+        gpus = len(visible_gpus()) if self.config.device != "cpu" else 0
+        self._most_ranks = max(self.config.ranks or 1, gpus or usable_cores())
         self._offered: dict[str, list[Any]] = {param: [] for param in opened}
         self._offered |= self.config.space.params
         for param, value in self.config.baseline.params.items() if self.config.baseline else ():
@@ -62,7 +87,8 @@ class Workload:
         params = [
             f"{part}.params.{each}" for part in ("space", "baseline") for each in self._offered
         ]
-        self._keys = [*_ALLOWED, *params]
+        ranges = [f"space.params.{name}.{end}" for name in opened for end in _RANGE]
+        self._keys = [*_ALLOWED, *params, *ranges, *(_SCALE if self.config.scale else ())]
 
     def info(self) -> WorkloadInfo:
         plan, given = self._plan, flattened(self.config.model_dump())
@@ -75,25 +101,54 @@ class Workload:
         }
         return WorkloadInfo(name=self.name, settings={key: given.get(key) for key in self._keys})
 
-    def vetted(self, overrides: Mapping[str, Any], kind: Kind) -> Overrides:
-        """The overrides by their dotted keys, or a refusal."""
-        flat = flattened(overrides)
-        for key, value in flat.items():
-            self._check_key(key, value)
-        try:
-            config, plan = self._planned(flat, kind)
-        except StabsearchError as error:
-            raise Refusal(422, str(error).replace(self.target, self.name)) from None
-        # What the operator's own config asks for is within the limits.
-        own = {what: size for what, size, _ in _sizes(self._plan, self._limits)}
-        for what, size, limit in _sizes(plan, self._limits):
-            if size > (most := max(limit, own[what])):
-                raise Refusal(422, f"{what} is over this service's limit of {most:,}. Lower it.")
-        if "workers" in flat:
-            flat["workers"] = config.workers
-            if flat["workers"] > self._most_workers:
-                raise Refusal(422, f"workers is over the limit of {self._most_workers}. Lower it.")
-        return flat
+    def vet(self, overrides: Mapping[str, Any], kind: Kind) -> Vetting:
+        """What is wrong is set aside, so that the rest can be checked too."""
+        found = Vetting(flattened(overrides))
+        sound = dict(found.overrides)
+        for key, value in itertools.islice(found.overrides.items(), len(self._keys) + 1):
+            try:
+                self._check_key(key, value)
+            except Refusal as refusal:
+                found.problems[key] = str(refusal)
+                del sound[key]
+        while len(sound) <= len(self._keys) and found.plan is None:
+            try:
+                config, found.plan = self._planned(sound, kind)
+            except SettingsError as error:
+                found.missing = error.missing
+                found.problems = error.problems | found.problems
+                wrong = [
+                    k for k in sound if any(f"{e}.".startswith(f"{k}.") for e in error.problems)
+                ]
+            except StabsearchError as error:
+                found.problems[""], wrong = str(error).replace(self.target, self.name), []
+            else:
+                found.problems = dict(self._excesses(config, found.plan)) | found.problems
+                # The scheduler reads these two, however they were spelt.
+                found.overrides |= {
+                    k: getattr(config, k) for k in ("workers", "ranks") if k in sound
+                }
+                break
+            if not wrong:
+                break
+            sound = {key: value for key, value in sound.items() if key not in wrong}
+        return found
+
+    def _excesses(self, config: Config, plan: Plan) -> Iterator[tuple[str, str]]:
+        """What the operator's own config asks for is within the limits."""
+        own = {what: size for _, what, size, _ in _sizes(self._plan, self._limits)}
+        sizes = [
+            *_sizes(plan, self._limits),
+            ("workers", "workers", config.workers or 0, self._most_workers),
+            ("ranks", "ranks", config.ranks or 0, self._most_ranks),
+        ]
+        if (scale := config.scale) and (offered := self.config.scale):
+            sizes.append(("scale.target", "scale.target", scale.target, offered.target))
+            if scale.run_target > offered.run_target:
+                yield "scale.run_target", "scale.run_target: this workload's target may not be run."
+        for key, what, size, limit in sizes:
+            if size > (most := max(limit, own.get(what, 0))):
+                yield key, f"{what} is over this service's limit of {most:,}. Lower it."
 
     def _planned(self, overrides: Overrides, kind: Kind) -> tuple[Config, Plan]:
         request = resolve(self.target, parse_overrides(assignments(overrides)))
@@ -101,6 +156,7 @@ class Workload:
 
     def _check_key(self, key: str, value: Any) -> None:
         _, is_param, param = key.partition(".params.")
+        param = param if param in self._offered else param.rpartition(".")[0]  # the end of a range
         if key not in self._keys:
             hint = "Its operator can open it with --open." if is_param else suggest(key, self._keys)
             raise Refusal(422, f"A request may not set '{key}' for {self.name}. {hint}")
@@ -112,7 +168,9 @@ class Workload:
                 raise Refusal(422, f"{key}: {each} is not a number.")
             if isinstance(each, str) and len(each) > _LONGEST_TEXT and not is_param:
                 raise Refusal(422, f"{key} is longer than {_LONGEST_TEXT} characters.")
-            if isinstance(each, list | Mapping) or (each is None and not is_param):
+            if isinstance(each, list | Mapping) or (
+                each is None and not is_param and key not in _MAY_BE_NULL
+            ):
                 raise Refusal(
                     422, f"{key} takes a value or a list of values, such as 10 or [1, 2]."
                 )
@@ -124,8 +182,8 @@ class Workload:
                 raise Refusal(422, f"{key} may take only the values {offered}{more}.")
 
 
-def _sizes(plan: Plan, limits: Limits) -> Iterator[tuple[str, int, int]]:
-    """Each thing that is limited, with its size in this plan and its limit."""
+def _sizes(plan: Plan, limits: Limits) -> Iterator[tuple[str, str, float, float]]:
+    """For each thing that is limited: the key to lower, its name, its size and its limit."""
     cells = math.prod(map(len, plan.axes.values()))
     own: dict[str, Any] = plan.baseline.cell.axes() if plan.baseline else {}
     axes = {name: [*values, own.get(name, values[0])] for name, values in plan.axes.items()}
@@ -133,16 +191,21 @@ def _sizes(plan: Plan, limits: Limits) -> Iterator[tuple[str, int, int]]:
     # With no budget, a search ends by itself after about this many trials at most.
     trials = plan.budget_trials or (1 if plan.budget_steps else 40 + round(16 * cells**0.5))
     confirmation = plan.confirm_runs * max(plan.confirm_steps, trial)
-    yield "The number of cells in space", cells, limits.cells
-    yield "The number of rates in space.lr", len(plan.rates.values or []), limits.rates
-    yield "batch_size", max(axes["batch_size"]), limits.batch_size
-    yield "budget.steps", plan.budget_steps or 0, limits.steps
-    yield "budget.share, in steps,", round((plan.budget_share or 0) * plan.job_steps), limits.steps
-    yield "budget.time, in seconds,", round(min(plan.budget_seconds or 0, 1e18)), limits.seconds
-    if plan.budget_share:  # it caps both
-        trials = confirmation = 0
-    yield "The search's budget (trials times their steps)", trials * trial, limits.steps
-    yield "The confirmation (runs times their steps)", confirmation, limits.steps
+    share_steps = round((plan.budget_share or 0) * plan.job_steps)
+    seconds, part = (
+        round(min(plan.budget_seconds or 0, 1e18)),
+        "baseline" if plan.check else "space",
+    )
+    yield "space", "The number of cells in space", cells, limits.cells
+    yield "space.lr", "The number of rates in space.lr", len(plan.rates.values or []), limits.rates
+    yield f"{part}.batch_size", "batch_size", max(axes["batch_size"]), limits.batch_size
+    yield "budget.steps", "budget.steps", plan.budget_steps or 0, limits.steps
+    yield "budget.share", "budget.share, in steps,", share_steps, limits.steps
+    yield "budget.time", "budget.time, in seconds,", seconds, limits.seconds
+    if plan.budget_share:  # it caps both, but not the preflight, which may run a few whole trials
+        trials, trial, confirmation = _PREFLIGHT_TRIALS, plan.trial_steps, 0
+    yield "", "The search's budget (trials times their steps)", trials * trial, limits.steps
+    yield "confirm.runs", "The confirmation (runs times their steps)", confirmation, limits.steps
 
 
 def load_workloads(

@@ -1,7 +1,7 @@
 """The store: an Optuna journal that plain Optuna opens. The driver is its only writer."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from statistics import fmean
@@ -15,7 +15,7 @@ from optuna.distributions import (
     IntDistribution,
 )
 from optuna.storages import BaseStorage, JournalStorage
-from optuna.trial import TrialState
+from optuna.trial import FrozenTrial, TrialState
 from pydantic import TypeAdapter
 
 from stabsearch.config.plan import Plan
@@ -60,6 +60,11 @@ def quiet_optuna() -> Iterator[None]:
         yield
     finally:
         optuna.logging.set_verbosity(verbosity)
+
+
+def last_ending(trials: Iterable[FrozenTrial]) -> str | None:
+    last = max(filter(None, (trial.datetime_complete for trial in trials)), default=None)
+    return last.astimezone().isoformat(timespec="seconds") if last else None
 
 
 class Journal:
@@ -114,7 +119,11 @@ class Journal:
         if not {"format", "plan", "definition"} <= study.user_attrs.keys():
             return None
         journal = cls.__new__(cls)
-        journal.folder, journal.study, journal._storage = Path(), study, study._storage
+        journal.folder, journal.study, journal._storage = (
+            Path(study.study_name),
+            study,
+            study._storage,
+        )
         refuse_newer_format("The study", journal.format, FORMAT)
         journal._read_trials(writable=False)
         return journal
@@ -134,6 +143,11 @@ class Journal:
     @property
     def attributes(self) -> dict[str, Any]:
         return self._storage.get_study_user_attrs(self.study._study_id)
+
+    @property
+    def name(self) -> str:
+        given = self.attributes.get("source", {}).get("config", {}).get("name")
+        return str(given or self.folder.resolve().name)
 
     def withdraw_answer(self) -> None:
         """For when the sweep changes. The faults stay, to show whether they are still there."""

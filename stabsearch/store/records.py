@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from stabsearch.core.command import COMMAND_DEVICE
 from stabsearch.core.settings import Settings
 from stabsearch.core.trial import Kind, Outcome, Trial, TrialResult, TrialSpec
 
@@ -24,6 +25,8 @@ _FINDINGS = (
     "extra_steps",
     "parameters",
     "trend_layers",
+    "nonfinite",
+    "logged_steps",
 )
 _SPEC_FINDINGS = ("miniature", "warmup_scale")
 _NOT_STORED = (
@@ -83,4 +86,18 @@ def trial_of(number: int, record: dict[str, Any]) -> Trial:
         result["loss_scale_collapsed"] = (
             bool(result["skipped_updates"]) and "scale" in result["detail"]
         )
+    if "nonfinite" not in result:
+        result |= _logging_of(result)
     return Trial(number=number, spec=TrialSpec(**spec), result=TrialResult(**result))
+
+
+def _logging_of(result: dict[str, Any]) -> dict[str, Any]:
+    """Release 0.1 did not say. Our loop logs each step's norm, and a script logs evenly."""
+    curves, steps = result["curves"], result["steps"]
+    if result["device"] != COMMAND_DEVICE:
+        bad = [
+            position for position, norm in enumerate(curves.get("grad_norm", [])) if norm is None
+        ]
+        return {"nonfinite": {"grad_norm": bad} if bad else {}}
+    count = len(curves.get("loss", []))
+    return {"logged_steps": [round(steps * n / count) for n in range(1, count + 1)]}

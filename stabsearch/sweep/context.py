@@ -21,6 +21,7 @@ class Sweep:
         self._journal = journal
         self.history = History(space := space_of(journal), trials)
         self.plan, self.facts, self.pool, self.meter = space.plan, space.facts, pool, pool.meter
+        self.meter.follow(self.history)
         self.budget = pool.budget
         self.budget.charge_trials(trials)
         self.runner = Runner(pool, journal, self.history)

@@ -2,11 +2,17 @@
 
 import time
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from stabsearch.config.plan import Plan
 from stabsearch.core.progress import OnProgress, Progress
 from stabsearch.core.trial import Kind, TrialResult, TrialSpec
 from stabsearch.executors.base import Executor
+
+if TYPE_CHECKING:  # it needs SciPy, and the workers start before that is imported
+    from stabsearch.mapping.evidence import History
+
+JUDGING_REST = 30
 
 
 class Meter:
@@ -16,7 +22,12 @@ class Meter:
         """`trials` is the number that the folder already holds."""
         self._plan, self._executor, self._watchers, self._trials = plan, executor, watchers, trials
         self._began, self._training_seconds, self._stage = time.monotonic(), 0.0, "Starting"
-        self._steps = self._forecast = self._failures = self._running_steps = 0
+        self._steps = self._forecast = self._running_steps = 0
+        self._history: History | None = None
+        self._failures, self._pruned, self._judge_after = 0, 0, 0.0
+
+    def follow(self, history: "History") -> None:
+        self._history = history
 
     @property
     def seconds(self) -> float:
@@ -35,12 +46,20 @@ class Meter:
     def count(self, spec: TrialSpec, result: TrialResult) -> None:
         self._running_steps -= spec.steps
         self._trials += spec.kind.is_trial
-        self._failures += spec.kind.is_trial and result.failed
         if spec.kind is not Kind.PREFLIGHT:
             self._steps += result.steps
             self._training_seconds += result.seconds
 
+    def _count_failures(self) -> None:
+        """Every trial is judged again for it, so a large sweep does that seldom."""
+        if self._history and (began := time.monotonic()) >= self._judge_after:
+            failures = self._history.evidence.failures
+            self._failures = len(failures)
+            self._pruned = sum(trial.result.outcome.failed for trial in failures)
+            self._judge_after = time.monotonic() + JUDGING_REST * (time.monotonic() - began)
+
     def report(self) -> None:
+        self._count_failures()
         steps = self._steps + self._executor.steps_in_flight
         total, left = max(self._forecast, self._steps + self._running_steps, steps), None
         if self._steps >= self._plan.trial_steps:
@@ -51,6 +70,7 @@ class Meter:
             stage=self._stage,
             trials=self._trials,
             failures=self._failures,
+            pruned=self._pruned,
             steps=steps,
             total_steps=total,
             seconds_left=left,

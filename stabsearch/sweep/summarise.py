@@ -13,7 +13,7 @@ from stabsearch.mapping.evidence import Evidence
 from stabsearch.mapping.exclusions import excluded_by
 from stabsearch.mapping.policy import FORECAST
 from stabsearch.mapping.region import region_of
-from stabsearch.store.journal import Journal
+from stabsearch.store.journal import Journal, last_ending
 from stabsearch.sweep import remarks
 from stabsearch.sweep.budget import Prices
 from stabsearch.sweep.context import space_of
@@ -43,6 +43,8 @@ def summarise(journal: Journal) -> Summary:
         **dict(conclusion),
         command="check" if plan.check else "run",
         workload=plan.label,
+        name=journal.name,
+        date=last_ending(journal.study.get_trials(deepcopy=False)),
         launch_style=facts.launch and facts.launch | where,
         unswept=[name for name in facts.ignored if plan.command],
         trial_steps=plan.trial_steps,
@@ -136,6 +138,6 @@ def trial_row(trial: Trial, evidence: Evidence) -> TrialRow:
         detail=judged.detail,
         crashed=judged.crashed,
         degraded=judged.outdone_by is not None,
-        losses=losses,
+        result=result,
         failed_on_map=evidence.labels.get(trial),
     )

@@ -1,6 +1,5 @@
 """The one training loop. Trials, confirmation and replays all run through it."""
 
-import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -244,9 +243,7 @@ def _take_steps(
         spread = values.pop("output_spread", None)
         result.skipped_updates += stepper.overflowed
         for name, value in values.items():
-            curve = result.curves.setdefault(name, [])
-            curve += [None] * (step - 1 - len(curve))  # a name may be missing on some steps
-            curve.append(float(f"{value:.7g}") if math.isfinite(value) else None)
+            result.record(name, step - 1, float(f"{value:.7g}"))
         if peaks:
             largest = peaks.largest()
             sampled = {name: value for name, (_, value) in largest.items()}

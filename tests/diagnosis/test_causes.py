@@ -8,8 +8,6 @@ from inline import ROOT, check, diagnose, faults, search
 import stabsearch as ss
 from stabsearch.diagnosis.case import Case
 
-pytestmark = pytest.mark.usefixtures("undrawn")
-
 BAD_INDEX = [faults.BAD_INDEX]
 VERDICT_ONLY = {"confirm": False}
 

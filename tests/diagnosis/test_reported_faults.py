@@ -5,7 +5,7 @@ import importlib
 import pytest
 from inline import check
 
-pytestmark = pytest.mark.usefixtures("undrawn", "unfixed")
+pytestmark = pytest.mark.usefixtures("unfixed")
 
 reported = importlib.import_module("reported")
 BASELINES = {factory.__name__: baseline for factory, baseline in reported.FAULTS}

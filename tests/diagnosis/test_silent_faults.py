@@ -7,8 +7,6 @@ import torch
 from inline import check, diagnose, faults, search, silent
 from torch.optim.lr_scheduler import LambdaLR
 
-pytestmark = pytest.mark.usefixtures("undrawn")
-
 CASES = [
     (silent.rebuilt_model, {}, "untrained_weights", "No weight of the model is in the optimizer"),
     (silent.replaced_head, {}, "untrained_weights", "in no optimizer: 2.weight, 2.bias"),

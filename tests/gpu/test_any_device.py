@@ -13,8 +13,6 @@ from torch import nn
 from stabsearch.core.trial import Kind, Outcome
 from stabsearch.training.loop import run_trial
 
-pytestmark = pytest.mark.usefixtures("undrawn")
-
 
 def flags():
     backends = torch.backends

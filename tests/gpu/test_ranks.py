@@ -22,8 +22,6 @@ from stabsearch.executors.local import LocalExecutor
 from stabsearch.training.loop import run_trial
 from stabsearch.training.ranks import MAX_LEAKED_GROUPS
 
-pytestmark = pytest.mark.usefixtures("undrawn")
-
 FACTORY = f"{ranked.__file__}:build"
 BASELINE = {"lr": 0.1, "warmup_steps": 0, "precision": "fp32", "batch_size": 32}
 SHORT = {"trial_steps": 20, "job_steps": 40, "confirm": {"runs": 2}, "budget": {"trials": 2}}

@@ -10,8 +10,6 @@ from inline import faults
 
 import stabsearch as ss
 
-pytestmark = pytest.mark.usefixtures("undrawn")
-
 BASELINE = {"lr": 0.01, "warmup_steps": 0, "precision": "fp32", "batch_size": 32}
 SHORT = {"trial_steps": 20, "job_steps": 40, "confirm": {"runs": 2}}
 

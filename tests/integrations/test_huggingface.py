@@ -28,8 +28,6 @@ from stabsearch.training.fallbacks import Fallbacks
 from stabsearch.training.precision import Precision
 from stabsearch.training.stepper import Stepper
 
-pytestmark = pytest.mark.usefixtures("undrawn")
-
 # Not a multiple of the batch size, so each epoch ends with a short step.
 SAMPLES = 43
 SETTINGS = {"lr": 0.01, "warmup_steps": 5, "precision": "fp32", "batch_size": 8}

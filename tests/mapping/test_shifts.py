@@ -48,6 +48,7 @@ TOO_LARGE = [trial(0.01, crashes(Outcome.OOM))]
         (HOPELESS, bracketing(0.01), "rose", 0),
         (survivors(0.1), bracketing(0.01), "fell", 1),
         (survivors(0.001), bracketing(0.01), "same", 0),
+        (survivors(0.013), bracketing(0.01), "unknown", 3),
         (bracketing(0.01), survivors(0.1), "rose", 0),
         (bracketing(0.01), survivors(0.001), "unknown", 3),
         (bracketing(0.01), TOO_LARGE, "unknown", 3),
@@ -80,9 +81,10 @@ def test_one_cell_that_fell_is_found_though_the_mean_did_not(folder_of, tmp_path
 
 
 def test_sweeps_that_draw_the_line_of_collapse_differently_have_not_moved(folder_of):
-    def sweep(name, guess):
+    def sweep(name, guess, cliff=1.0):
         """The same losses at the same rates, beside another estimate of a constant guess."""
         ends = {0.01 * 2 ** (n / 3): 0.3 + min(1.0, n / 15) for n in range(15)}
+        ends |= {lr: 1.05 for lr in ends if lr > cliff}
         runs = [
             trial(lr, finished(curve(2.3, *[end] * 3), input_gain=0.9)) for lr, end in ends.items()
         ]
@@ -92,6 +94,7 @@ def test_sweeps_that_draw_the_line_of_collapse_differently_have_not_moved(folder
 
     (shift,) = ss.compare(sweep("old", 1.35), sweep("new", 0.95)).shifts
     assert shift.octaves < -1 and shift.move == "same"
+    assert ss.compare(sweep("gentle", 1.35), sweep("cliff", 1.05, cliff=0.02)).limit_fell
 
 
 def test_a_fixed_setting_may_be_the_change_but_unlike_sweeps_are_refused(folder_of):
@@ -112,7 +115,7 @@ def test_a_fixed_setting_may_be_the_change_but_unlike_sweeps_are_refused(folder_
 
 
 def test_the_manuals_gate_passes_another_seed_and_stops_a_transformer_without_its_norms(
-    tmp_path, monkeypatch, undrawn
+    tmp_path, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(ROOT / "experiments/workloads")

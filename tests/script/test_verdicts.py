@@ -11,8 +11,6 @@ import stabsearch as ss
 from stabsearch.core.command import Command
 from stabsearch.script.run_script import run_script_trial
 
-pytestmark = pytest.mark.usefixtures("undrawn")
-
 # Gradient descent that diverges above a rate of 2 / 8. Each test adds a line to its loop.
 DESCENT = """
 import os, random, signal, sys, warnings

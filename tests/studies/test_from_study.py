@@ -59,10 +59,21 @@ def with_failures(failure):
         (([2.3, 3], 1e9), "diverged"),
         ((curve(2.3, 1, 2.3, 2.3), 2.3), "collapsed"),
         ((curve(2.3, 2.3), 2.3), "collapsed"),
+        (([2.3, 2.0, 2.1], 2.1), "error"),
         (([], TrialState.FAIL), "error"),
         (([], TrialState.PRUNED), "error"),
     ],
-    ids=["nan", "inf", "pruned", "penalty", "gave back", "dead", "bare fail", "bare prune"],
+    ids=[
+        "nan",
+        "inf",
+        "pruned",
+        "penalty",
+        "gave back",
+        "dead",
+        "broke off",
+        "bare fail",
+        "bare prune",
+    ],
 )
 def test_each_way_of_recording_a_failure_gives_the_same_limit(failure, outcome):
     result = ss.from_study(study_of(with_failures(failure)))
@@ -110,6 +121,30 @@ def test_trials_of_unlike_lengths_all_count_and_ranges_go_to_the_nearest_value()
     assert set(result.region["params.decay"]) == {0, 0.25, 0.5, 0.75, 1}
     assert (result.region.trials.sum(), result.region.failures.sum()) == (17, 8)
     assert "nearest value of: decay" in " ".join(result.notes)
+    ends = result.region[result.region["params.decay"] == 1]
+    assert ends.lr_safe.isna().all()
+
+
+def test_of_too_many_parameters_the_one_that_matters_is_mapped_and_the_rest_cap_the_safe_rates():
+    def objective(trial):
+        for name in "abcd":
+            trial.suggest_categorical(name, range(5))
+        limit = {"adam": 0.1, "lion": 0.001, "sgd": 1, "soap": 0.1}[
+            trial.suggest_categorical("optimizer", ["adam", "lion", "sgd", "soap"])
+        ]
+        fails = trial.suggest_float("lr", 1e-4, 3, log=True) > limit
+        return run(trial, [2.3, math.nan] if fails else curve(2.3, 0.3, 0.3, steps=30))
+
+    study = optuna.create_study(
+        sampler=optuna.samplers.RandomSampler(0), pruner=ss.DivergencePruner()
+    )
+    study.optimize(objective, n_trials=80)
+    result = ss.from_study(study)
+    limits = result.region.groupby("params.optimizer").lr_limit.median()
+    assert limits["lion"] < limits["adam"] / 10
+    assert (
+        result.region.lr_safe.max() < result.trials[result.trials.outcome == "nonfinite"].lr.min()
+    )
 
 
 @pytest.mark.parametrize("other", [{"batch_size": 8}, {"batch_size": 32, "decay": 1.0}], ids=str)
@@ -140,7 +175,9 @@ def test_the_report_is_written_and_never_over_a_sweep(tmp_path):
         None,
     )
     page = (result.folder / "report.html").read_text()
-    assert "&lt;b&gt;mine" in page and "Half of the trials fail" in page and "For a job" not in page
+    assert (
+        "&lt;b&gt;mine" in page and "Half of the trials fail" in page and "for a job of" not in page
+    )
     shutil.copytree(ROOT / "tests/compat/release_0_1/sweep", tmp_path / "sweep")
     with pytest.raises(ss.StabsearchError, match="holds a sweep"):
         ss.from_study(study, out=tmp_path / "sweep")
@@ -150,7 +187,7 @@ def test_a_sweeps_own_study_reads_as_its_folder_does():
     folder = ROOT / "tests/compat/release_0_1/sweep"
     storage = optuna.storages.JournalStorage(JournalFileBackend(str(folder / "study.log")))
     study = optuna.load_study(study_name="stabsearch", storage=storage)
-    assert ss.from_study(study).to_dict() == ss.load(folder).to_dict()
+    assert ss.from_study(study).to_dict() == ss.load(folder).to_dict() | {"name": "stabsearch"}
 
 
 def test_what_is_no_study_of_rates_is_refused_with_the_fix():
@@ -166,7 +203,7 @@ def test_what_is_no_study_of_rates_is_refused_with_the_fix():
             ss.from_study(study, **options)
 
 
-def test_a_real_models_map_agrees_with_a_sweeps(tmp_path, undrawn):
+def test_a_real_models_map_agrees_with_a_sweeps(tmp_path):
     from stabsearch.demo.reader import build
 
     def train(trial):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import optuna
 import pytest
+from optuna.distributions import FloatDistribution
 from optuna.storages.journal import JournalFileBackend
 from optuna.trial import TrialState
 from studies.descent import losses, miss, objective, our_study, run
@@ -76,6 +77,29 @@ def test_an_objective_that_only_returns_nan_is_mapped_too():
     study.optimize(descend, n_trials=20)
     assert miss(result := ss.from_study(study)) < 0.25
     assert "counts them as failures" in result.warnings[0]
+
+
+@pytest.mark.parametrize("at_once", [4, 8])
+def test_trials_that_run_at_once_spread_out_and_five_rounds_find_the_limit(at_once):
+    study = our_study()
+    for _ in range(5):
+        batch = [study.ask({"lr": FloatDistribution(1e-4, 10, log=True)}) for _ in range(at_once)]
+        for trial in batch:
+            try:
+                study.tell(trial, run(trial, losses(trial.params["lr"])))
+            except optuna.TrialPruned:
+                study.tell(trial, state=TrialState.PRUNED)
+    assert miss(ss.from_study(study)) < 0.25
+
+
+@pytest.mark.filterwarnings("ignore:Choices for a categorical")
+def test_rates_that_are_listed_far_apart_and_choices_that_are_lists():
+    def descend(trial):
+        assert trial.suggest_categorical("sizes", [[8], [8, 8]]) in ([8], [8, 8])
+        return run(trial, losses(trial.suggest_categorical("lr", [1e-3, 1e-2, 0.1, 1])))
+
+    (study := our_study()).optimize(descend, n_trials=10)
+    assert ss.from_study(study).region.lr_limit.between(0.1, 1).all()
 
 
 def test_threads_share_a_database_and_do_not_repeat_each_other(tmp_path):

@@ -10,8 +10,6 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import stabsearch as ss
 
-pytestmark = pytest.mark.usefixtures("undrawn")
-
 generator = torch.Generator().manual_seed(0)
 inputs = torch.randn(576, 64, generator=generator) / torch.arange(1, 65) ** 0.5
 targets = 2 * inputs[:, :1] + torch.randn(576, 1, generator=generator)

@@ -6,8 +6,6 @@ from inline import diagnose, faults, search
 
 import stabsearch as ss
 
-pytestmark = pytest.mark.usefixtures("undrawn")
-
 QUICK = {"space": {"warmup_steps": 0}, "budget": {"trials": 8}}
 
 

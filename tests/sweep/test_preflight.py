@@ -7,8 +7,6 @@ from torch.utils.data import DataLoader
 
 import stabsearch as ss
 
-pytestmark = pytest.mark.usefixtures("undrawn")
-
 QUICK = {"budget": {"trials": 3}, "confirm": False}
 
 

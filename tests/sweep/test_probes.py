@@ -8,8 +8,6 @@ import pytest
 import stabsearch as ss
 from stabsearch.demo.reader import build
 
-pytestmark = pytest.mark.usefixtures("undrawn")
-
 
 @pytest.fixture
 def ran(monkeypatch):

@@ -8,8 +8,6 @@ from inline import check, faults, search
 
 import stabsearch as ss
 
-pytestmark = pytest.mark.usefixtures("undrawn")
-
 CURVATURES = 2 / torch.arange(1.0, 33) ** 2
 SCALE = {"param": "width", "sizes": [2, 4, 8], "target": 32}
 JOB = {"share": 0.15, "job_steps": 3000, "space": {"warmup_steps": 30}}

@@ -10,8 +10,6 @@ from optuna.storages.journal import JournalFileBackend
 import stabsearch as ss
 from stabsearch.demo import reader
 
-pytestmark = pytest.mark.usefixtures("undrawn")
-
 
 def quadratic(trial, *, curvature=8.0, later_curvature=None):
     """Gradient descent on it diverges above 2 / curvature, exactly."""

@@ -70,14 +70,14 @@ class StudyEvidence:
         ended = [t for t in trials if t.state.is_finished() and as_rate(t.params.get(lr))]
         spread = {name: [each] for name, each in space.items()} if space else shared_space(ended)
         rates = rates_of(spread.pop(lr))
-        self.grid = Grid.of(spread)
-        self._plan = _plan(rates, self.grid, 1, {})
-        placed = {t.number: settings for t in ended if (settings := self.settings_of(t.params))}
-        self.used = [trial for trial in ended if trial.number in placed]
+        self.used = [trial for trial in ended if spread.keys() <= trial.params.keys()]
         start, results = usual_start(self.used, lr, sign), {}
         for trial in self.used:
-            is_higher = start and placed[trial.number].lr > start.lr
+            is_higher = start and trial.params[lr] > start.lr
             results[trial.number] = result_of(trial, sign, start if is_higher else None)
+        self.grid = Grid.of(spread, [(t.params, results[t.number].failed) for t in self.used])
+        self._plan = _plan(rates, self.grid, 1, {})
+        placed = {t.number: settings for t in self.used if (settings := self.settings_of(t.params))}
         whole = [result.steps for result in results.values() if result.outcome is Outcome.STABLE]
         usual = median_high(whole or [max([1, *(result.steps for result in results.values())])])
         lengths = dict[Cell, int]()
@@ -120,7 +120,7 @@ def shared_space(trials: Sequence[FrozenTrial]) -> dict[str, list[BaseDistributi
         for name, distribution in trial.distributions.items():
             found[name].append(distribution)
     return {
-        name: list(dict.fromkeys(each[::-1]))[::-1]
+        name: list({repr(one): one for one in each[::-1]}.values())[::-1]  # lists have no hash
         for name, each in found.items()
         if len(each) == len(trials)
     }

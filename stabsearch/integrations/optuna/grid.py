@@ -1,6 +1,7 @@
 """A study's parameters as the axes of a map."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -18,6 +19,7 @@ from stabsearch.core.axes import AXES, ParamValue
 from stabsearch.core.settings import PARAM_PREFIX, PRECISIONS, Cell
 from stabsearch.integrations.optuna.policy import STUDY
 from stabsearch.integrations.optuna.reports import as_rate
+from stabsearch.stats.groups import differ
 
 Range = FloatDistribution | IntDistribution
 
@@ -44,11 +46,24 @@ class Grid:
     axes: dict[str, _Axis]
 
     @classmethod
-    def of(cls, distributions: Mapping[str, Sequence[BaseDistribution]]) -> Self:
-        """Each parameter comes with every distribution that it has had."""
+    def of(
+        cls,
+        distributions: Mapping[str, Sequence[BaseDistribution]],
+        outcomes: Sequence[tuple[Mapping[str, Any], bool]],
+    ) -> Self:
+        """Each parameter has all its distributions, and each trial whether it failed."""
         found = {name: _axis(name, each) for name, each in distributions.items()}
+        is_crowded = math.prod(len(axis.values) for axis in found.values()) > STUDY.max_cells
+
+        def rank(name: str) -> tuple[bool, bool, bool, str]:
+            failures = defaultdict[ParamValue, list[float]](list)
+            for params, failed in outcomes if is_crowded else ():
+                failures[found[name].place(params[name])].append(failed)
+            matters = differ(list(failures.values()), STUDY.significance)
+            return not matters, name not in AXES, found[name].log is not None, name
+
         axes, cells = {}, 1
-        for name in sorted(found, key=lambda n: (n not in AXES, found[n].log is not None, n)):
+        for name in sorted(found, key=rank):
             size = len(found[name].values)
             if not is_seed(name) and cells * size <= STUDY.max_cells:
                 axes[name], cells = found[name], cells * size
@@ -67,6 +82,16 @@ class Grid:
         """The parameters with values that lie between the map's."""
         pairs = ((name, params[name]) for params in trials for name in self.axes)
         return sorted({n for n, value in pairs if label_of(value) not in self.axes[n].values})
+
+    def untried_ends(self, trials: Sequence[Mapping[str, Any]]) -> set[tuple[str, ParamValue]]:
+        """The ends of ranges that none of these had. Trials near an end all lie on one side."""
+        return {
+            (axis.name, end)
+            for name, axis in self.axes.items()
+            if axis.log is not None
+            for end in (next(iter(axis.values)), next(reversed(axis.values)))
+            if all(params[name] != end for params in trials)
+        }
 
     def params_of(self, cell: Cell) -> dict[str, Any]:
         own = cell.axes()

@@ -27,6 +27,7 @@ def result_of(trial: FrozenTrial, sign: int, start: Start | None) -> TrialResult
     result = TrialResult(
         steps=watch.step,
         curves={"loss": [loss if math.isfinite(loss) else None for loss in losses]},
+        logged_steps=[step for step, _ in reports[: watch.count]],
         seconds=trial.duration.total_seconds() if trial.duration else 0.0,
     )
     if not alarm and watch.first is not None and losses[-1] > ceiling_over(watch.first):
@@ -35,8 +36,19 @@ def result_of(trial: FrozenTrial, sign: int, start: Start | None) -> TrialResult
         alarm = _alarm_at_the_end(sign * trial.values[0], losses if sparse else [], start)
     if alarm:
         result.outcome, result.detail = alarm.outcome, alarm.detail
+    elif (
+        trial.state is TrialState.COMPLETE
+        and start
+        and STUDY.short_ratio * watch.step < start.steps
+    ):
+        # It may have stopped early for want of progress, or have broken off at a NaN.
+        has_learnt = losses[-1] < start.best + JUDGING.good_progress * (start.loss - start.best)
+        result.outcome = Outcome.STALLED if has_learnt else Outcome.ERROR
+        result.detail = (
+            f"it ended at step {watch.step:,}, and lower rates ran {start.steps:,} or more"
+        )
     elif trial.state is TrialState.COMPLETE:
-        result.stopped_early = True  # however short it is, it was the whole of its job
+        result.stopped_early = True  # its parameters may make it shorter than others
     elif trial.state is TrialState.PRUNED and reports:
         result.outcome, result.detail = Outcome.STALLED, "pruned, with no sign of a failure"
     else:

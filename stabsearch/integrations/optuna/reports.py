@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from statistics import median
 from typing import Any
 
@@ -22,7 +23,7 @@ def rate_name(trials: Sequence[FrozenTrial], given: str | None) -> str:
 
 
 def as_rate(value: Any) -> float | None:
-    is_number = isinstance(value, int | float) and not isinstance(value, bool)
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
     return float(value) if is_number and 0 < value < math.inf else None
 
 
@@ -43,11 +44,14 @@ class Start:
     loss: float
     # What such trials return, which need not be what they report.
     value: float
+    # The lowest loss at a trial's end, and the fewest steps that such a trial ran.
+    best: float
+    steps: int
 
 
 def usual_start(trials: Iterable[FrozenTrial], lr: str, sign: int) -> Start | None:
     runs = [
-        (rate, losses[0][1], losses[-1][1], sign * trial.values[0])
+        (rate, losses[0][1], losses[-1][1], sign * trial.values[0], losses[-1][0])
         for trial in trials
         if trial.state is TrialState.COMPLETE and (rate := as_rate(trial.params.get(lr)))
         if (losses := losses_of(trial, sign))
@@ -55,8 +59,10 @@ def usual_start(trials: Iterable[FrozenTrial], lr: str, sign: int) -> Start | No
     if not (runs := [run for run in runs if all(map(math.isfinite, run))]):
         return None
     best = min(runs, key=lambda run: run[2])[0]
-    _, firsts, _, values = zip(*(run for run in runs if run[0] <= best), strict=True)
-    return Start(lr=best, loss=median(firsts), value=median(values))
+    _, firsts, finals, values, steps = zip(*(run for run in runs if run[0] <= best), strict=True)
+    return Start(
+        lr=best, loss=median(firsts), value=median(values), best=min(finals), steps=min(steps)
+    )
 
 
 def far_above(loss: float) -> float:

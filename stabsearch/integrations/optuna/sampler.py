@@ -16,7 +16,8 @@ from optuna.trial import FrozenTrial, TrialState
 
 from stabsearch.core.axes import AXES
 from stabsearch.core.errors import suggest
-from stabsearch.core.trial import Outcome
+from stabsearch.core.settings import Settings
+from stabsearch.core.trial import Outcome, Trial, TrialResult
 from stabsearch.integrations.optuna.evidence import (
     StudyEvidence,
     all_trials,
@@ -124,8 +125,12 @@ def propose(
         if trial.state is TrialState.RUNNING
         if sum(number > trial.number for number in complete) < STUDY.overtaken
     ]
-    evidence = _as_if_unpruned(study.evidence)
-    settings = Proposer(evidence).propose(evidence, [*filter(None, running)], math.inf)
+    evidence, pending = _as_if_unpruned(study.evidence), [*filter(None, running)]
+    if best := best_trial(evidence):
+        evidence = _as_if_ended(evidence, pending, best)
+    elif pending:  # with nothing to go by, they would all gather at the usual limit
+        return {}
+    settings = Proposer(evidence).propose(evidence, [], math.inf)
     if not settings:
         return {}
     return {lr: _as_asked(settings.lr, space[lr])} | study.grid.params_of(settings.cell)
@@ -141,6 +146,20 @@ def _as_if_unpruned(evidence: Evidence) -> Evidence:
         return evidence
     lies = {trial: replace(trial, result=best.result) for trial in pruned if trial.lr > best.lr}
     return replace(evidence, trials=[lies.get(trial, trial) for trial in evidence.trials])
+
+
+def _as_if_ended(evidence: Evidence, running: Sequence[Settings], best: Trial) -> Evidence:
+    """Each caller draws another limit to decide them by, so trials that run at once spread out."""
+    if not running:
+        return evidence
+    luck = random.Random(f"{len(evidence.trials)} {len(running)}").gauss(0, STUDY.boldness)
+    lies = []
+    for settings in running:
+        mean, limit_sd = evidence.limit(settings.cell)
+        fails = math.log2(settings.lr) > mean + luck * limit_sd
+        result = TrialResult(outcome=Outcome.NONFINITE, steps=1) if fails else best.result
+        lies.append(replace(best, spec=replace(best.spec, settings=settings), result=result))
+    return replace(evidence, trials=[*evidence.trials, *lies])
 
 
 def _holds_rates(distribution: BaseDistribution) -> bool:

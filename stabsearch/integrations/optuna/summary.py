@@ -10,7 +10,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 import stabsearch
 from stabsearch.core.errors import StabsearchError, suggest
-from stabsearch.core.settings import Cell, format_rate, round_down
+from stabsearch.core.settings import Cell, describe, format_rate, round_down
 from stabsearch.core.summary import Cost, RegionEntry, Summary
 from stabsearch.core.trial import Outcome, Trial
 from stabsearch.integrations.optuna.evidence import (
@@ -24,10 +24,17 @@ from stabsearch.integrations.optuna.grid import is_seed
 from stabsearch.integrations.optuna.policy import STUDY
 from stabsearch.integrations.optuna.reports import as_rate, rate_name
 from stabsearch.mapping.evidence import Evidence
+from stabsearch.mapping.policy import SEARCH
 from stabsearch.mapping.region import region_of
-from stabsearch.store.journal import Journal
+from stabsearch.store.journal import Journal, last_ending
 from stabsearch.sweep import remarks
 from stabsearch.sweep.summarise import summarise, trial_row
+
+_ENDINGS = {
+    TrialState.FAIL: "in state FAIL",
+    TrialState.PRUNED: "PRUNED with no report",
+    TrialState.COMPLETE: "COMPLETE but far shorter than the others",
+}
 
 
 def summarise_study(study: optuna.Study, lr: str | None) -> Summary:
@@ -43,13 +50,15 @@ def summarise_study(study: optuna.Study, lr: str | None) -> Summary:
     read = StudyEvidence(trials, lr, sign_of(study))
     evidence, plan = read.evidence, read.evidence.space.plan
     region = region_of(evidence)
-    _cap_safe_rates(region, evidence)
+    _cap_safe_rates(region, read)
     steps = sum(trial.result.steps for trial in evidence.trials)
     outcomes = Counter(judged.outcome.value for judged in evidence.judgements.values())
     return Summary(
         source="study",
         command="run",
         workload=study.study_name,
+        name=study.study_name,
+        date=last_ending(read.used),
         reason="A study gives a map. `stabsearch run` confirms a setting for a whole job.",
         unswept=evidence.space.facts.ignored,
         trial_steps=plan.trial_steps,
@@ -107,22 +116,39 @@ def _is_sparse(evidence: Evidence) -> bool:
     return longest < STUDY.dense_reports
 
 
-def _cap_safe_rates(region: Mapping[Cell, RegionEntry], evidence: Evidence) -> None:
+def _cap_safe_rates(region: Mapping[Cell, RegionEntry], read: StudyEvidence) -> None:
     """Trials that are off the map may be the failures, and those on it may be dead."""
+    evidence, best = read.evidence, best_trial(read.evidence)
     judged = evidence.judgements
     has_gaps = _cut_short(evidence) or not all(each.is_evidence for each in judged.values())
-    best = best_trial(evidence)
+    caps = [best.lr] if best and _is_sparse(evidence) else []
+    if _pooled(read):  # any cell may hold the values that failed
+        caps += [trial.lr / SEARCH.below_failures for trial in evidence.failures]
+    params = {trial.number: trial.params for trial in read.used}
+    alive = [params[trial.number] for trial, failed in evidence.labels.items() if not failed]
+    untried = read.grid.untried_ends(alive)
     for cell, entry in region.items():
-        if entry.lr_safe and best:
-            caps = [evidence.highest_survivor[each] for each in cell.axes().items() if has_gaps]
-            caps += [best.lr] * _is_sparse(evidence)
-            entry.lr_safe = round_down(min([entry.lr_safe, *caps]))
+        levels = cell.axes().items()
+        if entry.lr_safe and (ends := dict(each for each in levels if each in untried)):
+            entry.lr_safe = None
+            entry.reason = (
+                f"no trial survived with {describe(ends)} itself, only with milder values, so "
+                "nothing is called safe"
+            )
+        elif entry.lr_safe:
+            own = [evidence.highest_survivor[level] for level in levels if has_gaps]
+            entry.lr_safe = round_down(min([entry.lr_safe, *own, *caps]))
+
+
+def _pooled(read: StudyEvidence) -> set[str]:
+    names = {name for trial in read.used for name in trial.params if not is_seed(name)}
+    return names - {read.lr, *read.grid.axes}
 
 
 def _warnings(read: StudyEvidence) -> Iterator[str]:
     evidence, states = read.evidence, {trial.number: trial.state for trial in read.used}
     unexplained = [trial for trial in evidence.trials if trial.result.outcome is Outcome.ERROR]
-    for state in (TrialState.FAIL, TrialState.PRUNED):
+    for state in (TrialState.FAIL, TrialState.PRUNED, TrialState.COMPLETE):
         for counted in (True, False):
             group = [
                 t for t in unexplained if (states[t.number], t.result.crashed) == (state, counted)
@@ -134,7 +160,7 @@ def _warnings(read: StudyEvidence) -> Iterator[str]:
             )
             if group:
                 yield (
-                    f"{_counted(group)} in state {state.name}, and Optuna does not record why: a "
+                    f"{_counted(group)} {_ENDINGS[state]}, and Optuna does not record why: a "
                     f"NaN, an exception and an interruption look alike. {effect} To have a NaN "
                     "known, pass it to trial.report."
                 )
@@ -151,21 +177,23 @@ def _notes(
 ) -> Iterator[str]:
     if pruned := _cut_short(read.evidence):
         yield (
-            f"{_counted(pruned)} pruned with no sign of a failure. They count neither as failures "
-            "nor as survivors, so no rate is called safe above those that ran to their end."
+            f"{_counted(pruned)} cut short with no sign of a failure. They count neither as "
+            "failures nor as survivors, so no rate is called safe above those that ran to their end."
         )
     if running := sum(trial.state is TrialState.RUNNING for trial in trials):
         yield f"Left out, since they are still RUNNING or were killed: {running} of the trials."
     if lacking := sum(trial.state.is_finished() for trial in trials) - len(read.used):
         yield f"Left out, since they lack a rate or another parameter: {lacking} of the trials."
-    names = {name for trial in read.used for name in trial.params} - {read.lr, *read.grid.axes}
-    shared = shared_space(read.used)
+    names, shared = _pooled(read), shared_space(read.used)
     for why, pooled in [
         ("only some trials have them", names - shared.keys()),
         (f"the map would pass {STUDY.max_cells:,} cells", names & shared.keys()),
     ]:
-        if listed := ", ".join(sorted(name for name in pooled if not is_seed(name))):
-            yield f"These are no axes of the map, since {why}, and may move its limits: {listed}."
+        if pooled:
+            yield (
+                f"These are no axes of the map, since {why}: {', '.join(sorted(pooled))}. "
+                "They may move its limits, so no rate is called safe above the lowest failure."
+            )
     if moved := read.grid.moved_in(trial.params for trial in read.used):
         yield f"Each trial is placed at the map's nearest value of: {', '.join(moved)}."
     if len(study.directions) > 1:

@@ -14,16 +14,20 @@ export async function call(path, { body, signal, key, bearer = token() } = {}) {
   const headers = { Authorization: `Bearer ${bearer}` };
   if (body) headers["Content-Type"] = "application/json";
   if (key) headers["Idempotency-Key"] = key;
-  const method = body ? "POST" : "GET";
-  const response = await fetch(`api/${path}`, { method, headers, signal, body: JSON.stringify(body) });
-  if (response.status >= 500) throw new Error(`The service answered ${response.status}.`);
+  const request = { method: body ? "POST" : "GET", headers, signal, body: JSON.stringify(body) };
+  const response = await fetch(`api/${path}`, request).catch(() => null);
+  // A proxy answers in its own words, which are not JSON.
+  const detail = response?.ok ? null : (await response?.json().catch(() => null))?.detail;
+  if (!response || response.status >= 500) {
+    throw new Error(detail ?? "The service does not answer. Try again when it is back: nothing is lost.");
+  }
   document.getElementById("offline").hidden = true;
   if (response.ok) return response;
   if (response.status === 401) {
     if (bearer === token()) setToken(null);
     throw new Refused("That is not the service's token.");
   }
-  throw new Refused((await response.json()).detail);
+  throw new Refused(detail ?? `The request was refused, with status ${response.status}.`);
 }
 
 export const json = async (path, options) => (await call(path, options)).json();
@@ -38,18 +42,8 @@ export async function repeat(signal, milliseconds, work) {
       if (error instanceof Refused) throw error;
       document.getElementById("offline").hidden = false;
     }
-    await new Promise((resolve) => setTimeout(resolve, milliseconds));
-  }
-}
-
-/** Server-sent events, read by hand because EventSource cannot send the token. */
-export async function* events(path, signal) {
-  const response = await call(path, { signal });
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let rest = "";
-  for (let chunk = await reader.read(); !chunk.done; chunk = await reader.read()) {
-    const lines = (rest + chunk.value).split("\n");
-    rest = lines.pop();
-    for (const line of lines) if (line.startsWith("data:")) yield JSON.parse(line.slice(5));
+    // A tab in the background should not keep the server refitting.
+    do await new Promise((resolve) => setTimeout(resolve, milliseconds));
+    while (document.hidden && !signal.aborted);
   }
 }

@@ -1,4 +1,4 @@
-// Building blocks. Text only ever enters the page as text nodes, so it cannot become markup.
+// Building blocks. Text enters the page as text nodes, and HTML only as the report's own, escaped.
 
 function filled(node, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) {
@@ -12,41 +12,33 @@ function filled(node, attributes, children) {
 export const html = (tag, attributes = {}, ...children) =>
   filled(document.createElement(tag), attributes, children);
 
-export const svg = (tag, attributes = {}, ...children) =>
-  filled(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+/** A part of the report, as the server drew it. */
+export const report = (markup) => Object.assign(html("div"), { innerHTML: markup });
 
 const drawn = new WeakMap();
 
-/** Draw again if `data` has changed, and keep the keyboard's place by the elements' ids. */
+/** Draw again if `data` has changed. By their ids, open folds stay open and the focus stays put. */
 export function redraw(parent, data, draw) {
   const text = JSON.stringify(data);
   if (drawn.get(parent) === text) return;
   drawn.set(parent, text);
-  const focused = parent.contains(document.activeElement) && document.activeElement.id;
+  const active = parent.contains(document.activeElement) && document.activeElement;
+  const open = [...parent.querySelectorAll("details[open]")].map(({ id }) => id);
   parent.replaceChildren();
   filled(parent, {}, [draw(data)]);
-  if (focused) document.getElementById(focused)?.focus({ preventScroll: true });
+  for (const fold of parent.querySelectorAll("details")) fold.open ||= open.includes(fold.id);
+  if (!active) return;
+  const same = document.getElementById(active.id || active.parentElement?.id);
+  const heir = same?.querySelector("summary") ?? same ?? parent.querySelector("button, a, input");
+  (heir ?? document.querySelector("h1")).focus({ preventScroll: true });
 }
 
-export function field(label, control) {
-  return html("div", {}, html("label", { for: control.id }, label), control);
+export function field(label, control, ...more) {
+  return html("div", {}, html("label", { for: control.id }, label), control, more);
 }
 
-/** Each column is [title, class, a function from a row to its cell]. */
-export function table(columns, rows) {
-  const heads = columns.map(([title, kind]) => html("th", { scope: "col", class: kind }, title));
-  const cells = (row) => columns.map(([, kind, cell]) => html("td", { class: kind }, cell(row)));
-  return html("table", {},
-    html("thead", {}, html("tr", {}, heads)),
-    html("tbody", {}, rows.map((row) => html("tr", {}, cells(row)))));
-}
-
-export function card({ title, subject, tone, lines }) {
-  return html("section", { class: `card ${tone}` },
-    html("h3", {}, title),
-    subject ? html("p", { class: "subject" }, subject) : null,
-    html("ul", {}, lines.map((line) => html("li", {}, line))));
-}
+export const card = (title, tone, text) =>
+  html("section", { class: `answer ${tone}` }, html("h3", {}, title), html("p", { class: "text" }, text));
 
 /** An event handler that shows what went wrong in `alert`, and ignores a double click. */
 export function action(alert, work) {

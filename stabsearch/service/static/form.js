@@ -1,65 +1,55 @@
 // The form that starts a sweep or a check.
 import { json } from "./api.js";
-import { action, alertLine, field, html, redraw } from "./dom.js";
-import { parsed, typed } from "./words.js";
-
-// The keys that each kind shows at once. The rest are under "More settings".
-const USUAL = {
-  run: {
-    "space.warmup_steps": "Warmup steps",
-    "space.precision": "Precisions",
-    "space.batch_size": "Batch sizes",
-    job_steps: "Steps of the job",
-    "budget.steps": "Budget in steps",
-  },
-  check: {
-    "baseline.lr": "Learning rate",
-    "baseline.warmup_steps": "Warmup steps",
-    "baseline.precision": "Precision",
-    "baseline.batch_size": "Batch size",
-    job_steps: "Steps of the job",
-  },
-};
+import { field, html, redraw } from "./dom.js";
+import { settingField, settingsForm } from "./settings.js";
 
 const randomKey = () => crypto.getRandomValues(new Uint32Array(4)).join("-");
 
-export function submitForm(workloads) {
-  const workload = html("select", { id: "workload" }, workloads.map(({ name }) => html("option", {}, name)));
-  const kind = html("select", { id: "kind" },
-    html("option", { value: "run" }, "Sweep"), html("option", { value: "check" }, "Check one config"));
-  const name = html("input", { id: "name", maxlength: 100 });
-  const usual = html("div", { class: "fields" });
-  const more = html("div", { class: "fields" });
-  const alert = alertLine();
+export function submitForm(forms) {
+  // By the controls' ids. It outlasts a change of workload, a visit to a sweep and a reload.
+  const typed = JSON.parse(sessionStorage.getItem("form") ?? "{}");
+  const choice = (id, options) => html("select", { id },
+    options.map(([value, text]) => html("option", { value, selected: value === typed[id] }, text)));
+  const workload = choice("workload", Object.keys(forms).map((name) => [name, name]));
+  const kind = choice("kind", [["run", "Sweep"], ["check", "Check one config"]]);
+  const name = html("input", { id: "name", maxlength: 100, value: typed.name });
+  const settings = html("div");
   // Sending the same form again after a lost answer must not queue a second sweep.
   let key = randomKey();
 
   function drawSettings() {
-    const { settings } = workloads[workload.selectedIndex];
-    const labels = USUAL[kind.value];
-    const input = (setting) => field(labels[setting] ?? setting,
-      html("input", { id: setting, name: setting, placeholder: typed(settings[setting]) }));
-    const chosen = [workload.value, kind.value];
-    redraw(usual, chosen, () => Object.keys(labels).map(input));
-    redraw(more, chosen, () => Object.keys(settings).filter((each) => !labels[each]).map(input));
+    const fields = forms[workload.value][kind.value];
+    const grid = (usual) => html("div", { class: "fields" },
+      fields.filter((each) => each.usual === usual).map((each) => settingField(each, typed[each.key])));
+    const open = fields.some((each) => !each.usual && typed[each.key]);
+    redraw(settings, [workload.value, kind.value], () => [
+      grid(true), html("details", { id: "more", open }, html("summary", {}, "More settings"), grid(false)),
+    ]);
   }
 
-  const onsubmit = action(alert, async () => {
-    const given = [...new FormData(form)].filter(([, text]) => text.trim());
-    const set = Object.fromEntries(given.map(([setting, text]) => [setting, parsed(text.trim())]));
-    const body = { workload: workload.value, kind: kind.value, name: name.value, set };
-    location.hash = `#/sweeps/${(await json("sweeps", { body, key })).id}`;
+  const request = () => ({ workload: workload.value, kind: kind.value });
+  const form = settingsForm({
+    attributes: { class: "panel" },
+    children: [
+      html("h2", {}, "Start one"),
+      html("div", { class: "fields" },
+        field("Workload", workload), field("Kind", kind), field("Name (optional)", name)),
+      html("p", { class: "quiet" }, "An empty field keeps the workload's own value, which is shown in grey."),
+      settings,
+    ],
+    button: html("button", { class: "main" }, "Start"),
+    read: (fields) => json("page/drafts", { body: { ...request(), fields } }),
+    async send(set) {
+      const { id } = await json("sweeps", { body: { ...request(), name: name.value, set }, key });
+      location.hash = `#/sweeps/${id}`;
+    },
   });
-  const oninput = () => (key = randomKey());
-  const form = html("form", { class: "panel", onsubmit, oninput, onchange: drawSettings },
-    html("h2", {}, "Start one"),
-    html("div", { class: "fields" },
-      field("Workload", workload), field("Kind", kind), field("Name (optional)", name)),
-    usual,
-    html("p", { class: "quiet" }, "An empty field keeps the workload's own value. Write lists as 0, 10, 40."),
-    html("details", {}, html("summary", {}, "More settings"), more),
-    alert,
-    html("div", { class: "row" }, html("button", { class: "main" }, "Start")));
+  form.addEventListener("input", ({ target }) => {
+    typed[target.id] = target.value;
+    sessionStorage.setItem("form", JSON.stringify(typed));
+    key = randomKey();
+    drawSettings();
+  });
   drawSettings();
   return form;
 }

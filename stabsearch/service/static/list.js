@@ -1,16 +1,19 @@
 // The list of sweeps, under the form.
 import { json, repeat } from "./api.js";
-import { action, alertLine, html, redraw, table } from "./dom.js";
+import { action, alertLine, html, redraw } from "./dom.js";
 import { submitForm } from "./form.js";
-import { badge, kindOf, progressLine, titleOf, when } from "./words.js";
+import { stateOf, titleOf, when } from "./words.js";
 
-const COLUMNS = [
-  ["Name", "words", (sweep) =>
-    html("a", { id: `sweep-${sweep.id}`, href: `#/sweeps/${sweep.id}` }, titleOf(sweep))],
-  ["Kind", "wide", (sweep) => `${kindOf(sweep)} of ${sweep.workload}`],
-  ["Submitted", "wide", (sweep) => when(sweep.submitted)],
-  ["State", null, (sweep) => [badge(sweep), " ", progressLine(sweep)]],
-];
+const row = (sweep) => html("tr", {},
+  html("td", {}, html("a", { id: `sweep-${sweep.id}`, href: `#/sweeps/${sweep.id}` }, titleOf(sweep))),
+  html("td", { class: "wide" }, `${sweep.kind === "check" ? "check" : "sweep"} of ${sweep.workload}`),
+  html("td", { class: "wide" }, when(sweep.submitted)),
+  html("td", {}, stateOf(sweep)));
+
+const table = (sweeps) => html("table", { class: "sweeps" },
+  html("tr", {}, ["Name", "Kind", "Submitted", "State"].map((title, column) =>
+    html("th", { scope: "col", class: column % 3 ? "wide" : null }, title))),
+  sweeps.map(row));
 
 export async function showList(view, signal) {
   const form = html("div");
@@ -28,7 +31,7 @@ export async function showList(view, signal) {
     const page = await json(cursor ? `sweeps?cursor=${cursor}` : "sweeps", { signal });
     if (cursor !== cursors.at(-1)) return;
     redraw(list, page, () => [
-      page.sweeps.length ? table(COLUMNS, page.sweeps) : html("p", { class: "quiet" }, "No sweeps yet."),
+      page.sweeps.length ? table(page.sweeps) : html("p", { class: "quiet" }, "No sweeps yet."),
       html("div", { class: "row" },
         cursor ? turn("Newer", () => cursors.pop()) : null,
         page.next ? turn("Older", () => cursors.push(page.next)) : null),
@@ -36,7 +39,7 @@ export async function showList(view, signal) {
   }
 
   await repeat(signal, 2000, async () => {
-    if (!form.firstChild) form.append(submitForm((await json("workloads", { signal })).workloads));
+    if (!form.firstChild) form.append(submitForm(await json("page/forms", { signal })));
     await load();
   });
 }

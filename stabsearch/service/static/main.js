@@ -1,12 +1,16 @@
-// Chooses the view from the address: signing in, the list, or one sweep.
+// Chooses the view from the address: signing in, the list, a sweep, a trial or a comparison.
 import { call, setToken, token } from "./api.js";
+import { showComparison } from "./compare.js";
 import { action, alertLine, field, html } from "./dom.js";
 import { showList } from "./list.js";
 import { showSweep } from "./sweep.js";
+import { trialDialog } from "./trials.js";
 
 const view = document.getElementById("view");
 const signOut = document.getElementById("sign-out");
 let leaving = new AbortController();
+// The sweep that is shown, which stays while its trials are opened and closed.
+let current = null;
 
 function showSignIn() {
   const input = html("input", { id: "token", type: "password", required: true, autocomplete: "current-password" });
@@ -25,21 +29,28 @@ function showSignIn() {
   input.focus();
 }
 
-async function route() {
+async function route(event) {
+  const [, id, trial] = location.hash.match(/^#\/sweeps\/(\w+)(?:\/trials\/(\d+))?$/) ?? [];
+  if (id && id === current?.id && token()) {
+    return current.showTrial(trial, event?.oldURL?.endsWith(`#/sweeps/${id}`));
+  }
   leaving.abort();
   leaving = new AbortController();
   const { signal } = leaving;
+  current = null;
   view.replaceChildren();
   document.title = "stabsearch";
   signOut.hidden = !token();
   if (!token()) return showSignIn();
-  const id = location.hash.match(/^#\/sweeps\/(\w+)$/)?.[1];
+  const compared = location.hash.match(/^#\/compare\/(\w+)\/(\w+)$/)?.slice(1);
   try {
-    const shown = id ? showSweep(view, id, signal, route) : showList(view, signal);
+    const shown = id ? showSweep(view, id, signal)
+      : compared ? showComparison(view, ...compared, signal) : showList(view, signal);
     view.querySelector("h1").focus();
-    await shown;
+    current = id && { id, showTrial: trialDialog(view, id, signal) };
+    await Promise.all([shown, current?.showTrial(trial, false)]);
   } catch (error) {
-    if (!signal.aborted) view.prepend(html("p", { class: "card bad", role: "alert" }, error.message));
+    if (!signal.aborted) view.append(html("p", { class: "answer bad", role: "alert" }, error.message));
   }
 }
 

@@ -1,4 +1,4 @@
-// How states, times and numbers read, and how typed values are read.
+// How a sweep's state reads. What it found is worded by the server, as it is in the report.
 import { html } from "./dom.js";
 
 const ANSWERS = {
@@ -11,14 +11,12 @@ const ANSWERS = {
 
 export const hasEnded = (sweep) => !["queued", "running"].includes(sweep.state);
 export const titleOf = (sweep) => sweep.name || `${sweep.workload} ${sweep.id}`;
-export const kindOf = (sweep) => (sweep.kind === "check" ? "check" : "sweep");
 export const when = (time) =>
   new Date(time).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
 
-export function badge(sweep) {
-  const word = sweep.answer ?? sweep.state;
+function badge(word, prefix = "") {
   const [text, tone] = ANSWERS[word] ?? [word, "unsure"];
-  return html("span", { class: `badge ${tone}` }, text);
+  return html("span", { class: `badge ${tone}` }, prefix + text);
 }
 
 function duration(seconds) {
@@ -26,33 +24,16 @@ function duration(seconds) {
   return seconds < 5400 ? `${Math.round(seconds / 60)} min` : `${(seconds / 3600).toFixed(1)} h`;
 }
 
-export function progressLine({ state, position, progress }) {
+function progressLine({ state, position, progress }) {
   if (state === "queued") return `Number ${position} in the queue`;
   if (state !== "running") return "";
   if (!progress) return "Starting";
   const left = progress.seconds_left == null ? "" : `, about ${duration(progress.seconds_left)} left`;
-  return `${progress.stage}: ${progress.trials} trials${left}`;
+  return `${progress.stage}: ${progress.trials} trials, ${progress.failures} failed${left}`;
 }
 
-export function number(value) {
-  const size = Math.abs(value);
-  const short = Number(value.toPrecision(3));
-  return size && (size < 0.01 || size >= 1e5) ? short.toExponential().replace("+", "") : `${short}`;
-}
-
-export const typed = (value) => (value == null ? "" : [value].flat().join(", "));
-
-/** `0, 10` is a list, `1e-4` a number, `true` a boolean, and anything else is text. */
-export function parsed(text) {
-  if (/\d,\d{3}(?!\d)|(^|[\s,[])0,\d/.test(text)) {
-    throw new Error(`"${text}" is ambiguous. Write numbers as 2000 or 0.5, and lists as 0, 100.`);
-  }
-  const values = text.replace(/^\[(.*)\]$/, "$1").split(",").map((part) => {
-    try {
-      return JSON.parse(part);
-    } catch {
-      return part.trim();
-    }
-  });
-  return values.length > 1 ? values : values[0];
-}
+export const stateOf = (sweep) => [
+  badge(sweep.answer ?? sweep.state), " ",
+  sweep.earlier_answer && [badge(sweep.earlier_answer, "earlier: "), " "],
+  progressLine(sweep),
+];

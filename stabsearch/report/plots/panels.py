@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from stabsearch.core.summary import RegionEntry, Summary
 from stabsearch.report.wording import focus_of, subject
@@ -19,6 +19,11 @@ class Panel:
     params: dict[str, Any]
     max_grad_norm: float | None
     entries: list[RegionEntry]
+
+    @classmethod
+    def of(cls, summary: Summary, settings: dict[str, Any], entries: list[RegionEntry]) -> Self:
+        cell: dict[str, Any] = {name: settings.get(name) for name in _SHARED}
+        return cls(title=subject(summary, cell), entries=entries, **cell)
 
     def holds(self, settings: dict[str, Any]) -> bool:
         return not self.distance_to(settings)
@@ -40,11 +45,8 @@ def panels_of(summary: Summary, most: int = MAX_PANELS) -> tuple[list[Panel], in
         key = tuple(entry.params.items()), entry.precision, entry.batch_size, entry.max_grad_norm
         groups[key].append(entry)
     rank = {params: position for position, params in enumerate(dict.fromkeys(k[0] for k in groups))}
-    panels = []
-    for key in sorted(groups, key=lambda group: rank[group[0]]):
-        entries = groups[key]
-        cell = {name: getattr(entries[0], name) for name in _SHARED}
-        panels.append(Panel(title=subject(summary, cell), entries=entries, **cell))
+    ordered = (groups[key] for key in sorted(groups, key=lambda group: rank[group[0]]))
+    panels = [Panel.of(summary, vars(entries[0]), entries) for entries in ordered]
     focus = focus_of(summary) or {"params": panels[0].params}
     nearest = sorted(range(len(panels)), key=lambda index: panels[index].distance_to(focus))[:most]
     return [panels[index] for index in sorted(nearest)], len(panels) - len(nearest)

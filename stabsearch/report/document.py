@@ -1,0 +1,118 @@
+"""All that a report says, in order. The terminal, the file and the page are drawn from this."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import cached_property
+
+from stabsearch.core.summary import Summary, TrialRow
+from stabsearch.core.trial import Outcome
+from stabsearch.report import tables, wording
+from stabsearch.report.plots.chart import Plot
+from stabsearch.report.plots.curves import curves_plot
+from stabsearch.report.plots.forecast import forecast_plot
+from stabsearch.report.plots.loss_by_rate import loss_by_rate_plot
+from stabsearch.report.plots.stability_map import map_plot
+from stabsearch.report.tables import Table
+from stabsearch.report.wording import Answer
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    parts: list[str | Plot | Table | Answer] = field(default_factory=list)
+
+
+class Document:
+    def __init__(self, summary: Summary, *, is_running: bool = False) -> None:
+        """A running sweep has no answer yet, though its journal may hold an earlier one."""
+        self._summary, self._is_running = summary, is_running
+        self.name = summary.name
+
+    @property
+    def byline(self) -> str:
+        summary = self._summary
+        what = f"A {'check' if summary.command == 'check' else 'sweep'} of {summary.workload}"
+        what = f"{what}, for a job of {summary.job_steps:,} steps."
+        when = summary.date and datetime.fromisoformat(summary.date).strftime(" %Y-%m-%d %H:%M.")
+        return ("An Optuna study's trials." if summary.source == "study" else what) + (when or "")
+
+    @property
+    def lead(self) -> list[Answer]:
+        """The answer, and whatever its reader must not miss."""
+        summary = self._summary
+        if self._is_running:
+            return []
+        return [
+            *wording.answers(summary),
+            *(self._causes if not summary.recommended else []),
+            *(Answer("Warning", "", "warning", [line]) for line in summary.warnings),
+            *wording.small_print(summary),
+        ]
+
+    @property
+    def brief(self) -> list[Section]:
+        """What needs no picture."""
+        return _filled([Section("", [*self._safe_rates]), self._other_failures])
+
+    @cached_property
+    def map(self) -> Section:
+        parts = [map_plot(self._summary), *self._safe_rates, tables.region(self._summary)]
+        return Section("Where training is stable", [*filter(None, parts)])
+
+    @property
+    def sections(self) -> list[Section]:
+        summary, is_done = self._summary, not self._is_running
+        forecast = [forecast_plot(summary), tables.horizon(summary)] * is_done
+        versions = ", ".join(f"{name} {value}" for name, value in summary.environment.items())
+        return _filled(
+            [
+                Section(
+                    "Loss against learning rate", [*filter(None, [loss_by_rate_plot(summary)])]
+                ),
+                self.map,
+                Section("The forecast for the job", [*filter(None, forecast)]),
+                self._other_failures,
+                Section(
+                    "Every attempt at confirmation", [*filter(None, [tables.attempts(summary)])]
+                ),
+                Section("Loss curves", [*filter(None, [curves_plot(summary)])]),
+                Section("Trials", [wording.trials_line(summary), tables.trials(summary), versions]),
+            ]
+        )
+
+    @property
+    def _causes(self) -> list[Answer]:
+        return [wording.explain(diagnosis) for diagnosis in self._summary.diagnoses]
+
+    @property
+    def _other_failures(self) -> Section:
+        is_shown = self._summary.recommended and not self._is_running
+        return Section("Why other settings failed", [*self._causes] if is_shown else [])
+
+    @property
+    def _safe_rates(self) -> list[str | Table]:
+        return [*filter(None, [tables.safe_rates(self._summary), wording.band_line(self._summary)])]
+
+
+def _filled(sections: list[Section]) -> list[Section]:
+    return [section for section in sections if section.parts]
+
+
+def trial_cards(summary: Summary, trial: TrialRow) -> list[Answer]:
+    """How one trial ended, and why."""
+    ending = f"Ran all its {trial.steps:,} steps."
+    if trial.steps < trial.planned_steps:
+        ending = f"Ended at step {trial.steps:,} of {trial.planned_steps:,}."
+    lines = [
+        f"{ending} Seed {trial.seed}; a {trial.kind} trial{', in miniature' * trial.miniature}.",
+        f"Phase of the first bad value: {trial.phase}." if trial.phase else "",
+        trial.detail,
+    ]
+    tone: wording.Tone = "good" if trial.outcome is Outcome.STABLE else "unsure"
+    own = Answer(
+        f"Outcome: {wording.outcome_of(trial)}",
+        wording.subject(summary, trial.settings),
+        "bad" if trial.failed else "unsure" if trial.degraded else tone,
+        [line for line in lines if line],
+    )
+    return [own, *filter(None, [wording.cause_of(trial, summary)])]

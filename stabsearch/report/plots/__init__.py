@@ -1,0 +1,1 @@
+"""Each plot, described as data. `svg.py` alone draws them."""

@@ -1,0 +1,46 @@
+"""What the routes share."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Annotated
+
+from fastapi import Depends, Request
+
+from stabsearch.core.errors import suggest
+from stabsearch.core.summary import Summary
+from stabsearch.service.events import Streams
+from stabsearch.service.models import Limits, Refusal, Sweep
+from stabsearch.service.queue import Queue
+from stabsearch.service.snapshots import Snapshots
+from stabsearch.service.workloads import Workload
+
+
+@dataclass
+class Service:
+    queue: Queue
+    workloads: Mapping[str, Workload]
+    limits: Limits
+    streams: Streams
+    snapshots: Snapshots = field(default_factory=Snapshots)
+
+    def workload(self, name: str) -> Workload:
+        if name not in self.workloads:
+            raise Refusal(422, f"There is no workload '{name}'. {suggest(name, self.workloads)}")
+        return self.workloads[name]
+
+    def summary(self, sweep: Sweep) -> Summary | None:
+        return self.snapshots.of(self.queue.folder(sweep.id), is_running=not sweep.has_ended)
+
+    def earlier_summary(self, sweep: Sweep) -> Summary | None:
+        """As it was when it last finished, while an extension has not."""
+        return (
+            self.snapshots.of(self.queue.earlier_folder(sweep.id)) if sweep.earlier_answer else None
+        )
+
+
+async def _service(request: Request) -> Service:
+    service: Service = request.app.state.service
+    return service
+
+
+Served = Annotated[Service, Depends(_service)]

@@ -1,0 +1,103 @@
+"""The page's form: its fields, and how typed text becomes overrides and an estimate."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from stabsearch.config.plan import Plan
+from stabsearch.config.reading import parse_overrides
+from stabsearch.core.errors import StabsearchError
+from stabsearch.core.facts import Facts
+from stabsearch.core.settings import PRECISIONS
+from stabsearch.report.wording import percent
+from stabsearch.service.models import FormField, Kind, Overrides
+from stabsearch.service.workloads import Workload, flattened
+
+_PRECISIONS = ", ".join(PRECISIONS)
+# Each key's label and help. Those up to the share are shown at once.
+_FIELDS = {
+    "baseline.lr": ("Learning rate", "The peak rate that you mean to launch, such as 3e-4."),
+    "baseline.warmup_steps": ("Warmup", "In steps, or as a share of the job, such as 1%."),
+    "baseline.precision": ("Precision", f"One of {_PRECISIONS}."),
+    "baseline.batch_size": ("Batch size", "Samples per step, over all ranks."),
+    "space.warmup_steps": ("Warmups to try", "Steps or shares of the job, such as 0, 100, 2%."),
+    "space.precision": ("Precisions to try", f"Any of {_PRECISIONS}."),
+    "space.batch_size": ("Batch sizes to try", "Samples per step, such as 32, 128."),
+    "job_steps": ("Steps of the job", "The real job's length, which the answer is for."),
+    "budget.share": ("Share of the job to spend", "All that is run, such as 10%."),
+    "budget.trials": ("Trials in the search", "At most this many, in all."),
+    "budget.steps": ("Steps in the search", "At most this many, in all."),
+    "budget.time": ("Time limit", "For everything, such as 10m or 1h30m."),
+    "space.lr.low": ("Lowest learning rate", "Without it, the range is found for you."),
+    "space.lr.high": ("Highest learning rate", "Without it, the range is found for you."),
+    "space.lr": ("Only these learning rates", "In place of a range, such as 1e-4, 3e-4."),
+    "space.max_grad_norm": ("Clipping norms to try", "null keeps the workload's own."),
+    "space.warmup_start": ("Start of the warmup", "As a share of the peak rate, such as 0.1."),
+    "baseline.max_grad_norm": ("Clipping norm", "Gradients are clipped at this norm."),
+    "baseline.warmup_start": ("Start of the warmup", "As a share of the peak rate, such as 0.1."),
+    "trial_steps": ("Steps of a trial", "Longer trials see later failures, and cost more."),
+    "confirm": ("Confirm the answer", "false gives the map alone."),
+    "confirm.runs": ("Confirming runs", "Fresh seeds that the answer must pass."),
+    "confirm.steps": ("Steps of a confirming run", "Of the job's own schedule."),
+    "confirm.risk": ("Risk to prove", "0.1 takes 29 runs, and 0.05 takes 59."),
+    "scale.sizes": ("Small sizes", "Three or more, from which the target is forecast."),
+    "scale.target": ("Target size", "The size of the job's own model."),
+    "scale.run_target": ("Run the target", "false gives the forecast alone."),
+    "ranks": ("Ranks", "Processes, and GPUs, for each trial."),
+    "workers": ("Workers", "Trials at once."),
+    "seed": ("Seed", "Another gives other trials."),
+}
+_USUAL = list(_FIELDS)[: list(_FIELDS).index("budget.share") + 1]
+_OTHER_KIND = {"run": "baseline.", "check": "space."}
+
+
+def fields_of(workload: Workload, kind: Kind) -> list[FormField]:
+    settings = workload.info().settings
+    keys = [key for key in _FIELDS if key in settings] + [
+        k for k in settings if k.count(".params.") and k.count(".") == 2
+    ]
+    return [field_of(key, settings[key]) for key in keys if not key.startswith(_OTHER_KIND[kind])]
+
+
+def field_of(key: str, default: Any) -> FormField:
+    param = key.partition(".params.")[2]
+    label, help = _FIELDS.get(key) or (param, "One of the workload's own settings.")
+    return FormField(key=key, label=label, help=help, default=_typed(default), usual=key in _USUAL)
+
+
+def _typed(value: Any) -> str:
+    if isinstance(value, list):
+        return "" if value == [None] else ", ".join(_typed(each) or "null" for each in value)
+    return "" if value is None else value if isinstance(value, str) else json.dumps(value)
+
+
+def read_fields(fields: Mapping[str, str]) -> tuple[Overrides, dict[str, str]]:
+    """As a config reads them, except that a list needs no brackets. And each one's error."""
+    overrides, errors = Overrides(), dict[str, str]()
+    for key, text in ((key, text.strip()) for key, text in fields.items() if text.strip()):
+        is_list = key.startswith(("space.", "scale.sizes")) and "," in text and text[0] not in "[{"
+        try:
+            overrides |= flattened(parse_overrides([f"{key}={f'[{text}]' if is_list else text}"]))
+        except StabsearchError as error:
+            errors[key] = str(error)
+    return overrides, errors
+
+
+def estimate(plan: Plan) -> str:
+    """Raises for a share that is too small. The preflight may yet find that it needs more."""
+    # They need SciPy, which the server does not import at its start.
+    from stabsearch.sweep.budget import Budget
+    from stabsearch.sweep.preflight import adapt_plan
+    from stabsearch.sweep.price import price_of, with_enough_share
+
+    budget = Budget(plan.scale)
+    plan = adapt_plan(plan, Facts(), budget.prices)
+    if not plan.scale:  # what the small sizes cost is not known until they are built
+        plan = with_enough_share(plan, Facts(), budget)
+    price = price_of(plan, Facts(), budget, workers=1, seconds_so_far=0)
+    share = plan.budget_share or price.share_of_job
+    return (
+        f"Estimated cost: {'at most' if plan.budget_share else 'about'} "
+        f"{round(share * plan.job_steps) if plan.budget_share else price.steps:,} steps, "
+        f"{percent(share)} of a job of {plan.job_steps:,} steps."
+    )
