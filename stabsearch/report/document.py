@@ -33,7 +33,7 @@ class Document:
         summary = self._summary
         what = f"A {'check' if summary.command == 'check' else 'sweep'} of {summary.workload}"
         what = f"{what}, for a job of {summary.job_steps:,} steps."
-        when = summary.date and datetime.fromisoformat(summary.date).strftime(" %Y-%m-%d %H:%M.")
+        when = summary.date and datetime.fromisoformat(summary.date).strftime(" %Y-%m-%d %H:%M %Z.")
         return ("An Optuna study's trials." if summary.source == "study" else what) + (when or "")
 
     @property

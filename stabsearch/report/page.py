@@ -1,11 +1,12 @@
 """The report as HTML: for the file, which needs no network, the service's page and a notebook."""
 
+import re
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
-from markupsafe import Markup
+from markupsafe import Markup, escape
 
 from stabsearch.core.comparison import Comparison
 from stabsearch.core.summary import Summary, TrialRow
@@ -18,6 +19,8 @@ from stabsearch.report.plots.curves import trial_plot
 STYLE = files("stabsearch.report").joinpath("templates/report.css").read_text(encoding="utf-8")
 # Where a trial's number leads in the file: to its row of the table.
 IN_THE_FILE = "#trial-"
+_EXPONENT = re.compile(r"\b\d{1,3}(?:\.\d{1,4})?e-\d+")
+_UNBROKEN = r'<span class="number">\g<0></span>'
 
 _TEMPLATES = Environment(
     loader=PackageLoader("stabsearch.report"),
@@ -27,6 +30,8 @@ _TEMPLATES = Environment(
     lstrip_blocks=True,
 )
 _TEMPLATES.globals |= {"draw": svg.draw, "key_of": svg.key_of}
+# Or a line could end in "8.2e-", and the next begin with "3".
+_TEMPLATES.filters["unbroken"] = lambda text: Markup(_EXPONENT.sub(_UNBROKEN, str(escape(text))))
 _TEMPLATES.filters["kind"] = lambda part: type(part).__name__
 
 

@@ -28,7 +28,7 @@ from stabsearch.service.models import (
     Sweep,
 )
 from stabsearch.service.process import tail
-from stabsearch.service.views import failures_since, files_in, trial_view
+from stabsearch.service.views import failures_since, files_in, map_view, trial_view
 from stabsearch.service.workloads import flattened
 from stabsearch.store.folder import WORKER_LOG
 
@@ -113,6 +113,13 @@ def extend(service: Served, id: str, extension: Extension | None = None) -> Exte
 async def events(service: Served, id: str) -> Response:
     """Server-sent events: the sweep, now and whenever it changes, until it has ended."""
     return service.streams.of(id)
+
+
+@router.get("/sweeps/{id}/map", **_gives("application/json"))
+def live_map(service: Served, id: str) -> Response:
+    """The map so far: its `panels`, `trials` and `marks`, and once it is done its `answers`."""
+    sweep = service.queue.get(id)
+    return _json(map_view(sweep, service.summary(sweep)))
 
 
 @router.get("/sweeps/{id}/answer", **_gives("text/plain"))

@@ -4,11 +4,13 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from stabsearch.core.summary import Summary
+from stabsearch.core.summary import Summary, TrialRow
 from stabsearch.report import wording
 from stabsearch.report.document import Document, Section
 from stabsearch.report.page import render_sections, render_trial
 from stabsearch.report.plots.curves import thinned
+from stabsearch.report.plots.panels import Panel, panels_of
+from stabsearch.report.plots.trials import launched
 from stabsearch.service.models import Refusal, Sweep
 
 # What can be downloaded from a sweep's folder.
@@ -43,6 +45,35 @@ def sweep_view(sweep: Sweep, summary: Summary | None, earlier: Summary | None) -
     }
 
 
+def map_view(sweep: Sweep, summary: Summary | None) -> dict[str, Any]:
+    """The same as data, for programs that draw their own."""
+    if summary is None:
+        return {"answers": [], "panels": [], "hidden_panels": 0, "trials": [], "marks": []}
+    (panels, hidden), is_done = panels_of(summary), sweep.state == "done"
+
+    def place(settings: dict[str, Any]) -> dict[str, int | None]:
+        return {"panel": next((n for n, each in enumerate(panels) if each.holds(settings)), None)}
+
+    def entries(panel: Panel) -> list[dict[str, Any]]:
+        return [each.model_dump() | {"safe": wording.safe_rate(each)} for each in panel.entries]
+
+    return {
+        "answers": [asdict(answer) for answer in Document(summary, is_running=not is_done).lead],
+        "panels": [{"title": panel.title, "entries": entries(panel)} for panel in panels],
+        "hidden_panels": hidden,
+        "trials": [
+            _row(summary, trial) | place(vars(trial)) | {"failed_on_map": trial.failed_on_map}
+            for trial in summary.trials
+        ],
+        "marks": [{"name": name} | s | place(s) for _, name, s in launched(summary) if is_done],
+    }
+
+
+def _row(summary: Summary, trial: TrialRow) -> dict[str, Any]:
+    settings = wording.subject(summary, trial.settings)
+    return trial.model_dump() | {"settings": settings, "failed": trial.failed}
+
+
 def failures_since(earlier: Summary, summary: Summary | None) -> list[int]:
     """The later trials that failed at the earlier recommendation, or below its rate."""
     known, wanted = {trial.number for trial in earlier.trials}, earlier.recommended
@@ -71,9 +102,7 @@ def trial_view(summary: Summary | None, number: int) -> dict[str, Any]:
     (trial,) = rows
     diagnosis = wording.diagnosis_of(trial, summary.diagnoses)
     return {
-        **trial.model_dump(),
-        "settings": wording.subject(summary, trial.settings),
-        "failed": trial.failed,
+        **_row(summary, trial),
         "curves": {name: thinned(trial.result.points(name)) for name in trial.result.curves},
         "diagnosis": diagnosis and diagnosis.model_dump(),
         "explanation": diagnosis and asdict(wording.explain(diagnosis)),

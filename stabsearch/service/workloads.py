@@ -38,6 +38,8 @@ _MAY_BE_NULL = ("budget.steps", "budget.trials", "space.max_grad_norm")
 _DEEPEST_KEY = 4
 _LONGEST_TEXT = 200
 _PREFLIGHT_TRIALS = 4
+# A config's keys are checked one by one, and then against each other, an error at a time.
+_PASSES = 6
 
 
 def assignments(overrides: Overrides) -> list[str]:
@@ -111,17 +113,17 @@ class Workload:
             except Refusal as refusal:
                 found.problems[key] = str(refusal)
                 del sound[key]
-        while len(sound) <= len(self._keys) and found.plan is None:
+        for _ in range(_PASSES if len(sound) <= len(self._keys) else 0):
             try:
                 config, found.plan = self._planned(sound, kind)
             except SettingsError as error:
-                found.missing = error.missing
+                found.missing += [key for key in error.missing if key not in found.problems]
                 found.problems = error.problems | found.problems
-                wrong = [
-                    k for k in sound if any(f"{e}.".startswith(f"{k}.") for e in error.problems)
-                ]
+                if sound == (sound := self._set_aside(sound, error)):
+                    break
             except StabsearchError as error:
-                found.problems[""], wrong = str(error).replace(self.target, self.name), []
+                found.problems[""] = str(error).replace(self.target, self.name)
+                break
             else:
                 found.problems = dict(self._excesses(config, found.plan)) | found.problems
                 # The scheduler reads these two, however they were spelt.
@@ -129,10 +131,17 @@ class Workload:
                     k: getattr(config, k) for k in ("workers", "ranks") if k in sound
                 }
                 break
-            if not wrong:
-                break
-            sound = {key: value for key, value in sound.items() if key not in wrong}
         return found
+
+    def _set_aside(self, overrides: Overrides, error: SettingsError) -> Overrides:
+        """Without what the error is about, and with any value for what is missing."""
+        stand_ins = {f"baseline.{axis}": values[0] for axis, values in self._plan.axes.items()}
+        rest = {
+            key: value
+            for key, value in overrides.items()
+            if not any(f"{wrong}.".startswith(f"{key}.") for wrong in error.problems)
+        }
+        return rest | {key: stand_ins.get(key, 1.0) for key in error.missing}
 
     def _excesses(self, config: Config, plan: Plan) -> Iterator[tuple[str, str]]:
         """What the operator's own config asks for is within the limits."""

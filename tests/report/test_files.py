@@ -39,10 +39,17 @@ def test_the_json_is_strict_and_has_the_contracts_fields(result):
 
 def test_the_page_leads_with_the_answer_and_loads_nothing(result):
     page = (result.folder / "report.html").read_text()
-    parts = ["Recommended", "The forecast", "Where training is stable", "Loss curves", "Not tested"]
+    parts = [
+        "Recommended",
+        "Not tested",
+        "Loss against",
+        "Where training",
+        "The forecast",
+        "Loss curves",
+    ]
     starts = [page.index(part) for part in parts]
     assert sorted(starts) == starts
-    assert all("<svg" in page[start:end] for start, end in pairwise(starts[1:]))
+    assert all("<svg" in page[start:end] for start, end in pairwise([*starts[2:], None]))
     assert not re.search(r'(src|href)="(?!#)|url\((?!#)|@import', page)
 
 

@@ -84,13 +84,13 @@ class Server:
         self._started.append(process)
         return process
 
-    def start(self, *arguments, env=None):
+    def start(self, *arguments, **options):
         output = self.folder / "server.txt"
         with output.open("w") as file:
             self.process = self.popen(
                 *("serve", "--port", str(self.port), "--data", "data", *arguments),
                 *("--workload", "tiny=tiny.yaml", "--workload", "broken=broken.yaml"),
-                env=env,
+                **options,
                 stdout=file,
                 stderr=file,
             )

@@ -34,10 +34,10 @@ def test_every_route_needs_the_token(api, given):
     routes = [(method, path) for path in paths.keys() - {"/health"} for method in paths[path]]
     assert len(routes) > 10
     with httpx.Client(base_url=api.url, trust_env=False) as stranger:
-        for method, path in [*routes, ("get", "/api/sweeps/{id}/map")]:
+        for method, path in [*routes, ("get", "/api/page/sweeps/{id}")]:
             response = stranger.request(
                 method,
-                path.format(id=api.held, number=0),
+                path.format(id=api.held, number=0, old=api.held, name="report.json"),
                 headers={"Authorization": given} if given else {},
                 json=TINY,
             )

@@ -77,16 +77,17 @@ def test_killing_the_server_loses_nothing(server):
 def test_no_gpu_goes_to_two_sweeps(server):
     """The GPU ids are fake: the sweeps are cancelled before they train."""
     server.allow(0)
-    (server.folder / "pair.yaml").write_text("workload: tiny.py:build\nworkers: 2\n")
     env = {"CUDA_VISIBLE_DEVICES": "4,7"}
-    server.start("--workload", "pair=pair.yaml", "--parallel", "9", env=env)
+    server.start("--parallel", "9", env=env)
 
     def gpus_of(id):
         environment = server.until(lambda: server.driver(id)).environ()
         assert "STABSEARCH_TOKEN" not in environment
         return environment["CUDA_VISIBLE_DEVICES"]
 
-    first, pair, last = server.submit(), server.submit(workload="pair"), server.submit()
+    first, pair, last = server.submit(), server.submit({"ranks": 2}), server.submit()
+    refusal = server.http.post("/api/sweeps", json={"workload": "tiny", "set": {"ranks": 4}})
+    assert "ranks is over this service's limit of 2" in refusal.text
     assert gpus_of(first) == "4"
     driver = server.driver(first)
     server.post(f"{first}/cancel")

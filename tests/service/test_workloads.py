@@ -27,7 +27,13 @@ def tiny(server):
         ({"space": {}}, "may not set"),
         ({"budget": None}, "may not set"),
         ({"scan.forward": True}, "may not set"),
-        ({"budget.trials": None}, "takes a value"),
+        ({"budget.time": None}, "takes a value"),
+        ({"templates.config": "other.yaml"}, "may not set"),
+        ({"scale.target": 8}, "may not set"),
+        ({"space.params.note": {"low": 1, "high": 2}}, "--open"),
+        ({"ranks": 32 * 10**3, "space.batch_size": 32 * 10**3}, "ranks is over"),
+        ({"job_steps": 10**8, "budget.share": 0.1}, "budget.share, in steps"),
+        ({"job_steps": 10**8, "budget.share": 1e-4, "trial_steps": 10**7}, "search's budget"),
         ({"seed=1\nworkload": "other.py:build"}, "may not set"),
         ({"space.lr": [{"low": 1}]}, "takes a value"),
         ({"budget.step": 5}, "Did you mean 'budget.steps'"),
@@ -49,7 +55,7 @@ def tiny(server):
 )
 def test_refuses(tiny, overrides, words):
     with pytest.raises(Refusal, match=words):
-        tiny.vetted(overrides, "run")
+        tiny.vet(overrides, "run").accepted()
 
 
 SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5)
@@ -67,26 +73,41 @@ def test_any_value_is_refused_or_can_be_stored(tiny, data, kind):
     keys = st.sampled_from(list(tiny.info().settings))
     overrides = data.draw(st.dictionaries(keys, SCALARS | st.lists(SCALARS), max_size=2))
     with suppress(Refusal):
-        vetted = tiny.vetted({"baseline.lr": 1, "baseline.warmup_steps": 0, **overrides}, kind)
+        vetted = tiny.vet(
+            {"baseline.lr": 1, "baseline.warmup_steps": 0, **overrides}, kind
+        ).accepted()
         assert json.loads(json.dumps(vetted, allow_nan=False)).keys() >= overrides.keys()
 
 
 def test_nested_and_dotted_keys_mean_the_same(tiny):
     nested = {"space": {"lr": {"low": 1e-5}, "params.width": [2, 9]}, "workers": "1"}
     expected = {"space.lr.low": 1e-5, "space.params.width": [2, 9], "workers": 1}
-    assert tiny.vetted(nested, "run") == expected
+    assert tiny.vet(nested, "run").accepted() == expected
+
+
+def test_the_new_settings_within_the_operators_sizes(server):
+    config = server.folder / "scaled.yaml"
+    scale = "{param: width, sizes: [2, 4, 8], target: 64, run_target: false}"
+    config.write_text(f"{{workload: 'tiny.py:build', job_steps: 9000, scale: {scale}}}")
+    scaled = load_workloads([f"s={config}"], ["s=decay"], Limits())["s"]
+    given = {"budget.share": "20%", "scale.target": 32, "space.warmup_steps": ["1%"]}
+    plan = scaled.vet(given | {"space.params.decay": {"low": 0.01, "high": 1}}, "run").plan
+    assert (plan.budget_share, plan.scale.target, plan.axes["warmup_steps"]) == (0.2, 32, [90])
+    assert len(plan.axes["params.decay"]) == 5
+    too_much = {"scale.target": 128, "scale.run_target": True, "scale.param": "note"}
+    assert scaled.vet(too_much, "run").problems.keys() == too_much.keys()
 
 
 def test_a_check_needs_a_baseline(tiny):
-    with pytest.raises(Refusal, match=r"baseline\.lr is missing"):
-        tiny.vetted({}, "check")
+    with pytest.raises(Refusal, match=r"baseline\.lr and baseline\.warmup_steps are missing"):
+        tiny.vet({}, "check").accepted()
 
 
 def test_the_operators_own_config_is_within_the_limits(server):
     tiny = load_workloads([f"t={server.folder / 'tiny.yaml'}"], [], Limits(steps=10))["t"]
-    assert tiny.vetted({"seed": 3}, "run") == {"seed": 3}
+    assert tiny.vet({"seed": 3}, "run").accepted() == {"seed": 3}
     with pytest.raises(Refusal, match="limit of 320"):
-        tiny.vetted({"budget.trials": 17}, "run")
+        tiny.vet({"budget.trials": 17}, "run").accepted()
 
 
 @pytest.mark.parametrize(

@@ -178,7 +178,7 @@ def _notes(
     if pruned := _cut_short(read.evidence):
         yield (
             f"{_counted(pruned)} cut short with no sign of a failure. They count neither as "
-            "failures nor as survivors, so no rate is called safe above those that ran to their end."
+            "failures nor as survivors, so no rate is called safe above those that ran in full."
         )
     if running := sum(trial.state is TrialState.RUNNING for trial in trials):
         yield f"Left out, since they are still RUNNING or were killed: {running} of the trials."

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from stabsearch.core.settings import format_rate
 
 # An axis is logarithmic when its values span this ratio, and then spans at most this one.
-LOG_RATIO, WIDEST_RATIO = 30.0, 1e7
+LOG_RATIO, WIDEST_RATIO = 30.0, 1e18
 # So that the difference of two losses is finite.
 _LARGEST = 1e300
 

@@ -32,7 +32,7 @@ def comparison_plot(comparison: Comparison) -> Plot:
 
 
 def _row(shift: Shift, top: int) -> Iterator[Item]:
-    yield Text(x=None, y=top - 0.3, text=textwrap.shorten(label_of(shift), 52, placeholder="…"))
+    yield Text(x=None, y=top - 0.3, text=textwrap.shorten(label_of(shift), 46, placeholder="…"))
     if shift.old.lr and shift.noise_octaves:
         low, high = (shift.old.lr * 2 ** (side * shift.noise_octaves) for side in (-1, 1))
         label = "within the noise of the old"

@@ -1,5 +1,6 @@
 """The loss at the end of each run against its learning rate, over the zones that they show."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -27,8 +28,6 @@ MAX_SERIES, MAX_MARKS = 4, 300
 # With fewer rates than this in the answer's own cell, the other cells' runs are shown too.
 FEW_RATES = 3
 
-Zones = tuple[float | None, float | None, float | None, float | None]
-
 
 def loss_by_rate_plot(summary: Summary) -> Plot | None:
     forecast, ran = summary.forecast, [trial for trial in summary.trials if trial.is_evidence]
@@ -43,17 +42,20 @@ def loss_by_rate_plot(summary: Summary) -> Plot | None:
     }
     series = _series(summary, [t for t in ran if t.number in losses], losses)
     trials = [trial for group in series.values() for trial in group][-MAX_MARKS:]
-    if not trials:
+    if all(losses[trial.number] is None for trial in trials):
         return None
     zones, source = _zones(summary, trials)
     marked = list(launched(summary))
     rates = [*(trial.lr for trial in trials), *(each[2]["lr"] for each in marked)]
-    x = ratio_scale("learning rate", [*rates, *filter(None, zones)])
+    x = ratio_scale(
+        "learning rate", [*rates, *(lr for z in zones for lr in (z.left, z.right) if lr)]
+    )
     y = value_scale(f"{'held-out' if held_out else 'training'} loss", _in_view(trials, losses))
-    items: list[Item] = [*_bands(zones)]
+    items: list[Item] = [*zones]
     for number, (name, group) in enumerate(series.items()):
         shown = [trial for trial in group if trial in trials]
-        items.append(Line(style="trend", label=name, series=number, points=_medians(shown, losses)))
+        if medians := _medians(shown, losses):
+            items.append(Line(style="trend", label=name, series=number, points=medians))
         for trial in shown:
             mark = mark_of(summary, trial, trial.lr, losses[trial.number])
             items.append(replace(mark, series=number, label="") if mark.style == "stable" else mark)
@@ -61,12 +63,10 @@ def loss_by_rate_plot(summary: Summary) -> Plot | None:
         lr = settings["lr"]
         name = f"{label}, lr {format_rate(lr)}"
         items.append(Line(style=f"pointer {style}", label=name, points=[(lr, y.low), (lr, y.high)]))
-    where = subject(summary, cell) if is_own else "all the cells"
+    where = subject(summary, cell) if is_own else "All the cells"
     caption = f"Each mark is the loss at the end of one run, and a line joins the medians. {source}"
     key = Mark(x=0, y=0, style="stable plain", label="stable")
-    return Plot(
-        "rates", [Chart(where.capitalize() if not is_own else where, x, y, items)], caption, [key]
-    )
+    return Plot("rates", [Chart(where, x, y, items)], caption, [key])
 
 
 def _at_the_target(summary: Summary, trial: TrialRow) -> TrialRow:
@@ -116,36 +116,34 @@ def _in_view(trials: Sequence[TrialRow], losses: dict[int, float | None]) -> lis
     sound = [loss for loss, failed in known if not failed] or [loss for loss, _ in known]
     starts = [trial.first_loss for trial in trials if trial.first_loss is not None]
     top = max([*sound, median(starts or [0.0])])
-    return [loss for loss, _ in known if loss <= top + (top - min(sound)) / 2] or starts
+    return [loss for loss, _ in known if loss <= top + (top - min(sound)) / 2]
 
 
-def _zones(summary: Summary, trials: Sequence[TrialRow]) -> tuple[Zones, str]:
-    """Where the good zone starts and ends, and where the degraded and the failing ones start."""
+def _zones(summary: Summary, trials: Sequence[TrialRow]) -> tuple[list[Band], str]:
+    """With the sentence that says whose they are."""
     forecast, entry = summary.forecast, entry_in_focus(summary)
-    zones: Zones
-    if entry and entry.lr_good_low:
-        zones = entry.lr_good_low, entry.lr_good_high, entry.lr_degraded, entry.lr_limit
-        return zones, "The zones are those of these short runs. The job's limit may be lower."
     if forecast and (best := forecast.lr_best):
         edge = best * FORECAST.plateau
-        return (best / FORECAST.plateau, edge, edge, forecast.lr_limit), (
+        bands = _bands(best / FORECAST.plateau, edge, edge, forecast.lr_limit, " in the job")
+        return list(bands), (
             f"The zones are forecast for the job, the good one within {FORECAST.plateau:g}x of its "
-            "best rate. Shorter or smaller runs can bear higher rates."
+            "best rate. Shorter or smaller runs often do best at higher rates."
         )
     finished = [t for t in trials if t.outcome is Outcome.STABLE]
     good = [t.lr for t in finished if summary.progress_judged and not t.degraded]
     worse = [t.lr for t in finished if t.degraded and t.lr > min(good, default=0.0)]
-    top = max((lr for lr in good if lr < min(worse, default=lr + 1)), default=None)
+    top = max((lr for lr in good if lr < min(worse, default=math.inf)), default=None)
     limit = entry.lr_limit if entry else None
-    zones = min(good, default=None), top, min(worse, default=None), limit
-    return zones, "The zones are those of these runs." * any(zones)
+    found = list(_bands(min(good, default=None), top, min(worse, default=None), limit))
+    return found, "The zones are those of these runs." * bool(found)
 
 
-def _bands(zones: Zones) -> Iterator[Band]:
-    low, high, degraded, limit = zones
-    if low and high:
-        yield Band(style="good", label="good", left=low, right=min(high, limit or high))
-    if degraded and degraded < (limit or 2 * degraded):
-        yield Band(style="degraded", label="degraded zone", left=degraded, right=limit)
+def _bands(
+    low: float | None, high: float | None, degraded: float | None, limit: float | None, of: str = ""
+) -> Iterator[Band]:
+    if low and high and low < (high := min(high, limit or high)):
+        yield Band(style="good", label=f"good{of}", left=low, right=high)
+    if degraded and 1.05 * degraded < (limit or math.inf):
+        yield Band(style="degraded", label=f"degraded{of or ' zone'}", left=degraded, right=limit)
     if limit:
-        yield Band(style="fails", label="failing: over half fail", left=limit)
+        yield Band(style="fails", label=f"failing{of}", left=limit)

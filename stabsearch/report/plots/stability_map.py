@@ -117,9 +117,9 @@ def _column(x: int, entry: RegionEntry | None, scale: Scale, *, has_room: bool) 
         ("fails", "most fail", fails_from, scale.high),
     ]:
         if low and high:
-            yield Band(
-                style=style, label=label, left=x - _HALF, right=x + _HALF, bottom=low, top=high
-            )
+            # A rate may learn well and not be safe, so those two zones leave the safe one in view.
+            left = x + _HALF / 3 if style in ("good", "degraded") else x - _HALF
+            yield Band(style=style, label=label, left=left, right=x + _HALF, bottom=low, top=high)
     if limit := entry.lr_limit:
         yield Line(
             style="limit" if entry.trials else "limit inferred",

@@ -8,7 +8,7 @@ from markupsafe import Markup
 
 from stabsearch.report.plots.chart import Band, Chart, Item, Line, Mark, Text, format_number
 
-WIDTH, LEFT, RIGHT, ROW = 360, 58, 346, 13
+WIDTH, LEFT, RIGHT, ROW = 360, 62, 346, 13
 # Marks that are this far apart can be told apart.
 APART = 9
 _ROUND, _SQUARE = "M-3 0a3 3 0 1 0 6 0a3 3 0 1 0-6 0", "M-3-3h6v6h-6z"

@@ -1,0 +1,83 @@
+"""Typed fields, and extensions, without a browser."""
+
+import pytest
+
+from stabsearch.core.summary import Cost, Summary
+from stabsearch.service.extension import extended
+from stabsearch.service.form import estimate, fields_of, read_fields
+from stabsearch.service.models import Limits, Sweep
+from stabsearch.service.workloads import load_workloads
+
+
+@pytest.fixture
+def tiny(server):
+    return load_workloads([f"tiny={server.folder / 'tiny.yaml'}"], ["tiny=width"], Limits())["tiny"]
+
+
+@pytest.mark.parametrize(
+    ("key", "text", "expected"),
+    [
+        ("space.warmup_steps", "0,10,40", {"space.warmup_steps": [0, 10, 40]}),
+        ("space.warmup_steps", " [0, 2%] ", {"space.warmup_steps": [0, "2%"]}),
+        ("space.max_grad_norm", "1, null", {"space.max_grad_norm": [1, None]}),
+        ("space.params.width", "{low: 1}", {"space.params.width.low": 1}),
+        ("job_steps", "1_000", {"job_steps": 1000}),
+        ("job_steps", " ", {}),
+        ("job_steps", "100.000", "is ambiguous"),
+        ("space.warmup_steps", "2,500", "is ambiguous"),
+        ("baseline.lr", "0,001", "is ambiguous"),
+    ],
+)
+def test_text_is_read_as_a_config_reads_it(key, text, expected):
+    overrides, errors = read_fields({key: text})
+    assert (
+        expected in errors[key]
+        if isinstance(expected, str)
+        else (overrides, errors) == (expected, {})
+    )
+
+
+def test_every_setting_has_a_field_with_help(tiny):
+    fields = [*fields_of(tiny, "run"), *fields_of(tiny, "check")]
+    ends = {f"space.params.width.{end}" for end in ("low", "high", "log")}
+    assert {field.key for field in fields} == tiny.info().settings.keys() - ends
+    assert all(field.help and "." not in field.label for field in fields)
+
+
+def test_all_the_errors_come_at_once(tiny):
+    given = {"job_steps": -1, "baseline.precision": "fp8", "budget.time": "900d", "device": "cpu"}
+    assert tiny.vet(given, "run").problems.keys() == given.keys()
+    assert tiny.vet({}, "check").missing == ["baseline.lr", "baseline.warmup_steps"]
+
+
+def test_the_estimate_follows_the_share(tiny):
+    plan = tiny.vet({"job_steps": 50_000, "budget.share": "10%"}, "run").plan
+    assert estimate(plan) == "Estimated cost: at most 5,000 steps, 10% of a job of 50,000 steps."
+
+
+SHARE = {"job_steps": 10_000, "budget.share": 0.1}
+
+
+@pytest.mark.parametrize(
+    ("given", "state", "changes", "words", "overrides"),
+    [
+        ({}, "done", {"budget.trials": 20}, "up to 4 trials", {"budget.trials": 20}),
+        (
+            {},
+            "done",
+            {"budget.steps": 900},
+            "up to 600 steps",
+            {"budget.trials": None, "budget.steps": 900},
+        ),
+        ({}, "done", {"budget.trials": 9}, "has already run 16 trials", {"budget.trials": 9}),
+        ({}, "cancelled", {}, "carries on from its 20 trials", {}),
+        (SHARE, "done", {"budget.share": 0.3}, "20% of the job, about 2,000 steps", None),
+        ({}, "done", {"budget.share": 20}, "cannot be added", None),
+    ],
+)
+def test_an_extension_says_what_it_adds(tiny, given, state, changes, words, overrides):
+    cost = Cost(trials=20, steps=500, search_trials=16, search_steps=300, seconds=1)
+    sweep = Sweep.model_construct(set=given, kind="run", state=state)
+    found = extended(tiny, sweep, Summary.model_construct(cost=cost), changes)
+    assert words in " ".join([found.adds, *found.idle.values(), *found.vetting.problems.values()])
+    assert overrides in (None, found.vetting.overrides)
