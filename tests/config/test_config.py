@@ -84,7 +84,7 @@ def test_a_bare_half_precision_is_read_as_mixed_and_said_to_be():
         ("job_steps=500", "warmup_steps (1000) is longer than the job"),
         ("workload=gone.py:build", "there is no file"),
         ("workload=modèle.py", "must name a function"),
-        ("baseline.warmup_steps=5", "baseline.lr is missing"),
+        ("baseline.warmup_steps=5", "baseline.lr and baseline.precision are missing"),
         ("command=[python, a.py]", "give `workload` or `command`, not both"),
         ("budget", "write key=value"),
     ],

@@ -58,7 +58,7 @@ def test_the_recipe_for_several_nodes_gives_up_when_its_head_dies(tmp_path):
 def test_the_gpu_tests_packages_are_ours_without_rays_and_the_services():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     needed = {re.split(r"[>[]", each)[0] for each in project["dependencies"]}
-    assert needed - set(GPU_TESTS.split()) == {"ray", "fastapi", "uvicorn", "torch", "numpy"}
+    assert needed - set(GPU_TESTS.split()) == {"ray", "fastapi", "uvicorn", "h11", "torch", "numpy"}
 
 
 def test_the_ray_config_is_valid():

@@ -1,12 +1,13 @@
 """`compare`: its rule on made-up sweeps, and the manual's gate on real ones."""
 
 import json
-from unittest import mock
+import sys
+from functools import partial
 
 import inline
 import pytest
 from click.testing import CliRunner
-from manual import ROOT, blocks
+from manual import blocks
 from synthetic import bracketing, crashes, curve, finished, goes_nan, learns, plan_of, trial
 
 import stabsearch as ss
@@ -114,23 +115,39 @@ def test_a_fixed_setting_may_be_the_change_but_unlike_sweeps_are_refused(folder_
             ss.compare(old, new)
 
 
-def test_the_manuals_gate_passes_another_seed_and_stops_a_transformer_without_its_norms(
+REGRESSION = """
+import torch, stabsearch as ss
+
+def build(trial):
+    inputs = 2 * torch.randn(256, 8, generator=torch.Generator().manual_seed(0))
+    model = torch.nn.Sequential(torch.nn.{norm}(8, elementwise_affine=False), torch.nn.Linear(8, 1))
+    return ss.Workload(
+        model=model,
+        batches=[(inputs, inputs[:, :1] - inputs[:, 1:2])],
+        loss=lambda model, batch: (model(batch[0]) - batch[1]).square().mean(),
+        optimizer=torch.optim.SGD(model.parameters(), lr=trial.lr),
+    )
+"""
+
+
+def test_the_manuals_gate_passes_another_seed_and_stops_a_model_that_lost_its_norm(
     tmp_path, monkeypatch
 ):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.syspath_prepend(ROOT / "experiments/workloads")
     exec(blocks("optuna.md", "python")[3], names := {})
 
-    def sweep_with(norm, seed):
-        def search(target, out, **config):
-            config["space"] = {"warmup_steps": 5, "batch_size": 16, "params": {"norm": norm}}
-            return inline.search("language_models:pre_norm", out, seed=seed, scan=False, **config)
+    def project(name, norm, seed):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "workload.py").write_text(REGRESSION.format(norm=norm))
+        monkeypatch.chdir(tmp_path / name)
+        monkeypatch.delitem(sys.modules, "workload", raising=False)
+        monkeypatch.setattr(ss, "search", partial(inline.search, seed=seed))
 
-        return mock.patch.object(ss, "search", search)
-
-    with sweep_with(norm=True, seed=0):
-        names["sweep"](names["BASELINE"])
-    with sweep_with(norm=True, seed=1):
-        names["test_the_limit_has_not_fallen"](tmp_path / "same")
-    with sweep_with(norm=False, seed=1), pytest.raises(AssertionError, match="A limit fell"):
+    names["BASELINE"] = tmp_path / "baseline"
+    project("before", "LayerNorm", seed=0)
+    names["sweep"](names["BASELINE"])
+    project("same", "LayerNorm", seed=1)
+    names["test_the_limit_has_not_fallen"](tmp_path / "same")
+    project("changed", "Identity", seed=1)
+    with pytest.raises(AssertionError, match="A limit fell"):
         names["test_the_limit_has_not_fallen"](tmp_path / "changed")
+    sys.modules.pop("workload", None)

@@ -10,8 +10,9 @@ from inline import search, spec_of
 import stabsearch as ss
 from stabsearch.core.command import Command
 from stabsearch.core.trial import Outcome
+from stabsearch.driver import read_summary
 from stabsearch.script.run_script import run_script_trial
-from stabsearch.service.views import Snapshots, trial_view
+from stabsearch.service.views import trial_view
 
 # Real gradient descent with no torch to import. It diverges above a rate of 2 / 8.
 DESCENT = """
@@ -183,6 +184,6 @@ for step in range(10**9):
 def test_settings_that_the_script_keeps_to_itself_are_not_shown_as_if_known(descent, tmp_path):
     result = sweep(descent(), tmp_path)
     assert {"warmup_steps", "precision", "batch_size"} <= set(result.unswept)
-    served = trial_view(Snapshots().of(None, result.folder), 0)["settings"]
+    served = trial_view(read_summary(result.folder), 0)["settings"]
     for text in (repr(result), (result.folder / "report.html").read_text(), served):
         assert [word for word in ("fp32", "batch 32", "warmup 0") if word in text] == []

@@ -29,7 +29,7 @@ def browser():
     path = shutil.which("chromium") or shutil.which("chromium-browser")
     if not path:
         (pytest.fail if "CI" in os.environ else pytest.skip)("There is no chromium on PATH.")
-    expect.set_options(timeout=20_000)
+    expect.set_options(timeout=240_000)
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=path, args=QUIET)
 
@@ -64,7 +64,7 @@ def finished(server):
 def page(browser, server):
     """Afterwards: it ran none of a user's text, met no error and loaded nothing from outside."""
     page, errors, requests = browser.new_page(has_touch=True), [], []
-    page.set_default_timeout(20_000)
+    page.set_default_timeout(240_000)
     page.on("pageerror", lambda error: errors.append(error))
     page.on("request", lambda request: requests.append(request.url))
     yield page

@@ -50,10 +50,6 @@ def test_beside_a_scheduler_nan_trials_are_pruned_and_slow_ones_are_no_failures(
     assert list(trials[trials.outcome == "nonfinite"].number) == [trial.number for trial in nans]
 
 
-def test_trials_that_a_time_limit_cut_off_do_not_stay_running(studies):
-    assert {trial.state for trial in studies["cut off"].trials} == {TrialState.PRUNED}
-
-
 def ready(space=RATES, **options):
     searcher = ss.StabilitySearcher(seed=0, **options)
     assert searcher.set_search_properties("loss", "min", space)
@@ -94,8 +90,9 @@ def test_a_stop_at_full_length_completes_a_trial_and_an_earlier_one_prunes_it():
         play(searcher, name, stopped_at)
     searcher.suggest("raises")
     searcher.on_trial_complete("raises", error=True)
+    searcher.suggest("cut off")  # by a time limit, of which Tune tells the searcher nothing
     states = [trial.state.name for trial in searcher.study.trials]
-    assert states == ["PRUNED", "COMPLETE", "COMPLETE", "FAIL"]
+    assert states == ["PRUNED", "COMPLETE", "COMPLETE", "FAIL", "PRUNED"]
 
 
 @pytest.mark.parametrize(

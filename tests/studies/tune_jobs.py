@@ -3,7 +3,6 @@
 import math
 import pickle
 import sys
-import time
 from pathlib import Path
 
 import ray
@@ -14,7 +13,7 @@ import stabsearch as ss
 
 scratch, found = Path(sys.argv[1]), {}
 options = {"_node_ip_address": "127.0.0.1", "_temp_dir": str(scratch), "include_dashboard": False}
-ray.init(address="local", num_cpus=2, object_store_memory=100 * 2**20, **options)
+ray.init(address="local", num_cpus=1, object_store_memory=100 * 2**20, **options)
 
 names = {"__name__": "__main__"}
 exec(blocks("optuna.md", "python")[0].partition("study = ")[0], names)
@@ -26,33 +25,26 @@ found["read later"] = later.study
 
 def train(config):
     x, lr = 1.0, config["optimizer"]["lr"]
-    for step in range(16):
-        while step == 2 and (scratch / "hang").exists():
-            time.sleep(0.05)
+    for _ in range(16):
         tune.report({"loss": 4 * x * x if abs(x) < 3 else math.nan})
         x -= lr * 8 * x
 
 
-def tuner(name, searcher, **options):
-    config = {"metric": "loss", "mode": "min", "reuse_actors": True, "max_concurrent_trials": 2}
-    return tune.Tuner(
-        train,
-        param_space={
-            "optimizer": {"lr": tune.loguniform(1e-3, 10), "betas": tune.choice([[0, 1]])}
-        },
-        tune_config=tune.TuneConfig(search_alg=searcher, **config, **options),
-        run_config=tune.RunConfig(name=name, verbose=0),
-    )
-
-
 searcher = ss.StabilitySearcher(seed=0)
-scheduler = tune.schedulers.ASHAScheduler(max_t=16, grace_period=4, reduction_factor=2)
-tuner("scheduled", searcher, scheduler=scheduler, num_samples=10).fit()
+tune.Tuner(
+    train,
+    param_space={"optimizer": {"lr": tune.loguniform(1e-3, 10), "betas": tune.choice([[0, 1]])}},
+    tune_config=tune.TuneConfig(
+        search_alg=searcher,
+        scheduler=tune.schedulers.ASHAScheduler(max_t=16, grace_period=4, reduction_factor=2),
+        metric="loss",
+        mode="min",
+        num_samples=10,
+        reuse_actors=True,
+    ),
+    run_config=tune.RunConfig(verbose=0),
+).fit()
 found["scheduled"] = searcher.study
-
-(scratch / "hang").touch()
-tuner("cut off", searcher := ss.StabilitySearcher(), num_samples=4, time_budget_s=1).fit()
-found["cut off"] = searcher.study
 
 (scratch / "found").write_bytes(pickle.dumps(found))
 ray.shutdown()

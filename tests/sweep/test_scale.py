@@ -72,7 +72,9 @@ def test_the_target_runs_at_the_recommendation_and_above_it_within_the_share(swe
 
 def test_the_report_draws_each_size_and_marks_the_target(swept):
     page = (swept[0].folder / "report.html").read_text()
-    assert all(words in page for words in ("width 2, ", "width 8, ", "32 (target)", "Backtest: "))
+    assert all(
+        words in page for words in ("width 2, ", "width 8, ", "the target is 32", "Backtest: ")
+    )
 
 
 def test_a_flat_slope_is_found_and_the_target_is_never_built_if_so_asked(tmp_path):
