@@ -10,8 +10,9 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: .venv/.runs
 	$(BIN)/stabsearch demo
 
+# Three on two cores, since many tests wait for a process, a browser or Ray.
 test: .venv/.develops
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 3 --dist loadfile
 
 # In the environment that has your torch, and nothing is installed: see docs/gpus.md.
 test-gpu:

@@ -4,8 +4,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
 
-from stabsearch.core.summary import Summary, TrialRow
-from stabsearch.core.trial import Outcome
+from stabsearch.core.summary import Summary
 from stabsearch.report import tables, wording
 from stabsearch.report.plots.chart import Plot
 from stabsearch.report.plots.curves import curves_plot
@@ -96,23 +95,3 @@ class Document:
 
 def _filled(sections: list[Section]) -> list[Section]:
     return [section for section in sections if section.parts]
-
-
-def trial_cards(summary: Summary, trial: TrialRow) -> list[Answer]:
-    """How one trial ended, and why."""
-    ending = f"Ran all its {trial.steps:,} steps."
-    if trial.steps < trial.planned_steps:
-        ending = f"Ended at step {trial.steps:,} of {trial.planned_steps:,}."
-    lines = [
-        f"{ending} Seed {trial.seed}; a {trial.kind} trial{', in miniature' * trial.miniature}.",
-        f"Phase of the first bad value: {trial.phase}." if trial.phase else "",
-        trial.detail,
-    ]
-    tone: wording.Tone = "good" if trial.outcome is Outcome.STABLE else "unsure"
-    own = Answer(
-        f"Outcome: {wording.outcome_of(trial)}",
-        wording.subject(summary, trial.settings),
-        "bad" if trial.failed else "unsure" if trial.degraded else tone,
-        [line for line in lines if line],
-    )
-    return [own, *filter(None, [wording.cause_of(trial, summary)])]

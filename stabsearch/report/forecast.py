@@ -24,8 +24,8 @@ def size_lines(scale: ScaleForecast) -> list[str]:
     if test := scale.backtest:
         lines.append(
             f"Backtest: the smaller sizes put the best rate at {name} {test.size:,.10g} at "
-            f"{format_rate(test.lr_predicted)}, and it was {format_rate(test.lr_measured)}, "
-            f"a miss of {abs(test.miss_octaves):.1f} octave."
+            f"{format_rate(test.lr_predicted)}, and at the length that was run it was "
+            f"{format_rate(test.lr_measured)}, a miss of {abs(test.miss_octaves):.1f} octave."
         )
     if not scale.on_a_line:
         lines.append(

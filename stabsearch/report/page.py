@@ -11,10 +11,11 @@ from markupsafe import Markup, escape
 from stabsearch.core.comparison import Comparison
 from stabsearch.core.summary import Summary, TrialRow
 from stabsearch.report.comparison import comparison_answer
-from stabsearch.report.document import Document, Section, trial_cards
+from stabsearch.report.document import Document, Section
 from stabsearch.report.plots import svg
 from stabsearch.report.plots.comparison import comparison_plot
 from stabsearch.report.plots.curves import trial_plot
+from stabsearch.report.trial import trial_cards
 
 STYLE = files("stabsearch.report").joinpath("templates/report.css").read_text(encoding="utf-8")
 # Where a trial's number leads in the file: to its row of the table.

@@ -1,6 +1,7 @@
-"""The sentences that the terminal and the page share."""
+"""The report's sentences."""
 
-from dataclasses import dataclass, field, replace
+import math
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from stabsearch.core.axes import AXES
@@ -80,7 +81,9 @@ def safe_rate(entry: RegionEntry, *, of_job: bool = False) -> str:
 def small_print(summary: Summary) -> list[Answer]:
     cost = summary.cost
     spent = f"{cost.steps:,} steps, in {duration(cost.seconds)}"
-    price = f"{percent(cost.share_of_job or 0)} of the job: {spent}."
+    price = f"{percent(share := cost.share_of_job or 0)} of the job: {spent}."
+    if not math.isclose(share * summary.job_steps, cost.steps, rel_tol=0.1):
+        price += " The share weighs each step by its batch and its model."
     parts = {
         "Cost": [price] * (cost.share_of_job is not None),
         "Not tested": summary.not_tested,
@@ -105,27 +108,6 @@ def trials_line(summary: Summary) -> str:
 
 def outcome_of(trial: TrialRow) -> str:
     return trial.outcome.value + ", degraded" * trial.degraded
-
-
-def diagnosis_of(trial: TrialRow, diagnoses: list[Diagnosis]) -> Diagnosis | None:
-    """Its own, or else that of a trial which failed in the same way."""
-    own = [each for each in diagnoses if each.trial == trial.number]
-    return next(iter(own or [each for each in diagnoses if trial.number in each.trials]), None)
-
-
-def cause_of(trial: TrialRow, summary: Summary) -> Answer | None:
-    if not (diagnosis := diagnosis_of(trial, summary.diagnoses)):
-        advice = f"To replay it, give --trial {trial.number} to `stabsearch diagnose`."
-        return Answer("It has not been replayed", "", "plain", [advice]) if trial.failed else None
-    answer = explain(diagnosis)
-    if diagnosis.trial in (None, trial.number):
-        return answer
-    other = (
-        f"Trial {diagnosis.trial} failed in the same way, and was replayed. What follows is of it."
-    )
-    return replace(
-        answer, subject="", lines=[other, *filter(None, [answer.subject]), *answer.lines]
-    )
 
 
 def focus_of(summary: Summary) -> dict[str, Any]:
@@ -171,7 +153,11 @@ def band_line(summary: Summary) -> str | None:
     above = (
         f" From {format_rate(entry.lr_degraded)}, runs are degraded." if entry.lr_degraded else ""
     )
-    how = "should learn well, by a neighbouring cell" if entry.band_inferred else "learnt well"
+    how = (
+        "should learn well, judging by a neighbouring cell"
+        if entry.band_inferred
+        else "learnt well"
+    )
     return f"Learning rates from {low} to {high} {how}.{above}" if low != high else None
 
 

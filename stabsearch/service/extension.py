@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from stabsearch.config.plan import Plan
 from stabsearch.core.summary import Cost, Summary
 from stabsearch.report.wording import percent
+from stabsearch.service.form import of_the_job
 from stabsearch.service.models import Overrides, Sweep
 from stabsearch.service.workloads import EXTENDABLE, Vetting, Workload
 
@@ -52,14 +53,20 @@ def extended(
         )
     if vetting.problems or not (before and plan):
         return Addition(vetting, {}, "")
+    key, is_done = next(iter(changes), binding_budget(plan)), sweep.state == "done"
+    if is_done and summary and any(each.rules_out == {} for each in summary.diagnoses):
+        why = "It found a fault that no setting cures. Repair that, and submit a new sweep."
+        return Addition(vetting, {key: why}, "It adds nothing.")
     if more := _more(before, plan, cost):
-        return Addition(vetting, {}, f"It adds {more}, and then confirms its answer again.")
-    if sweep.state != "done":
+        confirms = ", and then confirms an answer" * bool(plan.confirm_runs)
+        return Addition(vetting, {}, f"It adds {more}{confirms}.")
+    if not is_done:
         return Addition(vetting, {}, f"It carries on from its {cost.trials} trials.")
     if changes.keys() - BUDGETS:
-        return Addition(
-            vetting, {}, "It adds no trial to the search, and confirms its answer again."
-        )
+        fewer = f"It has already confirmed on {before.confirm_runs} runs. Give more than that."
+        is_idle = changes.keys() == {"confirm.runs"} and plan.confirm_runs <= before.confirm_runs
+        adds = f"It adds no trial to the search, and confirms on {plan.confirm_runs} runs in all."
+        return Addition(vetting, {key: fewer} if is_idle else {}, adds)
     key = binding_budget(plan)
     spent = {
         "budget.share": f"The budget is already {percent(before.budget_share or 0)} of the job",
@@ -82,7 +89,7 @@ def _spent_caps(plan: Plan, cost: Cost) -> list[str]:
 
 def _more(before: Plan, plan: Plan, cost: Cost) -> str:
     if (share := (plan.budget_share or 0) - (before.budget_share or 0)) > 0:
-        return f"up to {percent(share)} of the job, about {round(share * plan.job_steps):,} steps"
+        return f"up to {of_the_job(share, plan)}"
     if plan.budget_share or plan.check or _spent_caps(plan, cost):
         return ""
     parts = [f"{plan.budget_trials - cost.search_trials:,} trials"] if plan.budget_trials else []

@@ -1,5 +1,6 @@
 """The page's form: its fields, and how typed text becomes overrides and an estimate."""
 
+import itertools
 import json
 from collections.abc import Mapping
 from typing import Any
@@ -56,7 +57,11 @@ def fields_of(workload: Workload, kind: Kind) -> list[FormField]:
     keys = [key for key in _FIELDS if key in settings] + [
         k for k in settings if k.count(".params.") and k.count(".") == 2
     ]
-    return [field_of(key, settings[key]) for key in keys if not key.startswith(_OTHER_KIND[kind])]
+    return [
+        field_of(key, settings[key])
+        for key in keys
+        if not key.startswith(_OTHER_KIND[kind]) and workload.takes(key.rpartition(".")[2])
+    ]
 
 
 def field_of(key: str, default: Any) -> FormField:
@@ -80,6 +85,9 @@ def read_fields(fields: Mapping[str, str]) -> tuple[Overrides, dict[str, str]]:
             overrides |= flattened(parse_overrides([f"{key}={f'[{text}]' if is_list else text}"]))
         except StabsearchError as error:
             errors[key] = str(error)
+    for outer, inner in itertools.permutations(overrides, 2):
+        if inner.startswith(f"{outer}.") and overrides[outer] is not True:
+            errors[outer] = f"This cannot be set together with {inner}. Empty one of them."
     return overrides, errors
 
 
@@ -95,9 +103,12 @@ def estimate(plan: Plan) -> str:
     if not plan.scale:  # what the small sizes cost is not known until they are built
         plan = with_enough_share(plan, Facts(), budget)
     price = price_of(plan, Facts(), budget, workers=1, seconds_so_far=0)
-    share = plan.budget_share or price.share_of_job
-    return (
-        f"Estimated cost: {'at most' if plan.budget_share else 'about'} "
-        f"{round(share * plan.job_steps) if plan.budget_share else price.steps:,} steps, "
-        f"{percent(share)} of a job of {plan.job_steps:,} steps."
-    )
+    if share := plan.budget_share:
+        return f"Estimated cost: at most {of_the_job(share, plan)}."
+    fixes = " A no-go's fixes come on top." * bool(plan.baseline)
+    return f"Estimated cost: about {of_the_job(price.share_of_job, plan)}.{fixes}"
+
+
+def of_the_job(share: float, plan: Plan) -> str:
+    steps = f"{round(share * plan.job_steps):,} of its steps"
+    return f"{percent(share)} of a job of {plan.job_steps:,} steps, or the cost of {steps}"

@@ -11,6 +11,7 @@ from stabsearch.report.page import render_sections, render_trial
 from stabsearch.report.plots.curves import thinned
 from stabsearch.report.plots.panels import Panel, panels_of
 from stabsearch.report.plots.trials import launched
+from stabsearch.report.trial import diagnosis_of
 from stabsearch.service.models import Refusal, Sweep
 
 # What can be downloaded from a sweep's folder.
@@ -32,7 +33,7 @@ def sweep_view(sweep: Sweep, summary: Summary | None, earlier: Summary | None) -
     """Its answer and the rest of its report, as HTML. `earlier` is from before it was extended."""
     lead, sections, byline = list[wording.Answer](), list[Section](), ""
     if summary:
-        is_open = not sweep.has_ended or sweep.state == "failed" or earlier is not None
+        is_open = not sweep.has_ended or earlier is not None
         document = Document(summary, is_running=is_open)
         lead, sections, byline = document.lead, document.sections, document.byline
     if earlier:
@@ -100,7 +101,7 @@ def trial_view(summary: Summary | None, number: int) -> dict[str, Any]:
     if not (summary and rows):
         raise Refusal(404, f"This sweep has no finished trial {number}.")
     (trial,) = rows
-    diagnosis = wording.diagnosis_of(trial, summary.diagnoses)
+    diagnosis = diagnosis_of(trial, summary.diagnoses)
     return {
         **_row(summary, trial),
         "curves": {name: thinned(trial.result.points(name)) for name in trial.result.curves},

@@ -103,6 +103,11 @@ class Workload:
         }
         return WorkloadInfo(name=self.name, settings={key: given.get(key) for key in self._keys})
 
+    def takes(self, setting: str) -> bool:
+        """A script keeps to itself whatever its command does not pass."""
+        is_passed = setting not in _SETTINGS or setting in self._plan.placeholders
+        return is_passed or not self._plan.command
+
     def vet(self, overrides: Mapping[str, Any], kind: Kind) -> Vetting:
         """What is wrong is set aside, so that the rest can be checked too."""
         found = Vetting(flattened(overrides))

@@ -8,7 +8,7 @@ import pytest
 from bs4 import BeautifulSoup
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from synthetic import bracketing, finished, goes_nan, learns, plan_of, trial
+from synthetic import bracketing, curve, finished, goes_nan, learns, plan_of, trial
 
 from stabsearch.core.command import COMMAND_DEVICE
 from stabsearch.core.facts import Facts
@@ -16,8 +16,9 @@ from stabsearch.core.summary import BaselineVerdict, Conclusion, Diagnosis
 from stabsearch.core.trial import Outcome, TrialResult
 from stabsearch.report.document import Section
 from stabsearch.report.page import render_page, render_sections, render_trial
-from stabsearch.report.plots.chart import Chart, Line, Mark, Plot, Scale, value_scale
+from stabsearch.report.plots.chart import Band, Chart, Line, Mark, Plot, Scale, value_scale
 from stabsearch.report.plots.curves import CURVE_POINTS, thinned
+from stabsearch.report.plots.loss_by_rate import loss_by_rate_plot
 from stabsearch.report.terminal import render_text
 from stabsearch.service.models import Sweep
 from stabsearch.service.views import sweep_view, trial_view
@@ -72,6 +73,14 @@ def test_what_lies_off_the_scale_is_drawn_beyond_it_and_named(summary_of):
         heights = [float(y) for y in re.findall(r" ([\d.]+)", line["d"])]
         assert min(heights) >= top and heights.count(top) <= 1  # it leaves, and no plateau is drawn
     assert len(figure.select(".mark.nonfinite")) == 6
+
+
+def test_the_good_zone_holds_only_safe_rates_that_learnt_nearly_as_well_as_any(summary_of):
+    slow = trial(1e-4, finished(curve(2.3, 1.6)))
+    summary = summary_of([*bracketing(0.02), slow])
+    good, failing = (i for i in loss_by_rate_plot(summary).charts[0].items if isinstance(i, Band))
+    assert (good.left, good.right) == (0.0025, summary.region[0].lr_safe)
+    assert (failing.left, failing.right) == (summary.region[0].lr_limit, None)
 
 
 FINITE = st.floats(allow_nan=False, allow_infinity=False)

@@ -37,6 +37,11 @@ def test_text_is_read_as_a_config_reads_it(key, text, expected):
     )
 
 
+def test_fields_that_would_undo_each_other_are_an_error():
+    typed = {"confirm": "false", "confirm.runs": "2", "space.lr": "1, 2", "space.lr.low": "0.1"}
+    assert read_fields(typed)[1].keys() == {"confirm", "space.lr"}
+
+
 def test_every_setting_has_a_field_with_help(tiny):
     fields = [*fields_of(tiny, "run"), *fields_of(tiny, "check")]
     ends = {f"space.params.width.{end}" for end in ("low", "high", "log")}
@@ -52,7 +57,9 @@ def test_all_the_errors_come_at_once(tiny):
 
 def test_the_estimate_follows_the_share(tiny):
     plan = tiny.vet({"job_steps": 50_000, "budget.share": "10%"}, "run").plan
-    assert estimate(plan) == "Estimated cost: at most 5,000 steps, 10% of a job of 50,000 steps."
+    assert estimate(plan).endswith(
+        "at most 10% of a job of 50,000 steps, or the cost of 5,000 of its steps."
+    )
 
 
 SHARE = {"job_steps": 10_000, "budget.share": 0.1}
@@ -70,14 +77,15 @@ SHARE = {"job_steps": 10_000, "budget.share": 0.1}
             {"budget.trials": None, "budget.steps": 900},
         ),
         ({}, "done", {"budget.trials": 9}, "has already run 16 trials", {"budget.trials": 9}),
+        ({}, "done", {"confirm.runs": 2}, "already confirmed on 3 runs", None),
         ({}, "cancelled", {}, "carries on from its 20 trials", {}),
-        (SHARE, "done", {"budget.share": 0.3}, "20% of the job, about 2,000 steps", None),
+        (SHARE, "done", {"budget.share": 0.3}, "the cost of 2,000 of its steps", None),
         ({}, "done", {"budget.share": 20}, "cannot be added", None),
     ],
 )
 def test_an_extension_says_what_it_adds(tiny, given, state, changes, words, overrides):
     cost = Cost(trials=20, steps=500, search_trials=16, search_steps=300, seconds=1)
     sweep = Sweep.model_construct(set=given, kind="run", state=state)
-    found = extended(tiny, sweep, Summary.model_construct(cost=cost), changes)
+    found = extended(tiny, sweep, Summary.model_construct(cost=cost, diagnoses=[]), changes)
     assert words in " ".join([found.adds, *found.idle.values(), *found.vetting.problems.values()])
     assert overrides in (None, found.vetting.overrides)

@@ -41,6 +41,8 @@ def attention_growth(case: Case) -> Diagnosis | None:
 def short_warmup(case: Case, fixes: list[Fix] | None) -> Diagnosis | None:
     """`fixes` are those already confirmed for this very setting, if any were sought."""
     plan, cell = case.plan, case.cell
+    if "warmup_steps" in case.facts.ignored:
+        return None
     if fixes is not None:
         fix = next((fix for fix in fixes if "warmup_steps" in fix.change), None)
         if fix is None:
@@ -48,8 +50,6 @@ def short_warmup(case: Case, fixes: list[Fix] | None) -> Diagnosis | None:
             return None
         longer, runs = fix.change["warmup_steps"], fix.runs
     else:
-        if "warmup_steps" in case.facts.ignored:
-            return None
         longer, runs = (
             min(max(4 * cell.warmup_steps, 15), plan.trial_steps // 2),
             case.distinct_seeds(WARMUP_SEEDS),

@@ -57,7 +57,7 @@ def summarise_study(study: optuna.Study, lr: str | None) -> Summary:
         source="study",
         command="run",
         workload=study.study_name,
-        name=study.study_name,
+        name="Optuna study" if study.study_name.startswith("no-name-") else study.study_name,
         date=last_ending(read.used),
         reason="A study gives a map. `stabsearch run` confirms a setting for a whole job.",
         unswept=evidence.space.facts.ignored,

@@ -6,6 +6,7 @@ from typing import Any
 
 from stabsearch.core.summary import Summary, TrialRow
 from stabsearch.core.trial import Outcome
+from stabsearch.judging.run_monitor import ceiling_over
 from stabsearch.report.plots.chart import Chart, Item, Line, Mark, Plot, Scale, value_scale
 from stabsearch.report.plots.trials import is_in, launched, mark_of, title_of
 
@@ -59,6 +60,8 @@ def _together(summary: Summary, title: str, trials: Sequence[TrialRow]) -> Chart
             losses = sorted(trial.result.losses)
             in_view += [losses[0], losses[int(0.99 * (len(losses) - 1))]]
         in_view.append(min(trial.result.losses))
+    if all(trial.failed for trial in shown):
+        in_view += [min(max(t.result.losses), ceiling_over(t.result.losses[0])) for t in shown]
     low, high = min(in_view), max(in_view)
     y = value_scale("loss", [low, high + (high - low or abs(high)) / 3])
     return Chart(title, _steps(shown), y, items, no_value="NaN")

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from statistics import median
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 from stabsearch.core.settings import format_rate
 from stabsearch.core.summary import Summary, TrialRow
 from stabsearch.core.trial import Outcome
+from stabsearch.judging.policy import JUDGING
 from stabsearch.mapping.policy import FORECAST
 from stabsearch.report.plots.chart import (
     Band,
@@ -65,6 +66,9 @@ def loss_by_rate_plot(summary: Summary) -> Plot | None:
         items.append(Line(style=f"pointer {style}", label=name, points=[(lr, y.low), (lr, y.high)]))
     where = subject(summary, cell) if is_own else "All the cells"
     caption = f"Each mark is the loss at the end of one run, and a line joins the medians. {source}"
+    if len(trials) < len(losses):
+        where += f": {len(trials)} of {len(losses):,} runs"
+        caption += " Runs of other lengths are left out."
     key = Mark(x=0, y=0, style="stable plain", label="stable")
     return Plot("rates", [Chart(where, x, y, items)], caption, [key])
 
@@ -120,30 +124,52 @@ def _in_view(trials: Sequence[TrialRow], losses: dict[int, float | None]) -> lis
 
 
 def _zones(summary: Summary, trials: Sequence[TrialRow]) -> tuple[list[Band], str]:
-    """With the sentence that says whose they are."""
+    """With the sentences that say whose they are."""
     forecast, entry = summary.forecast, entry_in_focus(summary)
-    if forecast and (best := forecast.lr_best):
-        edge = best * FORECAST.plateau
-        bands = _bands(best / FORECAST.plateau, edge, edge, forecast.lr_limit, " in the job")
-        return list(bands), (
+    horizon = summary.horizon or (summary.baseline and summary.baseline.horizon)
+    limit = forecast.lr_limit if forecast else entry.lr_limit if entry else None
+    safe = horizon.lr_safe_job if horizon and limit else entry.lr_safe if entry else None
+    best = forecast.lr_best if forecast else None
+    good = [best / FORECAST.plateau, best * FORECAST.plateau] if best else []
+    worse = [trial.lr for trial in trials if trial.degraded]
+    name, source = "degraded zone", "The zones are what these runs showed."
+    if summary.budget_share and good:
+        # Miniatures' own zones lie higher than the job's.
+        degraded, name = good[1] if limit or worse else None, "likely degraded"
+        source = (
             f"The zones are forecast for the job, the good one within {FORECAST.plateau:g}x of its "
             "best rate. Shorter or smaller runs often do best at higher rates."
         )
-    finished = [t for t in trials if t.outcome is Outcome.STABLE]
-    good = [t.lr for t in finished if summary.progress_judged and not t.degraded]
-    worse = [t.lr for t in finished if t.degraded and t.lr > min(good, default=0.0)]
-    top = max((lr for lr in good if lr < min(worse, default=math.inf)), default=None)
-    limit = entry.lr_limit if entry else None
-    found = list(_bands(min(good, default=None), top, min(worse, default=None), limit))
-    return found, "The zones are those of these runs." * bool(found)
-
-
-def _bands(
-    low: float | None, high: float | None, degraded: float | None, limit: float | None, of: str = ""
-) -> Iterator[Band]:
-    if low and high and low < (high := min(high, limit or high)):
-        yield Band(style="good", label=f"good{of}", left=low, right=high)
+    else:
+        good += filter(None, [entry.lr_good_low, entry.lr_good_high] if entry else [])
+        good = good or _near_the_best(summary, trials)
+        worse = [entry.lr_degraded] if entry and entry.lr_degraded else worse
+        degraded = min((lr for lr in worse if lr > min(good, default=0.0)), default=None)
+        source += " The failing one starts at the job's forecast limit." * bool(forecast and limit)
+    bands, top = (
+        [],
+        min(filter(None, [max(good, default=None), degraded, safe, limit]), default=0.0),
+    )
+    if good and min(good) < top:
+        bands.append(
+            Band(style="good", label="good" + " and safe" * bool(safe), left=min(good), right=top)
+        )
     if degraded and 1.05 * degraded < (limit or math.inf):
-        yield Band(style="degraded", label=f"degraded{of or ' zone'}", left=degraded, right=limit)
+        bands.append(Band(style="degraded", label=name, left=degraded, right=limit))
     if limit:
-        yield Band(style="fails", label=f"failing{of}", left=limit)
+        bands.append(Band(style="fails", label="failing: over half fail", left=limit))
+    return bands, source * bool(bands)
+
+
+def _near_the_best(summary: Summary, trials: Sequence[TrialRow]) -> list[float]:
+    """The rates of the runs that got nearly as far as any."""
+    ends = [
+        (trial.final_loss, trial.first_loss, trial.lr)
+        for trial in trials
+        if summary.progress_judged and trial.outcome is Outcome.STABLE
+        if trial.final_loss is not None and trial.first_loss is not None
+    ]
+    if not ends:
+        return []
+    best, first, _ = min(ends)
+    return [lr for final, _, lr in ends if final <= best + JUDGING.degraded_share * (first - best)]

@@ -80,8 +80,8 @@ export async function showSweep(view, id, signal) {
     comparing.hidden = !(sweep.answer || sweep.earlier_answer);
     redraw(state, sweep, status);
     if (log.open) redraw(logText, (await (await call(`sweeps/${id}/log`, { signal })).text()) || "Nothing yet.", String);
-    // An ended sweep changes only when someone extends it, and its status shows that.
-    if (sweep.state !== "running" && JSON.stringify(sweep) === shown) return;
+    // A cancelled sweep may still be stopping. Any other changes only with its status.
+    if (!["running", "cancelled"].includes(sweep.state) && JSON.stringify(sweep) === shown) return;
     const page = await json(`page/sweeps/${id}`, { signal });
     if (turn !== turns) return;
     shown = JSON.stringify(sweep);
