@@ -5,14 +5,16 @@ PINS := requirements-dev.txt
 INSTALL := $(BIN)/pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-gpu lint benchmark long-jobs scale guard speed
+.PHONY: demo test test-slow test-gpu lint benchmark long-jobs scale guard speed
 
 demo: .venv/.runs
 	$(BIN)/stabsearch demo
 
-# Three on two cores, since many tests wait for a process, a browser or Ray.
 test: .venv/.develops
-	$(BIN)/pytest -n 3 --dist loadfile
+	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
+
+test-slow: .venv/.develops
+	$(BIN)/pytest -n 2 --dist loadfile -m slow
 
 # In the environment that has your torch, and nothing is installed: see docs/gpus.md.
 test-gpu:

@@ -61,6 +61,7 @@ def test_the_factory_pages_examples_run(tmp_path, monkeypatch):
     assert (gan.outcome, len(gan.curves["critic"])) == (Outcome.STABLE, 30)
 
 
+@pytest.mark.slow
 def test_the_scale_pages_example_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "__main__"}
@@ -78,6 +79,7 @@ def test_the_scripts_pages_examples_run(tmp_path):
     assert (event.step, event.loss) == (7, 0.25)
 
 
+@pytest.mark.slow
 def test_the_config_pages_example_runs(tmp_path):
     source = (ROOT / "stabsearch/cli/starter/workload.py").read_text()
     source = source.replace("TrialContext)", "TrialContext, qk_norm=False)")

@@ -168,6 +168,7 @@ def test_a_fault_of_the_settings_is_named(
         (faults.padded_attention, {"lr": 0.01, "params": {"all_padding": False}}),
     ],
 )
+@pytest.mark.slow
 def test_what_only_looks_like_a_failure_raises_no_alarm(tmp_path, factory, baseline):
     result = check(factory, tmp_path, baseline=baseline)
     assert (result.baseline.verdict, result.warnings) == ("go", [])
@@ -219,6 +220,7 @@ def test_any_one_trial_is_diagnosed_again_once_its_factory_is_passed(tmp_path):
         (search, "onetrainer", "bad_sample", "samples at indices 41, 207, 388 of the dataset"),
     ],
 )
+@pytest.mark.slow
 def test_the_worked_examples(tmp_path, monkeypatch, command, name, cause, words):
     monkeypatch.setattr(sys, "path", list(sys.path))
     result = command(ROOT / "configs" / f"{name}.yaml", tmp_path)

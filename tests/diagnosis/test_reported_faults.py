@@ -29,5 +29,6 @@ def test_a_model_that_learns_nothing_is_a_no_go(tmp_path, name):
     ("name", "words"),
     [("double_softmax", "is given probabilities"), ("reshape_for_permute", "constant guess")],
 )
+@pytest.mark.slow
 def test_one_that_learns_a_little_is_warned_of(tmp_path, name, words):
     assert any(words in each for each in checked(name, tmp_path).warnings)

@@ -55,6 +55,7 @@ def test_a_spoilt_job_is_a_no_go_that_no_setting_cures(tmp_path, factory, baseli
 
 
 @pytest.mark.parametrize(("factory", "cause"), [(c[0], c[2]) for c in CASES], ids=named)
+@pytest.mark.slow
 def test_a_sweep_of_it_recommends_nothing(tmp_path, factory, cause):
     # The usual ten confirming runs: three miss a fault of every other seed one time in eight.
     result = search(factory, tmp_path, space={"warmup_steps": 0}, confirm={"runs": 10})
@@ -63,6 +64,7 @@ def test_a_sweep_of_it_recommends_nothing(tmp_path, factory, cause):
 
 
 @pytest.mark.parametrize(("factory", "baseline"), [c[:2] for c in CASES] + CURABLE, ids=named)
+@pytest.mark.slow
 def test_its_cure_is_a_go(tmp_path, factory, baseline):
     result = checked(factory, tmp_path, baseline | {"params": {"cured": True}})
     assert (result.baseline.verdict, result.warnings) == ("go", [])
@@ -81,6 +83,7 @@ def test_its_cure_is_a_go(tmp_path, factory, baseline):
     ],
     ids=named,
 )
+@pytest.mark.slow
 def test_what_may_be_meant_is_a_go_with_at_most_a_warning(tmp_path, factory, params, warning):
     result = checked(factory, tmp_path, {"params": params})
     assert result.baseline.verdict == "go"
@@ -95,6 +98,7 @@ def test_an_audit_costs_a_few_steps_and_spares_the_search(tmp_path):
 
 @pytest.mark.parametrize("values", [[False, True], [True, False]])
 @pytest.mark.parametrize("factory", [silent.replaced_head, silent.broadcast_loss], ids=named)
+@pytest.mark.slow
 def test_a_fault_of_one_param_rules_out_that_value_alone(tmp_path, factory, values):
     space = {"warmup_steps": 0, "params": {"cured": values}}
     result = search(factory, tmp_path, space=space, budget={"trials": 14})
@@ -132,6 +136,7 @@ def test_an_exception_in_mid_training_is_a_failure_with_its_first_line_and_place
     assert 60 < found.step < 80 and "torch.distributions.Normal" in found.where
 
 
+@pytest.mark.slow
 def test_a_loss_that_needs_company_is_cured_by_a_larger_batch(tmp_path):
     result = checked(silent.lonely_anchor, tmp_path, {})
     assert (result.baseline.verdict, result.diagnoses[0].fixable_by_settings) == ("no_go", True)

@@ -82,6 +82,7 @@ def project(tmp_path, monkeypatch):
     return Path("/proc/self/cwd/project")
 
 
+@pytest.mark.slow
 def test_trials_of_half_a_gpu_land_on_both_declared_gpus(cluster, project, tmp_path):
     gpus = ["0", "0", "1", "1"]
     config = Config(executor="ray", ray={"address": cluster[1], "gpus": 0.5, "cpus": 0.5})
@@ -102,6 +103,7 @@ def test_trials_of_half_a_gpu_land_on_both_declared_gpus(cluster, project, tmp_p
     assert kills.wait_for(lambda: not any(map(psutil.pid_exists, pids)), seconds=60)
 
 
+@pytest.mark.slow
 def test_ranks_span_nodes_and_a_sweep_loses_nothing_when_one_is_killed(cluster, project, tmp_path):
     """The head has room for two ranks, and the other node for one."""
     (tmp_path / "hold").write_text("mortal")

@@ -157,6 +157,7 @@ def test_an_error_that_the_ranks_can_agree_on_keeps_them_warm(
 
 
 @pytest.mark.parametrize("form", ["plain", "fsdp"])
+@pytest.mark.slow
 def test_a_sweep_finds_the_limit_of_one_process(executor, place, tmp_path, form):
     space = {
         "lr": {"low": 0.03, "high": 30},
@@ -188,6 +189,7 @@ def test_a_sweep_finds_the_limit_of_one_process(executor, place, tmp_path, form)
         ("fsdp", "pole", "unsafe_operation", [BAD_INDEX]),
     ],
 )
+@pytest.mark.slow
 def test_a_diagnosis_names_the_rank_and_the_sample(executor, tmp_path, form, fault, cause, samples):
     baseline = BASELINE | {"params": {"form": form, "fault": fault}}
     result = on_ranks(ss.check, executor, tmp_path, baseline=baseline, **SHORT)
@@ -244,6 +246,7 @@ def test_the_ranks_use_loopback_alone(executor, folder):
         ("hang", "timeout", "No step"),
     ],
 )
+@pytest.mark.slow
 def test_a_lost_rank_costs_one_trial_and_leaves_no_process(
     executor, folder, monkeypatch, fault, outcome, said
 ):

@@ -46,6 +46,7 @@ def test_an_early_spike_that_recovers_is_stable():
     assert outcomes(faults.early_spike, [0.08, 0.003]) == [Outcome.STABLE] * 2
 
 
+@pytest.mark.slow
 def test_minilm_at_chance_has_collapsed_without_a_nan_and_a_low_rate_is_only_slow(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "experiments" / "workloads")
     judged = outcomes(importlib.import_module("minilm").build, [1e-7, 2e-4, 3e-3], batch_size=8)

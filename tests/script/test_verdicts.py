@@ -107,6 +107,7 @@ def test_its_warnings_are_shown_and_a_broadcast_loss_is_a_fault(script, tmp_path
     assert (broadcast.baseline.verdict, broadcast.diagnoses[0].cause) == ("no_go", "not_learning")
 
 
+@pytest.mark.slow
 def test_a_fine_tune_that_its_noise_hides_is_judged_on_one_seed(script, tmp_path):
     line = "loss = 5 + 0.1 * min(loss, 12) + random.gauss(0, 0.7)"
     assert checked(script(line), tmp_path / "sound").baseline.verdict == "go"

@@ -72,6 +72,7 @@ def test_a_rate_that_is_merely_low_is_a_go_with_a_note(tmp_path, lr, job_steps):
 
 
 @pytest.mark.parametrize(("lr", "verdict"), [(0.01, "go"), (1.0, "no_go")])
+@pytest.mark.slow
 def test_fixed_batches_tell_what_a_noisy_curve_hides(tmp_path, lr, verdict, unfixed):
     result = check(hidden_by_noise, tmp_path, baseline={"lr": lr}, confirm={"runs": 1})
     assert (result.baseline.verdict, result.progress_judged) == (verdict, True)

@@ -87,6 +87,7 @@ def test_a_flat_slope_is_found_and_the_target_is_never_built_if_so_asked(tmp_pat
     assert "Forecast alone" in repr(result) and forecast.lr_unconfirmed <= 0.5
 
 
+@pytest.mark.slow
 def test_a_target_that_breaks_the_trend_corrects_the_forecast(tmp_path):
     factory = family(lambda width: 8 / width / (100 if width > 8 else 1))
     result = search(factory, tmp_path, scale=SCALE, **JOB | {"share": 0.3})
@@ -108,6 +109,7 @@ def test_a_target_that_does_not_fit_leaves_an_unconfirmed_forecast(tmp_path):
     ("lr", "run_target", "verdict"),
     [(0.6, True, "no_go"), (0.003, True, "go"), (0.6, False, "no_go"), (0.003, False, "marginal")],
 )
+@pytest.mark.slow
 def test_check_judges_the_config_at_the_target(tmp_path, lr, run_target, verdict):
     scale, job = SCALE | {"run_target": run_target}, JOB | {"share": 0.15 if run_target else 0.02}
     result = check(family(), tmp_path, scale=scale, baseline={"lr": lr}, **job)

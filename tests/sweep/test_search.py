@@ -138,6 +138,7 @@ def test_listed_rates_are_kept_to_and_not_repeated_without_end(tmp_path):
     assert result.recommended.lr == 0.05
 
 
+@pytest.mark.slow
 def test_a_gan_is_recommended_on_stability_alone(tmp_path):
     result = search(faults.gan, tmp_path, space={"warmup_steps": 0}, budget={"trials": 10})
     assert (result.status, result.progress_judged) == ("recommended", False)
@@ -188,6 +189,7 @@ def test_scouts_alone_never_make_a_rate_safe(tmp_path):
     assert math.isnan(cell.lr_safe)
 
 
+@pytest.mark.slow
 def test_a_space_of_thousands_of_cells(tmp_path):
     space = {
         "warmup_steps": list(range(20)),
@@ -203,6 +205,7 @@ def test_a_space_of_thousands_of_cells(tmp_path):
     assert sum(errors) / len(errors) < 0.5
 
 
+@pytest.mark.slow
 def test_among_equals_the_faster_is_recommended(tmp_path):
     def build(trial, *, wasted_matmuls=0):
         def loss(model, batch):
@@ -275,6 +278,7 @@ def test_a_rate_that_spoils_a_fragile_checkpoint_is_not_called_safe(tmp_path):
     assert fmean(trial_of(build, lr=result.recommended.lr).losses) < 1.1 * untouched
 
 
+@pytest.mark.slow
 def test_check_cures_a_short_warmup_by_warmup_alone(tmp_path):
     result = check(reader.build, tmp_path, baseline={"lr": 0.08, "warmup_steps": 2})
     assert result.baseline.verdict == "no_go"
