@@ -67,7 +67,8 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'stabsearch' has no attribute {name!r}")
     # Importing Optuna in a notebook warns of a widget that our progress bar does not use.
     warnings.filterwarnings("ignore", "IProgress not found")
-    return getattr(import_module(f"stabsearch.{_HOMES[name]}"), name)
+    globals()[name] = getattr(import_module(f"stabsearch.{_HOMES[name]}"), name)
+    return globals()[name]
 
 
 def __dir__() -> list[str]:

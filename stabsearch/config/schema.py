@@ -93,6 +93,12 @@ def _range_or_values(given: Any) -> Any:
     return given if isinstance(given, Mapping | Rates) else {"values": given}
 
 
+def inner_values(low: float, high: float, *, log: bool) -> list[float]:
+    """The values that a range is tried at between its ends, before any rounding."""
+    shares = [position / (RANGE_VALUES - 1) for position in range(1, RANGE_VALUES - 1)]
+    return [low * (high / low) ** x if log else low + (high - low) * x for x in shares]
+
+
 class ParamRange(_Section):
     low: Param
     high: Param
@@ -113,8 +119,7 @@ class ParamRange(_Section):
     def values(self) -> list[float]:
         """Whole numbers, where both ends are."""
         low, high = self.low, self.high
-        shares = [position / (RANGE_VALUES - 1) for position in range(1, RANGE_VALUES - 1)]
-        inner = [low * (high / low) ** x if self.log else low + (high - low) * x for x in shares]
+        inner = inner_values(low, high, log=self.log)
         if type(low) is type(high) is int and high - low > 1:
             return [low, *map(round, inner), high]
         rounded = (min(max(float(f"{value:.3g}"), low), high) for value in inner)

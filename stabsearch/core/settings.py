@@ -76,7 +76,11 @@ def round_down(value: float) -> float:
 def format_rate(lr: float) -> str:
     if lr >= 0.01:
         return f"{lr:.3g}" if lr < 1000 else f"{lr:.0f}"
-    digits, exponent = f"{lr:.2e}".split("e")
+    return format_scientific(lr)
+
+
+def format_scientific(value: float) -> str:
+    digits, exponent = f"{value:.2e}".split("e")
     return f"{float(digits):g}e{int(exponent)}"
 
 

@@ -299,6 +299,10 @@ class TrialRow(BaseModel, Ending):
         cell = Cell.from_dict({name: getattr(self, name) for name in Cell.__dataclass_fields__})
         return cell.at(self.lr).to_dict()
 
+    @property
+    def job_settings(self) -> dict[str, Any]:
+        return self.settings | {"warmup_steps": self.job_warmup_steps}
+
 
 class Cost(BaseModel):
     trials: int

@@ -106,7 +106,7 @@ def _values(summary: Summary) -> defaultdict[str, set[Any]]:
 
 def _limits(summary: Summary, swept: Sequence[str]) -> dict[Key, Figure]:
     alive = sorted((t for t in summary.trials if t.failed_on_map is False), key=lambda t: t.lr)
-    highest = {_key(vars(t) | {"warmup_steps": t.job_warmup_steps}, swept): t.lr for t in alive}
+    highest = {_key(t.job_settings, swept): t.lr for t in alive}
     entries = {_key(vars(entry), swept): entry for entry in summary.region}
     # A cell with no trial of its own has the word of its neighbours.
     least = min(highest.values(), default=None)

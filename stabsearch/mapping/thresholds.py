@@ -68,10 +68,7 @@ def _rise(summary: Summary, rows: list[TrialRow], spared: list[bool]) -> float:
     limits = [math.log2(entry.lr_limit) for entry in summary.region if entry.lr_limit]
     if not (any(spared) and limits):
         return 0.0
-    cells = [
-        Settings.from_dict(trial.settings | {"warmup_steps": trial.job_warmup_steps}).cell
-        for trial in rows
-    ]
+    cells = [Settings.from_dict(trial.job_settings).cell for trial in rows]
     position = {cell: index for index, cell in enumerate(dict.fromkeys(cells))}
 
     def mean_limit(alive: list[bool]) -> float:

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, field
 from datetime import datetime
-from functools import cached_property
 
 from stabsearch.core.summary import Summary
 from stabsearch.report import tables, wording
@@ -53,15 +52,15 @@ class Document:
         """What needs no picture."""
         return _filled([Section("", [*self._safe_rates]), self._other_failures])
 
-    @cached_property
+    @property
     def map(self) -> Section:
         parts = [map_plot(self._summary), *self._safe_rates, tables.region(self._summary)]
         return Section("Where training is stable", [*filter(None, parts)])
 
     @property
     def sections(self) -> list[Section]:
-        summary, is_done = self._summary, not self._is_running
-        forecast = [forecast_plot(summary), tables.horizon(summary)] * is_done
+        summary = self._summary
+        forecast = [] if self._is_running else [forecast_plot(summary), tables.horizon(summary)]
         versions = ", ".join(f"{name} {value}" for name, value in summary.environment.items())
         return _filled(
             [

@@ -115,7 +115,7 @@ def focus_of(summary: Summary) -> dict[str, Any]:
     if chosen := summary.recommended or (summary.baseline and summary.baseline.settings):
         return chosen
     best = _best_trial(summary)
-    return best.settings | {"warmup_steps": best.job_warmup_steps} if best else {}
+    return best.job_settings if best else {}
 
 
 def launch_of(summary: Summary) -> str | None:

@@ -14,7 +14,7 @@ from optuna.distributions import (
 )
 
 from stabsearch.config.plan import RateAxis, safest
-from stabsearch.config.schema import RANGE_VALUES
+from stabsearch.config.schema import inner_values
 from stabsearch.core.axes import AXES, ParamValue
 from stabsearch.core.settings import PARAM_PREFIX, PRECISIONS, Cell
 from stabsearch.integrations.optuna.policy import STUDY
@@ -165,9 +165,7 @@ def _spread(ranges: Sequence[Range]) -> list[Any]:
     if sum(map(_count, ranges)) <= STUDY.listed_values:
         return sorted({value for each in ranges for value in _all_values(each)})
     low, high = min(each.low for each in ranges), max(each.high for each in ranges)
-    log = all(each.log for each in ranges)
-    shares = [position / (RANGE_VALUES - 1) for position in range(1, RANGE_VALUES - 1)]
-    inner = (low * (high / low) ** x if log else low + (high - low) * x for x in shares)
+    inner = inner_values(low, high, log=all(each.log for each in ranges))
     rounded = (_on_a_step(ranges[-1], float(f"{value:.3g}")) for value in inner)
     return sorted({low, high, *(min(max(value, low), high) for value in rounded)})
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from stabsearch.core.settings import format_rate
+from stabsearch.core.settings import format_rate, format_scientific
 
 # An axis is logarithmic when its values span this ratio, and then spans at most this one.
 LOG_RATIO, WIDEST_RATIO = 30.0, 1e18
@@ -16,8 +16,7 @@ def format_number(value: float) -> str:
     size = abs(value)
     if not size or 0.01 <= size < 1e6:
         return f"{value:,.10g}" if size >= 1000 and value == round(value) else f"{value:.4g}"
-    digits, exponent = f"{value:.2e}".split("e")
-    return f"{float(digits):g}e{int(exponent)}"
+    return format_scientific(value)
 
 
 @dataclass(frozen=True)

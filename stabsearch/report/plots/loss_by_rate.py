@@ -53,8 +53,9 @@ def loss_by_rate_plot(summary: Summary) -> Plot | None:
     )
     y = value_scale(f"{'held-out' if held_out else 'training'} loss", _in_view(trials, losses))
     items: list[Item] = [*zones]
+    drawn = {trial.number for trial in trials}
     for number, (name, group) in enumerate(series.items()):
-        shown = [trial for trial in group if trial in trials]
+        shown = [trial for trial in group if trial.number in drawn]
         if medians := _medians(shown, losses):
             items.append(Line(style="trend", label=name, series=number, points=medians))
         for trial in shown:
