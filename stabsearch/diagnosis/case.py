@@ -93,7 +93,7 @@ class Case:
         """Each run judged beside the sweep's trials, since a finite run may still be dead."""
         results = self.run(*specs)
         trials = [Trial(number=-1, spec=s, result=r) for s, r in zip(specs, results, strict=True)]
-        judgements = judge([*self.evidence.judgements, *trials])
+        judgements = judge([*self.evidence.judgements, *trials], has_sizes=bool(self.plan.scale))
         return [(judgements[trial], trial.result) for trial in trials]
 
     def survives(self, spec: TrialSpec) -> bool:

@@ -55,7 +55,7 @@ def scan_data(space: Space, probe: Probe) -> Scan:
     scan = Scan(report=report, coverage=coverage)
     if report.batch and _is_the_datas_fault(report, report.batch):
         scope = params_behind(lambda other: other.batch)
-        scan.diagnoses.append(_bad_samples(report, report.batch, scope))
+        scan.diagnoses.append(_bad_samples(report, report.batch, scope, cell.precision))
     else:
         report.batch = None
     if report.remainders:
@@ -98,13 +98,14 @@ def _is_the_datas_fault(report: ScanReport, batch: BadBatch) -> bool:
     )
 
 
-def _bad_samples(report: ScanReport, batch: BadBatch, scope: Scope) -> Diagnosis:
+def _bad_samples(report: ScanReport, batch: BadBatch, scope: Scope, precision: str) -> Diagnosis:
     origin, buffer = report.origin, report.buffer
     finding = findings.sample_finding(batch, origin)
     if buffer:
         finding = f"They spoil {buffer}. {findings.name_samples(batch)}"
     finding = f"{finding} {findings.name_rank(report.rank)}".strip()
     verdict = f"It happens with {describe(scope)}." if scope else NO_SETTING
+    ruled_out = "the learning rate" + " and the precision" * (precision == "fp32")
     return Diagnosis(
         cause="bad_buffer" if buffer else "bad_sample",
         phase="buffer" if buffer else origin.phase,
@@ -114,7 +115,7 @@ def _bad_samples(report: ScanReport, batch: BadBatch, scope: Scope) -> Diagnosis
         fixable_by_settings=bool(scope),
         finding=f"The scan of the data found samples that fail on untrained weights. {finding}",
         advice=f"{verdict} Repair or remove the samples: the rest of their batch is sound.",
-        ruled_out=["the learning rate and the precision (it fails in fp32 before any update)"],
+        ruled_out=[f"{ruled_out} (it fails in {precision} before any update)"],
         evidence=findings.facts_of(origin) | ({"files": batch.files} if batch.files else {}),
         rules_out=scope,
     )

@@ -1,8 +1,9 @@
 """Turn a workload's data into the micro-batches of each step."""
 
+import copy
 import itertools
 import random
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -150,7 +151,7 @@ def _group_ready(
         if gathering is None:
             gathering = micro is not None and size <= micro and size < batch_size
         if gathering:
-            more = itertools.islice(batches, -(-batch_size // (micro or 1)) - 1)
+            more = itertools.islice(batches, groups_in(batch_size, micro or 1) - 1)
             yield [MicroBatch(part, count_samples(part) or size) for part in [batch, *more]]
         elif micro is None or size <= micro:
             yield [MicroBatch(batch, size)]
@@ -162,9 +163,18 @@ def _group_ready(
 def take_rows(batch: Any, size: int, rows: Sequence[int]) -> Any:
     """Some samples of a ready batch: the rows of whatever has one for each sample."""
     if isinstance(batch, Mapping):
-        return {key: take_rows(value, size, rows) for key, value in batch.items()}
+        # The class is kept, since a tokenizer's output is also read by attribute.
+        taken = copy.copy(batch) if isinstance(batch, MutableMapping) else {}
+        for key, value in batch.items():
+            taken[key] = take_rows(value, size, rows)
+        return taken
     if type(batch) in (list, tuple):
         if len(batch) == size and all(isinstance(item, str | int | float) for item in batch):
             return [batch[row] for row in rows]
         return type(batch)(take_rows(item, size, rows) for item in batch)
-    return map_tensors(lambda t: t[list(rows)] if t.dim() and len(t) == size else t, batch)
+
+    def take(value: Any) -> Any:
+        is_array = isinstance(value, torch.Tensor | np.ndarray)
+        return value[list(rows)] if is_array and value.ndim and len(value) == size else value
+
+    return map_tensors(take, batch, take)

@@ -1,5 +1,6 @@
 import copy
 import dataclasses
+from collections import UserDict
 
 import pytest
 import torch
@@ -103,6 +104,26 @@ def test_accumulation_gives_the_same_run_as_one_batch(source):
 
     micro = 8 if source == "micro-batches" else 10
     whole, split = (trial_of(lambda t, m=m: build(t, m), lr=0.05) for m in (None, micro))
+    assert split.losses == pytest.approx(whole.losses, rel=1e-4)
+
+
+def test_a_split_batch_keeps_its_class_and_has_its_arrays_split_too():
+    class Encoding(UserDict):
+        """As a tokenizer gives."""
+
+        inputs = property(lambda self: self["inputs"])
+
+    def loss(model, batch):
+        return F.cross_entropy(model(batch.inputs), torch.as_tensor(batch["labels"]))
+
+    def build(trial, micro):
+        inputs, labels = faults.points(32)
+        batches = [Encoding(inputs=inputs, labels=labels.numpy())]
+        work = sgd(trial, loss=loss, micro_batch_size=micro)
+        return dataclasses.replace(work, data=None, batches=batches)
+
+    whole, split = (trial_of(lambda t, m=m: build(t, m), steps=5) for m in (None, 8))
+    assert (split.outcome, split.detail) == (Outcome.STABLE, "")
     assert split.losses == pytest.approx(whole.losses, rel=1e-4)
 
 

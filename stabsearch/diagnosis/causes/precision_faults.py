@@ -163,6 +163,9 @@ def _fastest_cure(case: Case) -> str:
     sound = [name for name in others if measured[name]["outcome"] == Outcome.STABLE]
     if not sound:
         return "Keep the weights in fp32, which stayed finite on the same seed."
+    if any(measured[name]["step_ms"] is None for name in sound):  # a script's log came at once
+        also = f" Also stable: {', '.join(sound[1:])}." if sound[1:] else ""
+        return f"Use {sound[0]}, which was stable and learnt.{also}"
     sound.sort(key=lambda name: measured[name]["step_ms"])
 
     def cost(name: str) -> str:

@@ -17,8 +17,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from stabsearch.core.worker_reports import Origin, Phase
+from stabsearch.training import stepper
 from stabsearch.training.assembly import Assembly
-from stabsearch.training.factory import is_users_file
+from stabsearch.training.factory import is_torchs_file, is_users_file
 from stabsearch.training.hooks import hooked
 from stabsearch.training.tensors import (
     extremes,
@@ -168,7 +169,7 @@ class Tracer(TorchDispatchMode):
         else:
             stack_text = "".join(traceback.format_list(stack))
             origin.module, module = self._modules[-1] if self._modules else (None, None)
-            if any(Path(frame.filename).parent.name == "optim" for frame in stack):
+            if any(map(_is_optimizer_step, stack)):
                 origin.phase = "update"
             elif "loss" in name or isinstance(module, torch.nn.modules.loss._Loss):
                 origin.phase = "loss"
@@ -180,9 +181,14 @@ class Tracer(TorchDispatchMode):
         return origin
 
 
+def _is_optimizer_step(frame: traceback.FrameSummary) -> bool:
+    """Torch wraps the `step` of every optimizer, so a user's own is found too."""
+    return is_torchs_file(frame.filename) and Path(frame.filename).parent.name == "optim"
+
+
 def _source_line(stack_text: str) -> str | None:
     """The innermost line of the user's code, from below the training loop."""
-    frames = _FRAME.findall(stack_text.rpartition("stepper.py")[2])
+    frames = _FRAME.findall(stack_text.rpartition(stepper.__file__)[2])
     for filename, line, code in reversed(frames):
         if is_users_file(filename):
             return f"{Path(filename).name}:{line}: {code.strip()}"
