@@ -4,7 +4,7 @@ import json
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import click
 
@@ -75,11 +75,13 @@ def serve(
 
     The token is read from STABSEARCH_TOKEN, or else generated and printed.
     """
+    from stabsearch.executors.devices import visible_gpus
     from stabsearch.service.models import Limits
     from stabsearch.service.workloads import load_workloads
 
     limits = Limits(**{name.removeprefix("max_"): value for name, value in most.items() if value})
-    workloads = load_workloads(named, opened, limits)
+    gpus = visible_gpus()
+    workloads = load_workloads(named, opened, limits, len(gpus))
 
     from stabsearch.service.server import run_server
 
@@ -91,6 +93,7 @@ def serve(
             host=host or "127.0.0.1",
             port=port,
             parallel=parallel,
+            gpu_names=gpus,
             sweeps_per_gpu=sweeps_per_gpu or 1,
             say=click.echo,
         )
@@ -175,11 +178,17 @@ def _wait(client: "Client", sweep: "Sweep") -> "Sweep":
             if latest.progress:
                 display(latest.progress)
             elif latest.position:
-                counts: Any = dict.fromkeys(
-                    ["trials", "failures", "pruned", "steps", "total_steps"], 0
+                display(
+                    Progress(
+                        stage=f"Number {latest.position} in the queue",
+                        trials=0,
+                        failures=0,
+                        pruned=0,
+                        steps=0,
+                        total_steps=0,
+                        seconds_left=None,
+                    )
                 )
-                stage = f"Number {latest.position} in the queue"
-                display(Progress(stage=stage, seconds_left=None, **counts))
     return latest
 
 
@@ -188,7 +197,9 @@ def _save(client: "Client", sweep: "Sweep", report: bytes, folder: Path) -> None
     (folder / "recommended.yaml").unlink(missing_ok=True)
     (folder / "report.json").write_bytes(report)
     names = ["report.html", "trials.csv"]
-    for name in names + ["recommended.yaml"] * bool(json.loads(report)["recommended"]):
+    if json.loads(report)["recommended"]:
+        names.append("recommended.yaml")
+    for name in names:
         (folder / name).write_bytes(client.fetch(sweep.id, name))
 
 

@@ -48,17 +48,27 @@ def _output_of(command: list[str]) -> str:
         return ""
 
 
+def default_workers(device: str, gpus: int, ranks: int = 1) -> int:
+    """As many as the GPUs hold; or one on a GPU that is named; or a few on the CPU."""
+    if device in ("auto", "cuda") and gpus:
+        processes = gpus
+    elif device.startswith("cuda"):
+        processes = 1
+    else:
+        processes = min(usable_cores(), MAX_DEFAULT_CPU_WORKERS)
+    return max(1, processes // ranks)
+
+
 def worker_environments(device: str, workers: int | None, ranks: int = 1) -> list[dict[str, str]]:
     """What each worker's environment adds: each rank's share of the cores, and the ranks' GPUs.
 
-    By default there are as many workers as the GPUs hold. More than that share them in turn.
+    More workers than the GPUs hold share them in turn.
     """
     gpus = visible_gpus() if device in ("auto", "cuda") else []
     if 0 < len(gpus) < ranks:
         raise too_few_gpus(len(gpus), ranks)
     sets = [gpus[start : start + ranks] for start in range(0, len(gpus) - ranks + 1, ranks)]
-    usual = 1 if device.startswith("cuda") else min(usable_cores(), MAX_DEFAULT_CPU_WORKERS)
-    count = workers or len(sets) or max(1, usual // ranks)
+    count = workers or default_workers(device, len(gpus), ranks)
     threads = os.environ.get("OMP_NUM_THREADS", str(max(1, usable_cores() // (count * ranks))))
     return [
         {"OMP_NUM_THREADS": threads}

@@ -1,12 +1,15 @@
 """What an extension of an ended sweep changes, and what that will add."""
 
+import json
 from dataclasses import dataclass
+from functools import lru_cache
 
 from stabsearch.config.plan import Plan
 from stabsearch.core.summary import Cost, Summary
 from stabsearch.report.wording import percent
-from stabsearch.service.form import of_the_job
-from stabsearch.service.models import Overrides, Sweep
+from stabsearch.service.estimate import of_the_job
+from stabsearch.service.models import Kind, Overrides, Sweep
+from stabsearch.service.words import counted
 from stabsearch.service.workloads import EXTENDABLE, Vetting, Workload
 
 BUDGETS = ("budget.share", "budget.trials", "budget.steps")
@@ -15,15 +18,28 @@ BUDGETS = ("budget.share", "budget.trials", "budget.steps")
 @dataclass(frozen=True)
 class Addition:
     vetting: Vetting
-    # Why a sweep that is done would run nothing new, by the key to raise.
-    idle: dict[str, str]
-    adds: str
+    adds: str = ""
+    # Why a sweep that is done would run nothing new.
+    why_nothing: str = ""
 
 
-def binding_budget(plan: Plan) -> str:
-    """The one to raise."""
-    values = plan.budget_share, plan.budget_trials, True
-    return next(key for key, value in zip(BUDGETS, values, strict=True) if value)
+def budget_to_raise(workload: Workload, sweep: Sweep) -> str | None:
+    """The key that the page offers. None if the sweep's overrides no longer make a plan."""
+    return _budget_to_raise(workload, json.dumps(sweep.set), sweep.kind)
+
+
+@lru_cache(maxsize=64)  # the page polls a cancelled sweep, and vetting reads the config's files
+def _budget_to_raise(workload: Workload, overrides: str, kind: Kind) -> str | None:
+    plan = workload.vet(json.loads(overrides), kind).plan
+    return _binding_budget(plan) if plan else None
+
+
+def _binding_budget(plan: Plan) -> str:
+    if plan.budget_share:
+        return "budget.share"
+    if plan.check:  # its search ends by itself
+        return "confirm.runs"
+    return "budget.trials" if plan.budget_trials else "budget.steps"
 
 
 def extended(
@@ -52,30 +68,32 @@ def extended(
             "trial is. Submit a new sweep for that."
         )
     if vetting.problems or not (before and plan):
-        return Addition(vetting, {}, "")
-    key, is_done = next(iter(changes), binding_budget(plan)), sweep.state == "done"
+        return Addition(vetting)
+    is_done = sweep.state == "done"
     if is_done and summary and any(each.rules_out == {} for each in summary.diagnoses):
         why = "It found a fault that no setting cures. Repair that, and submit a new sweep."
-        return Addition(vetting, {key: why}, "It adds nothing.")
+        return Addition(vetting, "It adds nothing.", why)
     if more := _more(before, plan, cost):
-        confirms = ", and then confirms an answer" * bool(plan.confirm_runs)
-        return Addition(vetting, {}, f"It adds {more}{confirms}.")
+        confirms = ", and then confirms an answer" if plan.confirm_runs else ""
+        return Addition(vetting, f"It adds {more}{confirms}.")
     if not is_done:
-        return Addition(vetting, {}, f"It carries on from its {cost.trials} trials.")
+        return Addition(vetting, f"It carries on from its {counted(cost.trials, 'trial')}.")
     if changes.keys() - BUDGETS:
-        fewer = f"It has already confirmed on {before.confirm_runs} runs. Give more than that."
-        is_idle = changes.keys() == {"confirm.runs"} and plan.confirm_runs <= before.confirm_runs
-        adds = f"It adds no trial to the search, and confirms on {plan.confirm_runs} runs in all."
-        return Addition(vetting, {key: fewer} if is_idle else {}, adds)
-    key = binding_budget(plan)
+        runs, had = counted(plan.confirm_runs, "run"), counted(before.confirm_runs, "run")
+        adds = f"It adds no trial to the search, and confirms on {runs} in all."
+        if changes.keys() == {"confirm.runs"} and plan.confirm_runs <= before.confirm_runs:
+            return Addition(
+                vetting, adds, f"It has already confirmed on {had}. Give more than that."
+            )
+        return Addition(vetting, adds)
+    if (key := _binding_budget(plan)) == "confirm.runs":
+        return Addition(vetting, why_nothing="A check's search ends by itself. Raise confirm.runs.")
     spent = {
         "budget.share": f"The budget is already {percent(before.budget_share or 0)} of the job",
-        "budget.trials": f"The search has already run {cost.search_trials:,} trials",
-        "budget.steps": f"The search has already run {cost.search_steps:,} steps",
+        "budget.trials": f"The search has already run {counted(cost.search_trials, 'trial')}",
+        "budget.steps": f"The search has already run {counted(cost.search_steps, 'step')}",
     }
-    if plan.check and not plan.budget_share:
-        return Addition(vetting, {key: "A check's search ends by itself. Raise confirm.runs."}, "")
-    return Addition(vetting, {key: f"{spent[key]}. Give more than that."}, "It adds nothing.")
+    return Addition(vetting, "It adds nothing.", f"{spent[key]}. Give more than that.")
 
 
 def _spent_caps(plan: Plan, cost: Cost) -> list[str]:
@@ -92,6 +110,9 @@ def _more(before: Plan, plan: Plan, cost: Cost) -> str:
         return f"up to {of_the_job(share, plan)}"
     if plan.budget_share or plan.check or _spent_caps(plan, cost):
         return ""
-    parts = [f"{plan.budget_trials - cost.search_trials:,} trials"] if plan.budget_trials else []
-    parts += [f"{plan.budget_steps - cost.search_steps:,} steps"] if plan.budget_steps else []
+    parts = []
+    if plan.budget_trials:
+        parts.append(counted(plan.budget_trials - cost.search_trials, "trial"))
+    if plan.budget_steps:
+        parts.append(counted(plan.budget_steps - cost.search_steps, "step"))
     return f"up to {' or '.join(parts)} to the search" if parts else ""

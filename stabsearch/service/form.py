@@ -1,16 +1,14 @@
-"""The page's form: its fields, and how typed text becomes overrides and an estimate."""
+"""The page's form: its fields, and how typed text becomes overrides."""
 
 import itertools
 import json
 from collections.abc import Mapping
 from typing import Any
 
-from stabsearch.config.plan import Plan
 from stabsearch.config.reading import parse_overrides
+from stabsearch.config.yaml_format import read_yaml
 from stabsearch.core.errors import StabsearchError
-from stabsearch.core.facts import Facts
 from stabsearch.core.settings import PRECISIONS
-from stabsearch.report.wording import percent
 from stabsearch.service.models import FormField, Kind, Overrides
 from stabsearch.service.workloads import Workload, flattened
 
@@ -50,6 +48,7 @@ _FIELDS = {
 }
 _USUAL = list(_FIELDS)[: list(_FIELDS).index("budget.share") + 1]
 _OTHER_KIND = {"run": "baseline.", "check": "space."}
+_UNREADABLE = "This cannot be read. Write a value such as 10, or several with commas between."
 
 
 def fields_of(workload: Workload, kind: Kind) -> list[FormField]:
@@ -81,34 +80,21 @@ def read_fields(fields: Mapping[str, str]) -> tuple[Overrides, dict[str, str]]:
     overrides, errors = Overrides(), dict[str, str]()
     for key, text in ((key, text.strip()) for key, text in fields.items() if text.strip()):
         is_list = key.startswith(("space.", "scale.sizes")) and "," in text and text[0] not in "[{"
+        value = f"[{text}]" if is_list else text
         try:
-            overrides |= flattened(parse_overrides([f"{key}={f'[{text}]' if is_list else text}"]))
+            overrides |= flattened(parse_overrides([f"{key}={value}"]))
         except StabsearchError as error:
-            errors[key] = str(error)
+            errors[key] = str(error) if _is_yaml(value) else _UNREADABLE
     for outer, inner in itertools.permutations(overrides, 2):
         if inner.startswith(f"{outer}.") and overrides[outer] is not True:
             errors[outer] = f"This cannot be set together with {inner}. Empty one of them."
     return overrides, errors
 
 
-def estimate(plan: Plan) -> str:
-    """Raises for a share that is too small. The preflight may yet find that it needs more."""
-    # They need SciPy, which the server does not import at its start.
-    from stabsearch.sweep.budget import Budget
-    from stabsearch.sweep.preflight import adapt_plan
-    from stabsearch.sweep.price import price_of, with_enough_share
-
-    budget = Budget(plan.scale)
-    plan = adapt_plan(plan, Facts(), budget.prices)
-    if not plan.scale:  # what the small sizes cost is not known until they are built
-        plan = with_enough_share(plan, Facts(), budget)
-    price = price_of(plan, Facts(), budget, workers=1, seconds_so_far=0)
-    if share := plan.budget_share:
-        return f"Estimated cost: at most {of_the_job(share, plan)}."
-    fixes = " A no-go's fixes come on top." * bool(plan.baseline)
-    return f"Estimated cost: about {of_the_job(price.share_of_job, plan)}.{fixes}"
-
-
-def of_the_job(share: float, plan: Plan) -> str:
-    steps = f"{round(share * plan.job_steps):,} of its steps"
-    return f"{percent(share)} of a job of {plan.job_steps:,} steps, or the cost of {steps}"
+def _is_yaml(text: str) -> bool:
+    """The parser's own messages, about tokens and streams, mean nothing beside a form's field."""
+    try:
+        read_yaml(text)
+    except ValueError:
+        return False
+    return True

@@ -8,6 +8,7 @@ from stabsearch.config.schema import Config
 from stabsearch.core.errors import StabsearchError
 from stabsearch.executors.devices import too_few_gpus
 from stabsearch.executors.ray.resources import is_private
+from stabsearch.service.words import counted
 
 
 def on_cluster(config: Config) -> bool:
@@ -43,8 +44,8 @@ class GpuPool:
             index = int(config.device.partition(":")[2])
             if not (candidates := self.names[index : index + 1]):
                 raise StabsearchError(
-                    f"device is {config.device}, and the service sees {len(self.names)} GPUs. "
-                    "Correct the workload's config."
+                    f"device is {config.device}, and the service sees "
+                    f"{counted(len(self.names), 'GPU')}. Correct the workload's config."
                 )
         free = [name for name in candidates if self._users[name] < self._sweeps_each]
         return sorted(free, key=self._users.__getitem__)[:count] if len(free) >= count else None

@@ -5,12 +5,13 @@ from typing import Any
 from fastapi import APIRouter
 from pydantic import BaseModel, Field
 
-from stabsearch.core.errors import StabsearchError
 from stabsearch.service import form
 from stabsearch.service.context import Served
-from stabsearch.service.extension import binding_budget, extended
+from stabsearch.service.estimate import estimate
+from stabsearch.service.extension import budget_to_raise, extended
+from stabsearch.service.files import files_in
 from stabsearch.service.models import Kind, Overrides
-from stabsearch.service.views import files_in, sweep_view
+from stabsearch.service.views import sweep_view
 
 router = APIRouter(prefix="/api/page", include_in_schema=False)
 
@@ -32,7 +33,7 @@ class Reading(BaseModel):
     estimate: str = ""
 
 
-def _reading(typed: Typed, overrides: Overrides, errors: dict[str, str], estimate: str) -> Reading:
+def _reading(typed: Typed, overrides: Overrides, errors: dict[str, str], cost: str) -> Reading:
     """The field stands beside its error, which therefore need not name it."""
     placed: dict[str, str] = {}
     for key, message in errors.items():
@@ -40,7 +41,7 @@ def _reading(typed: Typed, overrides: Overrides, errors: dict[str, str], estimat
         field = max(inner, key=len, default="")
         message = message.removeprefix(f"{key}: ") if field else message
         placed[field] = f"{placed.get(field, '')} {message}".strip()
-    return Reading(set=overrides, errors=placed, estimate="" if errors else estimate)
+    return Reading(set=overrides, errors=placed, estimate="" if errors else cost)
 
 
 @router.get("/forms")
@@ -54,14 +55,10 @@ async def forms(service: Served) -> dict[str, Any]:
 @router.post("/drafts")
 def read_draft(service: Served, draft: Draft) -> Reading:
     overrides, errors = form.read_fields(draft.fields)
-    vetting, estimate = service.workload(draft.workload).vet(overrides, draft.kind), ""
+    vetting = service.workload(draft.workload).vet(overrides, draft.kind)
     errors = vetting.problems | dict.fromkeys(vetting.missing, "A check needs this.") | errors
-    if vetting.plan and not errors:
-        try:
-            estimate = form.estimate(vetting.plan)
-        except StabsearchError as error:
-            errors = {"budget.share": str(error)}
-    return _reading(draft, overrides, errors, estimate)
+    cost = estimate(vetting.plan) if vetting.plan and not errors else ""
+    return _reading(draft, overrides, errors, cost)
 
 
 @router.get("/sweeps/{id}")
@@ -70,10 +67,7 @@ def sweep_page(service: Served, id: str) -> dict[str, Any]:
     earlier = service.earlier_summary(sweep)
     folder = service.queue.earlier_folder(id) if earlier else service.queue.folder(id)
     workload = service.workloads.get(sweep.workload)
-    plan = workload.vet(sweep.set, sweep.kind).plan if workload and sweep.has_ended else None
-    key = plan and (
-        "confirm.runs" if plan.check and not plan.budget_share else binding_budget(plan)
-    )
+    key = budget_to_raise(workload, sweep) if workload and sweep.has_ended else None
     return sweep_view(sweep, service.summary(sweep), earlier) | {
         "files": files_in(folder) if earlier or sweep.has_ended else [],
         "earlier": bool(earlier),
@@ -85,5 +79,7 @@ def sweep_page(service: Served, id: str) -> dict[str, Any]:
 def read_extension(service: Served, id: str, typed: Typed) -> Reading:
     sweep, (changes, errors) = service.queue.get(id), form.read_fields(typed.fields)
     found = extended(service.workload(sweep.workload), sweep, service.summary(sweep), changes)
-    idle = dict(zip(typed.fields, found.idle.values(), strict=False))
-    return _reading(typed, changes, errors or found.vetting.problems or idle, found.adds)
+    errors = errors or found.vetting.problems
+    if found.why_nothing and not errors:  # the page's form has one field
+        errors = {next(iter(typed.fields), ""): found.why_nothing}
+    return _reading(typed, changes, errors, found.adds)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from stabsearch.core.errors import StabsearchError
+from stabsearch.executors.devices import gpu_variable
 from stabsearch.processes.supervisor import Supervised
 from stabsearch.service import tokens
 from stabsearch.service.gpus import on_cluster
@@ -39,7 +40,7 @@ class SweepProcess(Supervised):
         folder, overrides = queue.folder(sweep.id), sweep.set | {"name": sweep.title}
         environment = {key: value for key, value in os.environ.items() if key != tokens.VARIABLE}
         if not on_cluster(workload.config):
-            environment["CUDA_VISIBLE_DEVICES"] = ",".join(sweep.gpus)
+            environment[gpu_variable()] = ",".join(sweep.gpus)
             if ":" in workload.config.device:
                 overrides["device"] = "cuda"  # the one GPU that it sees
         command = [sys.executable, "-m", "stabsearch", sweep.kind, workload.target]

@@ -1,7 +1,6 @@
 """The routes under /api. Those that only read the queue are async, and so wait for no thread."""
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import Annotated, Any
 from urllib.parse import quote
 
@@ -16,6 +15,7 @@ from stabsearch.report.page import render_comparison
 from stabsearch.report.terminal import render_text
 from stabsearch.service.context import Served, Service
 from stabsearch.service.extension import extended
+from stabsearch.service.files import find_file
 from stabsearch.service.models import (
     Catalogue,
     Extended,
@@ -28,7 +28,7 @@ from stabsearch.service.models import (
     Sweep,
 )
 from stabsearch.service.process import tail
-from stabsearch.service.views import failures_since, files_in, map_view, trial_view
+from stabsearch.service.views import map_view, trial_view
 from stabsearch.service.workloads import flattened
 from stabsearch.store.folder import WORKER_LOG
 
@@ -106,7 +106,7 @@ def extend(service: Served, id: str, extension: Extension | None = None) -> Exte
     sweep, changes = service.queue.get(id), flattened(extension.set if extension else {})
     found = extended(service.workload(sweep.workload), sweep, service.summary(sweep), changes)
     queued = service.queue.extend(id, found.vetting.accepted())
-    return Extended(**dict(queued), adds=" ".join([found.adds, *found.idle.values()]).strip())
+    return Extended(**dict(queued), adds=f"{found.adds} {found.why_nothing}".strip())
 
 
 @router.get("/sweeps/{id}/events", **_gives("text/event-stream"))
@@ -177,22 +177,9 @@ def file(service: Served, id: str, name: str, earlier: bool = False) -> Response
 
 
 def _download(service: Service, id: str, name: str, media_type: str, *, earlier: bool) -> Response:
-    folder = _folder_of(service, sweep := service.queue.get(id), name, earlier=earlier)
-    if name not in files_in(folder):
-        why = sweep.answer or sweep.state
-        raise Refusal(404, f"This sweep has no {name}: it ended as {why}.")
+    path = find_file(service, service.queue.get(id), name, earlier=earlier)
     headers = {"Content-Disposition": f'attachment; filename="{quote(name)}"'}
-    return Response((folder / name).read_bytes(), media_type=media_type, headers=headers)
-
-
-def _folder_of(service: Service, sweep: Sweep, name: str, *, earlier: bool) -> Path:
-    """After an extension that did not finish, the earlier answer stands unless a run refuted it."""
-    before = service.earlier_summary(sweep) if earlier or sweep.has_ended else None
-    if before and (earlier or not failures_since(before, service.summary(sweep))):
-        return service.queue.earlier_folder(sweep.id)
-    if not sweep.has_ended:
-        raise Refusal(409, f"The sweep is {sweep.state}. {name} is written when it ends.")
-    return service.queue.folder(sweep.id)
+    return Response(path.read_bytes(), media_type=media_type, headers=headers)
 
 
 def _file_route(name: str, media_type: str) -> Callable[..., Response]:

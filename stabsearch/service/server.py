@@ -2,14 +2,13 @@
 
 import ipaddress
 import socket
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from stabsearch.core.errors import StabsearchError
-from stabsearch.executors.devices import visible_gpus
 from stabsearch.service import tokens
 from stabsearch.service.app import make_app
 from stabsearch.service.connections import BACKLOG, Server, within_descriptors
@@ -30,11 +29,12 @@ def run_server(
     host: str,
     port: int,
     parallel: int | None,
+    gpu_names: Sequence[str],
     sweeps_per_gpu: int,
     say: Callable[[str], None],
 ) -> None:
     data, limits = data.expanduser().absolute(), within_descriptors(limits)
-    gpus = GpuPool(visible_gpus(), sweeps_per_gpu)
+    gpus = GpuPool(gpu_names, sweeps_per_gpu)
     parallel = parallel or gpus.capacity or 1
     with ExitStack() as stack:
         stack.enter_context(_claimed(data))

@@ -1,7 +1,6 @@
 """What the page shows of a sweep. The report's own code draws it, as it draws the file."""
 
 from dataclasses import asdict, replace
-from pathlib import Path
 from typing import Any
 
 from stabsearch.core.summary import Summary, TrialRow
@@ -13,20 +12,7 @@ from stabsearch.report.plots.panels import Panel, panels_of
 from stabsearch.report.plots.trials import launched
 from stabsearch.report.trial import diagnosis_of
 from stabsearch.service.models import Refusal, Sweep
-
-# What can be downloaded from a sweep's folder.
-_FILES = (
-    "recommended.yaml",
-    "recommended-*",
-    "report.html",
-    "report.json",
-    "trials.csv",
-    "bad-batch-*.npz",
-)
-
-
-def files_in(folder: Path) -> list[str]:
-    return [path.name for pattern in _FILES for path in sorted(folder.glob(pattern))]
+from stabsearch.service.words import counted
 
 
 def sweep_view(sweep: Sweep, summary: Summary | None, earlier: Summary | None) -> dict[str, str]:
@@ -34,7 +20,7 @@ def sweep_view(sweep: Sweep, summary: Summary | None, earlier: Summary | None) -
     lead, sections, byline = list[wording.Answer](), list[Section](), ""
     if summary:
         is_open = not sweep.has_ended or earlier is not None
-        document = Document(summary, is_running=is_open)
+        document = Document(_with_earlier_marks(summary, earlier), is_running=is_open)
         lead, sections, byline = document.lead, document.sections, document.byline
     if earlier:
         lead = [_about(earlier, summary), *Document(earlier).lead]
@@ -44,6 +30,14 @@ def sweep_view(sweep: Sweep, summary: Summary | None, earlier: Summary | None) -
         "answer": render_sections([Section("", [*lead])]),
         "report": render_sections(sections, address),
     }
+
+
+def _with_earlier_marks(summary: Summary, earlier: Summary | None) -> Summary:
+    """An extension withdraws the journal's answer, but the plots mark the one that is shown."""
+    if not earlier:
+        return summary
+    recommended = None if failures_since(earlier, summary) else earlier.recommended
+    return summary.model_copy(update={"recommended": recommended, "baseline": earlier.baseline})
 
 
 def map_view(sweep: Sweep, summary: Summary | None) -> dict[str, Any]:
@@ -88,7 +82,8 @@ def failures_since(earlier: Summary, summary: Summary | None) -> list[int]:
 
 def _about(earlier: Summary, summary: Summary | None) -> wording.Answer:
     added = len(summary.trials) - len(earlier.trials) if summary else 0
-    lines = [f"It rests on {len(earlier.trials)} trials, and {added} more have run since."]
+    since = f"{added:,} more {'has' if added == 1 else 'have'} run since"
+    lines = [f"It rests on {counted(len(earlier.trials), 'trial')}, and {since}."]
     about = wording.Answer("The answer from before the extension", "", "unsure", lines)
     if failed := failures_since(earlier, summary):
         warning = f"Do not launch it: trial {failed[0]} has since failed, at no higher a rate."

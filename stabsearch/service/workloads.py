@@ -16,7 +16,8 @@ from stabsearch.config.target import resolve
 from stabsearch.config.values import listed
 from stabsearch.core.axes import AXES
 from stabsearch.core.errors import SettingsError, StabsearchError, suggest
-from stabsearch.executors.devices import usable_cores, visible_gpus, worker_environments
+from stabsearch.executors.devices import default_workers, usable_cores
+from stabsearch.service.estimate import share_problem
 from stabsearch.service.models import Kind, Limits, Overrides, Refusal, WorkloadInfo
 
 # An allowed list, so that a key which the config gains later is closed until it is added here.
@@ -75,12 +76,14 @@ class Vetting:
 
 
 class Workload:
-    def __init__(self, name: str, target: str, opened: Sequence[str], limits: Limits) -> None:
+    def __init__(
+        self, name: str, target: str, opened: Sequence[str], limits: Limits, gpus: int
+    ) -> None:
         self.name, self.target = name, target
         self._opened, self._limits = set(opened), limits
         self.config, self._plan = self._planned({}, "run")
-        self._most_workers = len(worker_environments(self.config.device, self.config.workers))
-        gpus = len(visible_gpus()) if self.config.device != "cpu" else 0
+        gpus = 0 if self.config.device == "cpu" else gpus
+        self._most_workers = self.config.workers or default_workers(self.config.device, gpus)
         self._most_ranks = max(self.config.ranks or 1, gpus or usable_cores())
         self._offered: dict[str, list[Any]] = {param: [] for param in opened}
         self._offered |= self.config.space.params
@@ -131,6 +134,8 @@ class Workload:
                 break
             else:
                 found.problems = dict(self._excesses(config, found.plan)) | found.problems
+                if not found.problems and (too_small := share_problem(found.plan)):
+                    found.problems["budget.share"] = too_small
                 # The scheduler reads these two, however they were spelt.
                 found.overrides |= {
                     k: getattr(config, k) for k in ("workers", "ranks") if k in sound
@@ -223,9 +228,12 @@ def _sizes(plan: Plan, limits: Limits) -> Iterator[tuple[str, str, float, float]
 
 
 def load_workloads(
-    named: Sequence[str], opened: Sequence[str], limits: Limits
+    named: Sequence[str], opened: Sequence[str], limits: Limits, gpus: int = 0
 ) -> dict[str, Workload]:
-    """From the values of `--workload NAME=CONFIG` and `--open NAME=PARAM`."""
+    """From the values of `--workload NAME=CONFIG` and `--open NAME=PARAM`.
+
+    `gpus` is how many this machine has.
+    """
     targets: dict[str, str] = {}
     for text in named:
         name, _, target = text.partition("=")
@@ -246,4 +254,6 @@ def load_workloads(
                 f"--open {text}: write NAME=PARAM, where NAME is one of: {', '.join(targets)}."
             )
         params[name].append(param)
-    return {name: Workload(name, target, params[name], limits) for name, target in targets.items()}
+    return {
+        name: Workload(name, target, params[name], limits, gpus) for name, target in targets.items()
+    }

@@ -3,8 +3,9 @@
 import pytest
 
 from stabsearch.core.summary import Cost, Summary
-from stabsearch.service.extension import extended
-from stabsearch.service.form import estimate, fields_of, read_fields
+from stabsearch.service.estimate import estimate
+from stabsearch.service.extension import budget_to_raise, extended
+from stabsearch.service.form import fields_of, read_fields
 from stabsearch.service.models import Limits, Sweep
 from stabsearch.service.workloads import load_workloads
 
@@ -26,6 +27,9 @@ def tiny(server):
         ("job_steps", "100.000", "is ambiguous"),
         ("space.warmup_steps", "2,500", "is ambiguous"),
         ("baseline.lr", "0,001", "is ambiguous"),
+        ("space.warmup_steps", "0,,10", "cannot be read. Write a value"),
+        ("space.warmup_steps", "[0, 10", "cannot be read. Write a value"),
+        ("budget.share", "%10", "cannot be read. Write a value"),
     ],
 )
 def test_text_is_read_as_a_config_reads_it(key, text, expected):
@@ -63,6 +67,23 @@ def test_the_estimate_follows_the_share(tiny):
 
 
 SHARE = {"job_steps": 10_000, "budget.share": 0.1}
+BASELINE = {"baseline.lr": 1, "baseline.warmup_steps": 0}
+
+
+@pytest.mark.parametrize(
+    ("given", "kind", "key"),
+    [
+        ({}, "run", "budget.trials"),
+        ({"budget.trials": None}, "run", "budget.steps"),
+        (BASELINE, "check", "confirm.runs"),
+        (BASELINE | SHARE, "check", "budget.share"),
+    ],
+)
+def test_the_budget_to_raise_is_found_once(tiny, monkeypatch, given, kind, key):
+    sweep = Sweep.model_construct(set=given, kind=kind)
+    assert budget_to_raise(tiny, sweep) == key
+    monkeypatch.setattr(tiny, "vet", None)
+    assert budget_to_raise(tiny, sweep) == key
 
 
 @pytest.mark.parametrize(
@@ -76,10 +97,12 @@ SHARE = {"job_steps": 10_000, "budget.share": 0.1}
             "up to 600 steps",
             {"budget.trials": None, "budget.steps": 900},
         ),
+        ({}, "done", {"budget.trials": 17}, "up to 1 trial to", None),
         ({}, "done", {"budget.trials": 9}, "has already run 16 trials", {"budget.trials": 9}),
         ({}, "done", {"confirm.runs": 2}, "already confirmed on 3 runs", None),
         ({}, "cancelled", {}, "carries on from its 20 trials", {}),
         (SHARE, "done", {"budget.share": 0.3}, "the cost of 2,000 of its steps", None),
+        (SHARE, "cancelled", {"budget.share": 0.0001}, "The least that would do", None),
         ({}, "done", {"budget.share": 20}, "cannot be added", None),
     ],
 )
@@ -87,5 +110,5 @@ def test_an_extension_says_what_it_adds(tiny, given, state, changes, words, over
     cost = Cost(trials=20, steps=500, search_trials=16, search_steps=300, seconds=1)
     sweep = Sweep.model_construct(set=given, kind="run", state=state)
     found = extended(tiny, sweep, Summary.model_construct(cost=cost, diagnoses=[]), changes)
-    assert words in " ".join([found.adds, *found.idle.values(), *found.vetting.problems.values()])
+    assert words in " ".join([found.adds, found.why_nothing, *found.vetting.problems.values()])
     assert overrides in (None, found.vetting.overrides)

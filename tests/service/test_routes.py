@@ -71,6 +71,7 @@ def test_another_origin_is_refused_even_with_the_token(api, headers):
         ({**TINY, "set": {"space.params.note": "data/other"}}, "may take only"),
         ({**TINY, "set": {"budget.steps": 10**6 + 1}}, "limit of 1,000,000"),
         ({**TINY, "set": {"space.params.width": list(range(1, 1002))}}, "limit of 2,000"),
+        ({**TINY, "set": {"job_steps": 20_000, "budget.share": "0.01%"}}, "least that would do"),
         ({**TINY, "set": {"\ud800": 1}}, "may not set"),
         ({**TINY, "name": "\ud800"}, "name"),
         ([], "JSON object"),
@@ -154,6 +155,15 @@ def test_what_is_not_there_yet(api):
     assert api.get(f"{id}/trials") == {"trials": []}
     codes = {f"{id}/report": 409, f"{id}/trials/0": 404, "nothing": 404, "nothing/events": 404}
     assert {path: api.http.get(f"/api/sweeps/{path}").status_code for path in codes} == codes
+
+
+def test_the_current_files_do_not_pass_for_earlier_ones(api):
+    api.post(f"{(id := api.submit())}/cancel")
+    (folder := api.folder / "data/sweeps" / id).mkdir(parents=True)
+    (folder / "trials.csv").write_text("number")
+    address = f"/api/sweeps/{id}/files/trials.csv"
+    assert api.http.get(address).text == "number"
+    assert_refused(api, api.http.get(address, params={"earlier": True}), 404, "no earlier answer")
 
 
 def test_lists_workloads_and_limits(api):

@@ -3,6 +3,7 @@ import signal
 import time
 
 import psutil
+import pytest
 import yaml
 
 CHECK = ("submit", "tiny", "--check", "--set", "baseline.warmup_steps=0")
@@ -74,16 +75,16 @@ def test_killing_the_server_loses_nothing(server):
     assert server.get(f"{ids[2]}/report")["cost"]["search_trials"] == 6
 
 
-def test_no_gpu_goes_to_two_sweeps(server):
+@pytest.mark.parametrize("variable", ["CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"])
+def test_no_gpu_goes_to_two_sweeps(server, variable):
     """The GPU ids are fake: the sweeps are cancelled before they train."""
     server.allow(0)
-    env = {"CUDA_VISIBLE_DEVICES": "4,7"}
-    server.start("--parallel", "9", env=env)
+    server.start("--parallel", "9", env={variable: "4,7"})
 
     def gpus_of(id):
         environment = server.until(lambda: server.driver(id)).environ()
         assert "STABSEARCH_TOKEN" not in environment
-        return environment["CUDA_VISIBLE_DEVICES"]
+        return environment[variable]
 
     first, pair, last = server.submit(), server.submit({"ranks": 2}), server.submit()
     refusal = server.http.post("/api/sweeps", json={"workload": "tiny", "set": {"ranks": 4}})

@@ -43,8 +43,9 @@ def main(channel: Connection) -> None:
         verb = "started" if job.scratch else f"joined at {job.options.address}"
         channel.send(StabsearchError(f"Ray could not be {verb}: {error}"))
     else:
-        is_script = not job.setup.has_process_group
-        Dispatcher(channel, job, resources.on_one_host() if is_script else resources).serve()
+        if not job.setup.has_process_group:
+            resources = resources.on_one_host()
+        Dispatcher(channel, job, resources).serve()
     threading.Event().wait()  # the driver reads the refusal, then ends this process
 
 
@@ -107,13 +108,13 @@ class Dispatcher:
         asked += f" for each of {self._resources.ranks} ranks" * (self._resources.ranks > 1)
         print(f"stabsearch: asking Ray for {self._resources.workers} workers, each with {asked}")
         for slot in range(self._resources.workers):
-            threading.Thread(target=self._staff, args=(slot,), daemon=True).start()
-        staffed = time.monotonic()
-        while time.monotonic() - staffed < NO_WORKER_SECONDS:
+            threading.Thread(target=self._run_slot, args=(slot,), daemon=True).start()
+        had_worker_at = time.monotonic()
+        while time.monotonic() - had_worker_at < NO_WORKER_SECONDS:
             if self._channel.poll(1):
                 self._orders.put(_Order(*self._channel.recv()))
             if self._steps:
-                staffed = time.monotonic()
+                had_worker_at = time.monotonic()
         self._send(
             StabsearchError(
                 f"For {NO_WORKER_SECONDS:.0f} s Ray did not have {asked} free. Lower `ray.cpus` or "
@@ -121,7 +122,7 @@ class Dispatcher:
             )
         )
 
-    def _staff(self, slot: int) -> None:
+    def _run_slot(self, slot: int) -> None:
         failed_starts = 0
         try:
             while True:

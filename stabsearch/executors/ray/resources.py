@@ -8,12 +8,7 @@ from typing import Self
 
 from stabsearch.config.schema import Ray
 from stabsearch.core.errors import StabsearchError
-from stabsearch.executors.devices import (
-    too_few_gpus,
-    usable_cores,
-    visible_gpus,
-    worker_environments,
-)
+from stabsearch.executors.devices import default_workers, too_few_gpus, usable_cores, visible_gpus
 
 # The search gains little from more at once, and a cluster is usually shared.
 MAX_DEFAULT_WORKERS = 64
@@ -58,7 +53,7 @@ def on_this_machine(device: str, workers: int | None, options: Ray, ranks: int =
         fit = _gpu_places(found, gpus) // ranks
         workers = min(workers or fit, fit)
     elif not workers:
-        usual = len(worker_environments("cpu", None, ranks))
+        usual = default_workers("cpu", 0, ranks)
         workers = max(1, int(usable_cores() / options.cpus / ranks)) if options.cpus else usual
     cpus = options.cpus or max(1, usable_cores() // (workers * ranks))
     return Resources(workers=workers, ranks=ranks, cpus=cpus, gpus=gpus)

@@ -29,7 +29,8 @@ function progressLine({ state, position, progress }) {
   if (state !== "running") return "";
   if (!progress) return "Starting";
   const left = progress.seconds_left == null ? "" : `, about ${duration(progress.seconds_left)} left`;
-  return `${progress.stage}: ${progress.trials} trials, ${progress.failures} failed${left}`;
+  const trials = `${progress.trials} ${progress.trials === 1 ? "trial" : "trials"}`;
+  return `${progress.stage}: ${trials}, ${progress.failures} failed${left}`;
 }
 
 export const stateOf = (sweep) => [
