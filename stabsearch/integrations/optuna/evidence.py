@@ -18,7 +18,7 @@ from stabsearch.core.facts import Facts
 from stabsearch.core.settings import Cell, Settings
 from stabsearch.core.trial import Outcome, Trial, TrialSpec
 from stabsearch.integrations.optuna.grid import Grid, rates_of
-from stabsearch.integrations.optuna.outcomes import blaming_the_rate, result_of
+from stabsearch.integrations.optuna.outcomes import counting_crashes, result_of
 from stabsearch.integrations.optuna.reports import as_rate, usual_start
 from stabsearch.mapping.evidence import Evidence
 from stabsearch.mapping.space import Space, usual_limit
@@ -96,7 +96,7 @@ class StudyEvidence:
         )
         plan = _plan(rates, self.grid, usual, lengths)
         where = Space(plan, facts, expected_limit=expected_limit(rates))
-        self.evidence = Evidence(where, blaming_the_rate(runs))
+        self.evidence = Evidence(where, counting_crashes(runs))
 
     def settings_of(self, params: Mapping[str, Any]) -> Settings | None:
         """None for a trial that has not asked for all its parameters."""

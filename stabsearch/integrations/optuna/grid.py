@@ -127,6 +127,11 @@ def rates_of(distributions: Sequence[BaseDistribution]) -> RateAxis:
     return RateAxis(values=sorted(set(filter(None, map(as_rate, listed)))))
 
 
+def nearest_step(distribution: Range, value: float) -> float:
+    low, step = distribution.low, distribution.step
+    return low + round((value - low) / step) * step if step else value
+
+
 def _axis(name: str, distributions: Sequence[BaseDistribution]) -> _Axis:
     ranges = [each for each in distributions if isinstance(each, Range)]
     if len(ranges) < len(distributions):
@@ -157,7 +162,7 @@ def _all_values(distribution: BaseDistribution) -> list[Any]:
         return list(distribution.choices)
     assert isinstance(distribution, Range)
     low, step = distribution.low, distribution.step or 0
-    return [_on_a_step(distribution, low + n * step) for n in range(int(_count(distribution)))]
+    return [_axis_value(distribution, low + n * step) for n in range(int(_count(distribution)))]
 
 
 def _spread(ranges: Sequence[Range]) -> list[Any]:
@@ -166,12 +171,12 @@ def _spread(ranges: Sequence[Range]) -> list[Any]:
         return sorted({value for each in ranges for value in _all_values(each)})
     low, high = min(each.low for each in ranges), max(each.high for each in ranges)
     inner = inner_values(low, high, log=all(each.log for each in ranges))
-    rounded = (_on_a_step(ranges[-1], float(f"{value:.3g}")) for value in inner)
+    rounded = (_axis_value(ranges[-1], float(f"{value:.3g}")) for value in inner)
     return sorted({low, high, *(min(max(value, low), high) for value in rounded)})
 
 
-def _on_a_step(distribution: Range, value: float) -> Any:
-    low, step = distribution.low, distribution.step
-    if isinstance(distribution, IntDistribution):
-        return low + round((value - low) / distribution.step) * distribution.step
-    return float(f"{low + round((value - low) / step) * step:.12g}") if step else value
+def _axis_value(distribution: Range, value: float) -> float:
+    """On a step, and without the rounding error that would show in a label: 0.3, not 0.1 + 0.2."""
+    value = nearest_step(distribution, value)
+    has_float_step = isinstance(distribution, FloatDistribution) and distribution.step
+    return float(f"{value:.12g}") if has_float_step else value

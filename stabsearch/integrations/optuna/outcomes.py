@@ -26,10 +26,12 @@ def result_of(trial: FrozenTrial, sign: int, start: Start | None) -> TrialResult
     losses = [loss for _, loss in reports[: watch.count]]
     result = TrialResult(
         steps=watch.step,
-        curves={"loss": [loss if math.isfinite(loss) else None for loss in losses]},
+        curves={"loss": []},
         logged_steps=[step for step, _ in reports[: watch.count]],
         seconds=trial.duration.total_seconds() if trial.duration else 0.0,
     )
+    for position, loss in enumerate(losses):
+        result.record("loss", position, loss)
     if not alarm and watch.first is not None and losses[-1] > ceiling_over(watch.first):
         alarm = Alarm(Outcome.DIVERGED, f"the loss rose from {watch.first:.3g} to {losses[-1]:.3g}")
     if not alarm and trial.state is TrialState.COMPLETE:
@@ -71,7 +73,7 @@ def _alarm_at_the_end(value: float, sparse: Sequence[float], start: Start | None
     return None
 
 
-def blaming_the_rate(trials: Sequence[Trial]) -> list[Trial]:
+def counting_crashes(trials: Sequence[Trial]) -> list[Trial]:
     """A NaN that is returned and never reported leaves a bare FAIL, as Ctrl-C does.
 
     Only the rate can tell them apart: where such trials keep to high ones, they count as crashes.

@@ -26,7 +26,7 @@ from stabsearch.integrations.optuna.evidence import (
     shared_space,
     sign_of,
 )
-from stabsearch.integrations.optuna.grid import first_value, label_of, rates_of
+from stabsearch.integrations.optuna.grid import Range, first_value, label_of, nearest_step, rates_of
 from stabsearch.integrations.optuna.policy import STUDY
 from stabsearch.integrations.optuna.reports import PROPOSAL, RATE_NAME
 from stabsearch.mapping.evidence import Evidence
@@ -169,7 +169,6 @@ def _holds_rates(distribution: BaseDistribution) -> bool:
 
 def _as_asked(lr: float, distribution: BaseDistribution) -> Any:
     """On a step of its range, and of its type."""
-    step, low = getattr(distribution, "step", None), getattr(distribution, "low", 0)
-    if step and not distribution._contains(lr):
-        lr = low + round((lr - low) / step) * step
+    if isinstance(distribution, Range) and not distribution._contains(lr):
+        lr = nearest_step(distribution, lr)
     return distribution.to_external_repr(distribution.to_internal_repr(lr))

@@ -154,9 +154,9 @@ def _warnings(read: StudyEvidence) -> Iterator[str]:
                 t for t in unexplained if (states[t.number], t.result.crashed) == (state, counted)
             ]
             effect = (
-                "They keep to high rates, so the map counts them as failures."
+                "Such trials keep to high rates, so the map counts them as failures."
                 if counted
-                else "The map leaves them out, and calls no rate safe above those that survived."
+                else "Such trials are off the map, so no rate is called safe above the survivors."
             )
             if group:
                 yield (
@@ -177,8 +177,9 @@ def _notes(
 ) -> Iterator[str]:
     if pruned := _cut_short(read.evidence):
         yield (
-            f"{_counted(pruned)} cut short with no sign of a failure. They count neither as "
-            "failures nor as survivors, so no rate is called safe above those that ran in full."
+            f"{_counted(pruned)} cut short with no sign of a failure. Such trials count "
+            "neither as failures nor as survivors, so no rate is called safe above those that ran "
+            "in full."
         )
     if running := sum(trial.state is TrialState.RUNNING for trial in trials):
         yield f"Left out, since they are still RUNNING or were killed: {running} of the trials."
