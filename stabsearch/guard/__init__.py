@@ -1,1 +1,1 @@
-"""`ss.Guard`, which stops a running job that has broken."""
+"""`ss.Guard`, which stops a running job that has broken, or rewinds it."""

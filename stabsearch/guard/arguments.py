@@ -1,5 +1,7 @@
 """What users hand to the guard, checked."""
 
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeVar
 
 from torch import Tensor
@@ -8,6 +10,22 @@ from stabsearch.core.errors import StabsearchError
 
 Number = Tensor | float
 T = TypeVar("T")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RewindOptions:
+    max_rewinds: int
+    snapshot_every: int | None
+    snapshot_gb: float | None
+    snapshot_dir: str | Path | None
+
+    def __post_init__(self) -> None:
+        for name in ("max_rewinds", "snapshot_every", "snapshot_gb"):
+            value = getattr(self, name)
+            kind, words = (int | float, "number") if name == "snapshot_gb" else (int, "integer")
+            is_unset = value is None and name != "max_rewinds"
+            if not is_unset and not (isinstance(value, kind) and 0 < value < float("inf")):
+                raise StabsearchError(f"Guard's {name} must be a positive {words}, not {value!r}.")
 
 
 def as_number(value: Number) -> float:

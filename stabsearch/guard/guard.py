@@ -8,9 +8,9 @@ from torch import nn
 from torch.optim import Optimizer
 
 from stabsearch.core.errors import StabsearchError, needing_extra
-from stabsearch.guard.arguments import Number
+from stabsearch.guard.arguments import Number, RewindOptions
 from stabsearch.guard.faults import AbortOn
-from stabsearch.guard.rewinder import Rewind, RewindOptions
+from stabsearch.guard.rewinder import Rewind
 from stabsearch.guard.step_judge import StepJudge, TrainingBroke
 
 __all__ = ["Guard", "TrainingBroke"]

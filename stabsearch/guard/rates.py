@@ -31,7 +31,7 @@ class Rates:
 
     def scheduled(self) -> list[float]:
         """Within their caps."""
-        rates = [float(group.get("lr") or 0) for group in self._groups()]
+        rates = list(map(_rate_of, self._groups()))
         for most in (self.caps, self.ceilings):
             rates = [*map(min, rates, most), *rates[len(most) :]]
         return rates
@@ -51,12 +51,12 @@ class Rates:
     def before_update(self) -> list[float]:
         """Lowers them. It gives the scheduled ones."""
         if not self.is_lowered:
-            return [float(g.get("lr") or 0) for each in self._optimizers for g in each.param_groups]
+            return list(map(_rate_of, self._groups()))
         self.put_back()
         self._positions = [position_of(each) for each in self._schedulers]
         # A cap is for leaps. It follows a rate that comes up to it by degrees, as in a warmup.
         for number, (cap, group) in enumerate(zip(self.caps, self._groups(), strict=False)):
-            if cap < (rate := float(group.get("lr") or 0)) <= LONG_JOB.surge_factor * cap:
+            if cap < (rate := _rate_of(group)) <= LONG_JOB.surge_factor * cap:
                 self.caps[number] = rate
         rates = self.scheduled()
         self.lower()
@@ -85,7 +85,7 @@ class Rates:
             positions = [position_of(each) for each in self._schedulers]
             earlier, self._positions = self._positions, []
             self._undo_second_lowering(groups)
-            has_stepped = bool(earlier) and all(map(_differ, positions, earlier))
+            has_stepped = bool(earlier) and all(map(_has_advanced, positions, earlier))
         else:
             has_stepped = not any("initial_lr" in group for group in groups)
         if has_stepped:
@@ -113,5 +113,9 @@ def position_of(scheduler: Any) -> Any:
     return getattr(getattr(scheduler, "scheduler", scheduler), "last_epoch", None)  # accelerate's
 
 
-def _differ(position: Any, earlier: Any) -> bool:
+def _rate_of(group: dict[str, Any]) -> float:
+    return float(group.get("lr") or 0)
+
+
+def _has_advanced(position: Any, earlier: Any) -> bool:
     return position is not None and position > earlier

@@ -6,7 +6,6 @@ import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any, Protocol
 
 import torch
@@ -15,10 +14,11 @@ from torch.optim import Optimizer
 
 from stabsearch.core.errors import StabsearchError
 from stabsearch.guard import ranks
+from stabsearch.guard.arguments import RewindOptions
 from stabsearch.guard.job_state import JobState
 from stabsearch.guard.rates import Rates
-from stabsearch.guard.shocks import LoudBatch, Surge, harmed_above
 from stabsearch.guard.snapshots import Snapshot, Snapshots
+from stabsearch.guard.spikes import GradientSpike, RateSpike, harmed_above
 from stabsearch.judging.job_monitor import JobMonitor
 from stabsearch.judging.run_monitor import Alarm
 from stabsearch.training.tensors import is_finite
@@ -28,26 +28,11 @@ TRUST_STEPS = 10
 # Snapshots are a fiftieth of the job so far apart, within these bounds.
 SHORTEST, LONGEST, PARTS = 25, 500, 50
 # A break that is no bad batch is a repeat within this many steps of the last rewind.
-PROBATION = 1000
+REPEAT_STEPS = 1000
+# What would not stop the job is rewound this many times in a row, and then taken as intended.
 MILD_TRIES = 3
 
 log = logging.getLogger("stabsearch")
-
-
-@dataclass(frozen=True, kw_only=True)
-class RewindOptions:
-    max_rewinds: int
-    snapshot_every: int | None
-    snapshot_gb: float | None
-    snapshot_dir: str | Path | None
-
-    def __post_init__(self) -> None:
-        for name in ("max_rewinds", "snapshot_every", "snapshot_gb"):
-            value = getattr(self, name)
-            kind, words = (int | float, "number") if name == "snapshot_gb" else (int, "integer")
-            is_unset = value is None and name != "max_rewinds"
-            if not is_unset and not (isinstance(value, kind) and 0 < value < float("inf")):
-                raise StabsearchError(f"Guard's {name} must be a positive {words}, not {value!r}.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,14 +73,14 @@ class Judge(Protocol):
 class Rewinder:
     def __init__(self, options: RewindOptions) -> None:
         self._options = options
-        self._proof = min(TRUST_STEPS, options.snapshot_every or TRUST_STEPS)
+        self._trust_steps = min(TRUST_STEPS, options.snapshot_every or TRUST_STEPS)
         self._snapshots = Snapshots(options.snapshot_dir, options.snapshot_gb)
         self.rewinds: list[Rewind] = []
         self._tries = 0
-        self._surge, self._loud = Surge(), LoudBatch()
+        self._rate_spike, self._gradient_spike = RateSpike(), GradientSpike()
         self._rates = Rates([], [])
         self._hooks: list[Any] = []
-        self._started = self._has_grown = False
+        self._started = self._announced = self._has_grown = False
 
     def watch(
         self,
@@ -116,7 +101,7 @@ class Rewinder:
         earlier, self._rates = self._rates, Rates(optimizers, schedulers)
         self._rates.factor, self._rates.caps = earlier.factor, earlier.caps
         self._rates.ceilings = earlier.ceilings
-        self._loud.watch(optimizers, self._device)
+        self._gradient_spike.watch(optimizers, self._device)
         self._intended = self._rates.intended()
         self._first_buffers = self._job.buffers()
         self._started = False
@@ -136,14 +121,15 @@ class Rewinder:
         self._snapshots.drop_after(-1)
 
     def state_dict(self) -> dict[str, Any]:
+        gradient = self._gradient_spike
         return {
             "rewinds": [asdict(each) for each in self.rewinds],
             "tries": self._tries,
             "lr_factor": self._rates.factor,
             "lr_caps": list(self._rates.caps),
             "lr_ceilings": list(self._rates.ceilings),
-            "held_rates": list(self._surge.held),
-            "loud": [dict(self._loud.peaks), self._loud.highest, self._loud.steps],
+            "held_rates": list(self._rate_spike.held),
+            "loud": [dict(gradient.peaks), gradient.highest, gradient.steps],
             "name": self._snapshots.name,
             "snapshots": [[each.step, each.trained] for each in self._snapshots.kept],
         }
@@ -153,45 +139,46 @@ class Rewinder:
         state = state or Rewinder(self._options).state_dict()
         rewinds = [Rewind(**each) for each in state["rewinds"]]
         kept = [Snapshot(step=step, trained=trained) for step, trained in state["snapshots"]]
-        numbers = int(state["tries"]), float(state["lr_factor"])
-        lists, name = (
-            [list(state[key]) for key in ("lr_caps", "lr_ceilings", "held_rates")],
-            state["name"],
-        )
+        tries, factor, name = int(state["tries"]), float(state["lr_factor"]), state["name"]
+        caps, ceilings, held = (list(state[k]) for k in ("lr_caps", "lr_ceilings", "held_rates"))
         peaks, highest, steps = state["loud"]
-        self._loud.peaks, self._loud.highest, self._loud.steps = dict(peaks), highest, steps
-        self._loud.forget()
-        self._rates.put_back()
-        self._tries, self._rates.factor = numbers
-        self._surge = Surge()
-        self._rates.caps, self._rates.ceilings, self._surge.held = lists
-        self.rewinds[:], self._snapshots.kept, self._snapshots.name = rewinds, kept, name
+        # All is read before anything changes, so that a state which is refused does no harm.
+        gradient, rates = self._gradient_spike, self._rates
+        gradient.peaks, gradient.highest, gradient.steps = dict(peaks), highest, steps
+        gradient.forget()
+        rates.put_back()
+        rates.factor, rates.caps, rates.ceilings = factor, caps, ceilings
+        self._rate_spike = RateSpike()
+        self._rate_spike.held = held
+        self.rewinds[:], self._tries = rewinds, tries
+        self._snapshots.kept, self._snapshots.name = kept, name
         self._started = False
 
     def see(self, step: int, loss: float, monitor: JobMonitor) -> Alarm | None:
-        """An accident that is worth going back for."""
+        """A spike that is worth going back for."""
         if monitor.may_rise:
             return None
         is_first = bool(self._rates.caps and self.rewinds) and step == self.rewinds[-1].step + 1
         if is_first and loss > harmed_above(monitor):
             # Sound weights do as badly, so the data changed with the rate: a new stage.
             self._rates.caps = []
-            self._surge.held = self._surge.leapt_to
-        if alarm := self._loud.see(step, loss, monitor):
-            self._loud.forget()
-        return self._surge.see(monitor, at_once=alarm is not None) or alarm
+            self._rate_spike.held = self._rate_spike.leapt_to
+        if alarm := self._gradient_spike.see(step, loss, monitor):
+            self._gradient_spike.forget()
+        return self._rate_spike.see(monitor, at_once=alarm is not None) or alarm
 
     def after_step(self, step: int, is_calm: Callable[[], bool]) -> None:
         if not self._started:  # the update was skipped
             self._start(step - 1)
-        if step == self._began + 1:  # the optimizer now has its state
+        if not self._announced:  # the optimizer now has its state
+            self._announced = True
             self._snapshots.plan(self._job, self._device)
             if ranks.is_first():
                 print(
                     f"stabsearch: rewinding is on, with {self._snapshots.describe()}.",
                     file=sys.stderr,
                 )
-        if step >= self._due and self._surge.since is None and is_calm():
+        if step >= self._due and self._rate_spike.since is None and is_calm():
             if self._has_grown:
                 self._snapshots.plan(self._job, self._device)
                 self._has_grown = False
@@ -202,7 +189,7 @@ class Rewinder:
     def _take(self, step: int) -> None:
         trained = self._trained(step)
         every = self._options.snapshot_every or min(max(trained // PARTS, SHORTEST), LONGEST)
-        reach = max(PROBATION, 8 * every)
+        reach = max(REPEAT_STEPS, 8 * every)
         self._rates.put_back()
         notes = {"monitor": self._judge.rules(), "rates": self._rates.scheduled()}
         spared = self._before_the_rise(step)
@@ -222,7 +209,7 @@ class Rewinder:
         if not self._started:
             self._start(step - 1)
         self._snapshots.resume(self._device)  # a file may have gone
-        first_bad = min(alarm.step or step, self._surge.since or step)
+        first_bad = min(alarm.step or step, self._rate_spike.since or step)
         # A NaN out of a calm is still the data's. Any other break may have begun with that rise.
         before_rise = None if is_sudden and is_fatal else self._before_the_rise(step)
         is_sudden &= before_rise is None
@@ -234,17 +221,17 @@ class Rewinder:
             return "no snapshot is older than the break"
         # Weights that had been sound for a while broke on their first batch: it is the data.
         is_data = bool(self.rewinds) and first_bad == self.rewinds[-1].step + 1 and is_sudden
-        is_lowered = tries > 1 and not is_data and self._surge.since is None
+        is_lowered = tries > 1 and not is_data and self._rate_spike.since is None
         snapshot = before_rise or trusted[max(0, len(trusted) - 1 - is_lowered)]
         if snapshot.step > trusted[-1].step:
             snapshot = trusted[-1]
-        if self._surge.since is not None:
-            self._rates.caps = list(self._surge.held)
+        if self._rate_spike.since is not None:
+            self._rates.caps = list(self._rate_spike.held)
         elif is_lowered:
             self._rates.factor /= 2
             if not is_sudden:  # or two bad batches could end a warmup
                 self._rates.stop_climbing(self._snapshots.load(snapshot)["rates"])
-        self._tries, self._surge.since = tries, None
+        self._tries, self._rate_spike.since = tries, None
         return self._restore(snapshot, step, first_bad, alarm.detail)
 
     def _restore(
@@ -254,7 +241,7 @@ class Rewinder:
         self._rates.put_back()
         steps_lost = self._trained(step) - snapshot.trained
         self._job.restore(contents, steps_lost)
-        self._loud.forget()
+        self._gradient_spike.forget()
         self._snapshots.drop_after(snapshot.step)
         rewind = Rewind(
             step=step,
@@ -266,7 +253,7 @@ class Rewinder:
             lr_cap=max(self._rates.ceilings or self._rates.caps, default=None),
         )
         self.rewinds.append(rewind)
-        self._due = step + self._proof
+        self._due = step + self._trust_steps
         if ranks.is_first():
             log.warning("stabsearch: %s", rewind)
         monitor: dict[str, Any] = contents["monitor"]
@@ -274,13 +261,13 @@ class Rewinder:
 
     def _before_the_rise(self, step: int) -> Snapshot | None:
         since = self._judge.risen_since
-        trusted = self._trusted(since) if since and step - since <= PROBATION else []
+        trusted = self._trusted(since) if since and step - since <= REPEAT_STEPS else []
         return trusted[-1] if trusted else None
 
     def _trusted(self, first_bad: int) -> list[Snapshot]:
         """The job's start, and a snapshot that was gone back to, need no more proof."""
         kept = [each for each in self._snapshots.kept if each.step < first_bad]
-        return [each for each in kept if first_bad - each.step > self._proof] or kept[:1]
+        return [each for each in kept if first_bad - each.step > self._trust_steps] or kept[:1]
 
     def _is_repeat(self, step: int, is_sudden: bool) -> bool:
         if not self.rewinds:
@@ -293,7 +280,7 @@ class Rewinder:
         if self._trained(step) <= furthest:
             return True
         # Bad batches may come now and then, so long as the job gets further.
-        return not is_sudden and step - last.step <= max(PROBATION, 3 * last.steps_lost)
+        return not is_sudden and step - last.step <= max(REPEAT_STEPS, 3 * last.steps_lost)
 
     def _trained(self, step: int) -> int:
         return step - sum([each.steps_lost for each in self.rewinds])
@@ -305,14 +292,14 @@ class Rewinder:
         if weights := self._job.newly_trained():
             self._snapshots.add_weights(weights)
             self._has_grown = True
-        self._surge.see_rates(step + 1, self._rates.before_update())
+        self._rate_spike.see_rates(step + 1, self._rates.before_update())
 
     @torch.no_grad()
     def _start(self, step: int) -> None:
         """Not when the guard is made: a checkpoint may be loaded after that."""
-        self._started, self._began, self._has_grown = True, step, True
-        peaks = self._intended, self._rates.intended(), self._surge.held
-        self._surge.held = [*map(max, itertools.zip_longest(*peaks, fillvalue=0.0))]
+        self._started, self._announced, self._has_grown = True, False, True
+        peaks = self._intended, self._rates.intended(), self._rate_spike.held
+        self._rate_spike.held = [*map(max, itertools.zip_longest(*peaks, fillvalue=0.0))]
         snapshots = self._snapshots
         snapshots.plan(self._job, self._device)
         snapshots.resume(self._device)

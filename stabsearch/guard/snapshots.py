@@ -16,7 +16,7 @@ from stabsearch.core.errors import StabsearchError
 from stabsearch.guard import ranks
 from stabsearch.guard.job_state import Contents, JobState
 
-MOST = 4
+MAX_SNAPSHOTS = 4
 
 
 @dataclass(kw_only=True)
@@ -35,7 +35,7 @@ class Snapshots:
         # Tells this job's files from others' in the same folder.
         self.name: str | None = None
         self.kept: list[Snapshot] = []
-        self.room = MOST
+        self.room = MAX_SNAPSHOTS
         self._late_weights: dict[str, Tensor] = {}
         self._size = 0
 
@@ -46,7 +46,7 @@ class Snapshots:
             self._bytes = self._default_bytes()
         found = ranks.gather((job.size(), self._bytes), device)
         self._size, allowed = max(size for size, _ in found), min(each for _, each in found)
-        self.room = min(MOST, int(allowed // max(self._size, 1)))
+        self.room = min(MAX_SNAPSHOTS, int(allowed // max(self._size, 1)))
         if self.room < 2:
             elsewhere = "" if self._folder else ", or give snapshot_dir to keep them on disk"
             raise StabsearchError(

@@ -15,10 +15,10 @@ from torch.optim import Optimizer
 from stabsearch.core.errors import StabsearchError
 from stabsearch.core.trial import TRIAL_RUNNING, Outcome
 from stabsearch.guard import ranks, state
-from stabsearch.guard.arguments import Number, as_number, schedulers_in, several
+from stabsearch.guard.arguments import Number, RewindOptions, as_number, schedulers_in, several
 from stabsearch.guard.faults import AbortOn, find_fault
-from stabsearch.guard.rewinder import Rewind, Rewinder, RewindOptions, log
-from stabsearch.guard.vitals import Vitals
+from stabsearch.guard.model_monitor import ModelMonitor
+from stabsearch.guard.rewinder import Rewind, Rewinder, log
 from stabsearch.judging.job_monitor import JobMonitor
 from stabsearch.judging.overflows import Overflows
 from stabsearch.judging.run_monitor import Alarm
@@ -54,7 +54,7 @@ class StepJudge:
         self._rewinder = Rewinder(rewind) if rewind and not in_sweep else None
         self.warnings: list[str] = []
         self._hooks: list[Any] = []
-        self._vitals: Vitals | None = None
+        self._model_monitor: ModelMonitor | None = None
         self.start_at(0)
 
     @property
@@ -93,6 +93,8 @@ class StepJudge:
         self.steps, self._monitor, self._overflows = found.steps, found.monitor, found.overflows
         self.warnings[:] = found.warnings
         self._warned = set(self._monitor.concerns())
+        if self._model_monitor:  # what it saw was of other weights
+            self._model_monitor.forget()
 
     def watch(self, model: Any, optimizer: Any, scaler: Any, scheduler: Any = None) -> None:
         optimizers = several(optimizer, Optimizer, "optimizer")
@@ -100,7 +102,7 @@ class StepJudge:
         self.unhook()
         self._watcher = TensorWatcher(models, optimizers, may_unfreeze=True)
         if self._on.divergence:
-            self._vitals = Vitals(models, self._watcher)
+            self._model_monitor = ModelMonitor(models, self._watcher)
         self._scaler = scaler
         self._scale = self._loss_scale()
         self._updated = False
@@ -115,7 +117,7 @@ class StepJudge:
     def unhook(self) -> None:
         while self._hooks:
             self._hooks.pop().remove()
-        for part in (self._vitals, self._rewinder):
+        for part in (self._model_monitor, self._rewinder):
             if part:
                 part.unhook()
 
@@ -157,8 +159,8 @@ class StepJudge:
             if self.steps % _WARN_EVERY == 0:
                 self._warn()
             return None
-        if self._vitals:
-            self._vitals.unhook()
+        if self._model_monitor:
+            self._model_monitor.unhook()
         ranks.wait_for_all(device)
         began = alarm.step or self.steps
         return TrainingBroke(alarm.detail, self.steps, alarm.outcome.value, began)
@@ -180,8 +182,8 @@ class StepJudge:
         )
         self._updated = False
         own = [loss or 0.0, fault is not None, overflowed, 1.0 if scale is None else scale]
-        own += self._vitals.read() if self._vitals else []
-        mean_loss, faults, overflows, mean_scale, *vitals = ranks.mean(own, device)
+        own += self._model_monitor.read() if self._model_monitor else []
+        mean_loss, faults, overflows, mean_scale, *of_model = ranks.mean(own, device)
         shared = None if loss is None else mean_loss
         if faults:
             own_loss = fault if not math.isfinite(loss or 0) else None
@@ -194,15 +196,15 @@ class StepJudge:
         alarm = None
         if shared is not None and math.isfinite(shared) and self._on.divergence:
             alarm = self._monitor.see_step(self.steps, shared)
-        if self._vitals:
-            alarm = self._vitals.judge(self.steps, vitals, self._monitor) or alarm
+        if self._model_monitor:
+            alarm = self._model_monitor.judge(self.steps, of_model, self._monitor) or alarm
         return shared, alarm
 
     def _is_calm(self) -> bool:
-        vitals, monitor = self._vitals, self._monitor
+        model, monitor = self._model_monitor, self._monitor
         if monitor.may_rise:
             return self._overflows.since is None and monitor.exploded is None
-        is_dying = vitals is not None and vitals.is_dying(self.steps)
+        is_dying = model is not None and model.is_dying(self.steps)
         return not is_dying and self._overflows.since is None and monitor.suspect_since is None
 
     def _rewind(
@@ -210,12 +212,12 @@ class StepJudge:
     ) -> Alarm | None:
         """The alarm that stands because the guard gives up."""
         step, is_fatal = self.steps, alarm is not None
-        if not is_fatal and self._vitals and loss is not None and math.isfinite(loss):
+        if not is_fatal and self._model_monitor and loss is not None and math.isfinite(loss):
             alarm = rewinder.see(step, loss, self._monitor)
             if alarm:
                 was_calm = True
             elif step % _WARN_EVERY == 0:
-                alarm = self._vitals.damage(step, self._monitor)
+                alarm = self._model_monitor.damage(step, self._monitor)
         if alarm and alarm.step is None and not was_calm:  # a NaN is often the end of a blow-up
             alarm = replace(alarm, step=self._monitor.suspect_since or self._overflows.since)
         found = alarm and rewinder.go_back(step, alarm, is_sudden=was_calm, is_fatal=is_fatal)
@@ -229,14 +231,14 @@ class StepJudge:
         self._monitor.may_rise, self._monitor.rise = may_rise, None
         self._monitor.last_step, self._overflows = self.steps, Overflows()
         self._scale = self._loss_scale()
-        if self._vitals:
-            self._vitals.forget()
+        if self._model_monitor:
+            self._model_monitor.forget()
         return None
 
     def _warn(self, *, ended: bool = False) -> None:
         """Once for each concern, and again only if it went away in between."""
         concerns = self._monitor.concerns(ended=ended)
-        concerns |= self._vitals.concerns(self.steps) if self._vitals else {}
+        concerns |= self._model_monitor.concerns(self.steps) if self._model_monitor else {}
         for kind in sorted(concerns.keys() - self._warned):
             self.warnings.append(concerns[kind])
             del self.warnings[:-_MAX_WARNINGS]
@@ -247,10 +249,11 @@ class StepJudge:
     def _after_update(self, optimizer: Optimizer, *arguments: object) -> None:
         # Under a scaler, a fused optimizer is stepped even when it must skip the update.
         self._updated = getattr(optimizer, "found_inf", None) is None
-        if self._vitals and self._vitals.wants_gradients:
-            self._vitals.measure_gradients()
+        if self._model_monitor and self._model_monitor.wants_gradients:
+            self._model_monitor.measure_gradients()
         if self._trial_file:
-            self._lr = max(float(group["lr"]) for group in optimizer.param_groups)
+            rates = (group.get("lr") for group in optimizer.param_groups)  # Adafactor's may be None
+            self._lr = max((float(rate) for rate in rates if rate is not None), default=self._lr)
         if self._trial_file or (self._on.bad_gradients and not self._on.bad_parameters):
             # By the time of `step`, the gradients may have been cleared.
             held = (weight.grad for weight in weights_of(optimizer))

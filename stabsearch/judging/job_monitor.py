@@ -143,7 +143,7 @@ class JobMonitor:
         found = {}
         if self.risen:
             found["rise"] = self.risen.describe()
-        elif (rise := self.rise) and self._is_worth_a_word(rise, ended):
+        elif (rise := self.rise) and self._deserves_a_warning(rise, ended):
             found["rise"] = self._as_risen(rise).describe()
         if self.zeros and self.zeros[1] >= LONG_JOB.few_readings:
             if self.fell_to_zero or not self.readings:
@@ -227,8 +227,9 @@ class JobMonitor:
         lasted = self.last_step - rise.steps[0]
         if rise.score < readings or not (ended or lasted >= JUDGING.patience - 1):
             return None
-        level, wrecked = rise.level, self._wrecked_above(rise.base)
-        if level > wrecked and (jump := rise.jump()) and self._is_out_of_a_calm(rise, *jump):
+        level = rise.level
+        is_high = level > self._collapsed_above(rise.base)
+        if is_high and (jump := rise.jump()) and self._follows_a_steady_loss(rise, *jump):
             left, arrived = jump
             if len(rise.steps) - arrived < readings:
                 return None
@@ -248,7 +249,7 @@ class JobMonitor:
             self._accept(rise)
         return None
 
-    def _is_out_of_a_calm(self, rise: Rise, left: int, arrived: int) -> bool:
+    def _follows_a_steady_loss(self, rise: Rise, left: int, arrived: int) -> bool:
         """A loss that wanders, as a critic's does, may jump as well."""
         if not rise.is_clear or self._recent_swing() > LONG_JOB.swing_share * (
             rise.level - rise.base
@@ -275,7 +276,7 @@ class JobMonitor:
         height = max(rise.level, median(rise.losses)) - rise.base
         self.swing = self.last_step, max(height, self._recent_swing() / 2)
 
-    def _wrecked_above(self, base: float) -> float:
+    def _collapsed_above(self, base: float) -> float:
         """The level above which a jump that stays is taken for a break."""
         top = max(self.start, base)
         if self.may_rise:
@@ -338,7 +339,7 @@ class JobMonitor:
             base, bar, since = earlier.base, earlier.bar, earlier.since
         return Risen(base=base, bar=bar, level=rise.level, since=since, until=self.last_step)
 
-    def _is_worth_a_word(self, rise: Rise, ended: bool) -> bool:
+    def _deserves_a_warning(self, rise: Rise, ended: bool) -> bool:
         if not ended:
             lasted = self.last_step - rise.steps[0] >= LONG_JOB.patience_steps
             is_sure = rise.score >= 3 and rise.calm_readings >= 5 and rise.is_clear
@@ -347,7 +348,7 @@ class JobMonitor:
             return not rise.is_noise
         last = min(self.recent[-min(3, rise.readings) :])
         if rise.readings == 1 or rise.calm_readings < 5:
-            return rise.is_clear and last > min(self._wrecked_above(rise.base), 2 * abs(rise.bar))
+            return rise.is_clear and last > min(self._collapsed_above(rise.base), 2 * abs(rise.bar))
         return last > max(rise.bar, rise.base + LONG_JOB.clear_z / 2 * rise.noise)
 
     def _behind_the_sweep(self, loss: float) -> Alarm | None:

@@ -79,7 +79,7 @@ class Rise:
     def fall_since(self, start: int) -> tuple[float, float]:
         """How far it is falling, and the standard error, as shares of its height.
 
-        The first third is left out: a wrecked model also falls at first, to a constant guess.
+        The first third is left out: a collapsed model also falls at first, to a constant guess.
         """
         losses = self.losses[start:]
         noise = noise_of(losses) or self.noise

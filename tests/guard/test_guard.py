@@ -180,6 +180,30 @@ def test_a_state_of_the_first_release_still_loads():
             guard.step(2.1)
 
 
+FORMAT_2 = """{"format": 2, "steps": 332, "rules": {"may_rise": false, "readings": 288,
+"first_step": 1, "last_step": 332, "recent": [1.2, 1.2, 1.2, 1.2, 2.0, 2.0], "start": 2.3,
+"base": 1.2, "noise": 0.0, "bar": 1.32, "fall_steps": 46, "rise": {"base": 1.2, "noise": 0.0,
+"calm_readings": 20, "bar": 1.32, "last_calm_step": 330, "last_calm_loss": 1.2, "score": 2,
+"readings": 2, "stride": 1, "steps": [331, 332], "losses": [2.0, 2.0]}, "risen": {"base": 0.4,
+"bar": 0.44, "level": 1.2, "since": 101, "until": 305}, "swing": [305, 0.8], "exploded": null,
+"zeros": null, "fell_to_zero": false}, "overflows": {"since": null, "count": 0},
+"warnings": ["the loss rose from 0.4 at step 101 to 1.2, and has not come back"],
+"rewinding": {"rewinds": [{"step": 45, "to_step": 0, "first_bad_step": 45, "steps_lost": 45,
+"reason": "the loss is NaN", "lr_factor": 0.5, "lr_cap": null}], "tries": 2, "lr_factor": 0.5,
+"lr_caps": [], "lr_ceilings": [], "held_rates": [0.1], "loud": [{"0/grad": 0.7}, 2.3, 330],
+"name": "4dbaeed3", "snapshots": [[0, 0], [330, 285]]}}"""
+
+
+def test_a_state_in_format_2_loads_whole():
+    """It holds the fields of several dataclasses, so renaming one would change the format."""
+    model, optimizer = make()
+    guard = ss.Guard(model, optimizer, rewind=True)
+    guard.load_state_dict(json.loads(FORMAT_2))
+    assert guard.state_dict() == json.loads(FORMAT_2)
+    train(model, optimizer, guard, steps=1)
+    assert optimizer.param_groups[0]["lr"] == 0.005
+
+
 def test_a_rise_that_may_be_meant_is_warned_of_once(caplog):
     guard = ss.Guard()
     for loss in [2.3, *[0.4] * 99, *[1.2] * 900]:
@@ -306,6 +330,22 @@ def test_in_a_swept_script_it_reports_each_step(tmp_path, monkeypatch):
     assert events[0].grad_norm > 0 and math.isnan(events[3].grad_norm)
     alarm = judge((tmp_path / "trial").read_bytes())
     assert (alarm.outcome, alarm.step) == ("nonfinite", 4) and "gradient" in alarm.detail
+
+
+def test_in_a_swept_script_a_group_may_have_no_rate(tmp_path, monkeypatch):
+    """As under Hugging Face's Adafactor, which works out its own."""
+
+    class OwnRate(torch.optim.Optimizer):
+        def __init__(self, weights, lr):
+            super().__init__(weights, {"lr": None})
+
+        def step(self):
+            pass
+
+    monkeypatch.setenv("STABSEARCH_TRIAL_FILE", str(tmp_path / "trial"))
+    model, optimizer = make(OwnRate)
+    train(model, optimizer, ss.Guard(model, optimizer), steps=2)
+    assert [event.step for event in read((tmp_path / "trial").read_bytes())] == [1, 2]
 
 
 RANKS = """

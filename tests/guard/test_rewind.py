@@ -220,6 +220,28 @@ def test_a_model_can_be_copied_while_the_guard_listens():
     assert not job.train(4).model[0]._forward_hooks
 
 
+def test_a_model_that_is_pickled_while_the_guard_listens_loads_without_stabsearch():
+    job = Job().train(3)
+    assert job.model[0]._forward_hooks and b"stabsearch" not in pickle.dumps(job.model)
+
+
+def test_a_loaded_state_replaces_what_the_guard_saw_of_a_dead_model():
+    job, healthy = Job(rewind=False), Job(rewind=False).train(150)
+    with pytest.raises(ss.TrainingBroke):
+        job.train(300, before=kill_at_100)
+    for part, other in zip(job.parts(), healthy.parts(), strict=True):
+        part.load_state_dict(other.state_dict())
+    job.step = 150
+    assert job.train(200).guard.warnings == []
+
+
+@pytest.mark.parametrize("nan", [[], [1]])
+def test_it_says_once_that_it_rewinds_even_if_the_first_step_breaks(capsys, nan):
+    """`watch` goes by this line to leave a break to the job's own guard."""
+    Job().train(5, nan=nan)
+    assert capsys.readouterr().err.count("rewinding is on") == 1
+
+
 @pytest.mark.parametrize("on_disk", [False, True])
 def test_a_restart_carries_on_with_the_lowered_rate(tmp_path, on_disk):
     options = {"schedule": decay, "snapshot_dir": tmp_path if on_disk else None}

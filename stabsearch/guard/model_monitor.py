@@ -1,19 +1,16 @@
 """What the model shows beside its loss: gradients that vanish, an output that no longer varies."""
 
 import math
-import sys
 from collections.abc import Sequence
-from contextlib import suppress
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from stabsearch.core.trial import Outcome
+from stabsearch.guard.output_probe import OutputProbe, anything_is_compiled
 from stabsearch.judging.job_monitor import JobMonitor
 from stabsearch.judging.policy import JUDGING, LONG_JOB
 from stabsearch.judging.run_monitor import Alarm
-from stabsearch.training.head import layers_of, sampled_rows, spread_of
 from stabsearch.training.tensors import is_checkable, local_values
 from stabsearch.training.watcher import TensorWatcher
 
@@ -22,12 +19,12 @@ _FIRST_LOOKS, _OFFSET = (3, 53, 503), 13
 _NOTHING = [0.0] * 5
 
 
-class Vitals:
+class ModelMonitor:
     """`read` gives this rank's numbers, and `judge` takes their means over the ranks."""
 
     def __init__(self, models: Sequence[nn.Module], watcher: TensorWatcher) -> None:
         self._watcher = watcher
-        self._probe = _OutputProbe(models[0]) if len(models) == 1 else None
+        self._probe = OutputProbe(models[0]) if len(models) == 1 else None
         # Each gradient's first norm, and how many of its values were not zero.
         self._first: dict[str, tuple[float, float]] = {}
         self._shares: tuple[float, float] | None = None
@@ -71,6 +68,7 @@ class Vitals:
         self._shares = (zero / total, tiny / total) if total else None
 
     def read(self) -> list[float]:
+        """Whether gradients were measured, and their two shares; the same for the output."""
         if self._steps < self._idle_until:
             return _NOTHING
         if self.wants_gradients and self._shares is None:
@@ -99,11 +97,11 @@ class Vitals:
             )
             constant = self._was_alive and spread < LONG_JOB.dead_spread
             self.constant_since = (self.constant_since or step) if constant else None
-        is_doubtful = has_risen or self.vanished_since is not None
+        is_suspect = has_risen or self.vanished_since is not None
         self.wants_gradients = (self._steps + 1) % (
-            LONG_JOB.gradient_steps * (1 if is_doubtful else 4)
+            LONG_JOB.gradient_steps * (1 if is_suspect else 4)
         ) == 0
-        if self._probe and self._is_worth_a_look(monitor) and not _anything_is_compiled():
+        if self._probe and self._is_worth_a_look(monitor) and not anything_is_compiled():
             self._probe.listen()
         elif not self.wants_gradients and self.constant_since is None:
             self._idle_until = self._steps + self._steps_to_next_look()
@@ -140,8 +138,8 @@ class Vitals:
             return self._steps in _FIRST_LOOKS
         if self.constant_since is not None and not monitor.may_rise:
             return True
-        doubts = (monitor.suspect_since, self.vanished_since, self.constant_since)
-        return self._steps % LONG_JOB.gradient_steps == _OFFSET and doubts != (None,) * 3
+        signs = (monitor.suspect_since, self.vanished_since, self.constant_since)
+        return self._steps % LONG_JOB.gradient_steps == _OFFSET and signs != (None,) * 3
 
     @property
     def _was_alive(self) -> bool:
@@ -154,7 +152,7 @@ class Vitals:
         if is_due and (rise := monitor.rise) and rise.is_flat_jump():
             detail = f"the loss rose from {rise.base:.3g} to {rise.level:.3g}, and the output"
             return self._dated(f"{detail} now barely depends on the input", step, monitor)
-        return None if self._was_alive else self.damage(step, monitor)  # it cannot be seen
+        return None if self._was_alive else self.damage(step, monitor)  # the output cannot be read
 
     def _dated(self, detail: str, step: int, monitor: JobMonitor) -> Alarm:
         signs = [self.constant_since, self.vanished_since, monitor.suspect_since]
@@ -167,46 +165,5 @@ class Vitals:
         return since is not None and step - since >= steps
 
 
-class _OutputProbe:
-    """Listens to one step. The model's last layer is the first that a gradient comes back to."""
-
-    def __init__(self, model: nn.Module | None = None) -> None:
-        self._model = model
-        self._hooks: list[Any] = []
-        self._spread: Tensor | None = None
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return _OutputProbe, ()  # a copy of the model gets one that does nothing
-
-    def listen(self) -> None:
-        assert self._model is not None
-        for layer in layers_of(self._model):
-            with suppress(RuntimeError):  # scripted modules take no hooks
-                self._hooks.append(layer.register_forward_hook(self))
-
-    def __call__(self, layer: nn.Module, inputs: Any, output: Any) -> None:
-        if torch.compiler.is_compiling() or not self._hooks or type(output) is not Tensor:
-            return
-        if output.requires_grad and output.dim() and len(output) >= 4 and output.numel():
-            spread = spread_of(sampled_rows(output.detach(), len(output)))
-            output.register_hook(lambda _: self._keep(spread))
-
-    def _keep(self, spread: Tensor) -> None:
-        if self._hooks and self._spread is None:
-            self._spread = spread
-
-    def take(self) -> float | None:
-        while self._hooks:
-            self._hooks.pop().remove()
-        spread, self._spread = self._spread, None
-        return None if spread is None else float(spread)
-
-
 def _floats(scalars: Sequence[Tensor]) -> list[float]:
     return torch.stack([each.to(scalars[0].device, torch.float32) for each in scalars]).tolist()
-
-
-def _anything_is_compiled() -> bool:
-    """A new hook could set off a recompilation, which may take minutes."""
-    dynamo = sys.modules.get("torch._dynamo.utils")
-    return bool(dynamo and dynamo.counters.get("stats", {}).get("calls_captured"))

@@ -1,4 +1,4 @@
-"""Accidents that a job may survive, and is the worse for. They rewind it, and never stop it."""
+"""Spikes of the gradient or the learning rate, which rewind a job and never stop it."""
 
 import math
 from collections import defaultdict
@@ -16,10 +16,11 @@ from stabsearch.judging.run_monitor import Alarm
 from stabsearch.training.tensors import joint_norm
 from stabsearch.training.watcher import weights_of
 
+# The early steps at which the optimizer's state is measured, to learn what is usual.
 _EARLY = (1, 4, 10, 30, 50)
 
 
-class LoudBatch:
+class GradientSpike:
     """One batch whose gradient swamps the optimizer's state. Adam then stalls for a long time."""
 
     def __init__(self) -> None:
@@ -39,7 +40,7 @@ class LoudBatch:
     def see(self, step: int, loss: float, monitor: JobMonitor) -> Alarm | None:
         self.steps += 1
         if self._spike:
-            return self._aftermath(loss, *self._spike)
+            return self._judge_next_loss(loss, *self._spike)
         base, rise = monitor.base, monitor.rise
         highest = monitor.start if self.highest is None else self.highest
         # The first steps have not yet shown what is usual.
@@ -54,7 +55,9 @@ class LoudBatch:
                     self.peaks[key] = max(norm, self.peaks.get(key, 0.0))
         return None
 
-    def _aftermath(self, loss: float, step: int, base: float, losses: list[float]) -> Alarm | None:
+    def _judge_next_loss(
+        self, loss: float, step: int, base: float, losses: list[float]
+    ) -> Alarm | None:
         """On a new stage the loss comes down step by step. Here it drops at once, or rebounds."""
         losses.append(loss)
         spike, second, *later = (each - base for each in losses)
@@ -83,11 +86,12 @@ class LoudBatch:
 
 
 def harmed_above(monitor: JobMonitor) -> float:
+    """The loss above which a spike has cost enough to go back for."""
     base = monitor.base
     return base + max((monitor.start - base) / 4, abs(base) / 4, 3 * monitor.noise)
 
 
-class Surge:
+class RateSpike:
     """A learning rate that leaps far above any that the job has held, and takes the loss along."""
 
     def __init__(self) -> None:
