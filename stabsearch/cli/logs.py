@@ -28,7 +28,7 @@ def _judging_options(command: Callable[..., None]) -> Callable[..., None]:
     pattern = click.option(
         "--pattern",
         metavar="REGEX",
-        help="For an unknown form: named groups loss, and maybe step, lr and grad_norm.",
+        help="For an unknown form: named groups loss, and maybe step, lr, grad_norm and val_loss.",
     )
     return pattern(sweep(command))
 

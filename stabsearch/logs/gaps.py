@@ -54,7 +54,7 @@ class Gaps:
             return Alarm(Outcome.NONFINITE, detail, self._validation.since)
         return None
 
-    def doubts(self) -> list[str]:
+    def warnings(self) -> list[str]:
         found = []
         if self._loss.missing == 1 and self._loss.has_ended(1) and self._rows_are_alike:
             found.append("the last row's loss is empty: it was NaN, or the row was cut off")

@@ -90,8 +90,8 @@ class LogJudge:
 
     def concerns(self, *, ended: bool) -> dict[str, str]:
         """What may be broken or may be intended, each under a key that outlasts its numbers."""
-        doubts = self._gaps.doubts() if ended and not self.alarm else []
-        found = {each: each for each in self._warnings + doubts}
+        of_gaps = self._gaps.warnings() if ended and not self.alarm else []
+        found = {each: each for each in self._warnings + of_gaps}
         if self._on_divergence and not self.alarm:
             for name, curve in self._curves.items():
                 found |= {f"{name} {k}": v for k, v in curve.concerns(ended=ended).items()}
@@ -139,17 +139,17 @@ class LogJudge:
     def _see_loss(self, event: Event, loss: float) -> Alarm | None:
         self._pending.pop("oom", None)  # the job recovered, as a search for a batch size does
         # Where steps have numbers, a loss without one is a summary, a setting or generated text.
-        is_aside = self.has_steps and event.step is None and not event.hides_nan
+        lacks_step = self.has_steps and event.step is None and not event.hides_nan
         if not math.isfinite(loss):
-            return self._see_nonfinite(event, loss, is_aside)
+            return self._see_nonfinite(event, loss, lacks_step)
         if loss == 0 and event.hides_nan and self._zero_is_suspect(event):
             return self._see_hidden_nan(event) if self._on_nan else None
         self._pending.pop("zero", None)
         self._recent.append(abs(loss))
-        if is_aside:
+        if lacks_step:
             return None
-        if aside := self._pending.pop("aside", None):
-            self._warn(f"a line after step {aside.step} has a loss that is not finite")
+        if stepless := self._pending.pop("stepless", None):
+            self._warn(f"a line after step {stepless.step} has a loss that is not finite")
         name = event.loss_name
         if name not in self._curves and len(self._curves) < _MAX_NAMES:
             expected = None if self._curves else self._expected
@@ -158,16 +158,16 @@ class LogJudge:
             return None
         return self._curves[name].see(self.step or 0, event)
 
-    def _see_nonfinite(self, event: Event, loss: float, is_aside: bool) -> Alarm | None:
+    def _see_nonfinite(self, event: Event, loss: float, lacks_step: bool) -> Alarm | None:
         if not (self._on_nan if math.isnan(loss) else self._on_inf):
             return None
         detail = f"the loss is {'NaN' if math.isnan(loss) else 'infinite'}"
         if event.signal and event.signal.kind == "nonfinite":
             detail = event.signal.message
         alarm = Alarm(Outcome.NONFINITE, detail, self._first_bad_step())
-        if not is_aside or "aside" in self._pending:
+        if not lacks_step or "stepless" in self._pending:
             return alarm
-        self._pending["aside"] = alarm
+        self._pending["stepless"] = alarm
         return None
 
     def _zero_is_suspect(self, event: Event) -> bool:

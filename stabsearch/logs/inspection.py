@@ -16,6 +16,7 @@ from stabsearch.judging.run_monitor import Alarm
 from stabsearch.logs import event_files
 from stabsearch.logs.events import Event
 from stabsearch.logs.health import LogJudge
+from stabsearch.logs.pattern import EXAMPLE
 from stabsearch.logs.stream import LogStream
 
 SERIES = ("loss", "grad_norm", "lr", "loss_scale")
@@ -122,22 +123,7 @@ def inspect_log(path: Path, judge: LogJudge, pattern: str | None = None) -> Insp
             break
     alarm = judge.finish()
     if alarm is None and not judge.losses:
-        if _is_tensorboard(path):
-            tags = ", ".join(event_files.tags_in(path)[:12]) or "none"
-            raise StabsearchError(
-                f"No scalar in {path} is named as a training loss, so it was not judged. Its "
-                f"scalars are: {tags}. Log the loss under a name such as train/loss."
-            )
-        name = "standard input" if str(path) == "-" else path
-        hint = r"give --pattern, as in 'it (?P<step>\d+) L=(?P<loss>\S+)'"
-        raise StabsearchError(
-            f"No training loss was found in {name}, so it was not judged. "
-            + (
-                "Check --pattern against a line of the log."
-                if pattern
-                else f"If it has one, {hint}."
-            )
-        )
+        raise StabsearchError(_no_loss_found(path, pattern))
     # The curve is thinned, but its end is what matters.
     oldest = recent[-min(len(recent), 200)][0] if recent else 0
     tail = [pair for pair in recent if pair[0] >= oldest and pair[1].loss is not None]
@@ -152,8 +138,22 @@ def inspect_log(path: Path, judge: LogJudge, pattern: str | None = None) -> Insp
         last_step=judge.step,
         has_steps=judge.has_steps,
         warnings=list(judge.concerns(ended=True).values()),
-        notes=judge.notes() + stream.doubts(),
+        notes=judge.notes() + stream.notes(),
     )
+
+
+def _no_loss_found(path: Path, pattern: str | None) -> str:
+    if _is_tensorboard(path):
+        tags = ", ".join(event_files.tags_in(path)[:12]) or "none"
+        return (
+            f"No scalar in {path} is named as a training loss, so it was not judged. Its "
+            f"scalars are: {tags}. Log the loss under a name such as train/loss."
+        )
+    name = "standard input" if str(path) == "-" else path
+    problem = f"No training loss was found in {name}, so it was not judged."
+    if pattern:
+        return f"{problem} Check --pattern against a line of the log."
+    return f"{problem} If it has one, give --pattern, as in {EXAMPLE}."
 
 
 def _around(

@@ -17,7 +17,7 @@ from stabsearch.core.finished_run import COORDINATES, FinishedRun
 COLUMNS = ("lr", "loss", *COORDINATES)
 MAX_BYTES, MAX_TITLE_ROWS = 20_000_000, 50
 _ALIASES = {"learningrate": "lr"}
-_SUFFIXES = {"": 1.0, "k": 1e3, "m": 1e6, "b": 1e9, "g": 1e9, "t": 1e12}
+_SUFFIXES = {"k": 1e3, "m": 1e6, "b": 1e9, "g": 1e9, "t": 1e12}
 _MISSING = {"", "-", "nan", "na", "n/a", "#n/a", "null", "none", "#num!", "#div/0!"}
 _FAILED = {"diverged", "failed", "crashed", "∞"}
 _NO_RUN = re.compile(r"(?i)#(?!\d).*|```\w*|(?:grand )?(?:totals?|sum|mean|average):?")
@@ -107,7 +107,7 @@ def _key(name: str) -> str:
 def read_number(name: str, text: str) -> float:
     """A learning rate, or a count such as 100,000 or 130M."""
     digits, factor = re.sub(r"[\s'_]", "", text).lower(), 1.0
-    if name != "lr" and (suffix := digits[-1:]) in _SUFFIXES and suffix:
+    if name != "lr" and (suffix := digits[-1:]) in _SUFFIXES:
         digits, factor = digits[:-1], _SUFFIXES[suffix]
     elif name != "lr" and _POINTED.fullmatch(digits):
         plain = digits.replace(".", "")

@@ -9,10 +9,11 @@ from stabsearch.logs.fields import PART, meaning
 from stabsearch.logs.lines import LineSplitter
 from stabsearch.logs.numerals import Numerals
 from stabsearch.logs.order import OldestFirst
+from stabsearch.logs.pattern import UserPattern
 from stabsearch.logs.signals import read_signal
 from stabsearch.logs.steps import StepCounter
 from stabsearch.logs.tables import IndentedJson, Table, read_json
-from stabsearch.logs.text import BAR, UserPattern, may_hold_terms, read_text, without_generated_text
+from stabsearch.logs.text import BAR, may_hold_terms, read_text, without_generated_text
 from stabsearch.logs.trainer_bar import TrainerBar
 
 _READ_CHARACTERS = 20_000
@@ -61,7 +62,8 @@ class LogStream:
         events += self._in_order(self._trainer_bar.release() + self._indented.close())
         return events + (self.place(self._order.close()) if self._order else [])
 
-    def doubts(self) -> list[str]:
+    def notes(self) -> list[str]:
+        """How the log was read."""
         if (text := self._numerals.guessed) is None:
             return []
         return [f"the comma in a loss such as {text} was read as a decimal point, not as thousands"]

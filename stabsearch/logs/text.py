@@ -1,9 +1,7 @@
 """One line of free text or of a progress bar, read as names and numbers."""
 
-import math
 import re
 
-from stabsearch.core.errors import StabsearchError
 from stabsearch.logs.events import Event
 from stabsearch.logs.fields import PART, meaning, to_event
 from stabsearch.logs.numerals import Numerals, to_number
@@ -66,7 +64,6 @@ _GENERATED = re.compile(
     r"[^|]*",
     re.IGNORECASE,
 )
-_GROUPS = ("loss", "step", "lr", "grad_norm", "val_loss")
 
 Field = tuple[str, float]
 
@@ -183,48 +180,3 @@ def _locate(event: Event, text: str, epochs: int | None) -> None:
         elif int(count) <= int(total):
             event.count, event.total = int(count), int(total)
             return
-
-
-class UserPattern:
-    """The user's own regular expression, for a form that is not known."""
-
-    def __init__(self, pattern: str, numerals: Numerals) -> None:
-        self._numerals = numerals
-        example = r"as in 'it (?P<step>\d+) L=(?P<loss>\S+)'"
-        try:
-            self._regex = re.compile(pattern)
-        except re.error as error:
-            raise StabsearchError(
-                f"The pattern is not a regular expression: {error}. Write it {example}."
-            ) from None
-        names = set(self._regex.groupindex)
-        if "loss" not in names or not names <= set(_GROUPS):
-            raise StabsearchError(
-                "The pattern needs a group named loss, and may have step, lr, grad_norm and "
-                f"val_loss, {example}. It has: {', '.join(sorted(names)) or 'none'}."
-            )
-
-    def read(self, line: str) -> list[Event]:
-        events = []
-        for match in self._regex.finditer(line):
-            values = {
-                name: self._number(name, text) for name, text in match.groupdict().items() if text
-            }
-            events.append(to_event((k, v) for k, v in values.items() if v is not None))
-        if not events and (bad := _NOT_FINITE.search(line)):
-            # A pattern such as [\d.]+ would let the very line that matters go by.
-            events = self.read(_NOT_FINITE.sub(_STAND_IN, line))
-            events = [event for event in events if event.loss == float(_STAND_IN)]
-            for event in events:
-                event.loss = math.nan if "nan" in bad[0].lower() else math.inf
-        return events
-
-    def _number(self, name: str, text: str) -> float | None:
-        text = text.strip(" '\",;|)]}")
-        if name == "step":
-            return to_number(text.replace(",", ""))
-        return self._numerals.read(text, is_loss=name == "loss" and text != _STAND_IN)
-
-
-_NOT_FINITE = re.compile(r"-?\b(?:nan|inf|infinity)\b(?:\.0)?", re.IGNORECASE)
-_STAND_IN = "7.0707"

@@ -38,7 +38,7 @@ def watch_job(
     with job, _signals_passed_to(job):
         if alarm := follower.follow(job):
             _say(f"{_finding(alarm, judge)} Stopping it.")
-            for output in job.last_words():
+            for output in job.stop_and_drain():
                 _pass_on(output)
             return BROKEN
     code = job.exit_code or 0

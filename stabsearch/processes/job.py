@@ -58,7 +58,7 @@ class Job(Supervised):
         return self
 
     def __exit__(self, *exception: object) -> None:
-        for _ in self.last_words():
+        for _ in self.stop_and_drain():
             pass
         self.close()
         for pipe in self._pipes:
@@ -82,7 +82,7 @@ class Job(Supervised):
         # A bar on standard error dates the record that follows it.
         return None if ended and not output else output[::-1]
 
-    def last_words(self) -> Iterator[Output]:
+    def stop_and_drain(self) -> Iterator[Output]:
         """Stop it, and give what it still prints: a full pipe would keep it from ending."""
         self.stop()
         deadline = time.monotonic() + self._grace + KILL_SECONDS

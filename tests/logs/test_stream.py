@@ -159,6 +159,11 @@ def test_a_users_pattern_sees_a_nan_that_it_did_not_allow_for():
     assert readings(events) == [(4, "0.5", None), (5, "nan", None)]
 
 
+def test_a_users_pattern_reads_each_value_that_is_not_finite_as_itself():
+    (event,) = read("g=inf L=nan\n", r"g=(?P<grad_norm>[\d.]+) L=(?P<loss>\d\.\d{4})")
+    assert event.grad_norm == math.inf and math.isnan(event.loss)
+
+
 @pytest.mark.parametrize("pattern", ["(", r"(\d+)", r"(?P<loss>\d)(?P<rate>\d)"])
 def test_a_bad_pattern_is_refused(pattern):
     with pytest.raises(StabsearchError, match="pattern"):
