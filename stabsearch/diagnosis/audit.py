@@ -11,11 +11,9 @@ from stabsearch.core.trial import Kind
 from stabsearch.core.worker_reports import Audit
 from stabsearch.diagnosis.case import Probe, Scope
 from stabsearch.diagnosis.causes import silent_faults
-from stabsearch.diagnosis.causes.scope import scope_text
+from stabsearch.diagnosis.causes.scope import other_values, scope_text
 
 AUDIT_STEPS = 3
-# The other values of an axis that are tried, to see whether a fault is theirs too.
-OTHER_VALUES = 3
 
 
 class Audits:
@@ -44,14 +42,8 @@ class Audits:
     def _report(self, settings: Settings) -> Audit | None:
         if (key := replace(settings.cell, max_grad_norm=None)) not in self._reports:
             spec = self._plan.spec(settings, Kind.PREFLIGHT, AUDIT_STEPS)
-            (result,) = self._probe(
-                [
-                    replace(
-                        spec,
-                        experiment=Experiment(audit_for=self._plan.confirm_length(settings.cell)),
-                    )
-                ]
-            )
+            experiment = Experiment(audit_for=self._plan.confirm_length(settings.cell))
+            (result,) = self._probe([replace(spec, experiment=experiment)])
             self._reports[key] = result.audit if result.outcome.survived else None
         return self._reports[key]
 
@@ -72,8 +64,8 @@ class Audits:
         scope: Scope = {"precision": settings.cell.precision} if cause == "overflow" else {}
         for axis, own in settings.cell.axes().items():
             if axis.startswith(PARAM_PREFIX) or (cause == "bad_schedule" and axis != "precision"):
-                others = [each for each in self._plan.axes.get(axis, []) if each != own]
-                variants = (settings.changed({axis: value}) for value in others[-OTHER_VALUES:])
+                others = other_values(self._plan, axis, own)
+                variants = (settings.changed({axis: value}) for value in others)
                 if any(self._is_free_of(cause, variant) for variant in variants):
                     scope[axis] = own
         return scope

@@ -11,7 +11,7 @@ _UNSAFE = re.compile(
     r"|(linalg_?)?(svd|eig|cholesky|inv|solve|slogdet|det|qr|pinv))",
     re.IGNORECASE,
 )
-# Beyond this an operation did not meet a pole; its inputs had blown up.
+# Beyond this an operation did not meet a singularity; its inputs had blown up.
 ORDINARY_SIZE = 1e4
 MAX_NAMED = 8
 
@@ -35,8 +35,7 @@ def first_bad_value(origin: Origin) -> str:
         return f"The first bad value was already in {origin.name}."
     if not origin.operation:
         return ""
-    module = f" in {origin.module}" if origin.module else ""
-    source = f" ({origin.source})" if origin.source else ""
+    module, source = _module_and_line(origin)
     return (
         f"The first bad value came from `{origin.operation}`{module}, with {origin.dtype} "
         f"inputs up to {origin.largest_input:.3g}{source}."
@@ -44,27 +43,31 @@ def first_bad_value(origin: Origin) -> str:
 
 
 def swallowed_finding(origin: Origin) -> str:
-    module = f" in {origin.module}" if origin.module else ""
-    source = f" ({origin.source})" if origin.source else ""
+    module, source = _module_and_line(origin)
     return (
         f"`{origin.operation}`{module} overflows fp16, from inputs up to "
         f"{origin.largest_input:.3g}{source}. The Inf is swallowed before it reaches the loss."
     )
 
 
+def _module_and_line(origin: Origin) -> tuple[str, str]:
+    module = f" in {origin.module}" if origin.module else ""
+    return module, f" ({origin.source})" if origin.source else ""
+
+
 def is_unsafe(origin: Origin) -> bool:
-    """An operation with a pole, a bounded domain or a singular case, fed ordinary numbers."""
+    """An operation with a singularity or a bounded domain, fed ordinary numbers."""
     operation = origin.operation or ""
     if origin.phase == "update" or "softmax" in operation.lower():
         return False
-    # A loss scale makes every gradient large, and a square overflows rather than meets a pole.
+    # A loss scale makes every gradient large. A square overflows, and has no singularity.
     ordinary = origin.phase == "backward" or (origin.largest_input or 0) < ORDINARY_SIZE
     squares = operation == "pow" and origin.dtype == "float16"
     return bool(_UNSAFE.match(operation)) and ordinary and not squares
 
 
 def points_at_samples(batch: BadBatch, origin: Origin) -> bool:
-    """Only a few fail, and not at a pole of the gradient, which any sample could meet."""
+    """Only a few fail, and not at a singularity of the gradient, which any sample could meet."""
     return batch.few_rows and not (origin.phase == "backward" and is_unsafe(origin))
 
 

@@ -1,7 +1,5 @@
 """Establish why one trial failed, by running it again with one thing changed at a time."""
 
-from typing import Any
-
 from stabsearch.core.summary import Diagnosis, Fix
 from stabsearch.core.trial import Outcome
 from stabsearch.core.worker_reports import Replay, ScanReport
@@ -28,8 +26,10 @@ def investigate(case: Case, scan: ScanReport, fixes: list[Fix] | None = None) ->
         case.spec(steps=case.step, trace_step=trace_step, peaks=True), case.spec(TINY)
     )
     if case.has_drifted(replay[1]) and not (replay[1].failed and replay[1].steps == case.step):
-        nearby: dict[str, Any] = {"trace_step": trace_step, "trace_around": case.drift}
-        (replay,) = case.judged(case.spec(steps=case.latest_step, peaks=True, **nearby))
+        nearby = case.spec(
+            steps=case.latest_step, peaks=True, trace_step=trace_step, trace_around=case.drift
+        )
+        (replay,) = case.judged(nearby)
     case.count_replays([replay])
     case.replay = replay[1].replay or Replay()
     # A loss that only rises at a tiny rate may be one that a real rate would have brought down.
@@ -60,7 +60,7 @@ def investigate(case: Case, scan: ScanReport, fixes: list[Fix] | None = None) ->
         workload_faults.stale_state(case, {})
         or batch_faults.outliers(case, scan)
         or precision_faults.at_this_rate(case)
-        or workload_faults.pole_reached_late(case)
+        or workload_faults.singularity_reached_late(case)
         or (learning_faults.dead_seed(case) if judged.outcome is Outcome.COLLAPSED else None)
         or rate_faults.attention_growth(case)
         or rate_faults.short_warmup(case, fixes)

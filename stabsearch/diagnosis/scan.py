@@ -5,13 +5,13 @@ from dataclasses import dataclass, field, replace
 
 from stabsearch.config.plan import Plan, safest
 from stabsearch.core.experiment import Experiment, ScanRequest
-from stabsearch.core.settings import PARAM_PREFIX, Cell, describe
+from stabsearch.core.settings import Cell, describe
 from stabsearch.core.summary import DataScan, Diagnosis
 from stabsearch.core.trial import Kind
 from stabsearch.core.worker_reports import BadBatch, Remainder, ScanReport
 from stabsearch.diagnosis import findings
 from stabsearch.diagnosis.case import TINY_RATE, Probe, Scope
-from stabsearch.diagnosis.causes.scope import NO_SETTING
+from stabsearch.diagnosis.causes.scope import NO_SETTING, other_values, params_of
 from stabsearch.mapping.space import Space
 
 
@@ -34,10 +34,9 @@ def scan_data(space: Space, probe: Probe) -> Scan:
     def params_behind(finding: Callable[[ScanReport], object]) -> Scope:
         """The cell's params without which the scan no longer finds it."""
         scope = {}
-        for axis, own in cell.axes().items():
-            others = [each for each in plan.axes.get(axis, []) if each != own][-3:]
-            reports = (scan_in(cell.changed({axis: value})) for value in others)
-            if axis.startswith(PARAM_PREFIX) and any(r and not finding(r) for r in reports):
+        for axis, own in params_of(cell).items():
+            reports = (scan_in(cell.changed({axis: v})) for v in other_values(plan, axis, own))
+            if any(report and not finding(report) for report in reports):
                 scope[axis] = own
         return scope
 

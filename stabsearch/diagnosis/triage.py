@@ -104,7 +104,9 @@ class Triage:
             return None
         signed = (trial for trial in evidence.trials if self._test_for(trial, evidence))
         lowest = (trials[0] for trials in _kinds(evidence).values())
-        sudden = (t for t in lowest if _is_sudden(t, evidence) and self._is_news(t, evidence))
+        sudden = (
+            t for t in lowest if _is_sudden(t, evidence) and self._is_unexplained(t, evidence)
+        )
         return next(itertools.chain(signed, sudden), None)
 
     def look_into_suspects(self) -> None:
@@ -209,7 +211,7 @@ class Triage:
             diagnosis.evidence["batch_file"] = name
             diagnosis.advice += f" The batch is saved as {name}."
 
-    def _is_news(self, trial: Trial, evidence: Evidence) -> bool:
+    def _is_unexplained(self, trial: Trial, evidence: Evidence) -> bool:
         kind, excluded = _kind_of(trial, evidence), excluded_by(list(self._found.values()))
         if evidence.judgements[trial].crashed:
             excluded = iter(evidence.diagnosed)  # the scan may have met the same exception
@@ -227,7 +229,7 @@ def _sign_of(trial: Trial, evidence: Evidence) -> Test | None:
     if never_had_a_gradient(result) and not evidence.space.plan.command:
         return learning_faults.no_gradient
     if ran_away(result) and not evidence.judgements[trial].adversarial:
-        return learning_faults.no_floor
+        return learning_faults.unbounded_loss
     return learning_faults.dead_seed if trial in evidence.out_of_order else None
 
 

@@ -10,10 +10,10 @@ import torch
 
 from stabsearch.core.errors import StabsearchError
 from stabsearch.core.trial import TrialSpec
-from stabsearch.training import ranks
+from stabsearch.training import memory, ranks, tf32
 from stabsearch.training.data import MicroBatch, steps_of
 from stabsearch.training.factory import Factory
-from stabsearch.training.fallbacks import Fallbacks
+from stabsearch.training.fallbacks import Fallbacks, fallbacks_for
 from stabsearch.training.parallel import Replicas
 from stabsearch.training.placement import Placement, has_frozen_half
 from stabsearch.training.precision import Precision, make_current
@@ -48,6 +48,18 @@ class Assembly:
     def steps(self, workload: Workload, seed: int) -> Iterator[list[MicroBatch]]:
         """The steps to train on."""
         return self.prefetcher.over(steps_of(workload, self.spec.settings.cell.batch_size, seed))
+
+
+@contextmanager
+def built(factory: Factory, spec: TrialSpec, device: torch.device) -> Iterator[Assembly]:
+    """The trial, ready to train. Torch's flags and any shared weights are put back after it."""
+    cell = spec.settings.cell
+    precision, fallbacks = Precision(cell.precision, device), fallbacks_for(factory, cell)
+    with tf32.flags_restored():  # the factory may set them too
+        workload = call_factory(factory, spec, device)
+        with precision.applied(), assemble(workload, spec, precision, fallbacks) as assembly:
+            memory.expect_release(assembly.parameters.values())
+            yield assembly
 
 
 def call_factory(factory: Factory, spec: TrialSpec, device: torch.device) -> Workload:

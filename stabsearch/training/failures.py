@@ -25,6 +25,7 @@ _PROBABILITY = re.compile(r"\bnan\b|isnan|>= zero|0 <= p|lambda >= 0|sum > ", re
 _STANDARD_ERROR = Path("/proc/self/fd/2")
 _TAIL_BYTES = 2**16
 _log_start = 0
+# The phase of a step in which a function of this name runs, ours or torch's.
 _PHASES: dict[str, Phase] = {
     **dict.fromkeys(["_from_samples", "_group_ready"], "input"),
     **dict.fromkeys(["update", "advance"], "update"),
@@ -59,10 +60,8 @@ class SharedError(Exception):
 def failure_of(error: BaseException) -> Failure:
     if isinstance(error, SharedError):
         return error.failure
-    stack, is_refusal = (
-        traceback.extract_tb(error.__traceback__),
-        isinstance(error, StabsearchError),
-    )
+    stack = traceback.extract_tb(error.__traceback__)
+    is_refusal = isinstance(error, StabsearchError)
     ours = (frame.name for frame in stack if not is_users_file(frame.filename))
     # An assertion is reported by whichever call comes next, and that may be cuBLAS's.
     cuda_error = bool(_CUDA_ERROR.search(repr(error)))

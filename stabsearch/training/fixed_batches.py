@@ -7,12 +7,17 @@ model or a loss keeps state.
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
+from statistics import fmean
 
 import torch
 
+from stabsearch.core.trial import TrialResult, TrialSpec
+from stabsearch.judging.curves import read
 from stabsearch.training import ranks
-from stabsearch.training.data import MicroBatch
+from stabsearch.training.assembly import built
+from stabsearch.training.data import MicroBatch, pass_size
+from stabsearch.training.factory import Factory
 from stabsearch.training.head import input_ablated
 from stabsearch.training.hooks import uncompiled
 from stabsearch.training.randomness import borrowed_randomness, seed_of_rank
@@ -21,6 +26,47 @@ from stabsearch.training.stepper import Stepper
 FIXED_BATCHES = 8
 # The ablation's effect is large where there is one, so it takes fewer.
 ABLATED_SAMPLES, ABLATED_BATCHES = 32, 4
+
+
+def measure_trained(
+    stepper: Stepper, steps: Iterator[list[MicroBatch]], result: TrialResult
+) -> list[MicroBatch]:
+    """How much the trained model owes to its input; and its loss, where the curve cannot tell.
+
+    Gives the batches of that loss, for `measure_untrained`.
+    """
+    assembly, head, noisy = stepper.assembly, stepper.head.module, read(result).is_too_noisy
+    size = pass_size(assembly.workload, assembly.spec.settings.cell.batch_size)
+    ablated = 0 if any(ranks.gather(head is None)) else ablated_count(size * ranks.world_size())
+    try:
+        batches = draw(steps, FIXED_BATCHES if noisy else ablated)
+    except (Exception, SystemExit):
+        return []  # these lie beyond the trial
+    intact = losses_of(stepper, batches)
+    if pairs := finite_pairs(intact, losses_of(stepper, batches[:ablated], head)):
+        result.input_gain = fmean(worse - loss for loss, worse in pairs)
+    result.losses_after = intact if noisy else []
+    return batches if noisy else []
+
+
+def measure_untrained(
+    factory: Factory,
+    spec: TrialSpec,
+    device: torch.device,
+    batches: list[MicroBatch],
+    result: TrialResult,
+) -> None:
+    """The same seed builds the same model again, which spares keeping a copy of its weights."""
+    after, result.losses_after = result.losses_after, []
+    with (
+        suppress(Exception, SystemExit),
+        ranks.together(),
+        built(factory, spec, device) as assembly,
+    ):
+        pairs = finite_pairs(losses_of(stepper := Stepper(assembly), batches), after)
+        result.extra_steps += stepper.extra_steps
+        result.losses_before = [loss for loss, _ in pairs]
+        result.losses_after = [loss for _, loss in pairs]
 
 
 def draw(steps: Iterator[list[MicroBatch]], count: int) -> list[MicroBatch]:

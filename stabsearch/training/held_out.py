@@ -15,7 +15,8 @@ from stabsearch.training import ranks
 from stabsearch.training.data import MicroBatch, is_map_style, steps_of
 from stabsearch.training.hooks import uncompiled
 from stabsearch.training.randomness import borrowed_randomness
-from stabsearch.training.stepper import Stepper, scalars_in
+from stabsearch.training.readings import scalars_in
+from stabsearch.training.stepper import Stepper
 from stabsearch.training.tensors import count_samples
 from stabsearch.training.workload import Workload
 
@@ -26,8 +27,7 @@ def held_out_losses(stepper: Stepper, on_batch: Callable[[], None]) -> list[floa
     if workload.validation is None or not wanted:
         return []
     losses, sizes = [], []
-    # One seed for every run, so that a shuffled loader or a noisy loss treats them alike.
-    with ranks.together(), borrowed_randomness(0), evaluation_mode(workload.model), uncompiled():
+    with _evaluating(workload.model):
         for loss, size in _losses(stepper, *wanted):
             losses.append(loss)
             sizes.append(size)
@@ -45,10 +45,17 @@ def try_held_out(stepper: Stepper) -> int:
     workload, wanted = stepper.assembly.workload, stepper.assembly.spec.validation
     if workload.validation is None or not wanted:
         return 1
-    with ranks.together(), borrowed_randomness(0), evaluation_mode(workload.model), uncompiled():
+    with _evaluating(workload.model):
         if not (first := next(_losses(stepper, *wanted), None)):
             raise StabsearchError("`validation` is empty. Give it samples, or leave it out.")
     return first[1] if _is_batched(workload.validation) else 1
+
+
+@contextmanager
+def _evaluating(model: torch.nn.Module) -> Iterator[None]:
+    """One seed for every run, so that a shuffled loader or a noisy loss treats them alike."""
+    with ranks.together(), borrowed_randomness(0), evaluation_mode(model), uncompiled():
+        yield
 
 
 def _losses(stepper: Stepper, count: int, size: int) -> Iterator[tuple[float, int]]:

@@ -2,36 +2,30 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from statistics import fmean, median
+from contextlib import AbstractContextManager, nullcontext, suppress
+from statistics import median
 from typing import Any
 
 import torch
 
 from stabsearch.core.trial import TRIAL_RUNNING, Kind, Outcome, TrialResult, TrialSpec
-from stabsearch.judging.curves import read
 from stabsearch.judging.policy import JUDGING
 from stabsearch.judging.run_monitor import Alarm, RunMonitor, collapsed_scale
-from stabsearch.training import memory, ranks, tf32
-from stabsearch.training.assembly import Assembly, assemble, call_factory
-from stabsearch.training.data import MicroBatch, pass_size
+from stabsearch.training import memory, ranks
+from stabsearch.training.assembly import Assembly, built
+from stabsearch.training.data import MicroBatch
 from stabsearch.training.factory import Factory
 from stabsearch.training.failures import Failure, failure_of, skip_earlier_assertions
 from stabsearch.training.fallbacks import fallbacks_for
-from stabsearch.training.fixed_batches import (
-    FIXED_BATCHES,
-    ablated_count,
-    draw,
-    finite_pairs,
-    losses_of,
-)
+from stabsearch.training.fixed_batches import measure_trained, measure_untrained
 from stabsearch.training.held_out import held_out_losses
 from stabsearch.training.movement import Movement
+from stabsearch.training.nonfinite import NonFinite, nan_at_start
 from stabsearch.training.peaks import Peaks
-from stabsearch.training.precision import Precision, device_name
+from stabsearch.training.precision import device_name
 from stabsearch.training.prefetch import release_batches
-from stabsearch.training.stepper import NonFinite, Stepper
-from stabsearch.training.tensors import extremes, holds_values, is_checkable, joint_norm
+from stabsearch.training.stepper import Stepper
+from stabsearch.training.tensors import holds_values
 from stabsearch.training.warning_log import keeping_warnings
 
 SPREAD_EVERY, COMPILED_SPREAD_EVERY = 4, 64
@@ -105,7 +99,7 @@ def _attempt(
             TRIAL_RUNNING.clear()
     if batches:
         with memory.released():
-            _measure_start(factory, spec, device, batches, result)
+            measure_untrained(factory, spec, device, batches, result)
 
 
 def _still_works(device: torch.device) -> bool:
@@ -114,17 +108,6 @@ def _still_works(device: torch.device) -> bool:
         return device.type == "cpu" or bool(torch.ones((), device=device))
     except RuntimeError:
         return False
-
-
-@contextmanager
-def _built(factory: Factory, spec: TrialSpec, device: torch.device) -> Iterator[Assembly]:
-    cell = spec.settings.cell
-    precision, fallbacks = Precision(cell.precision, device), fallbacks_for(factory, cell)
-    with tf32.flags_restored():  # the factory may set them too
-        workload = call_factory(factory, spec, device)
-        with precision.applied(), assemble(workload, spec, precision, fallbacks) as assembly:
-            memory.expect_release(assembly.parameters.values())
-            yield assembly
 
 
 def _run(
@@ -137,17 +120,17 @@ def _run(
 ) -> list[MicroBatch]:
     """Gives the batches on which the untrained model is still to be measured, if any."""
     began = time.perf_counter()
-    with _built(factory, spec, device) as assembly:
+    with built(factory, spec, device) as assembly:
         observer.assembled(assembly)
         stepper, batches = Stepper(assembly), []
         result.startup_seconds = time.perf_counter() - began
-        if bad := _nan_at_start(assembly):
+        if bad := nan_at_start(assembly):
             result.outcome, result.phase, result.where = Outcome.NONFINITE, "init", bad
             result.detail = f"NaN in {bad}"
         elif spec.steps:
             _train(stepper, steps := observer.steps(assembly), observer, result, on_step)
             if result.outcome is Outcome.STABLE and spec.kind is not Kind.PREFLIGHT:
-                batches = _measure_end(stepper, steps, result)
+                batches = measure_trained(stepper, steps, result)
                 # The preflight has reported what raises here.
                 with suppress(Exception, SystemExit):
                     result.held_out_losses = held_out_losses(stepper, lambda: on_step(spec.steps))
@@ -196,17 +179,6 @@ def _note_error(failure: Failure, result: TrialResult) -> None:
     result.rank, result.worker_lost = failure.rank, failure.cuda_error
 
 
-def _nan_at_start(assembly: Assembly) -> str | None:
-    named = assembly.parameters | dict(assembly.workload.model.named_buffers())
-    floats = {name: tensor for name, tensor in named.items() if is_checkable(tensor)}
-    # A quantized weight's class may offer no more than a matrix multiplication.
-    plain = torch.Tensor, torch.nn.Parameter
-    floats = {n: t for n, t in floats.items() if type(t) in plain or t.requires_grad}
-    suspects = {} if joint_norm(floats.values()).isfinite() else floats
-    found = (name for name, tensor in suspects.items() if extremes(tensor).isnan().any())
-    return ranks.first(next(found, None))[0]
-
-
 def _reads_spread(step: int, stepper: Stepper, monitor: RunMonitor) -> bool:
     """Reading a compiled model's output costs an eager step. So it is read seldom until it looks
     dead, and once more while there is still time to confirm that."""
@@ -245,13 +217,7 @@ def _take_steps(
         for name, value in values.items():
             result.record(name, step - 1, float(f"{value:.7g}"))
         if peaks:
-            largest = peaks.largest()
-            sampled = {name: value for name, (_, value) in largest.items()}
-            result.trend_layers |= {name: layer for name, (layer, _) in largest.items()}
-            if stepper.scale.enabled:
-                sampled["loss_scale"] = stepper.scale.value
-            for name, value in sampled.items():
-                result.trends.setdefault(name, []).append([step, value])
+            _record_trends(step, peaks, stepper, result)
         # The first step runs eagerly, so compiling comes after it and still counts as setting up.
         if step > 1 or not stepper.head.compiled_layers:
             on_step(step)
@@ -259,44 +225,14 @@ def _take_steps(
         alarm = monitor.see_loss(values["loss"]) or collapsed_scale(stepper.scale.value)
         if alarm or (spread is not None and (alarm := monitor.see_output_spread(spread))):
             return alarm
-    stepper.check_weights()
+    stepper.checks.check_weights()
     result.step_seconds = median(durations)
     return monitor.finish()
 
 
-def _measure_end(
-    stepper: Stepper, steps: Iterator[list[MicroBatch]], result: TrialResult
-) -> list[MicroBatch]:
-    """How much the trained model owes to its input; and its loss, where the curve cannot tell."""
-    assembly, head, noisy = stepper.assembly, stepper.head.module, read(result).is_too_noisy
-    size = pass_size(assembly.workload, assembly.spec.settings.cell.batch_size)
-    ablated = 0 if any(ranks.gather(head is None)) else ablated_count(size * ranks.world_size())
-    try:
-        batches = draw(steps, FIXED_BATCHES if noisy else ablated)
-    except (Exception, SystemExit):
-        return []  # these lie beyond the trial
-    intact = losses_of(stepper, batches)
-    if pairs := finite_pairs(intact, losses_of(stepper, batches[:ablated], head)):
-        result.input_gain = fmean(worse - loss for loss, worse in pairs)
-    result.losses_after = intact if noisy else []
-    return batches if noisy else []
-
-
-def _measure_start(
-    factory: Factory,
-    spec: TrialSpec,
-    device: torch.device,
-    batches: list[MicroBatch],
-    result: TrialResult,
-) -> None:
-    """The same seed builds the same model again, which spares keeping a copy of its weights."""
-    after, result.losses_after = result.losses_after, []
-    with (
-        suppress(Exception, SystemExit),
-        ranks.together(),
-        _built(factory, spec, device) as assembly,
-    ):
-        pairs = finite_pairs(losses_of(stepper := Stepper(assembly), batches), after)
-        result.extra_steps += stepper.extra_steps
-        result.losses_before = [loss for loss, _ in pairs]
-        result.losses_after = [loss for _, loss in pairs]
+def _record_trends(step: int, peaks: Peaks, stepper: Stepper, result: TrialResult) -> None:
+    for name, (layer, value) in peaks.largest().items():
+        result.trends.setdefault(name, []).append([step, value])
+        result.trend_layers[name] = layer
+    if stepper.scale.enabled:
+        result.trends.setdefault("loss_scale", []).append([step, stepper.scale.value])

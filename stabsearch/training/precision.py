@@ -9,7 +9,7 @@ import torch
 
 from stabsearch.core.errors import StabsearchError
 from stabsearch.training import kernels, tf32
-from stabsearch.training.cuda_rehearsal import cuda_rules_on_cpu
+from stabsearch.training.cuda_emulation import cuda_rules_on_cpu
 
 
 def resolve_device(name: str, local_rank: int = 0) -> torch.device:

@@ -1,7 +1,12 @@
 """The scalars of one step. They wait on the device, and are all read with one synchronisation."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import torch
 from torch import Tensor
+
+from stabsearch.core.errors import StabsearchError
 
 
 class Readings:
@@ -38,3 +43,32 @@ class Readings:
 
 def _key(value: Tensor) -> tuple[int, int]:
     return id(value), 0 if value.is_inference() else value._version
+
+
+def scalars_in(returned: Any, *, need_loss: bool = True) -> dict[str, Tensor]:
+    """The named scalars in what a loss function or step returned."""
+    if returned is None and not need_loss:
+        return {}
+    if isinstance(returned, Tensor) and not returned.dim():
+        return {"loss": returned}
+    named = dict(returned) if isinstance(returned, Mapping) else {"loss": returned}
+    scalars = {
+        str(name): _scalar(value)
+        for name, value in named.items()
+        if isinstance(value, int | float) or (isinstance(value, Tensor) and value.numel() == 1)
+    }
+    if need_loss and "loss" not in scalars:
+        value = named.get("loss")
+        if "loss" not in named:
+            found = f"the keys {list(named)}, with none named 'loss'"
+        elif isinstance(value, Tensor):
+            found = f"a tensor of shape {tuple(value.shape)}: reduce it with .mean()"
+        else:
+            found = f"{type(value).__name__}: return a scalar tensor, or a dict with a 'loss'"
+        raise StabsearchError(f"The loss must be one number, but the workload gave {found}.")
+    return scalars
+
+
+def _scalar(value: Any) -> Tensor:
+    tensor = torch.as_tensor(value)
+    return tensor.reshape(()) if tensor.dim() else tensor

@@ -1,46 +1,31 @@
 """One optimizer step, in any precision, from a loss function or a custom step."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 
 from stabsearch.core.errors import StabsearchError
-from stabsearch.core.worker_reports import Phase
 from stabsearch.judging.curves import PART_PREFIX
 from stabsearch.training import ranks
 from stabsearch.training.assembly import Assembly
 from stabsearch.training.data import MicroBatch
 from stabsearch.training.head import Head
+from stabsearch.training.nonfinite import FiniteChecks, NonFinite
 from stabsearch.training.parallel import norm_part
 from stabsearch.training.precision import LossScale
 from stabsearch.training.prefetch import release_batches
-from stabsearch.training.readings import Readings
+from stabsearch.training.readings import Readings, scalars_in
 from stabsearch.training.tensors import (
-    has_nan_or_overflow,
     is_finite,
-    joint_norm,
     local_shard,
-    named_tensors,
 )
-from stabsearch.training.watcher import TensorWatcher, first_nonfinite, weights_of
+from stabsearch.training.watcher import weights_of
 
-# A weight that is not finite nearly always spoils the next loss, and is found then. So after the
-# first steps, all of them are read only this often.
-WEIGHTS_EVERY = 8
 # Names among a step's readings that no user's curve can have.
 _CHECKSUM, _NORM = " checksum", " norm"
-
-
-class NonFinite(ranks.Unanimous):
-    def __init__(
-        self, phase: Phase, where: str, rank: int | None = None, *, steps_ago: int = 0
-    ) -> None:
-        gradient, place = "the gradient of " * (phase == "backward"), f" on rank {rank}"
-        super().__init__(f"NaN or Inf in {gradient}{where}{place * (rank is not None)}")
-        self.phase, self.where, self.rank, self.steps_ago = phase, where, rank, steps_ago
 
 
 class StepContext:
@@ -68,23 +53,20 @@ class Stepper:
     def __init__(self, assembly: Assembly) -> None:
         self.assembly = assembly
         self.head = Head(assembly.workload.model)
-        self.watcher = TensorWatcher(
-            [assembly.workload.model], assembly.optimizers, may_unfreeze=False
-        )
+        self.checks = FiniteChecks(assembly)
         self.scale = LossScale(enabled=assembly.precision.name == "fp16-mixed")
         self.overflowed = False
-        # The latest tensor found not finite on this rank, for a replay to trace back.
-        self.culprit: torch.Tensor | None = None
         self.readings = Readings()
         # A custom step is being run only for its loss.
         self.is_dry = False
         self._micro_batches: Sequence[MicroBatch] = []
         self._values: dict[str, float] = {}
+        # Of the weights after the last step. It waits for this step's read.
         self._checksum: torch.Tensor | None = None
         # Optimizers of a custom step that have had a backward pass and wait for their update.
         self._pending: list[torch.optim.Optimizer] = []
-        # The steps that have ended, and whether this one has changed any weights yet.
-        self._taken, self._updated = 0, False
+        # Whether this step has changed any weights yet.
+        self._updated = False
         self._spread_wanted = False
         # What passes outside the loop have cost, in steps.
         self.extra_steps = 0.0
@@ -107,18 +89,7 @@ class Stepper:
         self.scale.end_step(overflowed=self.overflowed)
         self.head.output, self.readings = None, Readings()
         self.assembly.replicas.broadcast_buffers()
-        self._taken += 1
-        checksum = None
-        if self._taken <= WEIGHTS_EVERY or not self._taken % WEIGHTS_EVERY:
-            checksum = self.watcher.checksum()
-        elif buffers := self.watcher.buffers():
-            checksum = joint_norm(buffers.values())
-        if checksum is not None and not (
-            ranks.world_size() == 1 and getattr(checksum, "is_cpu", True)
-        ):
-            self._checksum = torch.as_tensor(checksum)  # it waits for the next step's read
-        elif checksum is not None and not math.isfinite(checksum):
-            self.check_weights()
+        self._checksum = self.checks.end_step()
         return self._values
 
     def loss_of(self, micro_batch: MicroBatch) -> torch.Tensor:
@@ -146,15 +117,10 @@ class Stepper:
         self.assembly.replicas.reshard()
 
     def count_pass(self, micro_batch: MicroBatch) -> None:
+        """Add a pass outside the loop to the cost. One with no backward counts a third."""
         usual = self.assembly.spec.settings.cell.batch_size / ranks.world_size()
         share = micro_batch.size / (self._step_size or usual)
         self.extra_steps += share if torch.is_grad_enabled() else share / 3
-
-    def check_weights(self, *, steps_ago: int = 0) -> None:
-        sound = math.isfinite(self.watcher.checksum())
-        if name := self._find({} if sound else self.watcher.weights | self.watcher.buffers()):
-            phase: Phase = "update" if name in self.watcher.weights else "buffer"
-            raise NonFinite(phase, name, steps_ago=steps_ago)
 
     def note_loss(self, optimizer: torch.optim.Optimizer, loss: torch.Tensor) -> None:
         """One of those that a custom step trains on."""
@@ -201,8 +167,8 @@ class Stepper:
         # With those of this step's other updates.
         self._values["grad_norm"] = math.hypot(self._values.get("grad_norm", 0.0), norm)
         # Checked before clipping, which would spread one NaN to every gradient.
-        if not math.isfinite(norm) and (name := self._first_bad_gradient(weights)):
-            self._blame_the_last_update()
+        if not math.isfinite(norm) and (name := self.checks.first_bad_gradient(weights)):
+            self._check_last_update()
             if not self.scale.enabled:
                 raise NonFinite("backward", name)
             self.overflowed = True
@@ -269,77 +235,24 @@ class Stepper:
         parts = ranks.gather(self.readings.read())
         release_batches()
         if not math.isfinite(sum(part.pop(_CHECKSUM, 0.0) for part in parts)):
-            self.check_weights(steps_ago=1)
+            self.checks.check_weights(steps_ago=1)
         norm = math.hypot(*(part.pop(_NORM, 0.0) for part in parts))
         for name in {name: None for part in parts for name in part}:
             found = [part[name] for part in parts if name in part]
             value, is_part = sum(found) / len(found), name.startswith(PART_PREFIX)
             self._values[name] = value + (self._values.get(name, 0.0) if is_part else 0.0)
             if (is_part or name == "loss") and not math.isfinite(value):
-                self._blame_the_last_update()
-                raise self._bad_loss(name)
+                self._check_last_update()
+                losses = self.readings.tensors().get(name, [])
+                raise self.checks.bad_loss(losses, self._micro_batches, self.head)
         return norm
 
-    def _find(self, tensors: Mapping[str, torch.Tensor]) -> str | None:
-        """The name of one that is not finite, on any rank."""
-        if own := first_nonfinite(tensors):
-            self.culprit = tensors[own]
-        return ranks.first(own)[0]
-
-    def _blame_the_last_update(self) -> None:
-        """Not the buffers: this step's own forward pass may have spoilt those."""
-        if not self._updated and (name := self._find(self.watcher.weights)):
-            raise NonFinite("update", name, steps_ago=1)
-
-    def _bad_loss(self, name: str) -> NonFinite:
-        losses = self.readings.tensors().get(name, [])
-        self.culprit = next((each for each in losses if not is_finite(each)), None)
-        place, rank = ranks.first(None if self.culprit is None else self._locate_bad_loss())
-        return NonFinite(*place or ("loss", "the loss"), rank)
-
-    def _locate_bad_loss(self) -> tuple[Phase, str]:
-        """A first reading from what is at hand; a diagnosis replays the step to be exact."""
-        for micro_batch in self._micro_batches:
-            for name, tensor in named_tensors(micro_batch.batch):
-                if has_nan_or_overflow(tensor):
-                    return "input", name
-        return ("loss", "the loss") if self.head.is_finite() else ("forward", "the model's output")
-
-    def _first_bad_gradient(self, weights: Sequence[torch.Tensor]) -> str | None:
-        named, updated = self.assembly.parameters.items(), set(weights)
-        return self._find({n: w.grad for n, w in named if w in updated and w.grad is not None})
+    def _check_last_update(self) -> None:
+        """A bad loss or gradient may only follow from weights that the last step broke."""
+        if not self._updated:
+            self.checks.check_last_update()
 
 
 def _multiply(gradients: Sequence[torch.Tensor], factor: float) -> None:
     if gradients:
         torch._foreach_mul_(list(map(local_shard, gradients)), factor)
-
-
-def scalars_in(returned: Any, *, need_loss: bool = True) -> dict[str, torch.Tensor]:
-    """The named scalars in what a loss function or step returned."""
-    if returned is None and not need_loss:
-        return {}
-    if isinstance(returned, torch.Tensor) and not returned.dim():
-        return {"loss": returned}
-    named = dict(returned) if isinstance(returned, Mapping) else {"loss": returned}
-    scalars = {
-        str(name): _scalar(value)
-        for name, value in named.items()
-        if isinstance(value, int | float)
-        or (isinstance(value, torch.Tensor) and value.numel() == 1)
-    }
-    if need_loss and "loss" not in scalars:
-        value = named.get("loss")
-        if "loss" not in named:
-            found = f"the keys {list(named)}, with none named 'loss'"
-        elif isinstance(value, torch.Tensor):
-            found = f"a tensor of shape {tuple(value.shape)}: reduce it with .mean()"
-        else:
-            found = f"{type(value).__name__}: return a scalar tensor, or a dict with a 'loss'"
-        raise StabsearchError(f"The loss must be one number, but the workload gave {found}.")
-    return scalars
-
-
-def _scalar(value: Any) -> torch.Tensor:
-    tensor = torch.as_tensor(value)
-    return tensor.reshape(()) if tensor.dim() else tensor

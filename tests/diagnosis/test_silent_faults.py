@@ -16,7 +16,7 @@ CASES = [
     (silent.broadcast_loss, {"lr": 0.05}, "not_learning", "F.mse_loss(model(batch[0]), batch[1])"),
     (silent.own_broadcast_loss, {"lr": 0.05}, "not_learning", "the model ignores its input"),
     (silent.masks_of_255, {}, "bad_target", "[0, 1], and these run from 0 to 255"),
-    (silent.logits_as_log_probabilities, {}, "not_learning", "The loss has no floor"),
+    (silent.logits_as_log_probabilities, {}, "not_learning", "The loss is unbounded below"),
     (silent.negative_schedule, {}, "bad_schedule", "negative after step 80"),
     (
         silent.spent_schedule,

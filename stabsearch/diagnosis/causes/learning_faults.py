@@ -11,7 +11,7 @@ from stabsearch.core.torch_warnings import broadcast_warning
 from stabsearch.core.trial import Outcome, TrialResult
 from stabsearch.diagnosis.case import Case, Scope
 from stabsearch.diagnosis.causes.precision_faults import FP32, learns_only_in_fp32
-from stabsearch.diagnosis.causes.scope import scope_text, scope_where
+from stabsearch.diagnosis.causes.scope import params_of, scope_text, scope_where
 from stabsearch.judging.comparison import uses_input
 from stabsearch.judging.policy import JUDGING
 from stabsearch.judging.signs import depth_of, never_had_a_gradient, slight_gain
@@ -36,7 +36,7 @@ def broadcast_loss(case: Case) -> Diagnosis | None:
     case.ruled_out.append("the learning rate and the precision (the shapes are wrong in fp32 too)")
     return case.diagnosis(
         "not_learning",
-        "The loss holds every prediction against every target of its batch, so the model learns "
+        "The loss compares every prediction with every target of its batch, so the model learns "
         f"only the mean. Torch warned: {broadcast_warning(case.trial.result.warnings)}",
         f"{scope_text(scope)} Give the prediction and the target the same shape.",
         scope,
@@ -44,8 +44,8 @@ def broadcast_loss(case: Case) -> Diagnosis | None:
     )
 
 
-def no_floor(case: Case) -> Diagnosis | None:
-    """A loss may be negative. But if it has a floor, no learning rate takes it below that."""
+def unbounded_loss(case: Case) -> Diagnosis | None:
+    """A loss may be negative. But if it has a lower bound, no learning rate takes it below that."""
     result, lr, depth = case.trial.result, case.settings.lr, depth_of(case.trial.result)
     for factor in HIGHER_RATES:
         lr = factor * case.settings.lr
@@ -59,8 +59,8 @@ def no_floor(case: Case) -> Diagnosis | None:
     scope = scope_where(case, lambda other: depth_of(other) > JUDGING.runaway_factor, lr=lr)
     return case.diagnosis(
         "not_learning",
-        f"The loss has no floor: the higher the learning rate, the further it falls. At lr "
-        f"{format_rate(lr)} it went from {result.losses[0]:.3g} to {result.losses[-1]:.3g}.",
+        f"The loss is unbounded below: the higher the learning rate, the further it falls. At "
+        f"lr {format_rate(lr)} it went from {result.losses[0]:.3g} to {result.losses[-1]:.3g}.",
         f"{scope_text(scope)} Look for a wrong sign, targets out of range, or raw logits given to "
         "a loss that takes log-probabilities.",
         scope,
@@ -110,8 +110,8 @@ def dead_seed(case: Case) -> Diagnosis | None:
         return None
     named = " and ".join(map(format_rate, rates))
     case.ruled_out.append(f"the learning rate (another seed learns at {named}, and this does not)")
-    scope = {axis: value for axis, value in case.cell.axes().items() if axis.startswith("params.")}
-    scope = {axis: value for axis, value in scope.items() if len(case.plan.axes.get(axis, [])) > 1}
+    params = params_of(case.cell).items()
+    scope = {axis: value for axis, value in params if len(case.plan.axes.get(axis, [])) > 1}
     return case.diagnosis(
         "not_learning",
         f"Seed {own.seed} does not learn in {steps:,} steps, where others do. The fault follows "

@@ -91,7 +91,7 @@ def _cured_by_fp32(
         finding = f"Update {case.step} made the weights NaN from finite gradients. {why}."
         return case.diagnosis("optimizer_underflow", finding, advice, scope, samples=batch.samples)
     if is_unsafe(origin):
-        finding = f"{first_bad_value(origin)} In fp32 its input stays off the pole."
+        finding = f"{first_bad_value(origin)} In fp32 its input stays where it is defined."
         advice += " Or compute that line in fp32, which was not tried."
         return case.diagnosis("unsafe_operation", finding, advice, scope, samples=batch.samples)
     finding = first_bad_value(origin) or f"It fails in {case.cell.precision}, and not in fp32."

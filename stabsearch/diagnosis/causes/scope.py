@@ -1,14 +1,26 @@
 """Which cells a fault that no learning rate cures excludes."""
 
 from collections.abc import Callable
+from typing import Any
 
+from stabsearch.config.plan import Plan
 from stabsearch.core.errors import OutOfBudget
-from stabsearch.core.settings import PARAM_PREFIX, describe
+from stabsearch.core.settings import PARAM_PREFIX, Cell, describe
 from stabsearch.core.trial import TrialResult
 from stabsearch.diagnosis.case import TINY, Case, Scope
 
 NO_SETTING = "No setting will help."
 LARGER_BATCH, BATCH_SEEDS = 4, 3
+# How many other values of an axis are tried, to see whether a fault is theirs too.
+OTHER_VALUES = 3
+
+
+def other_values(plan: Plan, axis: str, own: Any) -> list[Any]:
+    return [each for each in plan.axes.get(axis, []) if each != own][-OTHER_VALUES:]
+
+
+def params_of(cell: Cell) -> Scope:
+    return {axis: value for axis, value in cell.axes().items() if axis.startswith(PARAM_PREFIX)}
 
 
 def scope_of(case: Case, *, params_only: bool = False) -> Scope:
@@ -17,11 +29,9 @@ def scope_of(case: Case, *, params_only: bool = False) -> Scope:
     Another batch size may dodge a bad sample by luck, so there only params are tried.
     """
     steps, conditions = 0 if params_only else case.trial.spec.steps, {}
-    for axis, own in case.cell.axes().items():
-        if params_only and not axis.startswith(PARAM_PREFIX):
-            continue
+    for axis, own in (params_of(case.cell) if params_only else case.cell.axes()).items():
         others = [v for v in case.plan.axes.get(axis, []) if v not in (own, "tf32")]
-        others = others if len(others) <= 3 else [others[0], others[-1]]
+        others = others if len(others) <= OTHER_VALUES else [others[0], others[-1]]
         replays = case.judged(*(case.spec(TINY | {axis: value}, steps=steps) for value in others))
         if any(judged.outcome.survived for judged, _ in replays):
             conditions[axis] = own
@@ -31,11 +41,8 @@ def scope_of(case: Case, *, params_only: bool = False) -> Scope:
 def scope_where(case: Case, shows: Callable[[TrialResult], bool], **change: float) -> Scope:
     """The params of the case's cell without which a run no longer `shows` a fault."""
     scope = {}
-    for axis, own in case.cell.axes().items():
-        others = [each for each in case.plan.axes.get(axis, []) if each != own][-3:]
-        specs = [
-            case.spec({axis: each, **change}) for each in others if axis.startswith(PARAM_PREFIX)
-        ]
+    for axis, own in params_of(case.cell).items():
+        specs = [case.spec({axis: each, **change}) for each in other_values(case.plan, axis, own)]
         if any(result.is_evidence and not shows(result) for result in case.run(*specs)):
             scope[axis] = own
     return scope

@@ -68,11 +68,11 @@ def bad_target(found: BadTarget | None) -> Diagnosis | None:
     if not found:
         return None
     source = f" ({found.source})" if found.source else ""
-    floor = "" if found.domain.startswith("{") else " With those, the loss has no floor."
+    unbounded = "" if found.domain.startswith("{") else " With those, the loss is unbounded."
     return _found(
         "bad_target",
         f"`{found.loss}` takes targets in {found.domain}, and these run from {found.low:g} to "
-        f"{found.high:g}{source}.{floor}",
+        f"{found.high:g}{source}.{unbounded}",
         f"Bring the targets into {found.domain}, or mask those that mean 'ignore'.",
         phase="loss",
         where=found.loss,

@@ -10,8 +10,9 @@ from stabsearch.diagnosis.findings import first_bad_value, is_unsafe
 
 REPLAYS = 4
 GARBAGE_WEIGHT = 1e8
-_OFF_THE_POLE = (
-    "Keep that operation's input off its pole, with an epsilon or a clamp; that was not tried."
+_AVOID_SINGULARITY = (
+    "Keep that operation's input away from its singularity, with an epsilon or a clamp; that was "
+    "not tried."
 )
 
 
@@ -50,26 +51,23 @@ def unsafe_operation(case: Case) -> Diagnosis | None:
     sound = {"backward": "The forward pass was finite.", "loss": "The model's outputs were finite."}
     scope, samples = scope_of(case), case.replay.batch.rare_samples
     finding = f"{sound.get(origin.phase or '', '')} {first_bad_value(origin)}"
-    advice = _OFF_THE_POLE
+    advice = _AVOID_SINGULARITY
     if size := larger_batch_helps(case):
-        scope["batch_size"], samples, case.figures["batch_size_that_clears"] = (
-            case.cell.batch_size,
-            [],
-            size,
-        )
+        scope["batch_size"], samples = case.cell.batch_size, []
+        case.figures["batch_size_that_clears"] = size
         advice += f" Or use a larger batch: at {size} the same seed and others stayed finite."
     advice = f"{scope_text(scope)} {advice}"
     return case.diagnosis("unsafe_operation", finding, advice, scope, samples=samples)
 
 
-def pole_reached_late(case: Case) -> Diagnosis | None:
+def singularity_reached_late(case: Case) -> Diagnosis | None:
     result, origin = case.trial.result, case.replay.origin
     if not (is_sudden(result) and is_unsafe(origin)) or result.loss_scale_collapsed:
         return None
     return case.diagnosis(
         "unsafe_operation",
         f"{first_bad_value(origin)} Training had shown no sign of trouble before.",
-        f"{_OFF_THE_POLE} A tiny learning rate avoided it, but perhaps only by not getting "
+        f"{_AVOID_SINGULARITY} A tiny learning rate avoided it, but perhaps only by not getting "
         "that far.",
     )
 
@@ -85,11 +83,11 @@ def exception(case: Case) -> Diagnosis:
     if control.crashed:
         case.ruled_out.append(f"the learning rate (it happens at lr {TINY_RATE:g} too)")
         scope = scope_of(case)
-        advice = f"{scope_text(scope)} Mend what it complains of; that was not tried."
+        advice = f"{scope_text(scope)} Fix that error; that was not tried."
         finding += " It follows the seed." * (failed < seeds)
     elif case.reproduced:
         advice = (
-            "Mend what it complains of, or lower the learning rate. A tiny one avoided it, but "
+            "Fix that error, or lower the learning rate. A tiny one avoided it, but "
             "perhaps only by not getting that far."
         )
     else:
@@ -124,12 +122,11 @@ def nondeterministic(case: Case, *, control_failed: bool) -> Diagnosis:
             f"the learning rate ({at_tiny_rate} of {REPLAYS + 1} fail at lr {TINY_RATE:g})"
         )
     verdict = "it did not reproduce" if not case.reproduced else "not all alike"
+    count = f"{case.reproduced} of {REPLAYS} replays failed ({verdict})."
+    sentences = count, first_bad_value(case.replay.origin), _on_the_cpu(case)
     return case.diagnosis(
         "nondeterministic",
-        f"The same seed gives different results: {case.reproduced} of {REPLAYS} replays failed "
-        f"({verdict}). {first_bad_value(case.replay.origin)} {_on_the_cpu(case)}".replace(
-            "  ", " "
-        ),
+        f"The same seed gives different results: {' '.join(filter(None, sentences))}",
         f"{NO_SETTING if at_tiny_rate else ''} Look for randomness that the seed does not set, "
         "state kept between runs, or a nondeterministic kernel; no fix was tried.",
         excludes={} if at_tiny_rate else None,

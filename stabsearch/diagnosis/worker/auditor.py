@@ -25,7 +25,7 @@ SAMPLED_OUTPUTS = 512
 # A scheduler takes some microseconds a step.
 MAX_SCHEDULE_STEPS = 2_000_000
 # Below this share of its peak, a learning rate is spent.
-SPENT_SHARE = 9e-4
+SPENT_RATE = 9e-4
 WARM_SHARE = 0.99
 
 
@@ -102,7 +102,7 @@ class Auditor(Observer):
             return report
         return replace(
             report,
-            spent_after=_last(highest > SPENT_SHARE * peak),
+            spent_after=_last(highest > SPENT_RATE * peak),
             level_after=_last(highest != highest[-1]),
             floor=float(highest[-1]) / peak if peak else 0.0,
         )

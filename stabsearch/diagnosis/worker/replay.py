@@ -109,7 +109,7 @@ class _Replayer(Observer):
         self._traced = step, tracer, tester
         with tracer.following(*(each.batch for each in self._batches[-1])):
             yield
-        stepper.check_weights()  # now, while this step's trace is at hand
+        stepper.checks.check_weights()  # now, while this step's trace is at hand
 
     def ended(self, stepper: Stepper, result: TrialResult) -> None:
         result.replay = report = self._report
@@ -126,7 +126,7 @@ class _Replayer(Observer):
         report = self._report
         if result.outcome.failed:
             # Its own first, which is all that there is if the other ranks no longer answer.
-            report.origin, report.rank = tracer.origin_of(stepper.culprit), result.rank
+            report.origin, report.rank = tracer.origin_of(stepper.checks.culprit), result.rank
         report.swallowed = ranks.first(tracer.swallowed())[0]
         if not result.outcome.failed:
             return

@@ -19,7 +19,6 @@ from stabsearch.diagnosis.worker.bad_batch import bad_batch, file_names
 from stabsearch.diagnosis.worker.shrink import BatchTester
 from stabsearch.diagnosis.worker.tracer import Tracer
 from stabsearch.training import ranks
-from stabsearch.training.assembly import Assembly
 from stabsearch.training.data import MicroBatch, collated, fetch, is_map_style, pass_size
 from stabsearch.training.failures import failure_of
 from stabsearch.training.loop import Observer, OnStep
@@ -40,9 +39,6 @@ class Scanner(Observer):
 
     def __init__(self, request: ScanRequest, on_step: OnStep) -> None:
         self._request, self._on_step = request, on_step
-
-    def steps(self, assembly: Assembly) -> Iterator[list[MicroBatch]]:
-        return iter(())
 
     def ended(self, stepper: Stepper, result: TrialResult) -> None:
         if result.failed:
@@ -151,7 +147,8 @@ class Scanner(Observer):
         tracer = Tracer(self._stepper.assembly)
         with tracer.following(micro_batch.batch):
             culprit = self._tester.culprit(micro_batch)
-        spoilt = (name for name, each in self._stepper.watcher.buffers().items() if each is culprit)
+        buffers = self._stepper.checks.watcher.buffers()
+        spoilt = (name for name, each in buffers.items() if each is culprit)
         return tracer.origin_of(culprit), next(spoilt, None)
 
     def _remainder(self, batch_size: int) -> Remainder | None:

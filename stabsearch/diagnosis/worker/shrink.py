@@ -132,9 +132,8 @@ class BatchTester:
                 if all(ranks.gather(loss.requires_grad)) and not (failed or order.evaluating):
                     loss.backward()
             gradients = [weight.grad for weight in weights if weight.grad is not None]
-            others = (
-                [] if order.evaluating else [*gradients, *self._stepper.watcher.buffers().values()]
-            )
+            buffers = self._stepper.checks.watcher.buffers().values()
+            others = [] if order.evaluating else [*gradients, *buffers]
             own = next((t for t in [loss, *others] if not is_finite(t)), None)
             elsewhere = any(ranks.gather(own is not None)) and own is None
         return torch.tensor(math.nan) if elsewhere else own

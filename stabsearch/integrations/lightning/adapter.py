@@ -20,8 +20,8 @@ from stabsearch.integrations.framework import (
 )
 from stabsearch.integrations.lightning.fit import Fit
 from stabsearch.integrations.lightning.loader import find_loader, is_plain, reseed, resized, split
-from stabsearch.integrations.lightning.rates import Rates, offer, was_given
-from stabsearch.integrations.lightning.trainer import Logbook, attach_trainer
+from stabsearch.integrations.lightning.rates import Rates, set_rate, was_given
+from stabsearch.integrations.lightning.trainer import MetricLog, attach_trainer
 from stabsearch.integrations.lightning.validation import held_out
 from stabsearch.training import ranks
 from stabsearch.training.precision import Precision
@@ -43,7 +43,7 @@ _TRAINING_HOOKS = (
     "on_train_epoch_end",
 )
 # Lightning's callbacks that leave the training itself alone.
-_ONLOOKERS = (
+_PASSIVE_CALLBACKS = (
     "Checkpoint",
     "DeviceStatsMonitor",
     "EarlyStopping",
@@ -85,9 +85,9 @@ def from_lightning(
         raise StabsearchError(f"`trainer` must be a {pl.__name__}.Trainer, not {kind}.")
     refuse("from_lightning", _problems(pl, module, trainer, trial))
     given = was_given(module, trial.lr)
-    rate_name = None if given else offer(module, trial.lr)
+    rate_name = None if given else set_rate(module, trial.lr)
     attached = attach_trainer(pl, module, trial, trainer)
-    logbook = Logbook(pl, module)
+    metrics = MetricLog(pl, module)
     owners = [data, module] if isinstance(data, pl.LightningDataModule) else [module]
     _set_up(module, owners, trial)
     loader, launch = _load(pl, module, data, trial, trainer)
@@ -123,7 +123,7 @@ def from_lightning(
         module,
         feed=feed,
         rates=rates,
-        logbook=logbook,
+        metrics=metrics,
         precision=Precision(trial.precision, trial.device),
         transfer=transfer,
         clips=clips,
@@ -142,7 +142,7 @@ def from_lightning(
         scheduler=_SteppedByFit(fit) if schedulers else None,
         max_grad_norm=None if clips else attached.gradient_clip_val or None,
         steps_per_epoch=feed.steps_per_epoch,
-        **held_out(pl, owners, validation, logbook, lambda batch: transfer(prepare(batch))),
+        **held_out(pl, owners, validation, metrics, lambda batch: transfer(prepare(batch))),
         launch={
             **launch,
             "style": "lightning",
@@ -172,8 +172,10 @@ def _problems(pl: Any, module: Any, trainer: Any, trial: TrialContext) -> dict[s
     own = module.configure_callbacks() or []
     callbacks = [*(own if isinstance(own, list | tuple) else [own])]
     callbacks += trainer.callbacks if trainer else []
-    onlookers = tuple(filter(None, (getattr(pl.callbacks, name, None) for name in _ONLOOKERS)))
-    acting = [callback for callback in callbacks if not isinstance(callback, onlookers)]
+    passive = tuple(
+        filter(None, (getattr(pl.callbacks, name, None) for name in _PASSIVE_CALLBACKS))
+    )
+    acting = [callback for callback in callbacks if not isinstance(callback, passive)]
     needed = ["training_step", "configure_optimizers"]
     present = overridden(module, pl.LightningModule, needed)
     problems = {

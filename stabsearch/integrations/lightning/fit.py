@@ -11,7 +11,7 @@ from stabsearch.core.errors import StabsearchError
 from stabsearch.integrations.backprop import Backprop
 from stabsearch.integrations.feed import Feed, micro_batches
 from stabsearch.integrations.lightning.rates import Rates
-from stabsearch.integrations.lightning.trainer import Logbook
+from stabsearch.integrations.lightning.trainer import MetricLog
 from stabsearch.training.precision import Precision
 from stabsearch.training.stepper import StepContext
 
@@ -26,13 +26,13 @@ class Fit:
         *,
         feed: Feed,
         rates: Rates,
-        logbook: Logbook,
+        metrics: MetricLog,
         precision: Precision,
         transfer: Callable[[Any], Any],
         clips: bool,
     ) -> None:
         self._module, self._trainer = module, module.trainer
-        self._feed, self._rates, self._logbook = feed, rates, logbook
+        self._feed, self._rates, self._metrics = feed, rates, metrics
         self._precision, self._transfer, self._clips = precision, transfer, clips
         parameters = inspect.signature(module.training_step).parameters.values()
         self._takes_index = len(parameters) > 1 or any(
@@ -72,7 +72,7 @@ class Fit:
                 "`training_step` never called `self.manual_backward(loss)`, so there is no loss "
                 "to scale and watch."
             )
-        return {**self._logbook.end_step(), "loss": self._loss()}
+        return {**self._metrics.end_step(), "loss": self._loss()}
 
     def after_backward(self) -> None:
         if len(self.backprop.losses) >= self._passes:
@@ -106,7 +106,7 @@ class Fit:
         hook = optimizer.register_step_pre_hook(self._before_update)
         with hook, autocast_off, self._rates.scaled():
             loss = [self._loss()] if self.backprop.losses else []
-            self.backprop.update(optimizer, [*loss, *self._logbook.watched().values()])
+            self.backprop.update(optimizer, [*loss, *self._metrics.watched().values()])
         torch.clear_autocast_cache()  # a manual step may go on to use the new weights
         self._trainer.global_step += 1
 
@@ -140,7 +140,7 @@ class Fit:
             module.on_train_batch_end(output, batch, self._batch_index)
             self._batch_index += 1
         if trainer.is_last_batch:
-            self._logbook.end_epoch()
+            self._metrics.end_epoch()
             module.on_train_epoch_end()
             self._schedule("epoch", trainer.current_epoch, plateau=True)
             trainer.current_epoch, self._batch_index = trainer.current_epoch + 1, 0

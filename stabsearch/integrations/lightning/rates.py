@@ -28,7 +28,7 @@ def _holds(value: Any, lr: float, *, depth: int) -> bool:
     return any(_holds(item, lr, depth=depth - 1) for item in inner if item is not None)
 
 
-def offer(module: Any, lr: float) -> str | None:
+def set_rate(module: Any, lr: float) -> str | None:
     """Set the module's `lr` or `learning_rate`. Gives the name, if it has one."""
     for name in RATE_NAMES:
         holders = [

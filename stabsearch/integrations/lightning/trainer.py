@@ -83,7 +83,7 @@ def attach_trainer(pl: Any, module: Any, trial: TrialContext, like: Any) -> Any:
     return trainer
 
 
-class Logbook:
+class MetricLog:
     """Stands in for `self.log`. Logged numbers are watched, and a scheduler may monitor them."""
 
     def __init__(self, pl: Any, module: Any) -> None:

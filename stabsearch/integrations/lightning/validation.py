@@ -8,11 +8,11 @@ from torch.utils.data import DataLoader
 
 from stabsearch.core.errors import StabsearchError
 from stabsearch.integrations.framework import overridden
-from stabsearch.integrations.lightning.trainer import Logbook
+from stabsearch.integrations.lightning.trainer import MetricLog
 
 
 def held_out(
-    pl: Any, owners: list[Any], given: Any, logbook: Logbook, prepare: Callable[[Any], Any]
+    pl: Any, owners: list[Any], given: Any, metrics: MetricLog, prepare: Callable[[Any], Any]
 ) -> dict[str, Any]:
     """Keywords for `Workload`. As in `fit`, it takes a loader and a `validation_step`."""
     module = owners[-1]
@@ -33,9 +33,9 @@ def held_out(
 
     def evaluate(model: Any, batch: Any) -> Any:
         indices = len(inspect.signature(module.validation_step).parameters) - 1
-        logbook.take()
+        metrics.take()
         returned = module.validation_step(prepare(batch), *[0] * min(indices, 2))
-        named = logbook.take() | (dict(returned) if isinstance(returned, Mapping) else {})
+        named = metrics.take() | (dict(returned) if isinstance(returned, Mapping) else {})
         # What it returns may be its predictions, so a loss by name comes first.
         if losses := sorted((name for name in named if "loss" in name.lower()), key=len):
             return named[losses[0]]

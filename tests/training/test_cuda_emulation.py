@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from gpu.operations import OPERATIONS, result_type
 from torch._subclasses import FakeTensorMode
 
-from stabsearch.training import cuda_rehearsal
+from stabsearch.training import cuda_emulation
 from stabsearch.training.precision import Precision
 
 FP16 = Precision("fp16-mixed", torch.device("cpu"))
@@ -13,7 +13,7 @@ FP16 = Precision("fp16-mixed", torch.device("cpu"))
 def test_every_operation_that_only_cuda_casts_has_a_rule():
     registered = torch._C._dispatch_get_registrations_for_dispatch_key
     missing = set(registered("AutocastCUDA")) - set(registered("AutocastCPU"))
-    ruled = {*cuda_rehearsal.TO_FP32, *cuda_rehearsal.TO_HALF, *cuda_rehearsal.TO_WIDEST}
+    ruled = {*cuda_emulation.TO_FP32, *cuda_emulation.TO_HALF, *cuda_emulation.TO_WIDEST}
     gpu_only = ("cudnn_", "_cudnn_", "_thnn_", "_scaled_dot_product_flash")
     # Older versions of torch have overloads for named tensors, which were never finished.
     names = {name[6:] for name in missing if name.startswith("aten::") and "name" not in name}
@@ -48,7 +48,7 @@ def test_operations_have_the_types_that_cudas_own_autocast_gives_fake_tensors(na
 
 def test_no_operation_that_cuda_casts_is_left_uncast():
     on_cuda = torch._C._dispatch_get_registrations_for_dispatch_key("AutocastCUDA")
-    assert not {f"aten::{name}" for name in cuda_rehearsal.NOT_CAST + cuda_rehearsal.FFTS} & set(
+    assert not {f"aten::{name}" for name in cuda_emulation.NOT_CAST + cuda_emulation.FFTS} & set(
         on_cuda
     )
 
