@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from stabsearch.training.cache import cached
     from stabsearch.training.workload import TrialContext, Workload
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "DivergencePruner",
     "Guard",

@@ -1,5 +1,6 @@
 """`demo`, `run`, `check`, `plan`, `report` and `diagnose`."""
 
+import re
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -10,6 +11,8 @@ import click
 
 if TYPE_CHECKING:
     from stabsearch.core.summary import Summary
+
+_SIZE = re.compile(r"\s*(space|job.steps|trial.steps|confirm|budget\.(steps|trials))", re.I)
 
 json_option = click.option(
     "--json", "as_json", is_flag=True, help="Print one JSON document and nothing else."
@@ -28,8 +31,13 @@ def _sweep_options(command: Callable[..., None]) -> Callable[..., None]:
 @click.command()
 @_sweep_options
 def demo(out: str | None, assignments: Sequence[str], as_json: bool) -> None:
-    """Sweep a small handwriting recogniser that needs a warmup."""
-    config = Path(__file__).parents[1] / "demo" / "demo.yaml"
+    """Sweep a small handwriting recogniser that needs a warmup.
+
+    Its job has 100,000 steps, and the sweep a tenth of that. A --set of the space, a length, the
+    confirmation or a count under budget applies to a job of 600 steps, which has no share.
+    """
+    folder = Path(__file__).parents[1] / "demo"
+    config = folder / ("short" if any(map(_SIZE.match, assignments)) else "") / "demo.yaml"
     _sweep([str(config)], out, assignments, as_json, check=False)
 
 

@@ -16,6 +16,8 @@ class Facts:
     loader_batch_size: int | None = None
     # The samples of an epoch, where that is known.
     data_size: int | None = None
+    # Whether the model starts from trained weights.
+    pretrained: bool = False
     has_validation: bool = False
     held_out_unit: int = 1
     # The steps of a warmup that ignores `warmup_steps`, and whether it ignores `job_steps` too.

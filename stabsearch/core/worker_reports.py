@@ -25,6 +25,7 @@ class Rehearsal:
     unread_params: list[str]
     # The samples of an epoch, where that is known.
     data_size: int | None
+    pretrained: bool = False
     has_validation: bool
     validation_error: str | None
     # The samples in a batch of a held-out loader; 1 for samples that are batched to order.

@@ -1,8 +1,8 @@
-workload: stabsearch.demo.reader:build
+workload: stabsearch.demo.reader:long_job
+job_steps: 100000
+budget: {share: 0.1}
 space:
-  warmup_steps: [0, 5, 15, 30]
-  precision: [fp32, bf16-mixed, fp16-mixed]
-  batch_size: [16, 64]
-trial_steps: 60
-job_steps: 600
-budget: {steps: 3000}
+  warmup_steps: [0, 20, 100, 300]
+baseline: {lr: 0.045, warmup_steps: 0, precision: fp32, batch_size: 32}
+confirm: {steps: 400}
+scan: false  # its data never ends, so the scan would read for as long as it is allowed

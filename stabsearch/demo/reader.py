@@ -4,6 +4,8 @@ digits.npz holds the test set of "Optical Recognition of Handwritten Digits" by 
 C. Kaynak (UCI Machine Learning Repository, CC BY 4.0), as scikit-learn ships it.
 """
 
+import itertools
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -17,17 +19,37 @@ import stabsearch as ss
 DIGITS_PER_LINE = 3
 BLANK = 10
 WIDTH = 48
+# In the long job, one image in this many is held out, and this much noise is added to each line.
+HELD_OUT, NOISE = 6, 1.0
+
+
+def _digits() -> tuple[torch.Tensor, torch.Tensor]:
+    with np.load(Path(__file__).with_name("digits.npz")) as archive:
+        images = torch.tensor(archive["images"], dtype=torch.float32)
+        labels = torch.tensor(archive["labels"], dtype=torch.long)
+    return (images - images.mean()) / images.std(), labels
+
+
+def _lines(images: torch.Tensor, labels: torch.Tensor, count: int) -> list[torch.Tensor]:
+    """Lines of 8 x 24 pixels, and the digits that each shows."""
+    picks = torch.randint(len(images), (count, DIGITS_PER_LINE))
+    return [torch.cat(images[picks].unbind(1), dim=2), labels[picks]]
 
 
 @ss.cached
 def handwritten_lines() -> TensorDataset:
-    """Lines of 8 x 24 pixels, each with the digits that it shows."""
-    with np.load(Path(__file__).with_name("digits.npz")) as archive:
-        images = torch.tensor(archive["images"], dtype=torch.float32)
-        labels = torch.tensor(archive["labels"], dtype=torch.long)
-    images = (images - images.mean()) / images.std()
-    picks = torch.randint(len(images), (4096, DIGITS_PER_LINE))
-    return TensorDataset(torch.cat(images[picks].unbind(1), dim=2), labels[picks])
+    return TensorDataset(*_lines(*_digits(), 4096))
+
+
+def _smudged_lines(images: torch.Tensor, labels: torch.Tensor, count: int) -> list[torch.Tensor]:
+    lines, digits = _lines(images, labels, count)
+    return [lines + NOISE * torch.randn_like(lines), digits]
+
+
+@ss.cached
+def _held_out_lines() -> TensorDataset:
+    images, labels = _digits()
+    return TensorDataset(*_smudged_lines(images[::HELD_OUT], labels[::HELD_OUT], 4096))
 
 
 class Reader(nn.Module):
@@ -67,4 +89,17 @@ def build(trial: ss.TrialContext) -> ss.Workload:
         data=handwritten_lines(),
         loss=ctc,
         optimizer=torch.optim.SGD(model.parameters(), lr=trial.lr, momentum=0.5),
+    )
+
+
+def long_job(trial: ss.TrialContext) -> ss.Workload:
+    """The same model on noisy lines that never repeat, which keep it learning for longer."""
+    images, labels = _digits()
+    kept = torch.arange(len(images)) % HELD_OUT > 0
+    known = images[kept], labels[kept]
+    return replace(
+        build(trial),
+        data=None,
+        batches=lambda: (_smudged_lines(*known, trial.batch_size) for _ in itertools.count()),
+        validation=_held_out_lines(),
     )

@@ -129,7 +129,7 @@ class Rewinder:
             "lr_caps": list(self._rates.caps),
             "lr_ceilings": list(self._rates.ceilings),
             "held_rates": list(self._rate_spike.held),
-            "loud": [dict(gradient.peaks), gradient.highest, gradient.steps],
+            "gradient_peaks": [dict(gradient.peaks), gradient.highest, gradient.steps],
             "name": self._snapshots.name,
             "snapshots": [[each.step, each.trained] for each in self._snapshots.kept],
         }
@@ -141,7 +141,7 @@ class Rewinder:
         kept = [Snapshot(step=step, trained=trained) for step, trained in state["snapshots"]]
         tries, factor, name = int(state["tries"]), float(state["lr_factor"]), state["name"]
         caps, ceilings, held = (list(state[k]) for k in ("lr_caps", "lr_ceilings", "held_rates"))
-        peaks, highest, steps = state["loud"]
+        peaks, highest, steps = state["gradient_peaks"]
         # All is read before anything changes, so that a state which is refused does no harm.
         gradient, rates = self._gradient_spike, self._rates
         gradient.peaks, gradient.highest, gradient.steps = dict(peaks), highest, steps

@@ -38,6 +38,8 @@ class Judgement(Ending):
     progress_judged: bool = False
     # A run at a lower rate that did clearly better, which makes this one degraded.
     outdone_by: Trial | None = None
+    # Whether runs of its length end alike at any rate, so that all may be at a constant guess.
+    on_plateau: bool = False
 
     @property
     def final_loss(self) -> float | None:
@@ -97,6 +99,8 @@ def judge(trials: Sequence[Trial], *, has_sizes: bool = False) -> dict[Trial, Ju
         judged = _judge(run, typical.get(run, run), references)
         if run.gain is None and not judged.failed:
             judged = _held_against(judged, run, references[1 : 2 if has_sizes else None])
+            if not judged.failed and references[-1].is_one_plateau:
+                judged = _on_the_plateau(judged, run, references[-1])
         judgements[run.trial] = judged
     return judgements
 
@@ -214,6 +218,19 @@ def _held_against(judged: Judgement, run: Run, wider: Sequence[Reference]) -> Ju
             if any(gentler) and run.reading.was_jolted and not _harsher_learnt(run, reference):
                 return _dead(judged, run, reference)
     return judged
+
+
+def _on_the_plateau(judged: Judgement, run: Run, reference: Reference) -> Judgement:
+    reading = run.reading
+    if not reference.began_like(run):
+        return judged
+    if reading.peak < JUDGING.spike_ratio * reference.first:
+        return replace(judged, on_plateau=True)
+    detail = (
+        f"the loss spiked to {reading.peak:.3g} and came back to {reading.curve_final:.3g}, where "
+        "runs at all rates level off"
+    )
+    return replace(judged, outcome=Outcome.COLLAPSED, detail=detail, learns=False, outdone_by=None)
 
 
 def _dead(judged: Judgement, run: Run, reference: Reference) -> Judgement:

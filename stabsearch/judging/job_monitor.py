@@ -149,7 +149,7 @@ class JobMonitor:
             if self.fell_to_zero or not self.readings:
                 found["zero"] = f"the loss has been exactly 0 since step {self.zeros[0]:,}"
         elif self.recent and self.recent[-1] < -JUDGING.floorless_factor * self._size:
-            found["floor"] = f"the loss fell to {self.recent[-1]:.3g}, and may have no floor"
+            found["floor"] = f"the loss fell to {self.recent[-1]:.3g}, and may be unbounded below"
         return found
 
     @property
@@ -215,7 +215,9 @@ class JobMonitor:
         if not stays and min(last[-3:]) < JUDGING.beyond_return * self._size:
             return None
         if loss < 0:
-            return Alarm(Outcome.DIVERGED, f"the loss fell to {loss:.3g}: it has no floor", since)
+            return Alarm(
+                Outcome.DIVERGED, f"the loss fell to {loss:.3g}: it is unbounded below", since
+            )
         risen = self._as_risen(self.rise) if self.rise else self.risen
         base, since = (risen.base, risen.since) if risen else (self.start, since)
         return Alarm(Outcome.DIVERGED, f"the loss rose from {base:.3g} to {loss:.3g}", since)

@@ -55,3 +55,16 @@ def constant_from_plateaus(worse: Sequence[Run], best: Run, first: float) -> lis
     # Dead runs at wild rates sit a little above it, and runs near the limit meet by chance below.
     near = [each for each in gaps if each > JUDGING.plateau_nearness * max(gaps)]
     return [floor + median_low(near)] if near else []
+
+
+def is_one_plateau(runs: Sequence[Run], first: float) -> bool:
+    """Whether even the best run ends near its start, where those at far higher rates do.
+
+    A small language model's runs at 0.015 and at 4 all go from 6.2 to 5.1, the loss of the tokens'
+    frequencies. None has got beyond a constant guess, so none shows that the others are dead.
+    """
+    lowest = min(run.reading.curve_final for run in runs)
+    top = lowest + JUDGING.no_progress * (first - lowest)
+    rates = [run.trial.lr for run in runs if run.reading.curve_final <= top]
+    is_shallow = first > lowest > JUDGING.one_plateau_level * first
+    return is_shallow and max(rates) > JUDGING.one_plateau_span * min(rates)

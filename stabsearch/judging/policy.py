@@ -75,6 +75,11 @@ class JudgingPolicy:
     plateau_height: float = 0.15
     # Plateaus are of one kind down to this share of the highest one's gap.
     plateau_nearness: float = 0.6
+    # All runs are on one if rates this far apart end alike, above this share of the first loss.
+    # A run on it whose loss spiked to this many times its start is taken to be dead.
+    one_plateau_span: float = 64.0
+    one_plateau_level: float = 0.5
+    spike_ratio: float = 1.4
 
     # Quality. Runs are equals within this share of the best one's progress, or standard errors.
     equal_share: float = 0.02

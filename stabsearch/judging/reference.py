@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from functools import cached_property
 from statistics import median_low
 
 import numpy as np
 
 from stabsearch.judging.curves import margin_of_error
 from stabsearch.judging.held_out import are_comparable, paired_error
-from stabsearch.judging.plateaus import constant_from_plateaus
+from stabsearch.judging.plateaus import constant_from_plateaus, is_one_plateau
 from stabsearch.judging.policy import JUDGING
 from stabsearch.judging.run import Run
 from stabsearch.judging.run_monitor import wrecked_over
@@ -41,6 +42,10 @@ class Reference:
             if self.progress(run.reading.final) > JUDGING.good_progress
             and (self.fell(run) or not self.falls)
         ]
+
+    @cached_property
+    def is_one_plateau(self) -> bool:
+        return self.falls and self.best.gain is None and is_one_plateau(self._runs, self.first)
 
     def progress(self, loss: float) -> float:
         """0 at the loss of a constant guess and 1 at the best loss."""

@@ -4,7 +4,8 @@ import re
 
 from stabsearch.logs.events import Event, Signal, SignalKind
 
-_BAD = r"(?:nan|inf|infinite|non-?finite|not finite)\b"
+# "loss is nan: False" is a line of debugging.
+_BAD = r"(?:nan|inf|infinite|non-?finite|not finite)\b(?![?:= ]+(?:tensor\()?(?:false|no)\W*$)"
 _MESSAGES: dict[SignalKind, list[str]] = {
     "rewinding": [r"stabsearch: rewinding is on"],
     "rewound": [r"stabsearch: rewound from"],

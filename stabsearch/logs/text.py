@@ -30,6 +30,8 @@ _SAMPLES_SEEN = re.compile(
     r"[Ee]poch:? \d{1,9}\s+\[ *(\d{1,15})/ *(\d{1,15}) \( *\d+%\)\]"
     r"|^loss: \S+ +\[ *(\d{1,15})/ *(\d{1,15})\]"
 )
+# "120 | loss 2.3". Launchers mark a rank as "0: " or "0|", and a clock has more digits.
+_FIRST_COLUMN = re.compile(r"\s*(\d{1,9}) +\| ")
 _LOSS_AT_STEP = re.compile(
     r"loss(?: \([\w ]{1,30}\))? (?:at|after|for) (?:(?:step|iter|iteration|batch) (\d+)"
     r"|(\d+) (?:steps|iterations|batches))(?: is|:| =)",
@@ -180,3 +182,5 @@ def _locate(event: Event, text: str, epochs: int | None) -> None:
         elif int(count) <= int(total):
             event.count, event.total = int(count), int(total)
             return
+    if event.epoch is None and (first := _FIRST_COLUMN.match(text)):
+        event.count = int(first[1])

@@ -92,18 +92,26 @@ class BestRates:
     def for_job(self) -> Estimate | None:
         if not (best := self.at(self._evidence.space.plan.job_steps)):
             return None
-        sd = math.hypot(best.sd, FORECAST.overfitting_sd * math.log2(self.unseen_epochs))
+        doublings = math.log2(self.unseen_epochs)
+        sd = math.hypot(best.sd, FORECAST.overfitting_sd * doublings)
+        fall = min(doublings, FORECAST.most_overfitting_fall) * self._is_fine_tune
         limit = self._limits.at(self._evidence.space.plan.job_steps)
         highest = limit - FORECAST.least_depth if self._limits.is_bounded else math.inf
-        return replace(best, mean=min(best.mean, highest), sd=sd)
+        return replace(best, mean=min(best.mean - fall, highest), sd=sd)
 
     @property
     def unseen_epochs(self) -> float:
         """How many times more the job repeats its data than any ladder has, or than is harmless."""
         space = self._evidence.space
         longest = max((each.lowest.spec.steps for each in self.ladders), default=0)
-        seen = max(space.epochs(self._cell, longest), FORECAST.harmless_epochs)
+        harmless = FORECAST.repeating_epochs if self._is_fine_tune else FORECAST.harmless_epochs
+        seen = max(space.epochs(self._cell, longest), harmless)
         return max(1.0, space.epochs(self._cell, space.plan.job_steps) / seen)
+
+    @property
+    def _is_fine_tune(self) -> bool:
+        """It learns its data by heart in a few passes, unless a lower rate holds it back."""
+        return self.held_out and self._evidence.space.facts.pretrained
 
     def _is_related(self, cell: Cell) -> bool:
         """With `scale`, the trend is fitted over sizes and batch sizes too."""

@@ -118,6 +118,9 @@ class ForecastPolicy:
     # In a longer one, the best rate's sd grows by this for each doubling of the epochs over these.
     harmless_epochs: float = 16.0
     overfitting_sd: float = 0.4
+    # A fine-tune's grows from `repeating_epochs` on. Its best rate also halves with each doubling,
+    # so that the weights move no further than by then, for at most this many octaves.
+    most_overfitting_fall: float = 2.0
 
 
 FORECAST = ForecastPolicy()

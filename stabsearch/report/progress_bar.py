@@ -11,6 +11,7 @@ from rich.progress import BarColumn, SpinnerColumn, TextColumn
 from rich.progress import Progress as Bar
 
 from stabsearch.core.progress import OnProgress, Progress
+from stabsearch.core.words import counted
 from stabsearch.report.wording import duration
 
 SECONDS_BETWEEN_LINES = 10
@@ -18,7 +19,9 @@ SECONDS_BETWEEN_FRAMES = 0.25
 
 
 def status_of(progress: Progress) -> str:
-    status = f"{progress.trials} trials, {progress.failures} failed"
+    if not progress.trials:
+        return ""
+    status = f"{counted(progress.trials, 'trial')}, {progress.failures} failed"
     status += f" ({progress.pruned} pruned)" * bool(progress.failures)
     if progress.seconds_left is None:
         return status
@@ -61,7 +64,7 @@ class _Throttled(ABC):
     def __call__(self, progress: Progress) -> None:
         if progress.stage != self._stage or time.monotonic() - self._shown > self._seconds:
             self._stage, self._shown = progress.stage, time.monotonic()
-            self.show(progress, f"{progress.stage}: {status_of(progress)}")
+            self.show(progress, ": ".join(filter(None, [progress.stage, status_of(progress)])))
 
     @abstractmethod
     def show(self, progress: Progress, line: str) -> None: ...

@@ -83,7 +83,7 @@ def small_print(summary: Summary) -> list[Answer]:
     spent = f"{cost.steps:,} steps, in {duration(cost.seconds)}"
     price = f"{percent(share := cost.share_of_job or 0)} of the job: {spent}."
     if not math.isclose(share * summary.job_steps, cost.steps, rel_tol=0.1):
-        price += " The share weighs each step by its batch and its model."
+        price += " The share also counts evaluation, and each step's batch and model."
     parts = {
         "Cost": [price] * (cost.share_of_job is not None),
         "Not tested": summary.not_tested,
@@ -230,16 +230,7 @@ def _baseline(summary: Summary, verdict: BaselineVerdict) -> Answer:
         f"({fix.failures} of {fix.runs} failed in {fix.steps:,} steps)."
         for fix in verdict.fixes
     ]
-    if verdict.fixes:
-        retried = verdict.fixes[0].retried
-        also = (
-            f", and cured the {retried} seeds that had failed"
-            if retried > 1
-            else ", and cured the seed that had failed" * retried
-        )
-        # Release 0.1 stored neither of these, and did not test a fix's margin.
-        margin = f" It keeps a margin for the job{also}." * bool(retried or summary.forecast)
-        lines.append(f"Each fix is a change on its own.{margin}")
+    lines += [_about_the_fixes(summary, verdict)] if verdict.fixes else []
     lines += [
         f"Partial fix: {_change(fix.change, verdict.settings)} ({fix.failures} of {fix.runs} "
         f"failed in {fix.steps:,} steps). But {fix.shortfall}."
@@ -250,9 +241,24 @@ def _baseline(summary: Summary, verdict: BaselineVerdict) -> Answer:
         lines.append(f"No cure from changing only one of: {axes}.")
     if verdict.untried:
         axes = ", ".join(_AXIS_WORDS.get(axis, axis) for axis in verdict.untried)
-        lines.append(f"Not tried, since budget.share ran out: {axes}.")
+        more = " `stabsearch check` spends more of it on fixes." * (summary.command == "run")
+        lines.append(f"Not tried, since budget.share ran out: {axes}.{more}")
     title = f"Your config: {verdict.verdict.upper().replace('_', '-')}"
     return Answer(title, subject(summary, verdict.settings), _VERDICT_TONES[verdict.verdict], lines)
+
+
+def _about_the_fixes(summary: Summary, verdict: BaselineVerdict) -> str:
+    retried = verdict.fixes[0].retried
+    seeds = f"{retried} seeds" if retried > 1 else "seed"
+    also = f", and cured the {seeds} that had failed" * bool(retried)
+    if summary.budget_share and any("lr" not in fix.change for fix in verdict.fixes):
+        return (
+            f"Each fix is a change on its own{also}. One that keeps your lr also held at twice "
+            "that, but its job was not forecast: check it before you launch."
+        )
+    # Release 0.1 stored neither of these, and did not test a fix's margin.
+    margin = f" It keeps a margin for the job{also}." * bool(retried or summary.forecast)
+    return f"Each fix is a change on its own.{margin}"
 
 
 def _passed(tally: Tally) -> str:
@@ -261,6 +267,8 @@ def _passed(tally: Tally) -> str:
             f"It passed {tally.steps:,} steps. Its repeats came out identical, so they count as "
             "one run: let the trial's seed ({seed}, or trial.seed) decide, to test others."
         )
+    if (tally.runs, tally.failures) == (1, 0):
+        return f"Counted: it passed one run of {tally.steps:,} steps, which alone proves little."
     return (
         f"Counted: {tally.failures} of {tally.runs} fresh seeds failed in {tally.steps:,} steps "
         f"(risk under {tally.risk_upper_95:.0%}, at 95% confidence)."

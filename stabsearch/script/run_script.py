@@ -198,6 +198,12 @@ def _result(reader: _Reader, spec: TrialSpec, exit_code: int | None, said: Outpu
         result.message = message or f"The script exited with code {exit_code}."
     elif not result.losses:
         problem = f"Its output ended:\n{last_lines}\n{NO_LOSS}"
+    elif len(result.losses) < MIN_LOSSES and reader.judge.losses > MIN_LOSSES * len(events):
+        problem = (
+            f"Only {len(events)} of the script's losses have a step number that could be read, too "
+            f"few to judge. Its output ended:\n{last_lines}\nPrint the step with each loss, or set "
+            "`loss_pattern` to a regular expression with groups named step and loss."
+        )
     elif len(result.losses) < MIN_LOSSES:
         problem = (
             f"The script logged {len(result.losses)} losses in {reader.step} steps, too few to "

@@ -6,10 +6,10 @@ from functools import lru_cache
 
 from stabsearch.config.plan import Plan
 from stabsearch.core.summary import Cost, Summary
+from stabsearch.core.words import counted
 from stabsearch.report.wording import percent
 from stabsearch.service.estimate import of_the_job
 from stabsearch.service.models import Kind, Overrides, Sweep
-from stabsearch.service.words import counted
 from stabsearch.service.workloads import EXTENDABLE, Vetting, Workload
 
 BUDGETS = ("budget.share", "budget.trials", "budget.steps")

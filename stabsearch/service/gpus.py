@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from stabsearch.config.schema import Config
 from stabsearch.core.errors import StabsearchError
+from stabsearch.core.words import counted
 from stabsearch.executors.devices import too_few_gpus
 from stabsearch.executors.ray.resources import is_private
-from stabsearch.service.words import counted
 
 
 def on_cluster(config: Config) -> bool:

@@ -4,6 +4,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from stabsearch.core.summary import Summary, TrialRow
+from stabsearch.core.words import counted
 from stabsearch.report import wording
 from stabsearch.report.document import Document, Section
 from stabsearch.report.page import render_sections, render_trial
@@ -12,7 +13,6 @@ from stabsearch.report.plots.panels import Panel, panels_of
 from stabsearch.report.plots.trials import launched
 from stabsearch.report.trial import diagnosis_of
 from stabsearch.service.models import Refusal, Sweep
-from stabsearch.service.words import counted
 
 
 def sweep_view(sweep: Sweep, summary: Summary | None, earlier: Summary | None) -> dict[str, str]:

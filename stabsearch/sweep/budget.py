@@ -54,7 +54,8 @@ class Prices:
 
 def most_steps(spec: TrialSpec) -> float:
     """With its evaluation, and the passes that follow any run."""
-    return spec.steps + (spec.validation or (0, 0))[0] / 3 + PLANNING.extra_steps
+    ablation = PLANNING.ablation_steps * bool(spec.experiment and spec.experiment.ablate_layers)
+    return spec.steps + (spec.validation or (0, 0))[0] / 3 + PLANNING.extra_steps + ablation
 
 
 class Budget:

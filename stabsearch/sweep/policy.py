@@ -58,6 +58,8 @@ class PlanningPolicy:
     usable: float = 0.98
     # The most that the passes after a run cost, in steps, beside its evaluation.
     extra_steps: int = 8
+    # And the most that ablating each layer in turn does.
+    ablation_steps: int = 59
     # The search gets this many times its part of the budget while no run has learnt.
     ladder_allowance: float = 1.4
     # Its part once a check's config has failed.
@@ -69,6 +71,9 @@ class PlanningPolicy:
     recount_share: float = 0.08
     # The runs that it usually takes to find a failure's cause.
     replays: int = 3
+    # And those for its first fixes, which a sweep keeps back if they take no more than this part.
+    fix_runs: int = 3
+    fix_share: float = 0.25
 
     # Longer miniatures are as long as lets this many be run, and at least this many trial lengths.
     long_runs: float = 5.0

@@ -1,6 +1,7 @@
 """Refuse a factory that would give a false map, before the search spends anything on it."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean, median
 from typing import Any
@@ -91,6 +92,7 @@ def preflight(plan: Plan, probe: Probe) -> Facts:
         **_schedule(plan, probe, base, follows_warmup="warmup_steps" not in ignored),
         **_target(plan, probe, base),
         data_size=seen.data_size,
+        pretrained=seen.pretrained,
         has_validation=seen.has_validation,
         held_out_unit=seen.held_out_unit,
         # A worker's first run also loads the data, which it does only once.
@@ -138,10 +140,13 @@ def safest_cell(plan: Plan, axes: dict[str, list[Any]]) -> Cell:
     return plan.cell_at(first | {"precision": safest(axes["precision"])})
 
 
-def refuse_unrunnable(base: Settings, result: TrialResult) -> StabsearchError:
+def refuse_unrunnable(
+    base: Settings, result: TrialResult, unswept: Sequence[str] = ()
+) -> StabsearchError:
     problem = {Outcome.OOM: "ran out of memory", Outcome.TIMEOUT: "hung"}.get(result.outcome)
+    given = describe({name: v for name, v in base.to_dict().items() if name not in unswept})
     return StabsearchError(
-        f"The workload {problem or 'failed'} in the preflight ({describe(base.to_dict())}):\n"
+        f"The workload {problem or 'failed'} in the preflight{f' ({given})' * bool(given)}:\n"
         f"{result.detail}"
     )
 
@@ -217,7 +222,10 @@ class _Rehearsals:
 
     def ignores(self, base: Settings, name: str, values: list[Any]) -> bool:
         current = base.to_dict()[name]
-        other = next((value for value in reversed(values) if value != current), 2 * current or 5)
+        others = [value for value in values if value != current]
+        if name == "warmup_steps":  # one of a single step is none
+            others = [value for value in others if max(value, current) > 1]
+        other = others[-1] if others else 2 * current or 5
         mine, theirs = self.of(base), self.of(base.changed({name: other}))
         if not mine or not theirs:
             return False

@@ -32,9 +32,15 @@ def notes(evidence: Evidence, conclusion: Conclusion) -> list[str]:
 def _held_out_notes(evidence: Evidence, conclusion: Conclusion) -> list[str]:
     plan, facts, forecast = evidence.space.plan, evidence.space.facts, conclusion.forecast
     if forecast and forecast.epochs and forecast.judged_by == "held_out":
+        effect = "The best rate's interval is wider for that."
+        if facts.pretrained:
+            effect = (
+                "A fine-tune soon does, so its best rate is put lower, with a wider interval. "
+                "Keep the checkpoint with the best held-out loss."
+            )
         return [
-            f"The job repeats its data {forecast.epochs:,.0f} times, far more than any run did, so "
-            "it may overfit. The best rate's interval is wider for that."
+            f"The job repeats its data {forecast.epochs:,.{int(forecast.epochs < 10)}f} times, far "
+            f"more than any run did, so it may overfit. {effect}"
         ]
     if not conclusion.recommended or any(t.result.held_out_losses for t in evidence.trials):
         return []
@@ -65,6 +71,7 @@ def warnings(evidence: Evidence, conclusion: Conclusion) -> list[str]:
         *_headroom_warnings(trials, conclusion),
         *_growth_warnings(conclusion),
         *_held_out_warnings(evidence),
+        *_plateau_warnings(evidence),
     ]
 
 
@@ -78,6 +85,20 @@ def _held_out_warnings(evidence: Evidence) -> list[str]:
     return [
         f"The held-out loss is NaN or Inf in {losses.count(None)} of {len(losses)} batches in "
         f"trial {trial.number}, which trained well. {effect}. Look for bad held-out samples."
+    ]
+
+
+def _plateau_warnings(evidence: Evidence) -> list[str]:
+    judged = evidence.judgements
+    longest = max(evidence.survivors, key=lambda trial: trial.spec.steps, default=None)
+    if not (longest and judged[longest].on_plateau):
+        return []
+    more = "budget.share" if evidence.space.plan.budget_share else "trial_steps"
+    return [
+        f"Runs of up to {longest.spec.steps:,} steps end near a loss of "
+        f"{judged[longest].final_loss:.3g} at almost any learning rate, which may be that of a "
+        "constant guess. So the model was not seen to use its input, and the limit may be far "
+        f"lower than it seems. Raise {more} for runs that get further."
     ]
 
 

@@ -18,7 +18,7 @@ TINY, MODERATE, ABSURD = 1e-9, 1e-2, 1e3
 def preflight_script(plan: Plan, probe: Probe) -> Facts:
     swept = {name: values for name, values in plan.mapped_axes.items() if len(values) > 1}
     cell = safest_cell(plan, plan.mapped_axes)
-
+    absent = [name for name in ("lr", *AXES) if name not in plan.placeholders]
     make = plan.miniature if plan.budget_share else plan.spec
 
     def run(*settings: Settings) -> list[TrialResult]:
@@ -26,7 +26,7 @@ def preflight_script(plan: Plan, probe: Probe) -> Facts:
 
     tiny, absurd = run(cell.at(TINY), cell.at(ABSURD))
     if not tiny.is_evidence:
-        raise refuse_unrunnable(cell.at(TINY), tiny)
+        raise refuse_unrunnable(cell.at(TINY), tiny, unswept=absent)
     if tiny.ended_early:
         raise StabsearchError(
             f"The script ended after {tiny.steps} steps, and a trial needs {plan.trial_steps}. "
@@ -51,7 +51,6 @@ def preflight_script(plan: Plan, probe: Probe) -> Facts:
                 f"with {describe({name: others[name][-1]})}, so the map would be false. Make it "
                 "use that argument, or list one value."
             )
-    absent = [name for name in ("lr", *AXES) if name not in plan.placeholders]
     notes = []
     if absent:
         notes.append(

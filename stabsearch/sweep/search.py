@@ -25,7 +25,7 @@ def search(
     `most` is a strict cap on them, `share` one on their part of `budget.share`, and `steps_after`
     a forecast of the later stages.
     """
-    plan, pool = sweep.plan, sweep.pool
+    plan, runner = sweep.plan, sweep.runner
     spends_all, cells = plan.has_budget and not about, len(sweep.evidence.space.targets)
     if plan.scale and not spends_all:  # their limits are extrapolated, so rough ones will do
         about = about or SEARCH.usual_trials(cells) // 2
@@ -36,14 +36,14 @@ def search(
     proposer, examined = Proposer(sweep.evidence, first_lr), None
     while True:
         paid = [trial.result.steps for trial in sweep.evidence.trials if trial.spec.kind.is_search]
-        count = len(paid) + len(pool.running)
+        count = len(paid) + len(pending := runner.pending)
         steps_left = (plan.budget_steps or math.inf) - sum(paid)
         forecast = min(steps_left, ((plan.budget_trials or usual) - len(paid)) * plan.trial_steps)
         sweep.meter.begin("Searching", int(max(0, forecast)) + steps_after)
         proposer = proposer.updated(sweep.evidence)
         if proposer is not examined and sweep.triage.suspect((examined := proposer).evidence):
-            while pool.running:
-                sweep.runner.wait()
+            while runner.pending:
+                runner.wait()
             sweep.triage.look_into_suspects()
             proposer = Proposer(sweep.evidence, first_lr)  # some cells may have been excluded
             continue
@@ -52,16 +52,16 @@ def search(
         spent |= _has_spent(sweep, share * (PLANNING.ladder_allowance if proposer.climbing else 1))
         late = sweep.meter.seconds > max_seconds and count >= SEARCH.trials_when_late
         settings = None
-        if pool.has_free_slot and not (sharp or spent or late):
+        if runner.has_room and not (sharp or spent or late):
             # A running trial may last to its end, so all its steps are set aside.
-            steps_left -= sum(spec.steps for spec in pool.running.values())
-            running = [spec.settings for spec in pool.running.values()]
+            steps_left -= sum(spec.steps for spec in pending)
+            running = [spec.settings for spec in pending]
             settings = proposer.propose(sweep.evidence, running, steps_left)
         spec = settings and _spec(sweep, settings, count, is_rung=proposer.is_rung(settings))
-        if spec and sweep.budget.affords([spec, *pool.running.values()]):
-            sweep.runner.launch(spec)
-        elif pool.running:
-            sweep.runner.wait()
+        if spec and sweep.budget.affords([spec, *pending]):
+            runner.launch(spec)
+        elif pending:
+            runner.wait()
         else:
             return
 
@@ -69,7 +69,7 @@ def search(
 def _has_spent(sweep: Sweep, share: float) -> bool:
     budget, trials = sweep.budget, sweep.evidence.trials
     paid = sum(budget.prices.of_run(t.spec, t.result) for t in trials if t.spec.kind.is_search)
-    return paid + budget.price(sweep.pool.running.values()) >= share * budget.total()
+    return paid + budget.price(sweep.runner.pending) >= share * budget.total()
 
 
 def _spec(sweep: Sweep, settings: Settings, count: int, *, is_rung: bool) -> TrialSpec:
@@ -81,8 +81,6 @@ def _spec(sweep: Sweep, settings: Settings, count: int, *, is_rung: bool) -> Tri
     if plan.command and is_rung and all(trial.spec != rung for trial in evidence.trials):
         return rung
     # After a resume the count can come round again, and a seed must not.
-    used = {
-        spec.seed for spec in [*(t.spec for t in evidence.trials), *sweep.pool.running.values()]
-    }
+    used = {spec.seed for spec in [*(t.spec for t in evidence.trials), *sweep.runner.pending]}
     specs = (plan.trial(settings, kind, key) for key in itertools.count(count))
     return next(spec for spec in specs if spec.seed not in used)

@@ -13,6 +13,7 @@ from stabsearch.judging.policy import JUDGING
 from stabsearch.judging.run_monitor import Alarm, RunMonitor, collapsed_scale
 from stabsearch.training import memory, ranks
 from stabsearch.training.assembly import Assembly, built
+from stabsearch.training.batch_norm import refresh_batch_norm
 from stabsearch.training.data import MicroBatch
 from stabsearch.training.factory import Factory
 from stabsearch.training.failures import Failure, failure_of, skip_earlier_assertions
@@ -131,6 +132,7 @@ def _run(
             _train(stepper, steps := observer.steps(assembly), observer, result, on_step)
             if result.outcome is Outcome.STABLE and spec.kind is not Kind.PREFLIGHT:
                 batches = measure_trained(stepper, steps, result)
+                refresh_batch_norm(stepper, steps)
                 # The preflight has reported what raises here.
                 with suppress(Exception, SystemExit):
                     result.held_out_losses = held_out_losses(stepper, lambda: on_step(spec.steps))

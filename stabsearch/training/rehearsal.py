@@ -22,7 +22,7 @@ from stabsearch.training.failures import failure_of
 from stabsearch.training.held_out import try_held_out
 from stabsearch.training.loop import Observer, OnStep, run_trial
 from stabsearch.training.stepper import Stepper
-from stabsearch.training.tensors import local_shard, named_tensors
+from stabsearch.training.tensors import holds_values, local_shard, named_tensors
 from stabsearch.training.workload import Workload
 
 # Steps of a schedule that are played through without training.
@@ -103,6 +103,7 @@ class _Rehearser(Observer):
             widened_frozen_half=assembly.fallbacks.widen_frozen,
             unread_params=self._unread_params,
             data_size=_samples_in_epoch(workload, self._batch_size),
+            pretrained=_is_pretrained(twin.model),
             has_validation=workload.validation is not None and not validation_error,
             validation_error=validation_error,
             held_out_unit=unit,
@@ -120,6 +121,16 @@ def _samples_in_epoch(workload: Workload, batch_size: int | None) -> int | None:
         batches: Any = workload.batches
         steps = len(batches() if callable(batches) and not steps else batches)
     return steps and batch_size and steps * batch_size
+
+
+def _is_pretrained(model: torch.nn.Module) -> bool:
+    """A new normalisation layer's gains are all equal, and a trained one's are not."""
+    gains = [
+        local_shard(weight).detach()
+        for name, weight in model.named_parameters()
+        if name.endswith("weight") and holds_values(weight) and weight.dim() == 1
+    ]
+    return 2 * sum(bool((each != each[:1]).any()) for each in gains) > len(gains)
 
 
 def _storage(weight: torch.Tensor) -> int:

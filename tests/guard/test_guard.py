@@ -190,7 +190,8 @@ FORMAT_2 = """{"format": 2, "steps": 332, "rules": {"may_rise": false, "readings
 "warnings": ["the loss rose from 0.4 at step 101 to 1.2, and has not come back"],
 "rewinding": {"rewinds": [{"step": 45, "to_step": 0, "first_bad_step": 45, "steps_lost": 45,
 "reason": "the loss is NaN", "lr_factor": 0.5, "lr_cap": null}], "tries": 2, "lr_factor": 0.5,
-"lr_caps": [], "lr_ceilings": [], "held_rates": [0.1], "loud": [{"0/grad": 0.7}, 2.3, 330],
+"lr_caps": [], "lr_ceilings": [], "held_rates": [0.1],
+"gradient_peaks": [{"0/grad": 0.7}, 2.3, 330],
 "name": "4dbaeed3", "snapshots": [[0, 0], [330, 285]]}}"""
 
 

@@ -156,3 +156,22 @@ def test_losses_compete_only_if_they_differ_and_one_does_not_halve(parts, advers
     result = learns()
     result.curves |= {f"backward/{n}": curve(*part, noise=0) for n, part in enumerate(parts)}
     assert read(result).adversarial is adversarial
+
+
+@pytest.mark.parametrize(
+    ("level", "lowest_lr", "peak", "outcome", "on_plateau"),
+    [
+        (5.1, 0.015, 20, Outcome.COLLAPSED, False),
+        (5.1, 0.015, 6.2, Outcome.STABLE, True),
+        (5.1, 0.5, 20, Outcome.STABLE, False),
+        (0.5, 0.015, 20, Outcome.STABLE, False),
+    ],
+    ids=["spiked", "calm", "rates are close", "all have learnt"],
+)
+def test_where_all_rates_end_alike_near_the_start_a_run_that_spiked_is_dead(
+    level, lowest_lr, peak, outcome, on_plateau
+):
+    gentle = [trial(n * lowest_lr, finished(curve(6.2, *[level] * 4, seed=n))) for n in (1, 2, 3)]
+    harsh = trial(3.0, finished(curve(6.2, peak, *[level + 0.03] * 18, seed=1)))
+    judged = judge([*gentle, harsh])[harsh]
+    assert (judged.outcome, judged.on_plateau) == (outcome, on_plateau)

@@ -186,3 +186,13 @@ def test_a_count_of_samples_is_not_taken_for_steps(form, batch_size):
     )
     events = LogStream(batch_size=batch_size).feed(text.encode())
     assert [event.step for event in events] == [batch_size and step for step in steps]
+
+
+def test_a_first_column_with_no_name_is_the_step_and_a_rank_is_not():
+    assert [e.step for e in read("7 | loss 2.5 | lr 1e-3\n8 | loss 2.4 | lr 1e-3\n")] == [7, 8]
+    assert [e.step for e in read("0: loss 2.5\n0|app | loss 2.4\n")] == [None, None]
+
+
+@pytest.mark.parametrize(("answer", "is_broken"), [("False", False), ("True", True)])
+def test_a_line_that_asks_whether_the_loss_is_nan_counts_by_its_answer(answer, is_broken):
+    assert bool(judge(f"step 1 loss 2.5\nloss is nan: {answer}\nstep 2 loss 2.4\n")) is is_broken

@@ -187,3 +187,10 @@ def test_settings_that_the_script_keeps_to_itself_are_not_shown_as_if_known(desc
     served = trial_view(read_summary(result.folder), 0)["settings"]
     for text in (repr(result), (result.folder / "report.html").read_text(), served):
         assert [word for word in ("fp32", "batch 32", "warmup 0") if word in text] == []
+
+
+def test_losses_whose_steps_cannot_be_read_are_refused_with_the_fix_and_only_swept_axes(tmp_path):
+    source = "print('step 0: loss 3.0')\nfor n in range(1, 99):\n    print(f'<{n}> loss {3 / n}')"
+    (tmp_path / "train.py").write_text(source)
+    with pytest.raises(ss.StabsearchError, match=r"(?s)\(lr 1e-9\):\nOnly 1 of .*loss_pattern"):
+        search(None, tmp_path / "out", command=[sys.executable, str(tmp_path / "train.py"), "{lr}"])

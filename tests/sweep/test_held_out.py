@@ -1,6 +1,7 @@
 """Held-out loss chooses among the stable settings."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -81,3 +82,21 @@ def test_held_out_loss_ranks_a_range_of_params(tmp_path):
     }
     result = search(overfits, tmp_path, space=space, budget={"trials": 12})
     assert result.recommended.params["weight_decay"] > 0.05
+
+
+def with_norm(trial, *, spread):
+    """Its gains differ from each other, as a trained model's do, by next to nothing."""
+    model = torch.nn.Sequential(torch.nn.LayerNorm(64), torch.nn.Linear(64, 1))
+    model[0].weight.data += spread * torch.arange(64)
+    data = TensorDataset(inputs.repeat(100, 1), targets.repeat(100, 1))
+    return replace(overfits(trial), model=model, optimizer=None, data=data)
+
+
+def test_a_fine_tune_that_repeats_its_data_is_forecast_lower_than_a_new_model(tmp_path):
+    new, tuned = (
+        search(partial(with_norm, spread=spread), tmp_path / str(spread), share=0.1)
+        for spread in (0, 1e-7)
+    )
+    assert tuned.forecast.lr_best < new.forecast.lr_best / 2
+    assert "repeats its data 5.6 times" in " ".join(tuned.notes)
+    assert "repeats its data" not in " ".join(new.notes)

@@ -67,3 +67,8 @@ def test_default_axes_that_the_workload_does_not_follow_are_dropped(tmp_path):
     result = search(own_batches_and_schedule, tmp_path, **QUICK)
     assert result.region[["warmup_steps", "batch_size"]].to_numpy().tolist() == [[0, 24]]
     assert any("warmup was not swept" in note for note in result.notes)
+
+
+def test_warmups_of_0_and_1_are_alike_without_the_factory_being_blamed(tmp_path):
+    config = {"space": {"warmup_steps": [0, 1]}, "budget": {"trials": 2}, "confirm": False}
+    assert len(search(faults.healthy, tmp_path, **config).region) == 2

@@ -222,3 +222,32 @@ def test_a_script_is_forecast_by_the_held_out_loss_in_its_log(tmp_path):
     assert result.forecast.judged_by == "held_out" and result.cost.share_of_job <= 0.1
     assert abs(math.log2(result.forecast.lr_limit / LIMIT)) < 1.5
     assert result.recommended.lr <= LIMIT / 2
+
+
+def test_a_sweep_keeps_enough_back_to_fix_its_baseline_at_no_more_than_the_recommended_rate(
+    tmp_path,
+):
+    config = {"baseline": {"lr": 2, "warmup_steps": 10}, "confirm": {"steps": 100}}
+    result = search(quadratic, tmp_path, share=0.1, job_steps=30_000, **config)
+    (lr,) = [fix.change.lr for fix in result.baseline.fixes if "lr" in fix.change]
+    assert result.recommended.lr / 4 < lr <= result.recommended.lr
+    assert result.cost.share_of_job <= 0.1
+
+
+def faint_signal(trial):
+    """It soon learns the mean, and its input is worth only 2% of the loss."""
+    data, model = points()[0], torch.nn.Linear(1, 1)
+    torch.nn.utils.vector_to_parameters(torch.zeros(2), model.parameters())
+    samples = torch.utils.data.TensorDataset(data[:, :1], 0.14 * data[:, :1] + data[:, 1:2] + 1)
+    return ss.Workload(
+        model=model,
+        data=samples,
+        loss=lambda model, batch: (model(batch[0]) - batch[1]).square().mean(),
+        optimizer=torch.optim.SGD(model.parameters(), lr=trial.lr),
+    )
+
+
+def test_a_model_that_barely_uses_its_input_leaves_enough_of_the_share_for_an_answer(tmp_path):
+    result = search(faint_signal, tmp_path, share=0.1, space={"batch_size": 1024})
+    assert (result.status, result.cost.share_of_job <= 0.1) == ("recommended", True)
+    assert "If it is only slow to start" in " ".join(result.warnings)

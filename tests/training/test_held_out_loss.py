@@ -5,6 +5,7 @@ import torch
 from inline import faults, spec_of
 from torch.utils.data import DataLoader, TensorDataset
 
+import stabsearch as ss
 from stabsearch.training.loop import run_trial
 
 inputs, labels = (part[:100] for part in faults.points(700))
@@ -50,3 +51,15 @@ def test_a_part_of_sorted_data_is_a_fair_one_and_the_same_for_every_seed(wrap):
     first, second = (run(2, seed, validation=ordered, evaluate=mean_label)[0] for seed in (0, 1))
     assert first.held_out_losses == second.held_out_losses and len(first.held_out_losses) == 2
     assert 350 < first.held_out_loss < 650
+
+
+@pytest.mark.parametrize("is_the_job", [False, True])
+def test_a_short_runs_batch_statistics_are_brought_up_to_date_and_the_jobs_are_not(is_the_job):
+    def build(trial):
+        model = torch.nn.Sequential(torch.nn.BatchNorm1d(8), faults.mlp())
+        data = TensorDataset(inputs + 20, labels)
+        return ss.Workload(model=model, data=data, validation=data, loss=faults.cross_entropy)
+
+    spec = replace(spec_of(steps=10), validation=(4, 32), job_steps=10 if is_the_job else 1000)
+    result = run_trial(build, spec, torch.device("cpu"))
+    assert (result.held_out_loss < 1.5 * result.losses[0]) is not is_the_job

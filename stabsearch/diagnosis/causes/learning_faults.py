@@ -1,8 +1,8 @@
 """Causes for which runs stay finite and do not learn, whatever the learning rate."""
 
-from contextlib import suppress
 from dataclasses import replace
 from statistics import median
+from typing import NamedTuple
 
 from stabsearch.core.errors import OutOfBudget
 from stabsearch.core.settings import format_rate
@@ -26,6 +26,17 @@ LEAST_RATES = 2
 LONGER = 3
 HIGHER_RATES = (10, 100, 1000, 10_000)
 LOWER_RATE = 4
+_SUSPECTS = (
+    "inputs that do not match their targets or are scaled to nothing, a loss or a reshape over the "
+    "wrong dimension, or a layer that passes nothing on"
+)
+
+
+class _End(NamedTuple):
+    loss: float
+    uses_input: bool
+    lr: float
+    steps: int
 
 
 def broadcast_loss(case: Case) -> Diagnosis | None:
@@ -148,53 +159,60 @@ def _surely_uses_input(case: Case) -> bool:
 
 
 def _ignores_input(case: Case, rates: list[float], change: dict[str, str]) -> Diagnosis | None:
-    steps, ends = case.plan.confirm_length(case.cell), list[tuple[float, str, float]]()
-    # The best run's own rate is the likeliest to learn, so it goes first.
-    for count, lr in enumerate(rates := rates[::-1]):
+    ends, unpaid = list[_End](), False
+    for lr, steps in _chances(case, rates):
         try:
             (result,) = case.run(case.spec({"lr": lr} | change, steps=steps, ablate_layers=True))
         except OutOfBudget:
-            if len(ends) < LEAST_RATES:
-                raise
-            del rates[count:]
-            break
-        if result.outcome.survived:
-            use: str | None = result.replay.input_use if result.replay else None
-            if use is None or use == "clear":
-                return None
-            ends.append((median(result.losses[-10:]), use, lr))
+            unpaid = True
+            continue
+        if not result.outcome.survived:
+            continue
+        use = result.replay.input_use if result.replay else None
+        if use is None or use == "clear":
+            return None
+        ends.append(_End(median(result.losses[-10:]), use == "slight", lr, steps))
+        # That is no fault whatever other rates do, and the forecast needs the rest of the share.
+        if use == "slight" and case.plan.budget_share:
+            case.warnings.append(
+                f"After {steps:,} steps at lr {format_rate(lr)} the model is barely better than a "
+                f"constant guess. If it is only slow to start, a larger budget.share gives a surer "
+                f"forecast. Otherwise look for {_SUSPECTS}."
+            )
+            return None
+    if unpaid and len(ends) < LEAST_RATES:
+        raise OutOfBudget
     if not ends:
         return None
-    loss, use, lr = min(ends)
-    # Under a share these runs may have hardly left their warmup, so the best is run for longer.
-    with suppress(OutOfBudget):
-        while case.plan.budget_share and use != "slight" and steps < case.plan.job_steps:
-            more = min(LONGER * steps, case.plan.job_steps)
-            gentle = {"lr": min(lr, 2**case.evidence.space.centre)} | change
-            (result,) = case.run(case.spec(gentle, steps=more, ablate_layers=True))
-            if not (result.outcome.survived and result.replay):
-                break
-            if result.replay.input_use in ("slight", "clear"):
-                return None
-            steps, loss = more, min(loss, median(result.losses[-10:]))
-    longer = " If it is known to start slowly, raise confirm.steps." * (steps < case.plan.job_steps)
-    advice = (
-        "Look for inputs that do not match their targets or are scaled to nothing, a loss or a "
-        f"reshape over the wrong dimension, or a layer that passes nothing on.{longer}"
-    )
-    if use == "slight":
+    best, steps = min(ends), max(end.steps for end in ends)
+    more = "budget.share" if case.plan.budget_share else "confirm.steps"
+    longer = f" If it is known to start slowly, raise {more}." * (steps < case.plan.job_steps)
+    if best.uses_input:
         case.warnings.append(
             f"After {steps:,} steps the model is barely better than a constant guess, at any "
-            f"learning rate. {advice}"
+            f"learning rate. Look for {_SUSPECTS}.{longer}"
         )
         return None
-    listed = ", ".join(map(format_rate, sorted(rates)))
+    listed = ", ".join(map(format_rate, sorted({end.lr for end in ends})))
     case.ruled_out += [f"the learning rate ({listed})", "the precision (it is so in fp32)"]
     said = "".join(f" Torch warned: {line}" for line in case.trial.result.warnings)
     return case.diagnosis(
         "not_learning",
-        f"After {steps:,} steps the model ignores its input: the loss, {loss:.3g} at best, "
+        f"After {steps:,} steps the model ignores its input: the loss, {best.loss:.3g} at best, "
         f"does not rise when samples are given each other's activations.{said}",
-        f"No setting that was tried will help. {advice}",
+        f"No setting that was tried will help. Look for {_SUSPECTS}.{longer}",
         {},
     )
+
+
+def _chances(case: Case, rates: list[float]) -> list[tuple[float, int]]:
+    """Rates and lengths at which to run it, the likeliest to learn first."""
+    plan, own = case.plan, float(f"{case.settings.lr:.2g}")
+    chances = [(own, steps := plan.confirm_length(case.cell))]
+    others = [(lr, steps) for lr in reversed(rates) if lr != own]
+    # Under a share that length has hardly left the warmup. Longer runs do best at lower rates.
+    lr = min(own, 2**case.evidence.space.centre)
+    while plan.budget_share and steps < plan.job_steps:
+        lr, steps = float(f"{lr / LONGER**0.5:.2g}"), min(LONGER * steps, plan.job_steps)
+        chances.append((own if "lr" in case.facts.ignored else lr, steps))
+    return chances + others

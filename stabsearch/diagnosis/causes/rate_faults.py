@@ -96,7 +96,8 @@ def with_limit(diagnosis: Diagnosis, evidence: Evidence, cell: Cell) -> Diagnosi
         return diagnosis.model_copy()
     space, limit = evidence.space, as_printed(evidence.limit(cell)[0])
     axes = [axis for axis in ("warmup_steps", "batch_size") if axis not in space.facts.ignored]
-    settings = describe({"lr": limit, **{axis: cell.axes()[axis] for axis in axes}})
+    shown = {"lr": limit, **{axis: cell.axes()[axis] for axis in axes}}
+    settings = describe(shown | {"params": dict(cell.params)})
     said = f"Half of the runs fail within {space.plan.trial_length(cell):,} steps at {settings}."
     figures = diagnosis.evidence | {"lr_limit": limit}
     return diagnosis.model_copy(

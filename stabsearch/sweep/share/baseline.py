@@ -33,7 +33,7 @@ def try_baseline(sweep: Sweep, baseline: Settings) -> list[Trial]:
         )
         more = confirming_specs(plan, baseline, Kind.BASELINE, CONFIRMATION.first_seeds - 1, steps)
         if budget.price(more) <= min(budget.left, PLANNING.recount_share * budget.total()):
-            return [trials[0], *sweep.runner.run([replace(s, validation=None) for s in more])]
+            return [*trials, *sweep.runner.run([replace(s, validation=None) for s in more])]
     return trials
 
 

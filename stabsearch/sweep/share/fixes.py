@@ -11,6 +11,7 @@ from stabsearch.core.summary import BaselineVerdict, Fix
 from stabsearch.core.trial import Kind, Trial, TrialSpec
 from stabsearch.judging.tally import assess, distinct
 from stabsearch.mapping.forecast import safe_rate_for_job
+from stabsearch.mapping.horizon import horizon_of
 from stabsearch.mapping.policy import FORECAST
 from stabsearch.sweep.confirm import confirming_specs, is_stable
 from stabsearch.sweep.context import Sweep
@@ -18,7 +19,9 @@ from stabsearch.sweep.fix_candidates import axes_that_may_help, candidates, chan
 from stabsearch.sweep.policy import CONFIRMATION
 
 
-def find_fixes(sweep: Sweep, baseline: Settings, verdict: BaselineVerdict) -> BaselineVerdict:
+def find_fixes(
+    sweep: Sweep, baseline: Settings, verdict: BaselineVerdict, recommended: Settings | None
+) -> BaselineVerdict:
     verdict, ladders = verdict.model_copy(deep=True), candidates(sweep, baseline, verdict)
     if "warmup_steps" in ladders:
         ladders["warmup_steps"] = _doubled_warmups(sweep, baseline, verdict)
@@ -28,7 +31,7 @@ def find_fixes(sweep: Sweep, baseline: Settings, verdict: BaselineVerdict) -> Ba
         found: list[Fix] = []
         try:
             if axis == "lr":
-                fixer.by_rate(found)
+                fixer.by_rate(found, recommended)
             else:  # a lower rate cures most, so its run is kept in hand
                 with sweep.budget.keeping(fixer.price_of_rate_fix):
                     fixer.along(axis, ladders[axis], found)
@@ -59,11 +62,16 @@ class _Fixer:
             confirming_specs(self._plan, baseline, Kind.FIX, 1, steps)
         )
 
-    def by_rate(self, found: list[Fix]) -> None:
+    def by_rate(self, found: list[Fix], recommended: Settings | None) -> None:
         evidence, cell = self._sweep.evidence, self._baseline.cell
         if not evidence.survivors:
             return
         lr = safe_rate_for_job(evidence, cell)
+        # The ladders were run in the recommendation's cell, and a warmup hardly moves their best.
+        if recommended and cell == replace(
+            recommended.cell, warmup_steps=cell.warmup_steps, precision=cell.precision
+        ):
+            lr = min(recommended.lr, horizon_of(evidence, cell).lr_safe_job)
         for _ in range(CONFIRMATION.attempts_per_cell if lr != self._baseline.lr else 0):
             if is_stable(self._sweep, retry := self._run(self._retry(cell.at(lr)))):
                 found += self._fix("lr", lr, retry)

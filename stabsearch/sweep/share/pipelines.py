@@ -30,9 +30,11 @@ def run_sweep(sweep: Sweep, conclusion: Conclusion) -> None:
         if baseline:  # the recommendation is its likeliest fix, and comes first
             with budget.keeping(budget.price(confirming_runs(sweep, budget.job or baseline.cell))):
                 trials = try_baseline(sweep, baseline)
-        recommend(sweep, conclusion)
+        with budget.keeping(_kept_for_a_fix(sweep, trials)):
+            recommend(sweep, conclusion)
         if baseline:
-            conclusion.baseline = _judge_and_fix(sweep, baseline, trials)
+            chosen = Settings.from_dict(fields) if (fields := conclusion.recommended) else None
+            conclusion.baseline = _judge_and_fix(sweep, baseline, trials, chosen)
         sweep.triage.explain(conclusion.baseline)  # with whatever is left
     finally:
         conclude(sweep, conclusion)
@@ -57,6 +59,16 @@ def check_config(sweep: Sweep, conclusion: Conclusion) -> None:
         conclude(sweep, conclusion)
 
 
+def _kept_for_a_fix(sweep: Sweep, trials: list[Trial]) -> float:
+    """For a baseline that failed: a fix and its cause, where that leaves the forecast enough."""
+    if not has_failed(sweep, trials):
+        return 0.0
+    cell, budget = trials[0].cell, sweep.budget
+    price = budget.price(confirming_runs(sweep, cell, PLANNING.fix_runs))
+    price += PLANNING.replays * price_of_a_replay(sweep, cell)
+    return price if price <= PLANNING.fix_share * budget.total() else 0.0
+
+
 def _forecast_for(sweep: Sweep, baseline: Settings, trials: list[Trial]) -> None:
     cell, budget = baseline.cell, sweep.budget
     if not has_failed(sweep, trials):
@@ -71,7 +83,9 @@ def _forecast_for(sweep: Sweep, baseline: Settings, trials: list[Trial]) -> None
         Planner(sweep, cell).bracket(sweep.plan.trial_steps, PLANNING.short_rungs)
 
 
-def _judge_and_fix(sweep: Sweep, baseline: Settings, trials: list[Trial]) -> BaselineVerdict:
+def _judge_and_fix(
+    sweep: Sweep, baseline: Settings, trials: list[Trial], recommended: Settings | None = None
+) -> BaselineVerdict:
     sweep.triage.look_into_suspects()
     verdict = judge_baseline(sweep, baseline, trials)
     can_run = sweep.plan.confirm_runs and not why_unconfirmed(sweep, baseline.cell)
@@ -81,4 +95,4 @@ def _judge_and_fix(sweep: Sweep, baseline: Settings, trials: list[Trial]) -> Bas
     replays = PLANNING.replays * steps * budget.prices.of_step(baseline.cell)
     # Its cause is worth more than its last fix, unless finding it would take most of what is left.
     with budget.keeping(replays if replays < budget.left / 3 else 0.0):
-        return find_fixes(sweep, baseline, verdict)
+        return find_fixes(sweep, baseline, verdict, recommended)

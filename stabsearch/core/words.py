@@ -1,4 +1,4 @@
-"""Wording that the service's messages share."""
+"""Wording that messages share."""
 
 
 def counted(number: int, noun: str) -> str:
