@@ -28,4 +28,10 @@ def public_surface(openapi):
     lines += [
         f"{verb.upper()} {path}" for path, verbs in openapi["paths"].items() for verb in verbs
     ]
+    lines += [
+        f"{verb.upper()} {path} {parameter['name']}"
+        for path, verbs in openapi["paths"].items()
+        for verb, operation in verbs.items()
+        for parameter in operation.get("parameters", [])
+    ]
     return sorted(set(lines))

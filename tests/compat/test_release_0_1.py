@@ -1,9 +1,6 @@
 """What users stored with release 0.1, and wrote against it. Its folder is never edited."""
 
-import csv
-import hashlib
 import json
-import shutil
 import sqlite3
 import subprocess
 import sys
@@ -14,63 +11,28 @@ import inline
 import optuna
 import pytest
 from click.testing import CliRunner
+from compat.stored import as_run, contents, digest, holds, opened, rows, working_copy
 from compat.surface import public_surface
 from optuna.storages.journal import JournalFileBackend
 from service.conftest import Server
 
-import stabsearch as ss
 from stabsearch.cli.main import commands
 
 RELEASE = Path(__file__).with_name("release_0_1")
 DIGEST = "e6ac90d5d74040df63416fe89c2f6b3c347fb1cc8fb7d1cc55faabaf36e0e9ac"
-# A later release may judge the stored curves better, but never loses or changes what was run.
-AS_RUN = ("number", "kind", "lr", "warmup_steps", "precision", "params.scale", "seed", "steps")
-DECIDED = ("status", "recommended", "confirmation", "baseline", "diagnoses", "cost")
-
-
-def contents(folder):
-    paths = sorted(path for path in folder.rglob("*") if "__pycache__" not in path.parts)
-    return {str(path.relative_to(folder)): path.read_bytes() for path in paths if path.is_file()}
-
-
-def rows(folder):
-    with (folder / "trials.csv").open(newline="") as table:
-        return list(csv.DictReader(table))
-
-
-def as_run(folder):
-    return [[row[name] for name in AS_RUN] for row in rows(folder)]
-
-
-def holds(new, old):
-    """Fields may be added."""
-    if isinstance(old, dict):
-        return all(name in new and holds(new[name], value) for name, value in old.items())
-    if isinstance(old, list):
-        return len(new) == len(old) and all(map(holds, new, old))
-    return new == old
 
 
 @pytest.fixture
 def copy(tmp_path, monkeypatch):
-    shutil.copytree(RELEASE, tmp_path / "project")
-    monkeypatch.chdir(tmp_path / "project")
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    return tmp_path / "project"
+    return working_copy(RELEASE, tmp_path, monkeypatch)
 
 
 def test_the_release_is_as_it_was_stored():
-    assert hashlib.sha256(repr(contents(RELEASE)).encode()).hexdigest() == DIGEST
+    assert digest(RELEASE) == DIGEST
 
 
 def test_the_sweep_opens_whole_and_is_left_unchanged(copy):
-    old, new = json.loads((copy / "sweep/report.json").read_text()), ss.load("sweep").to_dict()
-    assert [name for name in DECIDED if not holds(new[name], old[name])] == []
-    assert old.keys() <= new.keys()
-    for before, now in zip(old["region"], new["region"], strict=True):
-        assert before.keys() <= now.keys()
-        assert before["lr_limit_low"] < now["lr_limit"] < before["lr_limit_high"]
-    assert contents(copy / "sweep") == contents(RELEASE / "sweep")
+    old, _ = opened(copy / "sweep")
     storage = optuna.storages.JournalStorage(JournalFileBackend(str(copy / "sweep/study.log")))
     study = optuna.load_study(study_name="stabsearch", storage=storage)
     assert len(study.trials) == old["cost"]["trials"]
