@@ -4,6 +4,7 @@ Written by a model that had not seen how stabsearch judges a trial.
 """
 
 import copy
+import tempfile
 from collections.abc import Callable
 from pydoc_data.topics import topics
 
@@ -242,3 +243,23 @@ FAULTS: list[tuple[Callable[..., ss.Workload], dict]] = [
     (summed_kl, {"lr": 3e-3, "precision": "fp32", "batch_size": 32}),
     (unsorted_masks, {"lr": 3e-3, "precision": "fp32", "batch_size": 32}),
 ]
+
+
+def main() -> None:
+    for factory, baseline in FAULTS:
+        for cured in (False, True):
+            with tempfile.TemporaryDirectory() as folder:
+                result = ss.check(
+                    f"{__file__}:{factory.__name__}",
+                    out=folder,
+                    baseline=baseline | {"params": {"cured": cured}},
+                    trial_steps=60,
+                    job_steps=300,
+                    workers=1,
+                )
+            causes = [each.cause for each in result.diagnoses]
+            print(factory.__name__, cured, result.baseline.verdict, causes, result.warnings)
+
+
+if __name__ == "__main__":
+    main()
