@@ -346,6 +346,11 @@ class Summary(Conclusion):
     trials: list[TrialRow] = Field(exclude=True)
 
     @property
+    def shown_horizon(self) -> Horizon | None:
+        """The recommendation's, or else the baseline's."""
+        return self.horizon or (self.baseline.horizon if self.baseline else None)
+
+    @property
     def exit_code(self) -> int:
         answer = self.baseline.verdict if self.command == "check" and self.baseline else self.status
         return {"recommended": 0, "go": 0, "no_stable_setting": 1, "no_go": 1}.get(answer, 3)

@@ -71,7 +71,7 @@ def _figures(entry: RegionEntry) -> dict[str, str]:
 
 
 def horizon(summary: Summary) -> Table | None:
-    found = summary.horizon or (summary.baseline and summary.baseline.horizon)
+    found = summary.shown_horizon
     if not (found and found.lr_limit):
         return None
     rows = [[f"{found.trial_steps:,}", _rates(found.lr_limit), "a trial"]]

@@ -127,7 +127,7 @@ def _in_view(trials: Sequence[TrialRow], losses: dict[int, float | None]) -> lis
 def _zones(summary: Summary, trials: Sequence[TrialRow]) -> tuple[list[Band], str]:
     """With the sentences that say whose they are."""
     forecast, entry = summary.forecast, entry_in_focus(summary)
-    horizon = summary.horizon or (summary.baseline and summary.baseline.horizon)
+    horizon = summary.shown_horizon
     limit = forecast.lr_limit if forecast else entry.lr_limit if entry else None
     safe = horizon.lr_safe_job if horizon and limit else entry.lr_safe if entry else None
     best = forecast.lr_best if forecast else None
