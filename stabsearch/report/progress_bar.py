@@ -19,8 +19,6 @@ SECONDS_BETWEEN_FRAMES = 0.25
 
 
 def status_of(progress: Progress) -> str:
-    if not progress.trials:
-        return ""
     status = f"{counted(progress.trials, 'trial')}, {progress.failures} failed"
     status += f" ({progress.pruned} pruned)" * bool(progress.failures)
     if progress.seconds_left is None:
@@ -64,7 +62,7 @@ class _Throttled(ABC):
     def __call__(self, progress: Progress) -> None:
         if progress.stage != self._stage or time.monotonic() - self._shown > self._seconds:
             self._stage, self._shown = progress.stage, time.monotonic()
-            self.show(progress, ": ".join(filter(None, [progress.stage, status_of(progress)])))
+            self.show(progress, f"{progress.stage}: {status_of(progress)}")
 
     @abstractmethod
     def show(self, progress: Progress, line: str) -> None: ...
