@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from statistics import median
 
 from stabsearch.config.plan import Plan
 from stabsearch.core.facts import Facts
@@ -9,6 +10,7 @@ from stabsearch.core.settings import format_rate
 from stabsearch.core.summary import Conclusion, RegionEntry
 from stabsearch.core.torch_warnings import once_each
 from stabsearch.core.trial import Outcome, Trial
+from stabsearch.judging.policy import JUDGING
 from stabsearch.judging.trends import FP16_MAX
 from stabsearch.mapping.evidence import Evidence
 
@@ -89,16 +91,20 @@ def _held_out_warnings(evidence: Evidence) -> list[str]:
 
 
 def _plateau_warnings(evidence: Evidence) -> list[str]:
-    judged = evidence.judgements
-    longest = max(evidence.survivors, key=lambda trial: trial.spec.steps, default=None)
-    if not (longest and judged[longest].on_plateau):
+    ends = [each.run.reading for each in evidence.judgements.values() if each.run]
+    level = [each.final_loss or 0.0 for each in evidence.judgements.values() if each.on_plateau]
+    if not level:
         return []
+    first, plateau = median(end.first for end in ends), median(level)
+    gain = plateau - min(end.curve_final for end in ends)
+    if gain > JUDGING.good_progress * (first - plateau):
+        return []  # longer runs got well beyond it, and show which are dead
+    unseen = gain < JUDGING.no_progress * (first - plateau)
     more = "budget.share" if evidence.space.plan.budget_share else "trial_steps"
     return [
-        f"Runs of up to {longest.spec.steps:,} steps end near a loss of "
-        f"{judged[longest].final_loss:.3g} at almost any learning rate, which may be that of a "
-        "constant guess. So the model was not seen to use its input, and the limit may be far "
-        f"lower than it seems. Raise {more} for runs that get further."
+        f"Short runs end near a loss of {plateau:.3g} at almost any learning rate, which may be "
+        f"that of a constant guess. So {'the model was not seen to use its input, and ' * unseen}"
+        f"the limit may be far lower than it seems. Raise {more} for runs that get further."
     ]
 
 

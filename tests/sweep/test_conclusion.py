@@ -1,7 +1,19 @@
 import pytest
-from synthetic import CELL, bracketing, crashes_at, goes_nan, limit_at, sweep_of, trial
+from synthetic import (
+    CELL,
+    bracketing,
+    crashes_at,
+    curve,
+    evidence_of,
+    finished,
+    goes_nan,
+    limit_at,
+    sweep_of,
+    trial,
+)
 
 from stabsearch.core.summary import Conclusion, Tally
+from stabsearch.sweep import remarks
 from stabsearch.sweep.conclusion import conclude
 
 
@@ -24,3 +36,15 @@ def test_an_odd_failure_that_the_budget_left_unexplained_withdraws_the_answer(
     conclude(sweep, conclusion)
     assert conclusion.status == status
     assert (f"Trial {failure.number} went wrong" in conclusion.reason) == (status != "recommended")
+
+
+@pytest.mark.parametrize(("longer_end", "is_warned"), [(4.95, True), (4.0, False)])
+def test_runs_that_end_alike_at_any_rate_are_warned_of_until_one_gets_further(
+    longer_end, is_warned
+):
+    trials = [trial(4.0**-n, finished(curve(6.2, *[5.1] * 4, seed=n))) for n in range(5)]
+    trials.append(
+        trial(0.01, finished(curve(6.2, 5.1, longer_end, longer_end, steps=300)), steps=300)
+    )
+    said = " ".join(remarks.warnings(evidence_of(trials), Conclusion()))
+    assert ("at almost any learning rate" in said) is is_warned
