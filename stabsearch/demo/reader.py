@@ -23,6 +23,7 @@ WIDTH = 48
 HELD_OUT, NOISE = 6, 1.0
 
 
+@ss.cached
 def _digits() -> tuple[torch.Tensor, torch.Tensor]:
     with np.load(Path(__file__).with_name("digits.npz")) as archive:
         images = torch.tensor(archive["images"], dtype=torch.float32)

@@ -230,7 +230,7 @@ def _on_the_plateau(judged: Judgement, run: Run, reference: Reference) -> Judgem
         f"the loss spiked to {reading.peak:.3g} and came back to {reading.curve_final:.3g}, where "
         "runs at all rates level off"
     )
-    return replace(judged, outcome=Outcome.COLLAPSED, detail=detail, learns=False, outdone_by=None)
+    return _collapsed(judged, detail)
 
 
 def _dead(judged: Judgement, run: Run, reference: Reference) -> Judgement:
@@ -239,6 +239,10 @@ def _dead(judged: Judgement, run: Run, reference: Reference) -> Judgement:
         f"start, where trial {reference.best.trial.number} reached "
         f"{reference.best.reading.final:.3g}"
     )
+    return _collapsed(judged, detail)
+
+
+def _collapsed(judged: Judgement, detail: str) -> Judgement:
     return replace(judged, outcome=Outcome.COLLAPSED, detail=detail, learns=False, outdone_by=None)
 
 

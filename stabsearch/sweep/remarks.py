@@ -91,10 +91,10 @@ def _held_out_warnings(evidence: Evidence) -> list[str]:
 
 
 def _plateau_warnings(evidence: Evidence) -> list[str]:
-    ends = [each.run.reading for each in evidence.judgements.values() if each.run]
     level = [each.final_loss or 0.0 for each in evidence.judgements.values() if each.on_plateau]
     if not level:
         return []
+    ends = [each.run.reading for each in evidence.judgements.values() if each.run]
     first, plateau = median(end.first for end in ends), median(level)
     gain = plateau - min(end.curve_final for end in ends)
     if gain > JUDGING.good_progress * (first - plateau):

@@ -9,7 +9,7 @@ import sys
 import stabsearch as ss
 
 # A later release may judge the stored curves better, but never loses or changes what was run.
-AS_RUN = ("number", "kind", "lr", "warmup_steps", "precision", "params.", "seed", "steps")
+AS_RUN = ("number", "kind", "lr", "warmup_steps", "precision", "seed", "steps")
 DECIDED = ("status", "recommended", "confirmation", "baseline", "diagnoses", "cost")
 
 
@@ -25,7 +25,8 @@ def rows(folder):
 
 def as_run(folder):
     return [
-        {k: v for k, v in row.items() if k in AS_RUN or k[:7] in AS_RUN} for row in rows(folder)
+        {k: v for k, v in row.items() if k in AS_RUN or k.startswith("params.")}
+        for row in rows(folder)
     ]
 
 

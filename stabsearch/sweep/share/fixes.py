@@ -66,12 +66,13 @@ class _Fixer:
         evidence, cell = self._sweep.evidence, self._baseline.cell
         if not evidence.survivors:
             return
-        lr = safe_rate_for_job(evidence, cell)
         # The ladders were run in the recommendation's cell, and a warmup hardly moves their best.
         if recommended and cell == replace(
             recommended.cell, warmup_steps=cell.warmup_steps, precision=cell.precision
         ):
             lr = min(recommended.lr, horizon_of(evidence, cell).lr_safe_job)
+        else:
+            lr = safe_rate_for_job(evidence, cell)
         for _ in range(CONFIRMATION.attempts_per_cell if lr != self._baseline.lr else 0):
             if is_stable(self._sweep, retry := self._run(self._retry(cell.at(lr)))):
                 found += self._fix("lr", lr, retry)
