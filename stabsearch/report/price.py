@@ -1,6 +1,7 @@
 """A sweep's price: the line before it starts, and the table of `stabsearch plan`."""
 
 from stabsearch.core.price import Price
+from stabsearch.core.words import counted
 from stabsearch.report.wording import duration, percent
 
 # Above this share of the job, a sweep without a cap is told how to set one.
@@ -25,6 +26,6 @@ def price_table(price: Price) -> str:
     width = max(len(name) for name, _, _ in rows)
     lines = [f"{name:{width}}  {runs:>5}  {steps:>9}" for name, runs, steps in rows]
     start = f", with {price.startup_seconds:g} s to start each run" * bool(price.startup_seconds)
-    workers = f"{price.workers} worker{'s' * (price.workers > 1)}"
+    workers = counted(price.workers, "worker")
     timing = f"The time is from the preflight's steps{start}, on {workers}."
     return "\n".join([*lines, "", price_line(price), timing])

@@ -1,55 +1,17 @@
-import io
 import itertools
-import json
 import math
 import pickle
-import socket
-import sys
 
-import psutil
 import pytest
 import torch
+from guard.small_job import at, bad_gradient, broke, make, train
 from inline import faults, search, spec_of
 from logs.log_forms import judge, read
 from manual import blocks
 from torch import nn
 
 import stabsearch as ss
-from stabsearch.judging.job_monitor import JobMonitor
-from stabsearch.processes.job import Job
 from stabsearch.training.loop import run_trial
-
-
-def make(optimizer=torch.optim.AdamW, lr=0.01, seed=0):
-    torch.manual_seed(seed)
-    model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 2))
-    return model, optimizer(model.parameters(), lr=lr)
-
-
-def train(model, optimizer, guard, steps=10, spoil=lambda step, loss: loss, scaler=None):
-    scaler = scaler or torch.amp.GradScaler("cpu", enabled=False)
-    for step in range(1, steps + 1):
-        inputs = torch.randn(8, 4)
-        loss = spoil(step, nn.functional.cross_entropy(model(inputs), (inputs[:, 0] > 0).long()))
-        optimizer.zero_grad()
-        scaler.scale(loss).backward()
-        scaler.step(optimizer)
-        scaler.update()
-        guard.step(loss)
-
-
-def broke(*arguments, **options):
-    with pytest.raises(ss.TrainingBroke) as caught:
-        train(*arguments, **options)
-    return caught.value
-
-
-def bad_gradient(loss):
-    return loss + (loss - loss.detach()).sqrt()
-
-
-def at(bad_step, change):
-    return lambda step, loss: change(loss) if step == bad_step else loss
 
 
 @pytest.mark.parametrize("with_optimizer", [True, False])
@@ -150,61 +112,6 @@ def test_no_false_alarm_in_varied_real_runs():
     assert len(runs) > 100 and guard.state_dict()["steps"] == 50
 
 
-def test_a_resumed_guard_remembers_the_progress_that_was_lost():
-    before, after, checkpoint = ss.Guard(), ss.Guard(), io.BytesIO()
-    for step in range(100):
-        before.step(0.1 + 2 * 0.9**step)
-    torch.save(before.state_dict(), checkpoint)
-    after.load_state_dict(torch.load(io.BytesIO(checkpoint.getvalue()), weights_only=True))
-    with pytest.raises(ss.TrainingBroke, match=r"stayed up\. It began at step 101"):
-        for _ in range(300):
-            after.step(2.1)
-
-
-# As users' checkpoints hold it. Never edit it: add one for each new format.
-FORMAT_1 = """{"format": 1, "steps": 43, "rules": {
-"first": 2.1, "recent": [0.1, 0.1, 0.1, 0.1, 0.1, 0.1, 0.1, 2.1, 2.1, 2.1], "blown_steps": 0,
-"blown_since": null, "opening": [2.1, 1.7, 1.38], "steps": [34, 35, 36, 37, 38, 39, 40, 41, 42, 43],
-"first_step": 1, "may_rise": false, "due_loss": 0.0, "best": 0.1, "fall_steps": 13,
-"overflow_since": null, "overflows": 0, "high_since": 41, "high_readings": 3, "high_count": 3,
-"high": [2.1, 2.1, 2.1], "stride": 1}}"""
-
-
-def test_a_state_of_the_first_release_still_loads():
-    guard = ss.Guard()
-    guard.load_state_dict(json.loads(FORMAT_1))
-    rules = guard.state_dict()["rules"]
-    assert (rules["start"], rules["base"], rules["rise"]["steps"]) == (2.1, 0.1, [41, 42, 43])
-    with pytest.raises(ss.TrainingBroke, match=r"step 241: .* It began at step 41"):
-        for _ in range(300):
-            guard.step(2.1)
-
-
-FORMAT_2 = """{"format": 2, "steps": 332, "rules": {"may_rise": false, "readings": 288,
-"first_step": 1, "last_step": 332, "recent": [1.2, 1.2, 1.2, 1.2, 2.0, 2.0], "start": 2.3,
-"base": 1.2, "noise": 0.0, "bar": 1.32, "fall_steps": 46, "rise": {"base": 1.2, "noise": 0.0,
-"calm_readings": 20, "bar": 1.32, "last_calm_step": 330, "last_calm_loss": 1.2, "score": 2,
-"readings": 2, "stride": 1, "steps": [331, 332], "losses": [2.0, 2.0]}, "risen": {"base": 0.4,
-"bar": 0.44, "level": 1.2, "since": 101, "until": 305}, "swing": [305, 0.8], "exploded": null,
-"zeros": null, "fell_to_zero": false}, "overflows": {"since": null, "count": 0},
-"warnings": ["the loss rose from 0.4 at step 101 to 1.2, and has not come back"],
-"rewinding": {"rewinds": [{"step": 45, "to_step": 0, "first_bad_step": 45, "steps_lost": 45,
-"reason": "the loss is NaN", "lr_factor": 0.5, "lr_cap": null}], "tries": 2, "lr_factor": 0.5,
-"lr_caps": [], "lr_ceilings": [], "held_rates": [0.1],
-"gradient_peaks": [{"0/grad": 0.7}, 2.3, 330],
-"name": "4dbaeed3", "snapshots": [[0, 0], [330, 285]]}}"""
-
-
-def test_a_state_in_format_2_loads_whole():
-    """It holds the fields of several dataclasses, so renaming one would change the format."""
-    model, optimizer = make()
-    guard = ss.Guard(model, optimizer, rewind=True)
-    guard.load_state_dict(json.loads(FORMAT_2))
-    assert guard.state_dict() == json.loads(FORMAT_2)
-    train(model, optimizer, guard, steps=1)
-    assert optimizer.param_groups[0]["lr"] == 0.005
-
-
 def test_a_rise_that_may_be_meant_is_warned_of_once(caplog):
     guard = ss.Guard()
     for loss in [2.3, *[0.4] * 99, *[1.2] * 900]:
@@ -237,28 +144,6 @@ def test_a_scripted_models_buffers_are_watched():
     model.running_var[0] = math.nan
     with pytest.raises(ss.TrainingBroke, match="running_var is not finite"):
         guard.step(1.0)
-
-
-def test_the_state_holds_all_that_the_rules_remember():
-    """But for a sweep's thresholds, and what only a log can show."""
-    unsaved = vars(JobMonitor()).keys() - ss.Guard().state_dict()["rules"].keys()
-    assert unsaved == {"expected", "behind", "counts_steps", "worse_than_chance"}
-
-
-@pytest.mark.parametrize(
-    ("state", "words"),
-    [
-        ({"format": 3}, "in format 3, .* Upgrade"),
-        ({}, "not a state"),
-        (None, "not a state"),
-        ({"format": 1, "steps": 3, "rules": {"first": 1.0}}, "not a state"),
-    ],
-)
-def test_a_state_that_cannot_be_read_is_refused_and_changes_nothing(state, words):
-    guard = ss.Guard()
-    with pytest.raises(ss.StabsearchError, match=words):
-        guard.load_state_dict(state)
-    assert guard.state_dict() == ss.Guard().state_dict()
 
 
 @pytest.fixture(scope="module")
@@ -347,74 +232,3 @@ def test_in_a_swept_script_a_group_may_have_no_rate(tmp_path, monkeypatch):
     model, optimizer = make(OwnRate)
     train(model, optimizer, ss.Guard(model, optimizer), steps=2)
     assert [event.step for event in read((tmp_path / "trial").read_bytes())] == [1, 2]
-
-
-RANKS = """
-import os, pathlib, torch, torch.distributed as dist, stabsearch as ss
-dist.init_process_group("gloo")
-rank = dist.get_rank()
-torch.manual_seed(rank)
-model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
-optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-
-
-def rewound(model):
-    # A gradient is NaN on rank 1 alone, and both go back to what they held before.
-    optimizer = torch.optim.AdamW(model.parameters())
-    del os.environ["STABSEARCH_TRIAL_FILE"]
-    guard = ss.Guard(model, optimizer, rewind=True, snapshot_dir="snapshots")
-    os.environ["STABSEARCH_TRIAL_FILE"] = "trial"
-    held = {}
-    for step in range(1, 43):
-        loss = model(torch.randn(4, 2)).square().mean()
-        optimizer.zero_grad()
-        (loss * (float("nan") if (rank, step) == (1, 40) else 1)).backward()
-        optimizer.step()
-        guard.step(loss)
-        tensors = [t for p in model.parameters() for t in (p, *optimizer.state[p].values())]
-        held[step] = [getattr(t, "_local_tensor", t).tolist() for t in tensors]
-    (rewind,) = guard.rewinds
-    return held[40] == held[rewind.to_step] != held[42]
-
-
-results = [rewound(model)]
-if torch.__version__ >= "2.6":
-    from torch.distributed.fsdp import fully_shard
-    mesh = dist.device_mesh.init_device_mesh("cpu", (2,))
-    results.append(rewound(fully_shard(torch.nn.Linear(2, 3), mesh=mesh)))
-pathlib.Path(f"rewound{rank}").write_text(str(all(results)))
-guard = ss.Guard(model, optimizer)
-try:
-    for step in range(1, 1000):
-        loss = model(torch.randn(4, 2)).square().mean()
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-        # Added late, so that no gradient carries it to the other rank.
-        guard.step(loss + float("nan") if (rank, step) == (1, 5) else loss)
-except ss.TrainingBroke as error:
-    pathlib.Path(f"rank{rank}").write_text(f"{os.getpid()} {error}")
-    dist.barrier()
-    raise
-"""
-
-
-def test_a_nan_on_one_rank_rewinds_or_stops_both(tmp_path):
-    (tmp_path / "job.py").write_text(RANKS)
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    address = ["--master-addr=127.0.0.1", f"--master-port={port}", "--local-addr=127.0.0.1"]
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    env = {"STABSEARCH_TRIAL_FILE": "trial", "GLOO_SOCKET_IFNAME": loopback}
-    with Job([*launcher, *address, "job.py"], cwd=tmp_path, env=env) as job:
-        while job.read() is not None:
-            pass
-        assert job.exit_code == 1
-        for rank in (0, 1):
-            assert (tmp_path / f"rewound{rank}").read_text() == "True"
-            pid, message = (tmp_path / f"rank{rank}").read_text().split(" ", 1)
-            assert message == "Training broke at step 5: the loss is NaN on rank 1."
-            assert not psutil.pid_exists(int(pid))
-    records = [json.loads(line) for line in (tmp_path / "trial").read_text().splitlines()]
-    assert [math.isnan(record["loss"]) for record in records] == [False] * 4 + [True]
