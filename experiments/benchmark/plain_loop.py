@@ -26,10 +26,16 @@ def losses_of(build: Callable, settings: dict, seed: int, steps: int) -> Iterato
     work = build(ss.TrialContext(**axes, seed=seed, device=torch.device("cpu"), job_steps=steps))
     work.model.train()
     batches = shuffled_batches(work.data, settings["batch_size"], seed)
+    is_half = settings["precision"] == "bf16-mixed"
+    # On a CPU without bf16, oneDNN's LSTM raises where torch's own works.
+    use_onednn = not is_half or torch.ops.mkldnn._is_mkldnn_bf16_supported()
     for step in range(1, steps + 1):
         for group in work.optimizer.param_groups:
             group["lr"] = settings["lr"] * min(1, step / max(1, settings["warmup_steps"]))
-        with torch.autocast("cpu", torch.bfloat16, enabled=settings["precision"] == "bf16-mixed"):
+        with (
+            torch.autocast("cpu", torch.bfloat16, enabled=is_half),
+            torch.backends.mkldnn.flags(enabled=use_onednn, allow_tf32=None),
+        ):
             loss = work.loss(work.model, next(batches))
         yield loss.item()
         if not math.isfinite(loss.item()):
