@@ -10,6 +10,9 @@ _PATHS = [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")]
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _PATHS))
 # Two test processes share two cores, and torch's spare threads spin while they wait.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Or `device: auto` would take a developer's GPU, with other rounding and one worker.
+if os.environ.get("TEST_DEVICE") != "cuda":
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 # A run in the background starts with these ignored, and so would the commands that tests signal.
 for _number in (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
