@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.utils.rnn import PackedSequence, pack_sequence, unpack_sequence
 from torch.utils.data import IterableDataset, TensorDataset, default_collate
 
 from stabsearch.core.batching import groups_in
@@ -162,6 +163,9 @@ def _group_ready(
 
 def take_rows(batch: Any, size: int, rows: Sequence[int]) -> Any:
     """Some samples of a ready batch: the rows of whatever has one for each sample."""
+    if isinstance(batch, PackedSequence):
+        sequences = unpack_sequence(batch)
+        return pack_sequence([sequences[row] for row in rows], enforce_sorted=False)
     if isinstance(batch, Mapping):
         # The class is kept, since a tokenizer's output is also read by attribute.
         taken = copy.copy(batch) if isinstance(batch, MutableMapping) else {}

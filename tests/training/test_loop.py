@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from inline import faults, trial_of
 from torch import nn
+from torch.nn.utils.rnn import pack_sequence, pad_packed_sequence
 from torch.utils.data import DataLoader, TensorDataset
 
 import stabsearch as ss
@@ -123,6 +124,23 @@ def test_a_split_batch_keeps_its_class_and_has_its_arrays_split_too():
         return dataclasses.replace(work, data=None, batches=batches)
 
     whole, split = (trial_of(lambda t, m=m: build(t, m), steps=5) for m in (None, 8))
+    assert (split.outcome, split.detail) == (Outcome.STABLE, "")
+    assert split.losses == pytest.approx(whole.losses, rel=1e-4)
+
+
+def test_packed_sequences_are_split_by_sequence():
+    def loss(model, batch):
+        padded, lengths = pad_packed_sequence(batch[0])
+        return F.cross_entropy(model(padded.sum(0) / lengths[:, None]), batch[1])
+
+    def build(trial, micro):
+        inputs, labels = faults.points(32)
+        sequences = [row.expand(1 + index % 3, -1) for index, row in enumerate(inputs)]
+        batches = [(pack_sequence(sequences, enforce_sorted=False), labels)]
+        work = sgd(trial, loss=loss, micro_batch_size=micro)
+        return dataclasses.replace(work, data=None, batches=batches)
+
+    whole, split = (trial_of(lambda t, m=m: build(t, m), steps=5) for m in (None, 10))
     assert (split.outcome, split.detail) == (Outcome.STABLE, "")
     assert split.losses == pytest.approx(whole.losses, rel=1e-4)
 
