@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+# An ablation's batches, and the layers that it tries besides the first and the last.
+ABLATION_BATCHES, ABLATED_LAYERS = 16, 8
+
 
 @dataclass(frozen=True, kw_only=True)
 class ScanRequest:

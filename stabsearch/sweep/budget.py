@@ -6,10 +6,14 @@ from contextlib import contextmanager
 
 from stabsearch.config.plan import Plan
 from stabsearch.core.errors import OutOfBudget
+from stabsearch.core.experiment import ABLATED_LAYERS, ABLATION_BATCHES
 from stabsearch.core.scale import Scale
 from stabsearch.core.settings import Cell
 from stabsearch.core.trial import Trial, TrialResult, TrialSpec
 from stabsearch.sweep.policy import PLANNING
+
+# Forward passes of the intact model, and without the first, the last and each other layer.
+ABLATION_STEPS = math.ceil(ABLATION_BATCHES * (3 + ABLATED_LAYERS) / 3)
 
 
 class Prices:
@@ -54,7 +58,7 @@ class Prices:
 
 def most_steps(spec: TrialSpec) -> float:
     """With its evaluation, and the passes that follow any run."""
-    ablation = PLANNING.ablation_steps * bool(spec.experiment and spec.experiment.ablate_layers)
+    ablation = ABLATION_STEPS * bool(spec.experiment and spec.experiment.ablate_layers)
     return spec.steps + (spec.validation or (0, 0))[0] / 3 + PLANNING.extra_steps + ablation
 
 

@@ -58,8 +58,6 @@ class PlanningPolicy:
     usable: float = 0.98
     # The most that the passes after a run cost, in steps, beside its evaluation.
     extra_steps: int = 8
-    # And the most that ablating each layer in turn does.
-    ablation_steps: int = 59
     # The search gets this many times its part of the budget while no run has learnt.
     ladder_allowance: float = 1.4
     # Its part once a check's config has failed.

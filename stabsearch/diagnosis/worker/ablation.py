@@ -3,6 +3,7 @@
 import math
 from statistics import fmean, stdev
 
+from stabsearch.core.experiment import ABLATED_LAYERS, ABLATION_BATCHES
 from stabsearch.core.trial import TrialResult
 from stabsearch.core.worker_reports import InputUse
 from stabsearch.judging.curves import margin_of_error
@@ -11,9 +12,6 @@ from stabsearch.training.data import steps_of
 from stabsearch.training.fixed_batches import draw, finite_pairs, losses_of
 from stabsearch.training.head import layers_of
 from stabsearch.training.stepper import Stepper
-
-BATCHES = 16
-MAX_LAYERS = 8
 
 
 def use_of_input(stepper: Stepper, result: TrialResult) -> InputUse | None:
@@ -24,12 +22,12 @@ def use_of_input(stepper: Stepper, result: TrialResult) -> InputUse | None:
     assembly, layers = stepper.assembly, layers_of(stepper.assembly.workload.model)
     size, seed = assembly.spec.settings.cell.batch_size, assembly.spec.seed
     try:
-        batches = draw(steps_of(assembly.workload, size, seed + 1), BATCHES)
+        batches = draw(steps_of(assembly.workload, size, seed + 1), ABLATION_BATCHES)
     except Exception:
         return None
     intact = losses_of(stepper, batches)
     slight = slight_gain(result)
-    spaced = layers[:: -math.ceil(len(layers) / MAX_LAYERS)] if layers else []
+    spaced = layers[:: -math.ceil(len(layers) / ABLATED_LAYERS)] if layers else []
     head, surely_slight, some = [x for x in layers if x is stepper.head.module], [], False
     for layer in dict.fromkeys([*head, *layers[:1], *spaced]):
         pairs = finite_pairs(intact, losses_of(stepper, batches, layer))
