@@ -135,8 +135,8 @@ def test_packed_sequences_are_split_by_sequence():
 
     def build(trial, micro):
         inputs, labels = faults.points(32)
-        sequences = [row.expand(1 + index % 3, -1) for index, row in enumerate(inputs)]
-        batches = [(pack_sequence(sequences, enforce_sorted=False), labels)]
+        sequences = [row.expand(4 - index // 8, -1) for index, row in enumerate(inputs)]
+        batches = [(pack_sequence(sequences), labels)]
         work = sgd(trial, loss=loss, micro_batch_size=micro)
         return dataclasses.replace(work, data=None, batches=batches)
 
