@@ -63,8 +63,9 @@ def quiet_optuna() -> Iterator[None]:
 
 
 def last_ending(trials: Iterable[FrozenTrial]) -> str | None:
-    last = max(filter(None, (trial.datetime_complete for trial in trials)), default=None)
-    return last.astimezone().isoformat(timespec="seconds") if last else None
+    """Optuna 4 writes times without a zone, and reads those of later versions with one."""
+    endings = [each.datetime_complete.astimezone() for each in trials if each.datetime_complete]
+    return max(endings).isoformat(timespec="seconds") if endings else None
 
 
 class Journal:

@@ -1,12 +1,14 @@
 import resource
 import signal
+from datetime import UTC, datetime
 
+import optuna
 import pytest
 from executors.support import spec
 
 from stabsearch.core.errors import StabsearchError
 from stabsearch.core.trial import TrialResult
-from stabsearch.store.journal import Journal
+from stabsearch.store.journal import Journal, last_ending
 from stabsearch.store.journal_file import JournalFile
 
 
@@ -80,3 +82,10 @@ def test_ctrl_c_waits_until_a_result_is_stored(journal, tmp_path, monkeypatch):
         journal.finish(number, TrialResult(curves={"loss": [1.0]}))
     signal.signal(signal.SIGINT, usual)
     assert seeds(tmp_path) == [trial.spec.seed for trial in journal.trials] == [1, 2]
+
+
+def test_the_last_ending_is_found_among_times_with_and_without_a_zone():
+    trials = [optuna.trial.create_trial(value=0.0) for _ in range(2)]
+    trials[0].datetime_complete = latest = datetime(2026, 3, 9, tzinfo=UTC)
+    trials[1].datetime_complete = datetime(2026, 3, 1)
+    assert datetime.fromisoformat(last_ending(trials)) == latest
