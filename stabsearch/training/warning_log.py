@@ -9,6 +9,9 @@ from typing import Any
 from stabsearch.core.torch_warnings import once_each, warning_line
 from stabsearch.training.factory import is_torchs_file, users_line
 
+# Not `warnings.__file__`: from Python 3.14 that only imports these functions.
+_WARNINGS_FILE = warnings.formatwarning.__code__.co_filename
+
 
 @contextmanager
 def keeping_warnings(kept: list[str]) -> Iterator[None]:
@@ -18,7 +21,7 @@ def keeping_warnings(kept: list[str]) -> Iterator[None]:
 
         def keep(message: Any, category: type[Warning], *where: Any) -> None:
             show(message, category, *where)
-            stack = [f for f in traceback.extract_stack()[:-1] if f.filename != warnings.__file__]
+            stack = [f for f in traceback.extract_stack()[:-1] if f.filename != _WARNINGS_FILE]
             # Those from C++ surface in whichever line called the operation.
             is_torchs = is_torchs_file(stack[-1].filename) or "Triggered internally" in str(message)
             if is_torchs and issubclass(category, UserWarning | RuntimeWarning):

@@ -187,6 +187,9 @@ def test_a_peak_that_no_run_reaches_lowers_the_jobs_limit(tmp_path):
 
 @pytest.mark.parametrize("name", ["compile", "script"])
 def test_a_compiled_model_is_not_taken_to_ignore_its_input(tmp_path, name):
+    if name == "script" and not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no TorchScript")
+
     def build(trial):
         model = faults.mlp()
         return faults.workload(

@@ -137,6 +137,7 @@ def test_a_mask_that_is_unfrozen_later_is_still_a_mask():
     assert guard.state_dict()["steps"] == 1
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 @pytest.mark.filterwarnings("ignore:`torch.jit")
 def test_a_scripted_models_buffers_are_watched():
     model = torch.jit.script(torch.nn.BatchNorm1d(2))

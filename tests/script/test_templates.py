@@ -118,6 +118,7 @@ def test_the_manuals_example_is_swept_launched_and_tied_to_its_template(tmp_path
         search(tmp_path / "ss.yaml", tmp_path / "out", **config)
 
 
+@pytest.mark.skipif(sys.version_info >= (3, 14), reason="Hydra 1.3 does not start on it")
 def test_a_hydra_script_leaves_no_folder_or_the_user_is_told_how(tmp_path):
     (tmp_path / "train.py").write_text(HYDRA)
     words = [sys.executable, "train.py", "+lr={lr}", "--config-dir", "."]
