@@ -1,4 +1,5 @@
 import json
+from contextlib import suppress
 
 import inline
 import pytest
@@ -341,7 +342,8 @@ def test_adapters_behind_a_reentrant_checkpoint_are_found(make, tmp_path, reentr
         config = LoraConfig(target_modules=["c_attn"], fan_in_fan_out=True, task_type="SEQ_CLS")
         model = get_peft_model(options["model"], config)
         model.gradient_checkpointing_enable({"use_reentrant": reentrant})
-        model.disable_input_require_grads()
+        with suppress(AttributeError):  # transformers 4 has not enabled them
+            model.disable_input_require_grads()
         return options | {"model": model}
 
     factory = factory_of(make, parts=case)

@@ -23,6 +23,8 @@ def test_every_operation_that_only_cuda_casts_has_a_rule():
 
 @pytest.mark.parametrize("name", ["fp16-mixed", "bf16-mixed"])
 def test_operations_have_the_types_that_cudas_own_autocast_gives_fake_tensors(name):
+    if name == "fp16-mixed" and torch.__version__ < "2.5":
+        pytest.skip("this torch cannot pad by reflection in fp16 on a CPU")
     precision = Precision(name, torch.device("cpu"))
 
     def types_on(device):
