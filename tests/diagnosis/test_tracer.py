@@ -35,3 +35,12 @@ def test_a_nan_made_by_the_users_own_optimizer_is_the_updates():
         return faults.workload(model, optimizer=Broken(model.parameters(), {"lr": trial.lr}))
 
     assert origin_in(build).phase == "update"
+
+
+def test_garbage_in_the_memory_that_dropout_fills_is_no_fault():
+    def loss(model, batch):
+        # As dropout makes its mask, in memory that a NaN was last kept in.
+        kept = torch.full_like(batch[0], torch.nan).bernoulli_(0.9)
+        return model(batch[0] * kept).log().mean()
+
+    assert origin_in(lambda trial: faults.workload(faults.mlp(), loss=loss)).operation == "log"

@@ -34,6 +34,13 @@ _FRAME = re.compile(r'File "(.+)", line (\d+), in .*\n\s*(.*)')
 _UNINITIALISED = ("empty", "new_empty", "resize", "set_")
 # On a GPU these assert that their probabilities are finite, and nothing can be read after that.
 _SAMPLERS = ("multinomial", "bernoulli", "poisson")
+# These never read their first argument, which may hold garbage. Dropout's mask is made by one.
+_IGNORE_FIRST = (
+    torch.ops.aten.copy_.default,
+    torch.ops.aten.bernoulli_.float,
+    torch.ops.aten.bernoulli_.Tensor,
+    torch.ops.aten.bernoulli.p,
+)
 # The origin of a value that another rank made.
 _RECEIVED = Origin()
 
@@ -105,11 +112,11 @@ class Tracer(TorchDispatchMode):
         if func.namespace == "c10d":
             self._share(inputs[-1:] if name.startswith("_") else inputs, inputs)
             return func(*args, **kwargs)
-        if name == "copy_":
-            if _key(args[0]) in self._shared:  # how gloo ends a collective
-                self._shared.remove(_key(args[0]))
-                return func(*args, **kwargs)
-            inputs = [each for each in inputs if each is not args[0]]  # it may hold garbage
+        if name == "copy_" and _key(args[0]) in self._shared:  # how gloo ends a collective
+            self._shared.remove(_key(args[0]))
+            return func(*args, **kwargs)
+        if func in _IGNORE_FIRST:
+            inputs = [each for each in inputs if each is not args[0]]
         if name.startswith(_SAMPLERS) and inputs and not is_finite(inputs[-1]):
             raise RuntimeError(f"{name} was given a probability that is NaN or Inf")
         mutates = func._schema.is_mutable
