@@ -41,7 +41,7 @@ guard: .venv/.develops
 	$(BIN)/python experiments/guard/recovery.py
 
 speed: .venv/.develops
-	for script in experiments/speed/*.py; do $(BIN)/python $$script; done
+	for script in experiments/speed/*.py; do $(BIN)/python $$script || exit; done
 
 # torch goes first: left to another package, pip may pick a build of several GB.
 .venv/.runs: pyproject.toml $(PINS)

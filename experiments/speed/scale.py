@@ -158,13 +158,13 @@ def reopen(trials: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("benchmark", choices=["reopen", "workers"])
+    parser.add_argument("benchmark", nargs="?", choices=["reopen", "workers"], help="default: both")
     for name, default in {"trials": 10_000, "workers": 64, "steps": 80_000, "repeats": 3}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     arguments = parser.parse_args()
-    if arguments.benchmark == "reopen":
+    if arguments.benchmark != "workers":
         reopen(arguments.trials)
-    else:
+    if arguments.benchmark != "reopen":
         many_workers(arguments.workers, arguments.steps, arguments.repeats)
 
 
