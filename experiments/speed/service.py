@@ -37,15 +37,15 @@ def call(connection: HTTPConnection, path: str, body: dict[str, Any] | None = No
 
 def fill(port: int) -> list[str]:
     connection = HTTPConnection("127.0.0.1", port)
-    request = {"workload": "starter", "set": {"budget.steps": 1_000_000, "workers": 1}}
+    request = {"workload": "starter", "set": {"job_steps": 5_000_000, "workers": 1}}
     ids = []
     for number in range(SWEEPS):
         ids.append(call(connection, "sweeps", request)["id"])
         if 0 < number < SWEEPS - WAITING:
             call(connection, f"sweeps/{ids[-1]}/cancel", {"set": {}})
     while not ((first := call(connection, f"sweeps/{ids[0]}"))["progress"] or {}).get("trials"):
-        if first["error"]:
-            raise RuntimeError(first["error"])
+        if first["state"] not in ("queued", "running"):
+            raise RuntimeError(f"The sweep that was to train throughout has ended: {first}")
         time.sleep(0.5)
     return ids
 
