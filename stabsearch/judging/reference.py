@@ -1,12 +1,15 @@
 """What comparable runs say about the best loss, and about that of a constant guess."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
 from statistics import median_low
 
 import numpy as np
 
+from stabsearch.core.settings import Cell
+from stabsearch.core.trial import Trial
 from stabsearch.judging.curves import margin_of_error
 from stabsearch.judging.held_out import are_comparable, paired_error
 from stabsearch.judging.plateaus import constant_from_plateaus, is_one_plateau
@@ -23,7 +26,9 @@ class Reference:
         self.best = min(runs, key=lambda run: run.reading.final + doubt * run.reading.error)
         starts = [run for run in runs if run.reading.paired] or runs
         self.first = float(np.median([run.reading.first for run in starts]))
-        self._runs = runs
+        self._runs, self._by_cell = runs, defaultdict[Cell, list[Run]](list)
+        for run in runs:
+            self._by_cell[run.trial.cell].append(run)
         # The data's own noise is that of the calmer runs: the rest add their instability to it.
         calm = [run for run in runs if not run.reading.blew_up] or runs
         self._noise = float(np.percentile([run.reading.start_noise for run in calm], 20))
@@ -113,16 +118,8 @@ class Reference:
     def better_lower_rate(self, run: Run) -> Run | None:
         """The run that makes this one degraded."""
         own = run.trial
-        lower = [
-            peer
-            for peer in self._runs
-            if JUDGING.clear_ratio * peer.trial.lr <= own.lr
-            and peer.trial.spec.steps <= own.spec.steps
-            # A miniature is past its warmup and decay where the job's own schedule has just begun.
-            and (own.spec.miniature or not peer.trial.spec.miniature)
-        ]
         # A longer warmup or another precision may be what helps, so the cell's own runs come first.
-        lower = [peer for peer in lower if peer.trial.cell == own.cell] or lower
+        lower = _at_lower_rates(own, self._by_cell[own.cell]) or _at_lower_rates(own, self._runs)
         if alike := [peer for peer in lower if are_comparable(peer.trial.result, own.result)]:
             lower = [min(alike, key=lambda each: each.reading.held_out or 0.0)]
         peer = min(
@@ -206,3 +203,14 @@ class Reference:
             and self._is_clearly_worse(run)
             and run.gain < JUDGING.no_progress * min(gap, best.gain)
         )
+
+
+def _at_lower_rates(own: Trial, peers: Sequence[Run]) -> list[Run]:
+    return [
+        peer
+        for peer in peers
+        if JUDGING.clear_ratio * peer.trial.lr <= own.lr
+        and peer.trial.spec.steps <= own.spec.steps
+        # A miniature is past its warmup and decay where the job's own schedule has just begun.
+        and (own.spec.miniature or not peer.trial.spec.miniature)
+    ]
