@@ -1,6 +1,5 @@
 """Small models, data and Trainer subclasses for the Hugging Face adapter's tests."""
 
-
 import torch
 import torch.nn.functional as F
 from peft import LoraConfig, get_peft_model
