@@ -33,7 +33,9 @@ BLOWS = ["worker"] * 5 + ["SIGKILL"] * 3 + ["SIGTERM", "SIGINT"]
 
 def wait_for(condition: Callable[[], Any], seconds: float = 180) -> Any:
     deadline = time.monotonic() + seconds
-    while not (value := condition()) and time.monotonic() < deadline:
+    while not (value := condition()):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"The condition did not hold within {seconds} s.")
         time.sleep(0.05)
     return value
 
@@ -103,7 +105,8 @@ class Sweep:
 
     def wait_for_trials(self, count: int) -> None:
         wanted = self._signed_before + count
-        wait_for(lambda: len(self.starts()) >= wanted or self.driver.poll() is not None)
+        with suppress(TimeoutError):
+            wait_for(lambda: len(self.starts()) >= wanted or self.driver.poll() is not None)
         if len(self.starts()) < wanted:
             raise RuntimeError(f"The sweep did not carry on:\n{self.said}")
 
@@ -116,7 +119,8 @@ class Sweep:
 
     def audit(self, audit: Audit) -> None:
         """After the driver has ended."""
-        wait_for(lambda: not self.processes(), seconds=30)
+        with suppress(TimeoutError):
+            wait_for(lambda: not self.processes(), seconds=30)
         audit.left_behind += len(self.processes())
         now = stored(self.folder)
         audit.lost |= {number for number, old in audit.trials.items() if now.get(number) != old}

@@ -187,7 +187,6 @@ def test_a_sweep_outlasts_a_node_and_agrees_with_the_local_executor(cluster, pro
         )
         try:
             kills.wait_for(lambda: sweep.done() or notes(tmp_path, "held"))
-            kills.wait_for(lambda: sweep.done() or len(kills.stored(tmp_path / "ray")) >= 15)
             assert not sweep.done(), sweep.result()
             (held,) = notes(tmp_path, "held")
             nodes.send("kill")
