@@ -20,6 +20,11 @@ for _number in (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
         signal.signal(_number, lambda number, frame: None)
 
 
+def pytest_collection_modifyitems(items):
+    """xdist runs the files of one test last. The longest goes first of them, or a core idles."""
+    items.sort(key=lambda item: item.path.name != "test_second_device.py")
+
+
 def pytest_collection_finish():
     gc.freeze()  # or every full collection walks torch, transformers and Ray
 
