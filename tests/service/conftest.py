@@ -4,12 +4,14 @@ import signal
 import subprocess
 import sys
 import sysconfig
-import time
 from contextlib import suppress
+from functools import partial
 
 import httpx
 import psutil
 import pytest
+
+from experiments.faults.kills import wait_for
 
 TOKEN = "a-token-for-tests"
 WORKLOAD = """
@@ -51,12 +53,7 @@ stall_timeout: 10m
 IDLE = "{command: [sh, -c, sleep 900, '{lr}'], workers: 1}"
 
 
-def until(condition, seconds=240):
-    deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.05)
-    return value
+until = partial(wait_for, seconds=240)
 
 
 class Server:
