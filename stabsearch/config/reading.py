@@ -1,13 +1,11 @@
 """Read a config file, and the `key=value` overrides of it."""
 
-import json
+import io
 import re
 from collections.abc import Iterable
 from functools import reduce
 from pathlib import Path
 from typing import Any
-
-from bs4.dammit import UnicodeDammit
 
 from stabsearch.config.keys import (
     Entry,
@@ -24,6 +22,7 @@ from stabsearch.config.separators import refuse_separators
 from stabsearch.config.sizes import MAX_BYTES, MAX_DEPTH, TOO_DEEP, TOO_LONG, check_size
 from stabsearch.config.strict_formats import read_json, read_toml
 from stabsearch.config.yaml_format import read_yaml
+from stabsearch.core.decoding import ANY_BYTES, decode
 from stabsearch.core.errors import StabsearchError
 
 _READERS = {".json": read_json, ".toml": read_toml}
@@ -42,7 +41,7 @@ def read_config(path: Path, name: str) -> tuple[Any, Origin]:
     if len(raw) > MAX_BYTES:
         raise StabsearchError(f"{path} is over {MAX_BYTES:,} bytes, so it is not a config.")
     try:
-        text = decode(raw)
+        text = settings_text(raw)
         given, entries = _READERS.get(path.suffix.lower(), read_yaml)(text)
         given = _checked(given, entries, text)
     except TextError as error:
@@ -56,12 +55,12 @@ def read_config(path: Path, name: str) -> tuple[Any, Origin]:
     return {} if given is None else given, Origin(name, text, offsets)
 
 
-def decode(raw: bytes) -> str:
-    encodings = [json.detect_encoding(raw), "cp1252"]
-    decoded = UnicodeDammit(raw, encodings)
-    if raw and decoded.original_encoding not in encodings:
+def settings_text(raw: bytes) -> str:
+    """Return the text of a config or a template, ready for its parser."""
+    text, encoding = decode(raw)
+    if encoding == ANY_BYTES or "\0" in text[:2]:
         raise ValueError("its encoding is not known. Save it as UTF-8")
-    text = re.sub(r"\r\n?", "\n", decoded.unicode_markup or "")
+    text = io.StringIO(text, newline=None).read()
     # A config pasted from a page or a chat has no-break spaces after its keys and in its indents.
     return re.sub(r"(?m)(?:^|(?<=[:=,]))[ \xa0]+", lambda run: " " * len(run[0]), text)
 

@@ -1,5 +1,6 @@
-"""YAML 1.2, with the places of its keys."""
+"""YAML: read as 1.2, with the places of its keys, and written for readers of any version."""
 
+import io
 import re
 from typing import Any
 
@@ -7,10 +8,11 @@ from ruamel.yaml import YAML, MappingNode, Node, ScalarNode, SequenceNode
 from ruamel.yaml.composer import Composer
 from ruamel.yaml.error import MarkedYAMLError
 from ruamel.yaml.reader import ReaderError
+from ruamel.yaml.representer import SafeRepresenter
 from ruamel.yaml.resolver import VersionedResolver
 
 from stabsearch.config.keys import Entry, KeyPath, TextError, child, dotted, is_param
-from stabsearch.config.sizes import Allowance
+from stabsearch.config.sizes import MAX_BYTES, Allowance
 from stabsearch.config.values import BOOLEANS, shown
 
 _TAG = "tag:yaml.org,2002:"
@@ -135,3 +137,32 @@ def _fix_for_param(text: str) -> str | None:
     if re.fullmatch(r"0[0-9]{1,40}", text):
         return f'Write {int(text)}, or "{text}" for text'
     return "Use straight quotes" if text.startswith(("\u2018", "\u201c", "\u201e")) else None
+
+
+class _Representer(SafeRepresenter):
+    """Spells scalars so that YAML 1.1 reads what YAML 1.2 does."""
+
+    def represent_scalar(self, tag: Any, value: Any, style: Any = None, anchor: Any = None) -> Any:
+        if tag == _TAG + "float":
+            value = re.sub(r"^(-?\d+)e", r"\1.0e", value)  # in 1.1, 1e-05 is text
+        elif tag == _TAG + "str" and not _is_plain_word(value):
+            style = '"'
+        return super().represent_scalar(tag, value, style, anchor)
+
+
+def _is_plain_word(text: str) -> bool:
+    is_keyword = text.lower() in (*BOOLEANS, "y", "n", "null")
+    return not is_keyword and re.fullmatch(r"[A-Za-z][\w./-]*", text) is not None
+
+
+def write_yaml(values: Any) -> str:
+    """Return the values as YAML in block style, with their keys in the order given."""
+    yaml: Any = YAML(typ="safe", pure=True)
+    yaml.Representer = _Representer
+    yaml.default_flow_style = False
+    yaml.sort_base_mapping_type_on_output = False
+    yaml.allow_unicode = False
+    yaml.width = MAX_BYTES
+    text = io.StringIO()
+    yaml.dump(values, text)
+    return text.getvalue()

@@ -1,13 +1,15 @@
 """Bytes to clean lines, whatever the encoding and however the bytes are cut into chunks."""
 
 import codecs
-import json
 import re
 
+from stabsearch.core.decoding import decode
 from stabsearch.core.errors import StabsearchError
 
 MAX_LINE = 4 * 2**20
 _CONTROLS = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b]*(?:\x07|\x1b\\)|[\0\b\ufeff]")
+# Up to 256 bytes that end between two characters, whether those take one byte or several.
+_START = re.compile(rb"(?:(?:.{4}){,63}.{3}[\0-\x7f])?", re.DOTALL)
 _WHOLE_BAR = re.compile(r"\d \[[\d:]+<[^\[\]]*\]$")
 
 
@@ -30,9 +32,9 @@ class LineSplitter:
             if len(self._head) < 4:
                 return []
             chunk, self._head = self._head, b""
-            # A log that was rotated under its writer begins with zeros, which say nothing.
-            encoding = json.detect_encoding(chunk if any(chunk[:4]) else b"")
+            encoding = decode(_START.findall(chunk[:256])[0]).encoding
             self._decoder = codecs.getincrementaldecoder(encoding)("replace")
+        # A log that was rotated under its writer begins with zeros, maybe gigabytes of them.
         text = self._decoder.decode(chunk).replace("\0", "")
         lines = []
         for row in text.split("\n"):

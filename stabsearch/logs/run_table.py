@@ -3,14 +3,12 @@
 import csv
 import io
 import itertools
-import json
 import math
 import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from bs4.dammit import UnicodeDammit
-
+from stabsearch.core.decoding import decode
 from stabsearch.core.errors import StabsearchError, suggest
 from stabsearch.core.finished_run import COORDINATES, FinishedRun
 
@@ -31,7 +29,9 @@ def read_runs(path: Path, renamed: Mapping[str, str]) -> tuple[list[FinishedRun]
         raw = file.read(MAX_BYTES + 1)
     if len(raw) > MAX_BYTES:
         raise StabsearchError(f"{path} is over {MAX_BYTES:,} bytes. Export one row for each run.")
-    text = UnicodeDammit(raw, [json.detect_encoding(raw), "cp1252"]).unicode_markup or ""
+    text = decode(raw).text
+    if "\0" in text:
+        raise StabsearchError(f"{path} is not a table of text. Save it as CSV, in UTF-8.")
     try:
         return _read(text, renamed)
     except (ValueError, csv.Error) as error:

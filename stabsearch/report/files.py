@@ -6,8 +6,7 @@ import json
 import re
 from typing import Any
 
-import yaml  # it writes 1.0e-05, which readers of YAML 1.1 and of 1.2 both take for a number
-
+from stabsearch.config.yaml_format import write_yaml
 from stabsearch.core.settings import PARAM_PREFIX
 from stabsearch.core.summary import Summary, TrialRow
 from stabsearch.report.launch import filled_templates
@@ -48,7 +47,7 @@ def render_files(summary: Summary) -> dict[str, str | None]:
     return {
         "report.json": render_json(summary),
         "trials.csv": render_csv(summary),
-        "recommended.yaml": yaml.safe_dump(settings, sort_keys=False) if settings else None,
+        "recommended.yaml": write_yaml(settings) if settings else None,
         **filled_templates(summary.launch_style or {}, summary.recommended),
         "report.html": render_page(summary),
     }

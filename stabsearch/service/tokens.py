@@ -5,6 +5,7 @@ import re
 import secrets
 from pathlib import Path
 
+from stabsearch.core.decoding import decode
 from stabsearch.core.errors import StabsearchError
 
 VARIABLE = "STABSEARCH_TOKEN"
@@ -18,7 +19,7 @@ def from_environment() -> str | None:
 def kept_in(path: Path) -> str:
     """Generated once and kept for the next start, so that a restart signs nobody out."""
     path.touch(mode=0o600)
-    if not (token := path.read_text(encoding="utf-8-sig", errors="replace").strip()):
+    if not (token := decode(path.read_bytes()).text.strip()):
         path.write_text((token := secrets.token_urlsafe(24)) + "\n")
     return _sendable(token, str(path))
 

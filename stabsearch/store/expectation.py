@@ -1,12 +1,14 @@
 """What a finished sweep saw its recommended setting do."""
 
 import csv
+import io
 import json
 import math
 from pathlib import Path
 from typing import Any
 
 from stabsearch.core.axes import AXES
+from stabsearch.core.decoding import decode
 from stabsearch.core.errors import StabsearchError
 from stabsearch.core.settings import PARAM_PREFIX
 from stabsearch.judging.job_monitor import Expectation
@@ -17,9 +19,9 @@ _FIX = "Give the folder of a sweep that recommended a setting, or of a check tha
 def read_expectation(folder: str | Path) -> Expectation:
     folder = Path(folder)
     try:
-        report = json.loads((folder / "report.json").read_text(encoding="utf-8-sig"))
-        with (folder / "trials.csv").open(encoding="utf-8-sig", newline="") as table:
-            rows = list(csv.DictReader(table))
+        report = json.loads(decode((folder / "report.json").read_bytes()).text)
+        table = decode((folder / "trials.csv").read_bytes()).text
+        rows = list(csv.DictReader(io.StringIO(table, newline="")))
         if report["format"] != 1:
             raise StabsearchError(f"{folder} was written by a newer stabsearch. Upgrade it.")
         settings = _confirmed_settings(report)

@@ -105,6 +105,7 @@ def test_what_a_table_cannot_show_is_said(forecast, text, words):
     ("text", "words", "message"),
     [
         ("", AT, "it is empty"),
+        ("PK\3\4\0\0", AT, "Save it as CSV"),
         (table("lr,val_loss,size,steps"), AT, "Did you mean 'val_loss'?"),
         (table() + "\nfast,3,128,2000", AT, "line 92: lr 'fast' is not a number"),
         (table().replace(",32000", ",32.000"), AT, "is ambiguous. Write 32000"),

@@ -148,9 +148,10 @@ def test_a_repeated_key(refusal, name, more, second):
     assert f"{name}, line 4: 'space.lr' is given twice, first on line 3; keep one" in message
 
 
-def test_an_unknown_encoding_is_not_guessed_at(refusal):
+@pytest.mark.parametrize("encoding", ["shift_jis", "utf-16-le", "utf-16-be"])
+def test_an_unknown_encoding_is_not_guessed_at(refusal, encoding):
     text = "workload: a.py:build  # 学習率、最大"
-    assert "Save it as UTF-8" in refusal(text, encoding="shift_jis")
+    assert "Save it as UTF-8" in refusal(text, encoding=encoding)
 
 
 def test_keywords_that_differ_only_by_case():

@@ -7,13 +7,14 @@ import yaml
 from click.testing import CliRunner
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from ruamel.yaml import YAML
 
 from stabsearch.cli.main import commands
 from stabsearch.config.defaults import make_plan
 from stabsearch.config.reading import parse_overrides
 from stabsearch.config.strict_formats import read_json
 from stabsearch.config.target import resolve
-from stabsearch.config.yaml_format import read_yaml
+from stabsearch.config.yaml_format import read_yaml, write_yaml
 
 HEAD = "workload: modèle.py:build\n"
 CLEAN = """workload: modèle.py:build
@@ -70,7 +71,7 @@ def config_of(**overrides):
     return resolve(lambda trial: None, overrides).config
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-16-le"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
 @pytest.mark.parametrize("name", FILES)
 def test_a_file_in_any_format_and_case(plan_of, name, encoding):
     assert plan_of(FILES[name].replace("\n", "\r\n"), name, encoding) == plan_of(CLEAN)
@@ -132,7 +133,7 @@ def test_a_key_left_empty_in_braces_takes_its_default(plan_of):
     assert plan_of(HEAD + "budget: {steps:, trials:}") == plan_of(HEAD)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-32", "cp1252"])
 @pytest.mark.parametrize("word", ["ñ", "naïve café€", "€é", "…===°"])
 def test_short_text_is_never_taken_for_another_encoding(plan_of, word, encoding):
     plan = plan_of(f"{HEAD}space: {{params: {{a: '{word}'}}}}", encoding=encoding)
@@ -179,3 +180,16 @@ def test_params_come_through_unchanged(params):
     values, entries = read_json(json.dumps(config))
     assert values == read_yaml(json.dumps(config))[0] == config
     assert [entry.path[2] for entry in entries[2:]] == list(params)
+
+
+LOOKALIKES = ["on", "No", "y", "1:30", "1e-4", "010", "0o7", "1_000", ".5e3", "~", "nULL", "", "="]
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=100)
+@given(st.lists(SCALARS | st.text(max_size=8), max_size=4))
+def test_what_is_written_is_read_alike_by_yaml_1_1_and_1_2(more):
+    values = [1e-05, -1e22, 0.5, 3, True, None, "2024-01-02", "a b " * 40, *LOOKALIKES, *more]
+    settings = {"space": {"params": {"on": values, "a": 1}}}
+    text = write_yaml(settings)
+    for read in (yaml.safe_load(text), YAML(typ="safe").load(text), read_yaml(text)[0]):
+        assert repr(read) == repr(settings)

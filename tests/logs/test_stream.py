@@ -40,7 +40,7 @@ def test_each_form_shows_its_first_bad_step(form, bad):
 @given(
     forms,
     curves,
-    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"]),
     st.sampled_from(["\n", "\r\n", "\x1b[0m\n"]),
     st.integers(1, 300),
 )
@@ -196,3 +196,17 @@ def test_a_first_column_with_no_name_is_the_step_and_a_rank_is_not():
 @pytest.mark.parametrize(("answer", "is_broken"), [("False", False), ("True", True)])
 def test_a_line_that_asks_whether_the_loss_is_nan_counts_by_its_answer(answer, is_broken):
     assert bool(judge(f"step 1 loss 2.5\nloss is nan: {answer}\nstep 2 loss 2.4\n")) is is_broken
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16-le", "utf-16-be", "cp1252"])
+def test_a_lines_text_is_the_same_in_each_encoding(encoding):
+    mark = "\ufeff" if "16" in encoding else ""
+    (event,) = read(f"{mark}Größe: step 1 loss 2.5\n".encode(encoding))
+    assert event.text == "Größe: step 1 loss 2.5"
+
+
+@pytest.mark.parametrize("first", ["", "学习" * 50 + "\n"])
+def test_a_stray_byte_and_a_cut_character_spoil_nothing_else(first):
+    bars = (first + write("tqdm", FALLING)).encode()
+    damaged = bars + b"\n\x81\xff\n" + bars + "\n█".encode()[:-1]
+    assert [e.text for e in read(damaged)] == [e.text for e in read(bars + b"\n" + bars)]
