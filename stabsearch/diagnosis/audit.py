@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from stabsearch.config.plan import Plan
 from stabsearch.core.experiment import Experiment
-from stabsearch.core.settings import PARAM_PREFIX, Settings
+from stabsearch.core.settings import PARAM_PREFIX, Cell, Settings, describe
 from stabsearch.core.summary import Diagnosis
-from stabsearch.core.trial import Kind
+from stabsearch.core.trial import Kind, TrialResult
 from stabsearch.core.worker_reports import Audit
 from stabsearch.diagnosis.case import Probe, Scope
 from stabsearch.diagnosis.causes import silent_faults
@@ -21,10 +21,14 @@ class Audits:
 
     def __init__(self, plan: Plan, probe: Probe) -> None:
         self._plan, self._probe = plan, probe
-        self._reports: dict[object, Audit | None] = {}
+        self._results: dict[Cell, TrialResult] = {}
 
     def of(self, settings: Settings) -> tuple[list[Diagnosis], list[str]]:
         """The faults, each with the cells that it excludes; and the warnings."""
+        result = self._result(settings)
+        if not result.is_evidence:
+            cell = describe(settings.cell.axes())
+            return [], [f"Settings with {cell} were not audited: it ended in {result.outcome}."]
         if not (report := self._report(settings)):
             return [], []
         found = list(self._faults(settings, report))
@@ -40,12 +44,16 @@ class Audits:
         return report.schedule.untested_rise if report else 1.0
 
     def _report(self, settings: Settings) -> Audit | None:
-        if (key := replace(settings.cell, max_grad_norm=None)) not in self._reports:
+        result = self._result(settings)
+        return result.audit if result.outcome.survived else None
+
+    def _result(self, settings: Settings) -> TrialResult:
+        if (key := replace(settings.cell, max_grad_norm=None)) not in self._results:
             spec = self._plan.spec(settings, Kind.PREFLIGHT, AUDIT_STEPS)
             experiment = Experiment(audit_for=self._plan.confirm_length(settings.cell))
             (result,) = self._probe([replace(spec, experiment=experiment)])
-            self._reports[key] = result.audit if result.outcome.survived else None
-        return self._reports[key]
+            self._results[key] = replace(result, crashed=False) if result.killed else result
+        return self._results[key]
 
     def _faults(self, settings: Settings, report: Audit) -> Iterator[Diagnosis]:
         in_fp32 = (

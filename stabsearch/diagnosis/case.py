@@ -29,6 +29,10 @@ NORM_RISE = 30
 DRIFT_STEPS, DRIFT_SHARE = 3, 0.1
 
 
+class NoEvidence(Exception):
+    """A replay that a test cannot do without was cut off, so the trial stays in doubt."""
+
+
 def is_sane(loss: float, first: float) -> bool:
     """Not far above the run's first loss."""
     return loss < first + 2 * max(abs(first), 1.0)
@@ -62,6 +66,9 @@ class Case:
         self.drift = drift if trial.result.failed else 0
         self.replay = Replay()
         self.ruled_out: list[str] = []
+        # The cell's values that may be to blame, since the replay without them was cut off.
+        self.in_doubt: Scope = {}
+        self._cut_off: list[TrialResult] = []
         # For what falls short of a diagnosis.
         self.warnings: list[str] = []
         # The figures behind the finding, for report.json.
@@ -85,7 +92,11 @@ class Case:
         )
 
     def run(self, *specs: TrialSpec) -> list[TrialResult]:
+        """Only a result that `is_evidence` supports a conclusion, for a cause or against it."""
         results = self._probe(specs)
+        if not self.trial.result.killed:  # then being killed is not the failure under study
+            results = [replace(each, crashed=False) if each.killed else each for each in results]
+        self._cut_off += [result for result in results if not result.is_evidence]
         self.steps_spent += round(sum(result.steps + result.extra_steps for result in results))
         return results
 
@@ -96,11 +107,30 @@ class Case:
         judgements = judge([*self.evidence.judgements, *trials], has_sizes=bool(self.plan.scale))
         return [(judgements[trial], trial.result) for trial in trials]
 
-    def survives(self, spec: TrialSpec) -> bool:
-        return self.judged(spec)[0][0].outcome.survived
+    def survives(self, spec: TrialSpec) -> bool | None:
+        """Whether the run survives, or None if it was cut off."""
+        judged, _ = self.judged(spec)[0]
+        return judged.outcome.survived if judged.is_evidence else None
+
+    def tried(self, spec: TrialSpec, cured: str, failed: str) -> str:
+        """Run a cure, and give the words for how it went."""
+        survived = self.survives(spec)
+        if survived is None:
+            return "the replay that tried it was cut off"
+        return cured if survived else failed
+
+    @property
+    def cut_off_note(self) -> str:
+        if not self._cut_off:
+            return ""
+        endings = sorted({"killed" if each.killed else each.outcome for each in self._cut_off})
+        return (
+            f"Replays that were cut off show nothing: {len(self._cut_off)} ({', '.join(endings)})."
+        )
 
     def count_replays(self, replays: Sequence[tuple[Judgement, TrialResult]]) -> None:
         own = self.evidence.judgements[self.trial]
+        replays = [(judged, result) for judged, result in replays if judged.is_evidence]
         self.replays += len(replays)
         # A worker that dies is last heard of some steps before, and a script's exit is as vague.
         self.reproduced += sum(
@@ -165,7 +195,7 @@ class Case:
         return Diagnosis(
             **defaults | fields,
             cause=cause,
-            finding=f"{finding.strip()} {name_rank(rank)}".strip(),
+            finding=" ".join(filter(None, [finding.strip(), name_rank(rank), self.cut_off_note])),
             advice=advice.strip(),
             evidence=facts_of(origin) | self.figures,
             rules_out=excludes,

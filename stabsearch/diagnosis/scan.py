@@ -7,7 +7,7 @@ from stabsearch.config.plan import Plan, safest
 from stabsearch.core.experiment import Experiment, ScanRequest
 from stabsearch.core.settings import Cell, describe
 from stabsearch.core.summary import DataScan, Diagnosis
-from stabsearch.core.trial import Kind
+from stabsearch.core.trial import Kind, TrialResult
 from stabsearch.core.worker_reports import BadBatch, Remainder, ScanReport
 from stabsearch.diagnosis import findings
 from stabsearch.diagnosis.case import TINY_RATE, Probe, Scope
@@ -27,25 +27,28 @@ def scan_data(space: Space, probe: Probe) -> Scan:
     plan, sizes = space.plan, sorted({cell.batch_size for cell in space.targets})
     precision = safest([cell.precision for cell in space.targets])
 
-    def scan_in(cell: Cell) -> ScanReport | None:
+    def scan_in(cell: Cell) -> TrialResult:
         spec = plan.spec(cell.at(TINY_RATE), Kind.DIAGNOSIS, 0)
-        return probe([replace(spec, experiment=Experiment(scan=_request(plan, sizes)))])[0].scan
+        return probe([replace(spec, experiment=Experiment(scan=_request(plan, sizes)))])[0]
 
     def params_behind(finding: Callable[[ScanReport], object]) -> Scope:
         """The cell's params without which the scan no longer finds it."""
         scope = {}
         for axis, own in params_of(cell).items():
-            reports = (scan_in(cell.changed({axis: v})) for v in other_values(plan, axis, own))
+            others = other_values(plan, axis, own)
+            reports = (scan_in(cell.changed({axis: value})).scan for value in others)
             if any(report and not finding(report) for report in reports):
                 scope[axis] = own
         return scope
 
     # In fp32, so that what it finds is the data's fault and not the precision's.
     cell = space.targets[0].changed({"batch_size": sizes[0], "precision": "fp32"})
-    report = scan_in(cell)
-    if not report and precision != "fp32":  # the model may not fit in fp32
-        report = scan_in(cell := cell.changed({"precision": precision}))
-    if not report:
+    result = scan_in(cell)
+    if not result.scan and precision != "fp32":  # the model may not fit in fp32
+        result = scan_in(cell := cell.changed({"precision": precision}))
+    if not result.outcome.is_evidence:
+        return Scan(warnings=[f"The data was not scanned: it ended in {result.outcome}."])
+    if not (report := result.scan):
         return Scan()
     share = report.total and round(report.scanned / report.total, 4)
     coverage = DataScan(

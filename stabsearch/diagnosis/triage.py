@@ -14,7 +14,7 @@ from stabsearch.core.torch_warnings import broadcast_warning
 from stabsearch.core.trial import Outcome, Trial
 from stabsearch.core.worker_reports import BadBatch
 from stabsearch.diagnosis.audit import Audits
-from stabsearch.diagnosis.case import Case, Probe, is_sudden
+from stabsearch.diagnosis.case import Case, NoEvidence, Probe, is_sudden
 from stabsearch.diagnosis.causes import learning_faults
 from stabsearch.diagnosis.causes.precision_faults import LOST_SHARE, lost_updates
 from stabsearch.diagnosis.causes.rate_faults import RATE_CAUSES, with_limit
@@ -44,7 +44,7 @@ class Triage:
         # The signs that have been looked into, each with the params that showed it.
         self._tested: set[Hashable] = set()
         self.warnings: list[str] = []
-        # Trials that the budget could not pay to look into.
+        # Trials that the budget could not pay to look into, or whose replays were cut off.
         self.undiagnosed: list[Trial] = []
 
     @property
@@ -176,8 +176,10 @@ class Triage:
         case, diagnosis = Case(self._probe, evidence, trial), None
         try:
             diagnosis = test(case)
-        except OutOfBudget:
+        except (OutOfBudget, NoEvidence):
             self.undiagnosed.append(trial)
+        if case.cut_off_note and not diagnosis:
+            case.warnings.append(f"Trial {trial.number} was not diagnosed. {case.cut_off_note}")
         if diagnosis:
             folder = shlex.quote(str(self._folder))
             diagnosis.command = f"stabsearch diagnose {folder} --trial {trial.number}"

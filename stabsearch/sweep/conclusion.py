@@ -108,8 +108,9 @@ def _is_as_safe(cell: Cell, other: Cell) -> bool:
 
 def _unexplained(trial: Trial) -> str:
     return (
-        f"Trial {trial.number} went wrong, and the budget ended before its cause was found. Raise "
-        "budget.share, or give its number to `stabsearch diagnose` as --trial."
+        f"Trial {trial.number} went wrong, and a replay was cut off or the budget ended before its "
+        "cause was found. Raise budget.share, or give its number to `stabsearch diagnose` as "
+        "--trial."
     )
 
 

@@ -12,14 +12,14 @@ from stabsearch.diagnosis.causes.scope import scope_of, scope_text
 def batch_remainder(case: Case) -> Diagnosis | None:
     if not (last := case.replay.remainder):
         return None
-    cured = case.survives(case.spec(TINY, drop_last=True))
+    tried = case.tried(case.spec(TINY, drop_last=True), "it was stable", "it still failed")
     case.figures |= {"short_batch": last.size, "data_size": last.data_size}
     return case.diagnosis(
         "batch_remainder",
         findings.remainder_finding(last),
-        f"Set `drop_last=True` (tried: it {'was stable' if cured else 'still failed'}), or use a "
-        "batch size that leaves another remainder.",
-        {"batch_size": case.cell.batch_size} | scope_of(case, params_only=True),
+        f"Set `drop_last=True` (tried: {tried}), or use a batch size that leaves another "
+        "remainder.",
+        {"batch_size": case.cell.batch_size} | scope_of(case, params_only=True, in_the_data=True),
     )
 
 
@@ -46,13 +46,17 @@ def bad_samples(case: Case, scan: ScanReport) -> Diagnosis | None:
     samples, files = sorted({*own.samples, *more.samples}), sorted({*own.files, *more.files})
     batch = replace(own, samples=samples, files=files)
     if own.samples:
-        cured = case.survives(case.spec(TINY, without_samples=tuple(samples)))
-        tried = "without them the same trial was stable" if cured else "there are more than these"
-    elif case.survives(case.spec(TINY, without_step=case.step)):
-        tried = "without that batch the same trial was stable"
+        spec = case.spec(TINY, without_samples=tuple(samples))
+        tried = case.tried(
+            spec, "without them the same trial was stable", "there are more than these"
+        )
     else:
-        tried = "later batches fail too"
-    scope, size = scope_of(case, params_only=True), case.cell.batch_size
+        spec = case.spec(TINY, without_step=case.step)
+        tried = case.tried(
+            spec, "without that batch the same trial was stable", "later batches fail too"
+        )
+    scope = scope_of(case, params_only=True, in_the_data=True)
+    size = case.cell.batch_size
     # One supervised token saves a batch, so a larger one really does help.
     if own.whole and origin.no_supervised_token and size < max(case.plan.axes["batch_size"]):
         scope["batch_size"] = size
@@ -77,7 +81,7 @@ def _belongs_to_samples(case: Case) -> bool:
         return False
     if case.replay.data_size is None:
         without_it = case.spec(TINY, without_step=case.step)
-        return not findings.is_unsafe(origin) or case.survives(without_it)
+        return not findings.is_unsafe(origin) or bool(case.survives(without_it))
     again = [
         case.spec(TINY, steps=1, seed=s, first_batch=batch.indices, trace_step=1) for s in (1, 2)
     ]

@@ -9,7 +9,7 @@ from stabsearch.core.settings import format_rate
 from stabsearch.core.summary import Diagnosis
 from stabsearch.core.torch_warnings import broadcast_warning
 from stabsearch.core.trial import Outcome, TrialResult
-from stabsearch.diagnosis.case import Case, Scope
+from stabsearch.diagnosis.case import Case, NoEvidence, Scope
 from stabsearch.diagnosis.causes.precision_faults import FP32, learns_only_in_fp32
 from stabsearch.diagnosis.causes.scope import params_of, scope_text, scope_where
 from stabsearch.judging.comparison import uses_input
@@ -61,6 +61,8 @@ def unbounded_loss(case: Case) -> Diagnosis | None:
     for factor in HIGHER_RATES:
         lr = factor * case.settings.lr
         (result,), before = case.run(case.spec({"lr": lr})), depth
+        if not result.is_evidence:
+            raise NoEvidence
         if (depth := depth_of(result)) < 2 * before and not result.outcome.failed:
             return None
         if depth > JUDGING.floorless_factor:
@@ -88,13 +90,14 @@ def no_gradient(case: Case) -> Diagnosis | None:
             case.ruled_out.append("the precision (it is so in fp32 too)")
     others = case.run(*(case.spec(steps=2, seed=seed) for seed in range(1, COUNTED_SEEDS)))
     dead = 1 + sum(map(never_had_a_gradient, others))
+    seeds = 1 + sum(result.is_evidence for result in others)
     scope |= scope_where(case, never_had_a_gradient)
-    case.figures |= {"seeds_failed": dead, "seeds": COUNTED_SEEDS}
+    case.figures |= {"seeds_failed": dead, "seeds": seeds}
     case.ruled_out.append("the learning rate (it scales a gradient that is zero)")
-    follows = " The fault follows the seed." * (dead < COUNTED_SEEDS)
+    follows = " The fault follows the seed." if dead < seeds else ""
     return case.diagnosis(
         "not_learning",
-        f"On {dead} of {COUNTED_SEEDS} seeds every gradient is exactly zero from the first step, "
+        f"On {dead} of {seeds} seeds every gradient is exactly zero from the first step, "
         f"so the model never learns.{follows}",
         f"{scope_text(scope)} Look for a ReLU, clamp or saturated activation on the output, or "
         "for weights that start at zero.",
@@ -115,9 +118,14 @@ def dead_seed(case: Case) -> Diagnosis | None:
         for lr in rates:
             spec = replace(case.spec(steps=steps), settings=best.cell.at(lr), seed=best.spec.seed)
             judged, _ = case.judged(replace(spec, seed=own.seed))[0]
+            if not judged.is_evidence:
+                raise NoEvidence
             if judged.outcome not in (Outcome.COLLAPSED, Outcome.STALLED):
                 return None
-    if not case.judged(spec)[0][0].learns:
+    other_seed, _ = case.judged(spec)[0]
+    if not other_seed.is_evidence:
+        raise NoEvidence
+    if not other_seed.learns:
         return None
     named = " and ".join(map(format_rate, rates))
     case.ruled_out.append(f"the learning rate (another seed learns at {named}, and this does not)")
@@ -143,6 +151,8 @@ def nothing_learns(case: Case) -> Diagnosis | None:
     is_half = case.cell.precision not in ("fp32", "tf32") and "precision" not in case.facts.ignored
     for lr in rates if is_half else ():
         (half, _), (full, _) = case.judged(case.spec({"lr": lr}), case.spec({"lr": lr} | FP32))
+        if not half.is_evidence:
+            continue
         if full.learns and (half.outcome is not Outcome.STABLE or full.outdoes(half)):
             return learns_only_in_fp32(case, lr)
         if half.learns:
@@ -159,13 +169,15 @@ def _surely_uses_input(case: Case) -> bool:
 
 
 def _ignores_input(case: Case, rates: list[float], change: dict[str, str]) -> Diagnosis | None:
-    ends, unpaid = list[_End](), False
+    ends: list[_End] = []
+    unpaid = cut_off = False
     for lr, steps in _chances(case, rates):
         try:
             (result,) = case.run(case.spec({"lr": lr} | change, steps=steps, ablate_layers=True))
         except OutOfBudget:
             unpaid = True
             continue
+        cut_off |= not result.is_evidence
         if not result.outcome.survived:
             continue
         use = result.replay.input_use if result.replay else None
@@ -182,7 +194,7 @@ def _ignores_input(case: Case, rates: list[float], change: dict[str, str]) -> Di
             return None
     if unpaid and len(ends) < LEAST_RATES:
         raise OutOfBudget
-    if not ends:
+    if not ends or (cut_off and len(ends) < LEAST_RATES):
         return None
     best, steps = min(ends), max(end.steps for end in ends)
     more = "budget.share" if case.plan.budget_share else "confirm.steps"

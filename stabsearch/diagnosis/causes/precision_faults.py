@@ -27,11 +27,15 @@ LOST_SHARE = 0.3
 def at_any_rate(case: Case) -> Diagnosis | None:
     precision = case.cell.precision
     if precision not in ("fp32", "tf32") and case.replay.origin.phase != "input":
-        if case.run(case.spec(TINY | FP32))[0].outcome.survived:
+        (in_fp32,) = case.run(case.spec(TINY | FP32))
+        if in_fp32.outcome.survived:
             sizes = _sizes_in_fp32(case, TINY)
             scope = {"precision": precision} | scope_of(case, params_only=True)
             return _cured_by_fp32(case, sizes, TINY, scope)
-        case.ruled_out.append("the precision (it fails in fp32 too)")
+        if in_fp32.is_evidence:
+            case.ruled_out.append("the precision (it fails in fp32 too)")
+        else:
+            case.in_doubt["precision"] = precision
     if not case.trial.result.loss_scale_collapsed:
         return None
     scope = scope_of(case, params_only=True)
@@ -43,8 +47,10 @@ def at_this_rate(case: Case) -> Diagnosis | None:
     sudden, swallowed = is_sudden(case.trial.result), case.replay.swallowed
     if not (case.cell.precision.startswith("fp16") and (sudden or swallowed)):
         return None
-    if not case.survives(case.spec(FP32, steps=case.trial.spec.steps)):
+    survived = case.survives(case.spec(FP32, steps=case.trial.spec.steps))
+    if survived is False:
         case.ruled_out.append("the precision (it fails in fp32 too)")
+    if not survived:
         return None
     if swallowed and not sudden:
         case.replay.origin = swallowed
@@ -85,9 +91,9 @@ def _cured_by_fp32(
         why, eps = "The optimizer's arithmetic underflows in fp16", case.replay.eps
         if eps is not None and eps < FP16_SMALLEST:
             why = f"The optimizer's eps of {eps:g} is zero in fp16, so it divides by zero"
-            cured = case.survives(case.spec(control, eps=LARGER_EPS))
-            effect = "also stayed finite" if cured else "did not help"
-            advice += f" An eps of {LARGER_EPS:g} {effect}."
+            spec = case.spec(control, eps=LARGER_EPS)
+            effect = case.tried(spec, "it also stayed finite", "it did not help")
+            advice += f" An eps of {LARGER_EPS:g} was tried: {effect}."
         finding = f"Update {case.step} made the weights NaN from finite gradients. {why}."
         return case.diagnosis("optimizer_underflow", finding, advice, scope, samples=batch.samples)
     if is_unsafe(origin):

@@ -46,7 +46,8 @@ def short_warmup(case: Case, fixes: list[Fix] | None) -> Diagnosis | None:
     if fixes is not None:
         fix = next((fix for fix in fixes if "warmup_steps" in fix.change), None)
         if fix is None:
-            _not_the_warmup(case, "no longer warmup passed")
+            if failing := _failing_warmups(case):
+                _not_the_warmup(case, f"it fails with {max(failing)} steps too")
             return None
         longer, runs = fix.change["warmup_steps"], fix.runs
     else:
@@ -57,12 +58,17 @@ def short_warmup(case: Case, fixes: list[Fix] | None) -> Diagnosis | None:
         if longer < 1.5 * cell.warmup_steps or case.step > plan.trial_length(cell):
             return None
         change, steps = {"warmup_steps": longer}, plan.trial_length(cell)
-        if not case.survives(case.spec(change, steps=steps)):
+        survived = case.survives(case.spec(change, steps=steps))
+        if survived is False:
             _not_the_warmup(case, f"it fails with {longer} steps too")
+        if not survived:
             return None
         others = [case.spec(change, steps=steps, seed=seed) for seed in range(1, runs)]
-        if any(judged.outcome is not Outcome.STABLE for judged, _ in case.judged(*others)):
+        ran = [judged for judged, _ in case.judged(*others) if judged.is_evidence]
+        if any(judged.outcome is not Outcome.STABLE for judged in ran):
             _not_the_warmup(case, f"other seeds fail with {longer} steps")
+            return None
+        if len(ran) < len(others):
             return None
     failed, seeds = case.failing_seeds(WARMUP_SEEDS)
     case.figures["warmup_that_clears"] = longer
@@ -83,6 +89,17 @@ def high_rate(case: Case) -> Diagnosis:
         + what,
         "Lower the learning rate.",
     )
+
+
+def _failing_warmups(case: Case) -> list[int]:
+    """The longer warmups with which trials of the same settings have failed."""
+    own = {"warmup_steps": case.cell.warmup_steps}
+    return [
+        trial.cell.warmup_steps
+        for trial in case.evidence.failures
+        if trial.cell.warmup_steps > case.cell.warmup_steps
+        and trial.spec.settings.changed(own) == case.settings
+    ]
 
 
 def _not_the_warmup(case: Case, why: str) -> None:

@@ -23,17 +23,22 @@ def params_of(cell: Cell) -> Scope:
     return {axis: value for axis, value in cell.axes().items() if axis.startswith(PARAM_PREFIX)}
 
 
-def scope_of(case: Case, *, params_only: bool = False) -> Scope:
-    """The values of the case's cell without which it no longer fails: {} if it fails with any.
+def scope_of(case: Case, *, params_only: bool = False, in_the_data: bool = False) -> Scope:
+    """The values of the case's cell without which it may not fail: {} if it fails with any.
 
-    Another batch size may dodge a bad sample by luck, so there only params are tried.
+    Another batch size may dodge a bad sample by luck, so there only params are tried. Cells whose
+    replay was cut off are left to their own trials, unless the fault is `in_the_data`, which
+    trials may miss.
     """
-    steps, conditions = 0 if params_only else case.trial.spec.steps, {}
+    steps = 0 if params_only else case.trial.spec.steps
+    conditions = dict(case.in_doubt)
     for axis, own in (params_of(case.cell) if params_only else case.cell.axes()).items():
         others = [v for v in case.plan.axes.get(axis, []) if v not in (own, "tf32")]
         others = others if len(others) <= OTHER_VALUES else [others[0], others[-1]]
         replays = case.judged(*(case.spec(TINY | {axis: value}, steps=steps) for value in others))
-        if any(judged.outcome.survived for judged, _ in replays):
+        cured = any(judged.outcome.survived for judged, _ in replays)
+        untried = any(not judged.is_evidence for judged, _ in replays)
+        if cured or (untried and not in_the_data):
             conditions[axis] = own
     return conditions
 

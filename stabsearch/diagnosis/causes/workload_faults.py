@@ -33,8 +33,10 @@ def garbage_weights(case: Case) -> Diagnosis | None:
 def stale_state(case: Case, control: dict[str, Any]) -> Diagnosis | None:
     if not case.replay.carries_state:
         return None
-    if not case.survives(case.spec(control, steps=case.trial.spec.steps, fresh_optimizer=True)):
+    survived = case.survives(case.spec(control, steps=case.trial.spec.steps, fresh_optimizer=True))
+    if survived is False:
         case.ruled_out.append("carried-over optimizer state (it fails with fresh state too)")
+    if not survived:
         return None
     return case.diagnosis(
         "stale_state",
@@ -85,20 +87,22 @@ def exception(case: Case) -> Diagnosis:
         scope = scope_of(case)
         advice = f"{scope_text(scope)} Fix that error; that was not tried."
         finding += " It follows the seed." * (failed < seeds)
-    elif case.reproduced:
+    elif case.replays and not case.reproduced:
+        advice = "The same seed did not repeat it. Look for a cause outside the run's own numbers."
+    elif case.reproduced and control.outcome.survived:
         advice = (
             "Fix that error, or lower the learning rate. A tiny one avoided it, but "
             "perhaps only by not getting that far."
         )
     else:
-        advice = "The same seed did not repeat it. Look for a cause outside the run's own numbers."
+        advice = "Fix that error. Whether a lower learning rate avoids it is not known."
     return case.diagnosis("exception", finding, advice, scope, where=result.where)
 
 
 def unexplained(case: Case) -> Diagnosis:
     if case.replay.samples_seen:
         spec = case.trial.spec
-        if not case.survives(case.spec(TINY, steps=spec.steps, order_seed=spec.seed + 1)):
+        if case.survives(case.spec(TINY, steps=spec.steps, order_seed=spec.seed + 1)) is False:
             case.ruled_out.append("the order of the data (it fails in another too)")
     return unknown(case, _on_the_cpu(case), scope_of(case))
 
@@ -114,15 +118,19 @@ def nondeterministic(case: Case, *, control_failed: bool) -> Diagnosis:
     steps = case.trial.spec.steps
     # Now any failure counts, at whichever step it comes.
     specs = [case.spec(steps=steps)] * REPLAYS + [case.spec(TINY, steps=steps)] * REPLAYS
-    failed = [result.failed for result in case.run(*specs)]
-    case.reproduced, case.replays = sum(failed[:REPLAYS]), REPLAYS
-    at_tiny_rate = sum(failed[REPLAYS:]) + control_failed
+    results = case.run(*specs)
+    failed = [result.failed for result in results[:REPLAYS] if result.is_evidence]
+    controls = [result.failed for result in results[REPLAYS:] if result.is_evidence]
+    if failed:
+        case.reproduced = sum(failed)
+        case.replays = len(failed)
+    at_tiny_rate = sum(controls) + control_failed
     if at_tiny_rate:
         case.ruled_out.append(
-            f"the learning rate ({at_tiny_rate} of {REPLAYS + 1} fail at lr {TINY_RATE:g})"
+            f"the learning rate ({at_tiny_rate} of {len(controls) + 1} fail at lr {TINY_RATE:g})"
         )
     verdict = "it did not reproduce" if not case.reproduced else "not all alike"
-    count = f"{case.reproduced} of {REPLAYS} replays failed ({verdict})."
+    count = f"{case.reproduced} of {case.replays} replays failed ({verdict})."
     sentences = count, first_bad_value(case.replay.origin), _on_the_cpu(case)
     return case.diagnosis(
         "nondeterministic",
@@ -142,5 +150,7 @@ def _on_the_cpu(case: Case) -> str:
     if case.plan.ranks > 1:  # their process group is for GPUs
         return "With `ranks`, it cannot be replayed on the CPU."
     outcome = case.run(case.spec(device="cpu"))[0].outcome
+    if not outcome.is_evidence:
+        return "It could not be replayed on the CPU."
     case.figures["on_cpu"] = outcome.value
     return f"On the CPU the same trial was {outcome}."
