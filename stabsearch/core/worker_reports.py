@@ -16,6 +16,8 @@ class Rehearsal:
     own_scheduler: bool
     launch: dict[str, Any] | None
     batch_size: int | None
+    # Where that count takes the batches to follow `trial.batch_size`: the count if they do not.
+    batch_size_if_fixed: int | None = None
     shared_weights: list[str]
     # Every rank's first ready batch was the same.
     ranks_share_batches: bool = False
@@ -66,8 +68,9 @@ class BadBatch:
     rows: list[int] = field(default_factory=list)
     # No part of it is sound, so `rows` are all of them.
     whole: bool = False
-    # Indices into the dataset, of the whole batch and of `rows`. Ready batches have none.
+    # The whole batch's positions in `data`. Ready batches have none.
     indices: tuple[int, ...] = ()
+    # Of `rows`, as indices into the user's data set before any split.
     samples: list[int] = field(default_factory=list)
     files: list[str] = field(default_factory=list)
     archive: bytes | None = None

@@ -87,6 +87,7 @@ def preflight(plan: Plan, probe: Probe) -> Facts:
             "The held-out loss could not be computed. `validation` takes samples, as `data` does, "
             f"or a DataLoader, or a function that returns ready batches:\n{seen.validation_error}"
         )
+    own_size = seen.batch_size_if_fixed or seen.batch_size
     timed = [result for result in rehearsals.results.values() if result.step_seconds]
     return Facts(
         **_schedule(plan, probe, base, follows_warmup="warmup_steps" not in ignored),
@@ -105,7 +106,7 @@ def preflight(plan: Plan, probe: Probe) -> Facts:
         suspect_precisions=[
             name for name, each in screened.items() if not rehearsals.results[each].outcome.survived
         ],
-        loader_batch_size=seen.batch_size if "batch_size" in ignored else None,
+        loader_batch_size=own_size if "batch_size" in ignored else None,
         launch=seen.launch,
         notes=_notes(ignored, seen) + _frozen_notes(screened, rehearsals),
         warnings=once_each(line for each in rehearsals.results.values() for line in each.warnings),

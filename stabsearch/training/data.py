@@ -1,21 +1,19 @@
 """Turn a workload's data into the micro-batches of each step."""
 
-import copy
 import itertools
 import random
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from torch.nn.utils.rnn import PackedSequence, pack_sequence, unpack_sequence
 from torch.utils.data import IterableDataset, TensorDataset, default_collate
 
 from stabsearch.core.batching import groups_in
 from stabsearch.core.errors import StabsearchError
 from stabsearch.training import ranks
-from stabsearch.training.tensors import count_samples, map_tensors
+from stabsearch.training.layout import Layout
 from stabsearch.training.workload import Workload
 
 SHUFFLE_BUFFER = 1024
@@ -29,6 +27,8 @@ class MicroBatch:
     samples: Sequence[int] | None = None
     # The samples as they were collated, so that a part of the batch can be collated again.
     items: Sequence[Any] | None = None
+    # Of a ready batch, to the same end.
+    layout: Layout | None = None
 
 
 def is_map_style(data: Any) -> bool:
@@ -39,8 +39,7 @@ def is_map_style(data: Any) -> bool:
 def steps_of(workload: Workload, batch_size: int, seed: int) -> Iterator[list[MicroBatch]]:
     """An endless supply of steps: this rank's part of each `batch_size` samples."""
     if workload.data is None:
-        own = batch_size // ranks.world_size()
-        return _group_ready(_endless(workload.batches), own, workload.micro_batch_size)
+        return _from_ready(workload, batch_size // ranks.world_size())
     return _from_samples(workload, batch_size, seed)
 
 
@@ -123,11 +122,13 @@ def _shuffled(items: Iterator[Any], rng: random.Random) -> Iterator[Any]:
     yield from buffer
 
 
-def _endless(source: Any) -> Iterator[Any]:
+def _endless(batches: Any, layout: Layout) -> Iterator[Any]:
     served = 0
     while True:
         before = served
-        for batch in source if isinstance(source, Iterable) or not callable(source) else source():
+        source = batches if isinstance(batches, Iterable) or not callable(batches) else batches()
+        layout.read_from(source)
+        for batch in source:
             served += 1
             yield batch
         if served == before == 0:
@@ -142,43 +143,31 @@ def _endless(source: Any) -> Iterator[Any]:
             )
 
 
-def _group_ready(
-    batches: Iterator[Any], batch_size: int, micro: int | None
-) -> Iterator[list[MicroBatch]]:
+def _from_ready(workload: Workload, batch_size: int) -> Iterator[list[MicroBatch]]:
     """With accumulation, a loader may yield whole batches to split, or micro-batches to gather."""
-    gathering = None
-    for batch in batches:
-        size = count_samples(batch) or batch_size
-        if gathering is None:
-            gathering = micro is not None and size <= micro and size < batch_size
-        if gathering:
-            more = itertools.islice(batches, groups_in(batch_size, micro or 1) - 1)
-            yield [MicroBatch(part, count_samples(part) or size) for part in [batch, *more]]
-        elif micro is None or size <= micro:
-            yield [MicroBatch(batch, size)]
-        else:
-            spans = [range(start, min(size, start + micro)) for start in range(0, size, micro)]
-            yield [MicroBatch(take_rows(batch, size, span), len(span)) for span in spans]
+    micro = workload.micro_batch_size
+    layout = Layout(workload, {batch_size, micro or batch_size}, strict=micro is not None)
+    batches = (
+        MicroBatch(batch, layout.count(batch) or batch_size, layout=layout)
+        for batch in _endless(workload.batches, layout)
+    )
+    first = next(batches)
+    gathered = 1
+    if micro is not None and first.size <= micro and first.size < batch_size:
+        gathered, left = divmod(batch_size, first.size)
+        if left:
+            raise StabsearchError(
+                f"`batches` yields micro-batches of {first.size} samples, and a batch of "
+                f"{batch_size} is not a multiple of that. Change one of them, or yield whole "
+                "batches."
+            )
+    for step in _chunks(itertools.chain([first], batches), gathered):
+        yield [part for each in step for part in _cut(each, layout, micro or each.size)]
 
 
-def take_rows(batch: Any, size: int, rows: Sequence[int]) -> Any:
-    """Some samples of a ready batch: the rows of whatever has one for each sample."""
-    if isinstance(batch, PackedSequence):
-        sequences = unpack_sequence(batch)
-        return pack_sequence([sequences[row] for row in rows], enforce_sorted=False)
-    if isinstance(batch, Mapping):
-        # The class is kept, since a tokenizer's output is also read by attribute.
-        taken = copy.copy(batch) if isinstance(batch, MutableMapping) else {}
-        for key, value in batch.items():
-            taken[key] = take_rows(value, size, rows)
-        return taken
-    if type(batch) in (list, tuple):
-        if len(batch) == size and all(isinstance(item, str | int | float) for item in batch):
-            return [batch[row] for row in rows]
-        return type(batch)(take_rows(item, size, rows) for item in batch)
-
-    def take(value: Any) -> Any:
-        is_array = isinstance(value, torch.Tensor | np.ndarray)
-        return value[list(rows)] if is_array and value.ndim and len(value) == size else value
-
-    return map_tensors(take, batch, take)
+def _cut(whole: MicroBatch, layout: Layout, micro: int) -> list[MicroBatch]:
+    if whole.size <= micro:
+        return [whole]
+    spans = [range(start, min(whole.size, start + micro)) for start in range(0, whole.size, micro)]
+    parts = zip(layout.split(whole.batch, whole.size, spans), spans, strict=True)
+    return [MicroBatch(part, len(span), layout=layout) for part, span in parts]

@@ -27,7 +27,7 @@ _TAIL_BYTES = 2**16
 _log_start = 0
 # The phase of a step in which a function of this name runs, ours or torch's.
 _PHASES: dict[str, Phase] = {
-    **dict.fromkeys(["_from_samples", "_group_ready"], "input"),
+    **dict.fromkeys(["_from_samples", "_from_ready"], "input"),
     **dict.fromkeys(["update", "advance"], "update"),
     **dict.fromkeys(["backward", "backward_for"], "backward"),
 }

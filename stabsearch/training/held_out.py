@@ -12,13 +12,13 @@ from torch.utils.data import DataLoader, DistributedSampler, SequentialSampler
 
 from stabsearch.core.errors import StabsearchError
 from stabsearch.training import ranks
-from stabsearch.training.data import MicroBatch, is_map_style, steps_of
+from stabsearch.training.assembly import Assembly
+from stabsearch.training.data import MicroBatch, is_map_style, pass_size, steps_of
 from stabsearch.training.hooks import uncompiled
+from stabsearch.training.layout import Layout
 from stabsearch.training.randomness import borrowed_randomness
 from stabsearch.training.readings import scalars_in
 from stabsearch.training.stepper import Stepper
-from stabsearch.training.tensors import count_samples
-from stabsearch.training.workload import Workload
 
 
 def held_out_losses(stepper: Stepper, on_batch: Callable[[], None]) -> list[float | None]:
@@ -60,7 +60,7 @@ def _evaluating(model: torch.nn.Module) -> Iterator[None]:
 
 def _losses(stepper: Stepper, count: int, size: int) -> Iterator[tuple[float, int]]:
     """The loss and the samples of one batch on every rank, for as long as each has one."""
-    batches = _batches(stepper.assembly.workload, count, size)
+    batches = _batches(stepper.assembly, count, size)
     while all(ranks.gather((own := next(batches, None)) is not None)) and own:
         batch, counts = own
         parts = ranks.gather((_loss(stepper, batch), batch.size * counts))
@@ -72,14 +72,20 @@ def _is_batched(source: Any) -> bool:
     return isinstance(source, DataLoader) or (callable(source) and not is_map_style(source))
 
 
-def _batches(workload: Workload, count: int, size: int) -> Iterator[tuple[MicroBatch, bool]]:
+def _batches(assembly: Assembly, count: int, size: int) -> Iterator[tuple[MicroBatch, bool]]:
     """This rank's, each with whether it counts."""
+    workload = assembly.workload
     source = workload.validation
     size = min(size, (workload.micro_batch_size or size) * ranks.world_size())
     if _is_batched(source):
         loader = source() if callable(source) else source
+        trained = assembly.spec.settings.cell.batch_size
+        layout = Layout(
+            workload, {trained // ranks.world_size(), pass_size(workload, trained)}, strict=False
+        )
+        layout.read_from(loader)
         return (
-            (MicroBatch(batch, count_samples(batch) or size), counts)
+            (MicroBatch(batch, layout.count(batch) or size), counts)
             for batch, counts in _dealt(loader)
         )
     if not is_map_style(source):

@@ -42,6 +42,7 @@ class _Rehearser(Observer):
         self._rates: list[list[float]] = []
         self._shapes: list[list[int]] = []
         self._batch_size: int | None = None
+        self._batch_size_if_fixed: int | None = None
         self._ranks_share_batches = False
 
     def steps(self, assembly: Assembly) -> Iterator[list[MicroBatch]]:
@@ -56,6 +57,8 @@ class _Rehearser(Observer):
         tensors = [tensor for _, tensor in named if tensor.dim()]
         self._shapes = [list(tensor.shape) for tensor in tensors]
         self._batch_size = sum(ranks.gather(sum(each.size for each in micro_batches)))
+        if (layout := micro_batches[0].layout) and layout.size_if_fixed:
+            self._batch_size_if_fixed = layout.size_if_fixed * ranks.world_size()
         if is_ready and ranks.world_size() > 1:
             digests = ranks.gather(_digest([tensor.double().sum().item() for tensor in tensors]))
             self._ranks_share_batches = bool(tensors) and len(set(digests)) == 1
@@ -97,6 +100,7 @@ class _Rehearser(Observer):
             own_scheduler=assembly.workload.scheduler is not None,
             launch=getattr(assembly.workload, "launch", None),
             batch_size=self._batch_size,
+            batch_size_if_fixed=self._batch_size_if_fixed,
             shared_weights=shared,
             ranks_share_batches=self._ranks_share_batches,
             kept_frozen_half=assembly.placement.keeps_half,

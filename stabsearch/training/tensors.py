@@ -58,13 +58,6 @@ def named_tensors(value: Any, name: str = "batch") -> Iterator[tuple[str, torch.
             yield from named_tensors(getattr(value, field.name), f"{name}.{field.name}")
 
 
-def count_samples(batch: Any) -> int | None:
-    first = batch[0] if type(batch) in (list, tuple) and batch else batch
-    if isinstance(first, PackedSequence):
-        return int(first.batch_sizes[0])
-    return next((len(tensor) for _, tensor in named_tensors(batch) if tensor.dim()), None)
-
-
 def holds_values(tensor: torch.Tensor) -> bool:
     return not (torch.nn.parameter.is_lazy(tensor) or tensor.is_meta)
 

@@ -43,6 +43,7 @@ class Workload:
     scheduler: Any = None
     max_grad_norm: float | None = None
     micro_batch_size: int | None = None
+    batch_dim: int | None = None
     start_step: int = 0
     validation: Any = None
     evaluate: Callable[[Any, Any], Any] | None = None
@@ -79,6 +80,9 @@ class Workload:
             ),
             "`evaluate` must be a function, such as `lambda model, batch: ...`": (
                 self.evaluate is not None and not callable(self.evaluate)
+            ),
+            "`batch_dim` must be 0, or 1 for time-major batches": (
+                self.batch_dim not in (None, 0, 1)
             ),
             "`start_step` must be 0 or more": self.start_step < 0,
         }

@@ -9,8 +9,9 @@ from typing import Any, TypeVar
 
 import torch
 
+from stabsearch.core.errors import StabsearchError
 from stabsearch.training import ranks
-from stabsearch.training.data import MicroBatch, collated, steps_of, take_rows
+from stabsearch.training.data import MicroBatch, collated, steps_of
 from stabsearch.training.failures import Failure, SharedError, failure_of
 from stabsearch.training.held_out import evaluation_mode
 from stabsearch.training.hooks import uncompiled
@@ -152,12 +153,24 @@ class BatchTester:
 
     def fails_for_its_size(self, micro_batch: MicroBatch, sound: MicroBatch) -> bool:
         size = micro_batch.size
-        return size < sound.size and bool(self.fails(self.subset(sound, range(size))))
+        return size < sound.size and bool(self._part_fails(sound, range(size)))
 
     def subset(self, micro_batch: MicroBatch, rows: Sequence[int]) -> MicroBatch:
-        if micro_batch.items is None:
-            return MicroBatch(take_rows(micro_batch.batch, micro_batch.size, rows), len(rows))
-        return collated(self._stepper.assembly.workload, [micro_batch.items[r] for r in rows], rows)
+        """Some of its samples. It raises StabsearchError for a batch that cannot be cut."""
+        if micro_batch.items is not None:
+            items = [micro_batch.items[row] for row in rows]
+            return collated(self._stepper.assembly.workload, items, rows)
+        if layout := micro_batch.layout:
+            part = layout.take(micro_batch.batch, micro_batch.size, rows)
+        else:  # the fields of a TensorDataset
+            part = [field[list(rows)] for field in micro_batch.batch]
+        return MicroBatch(part, len(rows), layout=layout)
+
+    def _part_fails(self, micro_batch: MicroBatch, rows: Sequence[int]) -> bool | None:
+        try:
+            return self.fails(self.subset(micro_batch, rows))
+        except StabsearchError:
+            return None
 
     def bad_rows(self, micro_batch: MicroBatch) -> list[int] | None:
         """The rows that fail even in sound company; None where no part of the batch is sound."""
@@ -165,7 +178,7 @@ class BatchTester:
         # Lone samples fail for reasons of their own, such as having no deviation.
         pairs = [rows[start : start + 2] for start in range(0, len(rows) - 1, 2)]
         candidates = [*pairs[:MAX_FILLER_TRIES], *([row] for row in rows[:MAX_FILLER_TRIES])]
-        sound = (part for part in candidates if self.fails(self.subset(micro_batch, part)) is False)
+        sound = (part for part in candidates if self._part_fails(micro_batch, part) is False)
         filler = next(sound, None)
         if filler is None:
             return None
@@ -173,7 +186,7 @@ class BatchTester:
         suspects = [[row for row in rows if row not in filler]]
         while suspects and len(bad) < MAX_BAD_ROWS:
             group = suspects.pop()
-            if group and self.fails(self.subset(micro_batch, [*filler, *group])):
+            if group and self._part_fails(micro_batch, [*filler, *group]):
                 if len(group) == 1:
                     bad += group
                 else:
