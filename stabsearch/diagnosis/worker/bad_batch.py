@@ -2,27 +2,30 @@
 
 import io
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
 from stabsearch.core.worker_reports import BadBatch
+from stabsearch.diagnosis.worker.indices import located, users_indices
 from stabsearch.training.data import MicroBatch
 from stabsearch.training.tensors import named_tensors
 
 MAX_SAVED_BYTES = 256 * 2**20
 
 
-def file_names(data: Any, samples: Sequence[int]) -> list[str]:
-    return list(filter(None, (_file_name(data, index) for index in samples)))
+def samples_and_files(data: Any, positions: Iterable[int]) -> tuple[list[int], list[str]]:
+    """The user's indices of the samples at these positions, in order, and their files."""
+    positions = list(positions)
+    by_index = sorted(dict(zip(users_indices(data, positions), positions, strict=True)).items())
+    files = (_file_name(*located(data, position)) for _, position in by_index)
+    return [index for index, _ in by_index], list(filter(None, files))
 
 
 def _file_name(data: Any, index: int) -> str | None:
     """A sample's file, from whichever of the data set's lists holds one for each sample."""
-    while isinstance(data, torch.utils.data.Subset):
-        data, index = data.dataset, int(data.indices[index])
     if not hasattr(data, "__len__"):
         return None
     lists = [data] if isinstance(data, list) else getattr(data, "__dict__", {}).values()
@@ -42,7 +45,7 @@ def _looks_like_a_file(name: str) -> bool:
     return bool(stem and dot) and suffix.isalnum() and len(suffix) <= 5 and "\n" not in name
 
 
-def _archive(micro_batch: MicroBatch) -> bytes | None:
+def _archive(data: Any, micro_batch: MicroBatch) -> bytes | None:
     """The batch as an .npz file, which opens without running a pickle."""
     arrays: dict[str, Any] = {
         name: (tensor.float() if tensor.dtype is torch.bfloat16 else tensor).numpy(force=True)
@@ -52,7 +55,7 @@ def _archive(micro_batch: MicroBatch) -> bytes | None:
     if sum(array.nbytes for array in arrays.values()) > MAX_SAVED_BYTES:
         return None
     if micro_batch.samples is not None:
-        arrays["samples"] = np.array(micro_batch.samples)
+        arrays["samples"] = np.array(users_indices(data, micro_batch.samples))
     file = io.BytesIO()
     np.savez(file, **arrays)
     return file.getvalue()
@@ -61,13 +64,13 @@ def _archive(micro_batch: MicroBatch) -> bytes | None:
 def bad_batch(data: Any, micro_batch: MicroBatch, rows: list[int] | None) -> BadBatch:
     """`rows` is None where it takes the whole batch to fail."""
     bad, indices = rows if rows is not None else range(micro_batch.size), micro_batch.samples or ()
-    samples = sorted({indices[row] for row in bad}) if indices else []
+    samples, files = samples_and_files(data, [indices[row] for row in bad] if indices else [])
     return BadBatch(
         size=micro_batch.size,
         rows=list(bad),
         whole=rows is None,
         indices=tuple(indices),
         samples=samples,
-        files=file_names(data, samples),
-        archive=_archive(micro_batch),
+        files=files,
+        archive=_archive(data, micro_batch),
     )

@@ -15,6 +15,7 @@ from stabsearch.core.worker_reports import BadBatch, Origin, Remainder, Replay
 from stabsearch.diagnosis.worker.ablation import use_of_input
 from stabsearch.diagnosis.worker.auditor import Auditor
 from stabsearch.diagnosis.worker.bad_batch import bad_batch
+from stabsearch.diagnosis.worker.indices import users_indices
 from stabsearch.diagnosis.worker.scanner import Scanner
 from stabsearch.diagnosis.worker.shrink import BatchTester
 from stabsearch.diagnosis.worker.tracer import Tracer
@@ -79,6 +80,7 @@ class _Replayer(Observer):
             workload = replace(
                 workload, data=_without(workload.data, set(experiment.without_samples))
             )
+        self._data = workload.data
         steps = assembly.steps(workload, experiment.order_seed or spec.seed)
         if experiment.first_batch:
             steps = itertools.chain([[fetch(workload, experiment.first_batch)]], steps)
@@ -88,7 +90,8 @@ class _Replayer(Observer):
             full = max(full, count)
             if number != experiment.without_step and not (experiment.drop_last and count < full):
                 self._batches = [*self._batches[-1:], micro_batches]
-                self._report.samples_seen.update(*(each.samples or () for each in micro_batches))
+                drawn = (at for each in micro_batches for at in each.samples or ())
+                self._report.samples_seen.update(users_indices(workload.data, drawn))
                 yield micro_batches
 
     def around(self, step: int, stepper: Stepper) -> AbstractContextManager[Any]:
@@ -166,7 +169,7 @@ class _Replayer(Observer):
         if sound and tester.fails_for_its_size(bad, sound):
             return Remainder(bad.size, batch_size, report.data_size, report.origin)
         if (rows := tester.bad_rows(bad)) is not None or sound:
-            return bad_batch(assembly.workload.data, bad, rows)
+            return bad_batch(self._data, bad, rows)
         return None
 
 
@@ -174,10 +177,12 @@ def _without(data: Any, samples: set[int]) -> Any:
     """Another sample stands in for each, so that every other batch stays as it was."""
     if not is_map_style(data):
         return _Skipping(data, samples)
-    if len(samples) >= len(data):
+    named = users_indices(data, range(len(data)))
+    sound = [position for position, index in enumerate(named) if index not in samples]
+    if not sound:
         return data
-    spares = (index for index in itertools.cycle(range(len(data))) if index not in samples)
-    indices = [next(spares) if index in samples else index for index in range(len(data))]
+    spares = itertools.cycle(sound)
+    indices = [next(spares) if index in samples else at for at, index in enumerate(named)]
     return torch.utils.data.Subset(data, indices)
 
 

@@ -9,13 +9,20 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, SequentialSampler
+from torch.utils.data import (
+    DataLoader,
+    DistributedSampler,
+    RandomSampler,
+    SequentialSampler,
+    default_collate,
+)
 
 from stabsearch.core.batching import groups_in
 from stabsearch.core.experiment import ScanRequest
 from stabsearch.core.trial import TrialResult
 from stabsearch.core.worker_reports import Origin, Outliers, Remainder, ScanReport
-from stabsearch.diagnosis.worker.bad_batch import bad_batch, file_names
+from stabsearch.diagnosis.worker.bad_batch import bad_batch, samples_and_files
+from stabsearch.diagnosis.worker.indices import users_indices
 from stabsearch.diagnosis.worker.shrink import BatchTester
 from stabsearch.diagnosis.worker.tracer import Tracer
 from stabsearch.training import ranks
@@ -61,6 +68,7 @@ class Scanner(Observer):
             self._tester.culprit(early[0])  # but an error may be one that a fallback cures
             return None
         self._sound = sound
+        self._bad_positions: list[int] = []
         report = self._scan()
         report.remainders = list(filter(None, map(self._remainder, self._request.batch_sizes)))
         report.origin_in_evaluation = self._evaluate(sound)
@@ -120,7 +128,7 @@ class Scanner(Observer):
             report.total = len(data)
             report.scanned = min(report.scanned, report.total)
             report.forwarded = min(report.forwarded, report.total)
-        report.outliers = _outliers(peaks)
+        report.outliers = _outliers(self._workload, peaks)
         return report
 
     def _is_to_blame(self, micro_batch: MicroBatch) -> bool:
@@ -138,8 +146,10 @@ class Scanner(Observer):
             report.batch, (report.origin, report.buffer) = found, self._trace(micro_batch)
             own = ranks.rank() if self._parts > 1 else None
             report.rank = own if self._tester.failing_rank is None else self._tester.failing_rank
-        samples = sorted({*report.batch.samples, *found.samples})[:MAX_LISTED]
-        report.batch = replace(report.batch, samples=samples, files=file_names(data, samples))
+        if found.indices:
+            self._bad_positions += [found.indices[row] for row in found.rows]
+        samples, files = samples_and_files(data, self._bad_positions[:MAX_LISTED])
+        report.batch = replace(report.batch, samples=samples, files=files)
 
     def _trace(self, micro_batch: MicroBatch) -> tuple[Origin, str | None]:
         """Where it goes wrong, and the buffer that it spoils, if that is all it does."""
@@ -229,7 +239,7 @@ def _largest_by_sample(micro_batch: MicroBatch) -> dict[str, Any]:
     return largest
 
 
-def _outliers(peaks: dict[str, list[tuple[Any, Any]]]) -> Outliers | None:
+def _outliers(workload: Workload, peaks: dict[str, list[tuple[Any, Any]]]) -> Outliers | None:
     for name, batches in peaks.items():
         values = np.concatenate([each for _, each in batches])
         usable = values[np.isfinite(values) & (values > 0)]
@@ -237,10 +247,37 @@ def _outliers(peaks: dict[str, list[tuple[Any, Any]]]) -> Outliers | None:
             continue
         typical = float(np.percentile(usable, 90, method="lower"))
         # The lowest float is a mask, as -inf is.
-        rows = np.flatnonzero((values > EXTREME * typical) & (values < torch.finfo().max))
-        if len(rows):
-            indices = [index for samples, _ in batches for index in samples or ()]
-            samples = sorted({indices[row] for row in rows})[:MAX_LISTED] if indices else []
-            largest = float(values[rows].max())
+        is_extreme = (values > EXTREME * typical) & (values < torch.finfo().max)
+        if is_extreme.any():
+            positions = _extreme_positions(workload, name, batches, is_extreme, EXTREME * typical)
+            samples = sorted(
+                set(users_indices(workload.data, itertools.islice(positions, MAX_LISTED)))
+            )
+            largest = float(values[is_extreme].max())
             return Outliers(field=name, samples=samples, largest=largest, typical=typical)
     return None
+
+
+def _extreme_positions(
+    workload: Workload, name: str, batches: list[tuple[Any, Any]], is_extreme: Any, limit: float
+) -> Iterator[int]:
+    """After a `collate` of the user's a row need not be a sample, so each is looked at alone."""
+    rows_are_samples = workload.collate in (None, default_collate)
+    ends = np.cumsum([len(values) for _, values in batches])
+    for (positions, _), flags in zip(batches, np.split(is_extreme, ends[:-1]), strict=True):
+        if positions is None or not flags.any():
+            continue
+        if rows_are_samples:
+            yield from itertools.compress(positions, flags)
+        elif is_map_style(workload.data):
+            yield from (at for at in positions if _largest_alone(workload, at, name) > limit)
+
+
+def _largest_alone(workload: Workload, position: int, name: str) -> float:
+    try:
+        largest = _largest_by_sample(fetch(workload, [position]))
+    except Exception:  # a `collate` that mixes samples needs several
+        return 0.0
+    # In a list of images, the field is named after its place in the batch.
+    fields = [largest[name]] if name in largest else largest.values()
+    return max((float(values.max()) for values in fields), default=0.0)
