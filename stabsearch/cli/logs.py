@@ -58,8 +58,8 @@ def inspect(
     """Find the first bad step in a training log.
 
     LOG is text, JSON Lines, CSV or trainer_state.json, gzipped or not, or TensorBoard's event
-    files; - is standard input. Exits with 0 if it is healthy or has only warnings, 1 if it is
-    broken, and 2 if it holds no loss.
+    files; - is standard input. Each run in it is judged. Exits with 0 if all are healthy or have
+    only warnings, 1 if any is broken, and 2 if it holds no loss.
     """
     from stabsearch.logs import display
     from stabsearch.logs.inspection import inspect_log
@@ -101,10 +101,12 @@ def watch(
 
     Output, signals and the exit code pass through. Exits with 86 if the job is found broken.
     """
+    from stabsearch.logs.runs import Runs
     from stabsearch.logs.stream import LogStream
     from stabsearch.logs.watch import watch_job
 
-    sys.exit(watch_job(command, LogStream(pattern), _judge(sweep, flags), grace, tensorboard))
+    stream = LogStream(pattern, by_run=True)
+    sys.exit(watch_job(command, stream, Runs(_judge(sweep, flags)), grace, tensorboard))
 
 
 COMMANDS: list[click.Command] = [inspect, watch]

@@ -46,9 +46,11 @@ class Curve:
         """Whether a counter that starts again here begins a new run, and not just an epoch."""
         if self.is_a_sum or not (recent := self._monitor.recent):
             return False
+        noise, levels = self._monitor.noise, (median(recent[-5:]), recent[-1])
+        if not self._monitor.rise and loss > max(self._monitor.bar, max(levels) + 2 * noise):
+            return True  # as one run, it would be taken for a rise
         return all(
-            abs(loss - level) > max(min(abs(level), abs(loss)) / 2, 4 * self._monitor.noise)
-            for level in (median(recent[-5:]), recent[-1])
+            abs(loss - level) > max(min(abs(level), abs(loss)) / 2, 4 * noise) for level in levels
         )
 
     def see(self, step: int, event: Event) -> Alarm | None:
@@ -112,7 +114,10 @@ class Curve:
         monitor = self._monitor
         if not monitor.recent or (level := median(monitor.recent[-5:])) <= earlier.bar:
             return False
-        has_fallen = monitor.start - level > (monitor.start - earlier.base) / 10
+        if level < (earlier.start + earlier.base) / 2:
+            return False  # a run that collapses loses most of what it had learnt
+        least_fall = min((monitor.start - earlier.base) / 10, 3 * monitor.noise)
+        has_fallen = monitor.start - level > least_fall
         has_had_time = monitor.last_step - monitor.first_step >= LONG_JOB.patience_steps
         return not has_fallen and (has_had_time or level > 2 * abs(earlier.start))
 

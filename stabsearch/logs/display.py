@@ -7,6 +7,7 @@ from stabsearch.core.errors import StabsearchError
 from stabsearch.logs.inspection import SERIES, Inspection
 
 PLOT_KINDS = (".png", ".svg", ".pdf")
+_LISTED_RUNS = 20
 _BLUE, _ORANGE = "#0072B2", "#D55E00"
 
 
@@ -18,13 +19,13 @@ def printable(text: str) -> str:
 def headline(found: Inspection) -> str:
     if found.alarm is None:
         reach = f", up to step {found.last_step:,}" if found.has_steps else ""
+        if len(found.runs) > 1:
+            reach = f" in {len(found.runs):,} runs"
         verdict = "Not broken, but with a warning" if found.warnings else "Healthy"
         return f"{verdict}: {found.losses:,} logged loss{'es' * (found.losses != 1)}{reach}."
-    step = found.alarm.step
-    if step is None:
-        place = "before any step was logged"
-    else:
-        place = f"at step {step:,}" if found.has_steps else f"at logged loss number {step:,}"
+    place = _place(found)
+    if found.run:
+        place += f" of run {printable(found.run)}"
     return f"Broken {place}: {printable(found.reason).rstrip('.')}."
 
 
@@ -40,9 +41,34 @@ def describe(found: Inspection) -> str:
             cells = ("" if value is None else f"{value:.5g}" for value in values)
             lines.append("".join(f"{cell:>12}" for cell in (step, *cells)))
         lines += [f"  {trend}" for trend in found.trends()]
+    if len(found.runs) > 1:
+        lines += ["", *_each_run(found)]
     for label, messages in (("Warning", found.warnings), ("Note", found.notes)):
         lines += [f"{label}: {printable(message).rstrip('.')}." for message in messages]
     return "\n".join(lines)
+
+
+def _each_run(found: Inspection) -> list[str]:
+    """List every broken run, and as many of the others as there is room for."""
+    shown = [each for at, each in enumerate(found.runs) if each.alarm or at < _LISTED_RUNS]
+    lines = [f"Run {printable(each.run or '')} {_verdict(each)}." for each in shown]
+    if more := len(found.runs) - len(shown):
+        lines.append(f"The other {more:,} runs are not broken.")
+    return lines
+
+
+def _verdict(found: Inspection) -> str:
+    if found.alarm:
+        return f"broke {_place(found)}: {printable(found.reason).rstrip('.')}"
+    verdict = "has a warning" if found.warnings else "is healthy"
+    return f"{verdict}, up to step {found.last_step:,}" if found.has_steps else verdict
+
+
+def _place(found: Inspection) -> str:
+    if found.alarm is None or found.alarm.step is None:
+        return "before any step was logged"
+    unit = "step" if found.has_steps else "logged loss number"
+    return f"at {unit} {found.alarm.step:,}"
 
 
 def _present(found: Inspection) -> list[str]:

@@ -7,10 +7,10 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from stabsearch.core.errors import StabsearchError, needing_extra
+from stabsearch.core.errors import needing_extra
 from stabsearch.logs.events import Event
 from stabsearch.logs.fields import meaning
-from stabsearch.logs.tables import from_record
+from stabsearch.logs.records import from_record
 
 _PEEK = 200
 _OTHER_AXIS = re.compile(r" vs (?:samples|tokens|gigaflos)")  # Megatron logs each scalar twice
@@ -27,21 +27,6 @@ def event_files_in(path: Path) -> list[Path]:
         if path in (each, each.parent) or not _TIME.fullmatch(each.parent.name)
     ]
     return sorted((each for each in found if each.is_file()), key=lambda each: (each.name, each))
-
-
-def read_run(path: Path) -> Iterator[Event]:
-    """Of one file, or of a folder that holds one run."""
-    runs = {
-        file.parent
-        for file in event_files_in(path)
-        if any(
-            event.loss is not None for event in islice(_File(file, path).read(ended=True), _PEEK)
-        )
-    }
-    if len(runs) > 1:
-        names = ", ".join(sorted(str(each) for each in runs)[:5])
-        raise StabsearchError(f"{path} holds {len(runs)} runs, such as {names}. Name one of them.")
-    yield from EventFiles(path).read(ended=True)
 
 
 def tags_in(path: Path) -> list[str]:
@@ -62,9 +47,8 @@ class EventFiles:
         self._path = path
         self._old = set(event_files_in(path)) if only_new else set()
         self._files: dict[Path, _File] = {}
-        # Other ranks write folders of their own.
-        self._followed: Path | None = None
-        self._step = -1
+        # The last step of each run.
+        self._steps: dict[str, int] = {}
 
     def read(self, *, ended: bool) -> Iterator[Event]:
         for path in event_files_in(self._path):
@@ -73,19 +57,20 @@ class EventFiles:
             if path not in self._files:
                 self._files[path] = _File(path, self._path)
             for event in self._files[path].read(ended=ended):
-                if event.loss is not None:
-                    self._followed = self._followed or path.parent
-                    if path.parent != self._followed:
-                        continue
-                    if event.step is not None:
-                        event.restarts, self._step = event.step < self._step, event.step
+                if event.loss is not None and event.step is not None:
+                    event.restarts = event.step < self._steps.get(event.run, -1)
+                    self._steps[event.run] = event.step
                 yield event
 
 
 class _File:
     def __init__(self, path: Path, root: Path) -> None:
         self._loader = loader_class()(str(path))
-        self._folder, self._is_below_root = path.parent.name, root not in (path, path.parent)
+        self._folder = path.parent
+        self._root = path.parent if root == path else root
+        self._is_held_out = self._folder != self._root and _holds_validation(self._folder)
+        # Whether its folder holds one curve of the run in the folder above.
+        self._is_one_curve = self._is_held_out or self._folder.name in ("train", "training")
         self._record: dict[str, float] = {}
         self._steps: dict[str, int] = {}
 
@@ -120,14 +105,21 @@ class _File:
     def _name(self, tag: str) -> str:
         """`add_scalars` and Keras write a folder for each curve, with the same tag in each."""
         stem = tag.replace("/", "_") + "_"
-        if self._folder.startswith(stem) and "loss" in tag.lower():
-            return f"{self._folder.removeprefix(stem)} loss"
-        is_held_out = meaning(f"{self._folder} loss")[0] == "validation_loss"
-        return "val/" * (is_held_out and self._is_below_root) + tag.removeprefix("train/")
+        if self._folder.name.startswith(stem) and "loss" in tag.lower():
+            self._is_one_curve = True
+            return f"{self._folder.name.removeprefix(stem)} loss"
+        name = tag.removeprefix("train/")
+        return f"val/{name}" if self._is_held_out else name
+
+    def _run(self) -> str:
+        is_inside = self._is_one_curve and self._folder != self._root
+        folder = self._folder.parent if is_inside else self._folder
+        return folder.relative_to(self._root).as_posix()
 
     def _finished(self) -> Event:
         record, self._record = self._record, {}
         event = from_record(record)
+        event.run = self._run()
         if event.loss is not None and (step := event.count) is not None:
             is_behind = step < max(self._steps.values(), default=0)
             if (
@@ -143,4 +135,14 @@ class _File:
             self._steps[event.loss_name] = step
         if event.validation_is_nan:  # it is no filler here
             event.validation_is_nan, event.validation_loss = False, float("nan")
+        if not math.isfinite(event.validation_loss or 0):  # its file may be read before the loss's
+            event.step = event.count
         return event
+
+
+def _holds_validation(folder: Path) -> bool:
+    """A folder named `test` may as well be a run, unless the training's files are beside it."""
+    if meaning(f"{folder.name} loss")[0] != "validation_loss":
+        return False
+    beside = [each.name for each in folder.parent.iterdir()]
+    return any(name in ("train", "training") or "tfevents" in name for name in beside)

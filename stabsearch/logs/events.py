@@ -1,7 +1,8 @@
 """What one record of a log says."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 # The first three are outcomes. An "overflow" is one skipped update, and a "warning" decides
 # nothing. The last two are what the job's own guard says.
@@ -32,8 +33,12 @@ class Event:
     hides_nan: bool = False
     # A table's loss cell is empty, which is how pandas and strict JSON writers save a NaN.
     blank: bool = False
-    # The other cells that a table's row fills. None for a line of text.
-    columns: frozenset[str] | None = None
+    # The cells of a table's row or a JSON object. None for a line of text.
+    record: Mapping[str, Any] | None = None
+    # The one metric that a row of a long table holds.
+    metric: str = ""
+    # What the log calls the run, where it holds several.
+    run: str = ""
     # A NaN beside a training loss, which may be a table's filler between evaluations.
     validation_is_nan: bool = False
     # Nothing was called a loss, so terms such as `D_A` or `mse` stand in.
@@ -43,12 +48,16 @@ class Event:
     has_reward: bool = False
     # The counter has gone back, with no epoch to explain it.
     restarts: bool = False
+    # And a heading or a label says that a new stage begins here.
+    opens_stage: bool = False
     # Earlier losses were misread: their comma has turned out to mark thousands.
     is_rescaled: bool = False
     # The position as it was printed: `count` of `total` in `epoch`.
     epoch: float | None = None
     count: int | None = None
     total: int | None = None
+    # A second counter, as in "iter 40 step 10".
+    other_count: int | None = None
     # They count samples, not steps.
     in_samples: bool = False
     line: int = 0

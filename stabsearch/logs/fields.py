@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterable
 from functools import lru_cache
+from operator import itemgetter
 
 from stabsearch.logs.events import Event, Signal
 
@@ -19,6 +20,11 @@ _SETTING = {
 }
 _NOT_A_COUNT = {"max", "total", "warmup", "per", "sec", "s", "ms", "num", "decay", "accumulation"}
 _COUNTS = {"it", "steps", "iters", "train steps", "completed steps", "updates"}
+_UPDATES = {
+    *("global step", "global steps", "num updates", "current steps", "update step"),
+    *("optimizer step", "optim step", "opt step", "grad step", "gradient step"),
+}
+_WITHIN_A_STEP = {"micro", "mini", "local", "inner", "sub", "env", "accum", "data"}
 _WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 # A GAN's terms, and the usual objectives.
 _TERM = re.compile(r"(?:err)?[DG](?:_[A-Za-z_]+)?|(?i:(?:train[_/])?(?:b?ce|xent|mse|objective))")
@@ -49,16 +55,18 @@ def meaning(name: str) -> tuple[str, int]:
         return "grad_norm", 0
     if "lr" in (last, words[0]) or ending == "learning rate":
         return "lr", 0
-    if ending in ("global step", "num updates", "global steps", "optimizer step", "current steps"):
+    if ending in _UPDATES:
         return "count", 0
     if ending in ("skipped iterations", "nan iterations"):
         return words[-2], 0
     if known & _NOT_A_COUNT:
         return "", 0
+    if last in ("step", "update") and not known & _WITHIN_A_STEP:
+        return "count", 1 if last == "update" else 2
     if last in ("step", "iter", "iteration", "itr", "update") or ending in _COUNTS:
-        return "count", 1
+        return "count", 4 if known & _WITHIN_A_STEP else 3
     if last == "batch" or ending == "batch idx":
-        return "count", 2
+        return "count", 5
     return ("epoch", 0) if last in ("epoch", "ep") else ("", 0)
 
 
@@ -74,29 +82,33 @@ def _loss_meaning(words: list[str]) -> tuple[str, int]:
 
 
 def to_event(fields: Iterable[tuple[str, float]], *, validating: bool = False) -> Event:
-    event = Event()
-    found: dict[str, tuple[int, float]] = {}
+    found: dict[str, float] = {}
+    counts: list[tuple[int, float]] = []
     losses: list[tuple[int, str, float]] = []
     terms: list[tuple[int, str, float]] = []
     for name, value in fields:
         role, rank = meaning(name)
-        if role == "loss" and validating:
-            role = "validation_loss"
-        if role == "loss":
+        if role == "loss" and not validating:
             losses.append((rank, name, value))
-        elif role == "term":
-            terms += [(rank, name, value)] * (not validating)
-        elif role == "count" and not (0 <= value < 1e15 and value.is_integer()):
-            continue
-        elif role and (role not in found or rank < found[role][0]):
-            found[role] = rank, value
-    for role in ("lr", "grad_norm", "loss_scale", "validation_loss"):
-        if role in found:
-            setattr(event, role, found[role][1])
-    if "count" in found:
-        event.count = int(found["count"][1])
-    if "epoch" in found and math.isfinite(found["epoch"][1]):
-        event.epoch = found["epoch"][1]
+        elif role == "count":
+            if 0 <= value < 1e15 and value.is_integer():
+                counts.append((rank, value))
+        elif role != "term":
+            found.setdefault("validation_loss" if role == "loss" else role, value)
+        elif not validating:
+            terms.append((rank, name, value))
+    event = Event()
+    if found:
+        event.lr = found.get("lr")
+        event.grad_norm = found.get("grad_norm")
+        event.loss_scale = found.get("loss_scale")
+        event.validation_loss = found.get("validation_loss")
+        event.epoch = found["epoch"] if math.isfinite(found.get("epoch", math.nan)) else None
+    if len(counts) > 1:
+        counts.sort(key=itemgetter(0))
+        event.other_count = int(counts[1][1]) if counts[0][0] else None
+    if counts:
+        event.count = int(counts[0][1])
     is_placed = event.count is not None or event.epoch is not None
     event.is_unnamed = bool(terms) and is_placed and not losses and event.validation_loss is None
     if losses or event.is_unnamed:
@@ -104,17 +116,18 @@ def to_event(fields: Iterable[tuple[str, float]], *, validating: bool = False) -
     if event.loss is not None and event.validation_loss != event.validation_loss:
         event.validation_loss, event.validation_is_nan = None, True
     event.has_reward = "reward" in found
-    if event.loss is not None and (perplexity := found.get("perplexity", (0, 0))[1]) > 0:
+    if event.loss is not None and (perplexity := found.get("perplexity", 0)) > 0:
         event.has_perplexity = math.isclose(math.log(perplexity), event.loss, rel_tol=0.05)
-    if "nan" in found and "count" in found:
-        _read_megatron(event, found["nan"][1], found.get("skipped", (0, 0.0))[1])
+    if "nan" in found and counts:
+        _read_megatron(event, found["nan"], found.get("skipped", 0))
     return event
 
 
 def _choose_loss(event: Event, losses: list[tuple[int, str, float]]) -> None:
-    rank, event.loss_name, event.loss = min(losses, key=lambda loss: loss[0])
+    rank, event.loss_name, event.loss = losses[0]
     if len(losses) == 1:
         return
+    rank, event.loss_name, event.loss = min(losses, key=itemgetter(0))
     if rank == PART:
         event.loss_name = "+".join(name for _, name, _ in losses)
         event.loss = sum(value for _, _, value in losses)

@@ -24,8 +24,8 @@ _HIDDEN = "the loss is logged as 0, which is how Hugging Face's Trainer prints N
 class LogJudge:
     """An alarm's `step` is the first bad one. Where a log has no steps, its losses are counted.
 
-    The first alarm stands: `see` and `finish` give it again from then on. In a trial, steps are
-    counted on from one run to the next.
+    The first alarm stands: `see` and `finish` give it again from then on. Steps are counted on
+    from one run to the next; `Runs` gives each a judge of its own.
     """
 
     def __init__(
@@ -41,7 +41,7 @@ class LogJudge:
         self.step: int | None = None
         self.losses = 0
         self.has_steps = False
-        self.runs = 1
+        self._runs = 1
         self._expected, self._is_trial = expected, is_trial
         self._on_nan, self._on_inf = abort_on_nan_loss, abort_on_inf_loss
         self._on_divergence = abort_on_divergence
@@ -99,25 +99,56 @@ class LogJudge:
 
     def notes(self) -> list[str]:
         """How the log was read."""
-        found = [
-            f"{name} was read as a running sum" for name, c in self._curves.items() if c.is_a_sum
-        ]
-        if self.runs > 1:
-            found.append(f"the step counter starts again, and this is of run {self.runs}")
-        return found
+        sums = (name for name, curve in self._curves.items() if curve.is_a_sum)
+        return [f"{name} was read as a running sum" for name in sums]
+
+    def fresh(self) -> "LogJudge":
+        """Return a judge with the same options, for another run of the same log."""
+        judge = LogJudge(
+            self._expected,
+            is_trial=self._is_trial,
+            abort_on_nan_loss=self._on_nan,
+            abort_on_inf_loss=self._on_inf,
+            abort_on_divergence=self._on_divergence,
+        )
+        judge._rewinds = self._rewinds
+        return judge
+
+    def ends_run(self, event: Event) -> bool:
+        """Whether a new run begins with this event, and not just an epoch."""
+        if not event.restarts or event.loss is None or event.is_rescaled or not self.losses:
+            return False
+        if event.opens_stage:
+            return True
+        if self.alarm and self.alarm.outcome is Outcome.NONFINITE:
+            return math.isfinite(event.loss)
+        if curve := self._curves.get(event.loss_name):
+            return curve.is_far_from(event.loss)
+        return 0 < len(self._curves) < _MAX_NAMES
+
+    def next_run(self, event: Event) -> "LogJudge":
+        """Return the judge of the run that begins with this event, which counts its own steps."""
+        judge = self.fresh()
+        judge._expected = None
+        judge._curves = self._next_curves(event)
+        if event.step is not None and event.count is not None and event.epoch is None:
+            judge._origin = event.step - event.count
+        judge.has_steps = event.step is not None
+        return judge
+
+    def _next_curves(self, event: Event) -> dict[str, Curve]:
+        earlier = None if event.opens_stage or self.alarm else self._curves.get(event.loss_name)
+        curve = Curve(event.loss_name, None, is_trial=self._is_trial, earlier=earlier)
+        return {event.loss_name: curve}
 
     def _place(self, event: Event) -> None:
         if event.loss is not None:
-            curve = self._curves.get(event.loss_name)
             if event.step is not None and not self.has_steps and self.losses <= _MAX_SETTINGS:
                 self._curves, self.losses = {}, 0
-            elif event.is_rescaled and curve:
-                curve.rescale(1000)
-            elif event.restarts and curve and curve.is_far_from(event.loss):
+            elif event.is_rescaled and event.loss_name in self._curves:
+                self._curves[event.loss_name].rescale(1000)
+            elif event.restarts and self.ends_run(event):
                 self._begin_run(event)
-                self._curves[event.loss_name] = Curve(
-                    event.loss_name, None, is_trial=self._is_trial, earlier=curve
-                )
             self.losses += 1
         if event.step is not None:
             self.step, self.has_steps = event.step - self._origin, True
@@ -126,15 +157,14 @@ class LogJudge:
 
     def _begin_run(self, event: Event) -> None:
         for curve in self._curves.values() if self._on_divergence else ():
-            alarm = curve.finish()
-            if alarm and self._is_trial:
+            if alarm := curve.finish():
                 self._pending.setdefault("run", alarm)
             for concern in [alarm.detail] if alarm else curve.concerns(ended=True).values():
-                self._warn(f"in run {self.runs}, {concern}")
-        self._curves, self._overflows, self._expected = {}, Overflows(), None
-        self.runs += 1
-        if not self._is_trial and event.step is not None and event.count is not None:
-            self._origin = event.step - event.count if event.epoch is None else 0
+                self._warn(f"in run {self._runs}, {concern}")
+        self._curves = self._next_curves(event)
+        self._overflows = Overflows()
+        self._expected = None
+        self._runs += 1
 
     def _see_loss(self, event: Event, loss: float) -> Alarm | None:
         self._pending.pop("oom", None)  # the job recovered, as a search for a batch size does

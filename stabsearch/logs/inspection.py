@@ -2,12 +2,13 @@
 
 import gzip
 import math
+import re
 import sys
 import zlib
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +16,12 @@ from stabsearch.core.errors import StabsearchError
 from stabsearch.judging.run_monitor import Alarm
 from stabsearch.logs import event_files
 from stabsearch.logs.events import Event
+from stabsearch.logs.fields import meaning
 from stabsearch.logs.health import LogJudge
+from stabsearch.logs.lines import EndlessLine
 from stabsearch.logs.pattern import EXAMPLE
+from stabsearch.logs.records import is_one_scalar
+from stabsearch.logs.runs import Run, Runs
 from stabsearch.logs.stream import LogStream
 
 SERIES = ("loss", "grad_norm", "lr", "loss_scale")
@@ -24,12 +29,22 @@ _CHUNK = 2**16
 _LEAD_UP = 8
 _REMEMBERED = 5000
 _CURVE_POINTS = 2000
+MAX_RUNS = 2000
+_OF_EACH_RUN = (
+    *("run", "healthy", "first_bad_step", "reason", "outcome", "line"),
+    *("losses_read", "last_step", "warnings"),
+)
+_DOWNLOAD = re.compile(r"run[-_](?P<run>.*?)[-_]tag[-_](?P<tag>.*)\.\w+")
 
 Reading = tuple[int, Event]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Inspection:
+    """Of one run. That of a whole log is of its first broken run, and lists them all."""
+
+    run: str | None
+    runs: list["Inspection"] = field(default_factory=list)
     alarm: Alarm | None
     # The record at the first bad step, and the few before it.
     culprit: Event | None
@@ -51,6 +66,7 @@ class Inspection:
         return {
             "format": 1,
             "healthy": self.alarm is None,
+            "run": self.run,
             "first_bad_step": self.alarm and self.alarm.step,
             "reason": self.reason,
             "outcome": self.alarm.outcome.value if self.alarm else "stable",
@@ -67,6 +83,10 @@ class Inspection:
             "trends": self.trends(),
             "warnings": self.warnings,
             "notes": self.notes,
+            "runs": [
+                {name: fields[name] for name in _OF_EACH_RUN}
+                for fields in map(Inspection.to_json, self.runs)
+            ],
         }
 
     def trends(self) -> list[str]:
@@ -100,46 +120,98 @@ def _strict(value: float | None) -> float | str | None:
     return value if value is None or math.isfinite(value) else str(value)
 
 
-def inspect_log(path: Path, judge: LogJudge, pattern: str | None = None) -> Inspection:
-    """Reads up to the first failure. `path` may be "-" for standard input."""
-    recent: deque[Reading] = deque(maxlen=_REMEMBERED)
-    curve: list[Reading] = []
-    stride, seen, runs = 1, 0, 1
-    stream = LogStream(pattern, finished=True)
-    for event in _events(path, stream):
-        alarm = judge.see(event)
-        if judge.runs > runs or (event.loss is not None and judge.losses == 1):
-            recent.clear()
-            curve, stride, seen, runs = [], 1, 0, judge.runs
+class _Trace:
+    """A run's latest readings, and a thinned curve of all of them."""
+
+    def __init__(self) -> None:
+        self._recent: deque[Reading] = deque(maxlen=_REMEMBERED)
+        self._curve: list[Reading] = []
+        self._stride = 1
+
+    def add(self, event: Event, judge: LogJudge) -> None:
+        if event.loss is not None and judge.losses == 1:  # what came before were settings
+            self._recent.clear()
+            self._curve.clear()
         if event.loss is not None or event.signal or event.blank:
-            recent.append((judge.step or 0, event))
-        if event.loss is not None:
-            if seen % stride == 0:
-                curve.append(recent[-1])
-            if len(curve) == _CURVE_POINTS:
-                curve, stride = curve[::2], 2 * stride
-            seen += 1
-        if alarm:
-            break
-    alarm = judge.finish()
-    if alarm is None and not judge.losses:
+            self._recent.append((judge.step or 0, event))
+        if event.loss is not None and (judge.losses - 1) % self._stride == 0:
+            self._curve.append(self._recent[-1])
+            if len(self._curve) == _CURVE_POINTS:
+                self._curve = self._curve[::2]
+                self._stride *= 2
+
+    def inspection(self, run: Run) -> Inspection:
+        judge, recent = run.judge, list(self._recent)
+        alarm = judge.finish()
+        # The curve is thinned, but its end is what matters.
+        oldest = recent[-200:][0][0] if recent else 0
+        tail = [pair for pair in recent if pair[0] >= oldest and pair[1].loss is not None]
+        curve = [pair for pair in self._curve if pair[0] < oldest] + tail
+        culprit, lead_up = _around(alarm, recent, curve) if alarm else (None, [])
+        return Inspection(
+            run=run.name,
+            alarm=alarm,
+            culprit=culprit,
+            lead_up=lead_up,
+            curve=curve,
+            losses=judge.losses,
+            last_step=judge.step,
+            has_steps=judge.has_steps,
+            warnings=list(judge.concerns(ended=True).values()),
+            notes=judge.notes(),
+        )
+
+
+def inspect_log(path: Path, judge: LogJudge, pattern: str | None = None) -> Inspection:
+    """Judge each run up to its first failure. `path` may be "-" for standard input."""
+    runs = Runs(judge)
+    stream = LogStream(pattern, finished=True, by_run=True)
+    traces = _trace(_events(path, stream), runs)
+    found = [trace.inspection(run) for run, trace in traces.items()]
+    found = [each for each in found if each.losses or each.alarm]
+    if not found:
         raise StabsearchError(_no_loss_found(path, pattern))
-    # The curve is thinned, but its end is what matters.
-    oldest = recent[-min(len(recent), 200)][0] if recent else 0
-    tail = [pair for pair in recent if pair[0] >= oldest and pair[1].loss is not None]
-    curve = [pair for pair in curve if pair[0] < oldest] + tail
-    culprit, lead_up = _around(alarm, list(recent), curve) if alarm else (None, [])
-    return Inspection(
-        alarm=alarm,
-        culprit=culprit,
-        lead_up=lead_up,
-        curve=curve,
-        losses=judge.losses,
-        last_step=judge.step,
-        has_steps=judge.has_steps,
-        warnings=list(judge.concerns(ended=True).values()),
-        notes=judge.notes() + stream.notes(),
+    if len(found) > 1:
+        found = [replace(each, run=each.run or ".") for each in found]
+    elif found[0].curve and is_one_scalar(tuple(found[0].curve[0][1].record or ())):
+        found = [_of_one_scalar(found[0], path)]
+    return replace(
+        next((each for each in found if each.alarm), found[-1]),
+        runs=found,
+        losses=runs.losses,
+        warnings=list(runs.concerns(ended=True).values()),
+        notes=[*dict.fromkeys(note for each in found for note in each.notes), *stream.notes()],
     )
+
+
+def _trace(events: Iterator[Event], runs: Runs) -> dict[Run, _Trace]:
+    traces: defaultdict[Run, _Trace] = defaultdict(_Trace)
+    try:
+        for event in events:
+            run = runs.run_of(event)
+            if run.judge.alarm is None:
+                run.judge.see(event)
+                traces[run].add(event, run.judge)
+            if len(traces) > MAX_RUNS:
+                raise StabsearchError(f"This log holds over {MAX_RUNS:,} runs. Give fewer at once.")
+    except EndlessLine:
+        if not any(run.judge.alarm for run in traces):
+            raise
+    return traces
+
+
+def _of_one_scalar(found: Inspection, path: Path) -> Inspection:
+    """Only the name of TensorBoard's download may say what it holds."""
+    named = _DOWNLOAD.fullmatch(path.name)
+    if named is None:
+        note = "the column Value was taken for the training loss"
+        return replace(found, notes=[note, *found.notes])
+    if meaning(named["tag"])[0] not in ("loss", "validation_loss", "term"):
+        raise StabsearchError(
+            f"By its name, {path} holds {named['tag']}, so it was not judged. Download the loss, "
+            "or rename the file if it is one."
+        )
+    return replace(found, run=named["run"].strip("._") or None)
 
 
 def _no_loss_found(path: Path, pattern: str | None) -> str:
@@ -175,8 +247,9 @@ def _is_tensorboard(path: Path) -> bool:
 
 def _events(path: Path, stream: LogStream) -> Iterator[Event]:
     if _is_tensorboard(path):
-        for event in event_files.read_run(path):
+        for event in event_files.EventFiles(path).read(ended=True):
             yield from stream.place([event])
+        yield from stream.close()
         return
     if path.is_dir():
         if not (path / "trainer_state.json").is_file():
@@ -189,6 +262,9 @@ def _events(path: Path, stream: LogStream) -> Iterator[Event]:
         try:
             while chunk := source.read1(_CHUNK):
                 yield from stream.feed(chunk)
+        except EndlessLine:
+            yield from stream.close()
+            raise
         except EOFError:
             pass  # a compressed log that is still being written
         except (zlib.error, gzip.BadGzipFile) as error:

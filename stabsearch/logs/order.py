@@ -24,7 +24,7 @@ class OldestFirst:
         for event in events:
             position = (event.epoch or 0, event.count or 0)
             is_row = event.loss is not None or event.blank
-            if is_row and event.columns is None:
+            if is_row and event.record is None:
                 self._ascends |= not self._positions  # text is written as it happens
             elif is_row and len(self._positions) < _TELLING_ROWS:
                 self._ascends |= event.epoch is None and event.count is None

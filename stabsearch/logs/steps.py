@@ -1,9 +1,34 @@
 """One count of steps from counters that start again each epoch."""
 
+import math
+
 from stabsearch.logs.events import Event
 
 # How many printed lines one rank may lag behind another before it looks like a new epoch.
 _LAG = 8
+# A counter that stands still for so many losses, while the other goes on, counts something else.
+_STALL = 32
+
+
+class TwoCounters:
+    """Takes the counter that is named as the optimizer's, unless it shows itself not to be."""
+
+    def __init__(self) -> None:
+        self._last = (0, 0)
+        self._stalled = 0
+        self._takes_other = False
+
+    def choose(self, event: Event) -> None:
+        count, other = event.count or 0, event.other_count or 0
+        last, last_other = self._last
+        if event.loss is not None and other > last_other:
+            self._stalled = self._stalled + 1 if count == last else 0
+            cycles = count < last <= other - 1  # as a position within an accumulation does
+            self._takes_other |= cycles or self._stalled >= _STALL
+        if event.loss is not None:
+            self._last = count, other
+        if self._takes_other:
+            event.count, event.total = other, None
 
 
 class StepCounter:
@@ -18,6 +43,8 @@ class StepCounter:
         self._restarts = False
         self._first_epoch: int | None = None
         self._latest = 0.0
+        self._first_loss: float | None = None
+        self._has_ranks = False
 
     def place(self, event: Event) -> int | None:
         count = event.count
@@ -36,6 +63,9 @@ class StepCounter:
         epoch = None if event.epoch is None else int(event.epoch)
         if self._lowest is None:
             self._lowest, self._highest, self._first_epoch = count, count, epoch
+            self._first_loss = event.loss
+        elif event.opens_stage and epoch is not None:
+            self._go_back(event, count, epoch)
         elif epoch is not None and self._epoch is not None:
             lags = count > self._highest if self._restarts else not self._has_fallen(count)
             if epoch == self._epoch - 1 and lags:
@@ -45,11 +75,13 @@ class StepCounter:
             repeats = count == self._highest and count in (event.total, self._lowest)
             if epoch > self._epoch and (self._restarts or count < self._highest or repeats):
                 self._restart(count, epoch - self._epoch)
-        elif self._looks_restarted(count):
+        elif event.opens_stage or self._looks_restarted(count) or self._follows_short_run(event):
             self._restart(count, 1)
             event.restarts = True
         elif self._has_fallen(count):
             self._go_back(event, count, None)
+        elif count <= self._highest:
+            self._has_ranks = True
         if count > self._highest:
             self._stride, self._highest = count - self._highest, count
         self._lowest = min(self._lowest, count)
@@ -71,6 +103,13 @@ class StepCounter:
             return False
         near_end = self._total is not None and self._highest + 2 * self._stride >= self._total
         return near_end or self._has_fallen(count)
+
+    def _follows_short_run(self, event: Event) -> bool:
+        """A rank that lags comes back to the first step too, but with about the first loss."""
+        if self._has_ranks or event.count != self._lowest or not (event.loss and self._first_loss):
+            return False
+        is_back = self._highest - (event.count or 0) >= 2 * self._stride
+        return is_back and not math.isclose(event.loss, self._first_loss, rel_tol=0.25)
 
     def _restart(self, count: int, epochs: int) -> None:
         length = self._total or self._highest + (self._stride if self._lowest == 0 else 0)

@@ -3,22 +3,25 @@
 import math
 import re
 from collections import defaultdict
+from itertools import groupby
+from operator import attrgetter
 
 from stabsearch.logs.events import Event
-from stabsearch.logs.fields import PART, meaning
+from stabsearch.logs.generated import without_labelled_text
+from stabsearch.logs.headings import Headings
+from stabsearch.logs.labels import LOOKAHEAD, RunLabels
 from stabsearch.logs.lines import LineSplitter
 from stabsearch.logs.numerals import Numerals
-from stabsearch.logs.order import OldestFirst
 from stabsearch.logs.pattern import UserPattern
+from stabsearch.logs.records import LongRows
+from stabsearch.logs.series import Series
 from stabsearch.logs.signals import read_signal
-from stabsearch.logs.steps import StepCounter
 from stabsearch.logs.tables import IndentedJson, Table, read_json
-from stabsearch.logs.text import BAR, may_hold_terms, read_text, without_generated_text
+from stabsearch.logs.text import BAR, may_hold_terms, read_text
 from stabsearch.logs.trainer_bar import TrainerBar
 
 _READ_CHARACTERS = 20_000
 _EPOCH_HEADING = re.compile(r"\W*epoch:? *(\d{1,9})(?: ?/ ?\d+)?\W*$")
-_LABEL = re.compile(r"[:=]\s*+[a-z\"'\[]")  # quicker than the search for generated text
 _MEMBER = re.compile(r'"\w+": "')
 _CUT_ZERO = re.compile(r"(?<![\d.])0\.?0*$")
 
@@ -27,40 +30,50 @@ class LogStream:
     """`pattern` is a regular expression with a group named loss, and maybe others.
 
     A log that counts samples has steps only where `batch_size` is known. Only a log that is
-    `finished` may be in reverse order.
+    `finished` is read ahead, as for a reverse order. With `by_run`, each run that the log names
+    has steps of its own; without it, the log is of one job.
     """
 
     def __init__(
-        self, pattern: str | None = None, batch_size: int | None = None, *, finished: bool = False
+        self,
+        pattern: str | None = None,
+        batch_size: int | None = None,
+        *,
+        finished: bool = False,
+        by_run: bool = False,
     ) -> None:
-        self._batch_size = batch_size
-        self._numerals, self._wrong_guesses = Numerals(), 0
-        self._order = OldestFirst() if finished else None
+        self._numerals = Numerals()
+        self._wrong_guesses = 0
         self._pattern = None if pattern is None else UserPattern(pattern, self._numerals)
         self._splitters: defaultdict[int, LineSplitter] = defaultdict(LineSplitter)
-        self._indented, self._table = IndentedJson(), Table(self._numerals)
-        self._counter = StepCounter()
+        self._indented = IndentedJson()
+        self._table = Table(self._numerals)
+        self._trainer_bar = TrainerBar()
+        self._headings = Headings()
+        self._long_rows = LongRows() if finished else None
+        self._labels = RunLabels(LOOKAHEAD if finished else 1) if by_run else None
+        self._series: defaultdict[str, Series] = defaultdict(
+            lambda: Series(batch_size, finished=finished, is_exact=pattern is not None)
+        )
+        self._only_run: str | None = None
         self._epoch: float | None = None
         self._seen_loss = self._seen_named_loss = self._starts_at_inf = False
-        self._seen_total_loss = False
-        self._last: tuple[object, ...] = ()
-        self._lone_parts: dict[str, float | None] = {}
-        self._trainer_bar = TrainerBar()
 
     def feed(self, chunk: bytes, channel: int = 0) -> list[Event]:
         """Give each pipe of one job its own `channel`, so that their half lines do not mix."""
         events = []
         for number, line in self._splitters[channel].feed(chunk):
             events += self._read(number, line)
-        return events
+        return self._by_run(events)
 
     def close(self) -> list[Event]:
         events = []
         for splitter in self._splitters.values():
             number, line = splitter.close()
             events += self._read(number, _CUT_ZERO.sub("", line))  # it may have gone on to 0.53
-        events += self._in_order(self._trainer_bar.release() + self._indented.close())
-        return events + (self.place(self._order.close()) if self._order else [])
+        events += self._trainer_bar.release() + self._indented.close()
+        events = self._by_run(events, ended=True)
+        return events + [event for series in self._series.values() for event in series.close()]
 
     def notes(self) -> list[str]:
         """How the log was read."""
@@ -68,8 +81,28 @@ class LogStream:
             return []
         return [f"the comma in a loss such as {text} was read as a decimal point, not as thousands"]
 
-    def _in_order(self, events: list[Event]) -> list[Event]:
-        return self.place(self._order.feed(events) if self._order else events)
+    def place(self, events: list[Event]) -> list[Event]:
+        """Return those that matter, with their steps."""
+        if self._labels is None:
+            return self._series[""].feed(list(filter(self._is_of_the_job, events)))
+        placed = []
+        for run, own in groupby(events, attrgetter("run")):
+            placed += self._series[run].feed(list(own))
+        return placed
+
+    def _is_of_the_job(self, event: Event) -> bool:
+        """Each rank may write a folder of its own. From all but the first, only a NaN counts."""
+        if event.loss is None or not math.isfinite(event.loss):
+            return True
+        if self._only_run is None:
+            self._only_run = event.run
+        return event.run == self._only_run
+
+    def _by_run(self, events: list[Event], *, ended: bool = False) -> list[Event]:
+        for stage in (self._long_rows, self._labels):
+            if stage:
+                events = stage.feed(events) + (stage.close() if ended else [])
+        return self.place(events)
 
     def _read(self, number: int, line: str) -> list[Event]:
         stripped = line.strip()
@@ -80,24 +113,35 @@ class LogStream:
         if events := self._parse(line, stripped):
             for event in events:
                 event.line, event.text = number, stripped[:400]
+                if event.loss is not None and (event.count is not None or event.epoch is not None):
+                    self._seen_loss = True
+                    self._seen_named_loss |= not event.is_unnamed
             if self._wrong_guesses < self._numerals.wrong_guesses:
-                self._wrong_guesses, events[0].is_rescaled = self._numerals.wrong_guesses, True
+                self._wrong_guesses = self._numerals.wrong_guesses
+                events[0].is_rescaled = True
             ready += self._trainer_bar.place(events)
-        return ready and self._in_order(ready)
+        return ready
 
     def _parse(self, line: str, stripped: str) -> list[Event]:
         if self._pattern is None and stripped[0] in "{[" and (events := read_json(stripped)):
             return events
-        line = line[:_READ_CHARACTERS]
+        whole, line = line, line[:_READ_CHARACTERS]
         lowered = line.lower()
-        if not self._pattern and ("loss" in lowered or "nan" in lowered) and _LABEL.search(lowered):
-            line = without_generated_text(line)
+        if not self._pattern and ("loss" in lowered or "nan" in lowered):
+            line = without_labelled_text(line, lowered)
             lowered = line.lower()
         # A member of indented JSON may quote a message, as a guard's saved state does.
         signal = None if _MEMBER.match(stripped) else read_signal(line, lowered)
         if signal and "stabsearch: " in lowered:  # the numbers in a guard's message are no readings
             return [signal]
-        events = self._pattern.read(line) if self._pattern else self._known_forms(line, lowered)
+        if self._pattern:
+            events = self._pattern.read(line)
+        elif (members := self._indented.read(stripped)) is not None:
+            events = members
+        elif (row := self._table.read(whole, "" if signal else lowered)) is not None:
+            events = row
+        else:
+            events = self._read_text(line, lowered)
         if signal is None:
             return events
         if events and events[-1].loss is not None and events[-1].count is not None:
@@ -105,16 +149,13 @@ class LogStream:
             return events
         return [signal]
 
-    def _known_forms(self, line: str, lowered: str) -> list[Event]:
-        if (events := self._indented.read(line.strip() or " ")) is not None:
-            return events
-        if (events := self._table.read(line, lowered)) is not None:
-            return events
+    def _read_text(self, line: str, lowered: str) -> list[Event]:
         is_named = "loss" in lowered or "cost" in lowered or "nll" in lowered
         has_terms = not self._seen_named_loss and may_hold_terms(line)
         if not (is_named or has_terms or "train, step" in line or line.startswith("s:")):
             if "epoch" in lowered and (heading := _EPOCH_HEADING.match(lowered)):
                 self._epoch = float(heading[1])
+            self._headings.lines.append(lowered)
             return []
         events = read_text(line, lowered, self._numerals)
         for event in events:
@@ -122,6 +163,10 @@ class LogStream:
                 event.loss_name = "train_runtime"
             if event.epoch is None:
                 event.epoch = self._epoch
+            if event.loss is None:
+                self._headings.lines.append(lowered)
+            else:
+                self._headings.apply(event)
         if " 0/" in line and (bar := BAR.search(line)) and bar[1] == "0":
             if self._seen_loss:  # a bar that was reset still shows the last epoch's loss
                 return [event for event in events if not math.isfinite(event.loss or 0)]
@@ -131,52 +176,3 @@ class LogStream:
         if self._starts_at_inf and " 1/" in line and not self._seen_loss:
             return [event for event in events if event.loss != math.inf]
         return events
-
-    def place(self, events: list[Event]) -> list[Event]:
-        """Those that matter, with their steps."""
-        kept = []
-        for event in events:
-            if event.loss is not None and not self._is_training_loss(event):
-                event.loss = None
-            if event.loss is None and not (event.signal or event.blank):
-                if event.validation_loss is None:
-                    continue
-                event.loss_scale = None
-            if event.in_samples:
-                self._count_in_steps(event)
-            if event.step is None:
-                event.step = self._counter.place(event)
-            self._seen_loss |= event.loss is not None
-            if event.step is not None and event.signal is None:
-                identity = (event.step, repr(event.loss), repr(event.validation_loss))
-                if identity == self._last:
-                    continue  # a bar's redraw, or another rank's copy
-                self._last = identity
-            kept.append(event)
-        return kept
-
-    def _count_in_steps(self, event: Event) -> None:
-        if self._batch_size and event.count is not None and event.total:
-            event.count //= self._batch_size
-            event.total = math.ceil(event.total / self._batch_size)
-        else:
-            event.count = event.total = None
-
-    def _is_training_loss(self, event: Event) -> bool:
-        name, finite = event.loss_name, math.isfinite(event.loss or 0)
-        if event.is_unnamed:
-            return not self._seen_named_loss
-        if name == "train_runtime":
-            # Trainer's closing average matters only where it logged nothing else.
-            event.loss_name, event.hides_nan = "loss", True
-            return not self._seen_loss
-        placed = event.count is not None or event.epoch is not None
-        self._seen_named_loss |= placed
-        if "+" not in name and meaning(name)[1] != PART:
-            self._seen_total_loss |= placed
-            return True
-        if not placed and "+" not in name and len(self._lone_parts) < 100:
-            # A lone "z_loss: 0.0001" is a setting until its value changes.
-            placed = repr(self._lone_parts.setdefault(name, event.loss)) != repr(event.loss)
-        # A part says little once the total is known.
-        return (placed or "+" in name) and not (finite and self._seen_total_loss)

@@ -3,51 +3,33 @@
 import csv
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
-from stabsearch.logs.events import Event, Signal
-from stabsearch.logs.fields import AVERAGE, PART, meaning, to_event
+from stabsearch.logs.events import Event
+from stabsearch.logs.fields import meaning
 from stabsearch.logs.numerals import Numerals, to_number
-from stabsearch.logs.text import is_trainer_record
+from stabsearch.logs.records import ONE_SCALAR, Layout, layout_of, read_record
 
+_JSON_START = re.compile(r'\{\s*"|\[\s*[\[{]')
 _MEMBER = re.compile(r'"([^"]{1,200})"\s*:\s*(.*?),?$')
 _COLUMN = re.compile(r"[^={}]{0,200}")
 # A loss with its value, as against a name such as "mAP_0.5:0.95" or "Unnamed: 0".
 _LOSS_WITH_VALUE = re.compile(r"(?i)loss\w*\s*:(?![a-z])|loss[\s:]+(?:[-\d]|nan|inf)")
+_WITH_VALUE = re.compile(r"(?i)\s[-+]?(?:\d*\.\d+|nan|inf)$|(?:step|iter)\w*:? \d")
+_GROUPED_COUNT = re.compile(r"\d{1,3}([,.\s'\u2019\ufffd]\d{3})+")
 _MAX_MEMBERS = 2000
-_SPLIT_KEYS = ("split", "mode", "phase", "stage")
-_MISSING = (None, "", "NA", "N/A", "#N/A", "null", "None")
-
-
-def from_record(record: Mapping[str, Any]) -> Event:
-    numbers = [(name, to_number(value)) for name, value in record.items() if meaning(name)[0]]
-    split = next((record[key] for key in _SPLIT_KEYS if key in record), "")
-    event = to_event(
-        ((name, value) for name, value in numbers if value is not None),
-        validating=meaning(f"{split} loss"[-40:])[0] == "validation_loss",
-    )
-    missing = [meaning(name) for name, _ in numbers if record[name] in _MISSING]
-    ranks = [rank for role, rank in missing if role == "loss"]
-    if event.loss is None:
-        event.blank = bool(ranks) and event.validation_loss is None
-    elif ranks and min(ranks) < AVERAGE:  # the total is missing beside its parts
-        event.blank = "+" in event.loss_name or meaning(event.loss_name)[1] == PART
-    event.columns = frozenset(name for name, value in record.items() if value not in _MISSING)
-    event.hides_nan = event.loss_name == "loss" and is_trainer_record(" ".join(record))
-    if "train_runtime" in record:
-        event.loss_name = "train_runtime"
-    if isinstance(reason := record.get("broke"), str):
-        event.signal = Signal(
-            "diverged" if record.get("outcome") == "diverged" else "nonfinite", reason
-        )
-    return event
+_LISTS_OF_RECORDS = ("log_history", "metrics", "history")
 
 
 def read_json(line: str) -> list[Event]:
     """Nothing, unless the line is a JSON document that holds a loss."""
+    if not _JSON_START.match(line):
+        return []
     try:
-        events = [from_record(record) for record in _records(json.loads(line.rstrip(",")))]
+        records = _records(json.loads(line.rstrip(",")))
+        events = [event for record in records for event in read_record(record)]
     except (ValueError, RecursionError):
         return []
     return [
@@ -57,15 +39,19 @@ def read_json(line: str) -> list[Event]:
         or event.validation_loss is not None
         or event.blank
         or event.signal
+        or event.metric
     ]
 
 
 def _records(document: Any) -> Iterator[dict[str, Any]]:
-    if isinstance(document, dict) and "log_history" in document:
-        document = document["log_history"]
+    for name in _LISTS_OF_RECORDS:
+        if isinstance(document, dict) and isinstance(document.get(name), list):
+            document = document[name]
     for record in document if isinstance(document, list) else [document]:
         if isinstance(record, dict):
             yield dict(_flatten(record, ""))
+        elif isinstance(record, list) and len(record) == 3 and (to_number(record[0]) or 0) > 1e9:
+            yield dict(zip(ONE_SCALAR, record, strict=True))
 
 
 def _flatten(record: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
@@ -108,9 +94,9 @@ class IndentedJson:
 
     def close(self) -> list[Event]:
         members, self._members = self._members, None
-        event = from_record(members or {})
-        placed = event.count is not None or event.epoch is not None
-        return [event] if placed else []  # the rest are settings
+        events = read_record(members or {})
+        # The rest are settings.
+        return [event for event in events if event.count is not None or event.epoch is not None]
 
 
 class Table:
@@ -118,54 +104,93 @@ class Table:
 
     def __init__(self, numerals: Numerals) -> None:
         self._numerals = numerals
-        self._columns: list[str] = []
+        self._columns: tuple[str, ...] = ()
+        # The position and the role of each column that holds a number.
+        self._numeric: list[tuple[int, str]] = []
         self._delimiter = ","
 
     def read(self, line: str, lowered: str) -> list[Event] | None:
-        """None where the line is neither a header nor a row."""
-        if "loss" in lowered and self._take_header(line):
-            return []
-        if not self._columns:
-            return None
-        cells = _cells(line, self._delimiter)
+        """None where the line is neither a row nor, by the words in `lowered`, a header."""
+        if self._columns and (record := self._row(line)):
+            return read_record(record)
+        return [] if ("loss" in lowered or "value" in lowered) and self._take_header(line) else None
+
+    def _row(self, line: str) -> dict[str, Any] | None:
+        cells: list[Any] = _cells(line, self._delimiter)
         if not len(self._columns) - 1 <= len(cells) <= len(self._columns) + 1:
             return None
-        values = [self._value(name, cell) for name, cell in zip(self._columns, cells, strict=False)]
-        numbers = sum(isinstance(value, float) for value in values)
+        numbers = 0
+        for at, role in self._numeric:
+            if at < len(cells) and (number := self._number(cells[at], role)) is not None:
+                cells[at] = number
+                numbers += 1
+        if self._delimiter == " ":
+            numbers += sum(isinstance(cell, str) and to_number(cell) is not None for cell in cells)
         if numbers < (len(self._columns) if self._delimiter == " " else 1):
-            return None
-        record = dict(zip(self._columns, values, strict=False))
-        return [from_record(record)]
+            is_blank = self._delimiter != " " and any(to_number(cell) is not None for cell in cells)
+            if not is_blank:
+                return None
+        return dict(zip(self._columns, cells, strict=False))
 
-    def _value(self, name: str, cell: str) -> float | str:
-        role = meaning(name)[0]
-        if role == "count" and re.fullmatch(r"\d{1,3}([,.\s']\d{3})+", cell):
+    def _number(self, cell: str, role: str) -> float | None:
+        if role == "count" and not cell.isdigit() and _GROUPED_COUNT.fullmatch(cell):
             return float(re.sub(r"\D", "", cell))
-        number = self._numerals.read(cell, is_loss=role == "loss")
-        return cell if number is None else number
+        return self._numerals.read(cell, is_loss=role == "loss")
 
     def _take_header(self, line: str) -> bool:
-        if "=" in line or _LOSS_WITH_VALUE.search(line):
-            return False
+        is_plain = "=" not in line and not _LOSS_WITH_VALUE.search(line)
+        if not (is_plain or "__MIN" in line or (line[0] == '"' and " - " in line)):
+            return False  # only the name of a run may hold anything
         delimiter = max(",;\t|", key=line.count)
         if delimiter not in line and any(meaning(word)[0] == "count" for word in line.split()):
             delimiter = " "
         cells = _cells(line, delimiter)
-        if not all(_COLUMN.fullmatch(cell) and to_number(cell) is None for cell in cells):
+        if any(to_number(cell) is not None for cell in cells):
             return False
         if ":" in line and (delimiter == " " or len(cells) < 2):
             return False
-        named = [cell for cell in cells if meaning(cell)[0] == "loss" and cell.count(" ") < 4]
-        if not named or (len(cells) == 1 and (self._columns or " " in cells[0])):
+        columns = _distinct(cells)
+        layout = layout_of(columns)
+        if not (layout.key or self._names_a_loss(columns, layout)):
             return False
-        self._columns, self._delimiter = cells, delimiter
+        self._columns, self._delimiter = columns, delimiter
+        names = [layout.metrics.get(name, "") for name in columns]
+        self._numeric = [
+            (at, meaning(name)[0])
+            for at, name in enumerate(names)
+            if name or columns[at] == layout.value
+        ]
         return True
+
+    def _names_a_loss(self, columns: tuple[str, ...], layout: Layout) -> bool:
+        names = layout.metrics.values()
+        if not any(meaning(name)[0] == "loss" and name.count(" ") < 4 for name in names):
+            return False
+        if any(_WITH_VALUE.search(name) for name in names):
+            return False
+        if layout.runs:
+            return len(columns) > 1 and " - " not in columns[0]
+        is_sentence = len(columns) == 1 and (self._columns or " " in columns[0])
+        return not is_sentence and all(map(_COLUMN.fullmatch, columns))
+
+
+def _distinct(names: list[str]) -> tuple[str, ...]:
+    """Number the repeats of a name, as pandas does."""
+    seen: Counter[str] = Counter()
+    distinct = []
+    for name in names:
+        distinct.append(f"{name}.{seen[name]}" if seen[name] else name)
+        seen[name] += 1
+    return tuple(distinct)
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
     if delimiter == " ":
         return line.split()
+    if '"' not in line:
+        return [cell.strip() for cell in line.split(delimiter)]
     try:
-        return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter))]
+        row = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
     except csv.Error:
         return []
+    return [cell.strip() for cell in row]

@@ -56,23 +56,8 @@ _LLM_C = re.compile(r"^s:(\d+) (trl|tel):")
 _TERM_HINT = re.compile(
     r"(?:\b(?:err)?[DG](?:_\w+)?|(?i:(?:\b|_)(?:b?ce|xent|mse|objective)))\b['\":= ]"
 )
-_WRITTEN = r"sample|generated|generation|prompt|completion|decoded|caption|transcript"
-# These also label other things, so they must begin the line or be followed by a quotation.
-_MAYBE_WRITTEN = r"prediction|hyp|hypothesis|ref|reference|response|text|output"
-_LABEL_END = r"""s?(?: text)?(?: at)?(?: step)?(?: \d+)?['"]?\s*+[:=]\s*+\[?"""
-_GENERATED = re.compile(
-    rf"""\b(?:{_WRITTEN}|{_MAYBE_WRITTEN}){_LABEL_END}(["']).*?\1(?=\s*(?:[,|\]}}]|$))"""
-    rf"""|(?:\b(?:{_WRITTEN})|^(?:{_MAYBE_WRITTEN})){_LABEL_END}(?=[a-z])(?:[\w'",.!?]++ ){{3}}"""
-    r"[^|]*",
-    re.IGNORECASE,
-)
 
 Field = tuple[str, float]
-
-
-def without_generated_text(line: str) -> str:
-    """A model may write anything, "loss: nan" included."""
-    return _GENERATED.sub("", line)
 
 
 def may_hold_terms(line: str) -> bool:

@@ -13,8 +13,8 @@ from stabsearch.judging.run_monitor import Alarm
 from stabsearch.logs.display import printable
 from stabsearch.logs.event_files import EventFiles, loader_class
 from stabsearch.logs.events import Event
-from stabsearch.logs.health import LogJudge
 from stabsearch.logs.lines import EndlessLine
+from stabsearch.logs.runs import Runs
 from stabsearch.logs.stream import LogStream
 from stabsearch.processes.job import STDERR, STDOUT, Job, Output
 from stabsearch.processes.reaper import JOB_SIGNALS
@@ -28,7 +28,7 @@ _NO_LOSS = "no training loss was found, so the job {} guarded. Give --pattern or
 def watch_job(
     command: Sequence[str],
     stream: LogStream,
-    judge: LogJudge,
+    judge: Runs,
     grace: float,
     tensorboard: Path | None,
 ) -> int:
@@ -59,9 +59,9 @@ def watch_job(
 class _Follower:
     """With event files, the losses are theirs, and only messages are taken from the output."""
 
-    def __init__(self, stream: LogStream, judge: LogJudge, tensorboard: Path | None) -> None:
+    def __init__(self, stream: LogStream, judge: Runs, tensorboard: Path | None) -> None:
         self._stream, self._judge = stream, judge
-        self._files, self._logged = None, LogStream()
+        self._files, self._logged = None, LogStream(by_run=True)
         if tensorboard:
             loader_class()  # a missing extra is reported before the job starts
             self._files = EventFiles(tensorboard, only_new=True)
@@ -106,10 +106,11 @@ class _Follower:
         return next(filter(None, map(self._judge.see, events)), None)
 
 
-def _finding(alarm: Alarm, judge: LogJudge) -> str:
-    unit = "step" if judge.has_steps else "logged loss number"
+def _finding(alarm: Alarm, judge: Runs) -> str:
+    run = judge.run_with(alarm)
+    unit = "step" if run.judge.has_steps else "logged loss number"
     place = "" if alarm.step is None else f" at {unit} {alarm.step}"
-    place += f" of run {judge.runs}" * (judge.runs > 1)
+    place += f" of run {printable(run.name)}" if run.name else ""
     return f"the job broke{place}: {printable(alarm.detail).rstrip('.')}."
 
 

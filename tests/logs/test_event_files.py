@@ -57,11 +57,30 @@ def test_a_file_or_a_resumed_runs_folder(tmp_path, new_style):
 def test_what_is_ambiguous_is_refused(tmp_path, monkeypatch):
     write(tmp_path / "none", [1.0], tag="score")
     assert "Its scalars are: lr, score" in inspect(tmp_path / "none").stderr
-    for run in "ab":
-        write(tmp_path / run, [1.0])
-    assert "holds 2 runs" in inspect(tmp_path).stderr
     monkeypatch.setitem(sys.modules, "tensorboard.backend.event_processing.event_file_loader", None)
-    assert "pip install '.[tensorboard]'" in inspect(tmp_path / "a").stderr
+    assert "pip install '.[tensorboard]'" in inspect(tmp_path / "none").stderr
+
+
+def test_each_run_in_a_folder_is_judged(tmp_path):
+    write(tmp_path / "base", [2.0] * 20)
+    write(tmp_path / "dev", [9.0] * 6 + [math.nan])
+    write(tmp_path / "keras" / "train", [2.0] * 20, tag="loss")
+    write(tmp_path / "keras" / "validation", [50.0, 50.0, math.nan], tag="loss")
+    found = json.loads(inspect(tmp_path).stdout)
+    steps = {run["run"]: run["first_bad_step"] for run in found["runs"]}
+    assert steps == {"base": None, "dev": 7, "keras": 3}
+    assert found["first_bad_step"] == steps[found["run"]]
+
+
+def test_watch_follows_every_run(tmp_path):
+    def run(name, level):
+        text = SILENT.replace("sys.argv[1]", f"'{name}'").replace("math.nan", level)
+        return text.replace("time.sleep(600)", "")
+
+    script = run("runs/a", "2") + run("runs/b", "math.nan")
+    watch = [sys.executable, "-m", "stabsearch", "watch", "--tensorboard", "runs", "--"]
+    done = subprocess.run([*watch, sys.executable, "-c", script], capture_output=True, cwd=tmp_path)
+    assert done.returncode == 86 and b"broke at step 21 of run b" in done.stderr
 
 
 def test_watch_follows_only_the_new_files(tmp_path):

@@ -1,0 +1,73 @@
+"""What the lines above a loss say about it: its step, or that a new stage has begun."""
+
+import re
+from collections import Counter, deque
+
+from stabsearch.logs.events import Event
+
+_STEP = re.compile(
+    r"(?<![\w/-])(?:(?:global|train|training)[_/])?(?:step|iter|iteration|update|batch(?=\W+\d+/))"
+    r"[\s:=#|\[\"']{1,40}(\d[\d,]{0,18})(?![\d.]\d|[\da-z])(?: ?/ ?(\d[\d,]{0,18}))?"
+)
+_EPOCH = re.compile(r"\bepoch\W{1,3}(\d{1,9})\b")
+_ABOUT_OTHER_THINGS = re.compile(r"\b(?:sav|resum|load|restor|checkpoint|eval|valid|test)")
+_STAGE = re.compile(
+    r"\b(?:stage|phase|fold|run|trial|seed|task)[\W_]{0,3}(?:\d|i{2,3}\b|two\b)|\bfine-?tun"
+)
+# So many losses under one step, or before the first step, show that steps do not head them.
+_MOST_LOSSES = 8
+
+
+class Headings:
+    def __init__(self) -> None:
+        # Since the last loss, in lower case.
+        self.lines: deque[str] = deque(maxlen=200)
+        self._position: tuple[float, int] = (0, 0)
+        self._has_own_steps = False
+        self._heading: Event | None = None
+        # How often each loss has come under that heading.
+        self._losses: Counter[str] = Counter()
+        self._gave_up = False
+
+    def apply(self, event: Event) -> None:
+        """Complete a loss's event from the lines above it."""
+        if event.count is not None:
+            self._has_own_steps = True
+        elif not (self._has_own_steps or event.hides_nan):
+            self._take_step(event)
+        if event.count is not None or event.epoch is not None:
+            position = (event.epoch or 0, event.count or 0)
+            event.opens_stage = position < self._position and any(map(_names_stage, self.lines))
+            self._position = position
+        self.lines.clear()
+
+    def _take_step(self, event: Event) -> None:
+        if not self._gave_up and (heading := self._last_heading()):
+            self._heading = heading
+            self._losses.clear()
+        if self._heading is None and self._gave_up:
+            return
+        self._losses[event.loss_name] += 1
+        seen = self._losses[event.loss_name]
+        self._gave_up |= seen > _MOST_LOSSES
+        if self._heading is None or self._heading.count is None:
+            return
+        if seen == 1:
+            event.count, event.total = self._heading.count, self._heading.total
+            event.epoch = event.epoch if self._heading.epoch is None else self._heading.epoch
+        elif self._gave_up:  # without a step, they would not be judged beside one that has it
+            event.count = self._heading.count + seen - 1
+
+    def _last_heading(self) -> Event | None:
+        for line in reversed(self.lines):
+            step = _STEP.search(line)
+            if step and not _ABOUT_OTHER_THINGS.search(line):
+                count, total = (text and int(text.replace(",", "")) for text in step.groups())
+                epoch = _EPOCH.search(line)
+                return Event(count=count or 0, total=total or None, epoch=epoch and float(epoch[1]))
+        return None
+
+
+def _names_stage(line: str) -> bool:
+    """DeepSpeed's ZeRO has stages of its own, and an epoch's heading may repeat its stage."""
+    return bool(_STAGE.search(line)) and not re.search(r"zero|epoch|checkpoint|sav", line)
