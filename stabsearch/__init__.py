@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from stabsearch.integrations.optuna.pruner import DivergencePruner
     from stabsearch.integrations.optuna.sampler import StabilitySampler
     from stabsearch.integrations.tune import StabilitySearcher
+    from stabsearch.launch import train
     from stabsearch.result import Result
     from stabsearch.training.cache import cached
     from stabsearch.training.workload import TrialContext, Workload
@@ -37,6 +38,7 @@ __all__ = [
     "from_trainer",
     "load",
     "search",
+    "train",
 ]
 
 # Imported on first use: `--help` must be quick, and workers need neither Optuna nor pandas.
@@ -59,6 +61,7 @@ _HOMES = {
     "from_study": "api",
     "load": "api",
     "search": "api",
+    "train": "launch",
 }
 
 

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from stabsearch import driver
 from stabsearch.config.target import Target
+from stabsearch.core.secrets import masked_fields
 from stabsearch.driver import Folder
 from stabsearch.result import ComparisonResult, Record, Result
 
@@ -19,12 +20,12 @@ def search(target: Target = None, *, out: Folder | None = None, **config: Any) -
     the config's keys. Given the same `out` again, it resumes; with none, it makes a new folder
     under `runs/`.
     """
-    return Result(*driver.execute(target, out, config, check=False))
+    return Result(*driver.execute(target, out, config, check=False), target)
 
 
 def check(target: Target = None, *, out: Folder | None = None, **config: Any) -> Result:
     """Judge `baseline` as go, marginal or no-go, and find its smallest fixes. See `search`."""
-    return Result(*driver.execute(target, out, config, check=True))
+    return Result(*driver.execute(target, out, config, check=True), target)
 
 
 def load(folder: Folder) -> Result:
@@ -41,7 +42,8 @@ def from_study(
     """
     from stabsearch.integrations.optuna.summary import summarise_study
 
-    summary, folder = summarise_study(study, lr), Path(out).expanduser() if out else None
+    summary = masked_fields(summarise_study(study, lr))
+    folder = Path(out).expanduser() if out else None
     if folder:
         driver.write_study_reports(summary, folder)
     return Result(summary, folder)

@@ -3,7 +3,7 @@
 import os
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from importlib import import_module
@@ -17,14 +17,16 @@ from stabsearch.config.target import Request, Target, resolve
 from stabsearch.core.comparison import Comparison
 from stabsearch.core.errors import StabsearchError
 from stabsearch.core.price import Price
+from stabsearch.core.secrets import MASK
 from stabsearch.core.summary import Diagnosis, Summary
 from stabsearch.executors.base import WorkerSetup
 from stabsearch.executors.choose import open_executor
+from stabsearch.processes.isolation import Protection
 from stabsearch.report.files import render_files
 from stabsearch.report.page import render_comparison_page
 from stabsearch.report.price import price_line
 from stabsearch.report.progress_bar import progress_display
-from stabsearch.store.definition import check_resumable
+from stabsearch.store.definition import check_resumable, workload_changes
 from stabsearch.store.folder import (
     PROGRESS,
     WORKER_LOG,
@@ -33,8 +35,10 @@ from stabsearch.store.folder import (
     progress_file,
     write_atomically,
 )
+from stabsearch.store.inputs import InputWatch
 from stabsearch.store.journal import Journal
 from stabsearch.store.records import Source
+from stabsearch.store.unmasked import masked_journal
 from stabsearch.sweep.meter import Meter
 from stabsearch.sweep.pool import Pool
 
@@ -91,20 +95,20 @@ def execute(
     request = resolve(target, config)
     plan = request.plan(check=check)
     folder = Path(out).expanduser() if out else _new_folder(request.name + "-check" * check)
-    for warning in request.warnings:
-        print(f"Warning: {warning}", file=sys.stderr)
     with claimed(folder):
-        journal = Journal(folder, writable=True)
-        plan, notes = check_resumable(journal, target, request, plan)
-        given = request.config.model_dump(mode="json", exclude_unset=True)
+        journal = masked_journal(folder)
+        plan = check_resumable(journal, target, request, plan)
         journal.source = Source(
-            config=given, base_dir=str(request.base_dir), in_memory=callable(target)
+            config=request.config.model_dump(mode="json", exclude_unset=True),
+            base_dir=str(request.base_dir),
+            in_memory=callable(target),
+            file=str(request.file) if request.file else None,
         )
         try:
             with _workers(request, plan, journal) as pool:
                 from stabsearch.sweep.lifecycle import run_pipeline
 
-                run_pipeline(plan, pool, journal, [*request.notes, *notes], _say_price)
+                run_pipeline(plan, pool, journal, request, _say_price)
         except KeyboardInterrupt:
             raise KeyboardInterrupt(f"To carry on, run it again with --out {folder}") from None
         finally:
@@ -130,48 +134,79 @@ def _say_price(price: Price) -> None:
     print(price_line(price), file=sys.stderr, flush=True)
 
 
-def diagnose(folder: Path, trial: int | None, target: Target = None) -> list[Diagnosis]:
+def diagnose(
+    folder: Path, trial: int | None, target: Target = None, command: Sequence[str] = ()
+) -> list[Diagnosis]:
     read_summary(folder)  # refuses anything but a sweep, before the folder is touched
     with claimed(folder):
         journal = Journal(folder, writable=True)
-        source = journal.source
-        if source.in_memory and target is None:
-            raise StabsearchError(
-                "This sweep's factory was passed in memory, and is not stored. Pass it again: "
-                "`ss.diagnose(folder, target=build)`, or --target file.py:function."
-            )
-        config = source.config
-        if target is not None:
-            config = {key: config[key] for key in config.keys() - {"workload", "command"}}
-        request = resolve(target, config, Path(source.base_dir) if target is None else None)
-        defined = journal.definition
-        if target is None and defined and request.fingerprint != defined.fingerprint:
-            print("Warning: the workload has changed since this sweep.", file=sys.stderr)
+        request = stored_request(journal, target, command)
         assert journal.plan
-        with _workers(request, replace(journal.plan, budget_seconds=None), journal) as pool:
+        if target is None and (changes := workload_changes(journal, None, request)):
+            print(f"Warning: since this sweep, {'; '.join(changes)}.", file=sys.stderr)
+        plan = replace(journal.plan, budget_seconds=None)
+        with _workers(request, plan, journal, watches_inputs=False) as pool:
             from stabsearch.sweep.diagnose_trial import diagnose_trial
 
             return diagnose_trial(pool, journal, trial)
 
 
+def stored_request(journal: Journal, target: Target, command: Sequence[str] = ()) -> Request:
+    """The sweep's workload again. `target` or `command` gives what its folder cannot hold."""
+    source = journal.source
+    if source.in_memory and target is None:
+        raise StabsearchError(
+            "This sweep's factory was passed in memory, and is not stored. Pass it again: "
+            "`target=build`, or --target file.py:function."
+        )
+    config = {key: value for key, value in source.config.items() if MASK not in str(value)}
+    lacks_secrets = len(config) < len(source.config)
+    if lacks_secrets and target is None and not command:
+        target = source.file
+    if target is not None:
+        config = {key: config[key] for key in config.keys() - {"workload", "command"}}
+    if command:
+        config["command"] = list(command)
+    request = None
+    if target is not None or config.keys() & {"workload", "command"}:
+        request = resolve(target, config, Path(source.base_dir) if target is None else None)
+    if request is None or (lacks_secrets and MASK not in request.config.model_dump_json()):
+        raise StabsearchError(
+            "This sweep was given a secret, which is not stored. Give its config's file as the "
+            "target, or its command again after --."
+        )
+    return request
+
+
 @contextmanager
-def _workers(request: Request, plan: Plan, journal: Journal) -> Iterator[Pool]:
+def _workers(
+    request: Request, plan: Plan, journal: Journal, *, watches_inputs: bool = True
+) -> Iterator[Pool]:
     folder = journal.folder
+    config = request.config
     setup = WorkerSetup(
         factory=request.factory,
-        device=request.config.device,
+        device=config.device,
         base_dir=request.base_dir,
         log_path=folder.absolute() / WORKER_LOG,
-        ranks=request.config.ranks,
-        stall_seconds=request.config.stall_timeout,
+        ranks=config.ranks,
+        stall_seconds=config.stall_timeout,
+        protection=Protection(
+            writable=tuple(request.base_dir / Path(each).expanduser() for each in config.writable),
+            required=not config.allow_unprotected,
+        ),
+        secrets=request.secrets,
+        secret_params=request.secret_params,
     )
+    inputs = InputWatch(journal, request.base_dir, allows_changes=config.allow_changed)
     try:
-        with closing(open_executor(request.config, setup)) as executor:
+        with closing(open_executor(config, setup)) as executor:
             import_module(_SLOW_MODULE)
             # The driver's small matrices gain nothing from threads, and the cores are the workers'.
             with threadpool_limits(1), progress_display() as display:
                 watchers = [display, progress_file(folder)]
-                yield Pool(plan, executor, Meter(plan, executor, watchers, len(journal.trials)))
+                meter = Meter(plan, executor, watchers, len(journal.trials))
+                yield Pool(plan, executor, meter, inputs.see if watches_inputs else None)
     finally:
         (folder / PROGRESS).unlink(missing_ok=True)
 

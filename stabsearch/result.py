@@ -4,6 +4,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from stabsearch.config.target import Target
 from stabsearch.core.comparison import Comparison
 from stabsearch.core.summary import Summary
 from stabsearch.report.comparison import comparison_answer
@@ -44,9 +45,14 @@ class _Fields:
 class Result(_Fields):
     """The fields of `report.json` as attributes, with `region` and `trials` as DataFrames."""
 
-    def __init__(self, summary: Summary, folder: Path | None) -> None:
+    def __init__(self, summary: Summary, folder: Path | None, target: Target = None) -> None:
         super().__init__(report_fields(summary))
+        # One from a notebook is not stored in the folder.
+        self._factory = target if callable(target) else None
         self._summary, self.folder = summary, folder
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_factory": None}  # which may not be picklable
 
     @cached_property
     def region(self) -> "pd.DataFrame":

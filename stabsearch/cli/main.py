@@ -13,6 +13,7 @@ import click
 import stabsearch
 from stabsearch.cli import compare, forecast, init, logs, service, sweeps
 from stabsearch.core.errors import StabsearchError
+from stabsearch.core.secrets import masked, secrets_in_command, secrets_in_environment
 
 BAD_INPUT, INTERRUPTED = 2, 130
 
@@ -35,6 +36,7 @@ class _Commands(click.Group):
 
 
 def _fail(message: str, code: int, prefix: str = "Error: ") -> None:
+    message = masked(message, [*secrets_in_command(sys.argv), *secrets_in_environment()])
     if "--json" in sys.argv:
         click.echo(json.dumps({"error": message}))
     click.echo(prefix + message, err=True)

@@ -108,17 +108,20 @@ def report(folder: Path, as_json: bool) -> None:
 
 @click.command()
 @click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
+@click.argument("command", metavar="[-- COMMAND...]", nargs=-1)
 @click.option("--trial", type=int, metavar="N", help="A number in trials.csv. [the main failure]")
 @click.option("--target", metavar="TARGET", help="The workload, if it is no longer where it was.")
 @json_option
-def diagnose(folder: Path, trial: int | None, target: str | None, as_json: bool) -> None:
-    """Replay a failed trial and explain it."""
+def diagnose(
+    folder: Path, command: Sequence[str], trial: int | None, target: str | None, as_json: bool
+) -> None:
+    """Replay a failed trial and explain it. Give the COMMAND again if it held a secret."""
     from rich.console import Console
 
     from stabsearch import driver
     from stabsearch.report.diagnosis import diagnoses_as_json, diagnoses_as_text
 
-    found = driver.diagnose(folder, trial, target)
+    found = driver.diagnose(folder, trial, target, command)
     if as_json:
         click.echo(diagnoses_as_json(found))
     else:

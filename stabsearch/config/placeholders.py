@@ -1,6 +1,5 @@
 """Check a config's `command` against its space, before anything is run."""
 
-import re
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +10,6 @@ from stabsearch.core.axes import AXES
 from stabsearch.core.command import BUILT_IN, Command
 from stabsearch.core.errors import StabsearchError, suggest
 from stabsearch.core.template import Template
-
-_SAVES = re.compile(
-    r"\b(torch\.save|save_pretrained|save_checkpoint|ModelCheckpoint|output_dir|dump_folder)\b"
-)
-_OUTPUT_FLAG = re.compile(r"^-*[\w.-]*(out(put)?|save|ckpt|checkpoint|work)[\w-]*(=|$)")
 
 
 def templates_of(config: Config, base_dir: Path) -> tuple[Template, ...]:
@@ -87,16 +81,3 @@ def sources_of(command: Command, base_dir: Path) -> list[str]:
     """The text of its templates, and then of its scripts."""
     scripts = [path.read_text(errors="replace") for path in scripts_in(command, base_dir)]
     return [*("".join(template.parts) for template in command.templates), *scripts]
-
-
-def checkpoint_warnings(command: Command, base_dir: Path) -> list[str]:
-    if "trial_dir" in command.placeholders:
-        return []
-    flags = [word for word in command.argv if word[:1] == "-" or "=" in word]
-    sources = sources_of(command, base_dir)
-    if not (any(map(_OUTPUT_FLAG.search, flags)) or any(map(_SAVES.search, sources))):
-        return []
-    return [
-        "The script seems to save checkpoints, and trials could overwrite real ones or resume "
-        "from each other's. Point its output at {trial_dir}, a scratch folder for each trial."
-    ]

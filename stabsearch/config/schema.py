@@ -227,6 +227,8 @@ class Config(_Section):
     device: Device = "auto"
     seed: Seed = 0
     allow_changed: Boolean = False
+    writable: Annotated[list[str], _ONE_OR_MANY] = []
+    allow_unprotected: Boolean = False
     stall_timeout: Seconds | None = None
     _origin: Origin = PrivateAttr(default=Origin())
 

@@ -5,7 +5,7 @@ import inspect
 import os
 import re
 import shlex
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,15 +14,9 @@ from typing import Any
 import cloudpickle
 
 from stabsearch.config.defaults import make_plan
-from stabsearch.config.hydra import without_hydra_folders
 from stabsearch.config.keys import Origin, folded, merged
-from stabsearch.config.placeholders import (
-    checkpoint_warnings,
-    command_of,
-    scripts_in,
-    sources_of,
-    templates_of,
-)
+from stabsearch.config.masking import without_secrets
+from stabsearch.config.placeholders import command_of, scripts_in, templates_of
 from stabsearch.config.plan import Plan
 from stabsearch.config.reading import read_config
 from stabsearch.config.schema import Config, validate
@@ -31,30 +25,39 @@ from stabsearch.config.sizes import check_size
 from stabsearch.config.values import BARE_HALVES, listed
 from stabsearch.core.command import Command
 from stabsearch.core.errors import StabsearchError
+from stabsearch.core.secrets import MASK, masked_fields
+from stabsearch.core.template import Template
 
 Target = str | os.PathLike[str] | Callable[..., Any] | None
 CONFIG_SUFFIXES = (".yaml", ".yml", ".toml", ".json")
 _NOT_MEANT_AS_TEXT = re.compile(r"true|false|-?(0|[1-9]\d*+)(\.\d++)?(e[-+]?\d++)?", re.I)
+_MASKED_NOTE = f"Secrets are not stored. To launch, put yours back in place of {MASK}."
 
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
+    """Only `factory`, `secrets` and `secret_params` hold a secret. Elsewhere it is masked."""
+
     config: Config
+    templates: tuple[Template, ...]
+    secrets: tuple[str, ...]
+    secret_params: dict[tuple[str, str], str]
+    # The config's file, from which its secrets can be read again.
+    file: Path | None
     # A short name for the default folder, and the workload as reports show it.
     name: str
     label: str
     factory: str | bytes | Command
     # Changes when the factory's source does, so that unlike trials are not pooled.
     fingerprint: str
+    # That of a script with its secrets, as release 0.2 and earlier stored it.
+    unmasked_fingerprint: str
     base_dir: Path
     notes: list[str]
-    # Notes that must be seen before any trial runs.
-    warnings: list[str]
 
     def plan(self, *, check: bool) -> Plan:
         command = self.factory if isinstance(self.factory, Command) else None
-        templates = command.templates if command else ()
-        plan = make_plan(self.config, self.label, check=check, templates=templates)
+        plan = make_plan(self.config, self.label, check=check, templates=self.templates)
         if plan.budget_share and command:
             return replace(plan, stated_warmup=stated_warmup(command, self.base_dir))
         return plan
@@ -64,7 +67,7 @@ def resolve(target: Target, overrides: Mapping[str, Any], base_dir: Path | None 
     """With no `target`, `overrides` are the whole config."""
     given: Any = {}
     base_dir, origin, name = base_dir or Path.cwd(), Origin(), None
-    warnings: list[str] = []
+    file = None
     if target is not None and not callable(target):
         text = os.fspath(target)
         if text.lower().endswith(CONFIG_SUFFIXES) or not (
@@ -72,7 +75,9 @@ def resolve(target: Target, overrides: Mapping[str, Any], base_dir: Path | None 
         ):
             path = Path(text).expanduser()
             given, origin = read_config(path, text)
-            base_dir, name = path.absolute().parent, path.stem
+            file = path.absolute()
+            base_dir = file.parent
+            name = path.stem
         else:
             given = {"workload": text}
     if not isinstance(given, Mapping):
@@ -89,16 +94,18 @@ def resolve(target: Target, overrides: Mapping[str, Any], base_dir: Path | None 
         raise config.error("command", "give `workload` or `command`, not both.")
     if config.templates and not config.command:
         raise config.error("templates", "templates are for a `command`. Add one, or remove them.")
-    if config.command:
-        with _blaming(config, "templates"):
-            templates = templates_of(config, base_dir)
+    with _blaming(config, "templates"):
+        templates = templates_of(config, base_dir)
+    shown, secrets, secret_params = without_secrets(config, templates)
+    shown_templates = masked_fields(templates, secrets)
+    unmasked_code = None
+    if shown.command:
         with _blaming(config, "command"):
-            factory, label = command_of(config, templates), shlex.join(config.command)
-        scripts, warnings = scripts_in(factory, base_dir), checkpoint_warnings(factory, base_dir)
-        factory, folders = without_hydra_folders(factory, sources_of(factory, base_dir))
-        warnings += folders
-        text = "".join([label, *(part for template in templates for part in template.parts)])
-        code = b"".join([text.encode(), *(path.read_bytes() for path in scripts)])
+            factory = command_of(config, templates)
+        label = shlex.join(shown.command)
+        scripts = scripts_in(factory, base_dir)
+        code = _script_code(shown.command, shown_templates, scripts)
+        unmasked_code = _script_code(factory.argv, templates, scripts)
         stem = scripts[0].stem if scripts else "command"
     elif callable(target):
         label = getattr(target, "__name__", "workload")
@@ -110,15 +117,24 @@ def resolve(target: Target, overrides: Mapping[str, Any], base_dir: Path | None 
         with _blaming(config, "workload"):
             factory, code, stem = _located(label, base_dir)
     return Request(
-        config=config,
+        config=shown,
+        templates=shown_templates,
+        secrets=tuple(secrets),
+        secret_params=secret_params,
+        file=file,
         name=name or stem,
         label=label,
         factory=factory,
         fingerprint=hashlib.sha256(code).hexdigest()[:16],
+        unmasked_fingerprint=hashlib.sha256(unmasked_code or code).hexdigest()[:16],
         base_dir=base_dir,
-        notes=[*_precision_notes(given), *_text_notes(config), *warnings],
-        warnings=warnings,
+        notes=[*_precision_notes(given), *_text_notes(shown), *([_MASKED_NOTE] if secrets else [])],
     )
+
+
+def _script_code(argv: Sequence[str], templates: Sequence[Template], scripts: list[Path]) -> bytes:
+    text = "".join([shlex.join(argv), *(part for each in templates for part in each.parts)])
+    return b"".join([text.encode(), *(path.read_bytes() for path in scripts)])
 
 
 @contextmanager

@@ -28,11 +28,6 @@ def evenly_scaled(values: Sequence[float]) -> list[float]:
     return max(scaled, key=lambda each: min(b - a for a, b in pairwise(sorted(each))))
 
 
-def ranked(values: Sequence[float]) -> list[float]:
-    ranks = {value: rank for rank, value in enumerate(sorted(values))}
-    return [ranks[value] * PARAM_SPAN / (len(values) - 1) for value in values]
-
-
 @dataclass(frozen=True, kw_only=True)
 class Axis:
     """The defaults are those of one of the user's own params."""

@@ -4,9 +4,14 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
 
+from stabsearch.core.secrets import masked
+
 
 class StabsearchError(Exception):
     """Bad input or a broken workload. The message names the cause and the fix."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(masked(message))
 
 
 class SettingsError(StabsearchError):

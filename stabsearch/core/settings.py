@@ -58,6 +58,15 @@ class Settings:
         rest = {name: value for name, value in change.items() if name != "lr"}
         return self.cell.changed(rest).at(change.get("lr", self.lr))
 
+    def unmasked(self, secret_params: Mapping[tuple[str, str], str]) -> "Settings":
+        """With each masked param's real value, which is given by its name and masked text."""
+        real = {
+            PARAM_PREFIX + name: value
+            for (name, text), value in secret_params.items()
+            if (name, text) in self.cell.params
+        }
+        return self.changed(real)
+
     def to_dict(self) -> dict[str, Any]:
         return {"lr": self.lr, **self.cell.to_dict()}
 

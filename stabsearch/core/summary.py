@@ -329,6 +329,8 @@ class Summary(Conclusion):
     # The config's `name`, or else the folder's; and when the last trial ended.
     name: str
     date: str | None
+    # An earlier command's recommendation that still stands, and that recommended.yaml holds.
+    earlier_recommended: dict[str, Any] | None = None
     # Settings that a script or a study does not take. Their values here are only defaults.
     unswept: list[str] = []
     # How to write settings for the user's script or framework.
@@ -344,6 +346,10 @@ class Summary(Conclusion):
     cost: Cost
     region: list[RegionEntry]
     trials: list[TrialRow] = Field(exclude=True)
+
+    @property
+    def to_launch(self) -> dict[str, Any] | None:
+        return self.earlier_recommended or self.recommended
 
     @property
     def shown_horizon(self) -> Horizon | None:

@@ -156,6 +156,8 @@ class TrialResult(Ending):
     # A signal from outside ended it, so it says nothing about the setting.
     killed: bool = False
     startup_seconds: float = 0.0
+    # The user's files, each "read", "imported" or "written".
+    opened_files: dict[str, str] = field(default_factory=dict)
     rehearsal: Rehearsal | None = None
     replay: Replay | None = None
     scan: ScanReport | None = None

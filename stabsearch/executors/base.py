@@ -7,6 +7,7 @@ from typing import Protocol
 
 from stabsearch.core.command import Command
 from stabsearch.core.trial import TrialResult, TrialSpec
+from stabsearch.processes.isolation import Protection
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +21,10 @@ class WorkerSetup:
     log_path: Path
     ranks: int | None = None
     stall_seconds: float | None = None
+    protection: Protection = field(default_factory=Protection)
+    # What must not be stored or shown, and each masked param's value by its name and masked text.
+    secrets: tuple[str, ...] = ()
+    secret_params: dict[tuple[str, str], str] = field(default_factory=dict)
     # Where a worker runs, and looks for modules: by default, where this process does.
     directory: Path = field(default_factory=Path.cwd)
     search_path: list[str] = field(

@@ -4,11 +4,14 @@ import functools
 import pickle
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 from stabsearch.core.command import Command
 from stabsearch.core.errors import StabsearchError
+from stabsearch.core.secrets import masked_fields, secrets_in_environment
 from stabsearch.core.trial import Kind, TrialResult, TrialSpec
 from stabsearch.executors.base import WorkerSetup
+from stabsearch.hook.install import loading
 from stabsearch.processes.peers import Peers
 from stabsearch.script.run_script import run_script_trial
 
@@ -21,9 +24,12 @@ class TrialRunner:
     """Loads the factory once, then runs trials. Bad input raises a StabsearchError."""
 
     def __init__(self, setup: WorkerSetup, peers: Peers | None = None) -> None:
+        self._setup = setup
         self._run: Run
         if isinstance(setup.factory, Command):  # its workers need no torch
-            self._run = functools.partial(run_script_trial, setup.factory, setup.base_dir)
+            self._run = functools.partial(
+                run_script_trial, setup.factory, setup.base_dir, protection=setup.protection
+            )
         else:
             self._run = _training_run(setup.factory, setup.device, peers)
 
@@ -37,7 +43,10 @@ class TrialRunner:
                 last_beat = time.monotonic()
                 heartbeat(step)
 
-        return self._run(spec, on_step)
+        settings = spec.settings.unmasked(self._setup.secret_params)
+        result = self._run(replace(spec, settings=settings), on_step)
+        # The environment is read now, since the user's code may have loaded a file into it.
+        return masked_fields(result, [*self._setup.secrets, *secrets_in_environment()])
 
 
 def _training_run(source: str | bytes, device_name: str, peers: Peers | None) -> Run:
@@ -52,7 +61,8 @@ def _training_run(source: str | bytes, device_name: str, peers: Peers | None) ->
     if peers:
         ranks.join(peers, device)
     try:
-        factory = load_factory(source) if isinstance(source, str) else pickle.loads(source)
+        with loading():
+            factory = load_factory(source) if isinstance(source, str) else pickle.loads(source)
     except StabsearchError:
         raise
     except (Exception, SystemExit) as error:

@@ -9,10 +9,12 @@ from pathlib import Path
 from typing import IO
 
 from stabsearch.core.errors import StabsearchError
+from stabsearch.core.secrets import secrets_in_environment
 from stabsearch.core.trial import Outcome, TrialResult, TrialSpec
 from stabsearch.executors.base import WorkerSetup
 from stabsearch.executors.patience import Patience, Wait
 from stabsearch.processes.child import Child
+from stabsearch.processes.masked_log import MaskedLog
 from stabsearch.processes.peers import Rendezvous
 
 
@@ -28,12 +30,14 @@ class Worker:
         scratch: Path | None = None,
         rendezvous: Rendezvous | None = None,
     ) -> None:
+        scratch = scratch or Path(tempfile.mkdtemp(prefix="stabsearch-"))
         if rendezvous and not rendezvous.rank:
-            scratch = scratch or Path(tempfile.mkdtemp(prefix="stabsearch-"))
             rendezvous = replace(rendezvous, folder=scratch)
-        self._child = Child(f"{__package__}.worker_main", log, environment, scratch)
+        self._log = MaskedLog(log, [*setup.secrets, *secrets_in_environment()])
+        with self._log.pipe as pipe:
+            self._child = Child(f"{__package__}.worker_main", pipe, environment, scratch)
         self._patience = patience
-        self._child.send((setup, rendezvous))
+        self._child.send((setup, rendezvous, scratch))
         self.channel = self._child.channel
         self._rank = rendezvous.rank if rendezvous and rendezvous.world_size > 1 else None
         # Where rank 0 listens for the others.
@@ -82,6 +86,7 @@ class Worker:
 
     def close(self) -> None:
         self._child.close()
+        self._log.drain()
 
     @property
     def _waiting_for(self) -> Wait:

@@ -4,29 +4,39 @@ import gc
 import os
 import signal
 import sys
+import tempfile
 from multiprocessing.connection import Connection
 
 from stabsearch.core.command import Command
 from stabsearch.core.errors import StabsearchError
+from stabsearch.core.secrets import masked, secrets_in_environment
 from stabsearch.executors.base import WorkerSetup
 from stabsearch.executors.trial_runner import TrialRunner
+from stabsearch.processes.isolation import isolate_this_process, take_opened_files
 from stabsearch.processes.peers import Peers
 
 
 def main(channel: Connection) -> None:
     setup: WorkerSetup
-    setup, rendezvous = channel.recv()
+    setup, rendezvous, scratch = channel.recv()
     peers = rendezvous and Peers(rendezvous, channel.send)
     os.chdir(setup.directory)
     sys.path[:] = [*setup.search_path, str(setup.base_dir), str(setup.directory)]
-    if not isinstance(setup.factory, Command):
+    own = scratch / "own"
+    if isinstance(setup.factory, Command):
+        tempfile.tempdir = str(scratch)  # which is removed even if this process is killed
+    else:
+        isolate_this_process(own, setup.base_dir, setup.protection)
         _import_torch()
     try:
         runner = TrialRunner(setup, peers)
         while True:
-            channel.send(runner.run(channel.recv(), channel.send))
+            result = runner.run(channel.recv(), channel.send)
+            result.opened_files |= take_opened_files(own)
+            channel.send(result)
     except StabsearchError as error:
-        channel.send(error)
+        known = [*setup.secrets, *secrets_in_environment()]
+        channel.send(StabsearchError(masked(str(error), known)))
         signal.pause()  # the owner reads the refusal, then ends this process
 
 

@@ -20,7 +20,6 @@ def usual_limit(optimizer: str) -> float:
 class Space:
     plan: Plan
     facts: Facts
-    params_by_rank: bool = False
     # In place of the optimizer's usual limit, where the optimizer is not known.
     expected_limit: float | None = None
 
@@ -50,7 +49,7 @@ class Space:
 
     @cached_property
     def prior(self) -> CellPrior:
-        return CellPrior(list(self.cells), params_by_rank=self.params_by_rank)
+        return CellPrior(list(self.cells))
 
     def job_of(self, cell: Cell, steps: float) -> Job:
         scale = self.plan.scale

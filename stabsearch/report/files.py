@@ -20,7 +20,8 @@ _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 
 def report_fields(summary: Summary) -> dict[str, Any]:
     fields: dict[str, Any] = json.loads(summary.model_dump_json())  # this turns NaN into null
-    fields["recommended"] = summary.recommended and taken(summary, summary.recommended)
+    for name in ("recommended", "earlier_recommended"):
+        fields[name] = fields[name] and taken(summary, fields[name])
     for part in [*fields["attempts"], *filter(None, [fields["baseline"]])]:
         part["settings"] = taken(summary, part["settings"])
     return {name: fields[name] for name in _FIRST_FIELDS} | fields | {"launch": launch_of(summary)}
@@ -43,12 +44,12 @@ def trial_rows(summary: Summary) -> tuple[list[str], list[dict[str, Any]]]:
 
 def render_files(summary: Summary) -> dict[str, str | None]:
     """Each file's text by its name; None for one that must not exist."""
-    settings = summary.recommended and taken(summary, summary.recommended)
+    settings = summary.to_launch and taken(summary, summary.to_launch)
     return {
         "report.json": render_json(summary),
         "trials.csv": render_csv(summary),
         "recommended.yaml": write_yaml(settings) if settings else None,
-        **filled_templates(summary.launch_style or {}, summary.recommended),
+        **filled_templates(summary.launch_style or {}, summary.to_launch),
         "report.html": render_page(summary),
     }
 

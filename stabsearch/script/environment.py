@@ -6,23 +6,11 @@ import sys
 from pathlib import Path
 
 TRIAL_FILE = "stabsearch-trial.jsonl"
-# Dozens of cut-off trials do not belong in anyone's experiment tracker.
-_TRACKERS_OFF = {
-    "WANDB_MODE": "disabled",
-    "COMET_MODE": "DISABLED",
-    "COMET_DISABLE_AUTO_LOGGING": "1",
-    "NEPTUNE_MODE": "debug",
-    "CLEARML_OFFLINE_MODE": "1",
-    "SWANLAB_MODE": "disabled",
-    "DISABLE_MLFLOW_INTEGRATION": "TRUE",
-}
 
 
 def trial_environment(trial_dir: Path) -> dict[str, str]:
     port = str(_free_port())
     return {
-        **_TRACKERS_OFF,
-        "MLFLOW_TRACKING_URI": (trial_dir / "mlruns").as_uri(),
         "STABSEARCH_TRIAL_FILE": str(trial_dir / TRIAL_FILE),
         # Trials side by side would otherwise meet on torchrun's default port.
         "MASTER_PORT": port,

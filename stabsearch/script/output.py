@@ -12,6 +12,9 @@ _WARNING = re.compile(r"([^\s:]{1,300}):(\d+): UserWarning: (.*)\n")
 _RANK = re.compile(r"^\[rank\d+\]: ?", re.MULTILINE)
 _TRACEBACK = re.compile(r"Traceback \(most recent call last\):\n((?: .*\n)+)(\S.*)")
 _EARLY_STOPPING = re.compile(r"early[ _-]?stop|stop(ping|ped) early", re.IGNORECASE)
+_DENIED = re.compile(
+    r"Permission denied|PermissionDenied|readonly database|unable to open database"
+)
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
 
 
@@ -37,6 +40,10 @@ class Output:
         return bool(_EARLY_STOPPING.search(self.last_lines))
 
     @property
+    def was_denied_a_write(self) -> bool:
+        return bool(_DENIED.search(f"{self.last_lines} {self.exception[0]}"))
+
+    @property
     def exception(self) -> tuple[str, str | None]:
         """The first line of what it raised, and the innermost line of its own code."""
         tracebacks = _TRACEBACK.findall(_text(self._tail))
@@ -45,7 +52,7 @@ class Output:
             own = [
                 (path, line)
                 for path, line in _FRAME.findall(frames)
-                if path.endswith(".py") and "-packages/" not in path
+                if path.endswith(".py") and not re.search("-packages/|stabsearch/hook/", path)
             ]
             if own:
                 return message, _place(*own[-1])

@@ -17,6 +17,7 @@ from stabsearch.logs.event_files import EventFiles
 from stabsearch.logs.events import Event
 from stabsearch.logs.health import LogJudge
 from stabsearch.logs.stream import LogStream
+from stabsearch.processes.isolation import Protection, isolated_command, take_opened_files
 from stabsearch.processes.job import Job
 from stabsearch.processes.supervisor import OUTSIDE_SIGNALS
 from stabsearch.script.environment import TRIAL_FILE, trial_environment
@@ -37,6 +38,10 @@ NO_LOSS = (
     "ss.Guard to the loop, log it to TensorBoard in {trial_dir}, or set `loss_pattern` to a "
     "regular expression with a group named loss. Lightning needs its TQDMProgressBar, with the "
     "loss logged to it."
+)
+DENIED = (
+    "A trial may not change your files, and this write could not be redirected. Point it at "
+    "{trial_dir}. Or, if trials may change that folder, list it under `writable`."
 )
 
 
@@ -93,7 +98,11 @@ class _Reader:
 
 
 def run_script_trial(
-    command: Command, directory: Path, spec: TrialSpec, on_step: Callable[[int], None]
+    command: Command,
+    directory: Path,
+    spec: TrialSpec,
+    on_step: Callable[[int], None],
+    protection: Protection | None = None,
 ) -> TrialResult:
     started, settings = time.monotonic(), spec.settings.to_dict()
     values = settings | settings["params"]
@@ -103,13 +112,17 @@ def run_script_trial(
     reported, logged = _Reader(spec.steps, LogStream()), _Reader(spec.steps, LogStream())
     unreadable = None
     reader, said, position = printed, Output(), 0
-    with tempfile.TemporaryDirectory(prefix="stabsearch-", ignore_cleanup_errors=True) as scratch:
+    with tempfile.TemporaryDirectory(prefix="ss-", ignore_cleanup_errors=True) as scratch:
         trial_file = Path(scratch, TRIAL_FILE)
         trial_file.touch()
         argv = _prepared(command, values | {"trial_dir": Path(scratch, "trial")}, Path(scratch))
         Path(scratch, "trial").mkdir()
         event_files = EventFiles(Path(scratch, "trial"))
-        environment = trial_environment(Path(scratch))
+        named = {str(directory / word.rpartition("=")[2]): "read" for word in command.argv[1:]}
+        argv, isolating = isolated_command(
+            argv, Path(scratch), directory, protection or Protection()
+        )
+        environment = trial_environment(Path(scratch)) | isolating
         with Job(argv, grace=GRACE_SECONDS, cwd=directory, env=environment) as job:
             output: list[tuple[int, bytes]] | None = []
             advanced = started
@@ -145,7 +158,12 @@ def run_script_trial(
                 for each in (printed, reported):
                     each.see(each.stream.close())
             exit_code = job.exit_code
+        # Its writes were discarded, so a file that it read and then wrote is as it read it.
+        opened = named | dict.fromkeys(take_opened_files(Path(scratch)), "read")
     result = _result(reader, spec, exit_code, said)
+    result.opened_files = opened
+    if result.outcome is Outcome.ERROR and said.was_denied_a_write:
+        raise StabsearchError(f"{result.detail}\n{DENIED}")
     if unreadable and not reader.events:
         result.detail += f" It writes TensorBoard's event files. {unreadable}"
     evaluated = logged if reader is logged else printed

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from stabsearch.core.errors import StabsearchError
+from stabsearch.core.secrets import masked
 from stabsearch.executors.devices import gpu_variable
 from stabsearch.processes.supervisor import Supervised
 from stabsearch.service import tokens
@@ -26,7 +27,7 @@ def tail(path: Path, size: int) -> str:
     try:
         with path.open("rb") as file:
             file.seek(max(0, file.seek(0, os.SEEK_END) - size))
-            return file.read(size).decode(errors="replace")
+            return masked(file.read(size).decode(errors="replace"))
     except OSError:
         return ""
 

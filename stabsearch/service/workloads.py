@@ -16,6 +16,7 @@ from stabsearch.config.target import resolve
 from stabsearch.config.values import listed
 from stabsearch.core.axes import AXES
 from stabsearch.core.errors import SettingsError, StabsearchError, suggest
+from stabsearch.core.secrets import MASK
 from stabsearch.executors.devices import default_workers, usable_cores
 from stabsearch.service.estimate import share_problem
 from stabsearch.service.models import Kind, Limits, Overrides, Refusal, WorkloadInfo
@@ -89,6 +90,8 @@ class Workload:
         self._offered |= self.config.space.params
         for param, value in self.config.baseline.params.items() if self.config.baseline else ():
             self._offered[param] = [*self._offered.get(param, []), value]
+        # A secret reaches the sweep from the config's file alone.
+        self._offered = {name: v for name, v in self._offered.items() if MASK not in str(v)}
         params = [
             f"{part}.params.{each}" for part in ("space", "baseline") for each in self._offered
         ]

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stabsearch.core.axes import AXES, Axis, ranked
+from stabsearch.core.axes import AXES, Axis
 from stabsearch.core.settings import Cell
 
 Floats = NDArray[np.float64]
@@ -33,13 +33,12 @@ class Effect:
 
 
 class CellPrior:
-    def __init__(self, cells: Sequence[Cell], *, params_by_rank: bool = False) -> None:
-        param = Axis(coordinates=ranked) if params_by_rank else Axis()
+    def __init__(self, cells: Sequence[Cell]) -> None:
         rows = [{**cell.axes(), "start": cell.warmup_start} for cell in cells]
         names = dict.fromkeys(name for row in rows for name in row)
         columns = {name: [row.get(name, "<default>") for row in rows] for name in names}
         self.axes = [
-            _effect(AXES.get(name, param), values)
+            _effect(AXES.get(name, Axis()), values)
             for name, values in columns.items()
             if len(set(values)) > 1
         ]

@@ -47,7 +47,9 @@ def read_expectation(folder: str | Path) -> Expectation:
 def _confirmed_settings(report: dict[str, Any]) -> dict[str, Any] | None:
     baseline = report.get("baseline") or {}
     passed = baseline["settings"] if baseline.get("verdict") == "go" else None
-    settings: dict[str, Any] | None = report["recommended"] or passed
+    settings: dict[str, Any] | None = (
+        report["recommended"] or report.get("earlier_recommended") or passed
+    )
     return settings
 
 

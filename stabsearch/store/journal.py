@@ -26,7 +26,7 @@ from stabsearch.core.summary import Conclusion
 from stabsearch.core.trial import Trial, TrialResult, TrialSpec
 from stabsearch.store.folder import JOURNAL, is_sweep
 from stabsearch.store.journal_file import JournalFile, cut_torn_line, stored_format, uninterrupted
-from stabsearch.store.records import Definition, Source, record_of, trial_of
+from stabsearch.store.records import Answer, Definition, Source, Stamp, record_of, trial_of
 
 STUDY_NAME = "stabsearch"
 FORMAT = 1
@@ -86,8 +86,14 @@ class Journal:
     # The trials numbered below this were run under an earlier budget, and count from the start.
     carried_over = _Attribute[int](int, 0)
     seconds = _Attribute[float](float, 0.0)
-    # A sweep that release 0.1 began keeps to that, or its decisions would change on resuming.
-    params_by_rank = _Attribute[bool](bool, True)
+    # The trials numbered below this were run before the last change that was allowed.
+    changed_at = _Attribute[int](int, 0)
+    # The user's files that the trials read, by their paths from the config's folder.
+    inputs = _Attribute[dict[str, Stamp]](dict[str, Stamp], {})
+    # One for each question that the folder has answered, the latest last.
+    answers = _Attribute[list[Answer]](list[Answer], [])
+    # Release 0.2 and earlier stored secrets as they were given.
+    is_masked = _Attribute[bool](bool, False)
 
     def __init__(self, folder: Path, *, writable: bool) -> None:
         """To write, the caller must have claimed the folder."""
@@ -112,7 +118,8 @@ class Journal:
                 self.study = optuna.create_study(study_name=STUDY_NAME, storage=self._storage)
         self._read_trials(writable=writable)
         if writable and not self.format:
-            self.format, self.params_by_rank = FORMAT, False
+            self.format = FORMAT
+            self.is_masked = True
 
     @classmethod
     def of_study(cls, study: optuna.Study) -> Self | None:
@@ -150,8 +157,12 @@ class Journal:
         given = self.attributes.get("source", {}).get("config", {}).get("name")
         return str(given or self.folder.resolve().name)
 
-    def withdraw_answer(self) -> None:
-        """For when the sweep changes. The faults stay, to show whether they are still there."""
+    @property
+    def next_trial(self) -> int:
+        return 1 + max((trial.number for trial in self.trials), default=-1)
+
+    def clear_conclusion(self) -> None:
+        """For when the question changes. The faults stay, to show whether they are still there."""
         self.conclusion = Conclusion(diagnoses=self.conclusion.diagnoses)
 
     def declare_choices(self, axes: dict[str, list[Any]]) -> None:

@@ -18,6 +18,14 @@ _RESULTS = TypeAdapter(list[TrialResult], config=ConfigDict(ser_json_inf_nan="co
 _CONFIG_KEYS = ("device", "executor", "ray", "loss_pattern")
 
 
+def finds_fault(result: TrialResult) -> bool:
+    """Whether it is a scan that found anything wrong with the data."""
+    scan = result.scan
+    return bool(
+        scan and (scan.batch or scan.remainders or scan.outliers or scan.origin_in_evaluation)
+    )
+
+
 class StoredProbes:
     """They are only a cache: one that is missing, or of another shape, is run again."""
 
@@ -45,12 +53,11 @@ class StoredProbes:
     @uninterrupted()
     def keep(self, key: str, result: TrialResult) -> None:
         """Not an error, nor a fault of the data: either may have been mended by the next time."""
-        scan, replay = result.scan, result.replay
-        found = scan and (scan.batch or scan.remainders or scan.outliers)
+        replay = result.replay
         if replay:
             result = replace(
                 result, replay=replace(replay, batch=replace(replay.batch, archive=None))
             )
-        is_kept = result.is_evidence and not (found or (scan and scan.origin_in_evaluation))
+        is_kept = result.is_evidence and not finds_fault(result)
         text = _RESULTS.dump_json([result]).decode() if is_kept else None
         self._storage.set_study_system_attr(self._study_id, key, text)

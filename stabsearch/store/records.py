@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
+from stabsearch.config.plan import Plan
 from stabsearch.core.command import COMMAND_DEVICE
 from stabsearch.core.settings import Settings
+from stabsearch.core.summary import Conclusion
 from stabsearch.core.trial import Kind, Outcome, Trial, TrialResult, TrialSpec
 
 # Fields of a result that are kept under "findings", the only key that format 1 leaves open.
@@ -35,6 +37,7 @@ _NOT_STORED = (
     "killed",
     "validation",
     "startup_seconds",
+    "opened_files",
     "rehearsal",
     "replay",
     "scan",
@@ -49,6 +52,30 @@ class Source:
     config: dict[str, Any]
     base_dir: str
     in_memory: bool
+    # The config's own file, which has the secrets that `config` holds masked.
+    file: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stamp:
+    """A file's state. One that is too large to read has no digest."""
+
+    size: int
+    modified_ns: int
+    digest: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Answer:
+    """A finished command's conclusion, and the question that it answers."""
+
+    plan: Plan
+    conclusion: Conclusion
+    # Trials from this number on came after it.
+    next_trial: int
+    job_cell: dict[str, Any] | None = None
+    # Whether every stage ran, so that the same command has nothing to add.
+    is_whole: bool = True
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -39,4 +39,4 @@ class Sweep:
 def space_of(journal: Journal) -> Space:
     if (plan := journal.plan) is None:
         raise StabsearchError("This sweep has no trials yet. Run its command again.")
-    return Space(plan, journal.facts, journal.params_by_rank)
+    return Space(plan, journal.facts)

@@ -6,17 +6,22 @@ from dataclasses import replace
 
 import stabsearch
 from stabsearch.config.plan import Plan
+from stabsearch.config.target import Request
 from stabsearch.core.errors import OutOfBudget
 from stabsearch.core.price import Price
 from stabsearch.core.summary import Conclusion
+from stabsearch.store.definition import accept_change, with_fresh_seeds
 from stabsearch.store.journal import Journal
+from stabsearch.store.records import Answer
 from stabsearch.sweep import pipelines
+from stabsearch.sweep.answers import keep_answer, review_answers
 from stabsearch.sweep.baseline import without_evidence
 from stabsearch.sweep.context import Sweep
 from stabsearch.sweep.pool import OutOfTime, Pool
 from stabsearch.sweep.preflight import adapt_plan, preflight
 from stabsearch.sweep.price import price_of, with_enough_share
 from stabsearch.sweep.probes import Probes
+from stabsearch.sweep.recheck import changed_behaviour
 from stabsearch.sweep.repairs import refuse_if_repaired
 from stabsearch.sweep.script_preflight import preflight_script
 from stabsearch.sweep.share import pipelines as share_pipelines
@@ -29,12 +34,21 @@ def price_sweep(plan: Plan, pool: Pool, journal: Journal) -> Price:
 
 
 def run_pipeline(
-    plan: Plan, pool: Pool, journal: Journal, notes: list[str], on_price: Callable[[Price], None]
+    plan: Plan, pool: Pool, journal: Journal, request: Request, on_price: Callable[[Price], None]
 ) -> None:
     stages = share_pipelines if plan.budget_share else pipelines
     pipeline = stages.check_config if plan.check else stages.run_sweep
-    conclusion, began = Conclusion(notes=notes), False
+    conclusion = Conclusion(notes=list(request.notes))
+    began = False
+    is_whole = True
+    review_answers(journal)
     try:
+        pool.device = journal.facts.environment.get("device", "") if journal.trials else ""
+        pool.meter.begin("Checking that nothing has changed")
+        if change := changed_behaviour(journal, pool.run_uncounted):
+            accept_change(journal, change, is_allowed=request.config.allow_changed)
+        plan = with_fresh_seeds(plan, journal)
+        conclusion.notes += journal.allowed_changes
         on_price(price_sweep(plan, pool, journal))
         plan = journal.plan or plan
         # Later stages' runs join the evidence only as they are asked for. A repeated command
@@ -45,12 +59,18 @@ def run_pipeline(
         sweep, earlier = Sweep(pool, journal, known), journal.conclusion.diagnoses
         sweep.triage.audit_space()
         refuse_if_repaired(sweep, journal.trials, earlier)
+        if answer := _answer_to_repeat(sweep, journal):
+            journal.conclusion = answer.conclusion
+            journal.job_cell = answer.job_cell
+            keep_answer(journal, is_whole=True)
+            return
         pool.budget.open(plan)
         journal.conclusion, began = conclusion, True
         pipeline(sweep, conclusion)
     except OutOfBudget:
         _cut_short(conclusion, plan, "The budget ran out", "Raise budget.share, and run")
     except OutOfTime:
+        is_whole = False
         journal.plan = journal.plan or plan
         _cut_short(conclusion, plan, "The time budget ran out")
         if plan.baseline and not conclusion.baseline:
@@ -59,6 +79,7 @@ def run_pipeline(
         if began and (conclusion.recommended or conclusion.baseline or conclusion.diagnoses):
             _cut_short(conclusion, plan, "The sweep was interrupted")
             journal.conclusion = conclusion
+            keep_answer(journal, is_whole=False)
         raise
     finally:
         journal.abandon_running()
@@ -66,6 +87,19 @@ def run_pipeline(
             journal.job_cell = pool.budget.job.to_dict()
         journal.seconds += pool.meter.seconds
     journal.conclusion = conclusion
+    keep_answer(journal, is_whole=is_whole)
+
+
+def _answer_to_repeat(sweep: Sweep, journal: Journal) -> Answer | None:
+    """The folder's answer to this very question, unless a fault has come to light since."""
+    answer = next((each for each in journal.answers if each.plan == sweep.plan), None)
+    if not (answer and answer.is_whole):
+        return None
+    spent = sweep.budget.spent
+    sweep.triage.scan()
+    sweep.budget.spent = spent  # if the pipeline is run after all, it pays for the scan
+    known = {each.cause for each in answer.conclusion.diagnoses}
+    return answer if all(each.cause in known for each in sweep.triage.diagnoses) else None
 
 
 def _cut_short(conclusion: Conclusion, plan: Plan, why: str, fix: str = "Run") -> None:
@@ -78,7 +112,6 @@ def _cut_short(conclusion: Conclusion, plan: Plan, why: str, fix: str = "Run") -
 
 def _prepare(plan: Plan, pool: Pool, journal: Journal) -> Plan:
     pool.meter.begin("Checking the command" if plan.command else "Checking the factory")
-    pool.device = journal.facts.environment.get("device", "") if journal.trials else ""
     probe = Probes(pool, journal)
     with probe.kept_if_passed():
         facts = (preflight_script if plan.command else preflight)(plan, probe)
@@ -87,9 +120,9 @@ def _prepare(plan: Plan, pool: Pool, journal: Journal) -> Plan:
     if journal.trials and (stored := journal.plan) and stored.budget_share and plan.budget_share:
         plan = _continuing(plan, stored)
     if plan != journal.plan:
-        journal.withdraw_answer()
+        journal.clear_conclusion()
         if plan.budget_share and journal.trials:
-            journal.carried_over = 1 + max(trial.number for trial in journal.trials)
+            journal.carried_over = journal.next_trial
     versions = {"stabsearch": stabsearch.__version__, "python": platform.python_version()}
     journal.facts, journal.plan = replace(facts, environment=versions | facts.environment), plan
     journal.declare_choices(plan.axes)

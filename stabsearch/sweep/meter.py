@@ -50,6 +50,10 @@ class Meter:
             self._steps += result.steps
             self._training_seconds += result.seconds
 
+    def discount(self, spec: TrialSpec) -> None:
+        """The run that was just counted adds no trial to the folder."""
+        self._trials -= spec.kind.is_trial
+
     def _count_failures(self) -> None:
         """Every trial is judged again for it, so a large sweep does that seldom."""
         if self._history and (began := time.monotonic()) >= self._judge_after:

@@ -1,6 +1,7 @@
 """Keep the executor's slots filled, for as long as the time budget lasts."""
 
 from collections import Counter
+from collections.abc import Callable
 
 from stabsearch.config.plan import Plan
 from stabsearch.core.errors import StabsearchError
@@ -20,8 +21,15 @@ class OutOfTime(Exception):
 
 
 class Pool:
-    def __init__(self, plan: Plan, executor: Executor, meter: Meter) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        executor: Executor,
+        meter: Meter,
+        on_opened: Callable[[dict[str, str]], None] | None = None,
+    ) -> None:
         self._plan, self._executor, self.meter = plan, executor, meter
+        self._on_opened = on_opened
         self.budget = Budget(plan.scale)
         self.running: dict[int, TrialSpec] = {}
         self._kills = Counter[int]()
@@ -56,10 +64,20 @@ class Pool:
                 spec, results[ticket] = self.running.pop(ticket), result
                 del self._kills[ticket]
                 self.refuse_other_device(result.device)
+                if self._on_opened:
+                    self._on_opened(result.opened_files)
+                result.opened_files = {}
                 self._refuse_short_script(spec, result)
                 self.meter.count(spec, result)
             self.meter.report()
         return results
+
+    def run_uncounted(self, spec: TrialSpec) -> TrialResult:
+        """Run it while nothing else runs. It is neither stored nor charged."""
+        self.submit(0, spec)
+        result = self.collect()[0]
+        self.meter.discount(spec)
+        return result
 
     def refuse_other_device(self, now: str) -> None:
         if self.device and now and device_kind(self.device) != device_kind(now):

@@ -5,10 +5,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from stabsearch.core.errors import OutOfBudget
+from stabsearch.core.summary import Conclusion
 from stabsearch.core.trial import TrialResult, TrialSpec
 from stabsearch.diagnosis.triage import DATA_CAUSES
 from stabsearch.store.journal import Journal
-from stabsearch.store.probes import StoredProbes
+from stabsearch.store.probes import StoredProbes, finds_fault
 from stabsearch.sweep.pool import Pool
 
 
@@ -16,13 +17,17 @@ class Probes:
     def __init__(self, pool: Pool, journal: Journal | None) -> None:
         """Without a `journal`, everything is run afresh and nothing is stored."""
         self._pool, self._journal = pool, journal
-        self._stored = StoredProbes(journal, replays=not _has_fault(journal)) if journal else None
+        self._stored = (
+            StoredProbes(journal, replays=not has_fault(journal.conclusion)) if journal else None
+        )
         self._held: dict[str, TrialResult] | None = None
 
     def __call__(self, specs: Sequence[TrialSpec]) -> list[TrialResult]:
         pool, results, keys = self._pool, dict[int, TrialResult](), dict[int, str]()
         for index, spec in enumerate(specs):
             keys[index], result = self._stored.look_up(spec) if self._stored else ("", None)
+            if result and result.scan and finds_fault(pool.run_uncounted(spec)):
+                result = None  # a short run would not meet a bad sample that is new
             if result and pool.budget.affords([spec]):
                 results[index] = result
                 pool.budget.charge(spec, result)  # so that it decides as it did before
@@ -65,7 +70,7 @@ class Probes:
             self._stored.keep(key, result)
 
 
-def _has_fault(journal: Journal) -> bool:
-    """No digest covers the data, so a fault that no rate cures is looked for again."""
-    faults = journal.conclusion.diagnoses
+def has_fault(conclusion: Conclusion) -> bool:
+    """Whether it found a fault that no rate cures. That is sought again, in case of a repair."""
+    faults = conclusion.diagnoses
     return any(each.rules_out is not None or each.cause in DATA_CAUSES for each in faults)

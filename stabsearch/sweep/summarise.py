@@ -3,27 +3,35 @@
 from collections import Counter, defaultdict
 from typing import Any
 
+from stabsearch.config.masking import secrets_of_plan
 from stabsearch.config.plan import Plan
-from stabsearch.core.settings import Cell, Settings, round_down
+from stabsearch.core.secrets import masked_fields
+from stabsearch.core.settings import Cell, Settings, describe, round_down
 from stabsearch.core.summary import Conclusion, Cost, RegionEntry, Summary, TrialRow
 from stabsearch.core.trial import Kind, Trial
 from stabsearch.judging.tally import assess
 from stabsearch.mapping.band import add_bands
 from stabsearch.mapping.evidence import Evidence
-from stabsearch.mapping.exclusions import excluded_by
 from stabsearch.mapping.policy import FORECAST
 from stabsearch.mapping.region import region_of
 from stabsearch.store.journal import Journal, last_ending
 from stabsearch.sweep import remarks
+from stabsearch.sweep.answers import earlier_recommendation, evidence_of
 from stabsearch.sweep.budget import Prices
-from stabsearch.sweep.context import space_of
 
 
 def summarise(journal: Journal) -> Summary:
-    space, conclusion = space_of(journal), journal.conclusion
+    summary = _summary_of(journal)
+    if journal.is_masked or not journal.plan:
+        return summary
+    return masked_fields(summary, secrets_of_plan(journal.plan))
+
+
+def _summary_of(journal: Journal) -> Summary:
+    evidence = evidence_of(journal)
+    conclusion = journal.conclusion
+    space, trials = evidence.space, evidence.trials
     plan, facts = space.plan, space.facts
-    trials = sorted(journal.trials, key=lambda trial: trial.number)
-    evidence = Evidence(space, trials, list(excluded_by(conclusion.diagnoses)))
     region = region_of(evidence)
     _add_job_estimates(evidence, region, conclusion)
     # A miniature's band is not the job's, and nor is a trial's where the job overfits.
@@ -36,6 +44,11 @@ def summarise(journal: Journal) -> Summary:
     outcomes = Counter(judged.outcome.value for judged in evidence.judgements.values())
     conclusion.notes += remarks.notes(evidence, conclusion)
     conclusion.warnings += remarks.warnings(evidence, conclusion)
+    unswept = facts.ignored if plan.command else []
+    earlier = earlier_recommendation(journal, evidence)
+    if earlier:
+        shown = describe({name: value for name, value in earlier.items() if name not in unswept})
+        conclusion.notes.append(f"recommended.yaml keeps this folder's earlier answer: {shown}.")
     # Only release 0.1 did not store them.
     versions = {"stabsearch": "0.1.0", "python": "not recorded"}
     where = {"templates": plan.templates, "folder": journal.folder.absolute()}
@@ -46,7 +59,8 @@ def summarise(journal: Journal) -> Summary:
         name=journal.name,
         date=last_ending(journal.study.get_trials(deepcopy=False)),
         launch_style=facts.launch and facts.launch | where,
-        unswept=[name for name in facts.ignored if plan.command],
+        unswept=unswept,
+        earlier_recommended=earlier,
         trial_steps=plan.trial_steps,
         job_steps=plan.job_steps,
         budget_share=plan.budget_share,

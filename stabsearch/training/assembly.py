@@ -10,6 +10,7 @@ import torch
 
 from stabsearch.core.errors import StabsearchError
 from stabsearch.core.trial import TrialSpec
+from stabsearch.hook.install import discard_writes
 from stabsearch.training import memory, ranks, tf32
 from stabsearch.training.data import MicroBatch, steps_of
 from stabsearch.training.factory import Factory
@@ -64,6 +65,7 @@ def built(factory: Factory, spec: TrialSpec, device: torch.device) -> Iterator[A
 
 def call_factory(factory: Factory, spec: TrialSpec, device: torch.device) -> Workload:
     cell = spec.settings.cell
+    discard_writes()  # or it might resume from a checkpoint of its last call
     seed_everything(spec.seed)
     context = TrialContext(
         lr=spec.settings.lr,

@@ -6,6 +6,8 @@ from typing import Any, ParamSpec, TypeVar
 
 import cloudpickle
 
+from stabsearch.hook.install import loading
+
 P = ParamSpec("P")
 R = TypeVar("R")
 
@@ -35,7 +37,7 @@ def cached(load: Callable[P, R]) -> Callable[P, R]:
         except TypeError:
             key = cloudpickle.dumps(key)
         if key not in memo:
-            with borrowed_randomness(0):
+            with borrowed_randomness(0), loading():
                 memo[key] = load(*args, **kwargs)
         loaded: R = memo[key]
         return loaded

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 from synthetic import CELL, bracketing, evidence_of, goes_nan, trial
 
-from stabsearch.core.axes import evenly_scaled, ranked
+from stabsearch.core.axes import PARAM_SPAN, evenly_scaled
 from stabsearch.core.summary import Diagnosis
 from stabsearch.mapping.evidence import History
 
@@ -40,16 +40,17 @@ PAST_A_FLOAT = [[10**18, 10**18 + 1, 10**18 + 2], [0.5, 10**350], [0, 10**350], 
 @pytest.mark.parametrize("values", ORDINARY + PAST_A_FLOAT)
 def test_evenly_spaced_params_lie_where_their_ranks_do(values):
     places = evenly_scaled(values)
-    assert [place - min(places) for place in places] == pytest.approx(ranked(values))
+    assert [place - min(places) for place in places] == pytest.approx(
+        [sorted(values).index(value) * PARAM_SPAN / (len(values) - 1) for value in values]
+    )
 
 
 def test_an_untried_param_takes_after_the_value_that_is_nearer_to_it():
     ends = [(8, 0.1), (512, 0.0125)]
     trials = [t for width, limit in ends for t in bracketing(limit, params=(("width", width),))]
     evidence = evidence_of(trials, {"params": {"width": [8, 9, 512]}})
-    by_rank = replace(evidence, space=replace(evidence.space, params_by_rank=True))
     near = replace(CELL, params=(("width", 9),))
-    assert 2 ** evidence.limit(near)[0] > 0.07 > 0.05 > 2 ** by_rank.limit(near)[0]
+    assert 2 ** evidence.limit(near)[0] > 0.07
 
 
 def test_mapping_and_judging_load_no_runner_journal_optuna_or_torch():

@@ -11,6 +11,7 @@ import stabsearch as ss
 from stabsearch.core.command import Command
 from stabsearch.core.trial import Outcome
 from stabsearch.driver import read_summary
+from stabsearch.processes.isolation import Protection
 from stabsearch.script.run_script import run_script_trial
 from stabsearch.service.views import trial_view
 
@@ -127,11 +128,6 @@ def test_a_script_that_would_give_a_false_map_is_refused(
     assert message in str(error.value)
 
 
-def test_checkpoints_outside_the_trials_folder_are_warned_of(descent, tmp_path, capsys):
-    sweep([*descent(), "--output_dir=real-run"], tmp_path, confirm=False, budget={"trials": 2})
-    assert "could overwrite real ones" in capsys.readouterr().err
-
-
 def test_a_guards_raw_values_replace_the_log(tmp_path):
     source = """
 import stabsearch as ss
@@ -162,7 +158,8 @@ def test_a_nan_on_one_rank_stops_every_rank(tmp_path, monkeypatch):
         "--local-addr=127.0.0.1",
         "ranks.py",
     ]
-    result = run_script_trial(Command(argv=(*launch, "{lr}", ".")), tmp_path, spec_of(), print)
+    command = Command(argv=(*launch, "{lr}", "."))
+    result = run_script_trial(command, tmp_path, spec_of(), print, Protection(writable=(tmp_path,)))
     assert (result.outcome, result.steps) == (Outcome.NONFINITE, 7)
     ranks = [int(pid) for pid in (tmp_path / "pids").read_text().split()]
     alive = [p for p in psutil.process_iter() if p.pid in ranks and p.status() != "zombie"]

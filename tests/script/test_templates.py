@@ -119,13 +119,10 @@ def test_the_manuals_example_is_swept_launched_and_tied_to_its_template(tmp_path
 
 
 @pytest.mark.skipif(sys.version_info >= (3, 14), reason="Hydra 1.3 does not start on it")
-def test_a_hydra_script_leaves_no_folder_or_the_user_is_told_how(tmp_path):
+def test_a_hydra_script_leaves_no_folder(tmp_path):
     (tmp_path / "train.py").write_text(HYDRA)
     words = [sys.executable, "train.py", "+lr={lr}", "--config-dir", "."]
     request = resolve(None, {"command": words}, tmp_path)
     result = run_script_trial(request.factory, tmp_path, spec_of(), lambda step: None)
-    assert (result.outcome, request.warnings) == ("stable", [])
+    assert result.outcome == "stable"
     assert [path.name for path in tmp_path.iterdir()] == ["train.py"]
-    assert request.plan(check=False).command == words
-    unseen = resolve(None, {"command": "python -m train optim.lr={lr}"}, tmp_path)
-    assert "hydra.run.dir={trial_dir}" in unseen.warnings[0]

@@ -7,7 +7,7 @@ from stabsearch.config.defaults import make_plan
 from stabsearch.config.target import resolve
 from stabsearch.core.errors import StabsearchError
 from stabsearch.core.trial import Outcome, TrialResult
-from stabsearch.store.definition import check_resumable
+from stabsearch.store.definition import check_resumable, with_fresh_seeds
 from stabsearch.store.journal import Journal
 
 MODEL = """
@@ -30,9 +30,9 @@ def run(tmp_path):
     def run(target=f"{tmp_path}/model.py:build", **config):
         request, journal = resolve(target, config), Journal(tmp_path, writable=True)
         plan = make_plan(request.config, request.label, check=False)
-        outcome = check_resumable(journal, target, request, plan)
+        plan = with_fresh_seeds(check_resumable(journal, target, request, plan), journal)
         journal.finish(journal.start(spec()), TrialResult(outcome=Outcome.NONFINITE))
-        return outcome
+        return plan, journal.allowed_changes
 
     return run
 

@@ -5,7 +5,6 @@ from manual import ROOT
 from synthetic import learns, trial
 
 from experiments.faults.kills import stored
-from stabsearch.store.journal import Journal
 from stabsearch.store.records import record_of, trial_of
 
 SWEEP = ROOT / "tests/compat/release_0_1/sweep"
@@ -36,9 +35,3 @@ def test_facts_that_release_0_1_kept_as_text_become_fields(phase, detail, where,
     changes = {"phase": phase, "detail": detail, "skipped_updates": 31 * (phase is None)}
     result = trial_of(0, OLD | {"result": OLD["result"] | changes}).result
     assert (result.where, result.loss_scale_collapsed) == (where, collapsed)
-
-
-def test_only_a_sweep_that_release_0_1_began_places_params_by_rank(tmp_path):
-    assert Journal(SWEEP, writable=False).params_by_rank
-    assert not Journal(tmp_path, writable=True).params_by_rank
-    assert not Journal(tmp_path, writable=False).params_by_rank

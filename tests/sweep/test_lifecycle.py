@@ -20,7 +20,7 @@ def test_repaired_data_is_not_pooled_with_the_failures_that_it_caused(tmp_path):
         assert search(build, tmp_path / "out", **QUICK).status == "no_stable_setting"
     torch.save(inputs, path)
     for _ in range(2):
-        with pytest.raises(ss.StabsearchError, match=r"bad sample.*no longer there.*another --out"):
+        with pytest.raises(ss.StabsearchError, match=r"(bad sample|other losses).*another --out"):
             search(build, tmp_path / "out", **QUICK)
     assert ss.load(tmp_path / "out").diagnoses[0].samples == [17]
 

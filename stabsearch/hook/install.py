@@ -1,0 +1,57 @@
+"""Install the hook in this process."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from . import trackers
+from .files import Files
+from .imports import patch_on_import
+from .opened import OpenedLog
+from .shadow import Shadow
+
+# Holds the arguments of `install`, as JSON.
+VARIABLE = "STABSEARCH_HOOK"
+OPENED_LOG = "opened"
+_installed: list[tuple[Shadow, Files]] = []
+
+
+def install(
+    scratch: str, writable: list[str], lenient: list[str], began: float, overlaid: list[str]
+) -> None:
+    """Redirect writes into `scratch`, except as `Shadow` says. The kernel does so in `overlaid`."""
+    shadow = Shadow(os.path.join(scratch, "shadow"), [*writable, *overlaid], lenient, began)
+    log = OpenedLog(os.path.join(scratch, OPENED_LOG), ignored=writable)
+    files = Files(shadow, log)
+    log.note_imports()
+    files.wrap_the_standard_library()
+    patch_on_import({**files.library_patches(), **trackers.PATCHES})
+    _installed.append((shadow, files))
+
+
+def install_from_environment() -> None:
+    if VARIABLE in os.environ:
+        install(**json.loads(os.environ[VARIABLE]))
+
+
+def discard_writes() -> None:
+    """Go back to the user's files as they really are."""
+    for shadow, files in _installed:
+        with files.unwrapped():
+            shadow.clear()
+
+
+@contextmanager
+def loading() -> Iterator[None]:
+    """Data and weights are being loaded, so new files stay whatever their names."""
+    before = [shadow.is_loading for shadow, _ in _installed]
+    for shadow, _ in _installed:
+        shadow.is_loading = True
+    try:
+        yield
+    finally:
+        for position, was_loading in enumerate(before):
+            _installed[position][0].is_loading = was_loading

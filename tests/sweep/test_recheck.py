@@ -1,0 +1,118 @@
+"""A folder never answers for code, settings or data that have changed."""
+
+import sys
+
+import inline
+import pytest
+import torch
+from inline import check, faults
+
+import stabsearch as ss
+
+SCRIPT = """
+import json, os, random, sys
+from layers import curvature
+lr, x = float(sys.argv[1]), 1.0
+random.seed(None if os.environ.get("UNSEEDED") else sys.argv[2])
+gain = json.load(open("gain.json")) * float(os.environ.get("GAIN", 1))
+for step in range(1, 10**9):
+    error = x - random.gauss(0, 0.1)
+    x -= lr * 2 * gain * curvature(step) * error
+    print(f"step {step} loss {gain * curvature(step) * error * error:.6g}")
+"""
+LAYERS = "def curvature(step):\n    return 4\n"
+
+
+@pytest.fixture
+def script(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, text in {"train.py": SCRIPT, "layers.py": LAYERS, "gain.json": "1"}.items():
+        (tmp_path / name).write_text(text)
+
+    def verdict(**config):
+        command = [sys.executable, "-B", "train.py", "{lr}", "{seed}"]
+        return check(None, "out", command=command, baseline={"lr": 0.02}, **config).baseline.verdict
+
+    return verdict
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("layers.py", LAYERS.replace("4", "4 if step < 100 else 400")), ("gain.json", "100")],
+)
+def test_a_changed_module_or_file_of_a_script_is_named(script, tmp_path, name, text):
+    assert script() == "go"
+    (tmp_path / "layers.py").write_text(f"# A comment changes nothing.\n{LAYERS}")
+    assert script() == "go"
+    (tmp_path / name).write_text(text)
+    with pytest.raises(ss.StabsearchError, match=rf"has changed \({name}\)"):
+        script()
+
+
+@pytest.mark.parametrize("unseeded", ["", "yes"])
+def test_a_setting_in_the_environment_shows_in_the_curve(script, monkeypatch, unseeded):
+    monkeypatch.setenv("UNSEEDED", unseeded)
+    script()
+    monkeypatch.setenv("GAIN", "100")
+    with pytest.raises(ss.StabsearchError, match="now gives other losses"):
+        script()
+    assert script(allow_changed=True) == "no_go"
+
+
+def test_a_module_that_is_edited_during_the_sweep_stops_it(script, tmp_path, monkeypatch):
+    submit = inline.InlineExecutor.submit
+
+    def editing(executor, ticket, spec):
+        if spec.kind == "confirm":
+            (tmp_path / "layers.py").write_text(LAYERS.replace("4", "4.5"))
+        submit(executor, ticket, spec)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(inline.InlineExecutor, "submit", editing)
+        with pytest.raises(ss.StabsearchError, match=r"layers\.py changed while the sweep ran"):
+            script()
+    (tmp_path / "layers.py").write_text(LAYERS)
+    assert script() == "go"
+
+
+def regression(inputs):
+    def build(trial):
+        model = torch.nn.Linear(8, 1)
+        return faults.workload(
+            model,
+            inputs,
+            inputs.sum(1, keepdim=True),
+            loss=lambda model, batch: (model(batch[0]) - batch[1]).square().mean(),
+            optimizer=torch.optim.SGD(model.parameters(), lr=trial.lr),
+        )
+
+    return build
+
+
+def test_rescaled_data_in_memory_is_refused_and_the_first_data_still_answers(tmp_path):
+    inputs = faults.points()[0]
+    assert check(regression(inputs), tmp_path, baseline={"lr": 0.05}).baseline.verdict == "go"
+    with pytest.raises(ss.StabsearchError, match="now gives other losses"):
+        check(regression(30 * inputs), tmp_path, baseline={"lr": 0.05})
+    assert check(regression(inputs), tmp_path, baseline={"lr": 0.05}).baseline.verdict == "go"
+
+
+def test_a_new_bad_sample_that_no_short_run_meets_is_found(tmp_path):
+    inputs = faults.points(20_000)[0]
+    config = {"baseline": {"lr": 0.05, "batch_size": 4}, "trial_steps": 20, "job_steps": 40}
+    assert check(regression(inputs), tmp_path, **config).baseline.verdict == "go"
+    inputs[12_345] = torch.nan
+    again = check(regression(inputs), tmp_path, **config)
+    assert (again.baseline.verdict, again.diagnoses[0].samples) == ("no_go", [12_345])
+    assert not (tmp_path / "recommended.yaml").exists()
+
+
+def test_a_run_that_its_seed_does_not_fix_still_resumes(tmp_path):
+    def build(trial):
+        with (tmp_path / "calls").open("a") as calls:
+            torch.manual_seed(calls.tell())
+            calls.write(".")
+        return faults.healthy(trial)
+
+    first = check(build, tmp_path / "out", baseline={"lr": 0.01})
+    assert check(build, tmp_path / "out", baseline={"lr": 0.01}).cost.trials == first.cost.trials
