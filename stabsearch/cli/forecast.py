@@ -20,7 +20,7 @@ from stabsearch.core.finished_run import COORDINATES
 def forecast(table: Path, at: Sequence[str], column: Sequence[str], as_json: bool) -> None:
     """Forecast a job's best rate and limit from a table of finished runs.
 
-    The table has the columns lr and loss, and any of size, steps and batch_size.
+    The table has the columns lr and loss, and any of size, steps, batch_size and status.
     """
     from stabsearch.logs.run_table import COLUMNS, read_number, read_runs
     from stabsearch.mapping.table import forecast_from

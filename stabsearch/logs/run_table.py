@@ -5,22 +5,54 @@ import io
 import itertools
 import math
 import re
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 
 from stabsearch.core.decoding import decode
 from stabsearch.core.errors import StabsearchError, suggest
 from stabsearch.core.finished_run import COORDINATES, FinishedRun
 
-COLUMNS = ("lr", "loss", *COORDINATES)
-MAX_BYTES, MAX_TITLE_ROWS = 20_000_000, 50
-_ALIASES = {"learningrate": "lr"}
+COLUMNS = ("lr", "loss", *COORDINATES, "status")
+MAX_BYTES = 20_000_000
+MAX_TITLE_ROWS = 50
+MAX_SUBTOTALS = 100
+_ALIASES = {
+    "learningrate": "lr",
+    **dict.fromkeys(["state", "runstate", "runstatus", "jobstate", "jobstatus"], "status"),
+    **dict.fromkeys(["trialstate", "trialstatus", "outcome"], "status"),
+}
 _SUFFIXES = {"k": 1e3, "m": 1e6, "b": 1e9, "g": 1e9, "t": 1e12}
 _MISSING = {"", "-", "nan", "na", "n/a", "#n/a", "null", "none", "#num!", "#div/0!"}
-_FAILED = {"diverged", "failed", "crashed", "∞"}
-_NO_RUN = re.compile(r"(?i)#(?!\d).*|```\w*|(?:grand )?(?:totals?|sum|mean|average):?")
+_FAILED = {"failed", "∞"}
+_FINISHED = re.compile(
+    r"(?:finished|completed?|done|ok|okay|success|successful|succeeded|stable|converged|healthy"
+    r"|good|passed|degraded)(?: successfully| normally| ok)?"
+)
+_DIVERGED = re.compile(
+    r"(?<![a-z])(?:diverg|explod|collaps|unstable|blew up|blow ?up|(?:non|not)[ _-]?finite"
+    r"|nans?(?![a-z])|inf(?![a-z]))"
+)
+# What people write in place of the loss of a run that did not get to its end.
+_UNFINISHED = {"crashed", "running", "killed", "pending", "queued", "cancelled", "oom", "timeout"}
+_COMMENT = re.compile(r"#(?!\d).*|```\w*")
+_TOTAL = re.compile(r"(?i)(?:grand |sub-?)?(?:totals?|sum|mean|average):?")
 _GROUPED = re.compile(r"[1-9]\d{0,2}(?:,\d{3})+(?:\.\d+)?")
 _POINTED = re.compile(r"[1-9]\d{0,2}(?:\.\d{3})+")
+
+
+@dataclass(frozen=True)
+class _Row:
+    line: int
+    # The first cell, which may call the row a total.
+    label: str
+    # The cells under lr and the coordinates.
+    settings: dict[str, str]
+    loss: str
+    status: str
 
 
 def read_runs(path: Path, renamed: Mapping[str, str]) -> tuple[list[FinishedRun], list[str]]:
@@ -39,32 +71,121 @@ def read_runs(path: Path, renamed: Mapping[str, str]) -> tuple[list[FinishedRun]
 
 
 def _read(text: str, renamed: Mapping[str, str]) -> tuple[list[FinishedRun], list[str]]:
-    delimiter, header = _find_header(text, renamed)
-    columns = _columns(header, renamed)
-    rows = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
-    runs, skipped = [], []
-    for row in itertools.dropwhile(lambda row: row != header, rows):
-        if row == header or not "".join(row).strip() or _NO_RUN.fullmatch(row[0].strip()):
-            continue
-        if "".join(row[len(header) :]).strip():
-            raise ValueError(
-                f"line {rows.line_num} has more fields than the header. Write numbers without "
-                "commas, or quote them"
-            )
-        cells = {name: "".join(row[at : at + 1]).strip() for name, at in columns.items()}
-        loss = cells.pop("loss")
-        if any(cell.lower() in _MISSING for cell in cells.values()):
-            skipped.append(str(rows.line_num))
-            continue
-        try:
-            place = {name: read_number(name, cell) for name, cell in cells.items()}
-            runs.append(FinishedRun(lr=place.pop("lr"), loss=_loss(loss), place=place))
-        except ValueError as error:
-            raise ValueError(f"line {rows.line_num}: {error}") from None
+    rows = _without_totals(_rows(text, renamed))
+    # Ray Tune says this of a run that has finished, and others of one that was killed.
+    is_ray = not any(_FINISHED.fullmatch(row.status) for row in rows)
+    runs, lacking, unfinished = [], [], []
+    for row in rows:
+        if not (_has_ended(row.status) or (is_ray and row.status == "terminated")):
+            unfinished.append(row)
+        elif any(cell.lower() in _MISSING for cell in row.settings.values()):
+            lacking.append(row)
+        else:
+            runs.append(_run(row))
+    if unfinished and not runs:
+        raise ValueError(
+            f"no run has finished, by its status ({_tally(unfinished)}). Write `finished` or "
+            "`diverged` there, or rename the column if it means something else"
+        )
     if not runs:
         raise ValueError("it has no runs. Give a row for each, under the header")
-    lines = ", ".join(skipped[:5]) + f" and {len(skipped) - 5:,} more" * (len(skipped) > 5)
-    return runs, [f"Rows that lack a setting were left out: line {lines}."] * bool(skipped)
+    return runs, _left_out(lacking, unfinished)
+
+
+def _rows(text: str, renamed: Mapping[str, str]) -> list[_Row]:
+    delimiter, header = _find_header(text, renamed)
+    columns = _columns(header, renamed)
+    lines = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
+    rows = []
+    for line in itertools.dropwhile(lambda line: line != header, lines):
+        if line == header or not "".join(line).strip() or _COMMENT.fullmatch(line[0].strip()):
+            continue
+        if "".join(line[len(header) :]).strip():
+            raise ValueError(
+                f"line {lines.line_num} has more fields than the header. Write numbers without "
+                "commas, or quote them"
+            )
+        cells = {name: "".join(line[at : at + 1]).strip() for name, at in columns.items()}
+        loss = cells.pop("loss")
+        status = cells.pop("status", "").lower()
+        if loss.lower() in _UNFINISHED and not _DIVERGED.search(status):
+            status = loss.lower()
+        rows.append(_Row(lines.line_num, line[0].strip(), cells, loss, status))
+    return rows
+
+
+def _has_ended(status: str) -> bool:
+    """Whether the run shows what its settings do. Where the status is empty, its loss tells."""
+    return bool(status in _MISSING or _FINISHED.fullmatch(status) or _DIVERGED.search(status))
+
+
+def _run(row: _Row) -> FinishedRun:
+    try:
+        place = {name: read_number(name, cell) for name, cell in row.settings.items()}
+        loss = math.inf if _DIVERGED.search(row.status) else _loss(row.loss)
+    except ValueError as error:
+        raise ValueError(f"line {row.line}: {error}") from None
+    return FinishedRun(lr=place.pop("lr"), loss=loss, place=place)
+
+
+def _without_totals(rows: list[_Row]) -> list[_Row]:
+    """A run may be named `mean` too, so a row is a total only if its numbers bear that out."""
+    labelled = [row for row in rows if _TOTAL.fullmatch(row.label)]
+    if not labelled:
+        return rows
+    runs = {}
+    for row in rows:
+        with suppress(ValueError):
+            runs[row.line] = _run(row)
+    rates = Counter(run.lr for run in runs.values())
+    places = Counter(tuple(run.place.values()) for run in runs.values())
+    totals = {row.line for row in labelled if row.line not in runs}
+    unnamed = [
+        runs[row.line] for row in rows if row.line in runs and not _TOTAL.fullmatch(row.label)
+    ]
+    # Those of the whole table, and of each group that may have a subtotal.
+    groups = [unnamed, *(list(own) for _, own in itertools.groupby(unnamed, lambda run: run.place))]
+    sums = [_sums(group) for group in groups[:MAX_SUBTOTALS] if len(group) > 1]
+    for row in labelled:
+        if run := runs.get(row.line):
+            is_off_grid = rates[run.lr] == places[tuple(run.place.values())] == 1
+            if is_off_grid or any(_is_close(run, *pair) for pairs in sums for pair in pairs):
+                totals.add(row.line)
+    return [row for row in rows if row.line not in totals]
+
+
+def _sums(runs: Sequence[FinishedRun]) -> list[tuple[float, float]]:
+    """Return the rate and the loss of their sum, and of their mean."""
+    rates = [run.lr for run in runs]
+    losses = [run.loss for run in runs if run.loss < math.inf] or [math.inf]
+    return [(sum(rates), sum(losses)), (fmean(rates), fmean(losses))]
+
+
+def _is_close(run: FinishedRun, lr: float, loss: float) -> bool:
+    has_that_loss = run.loss == math.inf or math.isclose(run.loss, loss, rel_tol=0.005)
+    return has_that_loss and math.isclose(run.lr, lr, rel_tol=0.02)
+
+
+def _tally(rows: Sequence[_Row]) -> str:
+    counts = Counter(row.status[:40] for row in rows).most_common()
+    parts = [f"{count:,} {status}" for status, count in counts[:8]]
+    if others := sum(count for _, count in counts[8:]):
+        parts.append(f"{others:,} others")
+    return ", ".join(parts)
+
+
+def _left_out(lacking: Sequence[_Row], unfinished: Sequence[_Row]) -> list[str]:
+    notes = []
+    if lacking:
+        lines = ", ".join(str(row.line) for row in lacking[:5])
+        more = f" and {len(lacking) - 5:,} more" if len(lacking) > 5 else ""
+        notes.append(f"Rows that lack a setting were left out: line {lines}{more}.")
+    if unfinished:
+        note = f"Runs that did not finish were left out: {_tally(unfinished)}."
+        if count := sum(bool(_DIVERGED.search(row.loss.lower())) for row in unfinished):
+            note += f" {count:,} of them have a loss that is not finite."
+        notes.append(f"{note} If any ended because it diverged, give it the status `diverged`.")
+    return notes
 
 
 def _find_header(text: str, renamed: Mapping[str, str]) -> tuple[str, list[str]]:
@@ -122,7 +243,7 @@ def read_number(name: str, text: str) -> float:
 
 
 def _loss(text: str) -> float:
-    if text.lower() in _MISSING | _FAILED:
+    if text.lower() in _MISSING | _FAILED or _DIVERGED.search(text.lower()):
         return math.inf
     digits = text.replace(",", "") if "." in text and _GROUPED.fullmatch(text) else text
     return loss if math.isfinite(loss := _to_float("loss", digits, text)) else math.inf

@@ -82,6 +82,55 @@ def test_a_lost_run_that_larger_jobs_contradict_moves_nothing(forecast):
     assert (lost["lr_best"], lost["lr_limit"]) == (clean["lr_best"], clean["lr_limit"])
 
 
+def with_status(name="State", word="finished"):
+    return f"{name}," + table().replace("\n", f"\n{word},")
+
+
+@pytest.mark.parametrize("loss", ["", "NaN", "2.0", "9.7"])
+@pytest.mark.parametrize(
+    ("name", "done", "other"),
+    [
+        ("State", "finished", "crashed"),
+        ("State", "finished", "running"),
+        ("status", "FINISHED", "KILLED"),
+        ("state", "COMPLETE", "PRUNED"),
+        ("Run Status", "TERMINATED", "ERROR"),
+        ("status", "done", "terminated"),
+        ("status", "", "not completed"),
+    ],
+)
+def test_runs_that_did_not_finish_are_left_out_and_counted(forecast, name, done, other, loss):
+    more = "".join(f"\n{other},{lr},{loss},512,32000" for lr in (1e-5, 3e-4, 4e-4))
+    found = json.loads(forecast(with_status(name, done) + more).stdout)
+    (note,) = found["warnings"]
+    assert found | {"warnings": []} == json.loads(forecast(table()).stdout)
+    assert f"left out: 3 {other.lower()}" in note
+    assert ("3 of them have a loss that is not finite" in note) is (loss == "NaN")
+
+
+@pytest.mark.parametrize("word", ["diverged", "NaN", "failed: loss was nan", "non-finite"])
+def test_a_status_that_says_diverged_is_a_failure_whatever_the_last_loss(forecast, word):
+    marked = [
+        f"{word},{lr},2.5,{size},{steps}" if loss == "nan" else f"ok,{lr},{loss},{size},{steps}"
+        for lr, loss, size, steps in rows()
+    ]
+    text = "\n".join(["status,lr,loss,size,steps", *marked])
+    assert forecast(text).stdout == forecast(table()).stdout
+
+
+@pytest.mark.parametrize("name", ["mean", "Total", "sum", "average", "mean-pool", "total_lr"])
+def test_a_run_may_be_named_like_a_total(forecast, name):
+    assert forecast(with_status("pooling", name)).stdout == forecast(table()).stdout
+
+
+@pytest.mark.parametrize(("label", "divisor"), [("Total", 1), ("Mean", 30)])
+def test_a_row_that_adds_up_the_others_is_no_run(forecast, label, divisor):
+    own = rows(sizes=[128], failure=11)
+    total = ",".join(str(sum(column) / divisor) for column in zip(*own, strict=True))
+    text = "run," + table(sizes=[128], failure=11).replace("\n", "\na,")
+    assert forecast(f"{text}\n{label},{total}").stdout == forecast(text).stdout
+
+
 def test_columns_are_mapped_by_name(forecast):
     names = ["--column", "size=d_model", "--column", "loss=eval/loss", *AT, "--json"]
     assert forecast(table("lr,eval/loss,d_model,steps"), *names).stdout == forecast(table()).stdout
@@ -113,6 +162,7 @@ def test_what_a_table_cannot_show_is_said(forecast, text, words):
         (table(), AT[:2], "The runs differ in steps"),
         (table(), [*AT, "--at", "batch_size=8"], "the table has no such column"),
         (table(), ["--at", "sise=8"], "Did you mean 'size'?"),
+        (with_status(word="running"), AT, "no run has finished"),
         (table(rates=RATES[:1]), AT, "Add runs at other rates"),
     ],
 )
