@@ -34,9 +34,13 @@ _MAX_SHAPES = 100
 Shape = tuple[str, frozenset[str]]
 
 
-def without_labelled_text(line: str, lowered: str) -> str:
+def has_labelled_text(line: str) -> bool:
+    return bool(_HINT.search(line.lower()) and _LABELLED.search(line))
+
+
+def without_labelled_text(line: str) -> str:
     """Remove what follows a label such as `sample:` or `[response]`."""
-    return _LABELLED.sub("", line) if _HINT.search(lowered) else line
+    return _LABELLED.sub("", line)
 
 
 class UnlabelledText:

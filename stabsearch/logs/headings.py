@@ -20,7 +20,7 @@ _MOST_LOSSES = 8
 
 class Headings:
     def __init__(self) -> None:
-        # Since the last loss, in lower case.
+        # Since the last loss.
         self.lines: deque[str] = deque(maxlen=200)
         self._position: tuple[float, int] = (0, 0)
         self._has_own_steps = False
@@ -59,7 +59,7 @@ class Headings:
             event.count = self._heading.count + seen - 1
 
     def _last_heading(self) -> Event | None:
-        for line in reversed(self.lines):
+        for line in map(str.lower, reversed(self.lines)):
             step = _STEP.search(line)
             if step and not _ABOUT_OTHER_THINGS.search(line):
                 count, total = (text and int(text.replace(",", "")) for text in step.groups())
@@ -70,4 +70,5 @@ class Headings:
 
 def _names_stage(line: str) -> bool:
     """DeepSpeed's ZeRO has stages of its own, and an epoch's heading may repeat its stage."""
-    return bool(_STAGE.search(line)) and not re.search(r"zero|epoch|checkpoint|sav", line)
+    lowered = line.lower()
+    return bool(_STAGE.search(lowered)) and not re.search(r"zero|epoch|checkpoint|sav", lowered)

@@ -7,9 +7,12 @@ from stabsearch.core.decoding import decode
 from stabsearch.core.errors import StabsearchError
 
 MAX_LINE = 4 * 2**20
+# How many shapes of line are cached.
+SHAPES = 512
 _CONTROLS = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b]*(?:\x07|\x1b\\)|[\0\b\ufeff]")
 # Up to 256 bytes that end between two characters, whether those take one byte or several.
 _START = re.compile(rb"(?:(?:.{4}){,63}.{3}[\0-\x7f])?", re.DOTALL)
+_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
 _WHOLE_BAR = re.compile(r"\d \[[\d:]+<[^\[\]]*\]$")
 
 
@@ -36,11 +39,11 @@ class LineSplitter:
             self._decoder = codecs.getincrementaldecoder(encoding)("replace")
         # A log that was rotated under its writer begins with zeros, maybe gigabytes of them.
         text = self._decoder.decode(chunk).replace("\0", "")
-        lines = []
-        for row in text.split("\n"):
-            lines += [(self._number, part) for part in row.split("\r")]
-            self._number += 1
-        self._number -= 1
+        rows = text.split("\n")
+        lines = list(enumerate(rows, self._number))
+        if "\r" in text:
+            lines = [(number, part) for number, row in lines for part in row.split("\r")]
+        self._number += len(rows) - 1
         lines[0] = (lines[0][0], "" if self._dropping else self._tail + lines[0][1])
         self._dropping &= len(lines) == 1
         self._tail = lines.pop()[1]
@@ -60,6 +63,14 @@ class LineSplitter:
         """The last line, which never ended and may have been cut off."""
         rest, self._tail = self._tail, ""
         return self._number, _clean(rest)
+
+
+def shape_of(line: str) -> str:
+    """Return the line with 0 for each digit.
+
+    A log repeats a few shapes, so what a pattern finds in one is cached and serves all its lines.
+    """
+    return line.encode().translate(_ZEROS).decode()
 
 
 def _clean(line: str) -> str:

@@ -14,7 +14,9 @@ _DECIMAL = re.compile(r"[-+]?(?:\d{1,3}(?:[. \xa0\u202f]\d{3})+|\d+),\d+(?:[eE][
 
 
 def to_number(value: Any) -> float | None:
-    if isinstance(value, bool) or not isinstance(value, str | int | float):
+    if type(value) is float:
+        return value
+    if value == "" or type(value) not in (str, int):
         return None
     try:
         return float(value)

@@ -65,10 +65,14 @@ _STEP = re.compile(r"\b(?:step|iteration|batch)[ =](\d{1,15})\b")
 _SCALE = re.compile(r"(?:scale to:?|reducing to|exiting:) (\d+(?:\.\d+)?(?:e[-+]?\d+)?)")
 
 
-def read_signal(line: str, lowered: str) -> Event | None:
+def may_be_signal(lowered: str) -> bool:
     rest = lowered.replace("nan iterations", "").replace("info", "")
-    if not any(map(rest.__contains__, _HINTS)):
-        return None
+    has_hint = any(map(rest.__contains__, _HINTS))
+    return has_hint and any(pattern.search(lowered) for pattern in _PATTERNS.values())
+
+
+def read_signal(line: str) -> Event | None:
+    lowered = line.lower()
     for kind, pattern in _PATTERNS.items():
         if pattern.search(lowered):
             if "stabsearch: " in lowered and kind in ("rewinding", "rewound", "warning"):

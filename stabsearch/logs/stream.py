@@ -3,27 +3,57 @@
 import math
 import re
 from collections import defaultdict
+from functools import lru_cache
 from itertools import groupby
 from operator import attrgetter
+from typing import NamedTuple
 
 from stabsearch.logs.events import Event
-from stabsearch.logs.generated import without_labelled_text
+from stabsearch.logs.generated import has_labelled_text, without_labelled_text
 from stabsearch.logs.headings import Headings
 from stabsearch.logs.labels import LOOKAHEAD, RunLabels
-from stabsearch.logs.lines import LineSplitter
+from stabsearch.logs.lines import SHAPES, LineSplitter, shape_of
 from stabsearch.logs.numerals import Numerals
 from stabsearch.logs.pattern import UserPattern
 from stabsearch.logs.records import LongRows
 from stabsearch.logs.series import Series
-from stabsearch.logs.signals import read_signal
-from stabsearch.logs.tables import IndentedJson, Table, read_json
+from stabsearch.logs.signals import may_be_signal, read_signal
+from stabsearch.logs.tables import IndentedJson, Table, may_be_header, read_json
 from stabsearch.logs.text import BAR, may_hold_terms, read_text
 from stabsearch.logs.trainer_bar import TrainerBar
 
 _READ_CHARACTERS = 20_000
 _EPOCH_HEADING = re.compile(r"\W*epoch:? *(\d{1,9})(?: ?/ ?\d+)?\W*$")
+_NUMBER = re.compile(r"\d+")
 _MEMBER = re.compile(r'"\w+": "')
 _CUT_ZERO = re.compile(r"(?<![\d.])0\.?0*$")
+
+
+class _Hints(NamedTuple):
+    """What the lines of one shape may hold."""
+
+    has_labelled_text: bool
+    is_signal: bool
+    may_be_header: bool
+    names_loss: bool
+    has_terms: bool
+    is_epoch: bool
+
+
+@lru_cache(maxsize=SHAPES)
+def _hints(shape: str) -> _Hints:
+    lowered = shape.lower()
+    # A member of indented JSON may quote a message, as a guard's saved state does.
+    is_signal = may_be_signal(lowered) and not _MEMBER.match(shape.strip())
+    is_named = "loss" in lowered or "cost" in lowered or "nll" in lowered
+    return _Hints(
+        has_labelled_text=("loss" in lowered or "nan" in lowered) and has_labelled_text(shape),
+        is_signal=is_signal,
+        may_be_header=not is_signal and may_be_header(shape),
+        names_loss=is_named or "train, step" in shape or shape.startswith("s:"),
+        has_terms=may_hold_terms(shape),
+        is_epoch="epoch" in lowered and _EPOCH_HEADING.match(lowered) is not None,
+    )
 
 
 class LogStream:
@@ -109,7 +139,7 @@ class LogStream:
         if not stripped:
             self._trainer_bar.see_blank(line)
             return []
-        ready = self._trainer_bar.see_line(line)
+        ready = self._trainer_bar.see_line(line) if "%|" in line else []
         if events := self._parse(line, stripped):
             for event in events:
                 event.line, event.text = number, stripped[:400]
@@ -126,22 +156,28 @@ class LogStream:
         if self._pattern is None and stripped[0] in "{[" and (events := read_json(stripped)):
             return events
         whole, line = line, line[:_READ_CHARACTERS]
-        lowered = line.lower()
-        if not self._pattern and ("loss" in lowered or "nan" in lowered):
-            line = without_labelled_text(line, lowered)
-            lowered = line.lower()
-        # A member of indented JSON may quote a message, as a guard's saved state does.
-        signal = None if _MEMBER.match(stripped) else read_signal(line, lowered)
-        if signal and "stabsearch: " in lowered:  # the numbers in a guard's message are no readings
+        shape = shape_of(line)
+        hints = _hints(shape)
+        if hints.has_labelled_text and not self._pattern:
+            line = without_labelled_text(line)
+            shape = shape_of(line)
+            hints = _hints(shape)
+        signal = read_signal(line) if hints.is_signal else None
+        if signal and "stabsearch: " in line:  # the numbers in a guard's message are no readings
             return [signal]
         if self._pattern:
             events = self._pattern.read(line)
-        elif (members := self._indented.read(stripped)) is not None:
+        elif stripped[0] in '{}["' and (members := self._indented.read(stripped)) is not None:
             events = members
-        elif (row := self._table.read(whole, "" if signal else lowered)) is not None:
+        elif (row := self._table.read(whole, may_be_header=hints.may_be_header)) is not None:
             events = row
+        elif hints.names_loss or (hints.has_terms and not self._seen_named_loss):
+            events = self._read_text(line, shape)
         else:
-            events = self._read_text(line, lowered)
+            if hints.is_epoch:
+                self._epoch = float(_NUMBER.findall(line)[0])
+            self._headings.lines.append(line)
+            events = []
         if signal is None:
             return events
         if events and events[-1].loss is not None and events[-1].count is not None:
@@ -149,22 +185,15 @@ class LogStream:
             return events
         return [signal]
 
-    def _read_text(self, line: str, lowered: str) -> list[Event]:
-        is_named = "loss" in lowered or "cost" in lowered or "nll" in lowered
-        has_terms = not self._seen_named_loss and may_hold_terms(line)
-        if not (is_named or has_terms or "train, step" in line or line.startswith("s:")):
-            if "epoch" in lowered and (heading := _EPOCH_HEADING.match(lowered)):
-                self._epoch = float(heading[1])
-            self._headings.lines.append(lowered)
-            return []
-        events = read_text(line, lowered, self._numerals)
+    def _read_text(self, line: str, shape: str) -> list[Event]:
+        events = read_text(line, shape, self._numerals)
         for event in events:
             if "train_runtime" in line:
                 event.loss_name = "train_runtime"
             if event.epoch is None:
                 event.epoch = self._epoch
             if event.loss is None:
-                self._headings.lines.append(lowered)
+                self._headings.lines.append(line)
             else:
                 self._headings.apply(event)
         if " 0/" in line and (bar := BAR.search(line)) and bar[1] == "0":

@@ -99,6 +99,14 @@ class IndentedJson:
         return [event for event in events if event.count is not None or event.epoch is not None]
 
 
+def may_be_header(line: str) -> bool:
+    if "__MIN" in line or (line.startswith('"') and " - " in line):
+        return True  # the name of a run may hold anything
+    lowered = line.lower()
+    has_values = "=" in line or "{" in line or _LOSS_WITH_VALUE.search(line)
+    return ("loss" in lowered or "value" in lowered) and not has_values
+
+
 class Table:
     """CSV, or columns between tabs or spaces, from the header that names a loss onwards."""
 
@@ -109,11 +117,11 @@ class Table:
         self._numeric: list[tuple[int, str]] = []
         self._delimiter = ","
 
-    def read(self, line: str, lowered: str) -> list[Event] | None:
-        """None where the line is neither a row nor, by the words in `lowered`, a header."""
+    def read(self, line: str, *, may_be_header: bool) -> list[Event] | None:
+        """None where the line is neither a header nor a row."""
         if self._columns and (record := self._row(line)):
             return read_record(record)
-        return [] if ("loss" in lowered or "value" in lowered) and self._take_header(line) else None
+        return [] if may_be_header and self._take_header(line) else None
 
     def _row(self, line: str) -> dict[str, Any] | None:
         cells: list[Any] = _cells(line, self._delimiter)
@@ -138,9 +146,6 @@ class Table:
         return self._numerals.read(cell, is_loss=role == "loss")
 
     def _take_header(self, line: str) -> bool:
-        is_plain = "=" not in line and not _LOSS_WITH_VALUE.search(line)
-        if not (is_plain or "__MIN" in line or (line[0] == '"' and " - " in line)):
-            return False  # only the name of a run may hold anything
         delimiter = max(",;\t|", key=line.count)
         if delimiter not in line and any(meaning(word)[0] == "count" for word in line.split()):
             delimiter = " "

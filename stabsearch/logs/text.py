@@ -1,9 +1,12 @@
 """One line of free text or of a progress bar, read as names and numbers."""
 
 import re
+from functools import lru_cache
+from typing import NamedTuple
 
 from stabsearch.logs.events import Event
 from stabsearch.logs.fields import PART, meaning, to_event
+from stabsearch.logs.lines import SHAPES, shape_of
 from stabsearch.logs.numerals import Numerals, to_number
 
 _NUMBER = (
@@ -64,49 +67,86 @@ def may_hold_terms(line: str) -> bool:
     return _TERM_HINT.search(line) is not None
 
 
-def read_text(line: str, lowered: str, numerals: Numerals) -> list[Event]:
-    """Usually one event, or one for each rank where their lines ran together."""
+class _Plan(NamedTuple):
+    """Where the lines of one shape have their fields."""
+
+    # The start of each field that has a role, then its name, its number and its total.
+    fields: list[tuple[int, slice, slice, slice | None]]
+    is_validating: bool
+    is_trainers: bool
+
+
+@lru_cache(maxsize=SHAPES)
+def _plan(shape: str) -> _Plan | None:
+    """None for a line of settings."""
+    lowered = shape.lower()
     opening = lowered[: lowered.find("loss")]
     if any(word in opening for word in _SETTING_HINTS) and _SETTINGS.search(opening):
+        return None
+    fields = []
+    for match in _FIELD.finditer(shape):
+        start, end = match.span(1)
+        role, rank = meaning(match[1])
+        if rank == PART and " " in match[1] and role == "loss" and _is_prose(match[1]):
+            start += match[1].index(" ") + 1
+        if role:
+            total = slice(*match.span(3)) if match[3] else None
+            fields.append((match.start(), slice(start, end), slice(*match.span(2)), total))
+    hinted = "val" in opening or "test" in opening or "dev" in opening
+    return _Plan(
+        fields,
+        is_validating=hinted and _VALIDATING.search(opening) is not None,
+        is_trainers="'loss':" in shape and is_trainer_record(shape) and "}" in shape,
+    )
+
+
+def read_text(line: str, shape: str, numerals: Numerals) -> list[Event]:
+    """Usually one event, or one for each rank where their lines ran together."""
+    if _needs_rewording(shape):
+        line = _reworded(line)
+        shape = shape_of(line)
+    if (plan := _plan(shape)) is None:
         return []
-    line = _reworded(line, lowered)
-    records: list[tuple[int, list[Field], dict[str, int]]] = [(0, [], {})]
-    seen: set[str] = set()
-    for match in _FIELD.finditer(line):
-        name, number, total = match.groups()
-        role, rank = meaning(name)
-        if not role:
-            continue
-        if rank == PART and " " in name and role == "loss" and _is_prose(name):
-            name = name.partition(" ")[2]
-        if name in seen and role in ("loss", "count"):
-            records.append((match.start(), [], {}))
-            seen.clear()
-        seen.add(name)
+    events = []
+    start = 0
+    fields: dict[str, float] = {}
+    totals: dict[str, int] = {}
+    for at, name_at, number_at, total_at in plan.fields:
+        name, number = line[name_at], line[number_at]
+        role = meaning(name)[0]
+        if name in fields and role in ("loss", "count"):
+            events.append(_event(line, slice(start, at), fields, totals, plan))
+            start, fields, totals = at, {}, {}
         if role in ("count", "epoch"):
             number = number.partition(",")[0]
         if (value := numerals.read(number, is_loss=role == "loss")) is not None:
-            records[-1][1].append((name, value))
-        if total:
-            records[-1][2][role] = int(total)
-    hinted = "val" in opening or "test" in opening or "dev" in opening
-    validating = hinted and _VALIDATING.search(opening) is not None
-    ends = [start for start, _, _ in records[1:]] + [len(line)]
-    events = []
-    for (start, fields, totals), end in zip(records, ends, strict=True):
-        fields = _with_trainers_habits(fields, line)
-        event = to_event(fields, validating=validating)
-        event.total = totals.get("count")
-        event.hides_nan = "'loss':" in line and is_trainer_record(line) and "}" in line
-        _locate(event, line[start:end], totals.get("epoch"))
-        events.append(event)
-    return events
+            fields.setdefault(name, value)
+        if total_at:
+            totals[role] = int(line[total_at])
+    return [*events, _event(line, slice(start, None), fields, totals, plan)]
 
 
-def _reworded(line: str, lowered: str) -> str:
+def _event(
+    line: str, part: slice, fields: dict[str, float], totals: dict[str, int], plan: _Plan
+) -> Event:
+    event = to_event(_with_trainers_habits([*fields.items()], line), validating=plan.is_validating)
+    event.total = totals.get("count")
+    event.hides_nan = plan.is_trainers
+    if event.count is None and event.loss is not None and not event.hides_nan:
+        _locate(event, line[part], totals.get("epoch"))
+    return event
+
+
+@lru_cache(maxsize=SHAPES)
+def _needs_rewording(shape: str) -> bool:
+    return _reworded(shape) != shape
+
+
+def _reworded(line: str) -> str:
     if llm_c := _LLM_C.match(line):
         name = "loss" if llm_c[2] == "trl" else "val_loss"
         return f"step {llm_c[1]} {name}: {line[llm_c.end() :].replace(' norm:', ' grad_norm:')}"
+    lowered = line.lower()
     if " at " in lowered or " after " in lowered or " for " in lowered:
         line = _LOSS_AT_STEP.sub(r"step \1\2 loss", line)
     if "," in line:
@@ -144,9 +184,7 @@ def _with_trainers_habits(fields: list[Field], line: str) -> list[Field]:
 
 def _locate(event: Event, text: str, epochs: int | None) -> None:
     """Find a position that has no name: a bar's, or a bare "350/1800"."""
-    if event.count is not None or event.loss is None or event.hides_nan:
-        return
-    if event.epoch is None and (epoch := _EPOCH.search(text)):
+    if event.epoch is None and "rain" in text and (epoch := _EPOCH.search(text)):
         event.epoch = float(epoch[1])
     if bars := BAR.findall(text):
         if not _NOT_STEPS.match(text):

@@ -30,7 +30,7 @@ class TrainerBar:
 
     def see_line(self, line: str) -> list[Event]:
         """The records that were waiting for this line."""
-        if "%|" not in line or not (found := _PLAIN_BAR.match(line)):
+        if not (found := _PLAIN_BAR.match(line)):
             return []
         position, wiped, self._wiped = (int(found[1]), int(found[2])), self._wiped, False
         if self._bar and self._bar[0] < self._bar[1] != position[1]:
