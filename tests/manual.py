@@ -6,6 +6,6 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 
 
-def blocks(page, language):
-    text = (ROOT / "docs" / page).read_text(encoding="utf-8")
+def blocks(page, language, folder=ROOT / "docs"):
+    text = (folder / page).read_text(encoding="utf-8")
     return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)

@@ -44,6 +44,7 @@ def test_getting_started_runs_from_top_to_bottom(tmp_path, monkeypatch):
     names = {}
     exec(blocks("getting-started.md", "python")[0], names)
     del sys.modules["workload"]
+    assert (tmp_path / "model.pt").exists()
     job = names["job"]
     assert job.loss(job.model, job.validation[:]) < 1  # a constant guess scores 1.39
     exec(blocks("reports.md", "python")[0], names)

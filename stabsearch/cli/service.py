@@ -140,9 +140,12 @@ def submit(
     from stabsearch.config.reading import parse_overrides
     from stabsearch.service import tokens
     from stabsearch.service.client import Client
+    from stabsearch.store.folder import is_sweep
 
     client = Client(url, tokens.from_environment())
     request = {"workload": workload, "kind": "check" if check else "run", "name": name}
+    if out and is_sweep(out):
+        raise StabsearchError(f"{out} holds a sweep, and was left as it is. Choose another --out.")
     if out:
         out.mkdir(parents=True, exist_ok=True)
     sweep = client.submit({**request, "set": parse_overrides(assignments)}, key)

@@ -1,4 +1,4 @@
-"""Keep trials out of the user's experiment tracker."""
+"""Keep trials out of the user's experiment tracker, and out of their repositories on the Hub."""
 
 from __future__ import annotations
 
@@ -45,8 +45,21 @@ def _keep_mlflow_local(module: Any) -> None:
     module.set_tracking_uri = lambda uri: None
 
 
-# An argument in the user's code would override the variables.
+def _refuse_uploads(module: Any) -> None:
+    def refuse(*args: Any, **kwargs: Any) -> None:
+        raise PermissionError(
+            "Permission denied: a trial may not push to the Hugging Face Hub, where its model "
+            "would replace yours. Switch that off for the sweep."
+        )
+
+    for name in ("create_repo", "create_commit", "upload_folder", "upload_large_folder"):
+        setattr(module, name, refuse)
+        setattr(module.HfApi, name, refuse)
+
+
 PATCHES: dict[str, Patch] = {
+    "huggingface_hub.hf_api": _refuse_uploads,
+    # An argument in the user's code would override the variables.
     "wandb": _forcing_mode("init", "disabled"),
     "swanlab": _forcing_mode("init", "disabled"),
     "neptune": _forcing_mode("init_run", "debug"),

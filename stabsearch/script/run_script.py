@@ -40,8 +40,8 @@ NO_LOSS = (
     "loss logged to it."
 )
 DENIED = (
-    "A trial may not change your files, and this write could not be redirected. Point it at "
-    "{trial_dir}. Or, if trials may change that folder, list it under `writable`."
+    "A trial may not change your files. Point a write that it was denied at {trial_dir}. Or, if "
+    "trials may change that folder, list it under `writable`."
 )
 
 

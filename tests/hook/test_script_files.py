@@ -205,6 +205,14 @@ def test_a_kernel_that_cannot_protect_the_files_is_refused_before_the_script_run
         search(None, tmp_path / "out", command=command, allow_unprotected=True)
 
 
+def test_a_trial_does_not_push_to_the_hub(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    source = LOSSES.replace("40", "9") + "from huggingface_hub import upload_file\n"
+    source += "upload_file(path_or_fileobj=b'', path_in_repo='model', repo_id='me/model')"
+    with pytest.raises(ss.StabsearchError, match="may not push to the Hugging Face Hub"):
+        run_script_trial(Command(argv=(sys.executable, "-c", source)), tmp_path, spec_of(), print)
+
+
 def test_the_users_own_sitecustomize_still_runs(tmp_path, monkeypatch):
     (tmp_path / "project").mkdir()
     (tmp_path / "project/sitecustomize.py").write_text("print('theirs')")
