@@ -11,6 +11,8 @@ from stabsearch.core.worker_reports import Audit, Phase, Rehearsal, Replay, Scan
 
 # Set in a process while it trains a trial.
 TRIAL_RUNNING = threading.Event()
+# What a trial reports in place of a step when it is about to call the factory again.
+SETTING_UP = -1
 
 
 class Outcome(StrEnum):

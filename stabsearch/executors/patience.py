@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-# Between steps, before a trial's first step, and while a new worker may be downloading and loading.
+# Between steps; from a call of the factory to the next step; and while a new worker may be
+# downloading and loading.
 Wait = Literal["step", "setup", "loading"]
 
 # The least silence that counts. Each grows with what has been seen.
@@ -33,9 +34,12 @@ class Patience:
     def limit(self, wait: Wait) -> float:
         if wait == "step":
             first_steps = 0.0 if self.step else 2 * self.loading
-            return self.chosen or max(STEP_STALL_SECONDS, STALL_FACTOR * self.step, first_steps)
+            # A loader starts again at each epoch, and a new shape is compiled again.
+            repeated = 2 * self.setup
+            usual = max(STEP_STALL_SECONDS, STALL_FACTOR * self.step, first_steps, repeated)
+            return self.chosen or usual
         if wait == "setup":
-            return self.chosen or max(SETUP_STALL_SECONDS, 5 * self.setup, 3 * self.loading)
+            return max(self.chosen or SETUP_STALL_SECONDS, 5 * self.setup, 3 * self.loading)
         if not self.loading:
             return max(LOADING_STALL_SECONDS, self.chosen or 0.0)
         return max(SETUP_STALL_SECONDS, 5 * self.loading, self.chosen or 0.0)

@@ -9,7 +9,7 @@ from dataclasses import replace
 from stabsearch.core.command import Command
 from stabsearch.core.errors import StabsearchError
 from stabsearch.core.secrets import masked_fields, secrets_in_environment
-from stabsearch.core.trial import Kind, TrialResult, TrialSpec
+from stabsearch.core.trial import SETTING_UP, Kind, TrialResult, TrialSpec
 from stabsearch.executors.base import WorkerSetup
 from stabsearch.hook.install import loading
 from stabsearch.processes.peers import Peers
@@ -39,7 +39,7 @@ class TrialRunner:
 
         def on_step(step: int) -> None:
             nonlocal last_beat
-            if time.monotonic() - last_beat > HEARTBEAT_SECONDS:
+            if step == SETTING_UP or time.monotonic() - last_beat > HEARTBEAT_SECONDS:
                 last_beat = time.monotonic()
                 heartbeat(step)
 

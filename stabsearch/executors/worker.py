@@ -10,7 +10,7 @@ from typing import IO
 
 from stabsearch.core.errors import StabsearchError
 from stabsearch.core.secrets import secrets_in_environment
-from stabsearch.core.trial import Outcome, TrialResult, TrialSpec
+from stabsearch.core.trial import SETTING_UP, Outcome, TrialResult, TrialSpec
 from stabsearch.executors.base import WorkerSetup
 from stabsearch.executors.patience import Patience, Wait
 from stabsearch.processes.child import Child
@@ -47,6 +47,7 @@ class Worker:
                 self.port = self.channel.recv().port
         self.warm = False
         self.step = 0
+        self._waiting_for: Wait = "loading"
         self._began = self._heard = time.monotonic()
 
     def is_usable(self) -> bool:
@@ -57,6 +58,7 @@ class Worker:
 
     def begin(self, spec: TrialSpec) -> None:
         self.step = 0
+        self._waiting_for = "setup" if self.warm else "loading"
         self._began = self._heard = time.monotonic()
         self._child.send(spec)
 
@@ -73,7 +75,10 @@ class Worker:
                         self.close()
                     return message
                 self._patience.saw(self._waiting_for, time.monotonic() - self._heard)
-                self.step, self._heard = message, time.monotonic()
+                self._heard = time.monotonic()
+                self._waiting_for = "step" if message > 0 else "setup"
+                if message != SETTING_UP:
+                    self.step = message
         except (EOFError, OSError):
             how, killed = self._child.describe_exit(), self._child.was_killed
             whose = "" if self._rank is None else f" of rank {self._rank}"
@@ -87,10 +92,6 @@ class Worker:
     def close(self) -> None:
         self._child.close()
         self._log.drain()
-
-    @property
-    def _waiting_for(self) -> Wait:
-        return "step" if self.step else "setup" if self.warm else "loading"
 
     def _lost(self, outcome: Outcome, detail: str) -> TrialResult:
         self.close()

@@ -10,18 +10,19 @@ from pathlib import Path
 from stabsearch.core.errors import StabsearchError
 from stabsearch.core.worker_reports import Phase
 from stabsearch.training.factory import explain, first_line, is_users_file, users_line
+from stabsearch.training.kernels import sampled_nan
 from stabsearch.training.tensors import has_nan_or_overflow, named_tensors
 
 # Torch raises plain RuntimeErrors for these, so its words are all that tells them apart.
 _CUDA_ERROR = re.compile(r"CUDA (driver )?error|cuDNN error|CU(BLAS|DNN)_STATUS|AcceleratorError")
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|ALLOC_FAILED", re.IGNORECASE)
 # Some operations refuse a NaN, so the run ends with their complaint instead of a NaN loss.
-_NAMES_NAN = re.compile(r"\b(nans?|non-?finite)\b", re.IGNORECASE)
+_NAMES_NAN = re.compile(r"\b(nans?|isnan|non-?finite)\b", re.IGNORECASE)
 _HINTS_AT_NAN = re.compile(r"\binf\b|should be between 0 and 1", re.IGNORECASE)
 _COMPLAINTS = (RuntimeError, ValueError, AssertionError, FloatingPointError)
 _KERNEL_ASSERTION = re.compile(r"thread: \[[\d,]+\] Assertion `(.*)` failed")
-# What kernels assert of probabilities. A bad index is no NaN.
-_PROBABILITY = re.compile(r"\bnan\b|isnan|>= zero|0 <= p|lambda >= 0|sum > ", re.IGNORECASE)
+# A sampler's complaint, which names NaN among other things.
+_OR_NEGATIVE = re.compile(r"element < 0|entry < 0")
 _STANDARD_ERROR = Path("/proc/self/fd/2")
 _TAIL_BYTES = 2**16
 _log_start = 0
@@ -73,13 +74,20 @@ def failure_of(error: BaseException) -> Failure:
         phase=next((_PHASES[name] for name in ours if name in _PHASES), "forward"),
         is_refusal=is_refusal,
         out_of_memory=isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(str(error))),
-        refused_nan=bool(_PROBABILITY.search(asserted)) if asserted else _refuses_a_nan(error),
+        refused_nan=_refuses_a_nan(error, asserted),
         cuda_error=cuda_error,
     )
 
 
-def _refuses_a_nan(error: BaseException) -> bool:
-    """A ValueError may be about anything, such as an option named "inf", so it needs a witness."""
+def _refuses_a_nan(error: BaseException, asserted: str | None) -> bool:
+    """Whether a NaN set the error off. A complaint that may be about anything else, such as a
+    value out of range or an option named "inf", needs a witness."""
+    if isinstance(error, RuntimeError) and sampled_nan():
+        return True
+    if _OR_NEGATIVE.search(asserted or str(error)):
+        return False
+    if asserted:
+        return bool(_NAMES_NAN.search(asserted))
     named, hinted = _NAMES_NAN.search(str(error)), _HINTS_AT_NAN.search(str(error))
     if not (isinstance(error, _COMPLAINTS) and (named or hinted)):
         return False

@@ -6,7 +6,7 @@ model or a loss keeps state.
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext, suppress
 from statistics import fmean
 
@@ -55,6 +55,7 @@ def measure_untrained(
     device: torch.device,
     batches: list[MicroBatch],
     result: TrialResult,
+    on_step: Callable[[int], None],
 ) -> None:
     """The same seed builds the same model again, which spares keeping a copy of its weights."""
     after, result.losses_after = result.losses_after, []
@@ -63,7 +64,8 @@ def measure_untrained(
         ranks.together(),
         built(factory, spec, device) as assembly,
     ):
-        pairs = finite_pairs(losses_of(stepper := Stepper(assembly), batches), after)
+        stepper = Stepper(assembly, on_pass=lambda: on_step(spec.steps))
+        pairs = finite_pairs(losses_of(stepper, batches), after)
         result.extra_steps += stepper.extra_steps
         result.losses_before = [loss for loss, _ in pairs]
         result.losses_after = [loss for _, loss in pairs]

@@ -69,6 +69,8 @@ class Head:
     def _keep(self, module: torch.nn.Module, inputs: Any, output: Any) -> None:
         if not (isinstance(output, torch.Tensor) and output.requires_grad and output.dim()):
             return
+        if torch._C._current_autograd_node() is not None:  # a checkpoint is running it again
+            return
         self.output, self._extremes, ran = output.detach(), None, self._ran
         if output.numel() > KEPT_WHOLE:
             rows = sampled_rows(self.output, self._batch_size)

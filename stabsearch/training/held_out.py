@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -21,7 +21,7 @@ from stabsearch.training.readings import scalars_in
 from stabsearch.training.stepper import Stepper
 
 
-def held_out_losses(stepper: Stepper, on_batch: Callable[[], None]) -> list[float | None]:
+def held_out_losses(stepper: Stepper) -> list[float | None]:
     """Each batch's loss, scaled by its size so that their plain mean is that of the samples."""
     workload, wanted = stepper.assembly.workload, stepper.assembly.spec.validation
     if workload.validation is None or not wanted:
@@ -31,7 +31,6 @@ def held_out_losses(stepper: Stepper, on_batch: Callable[[], None]) -> list[floa
         for loss, size in _losses(stepper, *wanted):
             losses.append(loss)
             sizes.append(size)
-            on_batch()
             if sum(sizes) >= math.prod(wanted):
                 break
     scaled = (

@@ -3,9 +3,11 @@
 Unlike a function mode, that reaches inside composite operations and costs the others nothing.
 """
 
+import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +19,15 @@ Kernel = tuple[str, str, Callable[..., Any]]
 # The last key before a device's own. Its kernels are given the keys that are left, to redispatch.
 BEFORE_DEVICE = "BackendSelect"
 _DEVICE_KEYS = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+# Each with the position of its probabilities.
+_SAMPLERS = {
+    "multinomial": (torch.ops.aten.multinomial.default, 0),
+    "bernoulli_.Tensor": (torch.ops.aten.bernoulli_.Tensor, 1),
+    "poisson": (torch.ops.aten.poisson.default, 0),
+}
+# Not the stand-ins with which torch compiles.
+_PLAIN = (Tensor, torch.nn.Parameter)
+_sampled_nan = torch.tensor(False)
 
 
 @contextmanager
@@ -43,6 +54,29 @@ def for_accelerators() -> AbstractContextManager[None]:
             ("_pack_padded_sequence", BEFORE_DEVICE, _pack_padded_sequence),
         ]
     )
+
+
+def watching_samplers(device: torch.device) -> AbstractContextManager[None]:
+    """Samplers refuse a NaN and a negative number in the same words, so this notes which it was."""
+    global _sampled_nan
+    _sampled_nan = torch.zeros((), dtype=torch.bool, device="cpu", pin_memory=device.type == "cuda")
+    return registered(
+        (name, BEFORE_DEVICE, partial(_sampler, operation, position))
+        for name, (operation, position) in _SAMPLERS.items()
+    )
+
+
+def sampled_nan() -> bool:
+    """Whether the latest sampler was given a NaN or an Inf."""
+    return bool(_sampled_nan)
+
+
+def _sampler(operation: Any, position: int, keys: Any, *args: Any, **kwargs: Any) -> Any:
+    given = args[position]
+    if type(given) in _PLAIN and given.numel() and not given.is_meta:
+        # The copy is queued first, so it reaches the host even if the sampler kills the device.
+        _sampled_nan.copy_(~(given.detach().max() < math.inf), non_blocking=True)
+    return on_device(operation, keys, *args, **kwargs)
 
 
 def _binary_cross_entropy(

@@ -2,13 +2,14 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import partial
 from statistics import median
 from typing import Any
 
 import torch
 
-from stabsearch.core.trial import TRIAL_RUNNING, Kind, Outcome, TrialResult, TrialSpec
+from stabsearch.core.trial import SETTING_UP, TRIAL_RUNNING, Kind, Outcome, TrialResult, TrialSpec
 from stabsearch.judging.policy import JUDGING
 from stabsearch.judging.run_monitor import Alarm, RunMonitor, collapsed_scale
 from stabsearch.training import memory, ranks
@@ -33,6 +34,8 @@ SPREAD_EVERY, COMPILED_SPREAD_EVERY = 4, 64
 TREND_SAMPLES = 16
 
 OnStep = Callable[[int], None]
+# Work that calls the factory again. It waits until the trial's own model has been freed.
+Sequel = Callable[[], None]
 
 
 class Observer:
@@ -50,6 +53,10 @@ class Observer:
 
     def ended(self, stepper: Stepper, result: TrialResult) -> None:
         """After the last step, however the trial ended."""
+
+    def sequel(self) -> Sequel | None:
+        """It must hold on to nothing of the trial's model."""
+        return None
 
 
 def run_trial(
@@ -72,6 +79,7 @@ def run_trial(
             release_batches(keep=0)
         if not fallbacks.adopt(result):
             break
+        on_step(SETTING_UP)
     result.peak_memory_mb = memory.peak_mb(device)
     if result.outcome is Outcome.OOM and not result.worker_lost:
         torch.cuda.empty_cache()  # another worker on the same GPU may need the room
@@ -87,20 +95,27 @@ def _attempt(
     result: TrialResult,
     on_step: OnStep,
 ) -> None:
-    batches = []
-    with memory.released():
-        TRIAL_RUNNING.set()
-        try:
-            with ranks.together():
-                batches = _run(factory, spec, device, observe(), result, on_step)
-        except (Exception, SystemExit) as error:
-            if not result.worker_lost:  # or it only follows from the first
-                _note_error(failure_of(error), result)
-        finally:
-            TRIAL_RUNNING.clear()
-    if batches:
-        with memory.released():
-            measure_untrained(factory, spec, device, batches, result)
+    sequel = None
+    with memory.released(), _errors_noted(result):
+        sequel = _run(factory, spec, device, observe(), result, on_step)
+    if sequel:
+        on_step(SETTING_UP)
+        with memory.released(), _errors_noted(result):
+            sequel()
+
+
+@contextmanager
+def _errors_noted(result: TrialResult) -> Iterator[None]:
+    """Run the user's code as a part of the trial."""
+    TRIAL_RUNNING.set()
+    try:
+        with ranks.together():
+            yield
+    except (Exception, SystemExit) as error:
+        if not result.worker_lost:  # or it only follows from the first
+            _note_error(failure_of(error), result)
+    finally:
+        TRIAL_RUNNING.clear()
 
 
 def _still_works(device: torch.device) -> bool:
@@ -118,12 +133,12 @@ def _run(
     observer: Observer,
     result: TrialResult,
     on_step: OnStep,
-) -> list[MicroBatch]:
-    """Gives the batches on which the untrained model is still to be measured, if any."""
+) -> Sequel | None:
     began = time.perf_counter()
     with built(factory, spec, device) as assembly:
         observer.assembled(assembly)
-        stepper, batches = Stepper(assembly), []
+        stepper = Stepper(assembly, on_pass=lambda: on_step(max(1, result.steps)))
+        batches = []
         result.startup_seconds = time.perf_counter() - began
         if bad := nan_at_start(assembly):
             result.outcome, result.phase, result.where = Outcome.NONFINITE, "init", bad
@@ -135,11 +150,13 @@ def _run(
                 refresh_batch_norm(stepper, steps)
                 # The preflight has reported what raises here.
                 with suppress(Exception, SystemExit):
-                    result.held_out_losses = held_out_losses(stepper, lambda: on_step(spec.steps))
+                    result.held_out_losses = held_out_losses(stepper)
         result.parameters = sum(w.numel() for w in assembly.parameters.values() if holds_values(w))
         observer.ended(stepper, result)
         result.extra_steps = stepper.extra_steps
-        return batches
+    if batches:
+        return partial(measure_untrained, factory, spec, device, batches, result, on_step)
+    return observer.sequel()
 
 
 def _train(

@@ -17,7 +17,10 @@ class Movement:
         groups = [group for each in optimizers for group in each.param_groups]
         moving = [g for g in groups if g.get("initial_lr", g.get("lr")) != 0]
         self._start = {
-            weight: _sample(weight) for g in moving for weight in g["params"] if not is_lazy(weight)
+            weight: sample_of(weight)
+            for g in moving
+            for weight in g["params"]
+            if not is_lazy(weight)
         }
 
     def measure(self) -> tuple[float, float] | None:
@@ -36,18 +39,18 @@ class Movement:
     def _sums(self, trained: list[torch.Tensor]) -> list[float]:
         if not trained:
             return [0.0] * 5
-        change = torch.cat([_sample(weight) - self._start[weight] for weight in trained]).cpu()
+        change = torch.cat([sample_of(weight) - self._start[weight] for weight in trained]).cpu()
         change = change.abs().nan_to_num(0.0).double()  # a mask's -inf, less itself
         gradients = (
             weight.grad.to_dense() if weight.grad.is_sparse else weight.grad
             for weight in trained
             if weight.grad is not None
         )
-        pushed = torch.cat([_sample(gradient) != 0 for gradient in gradients]).cpu()
+        pushed = torch.cat([sample_of(gradient) != 0 for gradient in gradients]).cpu()
         terms = change.square(), change == 0, pushed, change[pushed] == 0
         return [len(change), *(float(each.sum()) for each in terms)]
 
 
-def _sample(tensor: torch.Tensor) -> torch.Tensor:
+def sample_of(tensor: torch.Tensor) -> torch.Tensor:
     tensor = local_shard(tensor)
     return tensor.flatten()[:: max(1, tensor.numel() // SAMPLED_PER_TENSOR) | 1].clone()

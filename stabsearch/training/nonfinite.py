@@ -107,9 +107,6 @@ def nan_at_start(assembly: Assembly) -> str | None:
     """The name of a weight or buffer that holds a NaN before training. An Inf may be a mask."""
     named = assembly.parameters | dict(assembly.workload.model.named_buffers())
     floats = {name: tensor for name, tensor in named.items() if is_checkable(tensor)}
-    # A quantized weight's class may offer no more than a matrix multiplication.
-    plain = Tensor, torch.nn.Parameter
-    floats = {n: t for n, t in floats.items() if type(t) in plain or t.requires_grad}
     suspects = {} if joint_norm(floats.values()).isfinite() else floats
     found = (name for name, tensor in suspects.items() if extremes(tensor).isnan().any())
     return ranks.first(next(found, None))[0]

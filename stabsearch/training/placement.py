@@ -13,7 +13,14 @@ from torch.nn.parameter import is_lazy
 
 from stabsearch.core.errors import StabsearchError
 from stabsearch.training.precision import Precision
-from stabsearch.training.tensors import is_half, is_packed, is_sharded, map_tensors
+from stabsearch.training.tensors import (
+    LARGE_BUFFER,
+    holds_values,
+    is_half,
+    is_packed,
+    is_sharded,
+    map_tensors,
+)
 
 
 def has_frozen_half(model: nn.Module, precision: Precision) -> bool:
@@ -58,13 +65,13 @@ class Placement:
         self._refuse_changing_ddp(model)
         self._refuse_other_mesh(weights)
         frozen = [_Original(w, self) for w in weights if not w.requires_grad and _is_plain(w)]
-        buffers = [(module, dict(module._buffers)) for module in model.modules()]
+        buffers: list[_Buffer] = []
         try:
             for weight in weights:
                 if _is_plain(weight) or (weight.requires_grad and not is_sharded(weight)):
                     weight.data = weight.data.to(device, self.type_of(weight))
             for module in model.modules():
-                self._place_buffers(module)
+                self._place_buffers(module, buffers)
             if not (sharded := list(filter(is_sharded, weights))):
                 # For lazy and quantized layers, and recurrent ones, which flatten their weights.
                 model.to(device)
@@ -75,9 +82,8 @@ class Placement:
                     module.to(self.precision.weights)
             yield
         finally:
-            for module, originals in buffers:
-                for name, buffer in originals.items():
-                    module._buffers[name] = buffer
+            for buffer in buffers:
+                buffer.restore()
             for original in frozen:
                 original.restore()
 
@@ -89,9 +95,10 @@ class Placement:
         castable = tensor.is_floating_point() and tensor.element_size() > 1
         return self.precision.weights if castable and not is_kept else tensor.dtype
 
-    def _place_buffers(self, module: nn.Module) -> None:
+    def _place_buffers(self, module: nn.Module, originals: list["_Buffer"]) -> None:
         trained = any(weight.requires_grad for weight in module.parameters(recurse=False))
         for name, buffer in module._buffers.items():
+            originals.append(_Buffer(module, name))
             if buffer is not None and not is_lazy(buffer):
                 dtype = self._type(buffer, trained=trained)
                 device, may_change = self.precision.device, not is_packed(buffer)
@@ -126,6 +133,27 @@ class _Original:
 
     def restore(self) -> None:
         self._weight.data = self._values.to(self._device)
+
+
+class _Buffer:
+    """A module's buffer, while the trial uses a copy. A large one waits off the device."""
+
+    def __init__(self, module: nn.Module, name: str) -> None:
+        self._module = module
+        self._name = name
+        self._values = buffer = module._buffers[name]
+        self._device = None
+        if buffer is None or not holds_values(buffer) or is_packed(buffer):
+            return
+        if buffer.numel() > LARGE_BUFFER:
+            self._device = buffer.device
+            self._values = buffer.cpu()
+
+    def restore(self) -> None:
+        values = self._values
+        if values is not None and self._device is not None:
+            values = values.to(self._device)
+        self._module._buffers[self._name] = values
 
 
 def _is_plain(weight: Tensor) -> bool:

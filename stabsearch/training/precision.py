@@ -62,6 +62,7 @@ class Precision:
         with tf32.flags_restored(), ExitStack() as stack:
             # Convolutions use tf32 unless told not to, which would make fp32 a misnomer.
             tf32.set_flags(matmul=self.name == "tf32", convolutions=self.name != "fp32")
+            stack.enter_context(kernels.watching_samplers(self.device))
             if self.device.type != "cpu":
                 stack.enter_context(kernels.for_accelerators())
             elif self.half:

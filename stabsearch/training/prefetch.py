@@ -58,5 +58,5 @@ class Prefetcher:
         """Only from pinned memory does a copy to the GPU leave the host free."""
         if not (self._device.type == "cuda" and tensor.is_cpu and tensor.layout is torch.strided):
             return tensor
-        # Pinning keeps the strides, and an expanded tensor's would overlap.
-        return (tensor.contiguous() if 0 in tensor.stride() else tensor).pin_memory()
+        # Pinning keeps the strides: a slice would take its whole span, and an expansion overlap.
+        return (tensor if tensor.is_contiguous() else tensor.clone()).pin_memory()

@@ -3,26 +3,34 @@
 import dis
 import hashlib
 import inspect
-from collections import defaultdict
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
-from torch.nn.parameter import is_lazy
 
 from stabsearch.core.errors import StabsearchError, suggest
-from stabsearch.core.trial import TrialResult, TrialSpec
+from stabsearch.core.trial import Kind, TrialResult, TrialSpec
 from stabsearch.core.worker_reports import Rehearsal
-from stabsearch.training import ranks
+from stabsearch.training import ranks, tf32
 from stabsearch.training.assembly import Assembly, call_factory
 from stabsearch.training.data import MicroBatch, is_map_style
 from stabsearch.training.factory import Factory
 from stabsearch.training.failures import failure_of
 from stabsearch.training.held_out import try_held_out
-from stabsearch.training.loop import Observer, OnStep, run_trial
+from stabsearch.training.loop import Observer, OnStep, Sequel, run_trial
+from stabsearch.training.movement import sample_of
 from stabsearch.training.stepper import Stepper
-from stabsearch.training.tensors import holds_values, local_shard, named_tensors
+from stabsearch.training.tensors import (
+    holds_values,
+    is_checkable,
+    is_quantized,
+    local_shard,
+    named_tensors,
+)
 from stabsearch.training.workload import Workload
 
 # Steps of a schedule that are played through without training.
@@ -33,6 +41,7 @@ def rehearse(
     factory: Factory, spec: TrialSpec, device: torch.device, on_step: OnStep
 ) -> TrialResult:
     unread = _unread_params(factory, [name for name, _ in spec.settings.cell.params])
+    spec = replace(spec, kind=Kind.PREFLIGHT)
     return run_trial(factory, spec, device, on_step, lambda: _Rehearser(factory, unread))
 
 
@@ -44,6 +53,13 @@ class _Rehearser(Observer):
         self._batch_size: int | None = None
         self._batch_size_if_fixed: int | None = None
         self._ranks_share_batches = False
+
+    def assembled(self, assembly: Assembly) -> None:
+        trained = {name: each for name, each in assembly.parameters.items() if each.requires_grad}
+        self._at_start = {name: _values(weight) for name, weight in trained.items()}
+
+    def sequel(self) -> Sequel:
+        return self._sequel
 
     def steps(self, assembly: Assembly) -> Iterator[list[MicroBatch]]:
         for micro_batches in super().steps(assembly):
@@ -82,32 +98,19 @@ class _Rehearser(Observer):
             for group in optimizer.param_groups
         ]
         behaviour = [result.curves, result.movement, str(assembly.workload.model), options]
-        # The second model takes the room of these, so the preflight needs no more than a trial.
-        for optimizer in assembly.optimizers:
-            optimizer.zero_grad()
-            optimizer.state = defaultdict(dict)
-        # Only now: a factory that adapts a shared base would replace the adapters in use.
-        twin = call_factory(self._factory, assembly.spec, assembly.precision.device)
-        elsewhere = {_storage(weight) for weight in twin.model.parameters()} - {0}
-        shared = [
-            name
-            for name, weight in assembly.parameters.items()
-            if weight.requires_grad and _storage(weight) in elsewhere
-        ]
-        result.rehearsal = Rehearsal(
+        rehearsal = Rehearsal(
             environment={"device": result.device, "torch": str(torch.__version__)},
             optimizer=type(assembly.optimizers[0]).__name__,
             own_scheduler=assembly.workload.scheduler is not None,
             launch=getattr(assembly.workload, "launch", None),
             batch_size=self._batch_size,
             batch_size_if_fixed=self._batch_size_if_fixed,
-            shared_weights=shared,
+            shared_weights=[],
             ranks_share_batches=self._ranks_share_batches,
             kept_frozen_half=assembly.placement.keeps_half,
             widened_frozen_half=assembly.fallbacks.widen_frozen,
             unread_params=self._unread_params,
             data_size=_samples_in_epoch(workload, self._batch_size),
-            pretrained=_is_pretrained(twin.model),
             has_validation=workload.validation is not None and not validation_error,
             validation_error=validation_error,
             held_out_unit=unit,
@@ -115,6 +118,46 @@ class _Rehearser(Observer):
             rates=_digest(self._rates),
             behaviour=_digest([*behaviour, self._rates, assembly.max_grad_norm]),
         )
+        traces = {
+            name: _Trace.of(assembly.parameters[name], None if result.worker_lost else at_start)
+            for name, at_start in self._at_start.items()
+        }
+        build = partial(call_factory, self._factory, assembly.spec, assembly.precision.device)
+        self._sequel = partial(_compare_with_twin, build, traces, rehearsal, result)
+
+
+@dataclass(frozen=True)
+class _Trace:
+    """What tells a trained weight in a later model, and does not keep its memory alive."""
+
+    memory: weakref.ref[Any]
+    # A sample of its last values, if training changed them.
+    values: list[float] | None
+
+    @classmethod
+    def of(cls, weight: torch.Tensor, at_start: list[float] | None) -> "_Trace":
+        values = _values(weight) if at_start else None
+        return cls(weakref.ref(_memory(weight)), None if values == at_start else values)
+
+
+def _compare_with_twin(
+    build: Callable[[], Workload],
+    traces: dict[str, _Trace],
+    rehearsal: Rehearsal,
+    result: TrialResult,
+) -> None:
+    """Build the model again, to find the weights that it would take over from the last trial."""
+    with tf32.flags_restored():
+        twin = build().model
+    weights = dict(twin.named_parameters())
+    memories = {id(each): each for each in map(_memory, weights.values())}
+    shared = [
+        name
+        for name, trace in traces.items()
+        if id(trace.memory()) in memories
+        or (trace.values and name in weights and trace.values == _values(weights[name]))
+    ]
+    result.rehearsal = replace(rehearsal, shared_weights=shared, pretrained=_is_pretrained(twin))
 
 
 def _samples_in_epoch(workload: Workload, batch_size: int | None) -> int | None:
@@ -132,13 +175,22 @@ def _is_pretrained(model: torch.nn.Module) -> bool:
     gains = [
         local_shard(weight).detach()
         for name, weight in model.named_parameters()
-        if name.endswith("weight") and holds_values(weight) and weight.dim() == 1
+        if name.endswith("weight") and is_checkable(weight) and weight.dim() == 1
     ]
     return 2 * sum(bool((each != each[:1]).any()) for each in gains) > len(gains)
 
 
-def _storage(weight: torch.Tensor) -> int:
-    return id(weight) if is_lazy(weight) else local_shard(weight).untyped_storage().data_ptr()
+def _memory(weight: torch.Tensor) -> object:
+    """The object that lives for as long as its values do."""
+    if not holds_values(weight) or is_quantized(weight):
+        return weight
+    return local_shard(weight).untyped_storage()
+
+
+def _values(weight: torch.Tensor) -> list[float] | None:
+    if not holds_values(weight) or is_quantized(weight):
+        return None
+    return sample_of(weight).tolist()
 
 
 def _digest(value: Any) -> str:

@@ -1,7 +1,7 @@
 """One optimizer step, in any precision, from a loss function or a custom step."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -50,8 +50,10 @@ class StepContext:
 class Stepper:
     """Numbers wait on the device until the update, so a step reads the device once."""
 
-    def __init__(self, assembly: Assembly) -> None:
+    def __init__(self, assembly: Assembly, on_pass: Callable[[], None] = lambda: None) -> None:
+        """`on_pass` hears of each pass outside the loop, whose silence would look like a hang."""
         self.assembly = assembly
+        self._on_pass = on_pass
         self.head = Head(assembly.workload.model)
         self.checks = FiniteChecks(assembly)
         self.scale = LossScale(enabled=assembly.precision.name == "fp16-mixed")
@@ -118,6 +120,7 @@ class Stepper:
 
     def count_pass(self, micro_batch: MicroBatch) -> None:
         """Add a pass outside the loop to the cost. One with no backward counts a third."""
+        self._on_pass()
         usual = self.assembly.spec.settings.cell.batch_size / ranks.world_size()
         share = micro_batch.size / (self._step_size or usual)
         self.extra_steps += share if torch.is_grad_enabled() else share / 3
@@ -190,23 +193,30 @@ class Stepper:
         self.assembly.replicas.check_passes(len(micro_batches))
         total = sum(micro_batch.size for micro_batch in micro_batches)
         for micro_batch in micro_batches:
+            # Around both passes: a checkpoint's recomputation must run as its forward pass did.
             with self._recording(micro_batch):
-                scalars = self._forward(micro_batch)
-            loss, share = scalars["loss"], micro_batch.size / total
-            if not loss.requires_grad and is_finite(loss):
-                raise StabsearchError(
-                    "The loss has no gradient. Return the tensor that the model computed, "
-                    "without .item(), .detach() or torch.no_grad()."
-                )
-            for name in scalars:
-                self.readings.add(name, scalars[name].detach(), share)
-            scalars.clear()  # a watched value may hold a graph of its own
-            if (factor := share * self.scale.value) != 1:
-                loss = loss.float() * factor
-            if micro_batch is micro_batches[-1]:
-                self.assembly.replicas.last_backward(loss)
-            elif loss.requires_grad:
-                loss.backward()
+                is_last = micro_batch is micro_batches[-1]
+                self._forward_and_backward(micro_batch, micro_batch.size / total, is_last=is_last)
+
+    def _forward_and_backward(
+        self, micro_batch: MicroBatch, share: float, *, is_last: bool
+    ) -> None:
+        scalars = self._forward(micro_batch)
+        loss = scalars["loss"]
+        if not loss.requires_grad and is_finite(loss):
+            raise StabsearchError(
+                "The loss has no gradient. Return the tensor that the model computed, "
+                "without .item(), .detach() or torch.no_grad()."
+            )
+        for name in scalars:
+            self.readings.add(name, scalars[name].detach(), share)
+        scalars.clear()  # a watched value may hold a graph of its own
+        if (factor := share * self.scale.value) != 1:
+            loss = loss.float() * factor
+        if is_last:
+            self.assembly.replicas.last_backward(loss)
+        elif loss.requires_grad:
+            loss.backward()
 
     def _forward(self, micro_batch: MicroBatch) -> dict[str, torch.Tensor]:
         workload, batch = self.assembly.workload, self.assembly.place(micro_batch.batch)

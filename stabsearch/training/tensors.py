@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
+LARGE_BUFFER = 2**16
+
 
 def map_tensors(
     function: Callable[[torch.Tensor], Any],
@@ -68,7 +70,8 @@ def is_half(tensor: torch.Tensor) -> bool:
 
 def is_packed(buffer: torch.Tensor) -> bool:
     """Quantized weights that are kept as a buffer. They are large and never change."""
-    return buffer.numel() > 2**16 and (buffer.element_size() == 1 or buffer.dtype is torch.int32)
+    is_narrow = buffer.element_size() == 1 or buffer.dtype is torch.int32
+    return is_quantized(buffer) or (is_narrow and buffer.numel() > LARGE_BUFFER)
 
 
 def is_sharded(tensor: torch.Tensor) -> bool:
@@ -107,7 +110,16 @@ def has_nan_or_overflow(tensor: torch.Tensor) -> bool:
 def is_checkable(tensor: torch.Tensor) -> bool:
     """Quantized values have no NaN, or no kernel to find one."""
     is_float = tensor.is_floating_point() or tensor.is_complex()
-    return is_float and holds_values(tensor) and tensor.element_size() > 1
+    is_frozen_code = not tensor.requires_grad and is_quantized(tensor)
+    return is_float and holds_values(tensor) and tensor.element_size() > 1 and not is_frozen_code
+
+
+def is_quantized(tensor: torch.Tensor) -> bool:
+    """Whether it is a library's own class, as torchao's weights are. One has no storage, and may
+    offer no more than a matrix multiplication."""
+    kind = type(getattr(tensor, "_local_tensor", tensor))
+    has_own_kernels = kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    return has_own_kernels and not kind.__module__.startswith(("torch.distributed", "torch.nested"))
 
 
 @torch.no_grad()

@@ -45,9 +45,11 @@ ASSERTIONS = {
     ),
     "multinomial": (
         0,
-        torch.isfinite,
+        lambda x: x.isfinite() & (x >= 0),
         "probability tensor contains either `inf`, `nan` or element < 0",
     ),
+    "bernoulli_": (1, lambda p: torch.as_tensor((p >= 0) & (p <= 1)), "0 <= p4 && p4 <= 1"),
+    "poisson": (0, lambda rates: rates >= 0, "lambda >= 0"),
     "nll_loss_forward": (1, lambda labels: labels < 10**6, "t >= 0 && t < n_classes"),
 }
 # They have a kernel for every device at once, which asks the device for more than this one has.

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from inline import faults, spec_of
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from stabsearch.core.trial import Kind, Outcome
 from stabsearch.training.loop import run_trial
@@ -110,6 +111,40 @@ def test_compiling_changes_no_verdict(real_device, dies_at):
             assert compiled.trends["activation"][0] == pytest.approx(eager.trends["activation"][0])
     assert len(graphs) == 1
     assert len(calls) > 2 * 25
+
+
+@pytest.mark.parametrize("custom", [False, True], ids=["loss", "step"])
+@pytest.mark.parametrize("last", [2, 3], ids=["before the head", "with the head"])
+def test_a_compiled_block_may_be_checkpointed(real_device, last, custom):
+    def factory(wrapped):
+        def build(trial):
+            model = faults.mlp()
+            block = nn.Sequential(nn.Tanh(), *model[:last], nn.SiLU())
+            compiled = torch.compile(block, backend="aot_eager")
+            optimizer = torch.optim.SGD(model.parameters(), lr=trial.lr)
+
+            def loss(model, batch):
+                if wrapped:
+                    hidden = checkpoint(compiled, batch[0], use_reentrant=False)
+                else:
+                    hidden = block(batch[0])
+                return F.cross_entropy(model[last:](hidden), batch[1])
+
+            def step(ctx, batch):
+                ctx.backward(loss(model, batch), optimizer)
+                ctx.update(optimizer)
+
+            fields = {"loss": None, "step": step} if custom else {"loss": loss}
+            return faults.workload(model, optimizer=optimizer, **fields)
+
+        return build
+
+    torch.compiler.reset()
+    spec = replace(spec_of(lr=0.2, steps=24), kind=Kind.CONFIRM)
+    plain, wrapped = (run_trial(factory(each), spec, real_device) for each in (False, True))
+    assert wrapped.outcome is Outcome.STABLE, wrapped.detail
+    assert wrapped.losses == pytest.approx(plain.losses, rel=1e-3)
+    assert wrapped.input_gain == pytest.approx(plain.input_gain, rel=1e-2)
 
 
 def test_a_custom_steps_losses_may_share_a_graph(real_device):

@@ -71,12 +71,13 @@ def test_the_second_gpu_becomes_the_current_one(cuda):
 
 
 def test_running_out_of_memory_or_a_kernels_assertion_spoils_no_later_trial(cuda, tmp_path):
-    faults = [None, "oom", None, "nan", "label", None]
+    faults = [None, "oom", None, "nan", "label", "no sigmoid", None]
     with opened(f"{test_trials.__file__}:asserting", tmp_path) as executor:
-        first, oom, second, nan, label, third = [
+        first, oom, second, nan, label, logits, third = [
             run(executor, spec(fault=each))[0] for each in faults
         ]
     assert (oom.outcome, nan.outcome, label.outcome) == ("oom", "nonfinite", "error")
+    assert logits.outcome == "error"
     assert first.outcome is Outcome.STABLE, first.detail
     assert second.losses == pytest.approx(first.losses, rel=1e-4)
     assert third.losses == pytest.approx(first.losses, rel=1e-4)

@@ -187,12 +187,16 @@ def asserting(trial, *, fault=None):
         if is_due and fault == "oom":
             torch.empty(2**42, device=trial.device)
         torch.multinomial(logits.softmax(1) * (math.nan if is_due and fault == "nan" else 1), 1)
+        if is_due and fault == "no sigmoid":
+            F.binary_cross_entropy(logits, torch.ones_like(logits))
         return F.cross_entropy(logits, batch[1] + 10**6 * (is_due and fault == "label"))
 
     return faults.workload(faults.mlp(), loss=loss)
 
 
-@pytest.mark.parametrize(("fault", "outcome"), [("nan", "nonfinite"), ("label", "error")])
+@pytest.mark.parametrize(
+    ("fault", "outcome"), [("nan", "nonfinite"), ("label", "error"), ("no sigmoid", "error")]
+)
 def test_a_kernels_assertion_is_a_nan_only_if_a_nan_set_it_off(device, fault, outcome):
     if device.type == "cuda":
         pytest.skip("it spoils the process, so test_cuda.py runs it in a worker")
@@ -202,6 +206,38 @@ def test_a_kernels_assertion_is_a_nan_only_if_a_nan_set_it_off(device, fault, ou
         second().asserted = False
     assert (result.outcome, result.steps) == (outcome, 4)
     assert result.failed and result.worker_lost
+
+
+DRAWS = {
+    "bce": lambda values: F.binary_cross_entropy(values, torch.ones_like(values)),
+    "multinomial": lambda values: torch.multinomial(values, 1),
+    "bernoulli": torch.bernoulli,
+    "poisson": torch.poisson,
+}
+
+
+@pytest.mark.parametrize("value", [-0.5, math.nan])
+@pytest.mark.parametrize("draw", DRAWS.values(), ids=DRAWS)
+def test_a_probability_out_of_range_is_an_error_and_no_nan(device, draw, value):
+    if device.type == "cuda":
+        pytest.skip("it spoils the process, so test_cuda.py runs such a fault in a worker")
+
+    def build(trial):
+        steps = iter(range(1, 99))
+
+        def loss(model, batch):
+            drawn = draw(torch.full((4, 2), value if next(steps) == 4 else 0.5).to(trial.device))
+            return faults.cross_entropy(model, batch) + 0 * drawn.sum()
+
+        return faults.workload(faults.mlp(), loss=loss)
+
+    expected = Outcome.NONFINITE if math.isnan(value) else Outcome.ERROR
+    for each in (CPU, device):
+        try:
+            result = run_trial(build, spec_of(steps=5), each)
+        finally:
+            second().asserted = False
+        assert (result.outcome, result.steps) == (expected, 4), (each, result.detail)
 
 
 @pytest.mark.parametrize("ending", [None, "nan", "error"])

@@ -5,7 +5,7 @@ from collections import UserDict
 import pytest
 import torch
 import torch.nn.functional as F
-from inline import faults, trial_of
+from inline import faults, spec_of, trial_of
 from torch import nn
 from torch.nn.utils.rnn import pack_sequence, pad_packed_sequence
 from torch.utils.data import DataLoader, TensorDataset
@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import stabsearch as ss
 from stabsearch.core.settings import PRECISIONS
 from stabsearch.core.trial import Outcome
+from stabsearch.training.rehearsal import rehearse
 
 
 def sgd(trial, **fields):
@@ -310,3 +311,19 @@ def test_a_noisy_run_is_measured_before_and_after_with_no_pass_before_its_first_
     assert calls == [True] * 30 + [False] * 17
     changes = [b - a for a, b in zip(result.losses_before, result.losses_after, strict=True)]
     assert len(changes) == 8 and -1.5 < min(changes) < max(changes) < -0.5
+
+
+@pytest.mark.parametrize("shared", ["module", "values", "array", "lazy", None])
+def test_the_preflight_finds_trained_weights_that_outlive_a_trial(shared):
+    kept = nn.LazyLinear(4) if shared == "lazy" else nn.Linear(8, 4)
+
+    def build(trial):
+        model = kept if shared in ("module", "lazy") else copy.deepcopy(kept)
+        if shared == "values":
+            model.weight = nn.Parameter(kept.weight.data)
+        if shared == "array":
+            model.weight = nn.Parameter(torch.from_numpy(kept.weight.detach().numpy()))
+        return faults.workload(model)
+
+    found = rehearse(build, spec_of(steps=3), torch.device("cpu"), id).rehearsal.shared_weights
+    assert found[:1] == (["weight"] if shared else [])

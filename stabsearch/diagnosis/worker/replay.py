@@ -57,7 +57,7 @@ class _Replayer(Observer):
         sizes = {
             name: float(extremes(weight).abs().max())
             for name, weight in assembly.parameters.items()
-            if is_checkable(weight) and (weight.requires_grad or type(weight) is torch.nn.Parameter)
+            if is_checkable(weight)
         }
         largest = max(sizes.items(), key=itemgetter(1), default=("", 0.0))
         eps = assembly.optimizers[0].param_groups[0].get("eps")

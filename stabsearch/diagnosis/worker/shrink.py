@@ -55,7 +55,7 @@ class BatchTester:
         self._stepper, self._on_step = stepper, on_step
         self._model = stepper.assembly.workload.model
         self._buffers = {
-            name: buffer.clone()
+            name: buffer.to("cpu", copy=True)
             for name, buffer in self._model.named_buffers()
             if not is_packed(buffer)
         }
