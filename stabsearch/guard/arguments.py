@@ -1,10 +1,11 @@
 """What users hand to the guard, checked."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from stabsearch.core.errors import StabsearchError
 
@@ -48,6 +49,20 @@ def several(given: Any, kind: type[T], name: str) -> list[T]:
                 f"{type(item).__name__}. Write ss.Guard(model, optimizer)."
             )
     return items
+
+
+def averages_in(given: Any) -> list[nn.Module]:
+    """Return the modules, and one more that shares the memory of any bare tensors."""
+    items = list(given.values()) if isinstance(given, Mapping) else _as_list(given)
+    for item in items:
+        if not isinstance(item, nn.Module | Tensor):
+            raise StabsearchError(
+                f"Guard's averages must be torch Modules or tensors, not a {type(item).__name__}. "
+                "Give what holds the averaged weights, such as ema.module or ema.shadow_params."
+            )
+    modules = [each for each in items if isinstance(each, nn.Module)]
+    bare = [nn.Parameter(each, requires_grad=False) for each in items if isinstance(each, Tensor)]
+    return [*modules, nn.ParameterList(bare)] if bare else modules
 
 
 def schedulers_in(given: Any) -> list[Any]:

@@ -32,7 +32,7 @@ def find_fault(
     # A scaler absorbs bad gradients, and a loss that is let through explains them.
     blames_gradients = on.bad_gradients and not scaled and math.isfinite(loss)
     suspect = blames_gradients and not math.isfinite(grad_norm)
-    spoiled = _first_spoiled(watcher) if on.bad_parameters or suspect else None
+    spoiled = first_spoiled(watcher) if on.bad_parameters or suspect else None
     # A bad gradient whose update was skipped has done no harm.
     applied = updated or not watcher.weights
     if blames_gradients and (spoiled or (suspect and applied)):
@@ -44,7 +44,7 @@ def find_fault(
     return f"{spoiled} is not finite" if spoiled and on.bad_parameters else None
 
 
-def _first_spoiled(watcher: TensorWatcher) -> str | None:
+def first_spoiled(watcher: TensorWatcher) -> str | None:
     if math.isfinite(watcher.checksum()):
         return None
-    return first_nonfinite(watcher.weights | watcher.buffers())
+    return first_nonfinite(watcher.weights | watcher.frozen | watcher.buffers())

@@ -8,7 +8,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from stabsearch.core.errors import StabsearchError, needing_extra
-from stabsearch.guard.arguments import Number, RewindOptions
+from stabsearch.guard.arguments import Number, RewindOptions, averages_in
 from stabsearch.guard.faults import AbortOn
 from stabsearch.guard.rewinder import Rewind
 from stabsearch.guard.step_judge import StepJudge, TrainingBroke
@@ -39,6 +39,7 @@ class Guard:
         abort_on_divergence: bool = True,
         sweep: str | Path | None = None,
         scheduler: Any = None,
+        averages: Any = None,
         rewind: bool = False,
         max_rewinds: int = 8,
         snapshot_every: int | None = None,
@@ -58,9 +59,14 @@ class Guard:
             snapshot_gb=snapshot_gb,
             snapshot_dir=snapshot_dir,
         )
-        self._judge = StepJudge(on, sweep, options if rewind else None)
+        self._judge = StepJudge(on, sweep, options if rewind else None, averages_in(averages))
         if model is not _FOUND_LATER:
             self._judge.watch(model, optimizer, scaler, scheduler)
+
+    def __del__(self) -> None:
+        # The optimizer outlives a guard that is dropped, and would go on calling its hooks.
+        if hasattr(self, "_judge"):
+            self._judge.retire()
 
     @property
     def rewinds(self) -> list[Rewind]:

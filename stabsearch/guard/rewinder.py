@@ -13,15 +13,17 @@ from torch import nn
 from torch.optim import Optimizer
 
 from stabsearch.core.errors import StabsearchError
+from stabsearch.core.trial import Outcome
 from stabsearch.guard import ranks
 from stabsearch.guard.arguments import RewindOptions
 from stabsearch.guard.job_state import JobState
+from stabsearch.guard.outside_copies import ADVICE, OutsideCopies
 from stabsearch.guard.rates import Rates
 from stabsearch.guard.snapshots import Snapshot, Snapshots
 from stabsearch.guard.spikes import GradientSpike, RateSpike, harmed_above
+from stabsearch.guard.unhooked_updates import UnhookedUpdates, is_capturing
 from stabsearch.judging.job_monitor import JobMonitor
 from stabsearch.judging.run_monitor import Alarm
-from stabsearch.training.tensors import is_finite
 
 # A snapshot is trusted once the job has stayed sound this many steps beyond it.
 TRUST_STEPS = 10
@@ -31,6 +33,9 @@ SHORTEST, LONGEST, PARTS = 25, 500, 50
 REPEAT_STEPS = 1000
 # What would not stop the job is rewound this many times in a row, and then taken as intended.
 MILD_TRIES = 3
+
+_COPY = "a copy of the weights that the guard was not given"
+_NO_HOOKS = "its updates run no hooks, as under a CUDA graph"
 
 log = logging.getLogger("stabsearch")
 
@@ -55,7 +60,7 @@ class Rewind:
         lowered = f" The learning rate is now {self.lr_factor:g} times the scheduled one."
         return (
             f"rewound from step {self.step} to step {self.to_step}, losing {self.steps_lost} "
-            f"steps: {self.reason}.{capped}{lowered * (self.lr_factor < 1)}"
+            f"steps: {self.reason}.{capped}{lowered if self.lr_factor < 1 else ''}"
         )
 
 
@@ -69,6 +74,8 @@ class Judge(Protocol):
     def rules(self) -> dict[str, Any]:
         """What they remember, which goes back with the weights."""
 
+    def warn(self, concern: str) -> None: ...
+
 
 class Rewinder:
     def __init__(self, options: RewindOptions) -> None:
@@ -80,7 +87,12 @@ class Rewinder:
         self._rate_spike, self._gradient_spike = RateSpike(), GradientSpike()
         self._rates = Rates([], [])
         self._hooks: list[Any] = []
-        self._started = self._announced = self._has_grown = False
+        self._started = False
+        self._announced = False
+        self._was_calm = True
+        # The last step whose rate none of the given schedulers had set.
+        self._set_by_hand = -1
+        self._is_failing_to_write = False
 
     def watch(
         self,
@@ -103,24 +115,31 @@ class Rewinder:
         self._rates.ceilings = earlier.ceilings
         self._gradient_spike.watch(optimizers, self._device)
         self._intended = self._rates.intended()
-        self._first_buffers = self._job.buffers()
+        self._optimizers = optimizers
+        self._outside = OutsideCopies(self._job.models)
+        self._unhooked = UnhookedUpdates(optimizers)
         self._started = False
-        for each in optimizers:
-            self._hooks += [
-                each.register_step_pre_hook(self._before_update),
-                each.register_step_post_hook(self._rates.put_back),
-                each.register_state_dict_post_hook(self._rates.in_checkpoint),
-            ]
+
+    def hook(self) -> None:
+        self._unhooked.forget()
+        for each in self._optimizers:
+            self._hooks.append(each.register_step_pre_hook(self._before_update))
+            self._hooks.append(each.register_step_post_hook(self._rates.put_back))
 
     def unhook(self) -> None:
         self._rates.put_back()
         while self._hooks:
             self._hooks.pop().remove()
 
-    def clear(self) -> None:
-        self._snapshots.drop_after(-1)
+    def release(self) -> None:
+        self._snapshots.release()
+
+    def finish(self) -> None:
+        self._snapshots.finish()
 
     def state_dict(self) -> dict[str, Any]:
+        if self._started:
+            self._snapshots.note_checkpoint()
         gradient = self._gradient_spike
         return {
             "rewinds": [asdict(each) for each in self.rewinds],
@@ -154,6 +173,24 @@ class Rewinder:
         self._snapshots.kept, self._snapshots.name = kept, name
         self._started = False
 
+    def end_step(self) -> None:
+        """Stop claiming a lower rate once the updates turn out to bypass it."""
+        if not self._started:  # the update was skipped, or ran no hooks
+            self._start(self._judge.steps - 1)
+        self._unhooked.end_step()
+        if self._unhooked.found and self._rates.is_lowered:
+            self._rates.stop_lowering()
+            self._judge.warn(f"the job's learning rate is no longer lowered: {_NO_HOOKS}")
+
+    def lasting_harm(self, step: int) -> Alarm | None:
+        """One step after a rewind, what is still not finite is no temporary of the broken step."""
+        if not self.rewinds or step != self.rewinds[-1].step + 1:
+            return None
+        if not self._on_any_rank(self._outside.are_spoilt(only_lasting=False)):
+            return None
+        detail = f"{_COPY} is not finite. {ADVICE}"
+        return Alarm(Outcome.NONFINITE, detail, self.rewinds[-1].first_bad_step)
+
     def see(self, step: int, loss: float, monitor: JobMonitor) -> Alarm | None:
         """A spike that is worth going back for."""
         if monitor.may_rise:
@@ -168,32 +205,49 @@ class Rewinder:
         return self._rate_spike.see(monitor, at_once=alarm is not None) or alarm
 
     def after_step(self, step: int, is_calm: Callable[[], bool]) -> None:
-        if not self._started:  # the update was skipped
-            self._start(step - 1)
         if not self._announced:  # the optimizer now has its state
             self._announced = True
-            self._snapshots.plan(self._job, self._device)
+            self._snapshots.plan()
+            self._snapshots.require_room()
             if ranks.is_first():
                 print(
                     f"stabsearch: rewinding is on, with {self._snapshots.describe()}.",
                     file=sys.stderr,
                 )
-        if step >= self._due and self._rate_spike.since is None and is_calm():
-            if self._has_grown:
-                self._snapshots.plan(self._job, self._device)
-                self._has_grown = False
+        if self._rate_spike.since is not None or not is_calm():
+            # A copy that changes from here on takes in weights that may be broken.
+            if self._was_calm and step >= self._looked_at + SHORTEST:
+                self._look_outside(step)
+            self._was_calm = False
+            return
+        self._was_calm = True
+        if step >= self._due:
+            if not self._has_looked_for_a_copy:
+                self._warn_of_a_copy()
+            self._snapshots.plan()
             self._take(step)
-        if self._rates.is_lowered:
-            self._rates.after_step()
+
+    def _look_outside(self, step: int) -> None:
+        self._outside.look()
+        self._looked_at = step
+
+    def _warn_of_a_copy(self) -> None:
+        self._has_looked_for_a_copy = True
+        if self._on_any_rank(self._outside.have_moved()):
+            self._judge.warn(
+                f"{_COPY} changes in training, so a break that reaches it stops the job. {ADVICE}"
+            )
 
     def _take(self, step: int) -> None:
         trained = self._trained(step)
         every = self._options.snapshot_every or min(max(trained // PARTS, SHORTEST), LONGEST)
         reach = max(REPEAT_STEPS, 8 * every)
-        self._rates.put_back()
         notes = {"monitor": self._judge.rules(), "rates": self._rates.scheduled()}
         spared = self._before_the_rise(step)
-        self._snapshots.take(self._job, step, trained, notes, reach=reach, spared=spared)
+        problem = self._snapshots.take(step, trained, notes, reach=reach, spared=spared)
+        if problem and not self._is_failing_to_write:
+            self._judge.warn(f"a snapshot could not be written, and the job goes on: {problem}")
+        self._is_failing_to_write = problem is not None
         if self.rewinds:  # another bad batch may be near
             every = min(every, max(TRUST_STEPS, step - self.rewinds[-1].step))
         self._due = step + every
@@ -206,17 +260,22 @@ class Rewinder:
         `is_sudden` is for a break out of a calm loss, which a bad batch would explain. What is not
         fatal and keeps coming back may be meant, and is soon let go.
         """
-        if not self._started:
-            self._start(step - 1)
-        self._snapshots.resume(self._device)  # a file may have gone
+        lost = self._snapshots.drop_unusable()
+        if is_fatal and self._has_reached_a_copy(is_sudden):
+            return f"the break has reached {_COPY}. {ADVICE}"
+        is_graphed = self._on_any_rank(self._unhooked.found)
+        can_lower = self._rates.exist and not is_graphed
         first_bad = min(alarm.step or step, self._rate_spike.since or step)
         # A NaN out of a calm is still the data's. Any other break may have begun with that rise.
         before_rise = None if is_sudden and is_fatal else self._before_the_rise(step)
         is_sudden &= before_rise is None
         tries = self._tries + 1 if self._is_repeat(step, is_sudden) else 1
         if tries > min(self._options.max_rewinds, math.inf if is_fatal else MILD_TRIES):
-            return f"it broke again after {self._tries} rewinds in a row"
+            reason = f"it broke again after {self._tries} rewinds in a row"
+            return f"{reason}, at an unchanged rate: {_NO_HOOKS}" if is_graphed else reason
         trusted = self._trusted(first_bad)
+        if not trusted and lost:
+            return f"no snapshot from before the break holds {lost}, which has changed since"
         if not trusted:
             return "no snapshot is older than the break"
         # Weights that had been sound for a while broke on their first batch: it is the data.
@@ -225,22 +284,32 @@ class Rewinder:
         snapshot = before_rise or trusted[max(0, len(trusted) - 1 - is_lowered)]
         if snapshot.step > trusted[-1].step:
             snapshot = trusted[-1]
-        if self._rate_spike.since is not None:
+        if can_lower and self._rate_spike.since is not None:
             self._rates.caps = list(self._rate_spike.held)
-        elif is_lowered:
+        elif can_lower and is_lowered:
             self._rates.factor /= 2
             if not is_sudden:  # or two bad batches could end a warmup
                 self._rates.stop_climbing(self._snapshots.load(snapshot)["rates"])
         self._tries, self._rate_spike.since = tries, None
-        return self._restore(snapshot, step, first_bad, alarm.detail)
+        return self._restore(snapshot, step, first_bad, alarm.detail, is_graphed)
+
+    def _has_reached_a_copy(self, is_sudden: bool) -> bool:
+        has_followed = not is_sudden and not self._was_calm and self._outside.have_moved()
+        return self._on_any_rank(has_followed or self._outside.are_spoilt(only_lasting=True))
+
+    def _on_any_rank(self, is_so: bool) -> bool:
+        return ranks.mean([is_so], self._device)[0] > 0
 
     def _restore(
-        self, snapshot: Snapshot, step: int, first_bad: int, reason: str
+        self, snapshot: Snapshot, step: int, first_bad: int, reason: str, is_graphed: bool
     ) -> dict[str, Any]:
         contents = self._snapshots.load(snapshot)
-        self._rates.put_back()
         steps_lost = self._trained(step) - snapshot.trained
-        self._job.restore(contents, steps_lost)
+        # The user's loop will not set that rate again, so the schedule must not undo it.
+        by_hand = self._set_by_hand > snapshot.step or self._rates.are_set_by_hand()
+        with_schedule = not by_hand and self._job.counts_steps(contents, steps_lost)
+        self._job.restore(contents, with_schedule=with_schedule, is_graphed=is_graphed)
+        self._unhooked.forget()
         self._gradient_spike.forget()
         self._snapshots.drop_after(snapshot.step)
         rewind = Rewind(
@@ -285,29 +354,34 @@ class Rewinder:
     def _trained(self, step: int) -> int:
         return step - sum([each.steps_lost for each in self.rewinds])
 
-    def _before_update(self, *arguments: object) -> None:
+    def _before_update(self, optimizer: Optimizer, *arguments: object) -> None:
+        if is_capturing():
+            return
         step = self._judge.steps
+        self._rates.put_back()  # one optimizer's step may be nested in another's
         if not self._started:
             self._start(step)
-        if weights := self._job.newly_trained():
-            self._snapshots.add_weights(weights)
-            self._has_grown = True
-        self._rate_spike.see_rates(step + 1, self._rates.before_update())
+        self._unhooked.see_hook(optimizer)
+        self._job.before_update()
+        if self._rates.are_set_by_hand():
+            self._set_by_hand = step + 1
+        self._rate_spike.see_rates(step + 1, self._rates.lower())
 
     @torch.no_grad()
     def _start(self, step: int) -> None:
         """Not when the guard is made: a checkpoint may be loaded after that."""
-        self._started, self._announced, self._has_grown = True, False, True
         peaks = self._intended, self._rates.intended(), self._rate_spike.held
         self._rate_spike.held = [*map(max, itertools.zip_longest(*peaks, fillvalue=0.0))]
-        snapshots = self._snapshots
-        snapshots.plan(self._job, self._device)
-        snapshots.resume(self._device)
-        snapshots.drop_after(step - 1)
+        self._snapshots.start(self._job, self._device)
+        self._started = True
+        self._announced = False
+        self._was_calm = True
+        self._has_looked_for_a_copy = False
+        self._unhooked.forget()
+        self._look_outside(step)
+        self._snapshots.drop_after(step - 1)
         self._take(step)
-        # The first batch has already been through the model, and may have spoilt its statistics.
-        contents = snapshots.load(snapshots.kept[-1])
-        tensors, first = contents["tensors"], self._first_buffers
-        if spoilt := {n: first[n] for n in first.keys() & tensors if not is_finite(tensors[n])}:
-            snapshots.store(snapshots.kept[-1], contents | {"tensors": tensors | spoilt})
-        self._first_buffers = {}
+        if not self._is_failing_to_write:
+            self._snapshots.load(
+                self._snapshots.kept[-1]
+            )  # what cannot be read back is refused now

@@ -4,19 +4,22 @@ import math
 import os
 import pickle
 import shutil
-import uuid
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from stabsearch.core.errors import StabsearchError
 from stabsearch.guard import ranks
-from stabsearch.guard.job_state import Contents, JobState
+from stabsearch.guard.job_state import JobState
+from stabsearch.guard.memory import memory_limit
+from stabsearch.guard.model_state import Contents
+from stabsearch.guard.snapshot_folder import SnapshotFolder, new_name
 
 MAX_SNAPSHOTS = 4
+# Frozen weights are copied once, up to this many bytes or the size of a snapshot.
+ORIGINALS_BYTES = 1e9
 
 
 @dataclass(kw_only=True)
@@ -29,104 +32,135 @@ class Snapshot:
 
 
 class Snapshots:
+    """Every rank must make the same calls, and then keeps snapshots of the same steps."""
+
     def __init__(self, folder: str | Path | None, gigabytes: float | None) -> None:
-        self._folder = None if folder is None else Path(folder).absolute()
+        self._path = None if folder is None else Path(folder).absolute()
+        self._folder: SnapshotFolder | None = None
         self._bytes = None if gigabytes is None else gigabytes * 1e9
         # Tells this job's files from others' in the same folder.
         self.name: str | None = None
         self.kept: list[Snapshot] = []
-        self.room = MAX_SNAPSHOTS
-        self._late_weights: dict[str, Tensor] = {}
+        self._room = MAX_SNAPSHOTS
         self._size = 0
+        self._allowed = 0.0
 
-    def plan(self, job: JobState, device: torch.device | None) -> None:
-        """How many fit. Call it on every rank."""
-        self.name = self.name or ranks.gather(uuid.uuid4().hex[:8], device)[0]
+    def start(self, job: JobState, device: torch.device | None) -> None:
+        """Take over those of a checkpoint's snapshots that every rank still has."""
+        if self._path and self._path.is_file():
+            raise StabsearchError(f"{self._path} is a file: give another snapshot_dir.")
+        self._job = job
+        self._device = device
+        resumed = self.name
+        self.name = ranks.gather(new_name(resumed), device)[0]
+        self.release()
+        if self._path:
+            self._folder = SnapshotFolder(self._path, self.name)
+            here = {s.step for s in self.kept if resumed and self._folder.inherit(resumed, s.step)}
+        else:
+            here = {each.step for each in self.kept if each.contents}
+        self._keep_only(here)
+        if self._folder:
+            self._folder.delete_stale()
         if self._bytes is None:
             self._bytes = self._default_bytes()
-        found = ranks.gather((job.size(), self._bytes), device)
-        self._size, allowed = max(size for size, _ in found), min(each for _, each in found)
-        self.room = min(MAX_SNAPSHOTS, int(allowed // max(self._size, 1)))
-        if self.room < 2:
-            elsewhere = "" if self._folder else ", or give snapshot_dir to keep them on disk"
-            raise StabsearchError(
-                f"Rewinding needs two snapshots of {self._size / 1e9:.3g} GB each, and may use "
-                f"{allowed / 1e9:.3g} GB. Raise snapshot_gb{elsewhere}."
-            )
+        self.plan()
+        self.require_room()
+        job.models.keep_originals(min(max(ORIGINALS_BYTES, self._size), self._spare_memory()))
+
+    def plan(self) -> None:
+        """Work out what a snapshot now holds, and how many fit."""
+        self._job.models.survey()
+        found = ranks.gather((self._job.size(), self._bytes or 0.0), self._device)
+        self._size = max(size for size, _ in found)
+        self._allowed = min(allowed for _, allowed in found)
+        self._room = min(MAX_SNAPSHOTS, int(self._allowed // max(self._size, 1)))
+        if not self._path:
+            self._job.models.limit_originals(self._spare_memory())
+
+    def require_room(self) -> None:
+        if self._room < 2:
+            raise StabsearchError(f"Rewinding needs two snapshots of {self._shortage()}.")
 
     def describe(self) -> str:
-        place = f"in {self._folder}" if self._folder else "in memory"
-        return f"up to {self.room} snapshots of {math.ceil(self._size / 1e6):,} MB {place}"
+        place = f"in {self._path}" if self._path else "in memory"
+        return f"up to {self._room} snapshots of {math.ceil(self._size / 1e6):,} MB {place}"
 
     def take(
-        self,
-        job: JobState,
-        step: int,
-        trained: int,
-        notes: Contents,
-        *,
-        reach: int,
-        spared: Snapshot | None,
-    ) -> None:
-        """One is kept that is over `reach` steps old, and so is `spared` where there is room."""
+        self, step: int, trained: int, notes: Contents, *, reach: int, spared: Snapshot | None
+    ) -> str | None:
+        """Take a snapshot, or return why it could not be. Call `plan` first.
+
+        One is kept that is over `reach` steps old, and so is `spared` where there is room.
+        """
+        if not self._room:
+            return f"they have grown to {self._shortage()}"
         spare = None
-        while len(self.kept) >= self.room:
+        while len(self.kept) >= self._room:
             spare = self._drop(self._least_useful(trained, reach, spared))
         snapshot = Snapshot(step=step, trained=trained)
-        self.store(snapshot, job.copy(spare) | notes)
         self.kept.append(snapshot)
-
-    def store(self, snapshot: Snapshot, contents: Contents) -> None:
-        if self._folder is None:
-            snapshot.contents = contents
-            return
-        path = self._path(snapshot.step)
-        unfinished = path.with_suffix(".part")
+        problem = None
         try:
-            self._folder.mkdir(parents=True, exist_ok=True)
-            torch.save(contents, unfinished)
-            unfinished.replace(path)
-        except (OSError, RuntimeError) as error:
-            with suppress(OSError):
-                unfinished.unlink()
-            raise StabsearchError(
-                f"A snapshot could not be written to {self._folder}: {error}. Make room there, or "
-                "give another snapshot_dir."
-            ) from None
+            contents = self._job.copy(spare) | notes
+            if self._folder:
+                self._folder.write(step, contents)
+            else:
+                snapshot.contents = contents
+        except Exception as error:  # a full disk, no memory, or a state that cannot be pickled
+            problem = f"{type(error).__name__}: {error}".splitlines()[0].rstrip(".")
+        problem = ranks.first_reason(problem, self._device)
+        if problem is None:
+            return None
+        self._drop(snapshot)
+        if self._path:
+            return f"{problem}. Make room in {self._path}, or give another snapshot_dir"
+        return problem
 
     def load(self, snapshot: Snapshot) -> Contents:
+        if not self._folder:
+            assert snapshot.contents
+            return snapshot.contents
         try:
-            contents = snapshot.contents or torch.load(
-                self._path(snapshot.step), mmap=True, weights_only=True
-            )
+            return self._folder.read(snapshot.step)
         except pickle.UnpicklingError as error:
             raise StabsearchError(
-                "The optimizer's or the scheduler's state holds objects that torch.load does not "
-                "trust. Allow them with torch.serialization.add_safe_globals, or leave out "
-                "snapshot_dir."
+                "The optimizer's, the scheduler's or a module's state holds objects that "
+                "torch.load does not trust. Allow them with torch.serialization.add_safe_globals, "
+                "or leave out snapshot_dir."
             ) from error
-        return contents | {"tensors": self._late_weights | contents["tensors"]}
 
-    def add_weights(self, weights: dict[str, Tensor]) -> None:
-        """Weights that were frozen until now had these values in every snapshot."""
-        known = self.load(self.kept[-1])["tensors"] if self.kept else weights
-        self._late_weights |= {name: each for name, each in weights.items() if name not in known}
+    def drop_unusable(self) -> str | None:
+        """Drop those that are unreadable or lack a tensor that has changed, and name the tensor."""
+        self._job.models.survey()
+        lost = {}
+        for snapshot in self.kept:
+            with suppress(OSError, RuntimeError, StabsearchError):  # its file has gone, or is cut
+                lost[snapshot.step] = self._job.models.first_lost(self.load(snapshot))
+        self._keep_only({step for step, name in lost.items() if name is None})
+        return ranks.first_reason(next(filter(None, lost.values()), None), self._device)
 
     def drop_after(self, step: int) -> None:
         for snapshot in [each for each in self.kept if each.step > step]:
             self._drop(snapshot)
 
-    def resume(self, device: torch.device | None) -> None:
-        """Keep those of a checkpoint's that every rank still has. Later ones are of a lost run."""
-        if self._folder is None:
-            self.kept = [each for each in self.kept if each.contents]
-            return
-        here = {each.step for each in self.kept if self._path(each.step).is_file()}
-        everywhere = set.intersection(*ranks.gather(here, device))
-        self.kept = [each for each in self.kept if each.step in everywhere]
-        wanted = {self._path(step) for step in everywhere}
-        for path in set(self._folder.glob(f"{self._stem()}*")) - wanted:
-            path.unlink()
+    def note_checkpoint(self) -> None:
+        if self._folder:
+            self._folder.note_checkpoint()
+
+    def release(self) -> None:
+        if self._folder:
+            self._folder.release()
+
+    def finish(self) -> None:
+        self.drop_after(-1)
+        if self._folder:
+            self._folder.finish()
+
+    def _keep_only(self, steps: set[int]) -> None:
+        everywhere = set.intersection(*ranks.gather(steps, self._device))
+        for snapshot in [each for each in self.kept if each.step not in everywhere]:
+            self._drop(snapshot)
 
     def _least_useful(self, trained: int, reach: int, spared: Snapshot | None) -> Snapshot:
         """Ages stay spread out by ratio, since a slow collapse is recognised late."""
@@ -139,19 +173,27 @@ class Snapshots:
     def _drop(self, snapshot: Snapshot) -> Contents | None:
         self.kept = [each for each in self.kept if each is not snapshot]
         if self._folder:
-            self._path(snapshot.step).unlink(missing_ok=True)
+            self._folder.delete(snapshot.step)
         return snapshot.contents
 
+    def _shortage(self) -> str:
+        elsewhere = "" if self._path else ", or give snapshot_dir to keep them on disk"
+        return (
+            f"{self._size / 1e9:.3g} GB each, and may use {self._allowed / 1e9:.3g} GB. "
+            f"Raise snapshot_gb{elsewhere}"
+        )
+
+    def _spare_memory(self) -> float:
+        return _default_memory() if self._path else self._allowed - self._room * self._size
+
     def _default_bytes(self) -> float:
-        if self._folder:
-            existing = next(each for each in (self._folder, *self._folder.parents) if each.exists())
-            return shutil.disk_usage(existing).free / 2 / ranks.count()
-        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        return memory / 4 / int(os.environ.get("LOCAL_WORLD_SIZE", min(ranks.count(), 8)))
+        if not self._path:
+            return _default_memory()
+        existing = next(each for each in (self._path, *self._path.parents) if each.exists())
+        # A resumed job's snapshots are already on the disk, and make way for its new ones.
+        inherited = len(self.kept) * self._job.size()
+        return shutil.disk_usage(existing).free / 2 / ranks.count() + inherited
 
-    def _stem(self) -> str:
-        return f"snapshot-{self.name}-rank{ranks.own()}of{ranks.count()}-"
 
-    def _path(self, step: int) -> Path:
-        assert self._folder
-        return self._folder / f"{self._stem()}step{step}.pt"
+def _default_memory() -> float:
+    return memory_limit() / 4 / int(os.environ.get("LOCAL_WORLD_SIZE", min(ranks.count(), 8)))

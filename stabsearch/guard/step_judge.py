@@ -3,7 +3,8 @@
 import json
 import math
 import os
-from collections.abc import Mapping
+import weakref
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,9 +17,10 @@ from stabsearch.core.errors import StabsearchError
 from stabsearch.core.trial import TRIAL_RUNNING, Outcome
 from stabsearch.guard import ranks, state
 from stabsearch.guard.arguments import Number, RewindOptions, as_number, schedulers_in, several
-from stabsearch.guard.faults import AbortOn, find_fault
+from stabsearch.guard.faults import AbortOn, find_fault, first_spoiled
 from stabsearch.guard.model_monitor import ModelMonitor
 from stabsearch.guard.rewinder import Rewind, Rewinder, log
+from stabsearch.guard.unhooked_updates import is_capturing
 from stabsearch.judging.job_monitor import JobMonitor
 from stabsearch.judging.overflows import Overflows
 from stabsearch.judging.run_monitor import Alarm
@@ -28,6 +30,7 @@ from stabsearch.training.watcher import TensorWatcher, weights_of
 
 TRIAL_FILE = "STABSEARCH_TRIAL_FILE"
 _REFRESH_EVERY, _WARN_EVERY, _MAX_WARNINGS = 100, 10, 100
+_HOOKED: "weakref.WeakSet[StepJudge]" = weakref.WeakSet()
 
 
 class TrainingBroke(RuntimeError):
@@ -44,8 +47,16 @@ class TrainingBroke(RuntimeError):
 
 
 class StepJudge:
-    def __init__(self, on: AbortOn, sweep: str | Path | None, rewind: RewindOptions | None) -> None:
+    def __init__(
+        self,
+        on: AbortOn,
+        sweep: str | Path | None,
+        rewind: RewindOptions | None,
+        averages: Sequence[nn.Module],
+    ) -> None:
         self._on = on
+        self._averages = averages
+        self._is_retired = False
         self._trial_file = os.environ.get(TRIAL_FILE)
         # A trial has other settings than those that the thresholds came from.
         self._expected = read_expectation(sweep) if sweep and not self._trial_file else None
@@ -96,37 +107,70 @@ class StepJudge:
         if self._model_monitor:  # what it saw was of other weights
             self._model_monitor.forget()
 
-    def watch(self, model: Any, optimizer: Any, scaler: Any, scheduler: Any = None) -> None:
+    def watch(
+        self,
+        model: Any,
+        optimizer: Any,
+        scaler: Any,
+        scheduler: Any = None,
+        averages: Sequence[nn.Module] = (),
+    ) -> None:
+        """Attach to a job, in place of any guard that it had. `averages` are a framework's own."""
         optimizers = several(optimizer, Optimizer, "optimizer")
-        models, schedulers = several(model, nn.Module, "model"), schedulers_in(scheduler)
+        self._models = several(model, nn.Module, "model")
+        schedulers = schedulers_in(scheduler)
+        modules = list(dict.fromkeys([*self._models, *self._averages, *averages]))
         self.unhook()
-        self._watcher = TensorWatcher(models, optimizers, may_unfreeze=True)
+        self._watcher = TensorWatcher(modules, optimizers, frozen_too=True)
         if self._on.divergence:
-            self._model_monitor = ModelMonitor(models, self._watcher)
+            self._model_monitor = ModelMonitor(self._models, self._watcher)
         self._scaler = scaler
         self._scale = self._loss_scale()
         self._updated = False
         self._update_norms: list[Tensor] = []
         self._lr: float | None = None
         # Wrappers, such as accelerate's, hold the real optimizer.
-        inner = [getattr(each, "optimizer", each) for each in optimizers]
-        self._hooks = [each.register_step_post_hook(self._after_update) for each in inner]
+        self._optimizers = [getattr(each, "optimizer", each) for each in optimizers]
         if self._rewinder:
-            self._rewinder.watch(models, inner, schedulers, scaler, self)
+            self._rewinder.watch(modules, self._optimizers, schedulers, scaler, self)
+        for other in list(_HOOKED):
+            if self._replaces(other):
+                other.retire()
+        self._hook()
+
+    def _replaces(self, other: "StepJudge") -> bool:
+        if self._optimizers:
+            return not set(self._optimizers).isdisjoint(other._optimizers)
+        return not set(self._models).isdisjoint(other._models)
+
+    def _hook(self) -> None:
+        self._is_retired = False
+        self._hooks = [e.register_step_post_hook(self._after_update) for e in self._optimizers]
+        if self._rewinder:
+            self._rewinder.hook()
+        _HOOKED.add(self)
 
     def unhook(self) -> None:
+        _HOOKED.discard(self)
         while self._hooks:
             self._hooks.pop().remove()
         for part in (self._model_monitor, self._rewinder):
             if part:
                 part.unhook()
 
+    def retire(self) -> None:
+        """Leave the job alone, unless this judge is given another step."""
+        self.unhook()
+        self._is_retired = True
+        if self._rewinder:
+            self._rewinder.release()
+
     def finish(self) -> None:
         """The job has ended well."""
         self.unhook()
-        self._warn(ended=True)
+        self._warn_of_concerns(ended=True)
         if self._rewinder:
-            self._rewinder.clear()
+            self._rewinder.finish()
 
     @property
     def risen_since(self) -> int | None:
@@ -143,6 +187,8 @@ class StepJudge:
         self, losses: Number | Mapping[str, Number] | None, given_norm: Number | None = None
     ) -> TrainingBroke | None:
         loss = self._total(losses)
+        if self._is_retired:
+            self._hook()
         self.steps += 1
         if self.steps == 1 or self.steps % _REFRESH_EVERY == 0:
             self._watcher.refresh()
@@ -157,7 +203,7 @@ class StepJudge:
             alarm = self._rewind(self._rewinder, loss, alarm, was_calm)
         if alarm is None:
             if self.steps % _WARN_EVERY == 0:
-                self._warn()
+                self._warn_of_concerns()
             return None
         if self._model_monitor:
             self._model_monitor.unhook()
@@ -212,6 +258,9 @@ class StepJudge:
     ) -> Alarm | None:
         """The alarm that stands because the guard gives up."""
         step, is_fatal = self.steps, alarm is not None
+        rewinder.end_step()
+        if not is_fatal and (harm := rewinder.lasting_harm(step)):
+            return harm
         if not is_fatal and self._model_monitor and loss is not None and math.isfinite(loss):
             alarm = rewinder.see(step, loss, self._monitor)
             if alarm:
@@ -233,20 +282,35 @@ class StepJudge:
         self._scale = self._loss_scale()
         if self._model_monitor:
             self._model_monitor.forget()
+        return self._unmended(alarm)
+
+    def _unmended(self, alarm: Alarm | None) -> Alarm | None:
+        """Return the alarm if a weight or a buffer is still not finite after its rewind."""
+        if alarm is None or not self._on.bad_parameters:
+            return None
+        self._watcher.refresh()
+        device = next((each.device for each in self._watcher.weights.values()), None)
+        if name := ranks.first_reason(first_spoiled(self._watcher), device):
+            return replace(alarm, detail=f"{alarm.detail}, and no snapshot has a finite {name}")
         return None
 
-    def _warn(self, *, ended: bool = False) -> None:
+    def warn(self, concern: str) -> None:
+        self.warnings.append(concern)
+        del self.warnings[:-_MAX_WARNINGS]
+        if ranks.is_first():
+            log.warning("stabsearch: warning at step %d: %s.", self.steps, concern)
+
+    def _warn_of_concerns(self, *, ended: bool = False) -> None:
         """Once for each concern, and again only if it went away in between."""
         concerns = self._monitor.concerns(ended=ended)
         concerns |= self._model_monitor.concerns(self.steps) if self._model_monitor else {}
         for kind in sorted(concerns.keys() - self._warned):
-            self.warnings.append(concerns[kind])
-            del self.warnings[:-_MAX_WARNINGS]
-            if ranks.is_first():
-                log.warning("stabsearch: warning at step %d: %s.", self.steps, concerns[kind])
+            self.warn(concerns[kind])
         self._warned = set(concerns)
 
     def _after_update(self, optimizer: Optimizer, *arguments: object) -> None:
+        if is_capturing():
+            return
         # Under a scaler, a fused optimizer is stepped even when it must skip the update.
         self._updated = getattr(optimizer, "found_inf", None) is None
         if self._model_monitor and self._model_monitor.wants_gradients:

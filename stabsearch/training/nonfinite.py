@@ -41,7 +41,7 @@ class FiniteChecks:
     def __init__(self, assembly: Assembly) -> None:
         self._parameters = assembly.parameters
         self.watcher = TensorWatcher(
-            [assembly.workload.model], assembly.optimizers, may_unfreeze=False
+            [assembly.workload.model], assembly.optimizers, frozen_too=False
         )
         # The latest tensor found not finite on this rank, for a replay to trace back.
         self.culprit: Tensor | None = None

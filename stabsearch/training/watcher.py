@@ -6,7 +6,9 @@ import numpy as np
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from stabsearch.training.stored_values import PLAIN_TYPES, stored_parts
 from stabsearch.training.tensors import (
+    is_checkable,
     is_finite,
     is_flat_on_cpu,
     joint_norm,
@@ -17,32 +19,36 @@ _SMALL = 2000
 
 
 class TensorWatcher:
-    """Trained parameters and buffers, but for those that hold Inf from the start, as masks do."""
+    """Parameters and buffers, but for those that hold Inf from the start, as masks do."""
 
     def __init__(
-        self, models: Sequence[nn.Module], optimizers: Sequence[Optimizer], *, may_unfreeze: bool
+        self, models: Sequence[nn.Module], optimizers: Sequence[Optimizer], *, frozen_too: bool
     ) -> None:
-        """Frozen weights are searched for masks only if a later `refresh` may take them in."""
-        self._models, self._optimizers = models, optimizers
+        """A frozen weight may be an average that no loss depends on, or be unfrozen later."""
+        self._models = models
+        self._optimizers = optimizers
+        self._frozen_too = frozen_too
         self._masks = {
             name
             for name, weight in named_parameters(models, optimizers).items()
-            if may_unfreeze or weight.requires_grad
-            if not is_finite(weight) and local_values(weight).isinf().any()  # a NaN is never meant
+            if frozen_too or weight.requires_grad
+            if _holds_infinity(weight)  # a NaN is never meant
         }
         for prefix, model in _prefixed(models):
             buffers = model.named_buffers(prefix, remove_duplicate=False)
-            self._masks |= {
-                name for name, each in buffers if each.is_floating_point() and not is_finite(each)
-            }
+            self._masks |= {name for name, each in buffers if not _is_finite(each)}
         self.refresh()
 
     def refresh(self) -> None:
         """Walking the modules is slow, but layers may be unfrozen or replaced as a job goes."""
-        self.weights = {
+        named = named_parameters(self._models, self._optimizers)
+        named = {name: weight for name, weight in named.items() if name not in self._masks}
+        self.weights = {name: weight for name, weight in named.items() if weight.requires_grad}
+        self.frozen = {
             name: weight
-            for name, weight in named_parameters(self._models, self._optimizers).items()
-            if weight.requires_grad and name not in self._masks
+            for name, weight in named.items()
+            if self._frozen_too and not weight.requires_grad
+            if any(map(is_checkable, _plain_tensors([weight])))
         }
         self._buffers = {
             label: (module._buffers, name)
@@ -53,12 +59,12 @@ class TensorWatcher:
             and buffer is not None
             and buffer.is_floating_point()
         }
-        tensors = [*self.weights.values(), *self.buffers().values()]
+        self._held = [*self.weights.values(), *self.frozen.values()]
+        tensors = [*self._held, *self.buffers().values()]
         flat = [t.detach().view(-1) for t in tensors] if all(map(is_flat_on_cpu, tensors)) else []
         arrays = [np.from_dlpack(view) for view in flat]
         self._small = [each for each in arrays if len(each) < _SMALL] or [np.zeros(0, np.float32)]
         self._large = [each for each in arrays if len(each) >= _SMALL]
-        self._held = list(self.weights.values())
         self._addresses = [view.data_ptr() for view in flat]
 
     def buffers(self) -> dict[str, Tensor]:
@@ -77,12 +83,31 @@ class TensorWatcher:
             # On a CPU, each call into torch would cost more than reading a small tensor does.
             parts = [np.concatenate(self._small), *self._large]
             return sum(map(float, map(np.vdot, parts, parts)))
-        return joint_norm(tensors)
+        return joint_norm(_plain_tensors(tensors))
 
 
 def first_nonfinite(tensors: Mapping[str, Tensor]) -> str | None:
     """Slow and exact: a norm can overflow though every value is finite."""
-    return next((name for name, tensor in tensors.items() if not is_finite(tensor)), None)
+    return next((name for name, tensor in tensors.items() if not _is_finite(tensor)), None)
+
+
+def _plain_tensors(tensors: Sequence[Tensor]) -> list[Tensor]:
+    plain = []
+    for tensor in tensors:
+        if type(tensor) in PLAIN_TYPES:
+            plain.append(tensor)
+        else:
+            plain.extend(stored_parts("", tensor).values())
+    return plain
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    return all(map(is_finite, _plain_tensors([tensor])))
+
+
+def _holds_infinity(tensor: Tensor) -> bool:
+    suspects = [part for part in _plain_tensors([tensor]) if not is_finite(part)]
+    return any(local_values(part).isinf().any() for part in suspects)
 
 
 def named_parameters(

@@ -99,11 +99,11 @@ class Regression(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.1)
 
 
-def fit(folder, bad_batch=None, resume=None, rewind=False, **options):
+def fit(folder, bad_batch=None, resume=None, rewind=False, others=(), **options):
     saving = lightning.pytorch.callbacks.ModelCheckpoint(folder, "{step}", every_n_train_steps=1)
     trainer = lightning.Trainer(
         logger=lightning.pytorch.loggers.CSVLogger(folder),
-        callbacks=[ss.Guard.for_lightning(rewind=rewind), saving],
+        callbacks=[*others, ss.Guard.for_lightning(rewind=rewind), saving],
         accelerator="cpu",
         accumulate_grad_batches=2,
         **options,
@@ -123,6 +123,15 @@ def test_lightning_logs_the_broken_step_and_does_not_save_it(tmp_path):
 def test_lightning_rewinds(tmp_path):
     trainer = fit(tmp_path, bad_batch=5, max_epochs=1, rewind=True)
     assert [each.step for each in trainer.callbacks[0].rewinds] == [3]
+    assert trainer.global_step == 4 and trainer.model.layer.weight.isfinite().all()
+
+
+@pytest.mark.skipif(
+    not hasattr(lightning.pytorch.callbacks, "WeightAveraging"), reason="this Lightning has none"
+)
+def test_lightnings_average_goes_back_too(tmp_path):
+    averaging = lightning.pytorch.callbacks.WeightAveraging()
+    trainer = fit(tmp_path, bad_batch=5, max_epochs=1, rewind=True, others=[averaging])
     assert trainer.global_step == 4 and trainer.model.layer.weight.isfinite().all()
 
 

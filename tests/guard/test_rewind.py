@@ -1,85 +1,19 @@
 """A job that recovers by itself."""
 
 import copy
-import io
-import json
 import math
 import pickle
 
 import numpy as np
 import pytest
 import torch
+from guard.rewinding_job import Job, decay, kill_at_100
 from logs.log_forms import judge
 from manual import blocks
 from torch import nn
 from torch.optim import lr_scheduler as schedulers
 
 import stabsearch as ss
-
-
-class Job:
-    """Its batches depend on the step alone, so that a restart sees the same ones."""
-
-    def __init__(self, optimizer=torch.optim.AdamW, schedule=None, scaled=False, **options):
-        torch.manual_seed(0)
-        self.model = nn.Sequential(
-            nn.Linear(4, 16), nn.BatchNorm1d(16), nn.ReLU(), nn.Linear(16, 2)
-        )
-        self.optimizer = optimizer(self.model.parameters(), lr=0.01)
-        self.scheduler = schedule and schedule(self.optimizer)
-        self.scaler = torch.amp.GradScaler("cpu", enabled=scaled, growth_interval=7)
-        options = {"rewind": True, "scheduler": self.scheduler, "scaler": self.scaler} | options
-        self.guard = ss.Guard(self.model, self.optimizer, **options)
-        self.step, self.rates = 0, []
-        self.optimizer.register_step_pre_hook(self.note_rate)
-
-    def note_rate(self, optimizer, *_):
-        self.rates.append(optimizer.param_groups[0]["lr"])
-
-    def loss(self, scale=1.0):
-        inputs = torch.randn(32, 4, generator=torch.Generator().manual_seed(self.step))
-        labels = (inputs[:, 0] + inputs[:, 1].flip(0) / 3 > 0).long()
-        return nn.functional.cross_entropy(self.model(inputs * scale), labels)
-
-    def train(self, until, nan=(), loud=(), nan_gradient=(), before=id):
-        while self.step < until:
-            self.step += 1
-            before(self)
-            loss = self.loss(math.nan if self.step in nan else 1.0)
-            loss = loss * (1e4 if self.step in loud else 1)
-            if self.step in nan_gradient:
-                loss = loss + (loss - loss.detach()).sqrt()
-            self.optimizer.zero_grad()
-            self.scaler.scale(loss).backward()
-            self.scaler.step(self.optimizer)
-            self.scaler.update()
-            if self.scheduler:
-                self.scheduler.step()
-            self.guard.step(loss)
-        return self
-
-    def parts(self):
-        parts = (self.model, self.optimizer, self.scheduler, self.scaler, self.guard)
-        return [part for part in parts if part]
-
-    def state(self):
-        """Without the guard's, as text that compares exactly."""
-        states = [part.state_dict() for part in self.parts()[:-1]]
-        return json.dumps(states, default=torch.Tensor.tolist)
-
-    def restarted(self, **options):
-        checkpoint = io.BytesIO()
-        torch.save([part.state_dict() for part in self.parts()], checkpoint)
-        again = Job(**options)
-        saved = torch.load(io.BytesIO(checkpoint.getvalue()), weights_only=True)
-        for part, state in zip(again.parts(), saved, strict=True):
-            part.load_state_dict(state)
-        again.step = self.step
-        return again
-
-
-def decay(optimizer):
-    return schedulers.ExponentialLR(optimizer, 0.99)
 
 
 def test_a_healthy_job_is_bit_identical():
@@ -142,8 +76,7 @@ def test_the_rate_is_halved_through_any_scheduler(name, given, tmp_path):
     job = Job(schedule=SCHEDULES[name], **options).train(65, nan=[40, 45])
     resumes = job.guard.rewinds[-1].to_step if given else 45
     assert job.rates[45:] == pytest.approx([each / 2 for each in scheduled[resumes:][:20]])
-    if given:  # the user's logging sees it too
-        assert job.optimizer.param_groups[0]["lr"] == pytest.approx(scheduled[resumes + 20] / 2)
+    assert job.optimizer.param_groups[0]["lr"] == pytest.approx(scheduled[resumes + 20])
 
 
 def test_a_rate_that_is_set_by_hand_is_lowered_once():
@@ -182,11 +115,6 @@ def test_a_surge_in_the_schedule_is_capped():
     assert job.rates[rewind.step :] == pytest.approx([0.01] * (160 - rewind.step))
 
 
-def kill_at_100(job):
-    if job.step == 100:
-        job.model[1].bias.data.fill_(-50)
-
-
 def test_a_dead_model_is_stopped_or_brought_back():
     with pytest.raises(ss.TrainingBroke, match="same for every input") as caught:
         Job(rewind=False).train(300, before=kill_at_100)
@@ -196,12 +124,13 @@ def test_a_dead_model_is_stopped_or_brought_back():
 
 
 def test_a_warmup_that_kills_twice_climbs_no_further():
-    def kill_above_a_rate(job):
-        if job.optimizer.param_groups[0]["lr"] > 0.008:
+    def kill_above_a_rate(optimizer, *_):
+        if optimizer.param_groups[0]["lr"] > 0.008:
             job.model[1].bias.data.fill_(-50)
 
     job = Job(schedule=lambda each: schedulers.LambdaLR(each, lambda step: (step + 1) / 120))
-    rewinds = job.train(450, before=kill_above_a_rate).guard.rewinds
+    job.optimizer.register_step_pre_hook(kill_above_a_rate)
+    rewinds = job.train(450).guard.rewinds
     assert [each.lr_factor for each in rewinds] == [1, 0.5] and job.loss() < 0.4
     assert job.rates[-1] == pytest.approx(rewinds[-1].lr_cap / 2)
 

@@ -62,8 +62,10 @@ def test_a_state_in_format_2_loads_whole():
     guard = ss.Guard(model, optimizer, rewind=True)
     guard.load_state_dict(json.loads(FORMAT_2))
     assert guard.state_dict() == json.loads(FORMAT_2)
+    rates = []
+    optimizer.register_step_pre_hook(lambda *_: rates.append(optimizer.param_groups[0]["lr"]))
     train(model, optimizer, guard, steps=1)
-    assert optimizer.param_groups[0]["lr"] == 0.005
+    assert rates == [0.005]
 
 
 def test_the_state_holds_all_that_the_rules_remember():

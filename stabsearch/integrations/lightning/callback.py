@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
+from torch.optim.swa_utils import AveragedModel
 
 from stabsearch.guard.rewinder import Rewind
 from stabsearch.guard.step_judge import StepJudge
@@ -49,7 +50,10 @@ class GuardCallback(Callback):
         if saved:
             self._judge.load_state_dict(saved)
         schedulers = [each.scheduler for each in trainer.lr_scheduler_configs]
-        self._judge.watch(pl_module, trainer.optimizers, scaler, schedulers)
+        # `WeightAveraging` and its like keep their average in the callback.
+        kept = [value for each in trainer.callbacks for value in vars(each).values()]
+        averages = [value for value in kept if isinstance(value, AveragedModel | type(pl_module))]
+        self._judge.watch(pl_module, trainer.optimizers, scaler, schedulers, averages)
         if len(trainer.optimizers) > 1:
             self._judge.allow_rise()
 
