@@ -144,9 +144,15 @@ def _shards(tensor: Any) -> int:
 def _broadcast(tensors: Sequence[Tensor]) -> None:
     if tensors:
         values = [tensor.detach() for tensor in tensors]
+        # Backends have no float8.
+        values = [each.view(torch.uint8) if _is_float8(each) else each for each in values]
         dist._broadcast_coalesced(
             dist.distributed_c10d._get_default_group(), values, _BROADCAST_BYTES, 0
         )
+
+
+def _is_float8(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.element_size() == 1
 
 
 def _is_reentrant(loss: Tensor) -> bool:

@@ -5,7 +5,6 @@ so enters the same collectives.
 """
 
 import os
-import socket
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -17,6 +16,7 @@ import torch.distributed as dist
 
 from stabsearch.processes.peers import LOOPBACK, Peers
 from stabsearch.training.failures import Failure, SharedError, failure_of
+from stabsearch.training.signed_store import signed_store
 
 T = TypeVar("T")
 
@@ -42,21 +42,14 @@ def join(peers: Peers, device: torch.device) -> None:
     """Bring up torch's process group, in the environment that `torchrun` would give."""
     global _peers
     own = peers.rendezvous
+    folder, port = peers.all_gather((own.folder, own.port))[0]
     store: dist.Store
     if own.host == LOOPBACK:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-        # Not a TCPStore, which asks the DNS server for the name of even a loopback address.
-        folder, port = peers.all_gather((own.folder, own.port))[0]
         store = dist.FileStore(str(folder / "store"), own.world_size)
     else:
-        # It is handed its socket: left to itself, it would listen on every interface.
-        server = None if own.rank else socket.create_server((own.host, 0))
-        port = peers.all_gather(server and server.getsockname()[1])[0]
-        listening = server.detach() if server else None
-        store = dist.TCPStore(
-            own.host, port, own.world_size, not own.rank, master_listen_fd=listening
-        )
+        store = signed_store(peers)
     names = ("rank", "world_size", "local_rank", "local_world_size")
     os.environ.update({name.upper(): str(getattr(own, name)) for name in names})
     os.environ.update(MASTER_ADDR=own.host, MASTER_PORT=str(port))

@@ -82,6 +82,10 @@ def build(trial, *, form="plain", fault=None, clip=0.5):
         torch.distributed.new_group()
     if form == "transposed step":
         model.head.weight.data = model.head.weight.data.T.contiguous().T
+    if form == "float8":
+        codes = torch.ones(4, device=trial.device).to(torch.float8_e4m3fn)
+        model.codes = nn.Parameter(codes, requires_grad=False)
+        model.register_buffer("scales", codes.clone())
     if form == "unused":
         model.spare = nn.Linear(2, 2)
     if fault == "left out":

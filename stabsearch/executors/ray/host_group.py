@@ -50,7 +50,11 @@ class HostGroup:
 
     def prepare(self, packed: Callable[[], Any]) -> None:
         """Waits for the resources, however long that takes."""
-        self._nodes: list[Node] = ray.get([actor.node.remote() for actor in self._actors])
+        nodes: list[Node] = ray.get([actor.node.remote() for actor in self._actors])
+        # As under torchrun, a node's ranks are neighbours: device meshes rely on it.
+        order = sorted(range(len(nodes)), key=lambda at: (nodes[at].name, nodes[at].gpus))
+        self._nodes = [nodes[at] for at in order]
+        self._actors = [self._actors[at] for at in order]
         for actor, node in zip(self._actors, self._nodes, strict=True):
             ray.get(actor.prepare.remote(None if node.sees_project else packed()))
         self._start_workers()
