@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 from stabsearch.core.errors import StabsearchError
+from stabsearch.hook.launchers import gpus_in
 
 MAX_DEFAULT_CPU_WORKERS = 4
 # One of these exists wherever there is a driver: NVIDIA's, AMD's, or Windows's under WSL.
@@ -31,12 +32,7 @@ def visible_gpus() -> list[str]:
     if listed is None:
         has_driver = any(map(os.path.exists, DRIVER_FILES))
         listed = _output_of(_ASK_NVIDIA) or (_output_of(_ASK_TORCH) if has_driver else "")
-    gpus = []
-    for name in listed.replace(",", " ").split():
-        if not (name.isdigit() or name.startswith(("GPU-", "MIG-"))):
-            break  # CUDA ignores everything from the first invalid entry on, such as -1
-        gpus.append(name)
-    return gpus
+    return gpus_in(listed)
 
 
 def _output_of(command: list[str]) -> str:
@@ -64,17 +60,35 @@ def worker_environments(device: str, workers: int | None, ranks: int = 1) -> lis
 
     More workers than the GPUs hold share them in turn.
     """
-    gpus = visible_gpus() if device in ("auto", "cuda") else []
+    gpus = _gpus_for(device)
     if 0 < len(gpus) < ranks:
         raise too_few_gpus(len(gpus), ranks)
     sets = [gpus[start : start + ranks] for start in range(0, len(gpus) - ranks + 1, ranks)]
     count = workers or default_workers(device, len(gpus), ranks)
     threads = os.environ.get("OMP_NUM_THREADS", str(max(1, usable_cores() // (count * ranks))))
+    if device == "cpu":
+        sets = [[]]  # or a Trainer, or a script, would take a GPU all the same
     return [
         {"OMP_NUM_THREADS": threads}
         | ({gpu_variable(): ",".join(sets[slot % len(sets)])} if sets else {})
         for slot in range(count)
     ]
+
+
+def _gpus_for(device: str) -> list[str]:
+    """With `cuda:N`, workers see only that GPU, so that nothing can stray onto the first."""
+    kind, _, number = device.partition(":")
+    if not number:
+        return [] if kind == "cpu" else visible_gpus()
+    if gpu_variable() not in os.environ:
+        return [number]
+    gpus = visible_gpus()
+    if int(number) >= len(gpus):
+        raise StabsearchError(
+            f"device is '{device}', but {gpu_variable()} lists {len(gpus)} GPUs, which count from "
+            "0. Correct one of them."
+        )
+    return [gpus[int(number)]]
 
 
 def too_few_gpus(found: int, ranks: int) -> StabsearchError:

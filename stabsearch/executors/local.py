@@ -1,5 +1,6 @@
 """Run trials in worker processes on this machine."""
 
+from dataclasses import replace
 from multiprocessing.connection import wait
 
 from stabsearch.core.trial import TrialSpec
@@ -11,7 +12,8 @@ from stabsearch.executors.worker_group import WorkerGroup
 
 class LocalExecutor:
     def __init__(self, setup: WorkerSetup, workers: int | None) -> None:
-        self._setup = setup
+        # A GPU that is named is the only one that its worker sees.
+        self._setup = replace(setup, device=setup.device.partition(":")[0])
         self._environments = worker_environments(setup.device, workers, setup.ranks or 1)
         self._patience, self._device = Patience(setup.stall_seconds), OneDevice()
         self._workers: dict[int, WorkerGroup] = {}  # by slot

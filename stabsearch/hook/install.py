@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from . import trackers
+from . import launchers, trackers
 from .files import Files
 from .imports import patch_on_import
 from .opened import OpenedLog
@@ -35,6 +35,7 @@ def install(
 def install_from_environment() -> None:
     if VARIABLE in os.environ:
         install(**json.loads(os.environ[VARIABLE]))
+        launchers.install()
 
 
 def discard_writes() -> None:

@@ -20,7 +20,7 @@ from stabsearch.logs.stream import LogStream
 from stabsearch.processes.isolation import Protection, isolated_command, take_opened_files
 from stabsearch.processes.job import Job
 from stabsearch.processes.supervisor import OUTSIDE_SIGNALS
-from stabsearch.script.environment import TRIAL_FILE, trial_environment
+from stabsearch.script.environment import TRIAL_FILE, own_port, trial_environment
 from stabsearch.script.output import Output
 
 GRACE_SECONDS = 2.0
@@ -112,7 +112,10 @@ def run_script_trial(
     reported, logged = _Reader(spec.steps, LogStream()), _Reader(spec.steps, LogStream())
     unreadable = None
     reader, said, position = printed, Output(), 0
-    with tempfile.TemporaryDirectory(prefix="ss-", ignore_cleanup_errors=True) as scratch:
+    with (
+        tempfile.TemporaryDirectory(prefix="ss-", ignore_cleanup_errors=True) as scratch,
+        own_port() as port,
+    ):
         trial_file = Path(scratch, TRIAL_FILE)
         trial_file.touch()
         argv = _prepared(command, values | {"trial_dir": Path(scratch, "trial")}, Path(scratch))
@@ -122,7 +125,7 @@ def run_script_trial(
         argv, isolating = isolated_command(
             argv, Path(scratch), directory, protection or Protection()
         )
-        environment = trial_environment(Path(scratch)) | isolating
+        environment = trial_environment(Path(scratch), port) | isolating
         with Job(argv, grace=GRACE_SECONDS, cwd=directory, env=environment) as job:
             output: list[tuple[int, bytes]] | None = []
             advanced = started

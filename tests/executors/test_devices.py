@@ -78,8 +78,12 @@ def test_each_worker_has_its_own_gpu_and_extra_workers_share(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,5")
     assert gpus_of("auto", None) == ["2", "5"]
     assert gpus_of("cuda", 4) == ["2", "5", "2", "5"]
-    assert gpus_of("cpu", 2) == [None, None]
-    assert gpus_of("cuda:1", None) == [None]
+    assert gpus_of("cpu", 2) == ["", ""]
+    assert gpus_of("cuda:1", None) == ["5"]
+    with pytest.raises(StabsearchError, match="lists 2 GPUs"):
+        gpus_of("cuda:2", None)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    assert gpus_of("cuda:1", 2) == ["1", "1"]
 
 
 @pytest.mark.parametrize(
