@@ -27,7 +27,7 @@ from ray.tune.utils.util import unflatten_dict  # type: ignore[attr-defined]
 
 from stabsearch.core.errors import StabsearchError, refuse_newer_format, suggest
 from stabsearch.integrations.optuna.grid import label_of
-from stabsearch.integrations.optuna.reports import RATE_NAME, Watch
+from stabsearch.integrations.optuna.reports import RATE_NAME, Curves, Watch
 from stabsearch.integrations.optuna.sampler import draw, new_seed, propose
 from stabsearch.judging.policy import JUDGING
 from stabsearch.store.journal import quiet_optuna
@@ -72,6 +72,7 @@ class StabilitySearcher(Searcher):
         self._objects: set[str] = set()
         self._runs: dict[str, _Run] = {}
         self._watches: dict[str, Watch] = {}
+        self._curves = Curves()
 
     @property
     def study(self) -> optuna.Study:
@@ -129,7 +130,8 @@ class StabilitySearcher(Searcher):
             name: draw(self._seed, len(trials), name, each, is_rate=name == self._lr)
             for name, each in self._space.items()
         }
-        params |= propose(trials, self._lr, self._sign, self._space) if trials else {}
+        if trials:
+            params |= propose(trials, self._lr, self._sign, self._space, self._curves)
         self._runs[trial_id] = _Run(params)
         own = {name: self._choices.get(name, {}).get(v, v) for name, v in params.items()}
         return dict(unflatten_dict(own))

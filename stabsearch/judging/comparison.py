@@ -265,8 +265,7 @@ def _had_learnt(run: Run, reference: Reference) -> bool:
 
 def _overshot(run: Run, reference: Reference) -> bool:
     """A gentler run learnt, and no much harsher one of this cell did."""
-    gentler = any(peer.is_gentler_than(run) for peer in reference.learners)
-    return gentler and not _harsher_learnt(run, reference)
+    return reference.has_gentler_learner(run) and not _harsher_learnt(run, reference)
 
 
 def _harsher_learnt(run: Run, reference: Reference) -> bool:

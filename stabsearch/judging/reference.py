@@ -1,9 +1,11 @@
 """What comparable runs say about the best loss, and about that of a constant guess."""
 
 import math
+from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import cached_property
+from itertools import accumulate
 from statistics import median_low
 
 import numpy as np
@@ -29,6 +31,7 @@ class Reference:
         self._runs, self._by_cell = runs, defaultdict[Cell, list[Run]](list)
         for run in runs:
             self._by_cell[run.trial.cell].append(run)
+        self._lower_rates: dict[Hashable, _LowerRates] = {}
         # The data's own noise is that of the calmer runs: the rest add their instability to it.
         calm = [run for run in runs if not run.reading.blew_up] or runs
         self._noise = float(np.percentile([run.reading.start_noise for run in calm], 20))
@@ -51,6 +54,17 @@ class Reference:
     @cached_property
     def is_one_plateau(self) -> bool:
         return self.falls and self.best.gain is None and is_one_plateau(self._runs, self.first)
+
+    def has_gentler_learner(self, run: Run) -> bool:
+        # With no movement on record, only the rate can make another run gentler.
+        peers = self._lowest_learners if run.trial.result.movement is None else self.learners
+        return any(peer.is_gentler_than(run) for peer in peers)
+
+    @cached_property
+    def _lowest_learners(self) -> list[Run]:
+        """For each choice of params, the learner at the lowest rate."""
+        falling = sorted(self.learners, key=lambda run: run.trial.lr, reverse=True)
+        return list({run.trial.cell.params: run for run in falling}.values())
 
     def progress(self, loss: float) -> float:
         """0 at the loss of a constant guess and 1 at the best loss."""
@@ -119,15 +133,20 @@ class Reference:
         """The run that makes this one degraded."""
         own = run.trial
         # A longer warmup or another precision may be what helps, so the cell's own runs come first.
-        lower = _at_lower_rates(own, self._by_cell[own.cell]) or _at_lower_rates(own, self._runs)
-        if alike := [peer for peer in lower if are_comparable(peer.trial.result, own.result)]:
-            lower = [min(alike, key=lambda each: each.reading.held_out or 0.0)]
-        peer = min(
-            lower,
-            key=lambda each: each.reading.final + JUDGING.significant_z * each.reading.error,
-            default=None,
-        )
-        return peer if peer and self.outdoes(peer, run) else None
+        for cell in (own.cell, None):
+            rates = self._lower_rates_for(own, cell)
+            if peer := rates.best_below(own.lr):
+                return peer if self.outdoes(peer, run) else None
+        return None
+
+    def _lower_rates_for(self, own: Trial, cell: Cell | None) -> "_LowerRates":
+        result = own.result
+        held_out = result.steps, len(result.held_out_losses), result.held_out_loss is None
+        key = cell, own.spec.steps, own.spec.miniature, held_out
+        if key not in self._lower_rates:
+            peers = self._runs if cell is None else self._by_cell[cell]
+            self._lower_rates[key] = _LowerRates(own, peers)
+        return self._lower_rates[key]
 
     @property
     def _ablation_works(self) -> bool:
@@ -205,12 +224,30 @@ class Reference:
         )
 
 
-def _at_lower_rates(own: Trial, peers: Sequence[Run]) -> list[Run]:
-    return [
-        peer
-        for peer in peers
-        if JUDGING.clear_ratio * peer.trial.lr <= own.lr
-        and peer.trial.spec.steps <= own.spec.steps
-        # A miniature is past its warmup and decay where the job's own schedule has just begun.
-        and (own.spec.miniature or not peer.trial.spec.miniature)
-    ]
+class _LowerRates:
+    """The best run at a clearly lower rate than any given one, for trials like `own`."""
+
+    def __init__(self, own: Trial, peers: Sequence[Run]) -> None:
+        ranked = [
+            (JUDGING.clear_ratio * peer.trial.lr, _rank(peer, own), position)
+            for position, peer in enumerate(peers)
+            if peer.trial.spec.steps <= own.spec.steps
+            # A miniature is past its warmup and decay where the job's own schedule has just begun.
+            and (own.spec.miniature or not peer.trial.spec.miniature)
+        ]
+        ranked.sort()
+        self._bounds = [bound for bound, _, _ in ranked]
+        best_so_far = accumulate(((rank, position) for _, rank, position in ranked), min)
+        self._best = [peers[position] for _, position in best_so_far]
+
+    def best_below(self, lr: float) -> Run | None:
+        count = bisect_right(self._bounds, lr)
+        return self._best[count - 1] if count else None
+
+
+def _rank(peer: Run, own: Trial) -> tuple[int, float]:
+    """Runs whose held-out loss can be compared with that of `own` come first."""
+    reading = peer.reading
+    if are_comparable(peer.trial.result, own.result):
+        return 0, reading.held_out or 0.0
+    return 1, reading.final + JUDGING.significant_z * reading.error

@@ -1,4 +1,5 @@
 import math
+import sys
 
 import optuna
 import pytest
@@ -80,6 +81,37 @@ def test_a_trial_pruned_for_being_slow_is_no_failure_and_the_limit_is_still_brac
     assert entry.failures == (trials.lr > 0.25).sum() > 0
     assert 0.125 < entry.lr_limit < 0.27
     assert entry.lr_safe <= trials[trials.outcome == "stable"].lr.max()
+
+
+def lines_run(steps):
+    """Of Python, while a healthy trial reports and asks at every step."""
+    lines = 0
+
+    def count(frame, event, argument):
+        nonlocal lines
+        lines += 1
+        return count
+
+    earlier = sys.gettrace()
+    sys.settrace(count)
+    try:
+        assert pruned_after([2 / (1 + step) for step in range(steps)]) is None
+    finally:
+        sys.settrace(earlier)
+    return lines
+
+
+def test_its_work_grows_in_proportion_to_the_steps():
+    assert lines_run(800) < 4.2 * lines_run(200)
+
+
+def test_a_report_that_comes_out_of_order_is_read():
+    trial = optuna.create_study(pruner=ss.DivergencePruner()).ask()
+    for step in (0, 1, 5):
+        trial.report(1.0, step)
+        assert not trial.should_prune()
+    trial.report(math.nan, 3)
+    assert trial.should_prune()
 
 
 def test_it_forgets_finished_trials():

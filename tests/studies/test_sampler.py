@@ -12,6 +12,7 @@ from optuna.trial import TrialState
 from studies.descent import losses, miss, objective, our_study, run
 
 import stabsearch as ss
+from stabsearch.integrations.optuna.reports import Watch
 
 WORKER = """
 import sys, optuna, stabsearch as ss
@@ -144,3 +145,17 @@ def test_it_sees_every_bracket_of_hyperband():
 def test_a_rate_of_another_name_is_pointed_out():
     with pytest.warns(UserWarning, match="no parameter is named 'lr'.*learning_rate"):
         our_study().optimize(lambda trial: trial.suggest_float("learning_rate", 0, 1), n_trials=1)
+
+
+def test_an_ask_reads_only_the_curves_that_are_new_and_chooses_as_a_fresh_sampler_would(
+    monkeypatch,
+):
+    study = our_study()
+    study.optimize(objective, n_trials=12)
+    twin = our_study()
+    twin.add_trials(study.trials)
+    fresh = twin.ask().suggest_float("lr", 1e-4, 10, log=True)
+    read, see = [], Watch.see
+    monkeypatch.setattr(Watch, "see", lambda *given: read.append(given) or see(*given))
+    assert study.ask().suggest_float("lr", 1e-4, 10, log=True) == fresh
+    assert len(read) == len(study.trials[-2].intermediate_values)

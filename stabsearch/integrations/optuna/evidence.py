@@ -16,10 +16,10 @@ from stabsearch.config.plan import Plan, RateAxis
 from stabsearch.core.axes import AXES
 from stabsearch.core.facts import Facts
 from stabsearch.core.settings import Cell, Settings
-from stabsearch.core.trial import Outcome, Trial, TrialSpec
+from stabsearch.core.trial import Outcome, Trial, TrialResult, TrialSpec
 from stabsearch.integrations.optuna.grid import Grid, rates_of
 from stabsearch.integrations.optuna.outcomes import counting_crashes, result_of
-from stabsearch.integrations.optuna.reports import as_rate, usual_start
+from stabsearch.integrations.optuna.reports import Curve, Curves, as_rate, usual_start
 from stabsearch.mapping.evidence import Evidence
 from stabsearch.mapping.space import Space, usual_limit
 
@@ -64,6 +64,7 @@ class StudyEvidence:
         lr: str,
         sign: int,
         space: Mapping[str, BaseDistribution] | None = None,
+        known: Curves | None = None,
     ) -> None:
         """The map covers `space`, or else all that the trials have had in common."""
         self.lr = lr
@@ -71,10 +72,12 @@ class StudyEvidence:
         spread = {name: [each] for name, each in space.items()} if space else shared_space(ended)
         rates = rates_of(spread.pop(lr))
         self.used = [trial for trial in ended if spread.keys() <= trial.params.keys()]
-        start, results = usual_start(self.used, lr, sign), {}
-        for trial in self.used:
-            is_higher = start and trial.params[lr] > start.lr
-            results[trial.number] = result_of(trial, sign, start if is_higher else None)
+        curves = {curve.trial.number: curve for curve in (known or Curves()).of(self.used, sign)}
+        start = usual_start(curves.values(), lr)
+        results = {}
+        for number, curve in curves.items():
+            is_higher = start and curve.trial.params[lr] > start.lr
+            results[number] = result_of(curve, start if is_higher else None)
         self.grid = Grid.of(spread, [(t.params, results[t.number].failed) for t in self.used])
         self._plan = _plan(rates, self.grid, 1, {})
         placed = {t.number: settings for t in self.used if (settings := self.settings_of(t.params))}
@@ -89,7 +92,7 @@ class StudyEvidence:
             number: TrialSpec(settings=settings, seed=number, steps=usual, job_steps=usual)
             for number, settings in placed.items()
         }
-        runs = [Trial(number=n, spec=specs[n], result=result) for n, result in results.items()]
+        runs = [_as_trial(curves[n], specs[n], result) for n, result in results.items()]
         taken = {axis.name for axis in self.grid.axes.values()}
         facts = Facts(
             environment={"device": "unknown"}, ignored=[a for a in AXES if a not in taken]
@@ -103,6 +106,14 @@ class StudyEvidence:
         if not (lr := as_rate(params.get(self.lr))) or self.grid.axes.keys() - params.keys():
             return None
         return self._plan.cell_at(self.grid.place(params)).at(lr)
+
+
+def _as_trial(curve: Curve, spec: TrialSpec, result: TrialResult) -> Trial:
+    """Return the same object while nothing changes, since the judges keep their readings by it."""
+    last = curve.as_trial
+    if last is None or last.spec != spec or last.result != result:
+        last = curve.as_trial = Trial(number=curve.trial.number, spec=spec, result=result)
+    return last
 
 
 def best_trial(evidence: Evidence) -> Trial | None:

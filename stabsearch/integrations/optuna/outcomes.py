@@ -4,38 +4,39 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from optuna.trial import FrozenTrial, TrialState
+from optuna.trial import TrialState
 from scipy.stats import mannwhitneyu
 
 from stabsearch.core.settings import Cell
 from stabsearch.core.trial import Outcome, Trial, TrialResult
 from stabsearch.integrations.optuna.policy import STUDY
-from stabsearch.integrations.optuna.reports import Start, Watch, far_above, losses_of
+from stabsearch.integrations.optuna.reports import Curve, Start, far_above
 from stabsearch.judging.policy import JUDGING
 from stabsearch.judging.run_monitor import Alarm, ceiling_over, wrecked_over
 
 _UNEXPLAINED = "{state}, for a reason that the study does not record"
 
 
-def result_of(trial: FrozenTrial, sign: int, start: Start | None) -> TrialResult:
+def result_of(curve: Curve, start: Start | None) -> TrialResult:
     """`start` is given for a trial at a higher rate than the best one."""
-    reports = losses_of(trial, sign)
-    sparse = len(reports) < STUDY.dense_reports
-    watch = Watch(start.loss if start else None, sparse=sparse)
-    alarm = next(filter(None, (watch.see(*report) for report in reports)), None)
-    losses = [loss for _, loss in reports[: watch.count]]
+    trial = curve.trial
+    watch = curve.watched(start.loss if start else None)
+    alarm = watch.alarm
+    losses = curve.losses[: watch.count]
+    recorded: list[float | None] = [*losses]
+    if losses and not math.isfinite(losses[-1]):  # no report is read after such a one
+        recorded[-1] = None
     result = TrialResult(
         steps=watch.step,
-        curves={"loss": []},
-        logged_steps=[step for step, _ in reports[: watch.count]],
+        curves={"loss": recorded},
+        logged_steps=curve.steps[: watch.count],
         seconds=trial.duration.total_seconds() if trial.duration else 0.0,
     )
-    for position, loss in enumerate(losses):
-        result.record("loss", position, loss)
     if not alarm and watch.first is not None and losses[-1] > ceiling_over(watch.first):
         alarm = Alarm(Outcome.DIVERGED, f"the loss rose from {watch.first:.3g} to {losses[-1]:.3g}")
     if not alarm and trial.state is TrialState.COMPLETE:
-        alarm = _alarm_at_the_end(sign * trial.values[0], losses if sparse else [], start)
+        sparse = losses if curve.is_sparse else []
+        alarm = _alarm_at_the_end(curve.sign * trial.values[0], sparse, start)
     if alarm:
         result.outcome, result.detail = alarm.outcome, alarm.detail
     elif (
@@ -51,7 +52,7 @@ def result_of(trial: FrozenTrial, sign: int, start: Start | None) -> TrialResult
         )
     elif trial.state is TrialState.COMPLETE:
         result.stopped_early = True  # its parameters may make it shorter than others
-    elif trial.state is TrialState.PRUNED and reports:
+    elif trial.state is TrialState.PRUNED and losses:
         result.outcome, result.detail = Outcome.STALLED, "pruned, with no sign of a failure"
     else:
         result.outcome, result.detail = Outcome.ERROR, _UNEXPLAINED.format(state=trial.state.name)

@@ -1,15 +1,17 @@
 """`ss.DivergencePruner`: the rules of a single run, as an Optuna pruner."""
 
+from itertools import islice
 from typing import Any
 
 from optuna import Study
 from optuna.pruners import BasePruner
-from optuna.trial import FrozenTrial
+from optuna.trial import FrozenTrial, TrialState
 
 from stabsearch.core.errors import StabsearchError
 from stabsearch.integrations.optuna.evidence import all_trials, sign_of
 from stabsearch.integrations.optuna.reports import (
     RATE_NAME,
+    Curves,
     Watch,
     as_rate,
     losses_of,
@@ -33,13 +35,17 @@ class DivergencePruner(BasePruner):
         self._pruner, self._lr = pruner, lr
         # So that a long curve is not judged from its start at every step.
         self._watches: dict[Any, Watch] = {}
+        self._curves = Curves()
 
     def prune(self, study: Study, trial: FrozenTrial) -> bool:
-        key, sign = (study.study_name, trial.number, trial.datetime_start), sign_of(study)
-        watch = self._watches.pop(key, None) or self._begin(study, trial)
+        key = study.study_name, trial.number, trial.datetime_start
+        sign = sign_of(study)
+        watch = self._watches.get(key)
+        if watch is None or not _carry_on(watch, trial, sign):
+            watch = self._begin(study, trial)
+            for report in losses_of(trial, sign):
+                watch.see(*report)
         self._watches[key] = watch
-        for report in losses_of(trial, sign)[watch.count :]:
-            watch.see(*report)
         if not watch.alarm:
             # Our sampler asked whether this one fails, and stopping it now would lose the answer.
             waits = watch.is_climbing and RATE_NAME in trial.system_attrs
@@ -53,5 +59,22 @@ class DivergencePruner(BasePruner):
         running = {each.number for each in trials if not each.state.is_finished()}
         self._watches = {key: w for key, w in list(self._watches.items()) if key[1] in running}
         lr = rate_name(trials, self._lr)
-        start, own = usual_start(trials, lr, sign_of(study)), as_rate(trial.params.get(lr))
+        complete = [each for each in trials if each.state is TrialState.COMPLETE]
+        start = usual_start(self._curves.of(complete, sign_of(study)), lr)
+        own = as_rate(trial.params.get(lr))
         return Watch(start.loss if start and own and own > start.lr else None)
+
+
+def _carry_on(watch: Watch, trial: FrozenTrial, sign: int) -> bool:
+    """Show a watch the reports that are new to it. Return False if one belongs before others."""
+    if watch.alarm:
+        return True
+    reports = trial.intermediate_values
+    # Optuna adds each report at the end, so the new ones are read without the rest.
+    new = sorted(islice(reversed(reports), max(len(reports) - watch.count, 0)))
+    offset = 1 if 0 in reports else 0
+    if new and new[0] + offset <= watch.step:
+        return False
+    for step in new:
+        watch.see(step + offset, sign * reports[step])
+    return True

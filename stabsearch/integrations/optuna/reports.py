@@ -9,7 +9,7 @@ from typing import Any
 
 from optuna.trial import FrozenTrial, TrialState
 
-from stabsearch.core.trial import Outcome
+from stabsearch.core.trial import Outcome, Trial
 from stabsearch.integrations.optuna.policy import STUDY
 from stabsearch.judging.run_monitor import Alarm, RunMonitor, ceiling_over
 
@@ -49,12 +49,11 @@ class Start:
     steps: int
 
 
-def usual_start(trials: Iterable[FrozenTrial], lr: str, sign: int) -> Start | None:
+def usual_start(curves: Iterable["Curve"], lr: str) -> Start | None:
     runs = [
-        (rate, losses[0][1], losses[-1][1], sign * trial.values[0], losses[-1][0])
-        for trial in trials
-        if trial.state is TrialState.COMPLETE and (rate := as_rate(trial.params.get(lr)))
-        if (losses := losses_of(trial, sign))
+        (rate, each.losses[0], each.losses[-1], each.sign * each.trial.values[0], each.steps[-1])
+        for each in curves
+        if each.trial.state is TrialState.COMPLETE and (rate := as_rate(each.trial.params.get(lr)))
     ]
     if not (runs := [run for run in runs if all(map(math.isfinite, run))]):
         return None
@@ -68,6 +67,11 @@ def usual_start(trials: Iterable[FrozenTrial], lr: str, sign: int) -> Start | No
 def far_above(loss: float) -> float:
     """Beyond what other parameters do to a loss's scale, as a batch size does to a sum."""
     return ceiling_over(ceiling_over(loss))
+
+
+def _began_blown_up(step: int, loss: float, start: float, sparse: bool) -> bool:
+    """Whether a trial's first report is too high to be that of an untrained model."""
+    return loss > (ceiling_over(start) if sparse or step > 1 else far_above(start))
 
 
 class Watch:
@@ -91,12 +95,65 @@ class Watch:
             self.alarm = Alarm(Outcome.NONFINITE, detail)
             return self.alarm
         if self.first is None:
-            bound = ceiling_over if self._sparse or step > 1 else far_above
             self.first = self._highest = loss
-            if self._start is not None and loss > bound(self._start):
+            if self._start is not None and _began_blown_up(step, loss, self._start, self._sparse):
                 self.first = self._highest = self._start
                 self._monitor.see_loss(self._start)
         self.is_climbing, self._highest = loss > self._highest, max(loss, self._highest)
         for _ in range(min(gap, STUDY.steps_per_report)):
             self.alarm = self.alarm or self._monitor.see_loss(loss)
         return self.alarm
+
+
+class Curve:
+    """A finished trial's reports, which are read and judged once however often they are used."""
+
+    def __init__(self, trial: FrozenTrial, sign: int) -> None:
+        self.trial = trial
+        self.sign = sign
+        reports = losses_of(trial, sign)
+        self.steps = [step for step, _ in reports]
+        self.losses = [loss for _, loss in reports]
+        self.is_sparse = len(reports) < STUDY.dense_reports
+        self._watched: dict[float | None, Watch] = {}
+        # What it last counted as in a study's evidence.
+        self.as_trial: Trial | None = None
+
+    def is_of(self, trial: FrozenTrial, sign: int) -> bool:
+        """Some storages hand out a new object each time, and Tune may take a trial up again."""
+        return sign == self.sign and (trial is self.trial or trial == self.trial)
+
+    def watched(self, start: float | None) -> Watch:
+        """Return a `Watch(start)` that has seen every report."""
+        if start is not None and not self._depends_on(start):
+            start = None
+        if start not in self._watched:
+            watch = Watch(start, sparse=self.is_sparse)
+            for step, loss in zip(self.steps, self.losses, strict=True):
+                watch.see(step, loss)
+            self._watched = {start: watch}
+        return self._watched[start]
+
+    def _depends_on(self, start: float) -> bool:
+        if not self.steps:
+            return False
+        return _began_blown_up(self.steps[0], self.losses[0], start, self.is_sparse)
+
+
+class Curves:
+    """A cache of them, by the trial's number. No choice depends on what it holds."""
+
+    def __init__(self) -> None:
+        self._known: dict[int, Curve] = {}
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Curves, ()  # a sampler that is pickled leaves its cache behind
+
+    def of(self, trials: Iterable[FrozenTrial], sign: int) -> list[Curve]:
+        curves = []
+        for trial in trials:
+            curve = self._known.get(trial.number)
+            if curve is None or not curve.is_of(trial, sign):
+                curve = self._known[trial.number] = Curve(trial, sign)
+            curves.append(curve)
+        return curves

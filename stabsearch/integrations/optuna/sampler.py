@@ -28,7 +28,7 @@ from stabsearch.integrations.optuna.evidence import (
 )
 from stabsearch.integrations.optuna.grid import Range, first_value, label_of, nearest_step, rates_of
 from stabsearch.integrations.optuna.policy import STUDY
-from stabsearch.integrations.optuna.reports import PROPOSAL, RATE_NAME
+from stabsearch.integrations.optuna.reports import PROPOSAL, RATE_NAME, Curves
 from stabsearch.mapping.evidence import Evidence
 from stabsearch.mapping.policy import SEARCH
 from stabsearch.mapping.proposer import Proposer
@@ -45,6 +45,7 @@ class StabilitySampler(BaseSampler):
 
     def __init__(self, *, seed: int | None = None, lr: str = "lr") -> None:
         self._seed, self._lr = new_seed() if seed is None else seed, lr
+        self._curves = Curves()
 
     def before_trial(self, study: Study, trial: FrozenTrial) -> None:
         study._storage.set_trial_system_attr(trial._trial_id, RATE_NAME, self._lr)
@@ -60,7 +61,7 @@ class StabilitySampler(BaseSampler):
     ) -> dict[str, Any]:
         with _CHOOSING:
             others = [each for each in all_trials(study) if each.number != trial.number]
-            params = propose(others, self._lr, sign_of(study), search_space)
+            params = propose(others, self._lr, sign_of(study), search_space, self._curves)
             plain = {name: label_of(value) for name, value in params.items()}
             study._storage.set_trial_system_attr(trial._trial_id, PROPOSAL, plain)
         return {
@@ -112,12 +113,16 @@ def draw(
 
 
 def propose(
-    trials: Sequence[FrozenTrial], lr: str, sign: int, space: Mapping[str, BaseDistribution]
+    trials: Sequence[FrozenTrial],
+    lr: str,
+    sign: int,
+    space: Mapping[str, BaseDistribution],
+    known: Curves,
 ) -> dict[str, Any]:
     """The rate and the map's axes; or nothing, where no trial is worth more than another."""
     if lr not in space or not _holds_rates(space[lr]):
         return {}
-    study = StudyEvidence(trials, lr, sign, space)
+    study = StudyEvidence(trials, lr, sign, space, known)
     complete = [trial.number for trial in trials if trial.state is TrialState.COMPLETE]
     running = [
         study.settings_of(trial.system_attrs.get(PROPOSAL, {}) | trial.params)
