@@ -34,8 +34,7 @@ class Worker:
         if rendezvous and not rendezvous.rank:
             rendezvous = replace(rendezvous, folder=scratch)
         self._log = MaskedLog(log, [*setup.secrets, *secrets_in_environment()])
-        with self._log.pipe as pipe:
-            self._child = Child(f"{__package__}.worker_main", pipe, environment, scratch)
+        self._child = Child(f"{__package__}.worker_main", self._log.output, environment, scratch)
         self._patience = patience
         self._child.send((setup, rendezvous, scratch))
         self.channel = self._child.channel
@@ -67,6 +66,7 @@ class Worker:
         try:
             while self.channel.poll():
                 message = self.channel.recv()
+                self._log.copy_lines()
                 if isinstance(message, StabsearchError):
                     raise message
                 if isinstance(message, TrialResult):
@@ -84,6 +84,7 @@ class Worker:
             whose = "" if self._rank is None else f" of rank {self._rank}"
             lost = self._lost(Outcome.ERROR, f"The worker{whose} {how}. See workers.log.")
             return replace(lost, rank=self._rank, killed=killed, crashed=self.step > 0)
+        self._log.copy_lines()
         if (silence := time.monotonic() - self._heard) > self._patience.limit(self._waiting_for):
             detail = f"No step ended for {silence:.0f} s. If that is normal, raise `stall_timeout`."
             return self._lost(Outcome.TIMEOUT, detail)
@@ -91,7 +92,7 @@ class Worker:
 
     def close(self) -> None:
         self._child.close()
-        self._log.drain()
+        self._log.close()
 
     def _lost(self, outcome: Outcome, detail: str) -> TrialResult:
         self.close()

@@ -27,13 +27,16 @@ def train_job(
         _take_steps(assembly, on_step)
         model = assembly.workload.model
         buffers = [(module, dict(module._buffers)) for module in model.modules()]
-        weights = [(weight, weight.data) for weight in model.parameters()]
+        frozen = [
+            (weight, weight.data)
+            for weight in model.parameters()
+            if type(weight) is torch.nn.Parameter and not weight.requires_grad
+        ]
     # Leaving the block puts buffers and frozen weights back for the next trial. A job keeps them.
     for module, trained in buffers:
         module._buffers.update(trained)
-    for weight, values in weights:
-        if weight.data_ptr() != values.data_ptr():
-            weight.data = values
+    for weight, values in frozen:
+        weight.data = values
     return assembly.workload
 
 

@@ -1,35 +1,41 @@
 """Copy what a process prints into a log, without its secrets."""
 
 import os
-import threading
+import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import IO
 
 from stabsearch.core.secrets import masked
 
-# A progress bar may print for ever without ending a line.
-_LONGEST_LINE = 2**16
-_DRAIN_SECONDS = 2.0
-
 
 class MaskedLog:
     def __init__(self, log: IO[bytes], secrets: Sequence[str]) -> None:
-        """Give `pipe` to the process, and then close it."""
-        source, pipe = os.pipe()
-        self.pipe = os.fdopen(pipe, "wb")
-        arguments = source, os.dup(log.fileno()), secrets
-        self._thread = threading.Thread(target=_copy, args=arguments, daemon=True)
-        self._thread.start()
+        """Give `output` to the process. It is a file with no name, which the process can read."""
+        self.output = tempfile.TemporaryFile("a+b")  # noqa: SIM115
+        self._log = os.fdopen(os.dup(log.fileno()), "ab", buffering=0)
+        self._secrets = secrets
+        self._copied = 0
 
-    def drain(self) -> None:
-        """Wait for the last lines of a process that has ended."""
-        self._thread.join(_DRAIN_SECONDS)
+    def copy_lines(self) -> None:
+        """Copy the lines that have ended. Half of one may hold half of a secret."""
+        printed = self._unread()
+        self._copy(printed[: 1 + max(printed.rfind(b"\n"), printed.rfind(b"\r"))])
 
+    def close(self) -> None:
+        self._copy(self._unread())
+        self.output.close()
+        self._log.close()
 
-def _copy(source: int, target: int, secrets: Sequence[str]) -> None:
-    with os.fdopen(source, "rb") as lines, os.fdopen(target, "ab", buffering=0) as log:
-        while line := lines.readline(_LONGEST_LINE):
-            text = masked(line.decode(errors="surrogateescape"), secrets)
-            with suppress(OSError):  # a full disk must not block the process
-                log.write(text.encode(errors="surrogateescape"))
+    def _unread(self) -> bytes:
+        if self.output.closed:
+            return b""
+        descriptor = self.output.fileno()
+        return os.pread(descriptor, os.fstat(descriptor).st_size - self._copied, self._copied)
+
+    def _copy(self, printed: bytes) -> None:
+        self._copied += len(printed)
+        if printed:
+            text = masked(printed.decode(errors="surrogateescape"), self._secrets)
+            with suppress(OSError):  # the journal reports a full disk
+                self._log.write(text.encode(errors="surrogateescape"))

@@ -21,6 +21,7 @@ command: [python, descent.py, "{lr}", "{seed}"]
 trial_steps: 30
 budget: {trials: 6}
 confirm: false
+writable: .
 """
 WITNESS = """
 import os

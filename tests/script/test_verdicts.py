@@ -57,7 +57,9 @@ def test_an_exit_on_some_seeds_is_a_no_go(script, tmp_path, action, words, where
 
 def test_a_kill_from_outside_earns_another_try_on_the_same_seed(script, tmp_path):
     once = f"if step == 70 and not os.path.exists(mark := {str(tmp_path / 'mark')!r}):"
-    result = checked(script(f"{once} os.mkdir(mark); os.kill(os.getpid(), 9)"), tmp_path)
+    command = script(f"{once} os.mkdir(mark); os.kill(os.getpid(), 9)")
+    config = {"command": command, "baseline": {"lr": 0.01}, "writable": str(tmp_path)}
+    result = check(None, tmp_path / "out", **config)
     assert (tmp_path / "mark").exists()
     assert (result.baseline.verdict, result.baseline.runs, result.warnings) == ("go", 3, [])
 
