@@ -47,7 +47,9 @@ def main() -> None:
         seconds = time.perf_counter() - began
     usage = resource.getrusage(resource.RUSAGE_CHILDREN)
     peak = usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
-    print(f"{megabytes} MB in {seconds:.0f} s ({usage.ru_utime:.0f} s of CPU), peak {peak:.0f} MB")
+    cpu = usage.ru_utime + usage.ru_stime
+    print(f"{megabytes} MB in {seconds:.0f} s ({cpu:.0f} s of CPU), peak {peak:.0f} MB")
+    print(f"{megabytes / cpu:.1f} MB and {bad_step / cpu:,.0f} losses for each second of CPU")
     print(f"first bad step: {found['first_bad_step']} found, {bad_step} planted")
 
 

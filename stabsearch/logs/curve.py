@@ -8,9 +8,12 @@ from stabsearch.judging.policy import LONG_JOB
 from stabsearch.judging.run_monitor import Alarm, RunMonitor
 from stabsearch.logs.events import Event
 from stabsearch.logs.running_sum import RunningSum, is_named_as_a_sum
+from stabsearch.logs.text import BAR
 
 # No vocabulary is larger, so no guess has a higher perplexity.
 _VOCABULARY = 1e6
+# How many losses of one name are judged at one step.
+_MAX_TURNS = 16
 
 
 class Curve:
@@ -31,24 +34,34 @@ class Curve:
         self._sum = RunningSum(name) if is_named_as_a_sum(name) or not is_trial else None
         self._partial: tuple[float, float, bool] | None = None
         self._climbed = False
+        # The second loss at each step, and the third, may be of other runs that share the log.
+        self._later: list[Curve] = []
+        self._turn = 0
         self._start()
 
     def _start(self) -> None:
         self._monitor: JobMonitor = JobMonitor(expected=self._expected, may_rise="+" in self._name)
         self._trial = RunMonitor() if self._is_trial else None
         self._step: int | None = None
+        self._count: int | None = None
 
     @property
     def is_a_sum(self) -> bool:
         return bool(self._sum and self._sum.found)
 
-    def is_far_from(self, loss: float) -> bool:
+    def is_far_from(self, loss: float, count: int | None) -> bool:
         """Whether a counter that starts again here begins a new run, and not just an epoch."""
         if self.is_a_sum or not (recent := self._monitor.recent):
             return False
         noise, levels = self._monitor.noise, (median(recent[-5:]), recent[-1])
-        if not self._monitor.rise and loss > max(self._monitor.bar, max(levels) + 2 * noise):
+        is_at_start = 4 * (count or 0) <= self._monitor.last_step
+        is_higher = loss > max(self._monitor.bar, levels[0] + 4 * noise)
+        if is_at_start and is_higher and not self._monitor.rise:
             return True  # as one run, it would be taken for a rise
+        is_first_restart = self._step == self._count
+        is_untrained = math.isclose(loss, self._monitor.start, rel_tol=0.25)
+        if is_at_start and is_first_restart and is_untrained and self._monitor.finish():
+            return True  # a run that has collapsed is about where the next one begins
         return all(
             abs(loss - level) > max(min(abs(level), abs(loss)) / 2, 4 * noise) for level in levels
         )
@@ -56,8 +69,11 @@ class Curve:
     def see(self, step: int, event: Event) -> Alarm | None:
         """Rewrites the event's loss where it is a running sum."""
         is_placed = event.step is not None
-        if event.loss is None or (is_placed and self._step is not None and step <= self._step):
-            return None  # one reading a step, however many ranks print it
+        if event.loss is None:
+            return None
+        if is_placed and self._step is not None and step <= self._step:
+            return self._see_later_turn(step, event) if step == self._step else None
+        self._turn = 0
         if self._sum and event.count is not None:
             was_a_sum = self._sum.found
             event.loss = self._sum.read(step, event.count, event.loss)
@@ -67,7 +83,8 @@ class Curve:
         if (loss := event.loss) is None:
             return None
         self._drop_partial_average(step, loss)
-        self._step, monitor = step, self._monitor
+        self._step, self._count = step, event.count
+        monitor = self._monitor
         monitor.counts_steps = is_placed
         monitor.may_rise |= event.has_reward
         if event.has_perplexity:
@@ -77,7 +94,18 @@ class Curve:
             return alarm or self._trial.see_loss(loss)
         return alarm
 
+    def _see_later_turn(self, step: int, event: Event) -> Alarm | None:
+        """A trial is one run, and a bar may be drawn several times at one step."""
+        if self._is_trial or self._turn == _MAX_TURNS or BAR.search(event.text):
+            return None
+        if self._turn == len(self._later):
+            self._later.append(Curve(self._name, None, is_trial=False))
+        self._turn += 1
+        return self._later[self._turn - 1].see(step, event)
+
     def rescale(self, factor: float) -> None:
+        self._later = []
+        self._turn = 0
         monitor = self._monitor
         monitor.recent = [loss * factor for loss in monitor.recent]
         monitor.start, monitor.noise = monitor.start * factor, monitor.noise * factor
@@ -86,10 +114,13 @@ class Curve:
         self._trial = RunMonitor() if self._trial else None
 
     def finish(self) -> Alarm | None:
-        return self._monitor.finish() or (self._trial.finish() if self._trial else None)
+        alarm = self._monitor.finish() or (self._trial.finish() if self._trial else None)
+        return alarm or next(filter(None, map(Curve.finish, self._later)), None)
 
     def concerns(self, *, ended: bool) -> dict[str, str]:
         found = self._monitor.concerns(ended=ended)
+        for curve in self._later:
+            found = curve._monitor.concerns(ended=ended) | found
         if self._climbed and not is_named_as_a_sum(self._name):
             found["sum"] = (
                 f"{self._name} began by growing in proportion to the steps, as a running sum or "

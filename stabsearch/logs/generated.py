@@ -27,11 +27,21 @@ _SMALL_WORDS = frozenset(
         "and so then what how if",
     )
 )
+_OF_TRAINING = re.compile(
+    r"\d|step|iter|batch|epoch|train|model|grad|rate|error|exception|warn|detect|check|memory"
+    r"|stop|abort|exit|terminat|quit|\b(?:end|run|job|lr)\b"
+)
 _WORD = re.compile(r"[A-Za-z]+")
 _MAX_SHAPES = 100
 
 # The name of a line's loss, and the words before it.
 Shape = tuple[str, frozenset[str]]
+
+
+def is_story(line: str) -> bool:
+    """Whether the line is a long sentence with no word of training in it, beside `loss`."""
+    lowered = line.lower()
+    return len(_SMALL_WORDS.intersection(lowered.split())) >= 4 and not _OF_TRAINING.search(lowered)
 
 
 def has_labelled_text(line: str) -> bool:

@@ -10,7 +10,10 @@ _STEP = re.compile(
     r"[\s:=#|\[\"']{1,40}(\d[\d,]{0,18})(?![\d.]\d|[\da-z])(?: ?/ ?(\d[\d,]{0,18}))?"
 )
 _EPOCH = re.compile(r"\bepoch\W{1,3}(\d{1,9})\b")
-_ABOUT_OTHER_THINGS = re.compile(r"\b(?:sav|resum|load|restor|checkpoint|eval|valid|test)")
+_ABOUT_OTHER_THINGS = re.compile(
+    r"\b(?:sav|resum|load|restor|checkpoint|eval|valid|test"
+    r"|warmup|every|until|max|total|decay)"
+)
 _STAGE = re.compile(
     r"\b(?:stage|phase|fold|run|trial|seed|task)[\W_]{0,3}(?:\d|i{2,3}\b|two\b)|\bfine-?tun"
 )
@@ -42,7 +45,8 @@ class Headings:
         self.lines.clear()
 
     def _take_step(self, event: Event) -> None:
-        if not self._gave_up and (heading := self._last_heading()):
+        heading = None if self._gave_up else self._last_heading(event.epoch)
+        if heading and heading != self._heading:
             self._heading = heading
             self._losses.clear()
         if self._heading is None and self._gave_up:
@@ -54,17 +58,18 @@ class Headings:
             return
         if seen == 1:
             event.count, event.total = self._heading.count, self._heading.total
-            event.epoch = event.epoch if self._heading.epoch is None else self._heading.epoch
+            event.epoch = self._heading.epoch
         elif self._gave_up:  # without a step, they would not be judged beside one that has it
             event.count = self._heading.count + seen - 1
 
-    def _last_heading(self) -> Event | None:
+    def _last_heading(self, epoch: float | None) -> Event | None:
         for line in map(str.lower, reversed(self.lines)):
             step = _STEP.search(line)
-            if step and not _ABOUT_OTHER_THINGS.search(line):
-                count, total = (text and int(text.replace(",", "")) for text in step.groups())
-                epoch = _EPOCH.search(line)
-                return Event(count=count or 0, total=total or None, epoch=epoch and float(epoch[1]))
+            if step and not _ABOUT_OTHER_THINGS.search(line, 0, step.start()):
+                count, total = (int(text.replace(",", "")) for text in step.groups("0"))
+                if named := _EPOCH.search(line):
+                    epoch = float(named[1])
+                return Event(count=count, total=total or None, epoch=epoch)
         return None
 
 

@@ -123,7 +123,7 @@ class LogJudge:
         if self.alarm and self.alarm.outcome is Outcome.NONFINITE:
             return math.isfinite(event.loss)
         if curve := self._curves.get(event.loss_name):
-            return curve.is_far_from(event.loss)
+            return curve.is_far_from(event.loss, event.count)
         return 0 < len(self._curves) < _MAX_NAMES
 
     def next_run(self, event: Event) -> "LogJudge":

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any
 
 from stabsearch.logs.events import Event
@@ -20,7 +21,8 @@ _IN_TEXT = re.compile(
     r"(?i)\b((?:run|experiment|trial|job)(?:_id|_name)?|fold|seed|model|stage|phase)"
     r"(?: ?[=:] ?| (?=\d))([\w.-]+)"
 )
-_TAG = re.compile(r"\[([^\[\]]{1,60})\]")
+# "[baseline]", Ray's "(train pid=7)", or a first word, as in "baseline | step 3".
+_TAG = re.compile(r"(?<=\[)[^\[\]]{1,60}(?=\])|(?<=\()\w+ pid=\d+|^[\w.-]{1,60}(?= ?[|:] )")
 _NO_TAG = re.compile(r"(?i)rank|epoch|step|iter|batch|default\d|^(?:info|debug|warn\w*)$|^[^a-z]+$")
 
 Labels = Mapping[str, Any]
@@ -91,6 +93,11 @@ def _is_word(cell: Any) -> bool:
     return isinstance(cell, str) and re.search(r"[^\W\deE_]", cell) is not None
 
 
+def _is_measured(cell: Any) -> bool:
+    """In "run: 0.53s", it is a time."""
+    return re.fullmatch(r"\d+\.\d+m?s?", str(cell)) is not None
+
+
 def _part(name: str, cell: Any) -> str:
     is_clear = _is_word(cell) or name.lower().startswith(("run", "["))
     return (str(cell) if is_clear else f"{name} {cell}")[:100]
@@ -100,12 +107,14 @@ def _run_columns(events: list[Event]) -> list[str]:
     rows = [(_labels(event), event) for event in events]
     names = list(dict.fromkeys(name for labels, _ in rows for name in labels))
     rows = [row for row in rows if row[1].loss is not None]
-    named = [name for name in names if _RUN.fullmatch(name)]
+    first = rows[0][0] if rows else {}
+    named = [name for name in names if _RUN.fullmatch(name) and not _is_measured(first.get(name))]
     if not _repeats(rows, []):
         # A `run` that is new every few rows, while the steps go on, is something else.
         is_placed = any(event.count is not None for _, event in rows)
         most = max(1, len(rows) // 10) if is_placed else len(rows)
-        return [name for name in named if len(_groups(rows, [name])) <= most]
+        named = [name for name in named if len(_groups(rows, [name])) <= most]
+        return named or [name for name in names if _takes_turns(rows, name)]
     columns, at_first = list(named), _repeats(rows, named)
     repeats = at_first
     for name in _candidates(rows, names):
@@ -114,6 +123,15 @@ def _run_columns(events: list[Event]) -> list[str]:
             columns.append(name)
             repeats = fewer
     return columns if repeats <= at_first / 10 else named
+
+
+def _takes_turns(rows: list[Row], name: str) -> bool:
+    """Whether a label such as `model` goes back and forth among a few values."""
+    if not _STAGE.fullmatch(name):
+        return False
+    values = [labels.get(name) for labels, _ in rows]
+    changes = sum(earlier != later for earlier, later in pairwise(values))
+    return 10 * len(set(values)) <= changes
 
 
 def _candidates(rows: list[Row], names: list[str]) -> list[str]:

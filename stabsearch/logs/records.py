@@ -24,10 +24,10 @@ ONE_SCALAR = ("Wall time", "Step", "Value")
 _SPLIT_KEYS = ("split", "mode", "phase", "stage")
 _KEY = re.compile(r"(?i)(?:metric[ _.]?)?(?:key|name)|metric|tag|variable")
 _VALUE = re.compile(r"(?i)(?:metric[ _.]?)?value")
-_OF_A_RUN = [
-    re.compile(r"(?P<run>.+) - (?P<metric>[^=:]+)"),  # Weights & Biases
-    re.compile(r"(?i)(?P<run>.+)/(?P<metric>train(?:ing)?[/_ ]loss|loss/train)"),
-]
+_OF_WANDB = re.compile(r"(?P<run>.+) - (?P<metric>[^=:]+)")
+_IN_A_FOLDER = re.compile(r"(?i)(?P<run>.+?)/(?P<metric>(?:train(?:ing)?[/_ ])?loss|loss/train)")
+# These are parts of one job, whose losses compete.
+_PLAYER = re.compile(r"(?i)[dg]|gen|generator|disc?|discriminator|actor|critic|policy|value")
 _NUMBERED = re.compile(
     r"(?i)(?<![a-z])(?:run|seed|fold|trial|exp|experiment|version)"
     r"(?:[ _=-]?\d+|[ _-][a-z](?![a-z]))"
@@ -76,9 +76,9 @@ def _wide_layout(names: tuple[str, ...]) -> Layout | None:
         if meaning(metric)[0] and not _RANGE.fullmatch(name):
             metrics[name], owners[name] = metric, run
     runs_with_loss = {owners[name] for name in metrics if meaning(metrics[name])[0] == "loss"}
-    if not runs_with_loss - {""}:
-        return None
     if "" in runs_with_loss:  # the others are its parts
+        return None
+    if len(runs_with_loss) < (1 if any(map(_OF_WANDB.fullmatch, metrics)) else 2):
         return None
     columns = defaultdict(list)
     for name, run in owners.items():
@@ -88,8 +88,12 @@ def _wide_layout(names: tuple[str, ...]) -> Layout | None:
 
 
 def _run_and_metric(name: str, names: tuple[str, ...]) -> tuple[str, str]:
-    for pattern in _OF_A_RUN:
-        if found := pattern.fullmatch(name):
+    if found := _OF_WANDB.fullmatch(name):
+        return found["run"], found["metric"]
+    found = _IN_A_FOLDER.fullmatch(name)
+    if found and not _PLAYER.fullmatch(found["run"]):
+        is_in_a_run = "train" in found["metric"].lower() or meaning(name) == ("loss", PART)
+        if is_in_a_run:
             return found["run"], found["metric"]
     if found := _NUMBERED.search(name):
         return found[0], name.replace(found[0], "").strip("_/ -()")
@@ -108,10 +112,10 @@ def read_record(record: Mapping[str, Any]) -> list[Event]:
         return [from_record(record, layout.metrics)]
     events = []
     for run, columns in layout.runs.items():
-        # An empty cell is a step at which this run logged nothing, or one after its end.
-        own = {
-            layout.metrics[name]: record[name] for name in columns if record[name] not in MISSING
-        }
+        if len(layout.runs) > 1:
+            # An empty cell is a step at which only another run logged, as after this one's end.
+            columns = tuple(name for name in columns if record.get(name) not in MISSING)
+        own = {layout.metrics[name]: record[name] for name in columns}
         event = from_record(own)
         event.run = run
         events.append(event)

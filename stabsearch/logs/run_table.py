@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
+from unicodedata import normalize
 
 from stabsearch.core.decoding import decode
 from stabsearch.core.errors import StabsearchError, suggest
@@ -62,7 +63,7 @@ def read_runs(path: Path, renamed: Mapping[str, str]) -> tuple[list[FinishedRun]
     if len(raw) > MAX_BYTES:
         raise StabsearchError(f"{path} is over {MAX_BYTES:,} bytes. Export one row for each run.")
     text = decode(raw).text
-    if "\0" in text:
+    if "\0" in text[:8]:
         raise StabsearchError(f"{path} is not a table of text. Save it as CSV, in UTF-8.")
     try:
         return _read(text, renamed)
@@ -107,7 +108,7 @@ def _rows(text: str, renamed: Mapping[str, str]) -> list[_Row]:
             )
         cells = {name: "".join(line[at : at + 1]).strip() for name, at in columns.items()}
         loss = cells.pop("loss")
-        status = cells.pop("status", "").lower()
+        status = normalize("NFKC", cells.pop("status", "")).lower().rstrip(".!")
         if loss.lower() in _UNFINISHED and not _DIVERGED.search(status):
             status = loss.lower()
         rows.append(_Row(lines.line_num, line[0].strip(), cells, loss, status))

@@ -53,7 +53,9 @@ class StepCounter:
                 event.loss is not None
                 and (at := event.epoch if count is None else count) is not None
             ):
-                event.restarts, self._latest = at < self._latest - (count is None) * 0.5, at
+                lag = min(0.5, self._latest / 2) if count is None else 0
+                event.restarts = at < self._latest - lag
+                self._latest = at
             return count  # Trainer's count runs on across epochs
         if event.loss is None and not event.blank:
             # A message may quote either count. An evaluation's own batches are not steps.

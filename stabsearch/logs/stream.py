@@ -9,7 +9,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from stabsearch.logs.events import Event
-from stabsearch.logs.generated import has_labelled_text, without_labelled_text
+from stabsearch.logs.generated import has_labelled_text, is_story, without_labelled_text
 from stabsearch.logs.headings import Headings
 from stabsearch.logs.labels import LOOKAHEAD, RunLabels
 from stabsearch.logs.lines import SHAPES, LineSplitter, shape_of
@@ -42,7 +42,7 @@ class _Hints(NamedTuple):
 
 @lru_cache(maxsize=SHAPES)
 def _hints(shape: str) -> _Hints:
-    lowered = shape.lower()
+    lowered = "" if is_story(shape) else shape.lower()
     # A member of indented JSON may quote a message, as a guard's saved state does.
     is_signal = may_be_signal(lowered) and not _MEMBER.match(shape.strip())
     is_named = "loss" in lowered or "cost" in lowered or "nll" in lowered
@@ -170,6 +170,8 @@ class LogStream:
         elif stripped[0] in '{}["' and (members := self._indented.read(stripped)) is not None:
             events = members
         elif (row := self._table.read(whole, may_be_header=hints.may_be_header)) is not None:
+            if any(event.loss is not None for event in row):
+                return row  # whatever text its other cells hold
             events = row
         elif hints.names_loss or (hints.has_terms and not self._seen_named_loss):
             events = self._read_text(line, shape)

@@ -18,6 +18,8 @@ _COLUMN = re.compile(r"[^={}]{0,200}")
 # A loss with its value, as against a name such as "mAP_0.5:0.95" or "Unnamed: 0".
 _LOSS_WITH_VALUE = re.compile(r"(?i)loss\w*\s*:(?![a-z])|loss[\s:]+(?:[-\d]|nan|inf)")
 _WITH_VALUE = re.compile(r"(?i)\s[-+]?(?:\d*\.\d+|nan|inf)$|(?:step|iter)\w*:? \d")
+_LOSS_OF_A_RUN = re.compile(r' - [\w/. ]{0,60}loss[\w/]*"?\s*(?:[,;\t|]|$)')
+_AXIS = re.compile(r"(?i)step|iter|update|batch|epoch|time|sample|token")
 _GROUPED_COUNT = re.compile(r"\d{1,3}([,.\s'\u2019\ufffd]\d{3})+")
 _MAX_MEMBERS = 2000
 _LISTS_OF_RECORDS = ("log_history", "metrics", "history")
@@ -100,9 +102,9 @@ class IndentedJson:
 
 
 def may_be_header(line: str) -> bool:
-    if "__MIN" in line or (line.startswith('"') and " - " in line):
-        return True  # the name of a run may hold anything
     lowered = line.lower()
+    if _LOSS_OF_A_RUN.search(lowered):
+        return True  # the run's name may hold anything
     has_values = "=" in line or "{" in line or _LOSS_WITH_VALUE.search(line)
     return ("loss" in lowered or "value" in lowered) and not has_values
 
@@ -116,6 +118,7 @@ class Table:
         # The position and the role of each column that holds a number.
         self._numeric: list[tuple[int, str]] = []
         self._delimiter = ","
+        self._is_wide = False
 
     def read(self, line: str, *, may_be_header: bool) -> list[Event] | None:
         """None where the line is neither a header nor a row."""
@@ -125,7 +128,8 @@ class Table:
 
     def _row(self, line: str) -> dict[str, Any] | None:
         cells: list[Any] = _cells(line, self._delimiter)
-        if not len(self._columns) - 1 <= len(cells) <= len(self._columns) + 1:
+        fewest = 2 if self._is_wide else len(self._columns) - 1
+        if not fewest <= len(cells) <= len(self._columns) + 1:
             return None
         numbers = 0
         for at, role in self._numeric:
@@ -138,6 +142,8 @@ class Table:
             is_blank = self._delimiter != " " and any(to_number(cell) is not None for cell in cells)
             if not is_blank:
                 return None
+        if self._is_wide:
+            cells += [""] * len(self._columns)  # so that a short row has every run
         return dict(zip(self._columns, cells, strict=False))
 
     def _number(self, cell: str, role: str) -> float | None:
@@ -158,7 +164,9 @@ class Table:
         layout = layout_of(columns)
         if not (layout.key or self._names_a_loss(columns, layout)):
             return False
-        self._columns, self._delimiter = columns, delimiter
+        self._columns = columns
+        self._delimiter = delimiter
+        self._is_wide = len(layout.runs) > 1
         names = [layout.metrics.get(name, "") for name in columns]
         self._numeric = [
             (at, meaning(name)[0])
@@ -174,7 +182,9 @@ class Table:
         if any(_WITH_VALUE.search(name) for name in names):
             return False
         if layout.runs:
-            return len(columns) > 1 and " - " not in columns[0]
+            return any(" - " not in name and _AXIS.search(name) for name in columns) or (
+                len(columns) == len(layout.metrics) > 1
+            )
         is_sentence = len(columns) == 1 and (self._columns or " " in columns[0])
         return not is_sentence and all(map(_COLUMN.fullmatch, columns))
 

@@ -61,6 +61,8 @@ def test_the_best_rate_and_the_limit_are_forecast_with_intervals(forecast):
         (table().replace(",32000", ",32k").replace(",8000", ',"8,000"'), "utf-8"),
         (table(spell=lambda value: f'"{value}"', failure=""), "utf-8"),
         ("run," + table().replace("\n", "\na,") + "\nTotal,1,300,9000,900000", "utf-8"),
+        ("State,note," + table().replace("\n", "\nFinished.,a\0b,"), "utf-8"),
+        ("note," + table().replace("\n", "\n学習率、最大,"), "shift_jis"),
         (table(failure=10.8), "utf-8"),
         (table(failure="Infinity"), "utf-8"),
     ],

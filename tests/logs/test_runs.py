@@ -78,6 +78,10 @@ LAYOUTS = {
     "json lines, in turn": ("bad", lambda *c: in_turn(JSON, *c)),
     "text": ("bad", lambda *c: interleaved("run={} step={} loss={}", *c)),
     "tagged text": ("bad", lambda *c: interleaved("[{}] step {} loss {}", *c)),
+    "prefixed text": ("bad", lambda *c: interleaved("{} | step {} | loss {}", *c)),
+    "ray's text": ("bad pid=7", lambda *c: interleaved("({} pid=7) step {} loss {}", *c)),
+    "wandb, resaved": ("lr=2", lambda *c: wide("Step,lr=1 - loss,lr=2 - loss", *c)),
+    "prefixed columns": ("big", lambda *c: wide("step,baseline/loss,big/loss", *c)),
     "long": ("bad", lambda *c: "run_id,key,value,timestamp,step\n" + interleaved(LONG, *c)),
     "long json": ("bad", lambda *c: in_turn(LONG_JSON, *c)),
     "tensorboard's frame": (
@@ -123,6 +127,43 @@ def test_healthy_runs_at_different_levels_are_not_mixed(inspect, layout):
     found = inspect(LAYOUTS[layout][1](falling(), falling(90, 30)), "--json")
     assert (found["healthy"], found["warnings"], found["losses_read"]) == (True, [], 200)
     assert [run["last_step"] for run in found["runs"]] == [1000, 1000]
+
+
+@pytest.mark.parametrize("form", ["{1},{2}", "step {1} loss {2}"])
+def test_runs_that_nothing_tells_apart_are_judged_by_their_turn(inspect, form):
+    log = "step,loss\n" + interleaved(form, falling(), breaking(7.0))
+    assert inspect(log, "--json")["first_bad_step"] == 600
+    healthy = inspect("step,loss\n" + interleaved(form, falling(), falling(90, 30)), "--json")
+    assert (healthy["healthy"], healthy["warnings"]) == (True, [])
+
+
+def test_runs_that_never_share_a_step(inspect):
+    pairs = zip(falling().values(), breaking(7.0).items(), strict=True)
+    log = "name,step,loss\n" + "".join(f"a,{s - 5},{x}\nb,{s},{y}\n" for x, (s, y) in pairs)
+    assert inspect(log).startswith("Broken at step 600 of run b")
+
+
+def test_generated_text_in_a_cell_is_not_read(inspect):
+    log = "step,loss,sample\n" + lines("{},{},loss is nan", falling())
+    assert inspect(log).startswith("Healthy: 100 logged losses")
+
+
+def test_a_wide_tables_short_rows_stay_in_their_runs(inspect):
+    rows = [f"{s},{x + 50},{x}" if s < 500 else f"{s},{x + 50}" for s, x in falling().items()]
+    found = inspect("\n".join(["step,loss,loss", *rows, ""]), "--json")
+    assert [(run["healthy"], run["last_step"]) for run in found["runs"]] == [
+        (True, 1000),
+        (True, 490),
+    ]
+
+
+def test_a_heading_that_never_moves_hides_no_loss(inspect):
+    assert not inspect(lines("batch 50/50\nloss {1}", breaking(30.0)), "--json")["healthy"]
+
+
+def test_the_step_may_be_a_wide_tables_last_column(inspect):
+    log = "a - loss,Step\n" + lines("{1},{0}", breaking(7.0))
+    assert inspect(log).startswith("Broken at step 600 of run a")
 
 
 def test_a_run_that_is_shorter_than_its_table_is_not_broken(inspect):
@@ -178,6 +219,18 @@ def test_stages_that_restart_their_count_are_judged_apart(inspect, kind):
     assert len(found["runs"]) == 2
 
 
+def test_two_short_runs_of_a_trainer_are_judged_apart(inspect):
+    form = "{{'loss': {1}, 'learning_rate': 0.1, 'epoch': {0}e-4}}"
+    found = inspect(lines(form, falling()) + lines(form, falling(9, 3)), "--json")
+    assert (found["healthy"], found["warnings"], len(found["runs"])) == (True, [], 2)
+
+
+def test_a_collapse_is_not_healed_by_the_run_that_follows_it(inspect):
+    collapsed = {s: x if s < 850 else 2.3 + x / 50 for s, x in falling(pace=30).items()}
+    assert not inspect(lines(PLAIN, collapsed), "--json")["healthy"]
+    assert inspect(lines(PLAIN, collapsed) + lines(PLAIN, falling()), "--json")["run"] == "1"
+
+
 def test_epochs_that_restart_their_count_stay_one_run(inspect):
     log = "".join(f"step {(s - 10) % 200 + 10} loss {x}\n" for s, x in breaking(7.0).items())
     found = inspect(log, "--json")
@@ -211,6 +264,7 @@ def test_a_step_that_is_mentioned_once_hides_no_later_loss(inspect, line):
         "So the total cost = 450 and he sold 3/4 of it.",
         "Step 2: Subtract to find the loss: 20 dollars is the answer.",
         "Step 1: Cost = 300\nStep 2: Loss = 20",
+        "Once upon a time the loss was nan and he was sad, so he went home.",
         "Answer: he wrote that the loss was inf and left",
     ],
 )
