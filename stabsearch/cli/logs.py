@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import click
 
 from stabsearch.cli.sweeps import json_option
+from stabsearch.core.secrets import masked_fields
 
 if TYPE_CHECKING:
     from stabsearch.logs.health import LogJudge
@@ -69,7 +70,10 @@ def inspect(
     found = inspect_log(log, _judge(sweep, flags), pattern)
     if plot:
         display.plot(found, plot)
-    click.echo(json.dumps(found.to_json(), indent=2) if as_json else display.describe(found))
+    if as_json:
+        click.echo(json.dumps(masked_fields(found.to_json()), indent=2))
+    else:
+        click.echo(display.describe(found))
     sys.exit(1 if found.alarm else 0)
 
 

@@ -8,6 +8,7 @@ from stabsearch.config.templates import read_template
 from stabsearch.config.values import shown
 from stabsearch.core.axes import AXES
 from stabsearch.core.command import BUILT_IN, Command
+from stabsearch.core.decoding import decode
 from stabsearch.core.errors import StabsearchError, suggest
 from stabsearch.core.template import Template
 
@@ -79,5 +80,5 @@ def scripts_in(command: Command, base_dir: Path) -> list[Path]:
 
 def sources_of(command: Command, base_dir: Path) -> list[str]:
     """The text of its templates, and then of its scripts."""
-    scripts = [path.read_text(errors="replace") for path in scripts_in(command, base_dir)]
+    scripts = [decode(path.read_bytes()).text for path in scripts_in(command, base_dir)]
     return [*("".join(template.parts) for template in command.templates), *scripts]

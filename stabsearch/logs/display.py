@@ -4,6 +4,7 @@ import math
 from pathlib import Path
 
 from stabsearch.core.errors import StabsearchError
+from stabsearch.core.secrets import masked
 from stabsearch.logs.inspection import SERIES, Inspection
 
 PLOT_KINDS = (".png", ".svg", ".pdf")
@@ -12,8 +13,8 @@ _BLUE, _ORANGE = "#0072B2", "#D55E00"
 
 
 def printable(text: str) -> str:
-    """A log's text must not steer the terminal."""
-    return "".join(each if each.isprintable() else " " for each in text)
+    """A log's text must not steer the terminal, or show a secret."""
+    return "".join(each if each.isprintable() else " " for each in masked(text))
 
 
 def headline(found: Inspection) -> str:

@@ -51,6 +51,13 @@ def test_inspect_names_the_step_and_what_led_up_to_it(broken):
     assert "The loss had risen from about 2 to 9." in inspect(broken).stdout
 
 
+@pytest.mark.parametrize("options", [[], ["--json"]])
+def test_inspect_masks_a_secret_in_the_line_that_it_quotes(tmp_path, options):
+    (tmp_path / "log").write_text("step 1 loss 2\nLoss is nan, stopping: password=hunter22\n")
+    shown = inspect(tmp_path / "log", *options).stdout
+    assert "password=<masked>" in shown and "hunter22" not in shown
+
+
 def test_inspect_plots_on_request(broken, tmp_path):
     assert inspect(broken, "--plot", tmp_path / "new" / "a.svg").exit_code == 1
     assert "first bad step" in (tmp_path / "new" / "a.svg").read_text()
