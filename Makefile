@@ -5,7 +5,7 @@ PINS := requirements-dev.txt
 INSTALL := $(BIN)/pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-gpu lint benchmark long-jobs scale guard speed
+.PHONY: demo test test-slow test-gpu wheels lint benchmark long-jobs scale guard speed
 
 demo: .venv/.runs
 	$(BIN)/stabsearch demo
@@ -19,6 +19,14 @@ test-slow: .venv/.develops
 # In the environment that has your torch, and nothing is installed: see docs/gpus.md.
 test-gpu:
 	TEST_DEVICE=cuda $(PYTHON) -m pytest tests/gpu
+
+# For a GPU node with no network, whichever Python runs this: see docs/gpus.md.
+wheels:
+	rm -rf wheels
+	$(PYTHON) -m pip download --quiet --no-deps --only-binary=:all: --dest wheels \
+		--python-version 3.12 --implementation cp --abi cp312 \
+		$(foreach tag,2014 _2_17 _2_28,--platform manylinux$(tag)_x86_64) \
+		--requirement requirements-wheels.txt
 
 lint: .venv/.develops
 	$(BIN)/ruff check .

@@ -9,7 +9,8 @@ from stabsearch.training.factory import Factory
 
 _GRAPH_WAS_FREED = re.compile(r"backward through the graph a second time")
 _TYPES_DIFFER = re.compile(
-    r"(Runtime|Value|Type)Error.*(dtype|scalar type|type .* should be the same)", re.I
+    r"(Runtime|Value|Type)Error.*(dtype|scalar type|type .* should be the same|must have the type)",
+    re.I,
 )
 
 

@@ -2,20 +2,20 @@
 
 import re
 import subprocess
-import tomllib
 
 import pytest
 import torch
 import yaml
 from executors.support import DESCENT, shell, spec
-from manual import ROOT, blocks
+from manual import blocks
 
 import stabsearch as ss
 from stabsearch.config.reading import parse_overrides
 from stabsearch.config.schema import validate
 from stabsearch.training.loop import run_trial
 
-(GPU_BOX, GPU_TESTS), SLURM = blocks("gpus.md", "sh"), blocks("clusters.md", "sh")
+GPU_BOX = blocks("gpus.md", "sh")[0]
+SLURM = blocks("clusters.md", "sh")
 CONFIG = """
 command: [python, descent.py, "{lr}", "{seed}"]
 trial_steps: 30
@@ -54,12 +54,6 @@ def test_the_recipe_for_several_nodes_gives_up_when_its_head_dies(tmp_path):
     assert done.returncode == 1
     assert (tmp_path / "ray.log").read_text().startswith("get-auth-token --generate")
     assert " -c 16 " in (tmp_path / "srun.log").read_text()
-
-
-def test_the_gpu_tests_packages_are_ours_without_rays_and_the_services():
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    needed = {re.split(r"[>[]", each)[0] for each in project["dependencies"]}
-    assert needed - set(GPU_TESTS.split()) == {"ray", "fastapi", "uvicorn", "h11", "torch", "numpy"}
 
 
 def test_the_ray_config_is_valid():
