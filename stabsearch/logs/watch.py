@@ -16,8 +16,9 @@ from stabsearch.logs.events import Event
 from stabsearch.logs.lines import EndlessLine
 from stabsearch.logs.runs import Runs
 from stabsearch.logs.stream import LogStream
-from stabsearch.processes.job import STDERR, STDOUT, Job, Output
+from stabsearch.processes.job import STDERR, STDOUT, Output
 from stabsearch.processes.reaper import JOB_SIGNALS
+from stabsearch.processes.watched_job import WatchedJob
 
 BROKEN = 86
 _QUIET_SECONDS = 600
@@ -34,26 +35,23 @@ def watch_job(
 ) -> int:
     """The job's exit code, or 86."""
     follower = _Follower(stream, judge, tensorboard)
-    job = Job(command, grace=grace, merge_output=_share_a_file(), inherit_stdin=True)
+    job = WatchedJob(command, grace=grace, merge_output=_share_a_file())
     with job, _signals_passed_to(job):
-        if alarm := follower.follow(job):
-            _say(f"{_finding(alarm, judge)} Stopping it.")
+        try:
+            finding = follower.follow(job)
+        except Exception as error:  # a failure of ours is no reason to end someone's job
+            _say(f"the job is no longer guarded: {printable(f'{type(error).__name__}: {error}')}")
+            finding = None
+            for output in job.output():
+                _pass_on(output)
+        if finding:
+            _say(f"{finding} Stopping it." if job.exit_code is None else finding)
             for output in job.stop_and_drain():
                 _pass_on(output)
             return BROKEN
-    code = job.exit_code or 0
-    alarm = follower.close()
-    # A job that was cut short, as by pre-emption, had no chance to recover from a spike.
-    ending = judge.finish()
-    if ending and (code == 0 or ending.outcome is Outcome.NONFINITE):
-        alarm = alarm or ending
-    if alarm:
-        _say(_finding(alarm, judge))
-        return BROKEN
-    follower.warn(ended=True)
-    if not judge.losses:
-        _say(_NO_LOSS.format("was not"))
-    return code
+        if job.dismiss():
+            _say("the job has ended, and the processes that it left behind run on.")
+        return job.command_code or 0
 
 
 class _Follower:
@@ -67,9 +65,19 @@ class _Follower:
             self._files = EventFiles(tensorboard, only_new=True)
         self._warned: set[str] = set()
 
-    def follow(self, job: Job) -> Alarm | None:
+    def follow(self, job: WatchedJob) -> str | None:
+        """Pass on the job's output until it breaks or ends, and say how it broke if it did."""
+        alarm = self._see_output(job) or self._see_ending(job.command_code)
+        if alarm:
+            return _finding(alarm, self._judge)
+        self._warn(ended=True)
+        if not self._judge.losses:
+            _say(_NO_LOSS.format("was not"))
+        return None
+
+    def _see_output(self, job: WatchedJob) -> Alarm | None:
         warn_at, poll_at = time.monotonic() + _QUIET_SECONDS, 0.0
-        while (output := job.read()) is not None:
+        for output in job.output():
             _pass_on(output)
             for channel, chunk in output:
                 with suppress(EndlessLine):  # no reason to end someone's job
@@ -79,16 +87,20 @@ class _Follower:
                 if alarm := self._see_logged(ended=False):
                     return alarm
                 poll_at = time.monotonic() + _POLL_SECONDS
-            self.warn(ended=False)
+            self._warn(ended=False)
             if not self._judge.losses and time.monotonic() > warn_at:
                 _say(_NO_LOSS.format("is not yet"))
                 warn_at = float("inf")
         return None
 
-    def close(self) -> Alarm | None:
-        return self._see_logged(ended=True) or self._see_printed(self._stream.close())
+    def _see_ending(self, code: int | None) -> Alarm | None:
+        if alarm := self._see_logged(ended=True) or self._see_printed(self._stream.close()):
+            return alarm
+        ending = self._judge.finish()
+        # A job that was cut short, as by pre-emption, had no chance to recover from a spike.
+        return ending if ending and (code == 0 or ending.outcome is Outcome.NONFINITE) else None
 
-    def warn(self, *, ended: bool) -> None:
+    def _warn(self, *, ended: bool) -> None:
         concerns = self._judge.concerns(ended=ended)
         for key in sorted(concerns.keys() - self._warned):
             if concerns[key] not in self._judge.messages:  # which the job has printed itself
@@ -137,13 +149,19 @@ def _say(message: str) -> None:
 
 
 @contextmanager
-def _signals_passed_to(job: Job) -> Iterator[None]:
+def _signals_passed_to(job: WatchedJob) -> Iterator[None]:
+    def pass_on(number: int, frame: object) -> None:
+        if number in (signal.SIGUSR1, signal.SIGUSR2):
+            # These ask the command for something, and would kill its helpers.
+            with suppress(OSError):
+                os.kill(job.pid, number)
+        else:
+            job.send_signal(number)
+
     numbers = [getattr(signal, name) for name in JOB_SIGNALS]
     # Under nohup, a hang-up is meant to be ignored.
     heeded = [number for number in numbers if signal.getsignal(number) is not signal.SIG_IGN]
-    earlier = {
-        number: signal.signal(number, lambda sent, _: job.send_signal(sent)) for number in heeded
-    }
+    earlier = {number: signal.signal(number, pass_on) for number in heeded}
     try:
         yield
     finally:

@@ -33,11 +33,13 @@ class Job(Supervised):
         env: Mapping[str, str] | None = None,
         merge_output: bool = True,
         inherit_stdin: bool = False,
+        lingers: bool = False,
     ) -> None:
         try:
             super().__init__(
                 command,
                 grace=grace,
+                lingers=lingers,
                 cwd=cwd,
                 # Into a pipe, Python would hold back kilobytes of lines.
                 env={**os.environ, "PYTHONUNBUFFERED": "1", **(env or {})},

@@ -6,6 +6,9 @@ and imports only the standard library, so that it starts quickly.
 
 It sends two numbers on the control socket: the command's pid, or minus the errno with which it
 failed to start, and later its exit code. The socket closes when every process is gone.
+
+With `lingers`, what the command leaves behind runs on until the owner decides: shutting the socket
+ends it, and sending a byte lets it go free.
 """
 
 import ctypes
@@ -35,8 +38,8 @@ class Reaper:
         if sys.platform == "linux":  # orphans then come to this process, wherever they hid
             ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
-    def wait(self, child: int, its_descriptors: str) -> None:
-        """Until the child exits, the parent dies, or the control socket is shut."""
+    def wait(self, child: int, its_descriptors: str, *, lingers: bool = False) -> None:
+        """Until the child exits, the parent dies, or the owner shuts the socket or writes to it."""
         for name in JOB_SIGNALS:
             signal.signal(getattr(signal, name), signal.SIG_IGN)
         for descriptor in its_descriptors.split():
@@ -45,8 +48,19 @@ class Reaper:
         shut.register(self._control, select.POLLIN)
         while os.getppid() == self._parent and child not in self._exit_codes and not shut.poll(50):
             self._reap()
+        if lingers and child in self._exit_codes:
+            self.say(self._exit_codes[child])
+            while os.getppid() == self._parent and self._reap() and not shut.poll(50):
+                pass
         with suppress(OSError):
             self._control.shutdown(socket.SHUT_RD)  # which wakes the other reaper
+
+    def is_dismissed(self, flags: int = 0) -> bool:
+        """Whether the owner has let the processes go free. Call it after `wait`."""
+        try:
+            return bool(self._control.recv(1, flags | socket.MSG_DONTWAIT))
+        except OSError:
+            return False
 
     def stop(self, leader: int, grace: float) -> int:
         """SIGTERM, then SIGKILL. A launcher stops its own ranks: they are ours only as orphans."""
@@ -90,7 +104,9 @@ def _groups_of_children() -> Iterator[int]:
                 yield int(group)
 
 
-def main(socket_fd: str, owner: str, grace: str, passed: str, scratch: str, *command: str) -> None:
+def main(
+    socket_fd: str, owner: str, grace: str, passed: str, scratch: str, lingers: str, *command: str
+) -> None:
     control, outer = socket.socket(fileno=int(socket_fd)), os.getpid()
     control.set_inheritable(False)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # were it ignored, no exit would be reported
@@ -100,7 +116,8 @@ def main(socket_fd: str, owner: str, grace: str, passed: str, scratch: str, *com
         reaper.wait(inner, passed)
         with suppress(ChildProcessError):
             os.waitpid(inner, 0)
-        reaper.stop(inner, grace=0)
+        if not reaper.is_dismissed():
+            reaper.stop(inner, grace=0)
     else:
         reaper = Reaper(control, parent=outer)
         try:
@@ -109,8 +126,9 @@ def main(socket_fd: str, owner: str, grace: str, passed: str, scratch: str, *com
             reaper.say(-(error.errno or 1))
         else:
             reaper.say(process.pid)
-            reaper.wait(process.pid, passed)
-            reaper.say(reaper.stop(process.pid, float(grace)))
+            reaper.wait(process.pid, passed, lingers=bool(lingers))
+            if not reaper.is_dismissed(socket.MSG_PEEK):  # the outer reaper must read it too
+                reaper.say(reaper.stop(process.pid, float(grace)))
     if scratch:
         shutil.rmtree(scratch, ignore_errors=True)
 

@@ -27,15 +27,20 @@ class Supervised:
         grace: float = 0.0,
         scratch: Path | None = None,
         pass_fds: Sequence[int] = (),
+        lingers: bool = False,
         **popen: Any,
     ) -> None:
-        """`grace` is the time from SIGTERM to SIGKILL. `scratch` is removed however it ends."""
+        """`grace` is the time from SIGTERM to SIGKILL. `scratch` is removed however it ends.
+
+        With `lingers`, what the command leaves behind is ended only by `stop` or the owner's death.
+        """
         self._control_socket, theirs = socket.socketpair()
         self._grace, self._heard, self._ended = grace, b"", False
         options = theirs.fileno(), os.getpid(), grace, " ".join(map(str, pass_fds)), scratch or ""
+        mode = "lingers" if lingers else ""
         with theirs:
             self._reaper = subprocess.Popen(
-                [sys.executable, "-I", "-S", _REAPER, *map(str, options), *command],
+                [sys.executable, "-I", "-S", _REAPER, *map(str, options), mode, *command],
                 pass_fds=[theirs.fileno(), *pass_fds],
                 start_new_session=True,
                 **popen,
