@@ -56,6 +56,7 @@ class ModelState:
         self._trained: set[str] = set()
         self._changed: set[str] = set()
         self._fingerprints: dict[str, int] = {}
+        self._is_surveyed = False
         self._originals: dict[str, Tensor] = {}
         self._before_training: dict[str, Tensor] = {}
         self._find_tensors()
@@ -90,6 +91,9 @@ class ModelState:
         self._find_tensors()
         now = {name: fingerprint(self.tensors[name]) for name in self._still}
         changed = {name for name in now if now[name] != self._fingerprints.get(name, now[name])}
+        if self._is_surveyed:  # a cache that has appeared since the start has no original
+            changed |= (self._still & self._slots.keys()) - self._fingerprints.keys()
+        self._is_surveyed = True
         self._changed |= changed
         self._still -= changed
         self._fingerprints = now

@@ -165,6 +165,13 @@ def test_state_that_the_first_batch_spoilt(way):
     assert goes_back(model, optimizer, guard, 1, lambda: getattr(model[2], way))
 
 
+def test_a_large_cache_that_appears_later_does_not_cost_a_snapshot():
+    model, optimizer = fine_tune()
+    guard = ss.Guard(model, optimizer, rewind=True)
+    train(model, optimizer, guard, 45, lambda step: setattr(model, "cache", torch.randn(2**17)))
+    assert guard.rewinds[0].to_step == 25
+
+
 def test_a_group_that_is_added_outside_the_model():
     model, optimizer = fine_tune()
     first, second = nn.Parameter(torch.ones(())), nn.Parameter(torch.ones(()))
