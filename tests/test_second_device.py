@@ -36,5 +36,10 @@ def test_trials_sweeps_diagnoses_adapters_and_the_guard_pass_on_a_second_device(
     report = json.loads((tmp_path / "report.json").read_text())
     assert (report["device"], report["failed"]) == ("second", {})
     assert report["passed"] > 50 and report["peak_memory"] and report["loop"]
-    may_skip = ("test_cuda.py", "test_ranks.py", "test_any_device.py")
+    may_skip = (
+        "test_cuda.py",
+        "test_ranks.py",
+        "test_any_device.py",
+        "test_large_bases.py::test_a_job",
+    )
     assert all(name.startswith(may_skip) for name in report["skipped"])

@@ -35,7 +35,7 @@ def install() -> None:
             _own_gpus(name, value) if name in GPU_VARIABLES and name in _given() else value,
         )
 
-    type(os.environ).__setitem__ = set_variable  # type: ignore[method-assign, assignment]
+    type(os.environ).__setitem__ = set_variable  # type: ignore[method-assign]
     for name, gpus in _given().items():
         os.environ[name] = os.environ.get(name, gpus)
     patch_on_import({"argparse": _patch_argparse, "torch.distributed.rendezvous": _patch_store})
