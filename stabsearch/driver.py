@@ -151,6 +151,21 @@ def diagnose(
             return diagnose_trial(pool, journal, trial)
 
 
+def recheck(journal: Journal, request: Request) -> str | None:
+    """How the workload's trials now differ from the stored ones. The folder is only read."""
+    from stabsearch.sweep.recheck import changed_behaviour
+
+    assert journal.plan
+    plan = replace(journal.plan, budget_seconds=None)
+    request = replace(request, config=request.config.model_copy(update={"workers": 1}))
+    with (
+        tempfile.TemporaryDirectory(prefix="stabsearch-") as folder,
+        _workers(request, plan, Journal(Path(folder), writable=True)) as pool,
+    ):
+        pool.meter.begin("Checking that nothing has changed")
+        return changed_behaviour(journal, pool.run_uncounted)
+
+
 def stored_request(journal: Journal, target: Target, command: Sequence[str] = ()) -> Request:
     """The sweep's workload again. `target` or `command` gives what its folder cannot hold."""
     source = journal.source

@@ -7,15 +7,13 @@ from pathlib import Path
 from stabsearch.config.target import Target
 from stabsearch.core.errors import StabsearchError
 from stabsearch.core.settings import Settings
-from stabsearch.core.trial import Kind, TrialResult, TrialSpec
-from stabsearch.driver import Folder, read_summary, stored_request
+from stabsearch.core.trial import Kind
+from stabsearch.driver import Folder, read_summary, recheck, stored_request
 from stabsearch.guard.whole_job import OnStep, train_job
 from stabsearch.result import Result
 from stabsearch.store.definition import workload_changes
 from stabsearch.store.journal import Journal
-from stabsearch.sweep.recheck import changed_behaviour
 from stabsearch.training.factory import load_factory
-from stabsearch.training.loop import run_trial
 from stabsearch.training.precision import device_name, resolve_device
 from stabsearch.training.workload import Workload
 
@@ -40,26 +38,20 @@ def train(
     journal = Journal(Path(result).expanduser(), writable=False)
     settings = _settings_to_launch(journal)
     request = stored_request(journal, target)
+    device = resolve_device(request.config.device, 0)
+    changes = "; ".join(workload_changes(journal, target, request))
+    # Another device draws other random numbers, so its curves would show nothing.
+    if not changes and journal.facts.environment["device"] == device_name(device):
+        changes = recheck(journal, request) or ""
+    if changes:
+        raise StabsearchError(f"This is not the job that was tested: {changes}. Sweep it again.")
     if str(request.base_dir) not in sys.path:
         sys.path.append(str(request.base_dir))
     factory = target if callable(target) else load_factory(str(request.factory))
-    device = resolve_device(request.config.device, 0)
-
-    def with_secrets(spec: TrialSpec) -> TrialSpec:
-        return replace(spec, settings=spec.settings.unmasked(request.secret_params))
-
-    def run(spec: TrialSpec) -> TrialResult:
-        return run_trial(factory, with_secrets(spec), device)
-
-    changes = "; ".join(workload_changes(journal, target, request))
-    # Another device draws other random numbers, so its curve would show nothing.
-    if not changes and journal.facts.environment["device"] == device_name(device):
-        changes = changed_behaviour(journal, run) or ""
-    if changes:
-        raise StabsearchError(f"This is not the job that was tested: {changes}. Sweep it again.")
     assert journal.plan
     job = journal.plan.spec(settings, Kind.CONFIRM, journal.plan.job_steps, "the job")
-    return train_job(factory, with_secrets(job), device, on_step)
+    job = replace(job, settings=settings.unmasked(request.secret_params))
+    return train_job(factory, job, device, on_step)
 
 
 def _settings_to_launch(journal: Journal) -> Settings:

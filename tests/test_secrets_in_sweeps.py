@@ -1,6 +1,7 @@
 """No secret is in a sweep's folder, its output or the service's replies, and it still resumes."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -25,6 +26,7 @@ for step in range(1, 10**9):
     x -= settings["lr"] * 8 * error
     print(f"step {step} loss {4 * error * error:.6g}")
     if abs(x) > 2:
+        print(open(".env").read().partition("=")[2])
         sys.exit(f"{sys.argv[3]} {settings['hub_token']} {os.environ['MY_API_KEY']} were refused")
 """
 FACTORY = """
@@ -51,6 +53,7 @@ def leaks(*texts):
 def project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MY_API_KEY", IN_ENVIRONMENT)
+    (tmp_path / ".env").write_text(f"DB_PASSWORD={PASSWORD}")
     (tmp_path / "train.py").write_text(SCRIPT)
     (tmp_path / "model.py").write_text(FACTORY)
     return tmp_path
@@ -81,11 +84,13 @@ def test_a_folder_that_stored_its_secrets_loses_them_and_keeps_its_trials(projec
         unmasked.setattr("stabsearch.core.secrets.is_secret", lambda name, value: False)
         first, _ = sweep_script(project)
     journal = project / "out/study.log"
-    journal.write_text(journal.read_text().replace('"is_masked":true', '"is_masked":false'))
+    newer = re.compile(r'"user_attr":\{"(is_masked|inputs|answers)"')
+    lines = journal.read_text().splitlines(keepends=True)
+    journal.write_text("".join(line for line in lines if not newer.search(line)))
     assert FLAG in journal.read_text()
     assert FLAG not in repr(ss.load("out"))
     assert sweep_script(project)[0].cost.trials == first.cost.trials
-    assert leaks(contents(project / "out")) == []
+    assert set(leaks(contents(project / "out"))) <= {PASSWORD}  # which no config names
 
 
 def test_a_factorys_secrets_are_in_no_file_and_no_reply_of_the_service(project):

@@ -4,12 +4,17 @@ import math
 
 import pytest
 import torch
-from inline import check, faults, search
+from inline import InlineExecutor, check, faults, search
 
 import stabsearch as ss
 from stabsearch.training.loop import run_trial
 
 QUICK = {"budget": {"trials": 8}}
+
+
+@pytest.fixture(autouse=True)
+def without_workers(monkeypatch):
+    monkeypatch.setattr("stabsearch.driver.open_executor", InlineExecutor)
 
 
 def build(trial, *, width=8):
@@ -52,6 +57,23 @@ def test_a_bad_batch_is_rewound(tmp_path):
     steps = []
     job = ss.train(tmp_path, target=unlucky, on_step=lambda step, loss, job: steps.append(step))
     assert result.baseline.verdict == "go" and set(range(1, 201)) - set(steps) == {150}
+    assert faults.cross_entropy(job.model, faults.points()) < 0.3
+
+
+def test_a_step_whose_losses_share_a_graph_is_trained(tmp_path):
+    def shared(trial):
+        model = faults.mlp()
+        optimizer = torch.optim.AdamW(model.parameters(), lr=trial.lr)
+
+        def step(ctx, batch):
+            loss = faults.cross_entropy(model, batch)
+            for _ in range(2):
+                ctx.backward(loss / 2, optimizer)
+            ctx.update(optimizer)
+
+        return faults.workload(model, loss=None, step=step, optimizer=optimizer)
+
+    job = ss.train(check(shared, tmp_path, baseline={"lr": 0.01}))
     assert faults.cross_entropy(job.model, faults.points()) < 0.3
 
 

@@ -8,48 +8,65 @@ import dataclasses
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import pairwise
+from contextlib import suppress
+from itertools import islice, pairwise
+from pathlib import Path
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 MASK = "<masked>"
 # A shorter value is masked beside its name alone: elsewhere it may be an ordinary word.
 MIN_LENGTH = 6
+SETTINGS_BYTES = 2**15
+_MOST_FILES = 50
+_SETTINGS_FILE = re.compile(r"(/\.env[^/]*|\.(env|ya?ml|json|toml|ini|cfg|conf|sh))$")
 
-_KEY_OWNERS = "api|access|secret|private|auth|license|account|client|wandb|comet|openai|ssh"
+_OWNERS = (
+    "api|access|secret|private|auth|license|account|client|session|refresh|bearer|bot|hf|hub"
+    "|huggingface|face|wandb|comet|neptune|mlflow|openai|anthropic|github|gh|gitlab|slack|aws|ssh"
+)
+_PASSWORD_NAME = re.compile(r"(^|_)((pg)?pass(word|wd|phrase)|(?<=_)pass|(?<=_)pwd?)$")
 _SECRET_NAME = re.compile(
-    rf"(^|_)(token|secret|pass(word|wd|phrase)|(?<=_)pass|pgpassword|credentials?|auth(orization)?"
-    rf"|({_KEY_OWNERS})_?key(_id)?|(api|access|auth|hf)token)$"
+    rf"(^|_)(secret|credentials?|auth(orization)?|({_OWNERS})_?(token|key)(_id)?)$|^_*token$"
 )
-# A language model's tokens are settings, and so is a forward pass.
-_SETTING_NAME = re.compile(
-    r"(^|_)(pad|[eb]o[st]|unk|sep|cls|mask|start|end|stop|special|placeholder|initializer|image"
-    r"|class|instance|trigger|first|last|next|per|max|min|new|blank|query|prefix|delimiter)_token$"
-    r"|(^|_)(forward|backward|first|second|single|one|two|multi|low|high|band)_pass$"
+# Any other token may be a language model's, and a key a field's. Its value tells.
+_DOUBTFUL_NAME = re.compile(r"(^|_)(token|key)$")
+_RANDOM = re.compile(r"(?=.*[A-Za-z])(?=.*\d.*\d|.*[a-z][A-Z].*[a-z][A-Z])[\w+=-]{12,}")
+_OTHER_PASS = re.compile(
+    r"(forward|backward|first|second|single|one|two|multi|low|high|band)_pass$"
 )
-_NO_SECRET = re.compile(r"(?i)true|false|yes|no|none|null|~|\*+|--.*|\$.*|.*\{\w+\}.*|<.*>")
+_NO_SECRET = re.compile(
+    r"(?i:true|false|yes|no|none|null)|~|\*+|--.*|\$([{(].*|[A-Z_\d]+)|.*\{\w+\}.*|<.*>|[>|][+-]?"
+)
+# In YAML, a value may have several words, or lie on the next line.
+_LINE = re.compile(
+    r"(?m)^[ \t-]*+(?P<name>[\w.-]{3,60}+):[ \t]+(?:[>|][+-]?[ \t]*\n[ \t]+)?"
+    r"(?P<value>[^\s\"'{\[#][^\n]*?)(?:[ \t]+#.*)?$"
+)
 _NAMED = re.compile(
-    r"""(?<![\w.-])(?P<name>[\w.-]{4,60}+)["']?(?P<sign>[ \t]*[=:][ \t]*|[ \t]+(?:is[ \t]+)?)"""
+    r"""(?<![\w.-])(?P<name>[\w.-]{3,60}+)["']?(?P<sign>[ \t]*[=:][ \t]*|[ \t]+(?:is[ \t]+)?)"""
     r"""(?=(?:Bearer |Basic )?(?:"(?P<a>[^"\n]+)"|'(?P<b>[^'\n]+)'|(?P<c>[^\s"',;&)}\]]+)))"""
 )
 _FORMS = re.compile(
-    r"\b(?:hf_[A-Za-z0-9]{20,}|sk-[\w-]{20,}|gh[pousr]_\w{20,}|github_pat_\w{20,}|glpat-[\w-]{20,}"
+    r"\b(?:hf_[A-Za-z0-9]{20,}|sk-[\w-]{0,200}[A-Za-z0-9]{20}[\w-]*|gh[pousr]_\w{20,}|github_pat_\w{20,}|glpat-[\w-]{20,}"
     r"|xox[abprs]-[\w-]{10,}|(?:AKIA|ASIA)[A-Z0-9]{16}|AIza[\w-]{35}|wandb_v1_\w{20,}"
     r"|eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]{8,})"
     r"|(?<=Bearer )[\w.~+/=-]{8,}"
-    r"|://[^\s:/@]*:(?P<password>[^\s/]+)@"
+    r"|://[^\s:/@]*:(?P<password>[^\s/]+)@|https?://(?P<user>[\w-]{12,})@"
     r"|[?&](?:sig|key|Signature|X-(?:Amz|Goog)-Signature)=(?P<signature>[^\s&\"']{8,})"
 )
 
 
 def is_secret(name: str, value: object) -> bool:
     """Whether a value that is given under this name is one."""
-    words = re.sub(r"[\W_]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name)).lower()
-    if not _SECRET_NAME.search(words) or _SETTING_NAME.search(words):
-        return False
     if not isinstance(value, str) or not value or _NO_SECRET.fullmatch(value):
         return False
-    return "passw" in words or (len(value) >= MIN_LENGTH and not _is_number(value))
+    words = re.sub(r"[\W_]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name)).lower()
+    if _PASSWORD_NAME.search(words):
+        return not _OTHER_PASS.search(words)
+    if _SECRET_NAME.search(words):
+        return len(value) >= MIN_LENGTH and not _is_number(value)
+    return bool(_DOUBTFUL_NAME.search(words) and _RANDOM.fullmatch(value))
 
 
 def secrets_in_command(argv: Sequence[str]) -> Iterator[str]:
@@ -70,6 +87,16 @@ def secrets_in(text: str) -> Iterator[str]:
 def secrets_in_environment() -> list[str]:
     named = [value for name, value in os.environ.items() if is_secret(name, value)]
     return [value for value in named if not value.startswith("/")]  # the path of a key's file
+
+
+def secrets_in_files(paths: Iterable[str]) -> list[str]:
+    """Those in the files of settings among these, such as `.env`."""
+    found: list[str] = []
+    settings = (path for path in paths if _SETTINGS_FILE.search(path) and Path(path).is_file())
+    for path in islice(settings, _MOST_FILES):
+        with suppress(OSError), Path(path).open(encoding="utf-8", errors="replace") as file:
+            found += secrets_in(file.read(SETTINGS_BYTES))
+    return found
 
 
 def masked(text: str, known: Iterable[str] = ()) -> str:
@@ -122,8 +149,13 @@ def _spans(text: str) -> Iterator[tuple[int, int]]:
     for found in _FORMS.finditer(text):
         if found[found.lastgroup or 0] != MASK:
             yield found.span(found.lastgroup or 0)
-    if not re.search(r"(?i)token|secret|pass|key|auth|credential", text):
+    if not re.search(r"(?i)token|secret|pass|pw|key|auth|credential", text):
         return
+    for found in _LINE.finditer(text):
+        if is_secret(found["name"], found["value"]) and not re.search(
+            r"Bearer |Basic |[=:] ", found["value"]
+        ):
+            yield found.span("value")
     for found in _NAMED.finditer(text):
         group = found.lastgroup or 0
         is_given = bool(found["sign"].strip("is \t")) or found["name"].startswith("-")

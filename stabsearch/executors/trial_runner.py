@@ -5,13 +5,15 @@ import pickle
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 
 from stabsearch.core.command import Command
 from stabsearch.core.errors import StabsearchError
-from stabsearch.core.secrets import masked_fields, secrets_in_environment
+from stabsearch.core.secrets import masked_fields, secrets_in_environment, secrets_in_files
 from stabsearch.core.trial import SETTING_UP, Kind, TrialResult, TrialSpec
 from stabsearch.executors.base import WorkerSetup
-from stabsearch.hook.install import loading
+from stabsearch.hook.install import phase
+from stabsearch.processes.isolation import take_opened_files
 from stabsearch.processes.peers import Peers
 from stabsearch.script.run_script import run_script_trial
 
@@ -23,8 +25,13 @@ Run = Callable[[TrialSpec, Callable[[int], None]], TrialResult]
 class TrialRunner:
     """Loads the factory once, then runs trials. Bad input raises a StabsearchError."""
 
-    def __init__(self, setup: WorkerSetup, peers: Peers | None = None) -> None:
+    def __init__(
+        self, setup: WorkerSetup, peers: Peers | None = None, scratch: Path | None = None
+    ) -> None:
+        """`scratch` is that of the hook, where this process has one."""
         self._setup = setup
+        self._scratch = scratch
+        self._secrets = set(setup.secrets)
         self._run: Run
         if isinstance(setup.factory, Command):  # its workers need no torch
             self._run = functools.partial(
@@ -45,8 +52,11 @@ class TrialRunner:
 
         settings = spec.settings.unmasked(self._setup.secret_params)
         result = self._run(replace(spec, settings=settings), on_step)
+        if self._scratch:
+            result.opened_files |= take_opened_files(self._scratch)
+        self._secrets.update(secrets_in_files(result.opened_files))
         # The environment is read now, since the user's code may have loaded a file into it.
-        return masked_fields(result, [*self._setup.secrets, *secrets_in_environment()])
+        return masked_fields(result, [*self._secrets, *secrets_in_environment()])
 
 
 def _training_run(source: str | bytes, device_name: str, peers: Peers | None) -> Run:
@@ -61,7 +71,7 @@ def _training_run(source: str | bytes, device_name: str, peers: Peers | None) ->
     if peers:
         ranks.join(peers, device)
     try:
-        with loading():
+        with phase("loading"):
             factory = load_factory(source) if isinstance(source, str) else pickle.loads(source)
     except StabsearchError:
         raise

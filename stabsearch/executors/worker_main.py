@@ -12,7 +12,7 @@ from stabsearch.core.errors import StabsearchError
 from stabsearch.core.secrets import masked, secrets_in_environment
 from stabsearch.executors.base import WorkerSetup
 from stabsearch.executors.trial_runner import TrialRunner
-from stabsearch.processes.isolation import isolate_this_process, take_opened_files
+from stabsearch.processes.isolation import isolate_this_process
 from stabsearch.processes.peers import Peers
 
 
@@ -29,11 +29,9 @@ def main(channel: Connection) -> None:
         isolate_this_process(own, setup.base_dir, setup.protection)
         _import_torch()
     try:
-        runner = TrialRunner(setup, peers)
+        runner = TrialRunner(setup, peers, own)
         while True:
-            result = runner.run(channel.recv(), channel.send)
-            result.opened_files |= take_opened_files(own)
-            channel.send(result)
+            channel.send(runner.run(channel.recv(), channel.send))
     except StabsearchError as error:
         known = [*setup.secrets, *secrets_in_environment()]
         channel.send(StabsearchError(masked(str(error), known)))

@@ -2,15 +2,14 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 
 import torch
 
-from stabsearch.core.trial import Kind, TrialSpec
+from stabsearch.core.trial import Outcome, TrialResult, TrialSpec
 from stabsearch.guard.guard import Guard
 from stabsearch.training.assembly import Assembly, built
-from stabsearch.training.factory import Factory
-from stabsearch.training.loop import run_trial
+from stabsearch.training.factory import Factory, first_line
+from stabsearch.training.fallbacks import fallbacks_for
 from stabsearch.training.nonfinite import NonFinite
 from stabsearch.training.stepper import Stepper
 from stabsearch.training.workload import Workload
@@ -21,8 +20,26 @@ OnStep = Callable[[int, float, Workload], object]
 def train_job(
     factory: Factory, spec: TrialSpec, device: torch.device, on_step: OnStep | None
 ) -> Workload:
-    # A trial finds out by failing whether it must keep a graph or widen a frozen base.
-    run_trial(factory, replace(spec, kind=Kind.PREFLIGHT, steps=1), device)
+    fallbacks = fallbacks_for(factory, spec.settings.cell)
+    steps_taken = 0
+
+    def after_step(step: int, loss: float, workload: Workload) -> None:
+        nonlocal steps_taken
+        steps_taken = step
+        if on_step:
+            on_step(step, loss, workload)
+
+    while True:
+        try:
+            return _train(factory, spec, device, after_step)
+        except Exception as error:
+            # As a trial does, it finds out by failing that it must keep a graph or widen a base.
+            failure = TrialResult(outcome=Outcome.ERROR, message=first_line(error))
+            if steps_taken or not fallbacks.adopt(failure):
+                raise
+
+
+def _train(factory: Factory, spec: TrialSpec, device: torch.device, on_step: OnStep) -> Workload:
     with built(factory, spec, device) as assembly:
         _take_steps(assembly, on_step)
         model = assembly.workload.model
@@ -40,7 +57,7 @@ def train_job(
     return assembly.workload
 
 
-def _take_steps(assembly: Assembly, on_step: OnStep | None) -> None:
+def _take_steps(assembly: Assembly, on_step: OnStep) -> None:
     workload = assembly.workload
     guard = Guard(workload.model, assembly.optimizers, scheduler=workload.scheduler, rewind=True)
     stepper = Stepper(assembly)
@@ -58,5 +75,4 @@ def _take_steps(assembly: Assembly, on_step: OnStep | None) -> None:
         if stepper.overflowed:  # the update was skipped
             workload.model.zero_grad()
         guard.step(loss)
-        if on_step:
-            on_step(step, loss, workload)
+        on_step(step, loss, workload)

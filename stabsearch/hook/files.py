@@ -13,7 +13,7 @@ from typing import Any
 
 from .imports import Patch
 from .opened import OpenedLog
-from .shadow import Shadow
+from .shadow import Content, Shadow
 
 Function = Callable[..., Any]
 _WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
@@ -33,7 +33,13 @@ _NATIVE = {
         ("safe_open", 0, "filename", "read"),
     ],
     "tokenizers": [("Tokenizer.save", 1, "path", "write")],
-    "pyarrow": [("memory_map", 0, "path", "read")],
+    "pyarrow.parquet.core": [
+        ("ParquetWriter.__init__", 1, "where", "save"),
+        ("read_table", 0, "source", "read"),
+    ],
+    "h5py": [("File.__init__", 1, "name", "by mode")],
+    "cv2": [("imwrite", 0, "filename", "save"), ("imread", 0, "filename", "read")],
+    "pyarrow": [("memory_map", 0, "path", "by mode"), ("OSFile", 0, "path", "by mode")],
     "sqlite3.dbapi2": [("connect", 0, "database", "write")],
 }
 
@@ -60,11 +66,19 @@ class _Wrapped:
         return hash(self._original)
 
     def __reduce__(self) -> Any:
-        return _function, (self._original.__module__, self._original.__name__)
+        module = "os" if self._original.__module__ == "posix" else "io"
+        return _function, (module, self._original.__name__)
 
 
 def _function(module: str, name: str) -> Any:
     return getattr(__import__(module), name)
+
+
+def _flags_of(mode: str) -> int:
+    flags = 0
+    for letter in mode:
+        flags |= _FLAGS_OF_MODE.get(letter, 0)
+    return flags
 
 
 class _Listing:
@@ -119,7 +133,19 @@ class Files:
             "scandir": self._scandir,
         }
         alike: list[tuple[tuple[str, ...], Function]] = [
-            (("stat", "lstat", "access", "readlink", "chdir", "listxattr", "getxattr"), self._look),
+            (
+                (
+                    "stat",
+                    "lstat",
+                    "statvfs",
+                    "access",
+                    "readlink",
+                    "chdir",
+                    "listxattr",
+                    "getxattr",
+                ),
+                self._look,
+            ),
             (("chmod", "chown", "utime", "truncate", "setxattr"), self._change),
             (("remove", "unlink", "rmdir"), self._delete),
             (("rename", "replace"), self._move),
@@ -141,19 +167,20 @@ class Files:
                 setattr(owner, name, self._native(getattr(owner, name), position, keyword, use))
 
     def _native(self, original: Function, position: int, keyword: str, use: str) -> Function:
-        def place(path: Any) -> Any:
+        def place(path: Any, mode: str) -> Any:
             if not isinstance(path, (str, os.PathLike)) or str(path).startswith((":", "file:")):
                 return path  # a buffer, or one of SQLite's special names
-            flags = {"read": 0, "write": os.O_RDWR, "save": os.O_TRUNC}[use]
+            mode = {"read": "r", "write": "r+", "save": "w"}.get(use, mode)
             with self.unwrapped():
-                return self._place(path, flags, saves=use == "save")
+                return self._place(path, _flags_of(mode), "state" if use == "save" else "data")
 
         @functools.wraps(original, updated=())
         def redirected(*args: Any, **kwargs: Any) -> Any:
+            mode = kwargs.get("mode", args[position + 1] if len(args) > position + 1 else "r")
             if keyword in kwargs:
-                kwargs[keyword] = place(kwargs[keyword])
+                kwargs[keyword] = place(kwargs[keyword], mode)
             elif len(args) > position:
-                args = (*args[:position], place(args[position]), *args[position + 1 :])
+                args = (*args[:position], place(args[position], mode), *args[position + 1 :])
             return original(*args, **kwargs)
 
         return redirected
@@ -164,9 +191,7 @@ class Files:
         start = "" if dir_fd is None else self._resolved(dir_fd)
         return self._shadow.resolved(os.path.join(start, os.fsdecode(path)), follow=follow)
 
-    def _place(
-        self, path: Any, flags: int, dir_fd: int | None = None, *, saves: bool = False
-    ) -> Any:
+    def _place(self, path: Any, flags: int, content: Content, dir_fd: int | None = None) -> Any:
         """The path to open in place of `path`."""
         if isinstance(path, int) or not os.fspath(path):
             return path
@@ -174,14 +199,15 @@ class Files:
             self._log.note(path, "read")
             return self._seen(path, dir_fd)
         real = self._resolved(path, dir_fd)
+        if flags == os.O_RDWR:
+            self._log.note(real, "read")
+        self._log.note(real, "written")
+        if flags & os.O_APPEND:
+            content = "lines"
         if flags & os.O_EXCL:
-            place = self._shadow.for_creating(real)
+            place = self._shadow.for_creating(real, content)
         else:
-            truncates, appends = bool(flags & os.O_TRUNC), bool(flags & os.O_APPEND)
-            place = self._shadow.for_writing(
-                real, truncates=truncates, appends=appends, saves=saves
-            )
-        self._log.note(place, "written")
+            place = self._shadow.for_writing(real, content, truncates=bool(flags & os.O_TRUNC))
         return self._or_as_given(place, real, path)
 
     def _seen(self, path: Any, dir_fd: int | None = None, *, follow: bool = True) -> Any:
@@ -191,18 +217,18 @@ class Files:
         return self._or_as_given(self._shadow.for_reading(real), real, path)
 
     def _or_as_given(self, place: str, real: str, path: Any) -> Any:
-        """A file that is not redirected keeps its name, unless that leads through the copies."""
-        is_direct = self._shadow.is_empty or not self._shadow.is_through_copies(os.fsdecode(path))
-        return path if place == real and is_direct else place
+        """A file that is not redirected keeps its name, if that leads the system to it."""
+        if place != real:
+            return place
+        given = os.fsdecode(path)
+        is_direct = os.path.realpath(given) == real and os.path.isdir(os.path.dirname(given) or ".")
+        return path if is_direct else real
 
     def _open(self, call: Function, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("opener"):  # which chooses the path, and opens it with `os.open`
             with self.unwrapped(False):
                 return call(file, mode, *args, **kwargs)
-        flags = 0
-        for letter in mode:
-            flags |= _FLAGS_OF_MODE.get(letter, 0)
-        place = self._place(file, flags)
+        place = self._place(file, _flags_of(mode), "data" if "b" in mode else "text")
         if place is file:
             return call(file, mode, *args, **kwargs)
         try:
@@ -212,7 +238,7 @@ class Files:
             raise
 
     def _os_open(self, call: Function, path: Any, flags: int, *args: Any, **kwargs: Any) -> Any:
-        return call(self._place(path, flags, kwargs.get("dir_fd")), flags, *args, **kwargs)
+        return call(self._place(path, flags, "text", kwargs.get("dir_fd")), flags, *args, **kwargs)
 
     def _look(self, call: Function, path: Any, *args: Any, **kwargs: Any) -> Any:
         follow = kwargs.get("follow_symlinks", call.__name__ not in ("lstat", "readlink"))
@@ -230,6 +256,7 @@ class Files:
         return call(self._shadow.for_creating(real), *args, **kwargs)
 
     def _symlink(self, call: Function, src: Any, dst: Any, *args: Any, **kwargs: Any) -> Any:
+        self._shadow.note_link()
         return self._create(functools.partial(call, src), dst, *args, **kwargs)
 
     def _link(self, call: Function, src: Any, dst: Any, **kwargs: Any) -> Any:

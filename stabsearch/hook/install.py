@@ -11,7 +11,7 @@ from . import launchers, trackers
 from .files import Files
 from .imports import patch_on_import
 from .opened import OpenedLog
-from .shadow import Shadow
+from .shadow import Phase, Shadow
 
 # Holds the arguments of `install`, as JSON.
 VARIABLE = "STABSEARCH_HOOK"
@@ -46,13 +46,13 @@ def discard_writes() -> None:
 
 
 @contextmanager
-def loading() -> Iterator[None]:
-    """Data and weights are being loaded, so new files stay whatever their names."""
-    before = [shadow.is_loading for shadow, _ in _installed]
+def phase(name: Phase) -> Iterator[None]:
+    """Say what a factory's code is doing, which decides which of its new files are kept."""
+    before = [shadow.phase for shadow, _ in _installed]
     for shadow, _ in _installed:
-        shadow.is_loading = True
+        shadow.phase = name
     try:
         yield
     finally:
-        for position, was_loading in enumerate(before):
-            _installed[position][0].is_loading = was_loading
+        for position, earlier in enumerate(before):
+            _installed[position][0].phase = earlier

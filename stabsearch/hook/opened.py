@@ -48,11 +48,11 @@ class OpenedLog:
         SourceFileLoader.get_code = noting  # type: ignore[assignment]
 
 
-def read_log(data: bytes) -> dict[str, str]:
-    """Each file's use. One that was written at all is "written"."""
+def read_log(data: bytes, *, writes_are_real: bool) -> dict[str, str]:
+    """Each file's first use. Where writes are real, one that was written at all is "written"."""
     uses: dict[str, str] = {}
     for entry in os.fsdecode(data).split("\0")[:-1]:
         use, _, name = entry.partition(" ")
-        if uses.get(name) != "written":
+        if name not in uses or (writes_are_real and use == "written"):
             uses[name] = use
     return uses

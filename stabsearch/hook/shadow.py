@@ -12,8 +12,14 @@ import hashlib
 import os
 import shutil
 from collections.abc import Iterable, Iterator
+from typing import Literal
 
-CHECKPOINT_SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors")
+# A module's import or a cached function; the factory's call; and all that comes after it.
+Phase = Literal["loading", "building", "training"]
+# What is written: a record's text or its next lines, a folder or binary data, or a model's state.
+Content = Literal["text", "lines", "data", "state"]
+CHECKPOINT_SUFFIXES = (".pt", ".pth", ".pth.tar", ".ckpt", ".safetensors")
+_MOST_LINKS = 40
 
 
 def is_within(path: str, folders: Iterable[str]) -> bool:
@@ -27,11 +33,11 @@ class Shadow:
         self._folder = folder
         self._copies = os.path.join(folder, "copies")
         self._marks = os.path.join(folder, "deleted")
+        self._has_links = os.path.join(folder, "has-links")
         self._writable = writable
         self._lenient = lenient
         self._began = began
-        # While data and weights are loaded, a new file with a checkpoint's name is none.
-        self.is_loading = False
+        self.phase: Phase = "training"
 
     @property
     def is_empty(self) -> bool:
@@ -43,16 +49,25 @@ class Shadow:
     def resolved(self, path: str, *, follow: bool = True) -> str:
         """The user's path for it, even where a `chdir` or a listing has led into the copies."""
         parent, name = os.path.split(path.rstrip("/") or path)
-        if follow or name in ("", ".", ".."):
-            real = os.path.realpath(path)
-        else:
-            real = os.path.join(os.path.realpath(parent or "."), name)
-        return real.removeprefix(self._copies) or "/"
+        if not (follow or name in ("", ".", "..")):
+            return os.path.join(self.resolved(parent or "."), name)
+        if os.access(self._has_links, os.F_OK):
+            return self._following_links(os.path.join(os.getcwd(), path), _MOST_LINKS)
+        return os.path.realpath(path).removeprefix(self._copies) or "/"
 
-    def is_through_copies(self, path: str) -> bool:
-        """Whether the system would find something else at this path than `resolved` does."""
-        is_inside = is_within(os.path.realpath(path), [self._copies])
-        return is_inside or (".." in path and not os.path.lexists(os.path.dirname(path) or "."))
+    def _following_links(self, path: str, most: int) -> str:
+        """As `realpath`, with the links that the trial sees."""
+        real = "/"
+        for name in path.removeprefix(self._copies).split("/"):
+            parent, real = real, os.path.normpath(os.path.join(real, name))
+            seen = self.for_reading(real)
+            if most and os.path.islink(seen):
+                real = self._following_links(os.path.join(parent, os.readlink(seen)), most - 1)
+        return real
+
+    def note_link(self) -> None:
+        """The trial is making a link, so from now on paths are searched for those of its own."""
+        os.makedirs(self._has_links, exist_ok=True)
 
     def has_changed(self, real: str) -> bool:
         """Whether the trial has written or deleted anything in this folder."""
@@ -65,11 +80,9 @@ class Shadow:
             return copy
         return real
 
-    def for_writing(
-        self, real: str, *, truncates: bool = False, appends: bool = False, saves: bool = False
-    ) -> str:
+    def for_writing(self, real: str, content: Content = "text", *, truncates: bool = False) -> str:
         """Where to write, with the file's contents there unless they are to be truncated."""
-        if not self._protects(real, appends=appends, saves=saves):
+        if not self._protects(real, content):
             return real
         seen, copy = self.for_reading(real), self._new_copy_of(real)
         if seen == real and os.path.isdir(real):
@@ -78,10 +91,10 @@ class Shadow:
             shutil.copy2(real, copy, follow_symlinks=False)
         return copy
 
-    def for_creating(self, real: str) -> str:
+    def for_creating(self, real: str, content: Content = "data") -> str:
         """Where to make a folder or a link. A name that is taken is left to fail by itself."""
         seen = self.for_reading(real)
-        return seen if os.path.lexists(seen) else self.for_writing(real)
+        return seen if os.path.lexists(seen) else self.for_writing(real, content)
 
     def entries(self, real: str) -> list[os.DirEntry[str]]:
         seen, copy = self.for_reading(real), self._copy_of(real)
@@ -114,7 +127,8 @@ class Shadow:
         os.lstat(self.for_reading(source))  # raises if there is none
         if source == target:
             return
-        if not (self._protects(source) or self._protects(target)):
+        content: Content = "data" if is_within(source, self._writable) else "text"
+        if not (self._protects(source) or self._protects(target, content)):
             _move(source, target)
             return
         is_real = not self._protects(source)
@@ -127,7 +141,7 @@ class Shadow:
         if not is_real:
             self._mark_deleted(source)
 
-    def _protects(self, real: str, *, appends: bool = False, saves: bool = False) -> bool:
+    def _protects(self, real: str, content: Content = "text") -> bool:
         if is_within(real, self._writable):
             return False
         exists = os.path.lexists(real)
@@ -137,9 +151,18 @@ class Shadow:
             return True
         if not os.path.isdir(os.path.dirname(real)):
             return True  # its folder is the trial's own
-        if not self.is_loading and (saves or real.endswith(CHECKPOINT_SUFFIXES)):
+        if self._may_be_a_checkpoint(real, content):
             return True
-        return exists and not appends and (self.has_changed(real) or self._holds_old_data(real))
+        if not exists or content == "lines":
+            return False
+        return self.has_changed(real) or self._holds_old_data(real)
+
+    def _may_be_a_checkpoint(self, real: str, content: Content) -> bool:
+        """Before training, binary data is more likely a download."""
+        if self.phase == "loading":
+            return False
+        is_state = content == "state" or real.endswith(CHECKPOINT_SUFFIXES)
+        return is_state or (content == "data" and self.phase == "training")
 
     def _holds_old_data(self, real: str) -> bool:
         status = os.lstat(real)

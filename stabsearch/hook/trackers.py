@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from pathlib import Path
 from typing import Any
 
 from .imports import Patch
@@ -20,7 +19,7 @@ def environment(scratch: str) -> dict[str, str]:
         "CLEARML_OFFLINE_MODE": "1",
         "SWANLAB_MODE": "disabled",
         "DISABLE_MLFLOW_INTEGRATION": "TRUE",
-        "MLFLOW_TRACKING_URI": Path(scratch, "mlruns").as_uri(),
+        "MLFLOW_TRACKING_URI": f"file://{scratch}/mlruns",
     }
 
 

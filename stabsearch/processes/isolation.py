@@ -66,12 +66,12 @@ def isolated_command(
     return [sys.executable, "-I", "-S", confine.__file__, install.VARIABLE, *argv], environment
 
 
-def take_opened_files(scratch: Path) -> dict[str, str]:
+def take_opened_files(scratch: Path, *, writes_are_real: bool = True) -> dict[str, str]:
     """The user's files that were opened since the last call, each with its use."""
     log = scratch / install.OPENED_LOG
     if not log.exists():
         return {}
-    opened = read_log(log.read_bytes())
+    opened = read_log(log.read_bytes(), writes_are_real=writes_are_real)
     log.unlink()
     return opened
 

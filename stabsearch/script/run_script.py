@@ -6,6 +6,7 @@ import re
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -13,6 +14,7 @@ from typing import Any
 from stabsearch.core.command import COMMAND_DEVICE, Command
 from stabsearch.core.errors import StabsearchError
 from stabsearch.core.trial import Kind, Outcome, TrialResult, TrialSpec
+from stabsearch.hook.shadow import CHECKPOINT_SUFFIXES
 from stabsearch.logs.event_files import EventFiles
 from stabsearch.logs.events import Event
 from stabsearch.logs.health import LogJudge
@@ -33,6 +35,8 @@ _COMPETING = re.compile(
     r"(?<![a-z])([dg]|gen|generator|disc?|discriminator|critic|adv)(?![a-z])|(?:err|loss)[dg]\b",
     re.I,
 )
+_SOURCED = re.compile(r"""(?m)^\s*(?:source|\.)\s+["']?([\w./-]+)""")
+_OUTPUTS = (".log", ".out", ".err", *CHECKPOINT_SUFFIXES)
 NO_LOSS = (
     "No loss was found in the script's output. Print it each step (`step 3 loss 2.31`), add "
     "ss.Guard to the loop, log it to TensorBoard in {trial_dir}, or set `loss_pattern` to a "
@@ -121,7 +125,6 @@ def run_script_trial(
         argv = _prepared(command, values | {"trial_dir": Path(scratch, "trial")}, Path(scratch))
         Path(scratch, "trial").mkdir()
         event_files = EventFiles(Path(scratch, "trial"))
-        named = {str(directory / word.rpartition("=")[2]): "read" for word in command.argv[1:]}
         argv, isolating = isolated_command(
             argv, Path(scratch), directory, protection or Protection()
         )
@@ -161,10 +164,9 @@ def run_script_trial(
                 for each in (printed, reported):
                     each.see(each.stream.close())
             exit_code = job.exit_code
-        # Its writes were discarded, so a file that it read and then wrote is as it read it.
-        opened = named | dict.fromkeys(take_opened_files(Path(scratch)), "read")
+        opened = take_opened_files(Path(scratch), writes_are_real=False)
     result = _result(reader, spec, exit_code, said)
-    result.opened_files = opened
+    result.opened_files = dict.fromkeys(_named_files(command, directory), "read") | opened
     if result.outcome is Outcome.ERROR and said.was_denied_a_write:
         raise StabsearchError(f"{result.detail}\n{DENIED}")
     if unreadable and not reader.events:
@@ -178,6 +180,15 @@ def run_script_trial(
     training = result.steps * (result.step_seconds or 0.0)
     result.startup_seconds = max(0.0, result.seconds - training)
     return result
+
+
+def _named_files(command: Command, directory: Path) -> list[str]:
+    """The files of code and settings that a program without the hook, such as a shell, may read."""
+    words = [word.rpartition("=")[2] for word in command.argv]
+    for script in [directory / word for word in words if word.endswith(".sh")]:
+        with suppress(OSError):
+            words += _SOURCED.findall(script.read_text(errors="replace"))
+    return [str(directory / word) for word in words if not word.endswith(_OUTPUTS)]
 
 
 def _prepared(command: Command, values: dict[str, Any], scratch: Path) -> list[str]:

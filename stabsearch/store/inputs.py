@@ -8,14 +8,15 @@ from contextlib import suppress
 from pathlib import Path
 
 from stabsearch.core.errors import StabsearchError
-from stabsearch.core.secrets import masked
+from stabsearch.core.secrets import SETTINGS_BYTES, masked
 from stabsearch.hook.opened import MOST_FILES
 from stabsearch.store.journal import Journal
 from stabsearch.store.records import Stamp
 
-# A larger file is known by its size and time, and a smaller one may be a file of settings.
-_MOST_DIGESTED_BYTES = 2**23
-_MOST_SETTINGS_BYTES = 2**15
+# A larger file is read again only if its time has changed.
+_SMALL_BYTES = 2**23
+# Of all the larger files together. Those beyond it are known by their sizes and times.
+_MOST_DIGESTED_BYTES = 2**30
 
 
 def changed_inputs(journal: Journal, base_dir: Path) -> list[str]:
@@ -42,7 +43,7 @@ class InputWatch:
                 self._stamps.pop(name, None)
             elif has_room and name not in self._stamps and name not in self._written:
                 with suppress(OSError):
-                    self._stamps[name] = _stamp_of(self._base_dir / name)
+                    self._stamps[name] = _stamp_of(self._base_dir / name, self._room)
         if self._stamps != before:
             self._journal.inputs = self._stamps
         changed = _changed(self._stamps, self._base_dir, trusts_times=True)
@@ -51,6 +52,11 @@ class InputWatch:
                 f"{changed[0]} changed while the sweep ran, so its trials would not be of one "
                 "job. Put it back and run the same command, or choose another --out."
             )
+
+    @property
+    def _room(self) -> int:
+        sizes = (stamp.size for stamp in self._stamps.values() if stamp.digest)
+        return _MOST_DIGESTED_BYTES - sum(size for size in sizes if size > _SMALL_BYTES)
 
     def _name_of(self, path: str) -> str:
         """From the config's folder, so that a project can be moved."""
@@ -66,9 +72,9 @@ def _changed(stamps: dict[str, Stamp], base_dir: Path, *, trusts_times: bool) ->
         try:
             status = (base_dir / name).stat()
             is_untouched = (status.st_size, status.st_mtime_ns) == (stamp.size, stamp.modified_ns)
-            if is_untouched and (trusts_times or stamp.digest is None):
+            if is_untouched and (trusts_times or stamp.size > _SMALL_BYTES):
                 continue
-            now = _stamp_of(base_dir / name)
+            now = _stamp_of(base_dir / name, stamp.size if stamp.digest else 0)
         except OSError:
             # One from outside the project may lie elsewhere on this machine. A replay will tell.
             if not Path(name).is_absolute():
@@ -81,13 +87,16 @@ def _changed(stamps: dict[str, Stamp], base_dir: Path, *, trusts_times: bool) ->
     return changed
 
 
-def _stamp_of(path: Path) -> Stamp:
+def _stamp_of(path: Path, room: int) -> Stamp:
     if not path.is_file():
         raise FileNotFoundError(path)
     status = path.stat()
     digest = None
-    if status.st_size <= _MOST_DIGESTED_BYTES:
+    if status.st_size <= _SMALL_BYTES:
         digest = hashlib.sha256(_meaning_of(path)).hexdigest()[:12]
+    elif status.st_size <= room:
+        with path.open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256").hexdigest()[:12]
     return Stamp(size=status.st_size, modified_ns=status.st_mtime_ns, digest=digest)
 
 
@@ -97,6 +106,6 @@ def _meaning_of(path: Path) -> bytes:
     if path.suffix == ".py":
         with suppress(SyntaxError, ValueError, RecursionError):
             data = ast.unparse(ast.parse(data)).encode()
-    elif len(data) <= _MOST_SETTINGS_BYTES:
+    elif len(data) <= SETTINGS_BYTES:
         data = masked(data.decode("latin-1")).encode()
     return data

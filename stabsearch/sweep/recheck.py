@@ -1,4 +1,4 @@
-"""Run one stored trial again. Its curve shows a change to anything that training depends on."""
+"""Run stored trials again. Their curves show a change to anything that training depends on."""
 
 import math
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import combinations
 from statistics import fmean
 
-from stabsearch.core.settings import PRECISIONS
+from stabsearch.core.settings import PRECISIONS, Settings
 from stabsearch.core.trial import Trial, TrialResult, TrialSpec
 from stabsearch.store.journal import Journal
 
@@ -16,33 +16,75 @@ SAME_CURVE = 1e-3
 FEWEST_REPEATS = 4
 MOST_REPEATS = 8
 SCATTERS = 3.0
+# Rounding grows in a long run, and quickly at a high rate. So those are compared more roughly.
+SIMILAR_CURVE = 0.05
+FIRST_LOSSES = 10
 LAST_LOSSES = 10
 # Curves are compared by the means of this many stretches, in which the batches' noise is less.
 STRETCHES = 8
 
 
+class _CannotRun(Exception):
+    pass
+
+
 def changed_behaviour(journal: Journal, run: Callable[[TrialSpec], TrialResult]) -> str | None:
     """How the workload differs from the one whose trials are stored, if it does."""
+    plan = journal.plan
     trials = [t for t in journal.trials if t.number >= journal.changed_at and t.result.is_evidence]
-    if not (trials and journal.plan):
+    if not (trials and plan):
         return None
-    trial = min(trials, key=_unfitness)
-    spec = trial.spec
-    validation = journal.plan.spec(spec.settings, spec.kind, spec.steps).validation
-    runs: list[TrialResult] = []
-    while len(runs) < MOST_REPEATS:
+
+    def again(trial: Trial) -> TrialResult:
+        spec = trial.spec
+        validation = plan.spec(spec.settings, spec.kind, spec.steps).validation
         result = run(replace(spec, validation=validation))
         if not result.is_evidence:
-            return f"trial {trial.number} can no longer be run ({result.headline})"
-        runs.append(result)
-        if _is_among(trial.result, runs):
-            return None
-        if len(runs) == 2 and _distance(*runs) == 0:
-            break
+            raise _CannotRun(f"trial {trial.number} can no longer be run ({result.headline})")
+        return result
+
+    recommended = [each.conclusion.recommended for each in journal.answers]
+    settings = [Settings.from_dict(each) for each in recommended if each]
+    try:
+        changed = _changed_trial(trials, settings, again)
+    except _CannotRun as error:
+        return str(error)
+    if changed is None:
+        return None
     return (
-        f"trial {trial.number} now gives other losses, so the code, its settings or the data "
+        f"trial {changed.number} now gives other losses, so the code, its settings or the data "
         "have changed"
     )
+
+
+def _changed_trial(
+    trials: list[Trial], recommended: list[Settings], again: Callable[[Trial], TrialResult]
+) -> Trial | None:
+    calm = min(trials, key=_unfitness)
+    runs = [again(calm)]
+    while not _is_among(calm.result, runs):
+        if len(runs) == MOST_REPEATS or (len(runs) == 2 and _distance(*runs) == 0):
+            return calm
+        runs.append(again(calm))
+    is_repeatable = len(runs) == 1
+
+    # Only a high rate feels a safeguard such as clipping.
+    survivors = [trial for trial in trials if trial.result.outcome.survived]
+    hottest = max(survivors, key=lambda trial: (trial.lr, -trial.spec.steps), default=calm)
+    if is_repeatable and hottest is not calm:
+        first = hottest.result.losses[:FIRST_LOSSES]
+        if _relative_gap(first, again(hottest).losses) > SIMILAR_CURVE:
+            return hottest
+
+    # Only a long run feels what comes late.
+    for settings in dict.fromkeys(recommended):
+        own = [trial for trial in survivors if trial.spec.settings == settings]
+        longest = max(own, key=lambda trial: trial.spec.steps, default=calm)
+        if longest is not calm:
+            now = again(longest)
+            if now.failed or (is_repeatable and _distance(longest.result, now) > SIMILAR_CURVE):
+                return longest
+    return None
 
 
 def _is_among(stored: TrialResult, runs: list[TrialResult]) -> bool:
@@ -66,8 +108,7 @@ def _distance(one: TrialResult, other: TrialResult) -> float:
     """The mean gap between two runs' losses, in training or held out, as a share of their size."""
     if not (one.losses and other.losses):
         return float(bool(one.losses) != bool(other.losses))
-    pairs = list(zip(one.losses, other.losses, strict=False))
-    gaps = [_relative_gap(pairs), float(one.failed != other.failed)]
+    gaps = [_relative_gap(one.losses, other.losses), float(one.failed != other.failed)]
     has_held_out = one.held_out_loss is not None and other.held_out_loss is not None
     if has_held_out and len(one.held_out_losses) == len(other.held_out_losses):
         # Beside the first loss, since a held-out loss near zero is mostly rounding.
@@ -76,7 +117,10 @@ def _distance(one: TrialResult, other: TrialResult) -> float:
     return max(gaps)
 
 
-def _relative_gap(pairs: list[tuple[float, float]]) -> float:
+def _relative_gap(one: list[float], other: list[float]) -> float:
+    pairs = list(zip(one, other, strict=False))
+    if not pairs:
+        return 1.0
     size = sum(max(abs(a), abs(b)) for a, b in pairs)
     length = math.ceil(len(pairs) / STRETCHES)
     stretches = [pairs[start : start + length] for start in range(0, len(pairs), length)]

@@ -36,7 +36,8 @@ def preflight_script(plan: Plan, probe: Probe) -> Facts:
     if plan.rates.is_swept and both_ran and _unmoved_by_rate(read(tiny), read(absurd)):
         raise StabsearchError(
             f"The script ignores lr: it trains alike at {TINY:g} and at {ABSURD:g}, so the map "
-            "would be false. Make sure that the argument with {lr} reaches the optimizer."
+            "would be false. Make sure that the argument with {lr} reaches the optimizer, and "
+            "that the script does not resume a checkpoint, whose rate would replace it."
         )
     base = cell.at(MODERATE)
     others = {name: [v for v in values if v != cell.axes()[name]] for name, values in swept.items()}

@@ -10,7 +10,7 @@ import torch
 
 from stabsearch.core.errors import StabsearchError
 from stabsearch.core.trial import TrialSpec
-from stabsearch.hook.install import discard_writes
+from stabsearch.hook.install import discard_writes, phase
 from stabsearch.training import memory, ranks, tf32
 from stabsearch.training.data import MicroBatch, steps_of
 from stabsearch.training.factory import Factory
@@ -79,7 +79,8 @@ def call_factory(factory: Factory, spec: TrialSpec, device: torch.device) -> Wor
         world_size=ranks.world_size(),
     )
     make_current(device)
-    workload = factory(context, **dict(cell.params))
+    with phase("building"):
+        workload = factory(context, **dict(cell.params))
     make_current(device)  # a Trainer's arguments choose cuda:0
     if not isinstance(workload, Workload):
         raise StabsearchError(

@@ -6,7 +6,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import cloudpickle
 
-from stabsearch.hook.install import loading
+from stabsearch.hook.install import phase
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -37,7 +37,7 @@ def cached(load: Callable[P, R]) -> Callable[P, R]:
         except TypeError:
             key = cloudpickle.dumps(key)
         if key not in memo:
-            with borrowed_randomness(0), loading():
+            with borrowed_randomness(0), phase("loading"):
                 memo[key] = load(*args, **kwargs)
         loaded: R = memo[key]
         return loaded

@@ -2,7 +2,7 @@ import pytest
 
 from stabsearch.core.secrets import MASK, masked, masked_command
 
-SECRET = "s3cr3tV4lue"
+SECRET = "s3cr3tV4lue99"
 
 
 @pytest.mark.parametrize(
@@ -17,6 +17,10 @@ SECRET = "s3cr3tV4lue"
         "login failed with password {} for me",
         "Authorization: Bearer {}",
         "GET https://bucket/file?X-Amz-Signature={}&a=1",
+        "train.py --hf_key {0} --mlflow-pwd {0} --my-service-token {0}",
+        "https://{}@host/repo.git",
+        "wandb:\n  key: {}\nlr: 0.1",
+        "hub_token: >-\n  {}\nlr: 0.1",
         "connect(user='me', password='{}')",
     ],
 )
@@ -35,6 +39,8 @@ def test_a_token_is_known_by_its_form_and_a_known_one_anywhere():
     [
         "--tokenizer gpt2-large --max-tokens 4096 --eos_token endoftext --text_key content",
         "--use_auth_token True --token_type wordpiece --hf-token --verbose",
+        "--loss_token answer_only --modifier_token sks1 data/sk-wiki-tokenized-2024-train.bin",
+        'response_token: "### Response:"\nlabel_key: sentiment_label\npassword: $DB_PASSWORD',
         "password authentication failed for user me",
         "hub_token: ${oc.env:HF_TOKEN}\napi_key: {key}\ntoken: null\nloss/token: 2.302585",
         "NaN in the forward pass: model.layers.0.attention.key",
@@ -45,6 +51,11 @@ def test_a_token_is_known_by_its_form_and_a_known_one_anywhere():
 def test_settings_and_sentences_are_left_alone(text):
     assert masked(text) == text
     assert masked_command(text.split()) == text.split()
+
+
+def test_a_password_may_have_several_words_or_begin_as_a_variable_does():
+    assert masked("passphrase: correct horse # mine") == f"passphrase: {MASK} # mine"
+    assert masked_command(["--password", "$uperS3cret"]) == ["--password", MASK]
 
 
 def test_a_short_password_is_masked_beside_its_flag_alone():

@@ -1,6 +1,7 @@
 """A factory's trials, in real workers, lose none of the user's data and reach no tracker."""
 
 import os
+import sys
 
 import pytest
 from compat.stored import contents
@@ -14,7 +15,7 @@ def init(mode=None):
         log.write(f"{mode or os.environ.get('WANDB_MODE', 'online')}\\n")
 """
 FACTORY = """
-import json, os, torch, wandb, stabsearch as ss
+import glob, json, os, pickle, torch, wandb, stabsearch as ss
 
 @ss.cached
 def load():
@@ -26,11 +27,17 @@ def build(trial):
     wandb.init()
     wandb.init(mode="online")
     model, rows = torch.nn.Linear(4, 1), load() * json.load(open("settings.json"))["gain"]
-    assert not os.path.exists("last"), "it would resume from another trial"
+    assert not glob.glob("last*"), "it would resume from another trial"
+    if not os.path.exists("download.bin"):
+        open("download.bin", "wb").close()
 
     def loss(model, batch):
         for name in ("best.pt", "last"):
             torch.save(model.state_dict(), name)
+        with open("last.pkl", "wb") as file:
+            pickle.dump(0, file)
+        os.makedirs("last-step", exist_ok=True)
+        open("last-step/state.json", "w").close()
         with open("results.json", "w") as results:
             results.write("a trial's")
         return (model(batch)[:, 0] - batch.sum(1)).square().mean()
@@ -55,9 +62,18 @@ def test_checkpoints_stay_in_the_trial_and_a_changed_file_is_named(tmp_path, mon
     assert check().baseline.verdict == "go"
     after = {name: data for name, data in contents(tmp_path).items() if name[0] != "."}
     assert before.items() <= after.items()
-    assert after.keys() - before.keys() == {"tokens.pt", "tracker.log"}
+    assert after.keys() - before.keys() == {"tokens.pt", "download.bin", "tracker.log"}
     assert set(after["tracker.log"].split()) == {b"disabled"}
     assert "WANDB_MODE" not in os.environ
+
+    # The job itself is the first to save for real, so it resumes from nothing.
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setenv("WANDB_MODE", "disabled")
+    try:
+        ss.train(".out")
+    finally:
+        del sys.modules["wandb"], sys.modules["model"]
+    assert (tmp_path / "last").exists()
 
     # No short run would show this one.
     (tmp_path / "settings.json").write_text('{"gain": 1, "late": 2}')

@@ -44,6 +44,10 @@ os.replace(draft.name, out / "moved")
 shutil.copy2(out / "previous/state", out / "copy")
 shutil.copytree(out / "previous", out / "backup")
 os.remove(out / "latest"); os.symlink("checkpoint-30", out / "latest")
+os.symlink(out / "checkpoint-30", out / "newest"); os.symlink("previous", out / "relative")
+see((out / "newest/deep/state").read_text(), (out / "latest/deep/state").read_text())
+see(os.listdir(out / "relative"), shutil.disk_usage(out / "checkpoint-30").total > 0)
+with open("/dev/stderr", "w") as stream: stream.write("a device")
 with open(out / "notes", "r+") as notes: notes.write("N")
 os.chmod(out / "notes", 0o600); os.truncate(out / "notes", 3)
 with sqlite3.connect(out / "runs.db") as database: database.execute("create table t (x)")
@@ -58,11 +62,14 @@ see(Path("state").read_text(), Path("../../untouched").read_text(), Path("../../
 see(Path("../../train.log").read_text(), pickle.loads(pickle.dumps(open)) is open)
 """
 SAVING = """
-import sys, numpy, torch
+import sys, numpy, pandas, torch
 from safetensors.torch import load_file, save_file
 out, weights = sys.argv[1], {"w": torch.arange(4.0)}
 torch.save(weights, f"{out}/best.pt")
 save_file(weights, f"{out}/model.safetensors")
+table = pandas.DataFrame({"loss": [1.0]})
+table.to_parquet(f"{out}/notes")
+assert pandas.read_parquet(f"{out}/notes").equals(table)
 numpy.save(f"{out}/scores.npy", numpy.ones(3))
 torch.jit.save(torch.jit.trace(torch.nn.Linear(1, 1), torch.ones(1)), f"{out}/traced")
 assert torch.load(f"{out}/best.pt", mmap=True)["w"][3] == 3

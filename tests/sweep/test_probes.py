@@ -21,12 +21,14 @@ def ran(monkeypatch):
     return specs
 
 
-def test_a_finished_sweep_runs_one_trial_and_its_scan_again_and_costs_no_more(tmp_path, ran):
+def test_a_finished_sweep_runs_a_few_trials_and_its_scan_again_and_costs_no_more(tmp_path, ran):
     first = inline.search(build, tmp_path, share=0.1).to_dict()
     assert {"preflight", "diagnosis"} <= {spec.kind for spec in ran}
     ran.clear()
     again = inline.search(build, tmp_path, share=0.1).to_dict()
-    assert [(spec.kind.is_trial, spec.steps > 0) for spec in ran] == [(True, True), (False, False)]
+    *repeated, scan = ran
+    assert 1 <= len(repeated) <= 3 and all(spec.kind.is_trial for spec in repeated)
+    assert scan.experiment.scan
     assert again == first | {"cost": first["cost"] | {"seconds": again["cost"]["seconds"]}}
 
 

@@ -13,11 +13,14 @@ SCRIPT = """
 import json, os, random, sys
 from layers import curvature
 lr, x = float(sys.argv[1]), 1.0
+open("train.log", "w").close()
 random.seed(None if os.environ.get("UNSEEDED") else sys.argv[2])
 gain = json.load(open("gain.json")) * float(os.environ.get("GAIN", 1))
 for step in range(1, 10**9):
     error = x - random.gauss(0, 0.1)
-    x -= lr * 2 * gain * curvature(step) * error
+    clip = float(os.environ.get("CLIP", "inf"))
+    x -= max(-clip, min(clip, lr * 2 * gain * curvature(step) * error))
+    x += step > float(os.environ.get("LATE", "inf"))
     print(f"step {step} loss {gain * curvature(step) * error * error:.6g}")
 """
 LAYERS = "def curvature(step):\n    return 4\n"
@@ -57,6 +60,38 @@ def test_a_setting_in_the_environment_shows_in_the_curve(script, monkeypatch, un
     with pytest.raises(ss.StabsearchError, match="now gives other losses"):
         script()
     assert script(allow_changed=True) == "no_go"
+
+
+@pytest.mark.parametrize(("name", "value"), [("CLIP", "0.7"), ("LATE", "100")])
+def test_so_does_one_that_acts_only_at_high_rates_or_late(script, monkeypatch, name, value):
+    assert script() == "go"
+    monkeypatch.setenv(name, value)
+    with pytest.raises(ss.StabsearchError, match="now gives other losses"):
+        script()
+
+
+def test_a_file_that_a_shell_sources_counts_and_a_log_does_not(script, tmp_path):
+    (tmp_path / "run.sh").write_text(f'. ./settings.sh\nexec {sys.executable} -B train.py "$@"')
+    (tmp_path / "settings.sh").write_text("export LATE=1000")
+    (tmp_path / "train.log").write_text("the real job's")
+    config = {"command": ["sh", "run.sh", "{lr}", "{seed}"], "baseline": {"lr": 0.02}}
+    first = check(None, "out", **config)
+    (tmp_path / "train.log").write_text("the real job's, and more")
+    assert check(None, "out", **config).baseline == first.baseline
+    (tmp_path / "settings.sh").write_text("export LATE=500")
+    with pytest.raises(ss.StabsearchError, match=r"has changed \(settings\.sh\)"):
+        check(None, "out", **config)
+
+
+def test_a_large_file_is_known_by_its_contents(script, tmp_path):
+    data = tmp_path / "gain.json"
+    data.write_text("1" + " " * 9_000_000)
+    assert script() == "go"
+    data.touch()
+    assert script() == "go"
+    data.write_text(" " * 9_000_000 + "1")
+    with pytest.raises(ss.StabsearchError, match=r"has changed \(gain\.json\)"):
+        script()
 
 
 def test_a_module_that_is_edited_during_the_sweep_stops_it(script, tmp_path, monkeypatch):
