@@ -19,7 +19,7 @@ MASK = "<masked>"
 MIN_LENGTH = 6
 SETTINGS_BYTES = 2**15
 _MOST_FILES = 50
-_SETTINGS_FILE = re.compile(r"(/\.env[^/]*|\.(env|ya?ml|json|toml|ini|cfg|conf|sh))$")
+SETTINGS_FILE = re.compile(r"(/\.env[^/]*|\.(env|ya?ml|json|toml|ini|cfg|conf|sh))$")
 
 _OWNERS = (
     "api|access|secret|private|auth|license|account|client|session|refresh|bearer|bot|hf|hub"
@@ -92,7 +92,7 @@ def secrets_in_environment() -> list[str]:
 def secrets_in_files(paths: Iterable[str]) -> list[str]:
     """Those in the files of settings among these, such as `.env`."""
     found: list[str] = []
-    settings = (path for path in paths if _SETTINGS_FILE.search(path) and Path(path).is_file())
+    settings = (path for path in paths if SETTINGS_FILE.search(path) and Path(path).is_file())
     for path in islice(settings, _MOST_FILES):
         with suppress(OSError), Path(path).open(encoding="utf-8", errors="replace") as file:
             found += secrets_in(file.read(SETTINGS_BYTES))

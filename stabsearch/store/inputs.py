@@ -8,11 +8,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from stabsearch.core.errors import StabsearchError
-from stabsearch.core.secrets import SETTINGS_BYTES, masked
+from stabsearch.core.secrets import SETTINGS_BYTES, SETTINGS_FILE, masked
 from stabsearch.hook.opened import MOST_FILES
 from stabsearch.store.journal import Journal
 from stabsearch.store.records import Stamp
 
+_MOST_SWITCH_BYTES = 32
 # A larger file is read again only if its time has changed.
 _SMALL_BYTES = 2**23
 # Of all the larger files together. Those beyond it are known by their sizes and times.
@@ -43,7 +44,8 @@ class InputWatch:
                 self._stamps.pop(name, None)
             elif has_room and name not in self._stamps and name not in self._written:
                 with suppress(OSError):
-                    self._stamps[name] = _stamp_of(self._base_dir / name, self._room)
+                    if not _is_a_switch(self._base_dir / name):
+                        self._stamps[name] = _stamp_of(self._base_dir / name, self._room)
         if self._stamps != before:
             self._journal.inputs = self._stamps
         changed = _changed(self._stamps, self._base_dir, trusts_times=True)
@@ -85,6 +87,12 @@ def _changed(stamps: dict[str, Stamp], base_dir: Path, *, trusts_times: bool) ->
         else:
             changed.append(name)
     return changed
+
+
+def _is_a_switch(path: Path) -> bool:
+    """Whether it holds one value, as a file that pauses a job does. Replays judge those."""
+    is_named_as_input = path.suffix == ".py" or SETTINGS_FILE.search(str(path))
+    return not is_named_as_input and path.stat().st_size <= _MOST_SWITCH_BYTES
 
 
 def _stamp_of(path: Path, room: int) -> Stamp:

@@ -8,6 +8,8 @@ import sys
 import time
 from pathlib import Path
 
+import psutil
+
 import stabsearch as ss
 from stabsearch.core.settings import Cell
 from stabsearch.core.trial import TrialSpec
@@ -23,6 +25,13 @@ for step in range(1, 10**9):
     x -= lr * 8 * error
     print(f"step {step} loss {4 * error * error:.6g}")
 """
+
+
+def gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def misbehaving_factory(folder):

@@ -11,7 +11,7 @@ import cloudpickle
 import psutil
 import pytest
 import torch
-from executors.support import collect_until, misbehaving_factory, notes, run, spec
+from executors.support import collect_until, gone, misbehaving_factory, notes, run, spec
 
 from experiments.faults.kills import marked, wait_for
 from stabsearch.config.schema import Config
@@ -164,6 +164,7 @@ def test_nothing_outlives_a_killed_driver(kind, tmp_path):
         driver.wait()
     assert notes(tmp_path, "children")[0]["child"] in [process.pid for process in started]
     assert wait_for(lambda: not marked("MARK", str(tmp_path)), seconds=60)
-    assert not [each for each in started if each.is_running() and each.status() != "zombie"]
+    # A process loses its environment, and so its mark, a moment before it is gone.
+    assert wait_for(lambda: all(map(gone, started)), seconds=10)
     assert len(homes) == (kind == "ray")
     assert not any(home.exists() for home in homes)

@@ -215,9 +215,9 @@ def test_an_extension_says_what_it_adds_and_never_hides_the_answer(page, server,
     expect(page.locator(".extend")).to_contain_text("has already run 16 trials")
     page.get_by_label("Trials in the search").fill("30")
     expect(page.locator(".extend")).to_contain_text("It adds up to 14 trials")
-    server.allow(2)
+    server.allow(6)  # the scan and one to three stored trials are run again first
     page.get_by_role("button", name="Extend").click()
-    expect(page.get_by_text("2 more have run since")).to_be_visible()
+    expect(page.get_by_text(re.compile("[2-4] more have run since"))).to_be_visible()
     expect(page.locator("#plot-map figure .mark.recommended")).to_have_count(1)
     page.get_by_role("button", name="Cancel").click()
     expect(page.get_by_label("Trials in the search")).to_be_focused()

@@ -5,15 +5,9 @@ import time
 import psutil
 import pytest
 import yaml
+from executors.support import gone
 
 CHECK = ("submit", "tiny", "--check", "--set", "baseline.warmup_steps=0")
-
-
-def gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def test_killing_the_server_loses_nothing(server):

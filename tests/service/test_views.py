@@ -24,7 +24,7 @@ def test_the_earlier_answer_keeps_its_mark_until_a_trial_refutes_it(tmp_path, fa
         confirmation={"runs": 3, "failures": 0, "steps": 100, "risk_upper_95": 0.6},
     )
     earlier = summarise(journal)
-    journal.withdraw_answer()
+    journal.clear_conclusion()
     later = trial(trials[0].lr, goes_nan(20) if fails else learns())
     journal.finish(journal.start(later.spec), later.result)
 

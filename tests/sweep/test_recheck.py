@@ -83,6 +83,17 @@ def test_a_file_that_a_shell_sources_counts_and_a_log_does_not(script, tmp_path)
         check(None, "out", **config)
 
 
+def test_a_file_that_a_job_polls_is_judged_by_what_it_does(script, tmp_path):
+    polling = SCRIPT.replace('json.load(open("gain.json"))', 'len(open("pause").read()) ** 4')
+    (tmp_path / "train.py").write_text(polling)
+    for word in "01":
+        (tmp_path / "pause").write_text(word)
+        assert script() == "go"
+    (tmp_path / "pause").write_text("100")
+    with pytest.raises(ss.StabsearchError, match="now gives other losses"):
+        script()
+
+
 def test_a_large_file_is_known_by_its_contents(script, tmp_path):
     data = tmp_path / "gain.json"
     data.write_text("1" + " " * 9_000_000)
