@@ -1,6 +1,6 @@
-"""Record each job's best rate and limit: python experiments/long_jobs/truth.py [JOB...]
+"""Record each job's best rate and limit: python experiments/gate/truth.py [JOB...]
 
-It adds to the runs that truth/ holds.
+It adds to the runs that truth/ holds. By default it records the jobs that have none.
 """
 
 import math
@@ -10,13 +10,19 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import torch
+from factory import SHORT_JOB_STEPS
 from jobs import JOBS
-from plain_job import side_by_side
+from models import classify
+from side_by_side import side_by_side
 
 FOLDER = Path(__file__).with_name("truth")
 FIRST_SEED = 10**6
 # A run that ends within this share of the way from a constant guess to the best loss is dead.
 DEAD_SHARE = 0.1
+# From trained weights, half is enough: a frozen head keeps a collapsed LoRA below a constant guess.
+PRETRAINED_DEAD_SHARE = 0.5
+# The final loss is the mean at these shares of the job, since a constant rate leaves it noisy.
+READINGS = (0.9925, 0.995, 0.9975, 1.0)
 
 
 class Truth:
@@ -39,11 +45,22 @@ class Truth:
             table.to_csv(self._path, index=False, float_format="%.5g")
 
     def run(self, runs: list[tuple[float, int]]) -> list[dict]:
-        return side_by_side(self.job, runs)
+        steps = self.job.job_steps
+        curves, readings = side_by_side(self.job, runs, {round(at * steps) for at in READINGS})
+        return [
+            {
+                "lr": lr,
+                "seed": seed,
+                "held_out_loss": losses.mean().item(),
+                "curve": " ".join(f"{part.mean():.3g}" for part in curve.tensor_split(20)),
+            }
+            for (lr, seed), curve, losses in zip(runs, curves, readings, strict=True)
+        ]
 
     def is_dead(self, loss: float) -> bool:
         constant, best = self.job.constant_loss, np.nanmin([r["held_out_loss"] for r in self.rows])
-        return not loss < constant - DEAD_SHARE * (constant - best)
+        share = PRETRAINED_DEAD_SHARE if self.job.pretrained else DEAD_SHARE
+        return not loss < constant - share * (constant - best)
 
     @property
     def by_rate(self) -> pd.DataFrame:
@@ -72,19 +89,32 @@ class Truth:
 
 
 def record(name: str) -> None:
+    """An octave apart until two rates fail, and then more seeds near the best and the limit."""
     truth = Truth(name)
-    lowest = -9 if truth.job.optimizer == "SGD" else -11
+    is_short = truth.job.job_steps <= SHORT_JOB_STEPS
+    # On images, seeds differ by more than neighbouring rates do.
+    is_noisy = truth.job.loss is classify
+    lowest = (-9 if truth.job.optimizer == "SGD" else -12) - 3 * truth.job.pretrained
     truth.record(dict.fromkeys(range(lowest, lowest + 12), 1))
-    best, limit = truth.by_rate.loss.idxmin(), round(2 * truth.limit) / 2
-    near_best = {best - 2: 2, best - 1: 3, best: 3, best + 1: 3, best + 2: 2}
-    truth.record(near_best | {limit - 1: 3, limit - 0.5: 4, limit: 4, limit + 0.5: 4, limit + 1: 3})
-    # Seeds differ by more than neighbouring rates do, so the best needs many.
+    while not truth.by_rate.failed.iloc[-2:].all():
+        highest = math.floor(truth.by_rate.index[-1])
+        truth.record({highest + 1: 1, highest + 2: 1})
+    while truth.by_rate.loss.idxmin() < truth.by_rate.index[0] + 3:
+        truth.record({truth.by_rate.index[0] - 1: 1, truth.by_rate.index[0] - 2: 1})
     best = truth.by_rate.loss.idxmin()
-    truth.record({best - 2: 6, best - 1: 8, best: 8, best + 1: 8, best + 2: 4})
+    limit = round(2 * truth.limit) / 2
+    seeds = {limit - 0.5: 2, limit: 2, limit + 0.5: 2}
+    if is_short:
+        seeds |= {best + half / 2: 40 if is_noisy else 6 for half in range(-3, 4)}
+    elif is_noisy:
+        seeds |= {best - 2: 6, best - 1: 8, best: 8, best + 1: 8, best + 2: 4}
+    else:
+        seeds |= {best - 2: 2, best - 1: 3, best: 3, best + 1: 3, best + 2: 2}
+    truth.record(seeds)
 
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)  # a dead run is full of them, and they are slow
-    for each in sys.argv[1:] or JOBS:
+    for each in sys.argv[1:] or [name for name in JOBS if not Truth(name).rows]:
         record(each)
