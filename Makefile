@@ -5,7 +5,7 @@ PINS := requirements-dev.txt
 INSTALL := $(BIN)/pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-gpu wheels lint benchmark long-jobs scale guard speed
+.PHONY: demo test test-slow test-gpu wheels lint benchmark gate scale guard speed
 
 demo: .venv/.runs
 	$(BIN)/stabsearch demo
@@ -38,8 +38,8 @@ benchmark: .venv/.develops
 	$(BIN)/python experiments/benchmark/run.py
 	$(BIN)/python experiments/benchmark/changes.py
 
-long-jobs: .venv/.develops
-	$(BIN)/python experiments/long_jobs/run.py
+gate: .venv/.develops
+	$(BIN)/python experiments/gate/run.py --held-out $(if $(TABLES),--tables $(TABLES))
 
 scale: .venv/.develops
 	$(BIN)/python experiments/scale/run.py

@@ -38,7 +38,7 @@ from stabsearch.store.folder import (
 from stabsearch.store.inputs import InputWatch
 from stabsearch.store.journal import Journal
 from stabsearch.store.records import Source
-from stabsearch.store.unmasked import masked_journal
+from stabsearch.store.upgrade import upgraded_journal
 from stabsearch.sweep.meter import Meter
 from stabsearch.sweep.pool import Pool
 
@@ -96,7 +96,7 @@ def execute(
     plan = request.plan(check=check)
     folder = Path(out).expanduser() if out else _new_folder(request.name + "-check" * check)
     with claimed(folder):
-        journal = masked_journal(folder)
+        journal = upgraded_journal(folder)
         plan = check_resumable(journal, target, request, plan)
         journal.source = Source(
             config=request.config.model_dump(mode="json", exclude_unset=True),
@@ -139,7 +139,7 @@ def diagnose(
 ) -> list[Diagnosis]:
     read_summary(folder)  # refuses anything but a sweep, before the folder is touched
     with claimed(folder):
-        journal = Journal(folder, writable=True)
+        journal = upgraded_journal(folder)
         request = stored_request(journal, target, command)
         assert journal.plan
         if target is None and (changes := workload_changes(journal, None, request)):

@@ -49,7 +49,9 @@ def train(
         sys.path.append(str(request.base_dir))
     factory = target if callable(target) else load_factory(str(request.factory))
     assert journal.plan
-    job = journal.plan.spec(settings, Kind.CONFIRM, journal.plan.job_steps, "the job")
+    job = journal.plan.spec(
+        settings, Kind.CONFIRM, journal.plan.steps_of_job(settings.cell), "the job"
+    )
     job = replace(job, settings=settings.unmasked(request.secret_params))
     return train_job(factory, job, device, on_step)
 

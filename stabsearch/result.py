@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from stabsearch.config.target import Target
 from stabsearch.core.comparison import Comparison
+from stabsearch.core.settings import NAMED_FIELDS
 from stabsearch.core.summary import Summary
 from stabsearch.report.comparison import comparison_answer
 from stabsearch.report.files import report_fields, trial_rows
@@ -60,8 +61,9 @@ class Result(_Fields):
 
         table = pd.DataFrame([entry.model_dump() for entry in self._summary.region])
         rates = [name for name in table if name.startswith("lr_")]
-        params = pd.DataFrame(list(table["params"])).add_prefix("params.")
-        return table.astype(dict.fromkeys(rates, float)).join(params)
+        for field in NAMED_FIELDS:
+            table = table.join(pd.DataFrame(list(table[field])).add_prefix(f"{field}."))
+        return table.astype(dict.fromkeys(rates, float))
 
     @cached_property
     def trials(self) -> "pd.DataFrame":

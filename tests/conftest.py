@@ -32,7 +32,7 @@ def pytest_collection_finish():
 @pytest.fixture
 def unfixed(monkeypatch):
     """For a test of the verdict alone: the search for a no-go's fixes is most of its time."""
-    monkeypatch.setattr("stabsearch.sweep.pipelines.find_fixes", lambda *given: given[-1])
+    monkeypatch.setattr("stabsearch.sweep.pipeline.find_fixes", lambda *given: given[-1].baseline)
 
 
 @pytest.fixture(autouse=True)

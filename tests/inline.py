@@ -45,10 +45,11 @@ class InlineExecutor:
 
 def _inline(command):
     def run(factory, out, **config):
-        """A `share` chooses the lengths itself. Without one, they are kept short."""
+        """A `share`, or "default", chooses the lengths itself. Otherwise they are kept short."""
         defaults = {"trial_steps": 40, "job_steps": 120, "confirm": {"runs": 3}}
         if share := config.pop("share", None):
-            defaults = {"job_steps": 10_000, "budget": {"share": share}}
+            defaults = {} if "job_samples" in config else {"job_steps": 10_000}
+            defaults |= {} if share == "default" else {"budget": {"share": share}}
         config = defaults | {"device": "cpu"} | config
         with mock.patch("stabsearch.driver.open_executor", InlineExecutor):
             return command(factory, out=out, **config)

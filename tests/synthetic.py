@@ -66,7 +66,11 @@ def bracketing(limit, **cell):
 
 
 def plan_of(space=None, **config):
-    config = {"space": {"warmup_steps": 0} | (space or {}), "job_steps": 1000} | config
+    config = {
+        "space": {"warmup_steps": 0} | (space or {}),
+        "job_steps": 1000,
+        "trial_steps": 100,
+    } | config
     return make_plan(validate(config, "test"), "test", check=False)
 
 

@@ -84,9 +84,10 @@ def test_a_folder_that_stored_its_secrets_loses_them_and_keeps_its_trials(projec
         unmasked.setattr("stabsearch.core.secrets.is_secret", lambda name, value: False)
         first, _ = sweep_script(project)
     journal = project / "out/study.log"
-    newer = re.compile(r'"user_attr":\{"(is_masked|inputs|answers)"')
+    newer = re.compile(r'"user_attr":\{"(inputs|answers)"')
     lines = journal.read_text().splitlines(keepends=True)
     journal.write_text("".join(line for line in lines if not newer.search(line)))
+    journal.write_text(journal.read_text().replace('{"format":2}', '{"format":1}'))
     assert FLAG in journal.read_text()
     assert FLAG not in repr(ss.load("out"))
     assert sweep_script(project)[0].cost.trials == first.cost.trials

@@ -12,8 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-sys.path.append(str(Path(__file__).parents[1] / "long_jobs"))
-from jobs import Transformer, clothes, source_code, stack
+sys.path.append(str(Path(__file__).parents[1] / "gate"))
+from models import Transformer, stack
+from samples import clothes, source_code
 
 STEPS, BATCH_SIZE = 3000, 64
 Batch = tuple[Tensor, Tensor]

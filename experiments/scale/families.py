@@ -1,4 +1,4 @@
-"""Six families of models, each with three small sizes and a target four times the largest."""
+"""Families of models, each with three small sizes and a target four times the largest."""
 
 import sys
 from collections.abc import Callable
@@ -10,14 +10,16 @@ from torch import nn
 
 import stabsearch as ss
 
-sys.path.append(str(Path(__file__).parents[1] / "long_jobs"))
-import jobs
+sys.path.append(str(Path(__file__).parents[1] / "gate"))
+import models
+import samples
+from factory import Job
 
 JOB_STEPS, WARMUP_STEPS, BASE_WIDTH = 2000, 40, 32
 
 
 def mlp(width: int) -> nn.Module:
-    return jobs.stack(nn.ReLU, 196, width, width, width, 10)
+    return models.stack(nn.ReLU, 196, width, width, width, 10)
 
 
 class MupReadout(nn.Linear):
@@ -35,7 +37,7 @@ def mup_mlp(width: int) -> nn.Module:
 class Residual(nn.Module):
     def __init__(self, depth: int, width: int = 48) -> None:
         super().__init__()
-        self.first, self.last = jobs.stack(nn.ReLU, 196, width), nn.Linear(width, 10)
+        self.first, self.last = models.stack(nn.ReLU, 196, width), nn.Linear(width, 10)
         self.blocks = nn.ModuleList(nn.Linear(width, width) for _ in range(depth))
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
@@ -47,14 +49,14 @@ class Residual(nn.Module):
 
 def convnet(channels: int) -> nn.Module:
     first, second = nn.Conv2d(1, channels, 4, stride=2), nn.Conv2d(channels, channels, 2, stride=2)
-    head = jobs.stack(nn.ReLU, 9 * channels, 2 * channels, 10)
+    head = models.stack(nn.ReLU, 9 * channels, 2 * channels, 10)
     return nn.Sequential(first, nn.ReLU(), second, nn.ReLU(), head)
 
 
 @dataclass(frozen=True)
 class Family:
     model: Callable[[int], nn.Module]
-    job: jobs.Job
+    job: Job
     sizes: tuple[int, int, int]
     mup: bool = False
 
@@ -75,19 +77,24 @@ class Family:
         return replace(work, optimizer=optimizer, scheduler=scheduler)
 
 
-def _images(optimizer: str, decay: str, *, held_out: bool = False) -> jobs.Job:
-    return jobs.Job(None, jobs.clothes, jobs.classify, optimizer, decay, held_out=held_out)
+def _images(optimizer: str, decay: str, *, held_out: bool = False) -> Job:
+    return Job(None, samples.clothes, models.classify, optimizer, decay, held_out=held_out)
 
 
-def _text(optimizer: str, decay: str, *, held_out: bool = False) -> jobs.Job:
-    return jobs.Job(None, jobs.source_code, jobs.each_character, optimizer, decay, 16, held_out)
+def _text(optimizer: str, decay: str, *, held_out: bool = False) -> Job:
+    return Job(None, samples.source_code, models.each_character, optimizer, decay, 16, held_out)
 
 
 FAMILIES = {
     "mlp": Family(mlp, _images("Adam", "cosine"), (16, 32, 64)),
     "mup": Family(mup_mlp, _images("Adam", "cosine"), (16, 32, 64), mup=True),
     "depth": Family(Residual, _images("SGD", "cosine"), (1, 2, 4)),
-    "transformer": Family(jobs.Transformer, _text("AdamW", "cosine"), (8, 16, 32)),
+    "transformer": Family(models.Transformer, _text("AdamW", "cosine"), (8, 16, 32)),
+    "post_norm": Family(
+        lambda width: models.LanguageModel(2, width),
+        replace(_text("AdamW", "cosine"), batch_size=8),
+        (8, 16, 32),
+    ),
     "convnet": Family(convnet, _images("Adam", "linear", held_out=True), (4, 8, 16)),
-    "rnn": Family(jobs.Recurrent, _text("Adam", "constant", held_out=True), (8, 16, 32)),
+    "rnn": Family(models.Recurrent, _text("Adam", "constant", held_out=True), (8, 16, 32)),
 }

@@ -23,6 +23,8 @@ FOLDER = Path(__file__).with_name("truth")
 class Sized:
     """One size of a family, as the plain loop takes it."""
 
+    pretrained = False
+
     def __init__(self, name: str, size: int) -> None:
         family = FAMILIES[name]
         self._build, self.data = partial(family, size=size), family.job.data

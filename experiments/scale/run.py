@@ -1,6 +1,7 @@
 """The benchmark of forecasts across sizes: python experiments/scale/run.py [NAME...]
 
-It writes the picks to results/, launches each at the target, and prints the tables.
+It sweeps with no budget and with a share, writes the picks to results/, launches each at the
+target, and prints the tables.
 """
 
 import math
@@ -17,36 +18,37 @@ from ground_truth import Sized, SizedTruth
 import stabsearch as ss
 
 RESULTS = Path(__file__).with_name("results")
-SHARE, SEEDS, LAUNCH_SEED = 0.15, range(100, 103), 2 * 10**6
-# The transformer is also forecast for one this many times as wide as its largest small size.
-FURTHEST = 8
+BUDGETS = {"default": {}, "a share of 0.15": {"share": 0.15}}
+SEEDS, LAUNCH_SEED = range(100, 103), 2 * 10**6
 
 
-def sweep(name: str, seed: int, target: int, folder: str) -> ss.Result:
+def sweep(name: str, seed: int, budget: str, folder: str) -> ss.Result:
     family = FAMILIES[name]
     return ss.search(
         family,
         out=folder,
         space={"warmup_steps": WARMUP_STEPS, "batch_size": family.job.batch_size},
-        scale={"param": "size", "sizes": family.sizes, "target": target},
+        scale={"param": "size", "sizes": family.sizes, "target": family.target},
         job_steps=JOB_STEPS,
-        budget={"share": SHARE},
+        budget=BUDGETS[budget],
         seed=seed,
         workers=1,
         device="cpu",
     )
 
 
-def pick(name: str, seed: int, target: int) -> dict:
+def pick(name: str, seed: int, budget: str) -> dict:
     with tempfile.TemporaryDirectory() as folder:
-        result = sweep(name, seed, target, folder)
+        result = sweep(name, seed, budget, folder)
     if not result.forecast:
-        return {"seed": seed}
+        return {"seed": seed, "budget": budget}
     rates = {key: lr for key, lr in result.forecast.items() if key.startswith(("lr_b", "lr_l"))}
     lr = result.recommended.lr if result.recommended else math.nan
-    loss = Sized(name, target).launch(lr, LAUNCH_SEED + seed) if lr > 0 else math.nan
+    target = Sized(name, FAMILIES[name].target)
+    loss = target.launch(lr, LAUNCH_SEED + seed) if lr > 0 else math.nan
     found = {"lr": lr, "held_out_loss": loss, "share": result.cost.share_of_job}
-    return {"seed": seed, **found, "slope": result.forecast.scale.best_slope, **rates}
+    slope = result.forecast.scale.best_slope if result.forecast.scale else math.nan
+    return {"seed": seed, "budget": budget, **found, "slope": slope, **rates}
 
 
 def scored(name: str, picks: pd.DataFrame) -> pd.DataFrame:
@@ -58,7 +60,8 @@ def scored(name: str, picks: pd.DataFrame) -> pd.DataFrame:
         return 100 * (truth.at(lr, "loss") / truth.by_rate.loss.min() - 1)
 
     scores = {
-        "failed": picks.held_out_loss.map(truth.is_dead),
+        "answered": picks.lr.notna(),
+        "failed": picks.held_out_loss.map(truth.is_dead) & picks.lr.notna(),
         "launched": 100 * (picks.held_out_loss / truth.by_rate.loss.min() - 1),
         "expected": picks.lr.map(excess),
         "reuse": excess(2**small.best),
@@ -71,17 +74,14 @@ def scored(name: str, picks: pd.DataFrame) -> pd.DataFrame:
         lean = np.log2(picks[key]) - octave
         holds = (picks[f"{key}_low"] <= 2**octave) & (2**octave <= picks[f"{key}_high"])
         scores |= {f"{key} error": lean.abs(), f"{key} lean": lean, f"{key} holds": holds}
-    return pd.DataFrame(scores).assign(family=name)
+    return pd.DataFrame(scores).assign(family=name, budget=picks.budget)
 
 
 def print_tables() -> None:
     pd.set_option("display.width", 220, "display.max_columns", None, "display.precision", 2)
     scores = pd.concat(scored(name, pd.read_csv(RESULTS / f"{name}.csv")) for name in FAMILIES)
-    print(
-        scores.groupby("family").mean(),
-        scores.drop(columns="family").agg(["mean", "max"]),
-        sep="\n",
-    )
+    print(scores.groupby(["budget", "family"]).mean())
+    print(scores.drop(columns="family").groupby("budget").agg(["mean", "max"]).T)
 
 
 if __name__ == "__main__":
@@ -89,9 +89,7 @@ if __name__ == "__main__":
     torch.set_flush_denormal(True)
     RESULTS.mkdir(exist_ok=True)
     for each in sys.argv[1:] or FAMILIES:
-        rows = [pick(each, seed, FAMILIES[each].target) for seed in SEEDS]
+        rows = [pick(each, seed, budget) for budget in BUDGETS for seed in SEEDS]
         pd.DataFrame(rows).to_csv(RESULTS / f"{each}.csv", index=False, float_format="%.5g")
-        if each == "transformer":
-            print("Furthest:", pick(each, SEEDS[0], FURTHEST * FAMILIES[each].sizes[-1]))
     if all((RESULTS / f"{name}.csv").exists() for name in FAMILIES):
         print_tables()

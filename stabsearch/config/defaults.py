@@ -13,7 +13,7 @@ from stabsearch.core.axes import AXES
 from stabsearch.core.command import Command
 from stabsearch.core.errors import SettingsError
 from stabsearch.core.scale import Scale
-from stabsearch.core.settings import PARAM_PREFIX, Settings
+from stabsearch.core.settings import Settings, flattened
 from stabsearch.core.template import Template
 
 SCAN_SECONDS = 10.0
@@ -23,9 +23,12 @@ _DEFAULTS: dict[str, Any] = {name: axis.default for name, axis in AXES.items()}
 def make_plan(
     config: Config, label: str, *, check: bool, templates: tuple[Template, ...] = ()
 ) -> Plan:
+    config = _with_job_steps(config)
     space, confirm, scale = config.space, config.confirm, _scale(config)
-    share = config.budget.share or (lengths.SCALE_SHARE if scale else None)
-    needs_length = "budget.share" if config.budget.share else "scale"
+    if config.budget.share or scale:
+        _job_steps(config, "budget.share" if config.budget.share else "scale")
+    default_share = _default_share(config)
+    share = config.budget.share or default_share
     # With no failure in n runs, the risk is under 1 - 0.05 ** (1 / n) at 95% confidence.
     runs_for_risk = math.ceil(math.log(0.05) / math.log1p(-confirm.risk)) if confirm.risk else 0
     runs = max(confirm.runs or 0, runs_for_risk)
@@ -34,7 +37,8 @@ def make_plan(
     given = {name: getattr(space, name) for name in _DEFAULTS if getattr(space, name)}
     if space.warmup_steps:
         given["warmup_steps"] = list({_warmup(config, each) for each in space.warmup_steps})
-    given |= {PARAM_PREFIX + name: values for name, values in space.params.items()}
+    options = space.optimizer.model_dump(exclude_none=True)
+    given |= flattened({"params": space.params, "optimizer": options})
     given |= {scale.axis: scale.sizes} if scale else {}
     clipping = space.max_grad_norm or [baseline.cell.max_grad_norm if baseline else None]
     axes: dict[str, list[Any]] = {
@@ -44,8 +48,8 @@ def make_plan(
     command = Command(argv=tuple(config.command or ()), templates=templates)
     if not check and (not config.command or "warmup_steps" in command.placeholders):
         warmups = {round(part * trial_steps) for part in (0, 0.05, 0.15, 0.4)}
-        if share:
-            warmups = set(lengths.warmups(share, _job_steps(config, needs_length), runs))
+        if share and config.job_steps:
+            warmups = set(lengths.warmups(share * config.job_steps, config.job_steps))
         axes["warmup_steps"] = list(warmups | set(axes["warmup_steps"] if baseline else ()))
     axes |= given | ({"max_grad_norm": clipping} if len(clipping) > 1 else {})
     for name in ("warmup_steps", "batch_size"):
@@ -93,18 +97,53 @@ def make_plan(
         scan_forward=config.scan.forward,
         scale=scale,
         ranks=config.ranks or 1,
+        budget_share=config.budget.share,
+        default_share=default_share,
+        job_samples=config.job_samples,
+        warmup_percentages={
+            str(_warmup(config, each)): each
+            for each in space.warmup_steps or ()
+            if isinstance(each, str) and config.job_samples
+        },
     )
     if not share:
         return plan
-    _job_steps(config, needs_length)
     set_lengths = {
         "trial_steps": config.trial_steps,
         "confirm.steps": confirm.steps,
         "confirm.runs": runs,
-        "budget.share": config.budget.share,
     }
     chosen = [*plan.chosen, *filter(set_lengths.get, set_lengths)]
-    return replace(plan, chosen=chosen).with_share(share)
+    return replace(plan, chosen=chosen).with_lengths()
+
+
+def _with_job_steps(config: Config) -> Config:
+    """Under `job_samples`, with the steps of the largest batch size as `job_steps`."""
+    if not config.job_samples:
+        return config
+    if config.job_steps:
+        raise config.error("job_samples", "job_steps and job_samples are both given. Keep one.")
+    own = config.baseline.batch_size if config.baseline else None
+    sizes = [*(config.space.batch_size or []), *filter(None, [own])]
+    if config.command and not sizes:
+        raise config.error(
+            "job_samples",
+            "job_samples needs the script's batch size. Give space.batch_size, or else job_steps.",
+        )
+    steps = math.ceil(config.job_samples / max(sizes, default=_DEFAULTS["batch_size"]))
+    return config.model_copy(update={"job_steps": steps})
+
+
+def _default_share(config: Config) -> float | None:
+    """Before the preflight. A config that sets lengths or counts gets what those need instead."""
+    budget, confirm = config.budget, config.confirm
+    if budget.share or not config.job_steps:
+        return None
+    sets_lengths = config.trial_steps or confirm.steps
+    sets_counts = budget.steps or budget.trials or confirm.runs or confirm.risk
+    if (sets_lengths or sets_counts or not confirm.enabled) and not config.scale:
+        return None
+    return max(lengths.DEFAULT_SHARE, lengths.needed_steps(config.job_steps) / config.job_steps)
 
 
 def _check_ranks(config: Config, batch_sizes: list[int]) -> None:
@@ -190,5 +229,11 @@ def _baseline(config: Config, *, required: bool) -> Settings | None:
     defaults |= {"max_grad_norm": None if others else clipping, "warmup_start": space.warmup_start}
     target = {config.scale.param: config.scale.target} if config.scale else {}
     fields = defaults | fields | {"params": fixed | fields.get("params", {}) | target}
+    options = space.optimizer.model_dump(exclude_none=True)
+    fixed_options = {name: values[0] for name, values in options.items() if len(values) == 1}
+    fields["optimizer"] = fixed_options | fields.get("optimizer", {})
+    if config.job_samples:
+        steps = math.ceil(config.job_samples / fields["batch_size"])
+        config = config.model_copy(update={"job_steps": steps})
     warmup = _warmup(config, fields["warmup_steps"], "baseline.warmup_steps")
     return Settings.from_dict(fields | {"warmup_steps": warmup})

@@ -3,17 +3,18 @@
 import itertools
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Annotated, Any, Self
 
 from pydantic import PlainSerializer, PlainValidator
 
 from stabsearch.config import lengths
+from stabsearch.config.values import steps_in
 from stabsearch.core.command import Command
 from stabsearch.core.scale import Scale
 from stabsearch.core.seeds import KeyPart, seed_for
-from stabsearch.core.settings import PARAM_PREFIX, PRECISIONS, Cell, Settings
+from stabsearch.core.settings import PRECISIONS, Cell, Settings, nested
 from stabsearch.core.template import Template
 from stabsearch.core.trial import Kind, TrialSpec
 
@@ -80,10 +81,15 @@ class Plan:
     scan_forward: bool = False
     command: list[str] | None = None
     templates: tuple[Template, ...] = ()
-    # With a share, trials are miniatures, and the lengths follow from it unless they are `chosen`.
+    # The user's cap on everything, or else the default. Lengths that are not `chosen` follow from
+    # it. There is neither where the config sets lengths or counts, or gives no length for its job.
     budget_share: float | None = None
-    # The steps of a warmup that does not follow `warmup_steps`.
+    default_share: float | None = None
+    # The steps of a warmup that does not follow `warmup_steps`, and whether it ignores `job_steps`.
     own_warmup: int = 0
+    fixed_warmup: bool = False
+    # The shortest run that can be judged, where a script logs seldom.
+    shortest_run: int = 0
     # What a script's arguments or source say of it: steps, or below 1 a share of the job.
     stated_warmup: float = 0.0
     # Its sizes are an axis. The job, and so the baseline, is at its target.
@@ -93,10 +99,18 @@ class Plan:
     # The samples in a batch of a held-out loader, which is not split.
     held_out_unit: int = 1
     ranks: int = 1
+    # In place of `job_steps`, which is then that of the largest batch size.
+    job_samples: int | None = None
+    # Under it, the warmups that were given as percentages, by their steps at that batch size.
+    warmup_percentages: dict[str, str] = field(default_factory=dict)
 
     @property
     def placeholders(self) -> set[str]:
         return Command(argv=tuple(self.command or ()), templates=self.templates).placeholders
+
+    @property
+    def ignores_seeds(self) -> bool:
+        return bool(self.command) and "seed" not in self.placeholders
 
     @property
     def has_only_curves(self) -> bool:
@@ -142,8 +156,11 @@ class Plan:
         """Whether the job's own model may be built."""
         return not self.scale or self.scale.run_target
 
+    def steps_of_job(self, cell: Cell) -> int:
+        return math.ceil(self.job_samples / cell.batch_size) if self.job_samples else self.job_steps
+
     def spec(self, settings: Settings, kind: Kind, steps: int, *seed_key: KeyPart) -> TrialSpec:
-        seed, job_steps = seed_for(self.seed, kind, *seed_key), self.job_steps
+        seed, job_steps = seed_for(self.seed, kind, *seed_key), self.steps_of_job(settings.cell)
         return TrialSpec(
             settings=settings,
             seed=seed,
@@ -153,23 +170,56 @@ class Plan:
             validation=self._validation(kind, steps),
         )
 
-    def miniature(self, settings: Settings, kind: Kind, steps: int, *key: KeyPart) -> TrialSpec:
-        spec = self.spec(settings, kind, min(steps, self.job_steps), *key)
-        if steps >= self.job_steps:
-            return spec
-        scale = lengths.warmup_scale(settings.cell.warmup_steps, steps, self.job_steps)
-        return replace(spec, job_steps=steps, miniature=True, warmup_scale=round(scale, 6))
+    def run(self, settings: Settings, kind: Kind, steps: int, *seed_key: KeyPart) -> TrialSpec:
+        """The job's first steps, with its warmup shortened only if they would end inside it."""
+        spec = self.spec(settings, kind, steps, *seed_key)
+        return spec if steps >= self.past_warmup(settings.cell) else self._shortened(spec)
 
     def trial(self, settings: Settings, kind: Kind, *seed_key: KeyPart) -> TrialSpec:
-        """One of those that the map is drawn from."""
-        make = self.miniature if self.budget_share else self.spec
-        return make(settings, kind, self.trial_length(settings.cell), *seed_key)
+        """One of the short runs that the map is drawn from."""
+        return self._shortened(
+            self.spec(settings, kind, self.trial_length(settings.cell), *seed_key)
+        )
+
+    def trial_cell(self, cell: Cell) -> Cell:
+        """The cell with the warmup that its trials have."""
+        return replace(cell, warmup_steps=min(cell.warmup_steps, self.trial_length(cell) // 2))
+
+    def _shortened(self, spec: TrialSpec) -> TrialSpec:
+        """With a warmup of at most half of the run. The workload's own shrinks with its job."""
+        warmup = self.real_warmup(spec.settings.cell)
+        if warmup <= spec.steps // 2 or self.fixed_warmup:
+            return spec
+        scale = spec.steps // 2 / warmup
+        job_steps = math.ceil(scale * spec.job_steps) if self.own_warmup else spec.job_steps
+        return replace(
+            spec, warmup_scale=math.floor(scale * 1e9) / 1e9, job_steps=max(job_steps, spec.steps)
+        )
+
+    def warmup_of(self, spec: TrialSpec) -> int:
+        """The steps that the run warms up for, by either kind of warmup."""
+        if self.fixed_warmup:
+            return self.own_warmup
+        return max(spec.warmup_steps, self.own_warmup * spec.job_steps // self.job_steps)
+
+    def octaves_below_peak(self, spec: TrialSpec) -> float:
+        """How far short of its rate a run stays, if it ends inside its warmup."""
+        return math.log2(max(1.0, self.warmup_of(spec) / spec.steps))
+
+    def past_warmup(self, cell: Cell) -> int:
+        """The shortest run that shows the job at its peak rate."""
+        past_warmup = math.ceil(lengths.RUN_PAST_WARMUP * self.real_warmup(cell))
+        return min(self.steps_of_job(cell), past_warmup)
+
+    def real_warmup(self, cell: Cell) -> int:
+        """The steps that the job warms up for."""
+        return self.warmup_of(self.spec(cell.at(1.0), Kind.LONGER, 1))
 
     def _validation(self, kind: Kind, steps: int) -> tuple[int, int] | None:
         """The same batches for every cell, since a loss may depend on their size."""
         if not kind.is_trial:
             return (1, self._held_out_batch) if kind is Kind.PREFLIGHT else None
-        if kind.is_search and not self.budget_share:
+        if kind.is_search:
             return None
         wanted = max(lengths.HELD_OUT_SHARE * steps, lengths.MIN_HELD_OUT / self._held_out_batch)
         size, unit = self._held_out_batch, self.held_out_unit
@@ -181,59 +231,93 @@ class Plan:
         return int(min(*self.mapped_axes["batch_size"], *own, math.inf))
 
     def cell_at(self, values: Mapping[str, Any]) -> Cell:
-        own = {name: value for name, value in values.items() if not name.startswith(PARAM_PREFIX)}
-        params = [(name.removeprefix(PARAM_PREFIX), values[name]) for name in values.keys() - own]
-        own.setdefault("max_grad_norm", self.max_grad_norm)
-        return Cell(**own, params=tuple(sorted(params)), warmup_start=self.warmup_start)
+        fixed = {"max_grad_norm": self.max_grad_norm, "warmup_start": self.warmup_start}
+        cell = Cell.from_dict(fixed | nested(values))
+        if percentage := self.warmup_percentages.get(str(cell.warmup_steps)):
+            return replace(cell, warmup_steps=steps_in(percentage, self.steps_of_job(cell)))
+        return cell
+
+    def values_of(self, cell: Cell) -> dict[str, Any]:
+        """The inverse of `cell_at`: each of its values as the axis lists it."""
+        for listed, percentage in self.warmup_percentages.items():
+            if steps_in(percentage, self.steps_of_job(cell)) == cell.warmup_steps:
+                return cell.axes() | {"warmup_steps": int(listed)}
+        return cell.axes()
+
+    @property
+    def share(self) -> float | None:
+        """The budget for everything, as a share of the job."""
+        return self.budget_share or self.default_share
+
+    @property
+    def steps_on_top(self) -> float:
+        """What a slow start or a failure may add. Nothing is added to the user's own budget."""
+        if self.budget_share or not self.default_share:
+            return 0.0
+        share = min(lengths.MOST_ON_TOP * self.default_share, lengths.MOST_JOBS)
+        return max(lengths.SOUND_STEPS, share * self.job_steps)
 
     def trial_length(self, cell: Cell) -> int:
-        """A run that ends inside its warmup proves nothing."""
-        if self.budget_share:
-            return self.trial_steps
-        return max(self.trial_steps, 2 * cell.warmup_steps)
+        """A trial is lengthened for its warmup only a little, and not at all within a share."""
+        steps = max(self.trial_steps, math.ceil(lengths.TRIAL_PAST_WARMUP * cell.warmup_steps))
+        longest = self.trial_steps if self.share else lengths.LONGEST_TRIAL * self.trial_steps
+        return steps if steps <= longest else self.trial_steps
 
     def confirm_length(self, cell: Cell) -> int:
-        least = max(self.confirm_steps, self.trial_length(cell))
-        if not self.budget_share:
-            return least
-        past_warmup = math.ceil(lengths.PAST_WARMUP * max(cell.warmup_steps, self.own_warmup))
-        return min(self.job_steps, max(least, past_warmup))
+        """It reaches past the warmup, unless that would take too much of the budget."""
+        if not self.share:
+            past_warmup = math.ceil(lengths.TRIAL_PAST_WARMUP * cell.warmup_steps)
+            return max(self.confirm_steps, self.trial_steps, past_warmup)
+        past_warmup = self.past_warmup(cell)
+        allowed = lengths.REAL_WARMUP_SHARE * self.share * self.steps_of_job(cell)
+        if self.fixed_warmup or past_warmup * self.required_runs <= allowed:
+            return max(self.confirm_steps, past_warmup)
+        return self.confirm_steps
 
     @property
     def required_runs(self) -> int:
-        """Of a confirmation. Under a share, one will do where no more can be paid for."""
-        is_set = not self.budget_share or "confirm.runs" in self.chosen
-        return self.confirm_runs if is_set else 1
+        """Of a confirmation. Within a share, one will do unless more were asked for."""
+        is_set = not self.share or "confirm.runs" in self.chosen
+        return self.confirm_runs if is_set else min(1, self.confirm_runs)
 
     def confirm_count(self, cell: Cell) -> int:
-        if not self.budget_share or "confirm.runs" in self.chosen:
+        if not self.share or "confirm.runs" in self.chosen:
             return self.confirm_runs
-        steps = lengths.CONFIRMATION_SHARE * self.budget_share * self.job_steps
+        steps = lengths.CONFIRMATION_SHARE * self.share * self.steps_of_job(cell)
         return min(self.confirm_runs, max(1, int(steps / self.confirm_length(cell))))
 
     @property
-    def search_share(self) -> float:
-        """The search's part of `budget.share`."""
-        if self.scale:
-            return lengths.SIZES_SEARCH_SHARE
-        warmup = max(min(self.mapped_axes["warmup_steps"]), self.own_warmup)
-        return lengths.search_share(
-            (self.budget_share or 1.0) * self.job_steps, warmup * self.required_runs
+    def needed_share(self) -> float:
+        """What a sound answer costs, as a share of the job."""
+        listed = (
+            values
+            for name, values in self.mapped_axes.items()
+            if name in self.chosen and not (self.scale and name == self.scale.axis)
         )
+        further = sum(min(len(values) - 1, lengths.MOST_RIVALS) for values in listed)
+        if self.baseline and not self.check:
+            further += 1
+        steps = lengths.needed_steps(
+            self.job_steps,
+            further,
+            fixed_warmup=self.own_warmup if self.fixed_warmup else 0,
+            shortest=self.shortest_run,
+        )
+        return round(steps / self.job_steps, 9)
 
-    def with_share(self, share: float) -> Self:
-        cells = math.prod(map(len, self.mapped_axes.values()))
-        sized: dict[str, Any] = {"budget_share": share}
+    def with_lengths(self) -> Self:
+        """Settle the default budget, and the lengths that follow from the budget."""
+        if not self.share:
+            return self
+        share = self.budget_share or max(lengths.DEFAULT_SHARE, self.needed_share)
+        steps = share * self.job_steps
+        sized: dict[str, Any] = {} if self.budget_share else {"default_share": share}
         if "trial_steps" not in self.chosen:
-            steps = replace(self, **sized).search_share * share * self.job_steps / self.cost_ratio
-            sized["trial_steps"] = lengths.trial_steps(steps, self.job_steps, cells)
-            if self.scale and self.runs_job:
-                most = lengths.target_trial_steps(share * self.job_steps)
-                sized["trial_steps"] = min(sized["trial_steps"], most)
+            trial_steps = lengths.trial_steps(steps / self.cost_ratio, self.job_steps)
+            sized["trial_steps"] = max(trial_steps, self.shortest_run)
         if "confirm.steps" not in self.chosen:
-            sized["confirm_steps"] = lengths.confirm_steps(
-                share, self.job_steps, replace(self, **sized).required_runs
-            )
+            confirm_steps = lengths.confirm_steps(steps, self.job_steps, self.required_runs)
+            sized["confirm_steps"] = max(confirm_steps, self.shortest_run)
         return replace(self, **sized)
 
     def with_axis(self, name: str, values: list[Any]) -> Self:

@@ -11,6 +11,7 @@ from pydantic import (
     Field,
     PrivateAttr,
     ValidationError,
+    field_validator,
     model_validator,
 )
 
@@ -20,7 +21,9 @@ from stabsearch.config.values import (
     BOOLEANS,
     Boolean,
     Count,
+    Decay,
     Device,
+    Eps,
     HeldCount,
     JobShare,
     Number,
@@ -33,6 +36,7 @@ from stabsearch.config.values import (
     Size,
     TrialSteps,
     Warmup,
+    WeightDecay,
     axis,
     distinct,
     lowered,
@@ -42,7 +46,7 @@ from stabsearch.config.values import (
 from stabsearch.core.errors import SettingsError, suggest
 
 _ONE_OR_MANY, _DISTINCT = BeforeValidator(axis), AfterValidator(distinct)
-# The values at which a range under `params` is tried.
+# The values at which a range under `params` or `optimizer` is tried.
 RANGE_VALUES = 5
 MIN_SIZES, MAX_SIZES = 3, 12
 _MAX_PROBLEMS = 100
@@ -52,6 +56,15 @@ class _UnknownKeyError(ValueError):
     def __init__(self, key: Any, hint: str) -> None:
         super().__init__(f"unknown key {shown(key)}. {hint}")
         self.key = key
+
+
+def _option_hint(key: Any, keys: list[str]) -> str:
+    """For an optimizer's option that is in the wrong place, or has torch's name."""
+    if key == "betas" and "beta1" in keys:
+        return "Give `beta1` and `beta2` separately"
+    if key in OptimizerBaseline.model_fields and "optimizer" in keys:
+        return "It belongs under `optimizer`"
+    return ""
 
 
 class _Section(BaseModel):
@@ -72,7 +85,9 @@ class _Section(BaseModel):
                 hint = (
                     f"It belongs under `{'` or `'.join(inner)}`" if cls is Config and inner else ""
                 )
-                raise _UnknownKeyError(key, hint or suggest(str(key), keys))
+                raise _UnknownKeyError(
+                    key, hint or _option_hint(key, keys) or suggest(str(key), keys)
+                )
         # A key left empty takes its default.
         return {key: value for key, value in given.items() if value is not None}
 
@@ -130,14 +145,39 @@ def _spread(given: Any) -> Any:
     return ParamRange.model_validate(given).values if isinstance(given, Mapping) else given
 
 
+_RANGE = BeforeValidator(_spread)
+
+
+class OptimizerSpace(_Section):
+    weight_decay: Annotated[list[WeightDecay], _ONE_OR_MANY, _RANGE, _DISTINCT] | None = None
+    beta1: Annotated[list[Decay], _ONE_OR_MANY, _RANGE, _DISTINCT] | None = None
+    beta2: Annotated[list[Decay], _ONE_OR_MANY, _RANGE, _DISTINCT] | None = None
+    eps: Annotated[list[Eps], _ONE_OR_MANY, _RANGE, _DISTINCT] | None = None
+    momentum: Annotated[list[Decay], _ONE_OR_MANY, _RANGE, _DISTINCT] | None = None
+
+
+class OptimizerBaseline(_Section):
+    weight_decay: WeightDecay | None = None
+    beta1: Decay | None = None
+    beta2: Decay | None = None
+    eps: Eps | None = None
+    momentum: Decay | None = None
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _one_value(cls, given: Any) -> Any:
+        if isinstance(given, Mapping | list | tuple):
+            raise ValueError("a baseline takes one value. List several under space.optimizer")
+        return given
+
+
 class Space(_Section):
     lr: Annotated[Rates, BeforeValidator(_range_or_values)] = Rates()
     warmup_steps: Annotated[list[Warmup], _ONE_OR_MANY, _DISTINCT] | None = None
     precision: Annotated[list[PrecisionName], _ONE_OR_MANY, _DISTINCT] | None = None
     batch_size: Annotated[list[Count], _ONE_OR_MANY, _DISTINCT] | None = None
-    params: dict[
-        str, Annotated[list[Param], _ONE_OR_MANY, BeforeValidator(_spread), _DISTINCT]
-    ] = {}
+    params: dict[str, Annotated[list[Param], _ONE_OR_MANY, _RANGE, _DISTINCT]] = {}
+    optimizer: OptimizerSpace = OptimizerSpace()
     # In a list, null is the workload's own clipping, or none.
     max_grad_norm: Annotated[list[Positive | None], _ONE_OR_MANY, _DISTINCT] | None = None
     warmup_start: Share = 0.0
@@ -149,6 +189,7 @@ class Baseline(_Section):
     precision: PrecisionName | None = None
     batch_size: Count | None = None
     params: dict[str, Param] = {}
+    optimizer: OptimizerBaseline = OptimizerBaseline()
     max_grad_norm: Positive | None = None
     warmup_start: Share | None = None
 
@@ -217,6 +258,7 @@ class Config(_Section):
     scale: Scale | None = None
     trial_steps: TrialSteps | None = None
     job_steps: Count | None = None
+    job_samples: Count | None = None
     budget: Budget = Budget()
     confirm: Annotated[Confirm, BeforeValidator(_enabled_or_keys)] = Confirm()
     scan: Annotated[Scan, BeforeValidator(_enabled_or_keys)] = Scan()

@@ -8,7 +8,7 @@ from stabsearch.config.keys import Entry, KeyPath, TextError, dotted, is_param
 from stabsearch.config.values import POINTED_THOUSANDS, ambiguous
 
 _COUNTS = {
-    *("warmup_steps", "batch_size", "trial_steps", "job_steps"),
+    *("warmup_steps", "batch_size", "trial_steps", "job_steps", "job_samples"),
     *("steps", "trials", "runs", "workers", "seed"),
 }
 _TEXT = r""""(?:[^"\\\n]|\\.)*+"|'[^'\n]*+'|(?<!\S)#.*"""

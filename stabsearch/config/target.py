@@ -58,7 +58,7 @@ class Request:
     def plan(self, *, check: bool) -> Plan:
         command = self.factory if isinstance(self.factory, Command) else None
         plan = make_plan(self.config, self.label, check=check, templates=self.templates)
-        if plan.budget_share and command:
+        if plan.share and command:
             return replace(plan, stated_warmup=stated_warmup(command, self.base_dir))
         return plan
 

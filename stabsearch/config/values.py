@@ -156,6 +156,31 @@ def _size(value: Any) -> int | float:
     return int(number) if number.is_integer() and not isinstance(value, float) else number
 
 
+def _decay(value: Any) -> float:
+    number = _number(value)
+    if not 0 <= number < 1:
+        raise ValueError(
+            f"{shown(value)} is out of range. Give at least 0 and below 1, such as 0.9"
+        )
+    return number
+
+
+def _weight_decay(value: Any) -> float:
+    number = _number(value)
+    if number < 0:
+        raise ValueError(f"{shown(value)} is negative. Give 0 or more, such as 0.1")
+    return number
+
+
+def _eps(value: Any) -> float:
+    number = _number(value)
+    if number <= 0:
+        raise ValueError(
+            f"{shown(value)} would let the update divide by 0. Give more, such as 1e-8"
+        )
+    return number
+
+
 def listed(value: Any) -> Any:
     """Any axis may be one value."""
     if hasattr(value, "tolist"):
@@ -202,5 +227,8 @@ Boolean = Annotated[bool, BeforeValidator(lowered)]
 PrecisionName = Annotated[str, BeforeValidator(_precision)]
 Seconds = Annotated[float, BeforeValidator(_seconds), Field(gt=0)]
 Device = Annotated[str, BeforeValidator(_device)]
+Decay = Annotated[float, BeforeValidator(_decay)]
+WeightDecay = Annotated[float, BeforeValidator(_weight_decay)]
+Eps = Annotated[float, BeforeValidator(_eps)]
 Param = Annotated[Any, BeforeValidator(_param)]
 Size = Annotated[Any, BeforeValidator(_size)]

@@ -55,3 +55,17 @@ AXES = {
         default=32, label="batch ", coordinates=lambda sizes: [*map(math.log2, sizes)], slope=0.2
     ),
 }
+
+
+def _log_horizons(decays: Sequence[float]) -> list[float]:
+    """A running average that decays by x remembers about 1 / (1 - x) steps."""
+    return [-math.log2(1 - decay) for decay in decays]
+
+
+_DECAYS = ("optimizer.beta1", "optimizer.beta2", "optimizer.momentum")
+
+
+def axis_named(name: str) -> Axis:
+    if name in _DECAYS:
+        return Axis(coordinates=_log_horizons)
+    return AXES.get(name, Axis())

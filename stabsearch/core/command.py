@@ -11,6 +11,8 @@ from stabsearch.core.template import Template, as_text
 PLACEHOLDER = re.compile(r"\{(\w+)\}")
 BUILT_IN = ("lr", *AXES, "seed", "job_steps", "trial_dir")
 # What a script's trials give as their device: we cannot know which it used.
+# The fewest losses that a run of a script can be judged by.
+MIN_LOSSES = 4
 COMMAND_DEVICE = "the command's own"
 
 

@@ -25,7 +25,14 @@ class Facts:
     fixed_warmup: bool = False
     # The share of its steps that the schedule spends near its peak. It is 1 if constant.
     peak_share: float = 1.0
-    miniature_peak_share: float = 1.0
+    # The rate at even steps through the job, as a share of its peak. Empty where it is not known.
+    schedule: list[float] = field(default_factory=list)
+    # Whether the model has normalisation layers. None if that cannot be seen.
+    normalised: bool | None = None
+    # The share by which weight decay shrinks the weights in a step at a rate of 1.
+    shrinkage: float = 0.0
+    # The shortest run that can be judged, where a script logs seldom.
+    shortest_run: int = 0
     step_seconds: float = 0.0
     startup_seconds: float = 0.0
     # With `scale`, of the target: its step's time, and whether it ran out of memory.

@@ -14,12 +14,16 @@ class Price(BaseModel):
 
     job_steps: int
     budget_share: float | None
+    # The budget where the user sets none.
+    default_share: float | None = None
     stages: list[Stage]
     steps: int
+    # The most that a slow start, or explaining and fixing a failure, may add to that default.
+    steps_on_top: int = 0
     share_of_job: float
     seconds: float
     # Of each run: building the workload, or starting the script.
     startup_seconds: float
     workers: int
-    # The least `budget.share` that says anything.
+    # The `budget.share` that a sound answer needs.
     least_share: float

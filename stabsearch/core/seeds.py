@@ -25,8 +25,9 @@ def _text_of(part: KeyPart) -> str:
     if not isinstance(part, Settings):
         return repr(part)
     cell = part.cell
+    optimizer = f", optimizer={cell.optimizer!r}" if cell.optimizer else ""
     return (
         f"Settings(lr={part.lr!r}, cell=Cell(warmup_steps={cell.warmup_steps!r}, "
         f"precision={cell.precision!r}, batch_size={cell.batch_size!r}, params={cell.params!r}, "
-        f"max_grad_norm={cell.max_grad_norm!r}, warmup_start={cell.warmup_start!r}))"
+        f"max_grad_norm={cell.max_grad_norm!r}, warmup_start={cell.warmup_start!r}{optimizer}))"
     )

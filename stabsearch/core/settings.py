@@ -10,6 +10,33 @@ from stabsearch.core.axes import AXES, ParamValue
 # From the least likely to fail to the most.
 PRECISIONS = ("fp32", "tf32", "bf16-mixed", "fp16-mixed", "bf16-true", "fp16-true")
 PARAM_PREFIX = "params."
+OPTIMIZER_PREFIX = "optimizer."
+# The fields of a cell that hold values by name. Each value is an axis, called `FIELD.NAME`.
+NAMED_FIELDS = ("params", "optimizer")
+NAMED_PREFIXES = (PARAM_PREFIX, OPTIMIZER_PREFIX)
+
+
+def flattened(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Turn `{"optimizer": {"eps": 1e-8}}` into `{"optimizer.eps": 1e-8}`, and `params` alike."""
+    flat = {}
+    for field, value in fields.items():
+        if field in NAMED_FIELDS:
+            flat.update({f"{field}.{name}": item for name, item in dict(value).items()})
+        else:
+            flat[field] = value
+    return flat
+
+
+def nested(axes: Mapping[str, Any]) -> dict[str, Any]:
+    """The inverse of `flattened`."""
+    fields: dict[str, Any] = {}
+    for axis, value in axes.items():
+        if axis.startswith(NAMED_PREFIXES):
+            field, _, name = axis.partition(".")
+            fields.setdefault(field, {})[name] = value
+        else:
+            fields[axis] = value
+    return fields
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,31 +49,41 @@ class Cell:
     params: tuple[tuple[str, ParamValue], ...] = ()
     max_grad_norm: float | None = None
     warmup_start: float = 0.0
+    # Sorted by name. An option that is left out stays as the workload has it.
+    optimizer: tuple[tuple[str, float], ...] = ()
 
     def at(self, lr: float) -> "Settings":
         return Settings(lr=lr, cell=self)
 
     def axes(self) -> dict[str, ParamValue]:
-        """The value on each axis that a sweep can vary, the user's own as `params.NAME`."""
-        own = {PARAM_PREFIX + name: value for name, value in self.params}
+        """The value on each axis that a sweep can vary, with `params.NAME` and `optimizer.NAME`."""
+        named = flattened({field: getattr(self, field) for field in NAMED_FIELDS})
         clipping = {"max_grad_norm": self.max_grad_norm} if self.max_grad_norm else {}
-        return {name: getattr(self, name) for name in AXES} | clipping | own
+        return {name: getattr(self, name) for name in AXES} | clipping | named
 
     def changed(self, change: Mapping[str, Any]) -> Self:
-        own = {name: value for name, value in change.items() if not name.startswith(PARAM_PREFIX)}
-        params = tuple((name, change.get(PARAM_PREFIX + name, old)) for name, old in self.params)
-        return replace(self, params=params, **own)
+        """A copy with other values on these axes. It may gain an option, but not a param."""
+        fields = nested(change)
+        params = fields.pop("params", {})
+        optimizer = dict(self.optimizer) | fields.pop("optimizer", {})
+        return replace(
+            self,
+            params=tuple((name, params.get(name, old)) for name, old in self.params),
+            optimizer=tuple(sorted(optimizer.items())),
+            **fields,
+        )
 
     def to_dict(self) -> dict[str, Any]:
-        fields = {**asdict(self), "params": dict(self.params)}
-        for optional in ("max_grad_norm", "warmup_start"):
+        fields = asdict(self) | {field: dict(getattr(self, field)) for field in NAMED_FIELDS}
+        for optional in ("max_grad_norm", "warmup_start", "optimizer"):
             if not fields[optional]:
                 del fields[optional]
         return fields
 
     @classmethod
     def from_dict(cls, fields: Mapping[str, Any]) -> Self:
-        return cls(**{**fields, "params": tuple(sorted(fields.get("params", {}).items()))})
+        named = {field: tuple(sorted(fields.get(field, {}).items())) for field in NAMED_FIELDS}
+        return cls(**{**fields, **named})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,13 +133,12 @@ def format_scientific(value: float) -> str:
 def describe(fields: Mapping[str, Any]) -> str:
     """Settings, a cell or a change, as a person would say it."""
     parts = []
-    for name, value in fields.items():
-        if name == "params":
-            parts += [f"{key}={item}" for key, item in value.items()]
-        elif name.startswith(PARAM_PREFIX):
+    for name, value in flattened(fields).items():
+        if name.startswith(PARAM_PREFIX):
             parts.append(f"{name.removeprefix(PARAM_PREFIX)}={value}")
         elif name == "lr":
             parts.append(f"lr {format_rate(value)}")
         elif value is not None:
-            parts.append(f"{AXES[name].label}{value}" if name in AXES else f"{name} {value}")
+            label = AXES[name].label if name in AXES else f"{name.removeprefix(OPTIMIZER_PREFIX)} "
+            parts.append(f"{label}{value}")
     return ", ".join(parts)

@@ -1,8 +1,8 @@
 """Everything that a report says. Every format renders this, and `report.json` is its fields."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field, InstanceOf
+from pydantic import BaseModel, BeforeValidator, Field, InstanceOf
 
 from stabsearch.core.settings import Cell
 from stabsearch.core.trial import Ending, Outcome, TrialResult
@@ -10,6 +10,8 @@ from stabsearch.core.worker_reports import Phase
 
 Status = Literal["recommended", "no_stable_setting", "inconclusive"]
 Verdict = Literal["go", "marginal", "no_go"]
+# Given as a mapping, or as a cell's pairs.
+OptimizerValues = Annotated[dict[str, float], BeforeValidator(dict)]
 
 
 class Tally(BaseModel):
@@ -123,16 +125,18 @@ class Forecast(BaseModel):
     lr_limit: float | None = None
     lr_limit_low: float | None = None
     lr_limit_high: float | None = None
+    # The rate to stay under for the whole job.
+    lr_safe: float | None = None
     # Of the recommendation, or in a check of your config.
     modelled_risk: float | None = None
     # Set where the job repeats its data far more often than any run did.
     epochs: float | None = None
-    # Where the best rate's interval is wide: a larger share, and the ratio of its ends with that.
+    # Only in answers that release 0.2 stored: a larger share, and the interval's ratio with it.
     more_share: float | None = None
     more_share_ratio: float | None = None
     lengths: list[ForecastPoint] = []
     scale: ScaleForecast | None = None
-    # The rate that would be recommended, where the job's own model was not run to confirm it.
+    # The best guess, where no rate could be confirmed.
     lr_unconfirmed: float | None = None
     # What a table is too thin to show.
     warnings: list[str] = []
@@ -209,6 +213,17 @@ class DataScan(BaseModel):
     share: float | None
 
 
+class Choice(BaseModel):
+    """The value that was taken on an axis with several, and on what ground."""
+
+    axis: str
+    value: Any
+    basis: Literal["better", "tie", "not_compared"]
+    # The other values that ran on the same seed: those that it beat, and those that did as well.
+    beat: list[Any] = []
+    tied: list[Any] = []
+
+
 class Conclusion(BaseModel):
     """What a sweep decided. It is stored, and the rest of the summary is computed from trials."""
 
@@ -219,6 +234,9 @@ class Conclusion(BaseModel):
     margin: float | None = None
     horizon: Horizon | None = None
     forecast: Forecast | None = None
+    choices: list[Choice] = []
+    # Where the budget was too small: a `budget.share` that would do.
+    needed_share: float | None = None
     baseline: BaselineVerdict | None = None
     diagnoses: list[Diagnosis] = []
     data_scan: DataScan | None = None
@@ -241,6 +259,7 @@ class RegionEntry(BaseModel):
     precision: str
     batch_size: int
     params: dict[str, Any]
+    optimizer: OptimizerValues = {}
     max_grad_norm: float | None = None
     steps: int
     lr_limit: float | None = None
@@ -269,6 +288,7 @@ class TrialRow(BaseModel, Ending):
     precision: str
     batch_size: int
     params: dict[str, Any]
+    optimizer: OptimizerValues = {}
     max_grad_norm: float | None
     warmup_start: float
     seed: int
@@ -287,8 +307,8 @@ class TrialRow(BaseModel, Ending):
     crashed: bool
     degraded: bool
     held_out_loss: float | None
-    # A miniature is a whole small job. `warmup_steps` is its own, and this is the job's.
     miniature: bool
+    # `warmup_steps` is the run's own, which may have been shortened. This is the job's.
     job_warmup_steps: int
     result: InstanceOf[TrialResult] = Field(exclude=True)
     # Whether the map counts it as a failure; null where the map leaves it out.
@@ -310,11 +330,14 @@ class Cost(BaseModel):
     search_trials: int
     search_steps: int
     preflight_steps: int = 0
+    seeds_steps: int = 0
     baseline_steps: int = 0
     longer_steps: int = 0
     confirm_steps: int = 0
     fix_steps: int = 0
     diagnosis_steps: int = 0
+    # Of runs that a kill, Ctrl-C or the time limit cut off.
+    interrupted_steps: int = 0
     # Samples times parameters, a pass without gradients counting a third, over the job's.
     # Null for a study, which knows no job.
     share_of_job: float | None = None

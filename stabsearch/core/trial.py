@@ -7,7 +7,14 @@ from enum import StrEnum
 
 from stabsearch.core.experiment import Experiment
 from stabsearch.core.settings import Cell, Settings
-from stabsearch.core.worker_reports import Audit, Phase, Rehearsal, Replay, ScanReport
+from stabsearch.core.worker_reports import (
+    Audit,
+    OptimizerReport,
+    Phase,
+    Rehearsal,
+    Replay,
+    ScanReport,
+)
 
 # Set in a process while it trains a trial.
 TRIAL_RUNNING = threading.Event()
@@ -59,6 +66,7 @@ class Kind(StrEnum):
     PREFLIGHT = "preflight"
     SEARCH = "search"
     SCOUT = "scout"
+    SEEDS = "seeds"
     BASELINE = "baseline"
     LONGER = "longer"
     CONFIRM = "confirm"
@@ -72,8 +80,8 @@ class Kind(StrEnum):
 
     @property
     def is_trial(self) -> bool:
-        """Rehearsals and replays are not trials: only their cost is stored."""
-        return self not in (Kind.PREFLIGHT, Kind.DIAGNOSIS)
+        """Rehearsals, replays and seeds' first steps are not trials: only their cost is stored."""
+        return self not in (Kind.PREFLIGHT, Kind.SEEDS, Kind.DIAGNOSIS)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,11 +93,17 @@ class TrialSpec:
     kind: Kind = Kind.SEARCH
     # Only replays have one, and they are not stored.
     experiment: Experiment | None = None
-    # A miniature is a whole small job: its `job_steps` is its length, and its warmup is scaled.
-    miniature: bool = False
+    # Below 1 where the warmup was shortened to fit the run.
     warmup_scale: float = 1.0
+    # Only in folders of release 0.2: a whole small job, whose `job_steps` is its length.
+    miniature: bool = False
     # The held-out batches to evaluate on at its end, and their size. They leave the run as it is.
     validation: tuple[int, int] | None = field(default=None, compare=False)
+
+    @property
+    def is_shortened(self) -> bool:
+        """Whether its schedule is not the job's, so that its failure is no proof against it."""
+        return self.warmup_scale < 1
 
     @property
     def warmup_steps(self) -> int:
@@ -161,6 +175,7 @@ class TrialResult(Ending):
     # The user's files, each "read", "imported" or "written".
     opened_files: dict[str, str] = field(default_factory=dict)
     rehearsal: Rehearsal | None = None
+    optimizers: OptimizerReport = field(default_factory=OptimizerReport)
     replay: Replay | None = None
     scan: ScanReport | None = None
     audit: Audit | None = None

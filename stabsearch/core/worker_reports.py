@@ -28,6 +28,8 @@ class Rehearsal:
     # The samples of an epoch, where that is known.
     data_size: int | None
     pretrained: bool = False
+    normalised: bool = False
+    shrinkage: float = 0.0
     has_validation: bool
     validation_error: str | None
     # The samples in a batch of a held-out loader; 1 for samples that are batched to order.
@@ -36,6 +38,15 @@ class Rehearsal:
     shapes: str | None
     rates: str
     behaviour: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizerReport:
+    """The optimizers' classes, the options that they have, and those that the workload rewrites."""
+
+    classes: list[str] = field(default_factory=list)
+    options: list[str] = field(default_factory=list)
+    rewritten: list[str] = field(default_factory=list)
 
 
 @dataclass(kw_only=True)
@@ -178,6 +189,8 @@ class ScheduleReport:
     warm_step: int = 1
     peak_share: float = 1.0
     peak_rate: float = 0.0
+    # The rate at even steps through the job, as a share of its peak; 1 until the warmup ends.
+    shape: list[float] = field(default_factory=lambda: [1.0])
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -36,7 +36,9 @@ class Audits:
             fault.rules_out = scope = self._scope(settings, fault.cause)
             fault.fixable_by_settings = bool(scope)
             fault.advice = f"{scope_text(scope)} {fault.advice}"
-        return found, [] if found else silent_faults.warnings_of(report, self._plan.job_steps)
+        return found, [] if found else silent_faults.warnings_of(
+            report, self._plan.steps_of_job(settings.cell)
+        )
 
     def untested_rise(self, settings: Settings) -> float:
         """The factor by which the schedule rises after the longest run."""
@@ -50,7 +52,11 @@ class Audits:
     def _result(self, settings: Settings) -> TrialResult:
         if (key := replace(settings.cell, max_grad_norm=None)) not in self._results:
             spec = self._plan.spec(settings, Kind.PREFLIGHT, AUDIT_STEPS)
-            experiment = Experiment(audit_for=self._plan.confirm_length(settings.cell))
+            # A run whose warmup is shortened gets to the peak too.
+            steps = max(
+                self._plan.confirm_length(settings.cell), self._plan.past_warmup(settings.cell)
+            )
+            experiment = Experiment(audit_for=steps)
             (result,) = self._probe([replace(spec, experiment=experiment)])
             self._results[key] = replace(result, crashed=False) if result.killed else result
         return self._results[key]
@@ -61,7 +67,7 @@ class Audits:
         )
         found = [
             silent_faults.untrained_weights(report.weights),
-            silent_faults.bad_schedule(report.schedule, self._plan.job_steps),
+            silent_faults.bad_schedule(report.schedule, self._plan.steps_of_job(settings.cell)),
             silent_faults.bad_target(report.bad_target),
             silent_faults.swallowed_overflow(report, in_fp32) if in_fp32 else None,
         ]

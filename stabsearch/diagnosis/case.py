@@ -73,6 +73,8 @@ class Case:
         self.warnings: list[str] = []
         # The figures behind the finding, for report.json.
         self.figures: dict[str, Any] = {}
+        # Whether a replay showed that the model's loss depends on its input.
+        self.uses_input = False
         self.reproduced = self.replays = self.steps_spent = 0
 
     def spec(
@@ -84,7 +86,7 @@ class Case:
             own,
             settings=self.settings.changed(change or {}),
             steps=steps,
-            job_steps=max(own.job_steps, steps) if own.miniature else own.job_steps,
+            job_steps=max(own.job_steps, steps) if own.is_shortened else own.job_steps,
             seed=own.seed + seed,
             validation=None,
             kind=Kind.DIAGNOSIS,
@@ -144,9 +146,9 @@ class Case:
 
     @property
     def latest_step(self) -> int:
-        """At which a replay may still fail. A miniature's schedule ends with its last step."""
+        """At which a replay may still fail. A shortened schedule may end before that."""
         spec, latest = self.trial.spec, self.step + self.drift
-        return min(latest, spec.steps) if spec.miniature else latest
+        return min(latest, spec.job_steps) if spec.is_shortened else latest
 
     def _repeats(self, judged: Judgement, replay: TrialResult) -> bool:
         if (judged.outcome, replay.steps) == (
@@ -159,7 +161,7 @@ class Case:
 
     def distinct_seeds(self, wanted: int) -> int:
         """A script that is not given the seed has one run."""
-        return 1 if self.plan.command and "seed" not in self.plan.placeholders else wanted
+        return 1 if self.plan.ignores_seeds else wanted
 
     def failing_seeds(self, least: int) -> tuple[int, int]:
         """How many seeds fail with these settings, of how many. More are run up to `least`."""

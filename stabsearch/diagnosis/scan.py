@@ -14,6 +14,9 @@ from stabsearch.diagnosis.case import TINY_RATE, Probe, Scope
 from stabsearch.diagnosis.causes.scope import NO_SETTING, other_values, params_of
 from stabsearch.mapping.space import Space
 
+# `scan.forward` may take this much of a budget that the user set.
+WHOLE_SCAN_SHARE = 0.3
+
 
 @dataclass(kw_only=True)
 class Scan:
@@ -71,9 +74,13 @@ def scan_data(space: Space, probe: Probe) -> Scan:
     return scan
 
 
-def scanned_batches(plan: Plan) -> int:
-    """Those that the model is run on, unless it is to see them all."""
-    return plan.trial_steps // 2 if plan.budget_share else plan.trial_steps
+def scanned_batches(plan: Plan) -> int | None:
+    """The most that the model is run on. None for all of them."""
+    if not plan.scan_forward:
+        return plan.trial_steps // 4 if plan.share else plan.trial_steps
+    if plan.budget_share:
+        return int(WHOLE_SCAN_SHARE * plan.budget_share * plan.job_steps)
+    return None
 
 
 def _request(plan: Plan, sizes: list[int]) -> ScanRequest:
@@ -82,8 +89,8 @@ def _request(plan: Plan, sizes: list[int]) -> ScanRequest:
         seconds = min(seconds or plan.budget_seconds, plan.budget_seconds / 10)
     return ScanRequest(
         seconds=seconds,
-        max_batches=plan.job_steps,
-        max_forward=None if plan.scan_forward else scanned_batches(plan),
+        max_batches=plan.steps_of_job(plan.mapped_cells[0].changed({"batch_size": sizes[0]})),
+        max_forward=scanned_batches(plan),
         batch_sizes=tuple(sizes),
     )
 

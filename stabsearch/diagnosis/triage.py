@@ -20,7 +20,7 @@ from stabsearch.diagnosis.causes.precision_faults import LOST_SHARE, lost_update
 from stabsearch.diagnosis.causes.rate_faults import RATE_CAUSES, with_limit
 from stabsearch.diagnosis.investigate import investigate
 from stabsearch.diagnosis.scan import Scan, scan_data
-from stabsearch.judging.signs import never_had_a_gradient, ran_away, slight_gain
+from stabsearch.judging.signs import never_had_a_gradient, ran_away
 from stabsearch.mapping.evidence import Evidence, History
 from stabsearch.mapping.exclusions import excluded_by
 
@@ -122,10 +122,11 @@ class Triage:
         evidence = self._history.evidence
         judged = evidence.judgements
         open_runs = [trial for trial in evidence.survivors if not evidence.diagnosed_in(trial.cell)]
-        gains = ((t.result.input_gain, slight_gain(t.result)) for t in evidence.learners)
-        learnt = any(gain is None or gain > slight for gain, slight in gains)
-        if open_runs and not (learnt or any(each.adversarial for each in judged.values())):
-            best = min(open_runs, key=lambda trial: judged[trial].final_loss or 0.0)
+        is_known = evidence.seen_to_learn or evidence.uses_input
+        if open_runs and not (is_known or any(each.adversarial for each in judged.values())):
+            longest = max(trial.spec.steps for trial in open_runs)
+            runs = [trial for trial in open_runs if trial.spec.steps == longest]
+            best = min(runs, key=lambda trial: judged[trial].final_loss or 0.0)
             self._apply(learning_faults.nothing_learns, best, evidence)
 
     def explain(self, verdict: BaselineVerdict | None, only: Settings | None = None) -> None:
@@ -178,6 +179,8 @@ class Triage:
             diagnosis = test(case)
         except (OutOfBudget, NoEvidence):
             self.undiagnosed.append(trial)
+        if case.uses_input:
+            self._history.note_use_of_input()
         if case.cut_off_note and not diagnosis:
             case.warnings.append(f"Trial {trial.number} was not diagnosed. {case.cut_off_note}")
         if diagnosis:

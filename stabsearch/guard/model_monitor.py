@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from stabsearch.core.trial import Outcome
 from stabsearch.guard.output_probe import OutputProbe, anything_is_compiled
-from stabsearch.judging.job_monitor import JobMonitor
+from stabsearch.judging.alarm import Alarm
+from stabsearch.judging.detector import Detector
 from stabsearch.judging.policy import JUDGING, LONG_JOB
-from stabsearch.judging.run_monitor import Alarm
 from stabsearch.training.tensors import is_checkable, local_values
 from stabsearch.training.watcher import TensorWatcher
 
@@ -77,7 +77,7 @@ class ModelMonitor:
         spread = self._probe.take() if self._probe else None
         return [shares is not None, *(shares or (0, 0)), spread is not None, spread or 0]
 
-    def judge(self, step: int, means: list[float], monitor: JobMonitor) -> Alarm | None:
+    def judge(self, step: int, means: list[float], monitor: Detector) -> Alarm | None:
         measured, zero, tiny, probed, spread = means
         self._steps += 1
         if self._steps < self._idle_until:
@@ -107,7 +107,7 @@ class ModelMonitor:
             self._idle_until = self._steps + self._steps_to_next_look()
         return None if monitor.may_rise else self._alarm(step, monitor)
 
-    def damage(self, step: int, monitor: JobMonitor) -> Alarm | None:
+    def damage(self, step: int, monitor: Detector) -> Alarm | None:
         """Too little to stop a job for, and enough to rewind it."""
         has_lasted = self._has_lasted(self.vanished_since, step, LONG_JOB.patience_steps // 2)
         if monitor.may_rise or not (has_lasted and self._has_risen):
@@ -133,7 +133,7 @@ class ModelMonitor:
             (due - self._steps - 1) % period + 1 for due in (_FIRST_LOOKS[0], _OFFSET, period - 1)
         )
 
-    def _is_worth_a_look(self, monitor: JobMonitor) -> bool:
+    def _is_worth_a_look(self, monitor: Detector) -> bool:
         if not self._was_alive:
             return self._steps in _FIRST_LOOKS
         if self.constant_since is not None and not monitor.may_rise:
@@ -145,7 +145,7 @@ class ModelMonitor:
     def _was_alive(self) -> bool:
         return self._widest > JUDGING.live_spread
 
-    def _alarm(self, step: int, monitor: JobMonitor) -> Alarm | None:
+    def _alarm(self, step: int, monitor: Detector) -> Alarm | None:
         if self._has_lasted(self.constant_since, step, LONG_JOB.dead_steps):
             return self._dated("the output became the same for every input", step, monitor)
         is_due = self._narrow_looks >= 3 and self._steps % LONG_JOB.gradient_steps == _OFFSET + 1
@@ -154,7 +154,7 @@ class ModelMonitor:
             return self._dated(f"{detail} now barely depends on the input", step, monitor)
         return None if self._was_alive else self.damage(step, monitor)  # the output cannot be read
 
-    def _dated(self, detail: str, step: int, monitor: JobMonitor) -> Alarm:
+    def _dated(self, detail: str, step: int, monitor: Detector) -> Alarm:
         signs = [self.constant_since, self.vanished_since, monitor.suspect_since]
         if monitor.risen and step - monitor.risen.until <= LONG_JOB.patience_steps:
             signs.append(monitor.risen.since)

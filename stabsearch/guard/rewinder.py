@@ -22,8 +22,8 @@ from stabsearch.guard.rates import Rates
 from stabsearch.guard.snapshots import Snapshot, Snapshots
 from stabsearch.guard.spikes import GradientSpike, RateSpike, harmed_above
 from stabsearch.guard.unhooked_updates import UnhookedUpdates, is_capturing
-from stabsearch.judging.job_monitor import JobMonitor
-from stabsearch.judging.run_monitor import Alarm
+from stabsearch.judging.alarm import Alarm
+from stabsearch.judging.detector import Detector
 
 # A snapshot is trusted once the job has stayed sound this many steps beyond it.
 TRUST_STEPS = 10
@@ -191,7 +191,7 @@ class Rewinder:
         detail = f"{_COPY} is not finite. {ADVICE}"
         return Alarm(Outcome.NONFINITE, detail, self.rewinds[-1].first_bad_step)
 
-    def see(self, step: int, loss: float, monitor: JobMonitor) -> Alarm | None:
+    def see(self, step: int, loss: float, monitor: Detector) -> Alarm | None:
         """A spike that is worth going back for."""
         if monitor.may_rise:
             return None

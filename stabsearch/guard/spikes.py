@@ -10,9 +10,9 @@ from torch.optim import Optimizer
 
 from stabsearch.core.trial import Outcome
 from stabsearch.guard import ranks
-from stabsearch.judging.job_monitor import JobMonitor
+from stabsearch.judging.alarm import Alarm
+from stabsearch.judging.detector import Detector
 from stabsearch.judging.policy import LONG_JOB
-from stabsearch.judging.run_monitor import Alarm
 from stabsearch.training.tensors import joint_norm
 from stabsearch.training.watcher import weights_of
 
@@ -37,7 +37,7 @@ class GradientSpike:
     def forget(self) -> None:
         self._spike = None
 
-    def see(self, step: int, loss: float, monitor: JobMonitor) -> Alarm | None:
+    def see(self, step: int, loss: float, monitor: Detector) -> Alarm | None:
         self.steps += 1
         if self._spike:
             return self._judge_next_loss(loss, *self._spike)
@@ -85,7 +85,7 @@ class GradientSpike:
         return {key: float(joint_norm(tensors)) for key, tensors in kinds.items()}
 
 
-def harmed_above(monitor: JobMonitor) -> float:
+def harmed_above(monitor: Detector) -> float:
     """The loss above which a spike has cost enough to go back for."""
     base = monitor.base
     return base + max((monitor.start - base) / 4, abs(base) / 4, 3 * monitor.noise)
@@ -117,7 +117,7 @@ class RateSpike:
             else:
                 self.held = [max(pair) for pair in pairs]
 
-    def see(self, monitor: JobMonitor, *, at_once: bool) -> Alarm | None:
+    def see(self, monitor: Detector, *, at_once: bool) -> Alarm | None:
         rise = monitor.rise
         if self.since is None or rise is None:
             return None

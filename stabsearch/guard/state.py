@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from stabsearch.core.errors import refuse_newer_format
-from stabsearch.judging.job_monitor import Expectation, JobMonitor, Risen
+from stabsearch.judging.detector import Detector, Expectation, Risen
 from stabsearch.judging.overflows import Overflows
 from stabsearch.judging.rise import Rise
 
@@ -20,7 +20,7 @@ _RULES = (
 @dataclass(kw_only=True)
 class GuardState:
     steps: int
-    monitor: JobMonitor
+    monitor: Detector
     overflows: Overflows = field(default_factory=Overflows)
     warnings: list[str] = field(default_factory=list)
     rewinding: dict[str, Any] | None = None
@@ -37,7 +37,7 @@ def saved(state: GuardState) -> dict[str, Any]:
     }
 
 
-def saved_rules(monitor: JobMonitor) -> dict[str, Any]:
+def saved_rules(monitor: Detector) -> dict[str, Any]:
     rules = {name: getattr(monitor, name) for name in _RULES}
     for name, value in rules.items():
         if isinstance(value, list | tuple):
@@ -64,9 +64,9 @@ def restored(state: Mapping[str, Any], expected: Expectation | None) -> GuardSta
     )
 
 
-def restored_rules(rules: Mapping[str, Any], expected: Expectation | None) -> JobMonitor:
+def restored_rules(rules: Mapping[str, Any], expected: Expectation | None) -> Detector:
     """A sweep's thresholds are the resumed job's own choice, so they are not in the state."""
-    monitor = JobMonitor(expected=expected, **{name: rules[name] for name in _RULES})
+    monitor = Detector(expected=expected, **{name: rules[name] for name in _RULES})
     monitor.recent = list(monitor.recent)
     if rise := rules["rise"]:
         monitor.rise = Rise(
@@ -77,7 +77,7 @@ def restored_rules(rules: Mapping[str, Any], expected: Expectation | None) -> Jo
 
 
 def _from_format_1(steps: int, old: Mapping[str, Any], expected: Expectation | None) -> GuardState:
-    monitor = JobMonitor(expected=expected, may_rise=bool(old["may_rise"]))
+    monitor = Detector(expected=expected, may_rise=bool(old["may_rise"]))
     overflows = Overflows(old["overflow_since"], old["overflows"])
     recent, best, since = list(old["recent"]), old["best"], old["high_since"]
     if not recent:

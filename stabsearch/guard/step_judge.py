@@ -21,9 +21,9 @@ from stabsearch.guard.faults import AbortOn, find_fault, first_spoiled
 from stabsearch.guard.model_monitor import ModelMonitor
 from stabsearch.guard.rewinder import Rewind, Rewinder, log
 from stabsearch.guard.unhooked_updates import is_capturing
-from stabsearch.judging.job_monitor import JobMonitor
+from stabsearch.judging.alarm import Alarm
+from stabsearch.judging.detector import Detector
 from stabsearch.judging.overflows import Overflows
-from stabsearch.judging.run_monitor import Alarm
 from stabsearch.store.expectation import read_expectation
 from stabsearch.training.tensors import joint_norm
 from stabsearch.training.watcher import TensorWatcher, weights_of
@@ -74,7 +74,7 @@ class StepJudge:
 
     def start_at(self, steps: int) -> None:
         """Forget all that was seen, for a job that has already taken `steps`."""
-        self._adopt(state.GuardState(steps=steps, monitor=JobMonitor(expected=self._expected)))
+        self._adopt(state.GuardState(steps=steps, monitor=Detector(expected=self._expected)))
 
     def state_dict(self) -> dict[str, Any]:
         return state.saved(

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from . import launchers, trackers
+from . import launchers, optimizer, trackers
 from .files import Files
 from .imports import patch_on_import
 from .opened import OpenedLog
@@ -36,6 +36,7 @@ def install_from_environment() -> None:
     if VARIABLE in os.environ:
         install(**json.loads(os.environ[VARIABLE]))
         launchers.install()
+        optimizer.install_from_environment()
 
 
 def discard_writes() -> None:

@@ -4,6 +4,7 @@ One curve cannot do it: a dead run and a slow one may end at the same loss. docs
 explains the rules.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
@@ -20,6 +21,7 @@ from stabsearch.judging.paired import sharpened
 from stabsearch.judging.policy import JUDGING
 from stabsearch.judging.reference import Reference
 from stabsearch.judging.run import Run
+from stabsearch.judging.signs import owes_much_to_its_input
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,7 +104,19 @@ def judge(trials: Sequence[Trial], *, has_sizes: bool = False) -> dict[Trial, Ju
             if not judged.failed and references[-1].is_one_plateau:
                 judged = _on_the_plateau(judged, run, references[-1])
         judgements[run.trial] = judged
+    _mark_shorter_runs_on_plateaus(judgements)
     return judgements
+
+
+def _mark_shorter_runs_on_plateaus(judgements: dict[Trial, Judgement]) -> None:
+    """Where longer runs all end alike, a shorter one has got no further, whatever its peers did."""
+    longest: dict[Hashable, int] = defaultdict(int)
+    for trial, judged in judgements.items():
+        if judged.on_plateau:
+            longest[trial.cell.params] = max(longest[trial.cell.params], trial.spec.steps)
+    for trial, judged in judgements.items():
+        if judged.run and trial.spec.steps < longest[trial.cell.params]:
+            judgements[trial] = replace(judged, on_plateau=True)
 
 
 def _pooled(runs: Sequence[Run]) -> dict[Run, Run]:
@@ -110,7 +124,7 @@ def _pooled(runs: Sequence[Run]) -> dict[Run, Run]:
     repeats, pooled = defaultdict(list), dict[Run, Run]()
     for run in runs:
         spec = run.trial.spec
-        repeats[spec.settings, spec.steps, spec.miniature].append(run)
+        repeats[spec.settings, spec.steps, spec.warmup_scale].append(run)
     for group in repeats.values():
         if len(finals := {run.reading.final for run in group}) >= JUDGING.pooled_runs:
             error = max(stdev(finals), median(run.reading.error for run in group))
@@ -246,6 +260,20 @@ def _collapsed(judged: Judgement, detail: str) -> Judgement:
     return replace(judged, outcome=Outcome.COLLAPSED, detail=detail, learns=False, outdone_by=None)
 
 
+def is_beyond_a_constant_guess(trial: Trial, judged: Judgement) -> bool:
+    """By its ablation. Without one, by ending below the level that runs reach at any rate."""
+    if trial.result.input_gain is None:
+        return not judged.on_plateau
+    return owes_much_to_its_input(trial.result)
+
+
+def surely_uses_input(trial: Trial, judged: Judgement) -> bool:
+    """By much, and by more than the noise of its ablation."""
+    if not (judged.run and judged.reference and owes_much_to_its_input(trial.result)):
+        return False
+    return bool(uses_input(judged.run, judged.reference))
+
+
 def uses_input(run: Run, reference: Reference) -> bool | None:
     """None where the ablation could not be made."""
     if run.gain is None:
@@ -288,7 +316,22 @@ def _too_slow(run: Run, reference: Reference) -> bool:
         and reference.progress(final) < JUDGING.no_progress
         and reference.progress(final - 2 * error) < JUDGING.little_progress
         and reference.progress(_at_the_jobs_end(run)) < JUDGING.good_progress
+        and not _is_on_its_way(run, reference)
     )
+
+
+def _is_on_its_way(run: Run, reference: Reference) -> bool:
+    """A faster run had not learnt either when it had come as far, and the job goes much further."""
+    own, fast = run.trial, reference.best.trial
+    distance, fast_distance = own.lr * own.result.steps, fast.lr * fast.result.steps
+    job_distance = own.lr * own.spec.job_steps
+    is_behind = JUDGING.clear_ratio * distance < fast_distance < job_distance / JUDGING.further_job
+    if not (is_behind and own.cell.params == fast.cell.params):
+        return False
+    losses = fast.result.losses
+    end = math.ceil(len(losses) * distance / fast_distance)
+    then = median(losses[max(0, end - run.reading.window) : end])
+    return reference.progress(then) < JUDGING.little_progress
 
 
 def _at_the_jobs_end(run: Run) -> float:

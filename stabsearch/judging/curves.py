@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stabsearch.core.trial import TrialResult
+from stabsearch.judging.alarm import ceiling_over
 from stabsearch.judging.noise import noise_of
 from stabsearch.judging.policy import JUDGING
-from stabsearch.judging.run_monitor import ceiling_over
 
 # Curves with this prefix are the separate losses of a custom step, one for each optimizer.
 PART_PREFIX = "backward/"

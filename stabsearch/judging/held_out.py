@@ -6,8 +6,12 @@ from stabsearch.core.trial import TrialResult
 
 
 def are_comparable(one: TrialResult, other: TrialResult) -> bool:
-    same_length = (one.steps, len(one.held_out_losses)) == (other.steps, len(other.held_out_losses))
-    return same_length and None not in (one.held_out_loss, other.held_out_loss)
+    return one.steps == other.steps and have_same_batches(one, other)
+
+
+def have_same_batches(one: TrialResult, other: TrialResult) -> bool:
+    same_count = len(one.held_out_losses) == len(other.held_out_losses)
+    return same_count and None not in (one.held_out_loss, other.held_out_loss)
 
 
 def paired_error(one: TrialResult, other: TrialResult) -> float:

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 
 from stabsearch.core.trial import Outcome
+from stabsearch.judging.alarm import Alarm, collapsed_scale
 from stabsearch.judging.policy import LONG_JOB
-from stabsearch.judging.run_monitor import Alarm, collapsed_scale
 
 
 @dataclass

@@ -64,7 +64,17 @@ def is_one_plateau(runs: Sequence[Run], first: float) -> bool:
     frequencies. None has got beyond a constant guess, so none shows that the others are dead.
     """
     lowest = min(run.reading.curve_final for run in runs)
-    top = lowest + JUDGING.no_progress * (first - lowest)
-    rates = [run.trial.lr for run in runs if run.reading.curve_final <= top]
-    is_shallow = first > lowest > JUDGING.one_plateau_level * first
-    return is_shallow and max(rates) > JUDGING.one_plateau_span * min(rates)
+
+    def span_within(share: float) -> float:
+        top = lowest + share * (first - lowest)
+        rates = [run.trial.lr for run in runs if run.reading.curve_final <= top]
+        return max(rates) / min(rates)
+
+    if not first > lowest > JUDGING.flat_plateau_level * first:
+        return False
+    best = min(runs, key=lambda run: run.reading.curve_final).reading
+    has_stopped = best.middle - best.curve_final < JUDGING.flat_share * (first - lowest)
+    if has_stopped and span_within(JUDGING.flat_share) >= JUDGING.flat_plateau_span:
+        return True
+    is_shallow = lowest > JUDGING.one_plateau_level * first
+    return is_shallow and span_within(JUDGING.no_progress) > JUDGING.one_plateau_span

@@ -31,6 +31,8 @@ class JudgingPolicy:
     rose_z: float = 2.5
     # Two rates, or two distances that weights moved, differ when one is this many times the other.
     clear_ratio: float = 1.4
+    # A slow run may yet learn if its job moves this many times as far as a run that did.
+    further_job: float = 3.0
     # A run is not compared with those that are over this many times as long.
     longest_peer: float = 1.5
     # A script that ended by itself has quit if another run of it went this many times as far.
@@ -80,6 +82,10 @@ class JudgingPolicy:
     one_plateau_span: float = 64.0
     one_plateau_level: float = 0.5
     spike_ratio: float = 1.4
+    # Nearer rates and a lower level will do where runs stop within this share of the fall.
+    flat_share: float = 0.015
+    flat_plateau_span: float = 6.0
+    flat_plateau_level: float = 0.4
 
     # Quality. Runs are equals within this share of the best one's progress, or standard errors.
     equal_share: float = 0.02

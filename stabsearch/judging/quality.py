@@ -7,7 +7,7 @@ from statistics import median
 
 from stabsearch.core.trial import Outcome, Trial
 from stabsearch.judging.comparison import Judgement
-from stabsearch.judging.held_out import are_comparable, paired_error
+from stabsearch.judging.held_out import have_same_batches, paired_error
 from stabsearch.judging.policy import JUDGING
 from stabsearch.stats.groups import differ
 
@@ -17,7 +17,7 @@ class Quality:
         """The held-out loss decides if all the stable runs `among` these have one."""
         self._judgements = judgements
         stable = [trial.result for trial in among if judgements[trial].outcome is Outcome.STABLE]
-        self.held_out = bool(stable) and all(are_comparable(stable[0], each) for each in stable)
+        self.held_out = bool(stable) and all(have_same_batches(stable[0], each) for each in stable)
         firsts = defaultdict(list)
         for trial in judgements:
             if trial.result.first_loss is not None:

@@ -12,12 +12,12 @@ import numpy as np
 
 from stabsearch.core.settings import Cell
 from stabsearch.core.trial import Trial
+from stabsearch.judging.alarm import wrecked_over
 from stabsearch.judging.curves import margin_of_error
 from stabsearch.judging.held_out import are_comparable, paired_error
 from stabsearch.judging.plateaus import constant_from_plateaus, is_one_plateau
 from stabsearch.judging.policy import JUDGING
 from stabsearch.judging.run import Run
-from stabsearch.judging.run_monitor import wrecked_over
 
 
 class Reference:
@@ -142,7 +142,7 @@ class Reference:
     def _lower_rates_for(self, own: Trial, cell: Cell | None) -> "_LowerRates":
         result = own.result
         held_out = result.steps, len(result.held_out_losses), result.held_out_loss is None
-        key = cell, own.spec.steps, own.spec.miniature, held_out
+        key = cell, own.spec.steps, own.spec.is_shortened, held_out
         if key not in self._lower_rates:
             peers = self._runs if cell is None else self._by_cell[cell]
             self._lower_rates[key] = _LowerRates(own, peers)
@@ -232,8 +232,8 @@ class _LowerRates:
             (JUDGING.clear_ratio * peer.trial.lr, _rank(peer, own), position)
             for position, peer in enumerate(peers)
             if peer.trial.spec.steps <= own.spec.steps
-            # A miniature is past its warmup and decay where the job's own schedule has just begun.
-            and (own.spec.miniature or not peer.trial.spec.miniature)
+            # A shortened warmup is long over where the job's own has just ended.
+            and (own.spec.is_shortened or not peer.trial.spec.is_shortened)
         ]
         ranked.sort()
         self._bounds = [bound for bound, _, _ in ranked]

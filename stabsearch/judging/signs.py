@@ -22,6 +22,10 @@ def ran_away(result: TrialResult) -> bool:
     return depth_of(result) > JUDGING.runaway_factor
 
 
+def owes_much_to_its_input(result: TrialResult) -> bool:
+    return result.input_gain is not None and result.input_gain > slight_gain(result)
+
+
 def slight_gain(result: TrialResult) -> float:
     """A model whose loss an ablation raises by less than this has learnt next to nothing."""
     final = median(result.losses[-10:])

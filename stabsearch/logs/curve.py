@@ -1,11 +1,11 @@
-"""One named loss of a log, on its way to the rules of a long job."""
+"""One named loss of a log, on its way to the detector."""
 
 import math
 from statistics import median
 
-from stabsearch.judging.job_monitor import Expectation, JobMonitor
+from stabsearch.judging.alarm import Alarm, ceiling_over
+from stabsearch.judging.detector import Detector, Expectation, Patience
 from stabsearch.judging.policy import LONG_JOB
-from stabsearch.judging.run_monitor import Alarm, RunMonitor
 from stabsearch.logs.events import Event
 from stabsearch.logs.running_sum import RunningSum, is_named_as_a_sum
 from stabsearch.logs.text import BAR
@@ -17,8 +17,6 @@ _MAX_TURNS = 16
 
 
 class Curve:
-    """A trial's is also held to the rules of a trial, which is judged from its first loss."""
-
     def __init__(
         self,
         name: str,
@@ -28,7 +26,7 @@ class Curve:
         earlier: "Curve | None" = None,
     ) -> None:
         """`earlier` is the run before, where the step counter has started again."""
-        self._earlier: JobMonitor | None = earlier._monitor if earlier else None
+        self._earlier: Detector | None = earlier._monitor if earlier else None
         self._name, self._expected, self._is_trial = name, expected, is_trial
         # A trial that diverges must never be explained away.
         self._sum = RunningSum(name) if is_named_as_a_sum(name) or not is_trial else None
@@ -40,8 +38,11 @@ class Curve:
         self._start()
 
     def _start(self) -> None:
-        self._monitor: JobMonitor = JobMonitor(expected=self._expected, may_rise="+" in self._name)
-        self._trial = RunMonitor() if self._is_trial else None
+        self._monitor: Detector = Detector(
+            patience=Patience.TRIAL if self._is_trial else Patience.JOB,
+            expected=self._expected,
+            may_rise="+" in self._name,
+        )
         self._step: int | None = None
         self._count: int | None = None
 
@@ -89,10 +90,7 @@ class Curve:
         monitor.may_rise |= event.has_reward
         if event.has_perplexity:
             monitor.worse_than_chance = math.log(_VOCABULARY)
-        alarm = monitor.see_step(step, loss)
-        if self._trial and (loss or monitor.readings):
-            return alarm or self._trial.see_loss(loss)
-        return alarm
+        return monitor.see_step(step, loss)
 
     def _see_later_turn(self, step: int, event: Event) -> Alarm | None:
         """A trial is one run, and a bar may be drawn several times at one step."""
@@ -111,10 +109,9 @@ class Curve:
         monitor.start, monitor.noise = monitor.start * factor, monitor.noise * factor
         monitor.base, monitor.bar = monitor.base * factor, monitor.bar * factor
         monitor.rise = monitor.risen = self._sum = None
-        self._trial = RunMonitor() if self._trial else None
 
     def finish(self) -> Alarm | None:
-        alarm = self._monitor.finish() or (self._trial.finish() if self._trial else None)
+        alarm = self._monitor.finish()
         return alarm or next(filter(None, map(Curve.finish, self._later)), None)
 
     def concerns(self, *, ended: bool) -> dict[str, str]:
@@ -140,7 +137,7 @@ class Curve:
                 )
         return found
 
-    def _stays_above(self, earlier: JobMonitor) -> bool:
+    def _stays_above(self, earlier: Detector) -> bool:
         """A new run learns. One that does not may be the old one, collapsed."""
         monitor = self._monitor
         if not monitor.recent or (level := median(monitor.recent[-5:])) <= earlier.bar:
@@ -158,6 +155,7 @@ class Curve:
         if monitor.readings != 1 or monitor.first_step > 1 or self._expected or self._partial:
             return
         first, gap = monitor.recent[0], step - monitor.first_step
-        if gap >= 5 and 0 < 3 * first < loss < 2 * gap * first:
+        is_blown_up = self._is_trial and loss > ceiling_over(first)
+        if gap >= 5 and 0 < 3 * first < loss < 2 * gap * first and not is_blown_up:
             self._partial = first, loss, loss > gap * first / 4
-            self._monitor = JobMonitor(may_rise=monitor.may_rise)
+            self._monitor = Detector(patience=monitor.patience, may_rise=monitor.may_rise)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from stabsearch.core.trial import Outcome
-from stabsearch.judging.run_monitor import Alarm
+from stabsearch.judging.alarm import Alarm
 from stabsearch.logs.events import Event
 from stabsearch.logs.records import MISSING
 

@@ -5,9 +5,9 @@ from collections import deque
 from dataclasses import replace
 
 from stabsearch.core.trial import Outcome
-from stabsearch.judging.job_monitor import Expectation
+from stabsearch.judging.alarm import Alarm
+from stabsearch.judging.detector import Expectation
 from stabsearch.judging.overflows import Overflows
-from stabsearch.judging.run_monitor import Alarm
 from stabsearch.logs.curve import Curve
 from stabsearch.logs.events import Event, Signal
 from stabsearch.logs.gaps import Gaps

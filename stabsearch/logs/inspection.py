@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from stabsearch.core.errors import StabsearchError
-from stabsearch.judging.run_monitor import Alarm
+from stabsearch.judging.alarm import Alarm
 from stabsearch.logs import event_files
 from stabsearch.logs.events import Event
 from stabsearch.logs.fields import meaning

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from stabsearch.judging.run_monitor import Alarm
+from stabsearch.judging.alarm import Alarm
 from stabsearch.logs.events import Event
 from stabsearch.logs.health import LogJudge
 

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from stabsearch.core.trial import Outcome
-from stabsearch.judging.run_monitor import Alarm
+from stabsearch.judging.alarm import Alarm
 from stabsearch.logs.display import printable
 from stabsearch.logs.event_files import EventFiles, loader_class
 from stabsearch.logs.events import Event

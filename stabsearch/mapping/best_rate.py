@@ -1,163 +1,190 @@
 """One cell's best rate at each length and size that was run, and for the job."""
 
 import math
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from statistics import median
+from functools import cached_property
+
+import numpy as np
 
 from stabsearch.core.settings import Cell
-from stabsearch.core.trial import Trial
-from stabsearch.judging.held_out import paired_error
+from stabsearch.core.trial import Trial, TrialSpec
 from stabsearch.mapping.evidence import Evidence
 from stabsearch.mapping.horizon import Limits
 from stabsearch.mapping.policy import FORECAST
-from stabsearch.stats import best_rate
-from stabsearch.stats.scaling import Estimate, Job, Trend
+from stabsearch.mapping.rankings import (
+    Ranking,
+    by_held_out_loss,
+    by_training_loss,
+    comparable_runs,
+)
+from stabsearch.stats import best_rate, priors
+from stabsearch.stats.scaling import Estimate, Job, Prior, Trend
 
 
 @dataclass(frozen=True)
-class Ladder:
-    """A cell's runs of one length and schedule, with their losses. A failure's is infinite."""
+class Point:
+    """The best rate after some steps: as it was seen, and as it would be at a constant rate."""
 
-    losses: dict[Trial, float]
-    held_out: bool
-    best: Estimate
-    # Of a difference between two of its losses.
-    error: float
-
-    @property
-    def points(self) -> tuple[list[float], list[float]]:
-        return [math.log2(trial.lr) for trial in self.losses], list(self.losses.values())
-
-    @property
-    def lowest(self) -> Trial:
-        return min(self.losses, key=self.losses.__getitem__)
-
-    @property
-    def only_warms_up(self) -> bool:
-        """In runs that are mostly warmup the highest rate wins, and that says nothing."""
-        spec = self.lowest.spec
-        return 2 * spec.warmup_steps > spec.steps and self.lowest.lr == max(
-            t.lr for t in self.losses
-        )
-
-    @property
-    def open_side(self) -> int:
-        """-1 or 1 if no worse run lies just below, or just above, the best one; else 0."""
-        offsets = [math.log2(trial.lr / self.lowest.lr) for trial in self.losses]
-        sides = (s for s in (-1, 1) if not any(0.4 < s * x <= FORECAST.widest_gap for x in offsets))
-        return next(sides, 0)
+    ranking: Ranking
+    seen: Estimate
+    constant: Estimate
 
 
 class BestRates:
     def __init__(self, evidence: Evidence, cell: Cell, limits: Limits) -> None:
         self._evidence, self._cell, self._limits = evidence, cell, limits
-        groups = defaultdict(list)
-        for trial, judged in evidence.judgements.items():
-            if judged.is_evidence and self._is_related(trial.cell):
-                groups[trial.cell, trial.spec.steps, trial.spec.miniature].append(trial)
-        competing = any(judged.adversarial for judged in evidence.judgements.values())
-        ladders = [] if competing else list(filter(None, map(self._ladder, groups.values())))
-        self.held_out = any(each.held_out for each in ladders)
-        ladders = [each for each in ladders if each.held_out == self.held_out]
+        self._space, self._plan = evidence.space, evidence.space.plan
+        self._job_steps = self._plan.steps_of_job(cell)
+        self._law = priors.law_for(has_traits=self._space.facts.normalised is not None)
+        points = [point for runs in self._ranked_runs() for point in self._points_of(runs)]
+        self.held_out = any(point.ranking.held_out for point in points)
         if not (self.held_out or evidence.progress_judged):
-            ladders = []  # where no loss falls, the lowest is only the luckiest
-        if evidence.space.plan.scale and (ladders := [e for e in ladders if not e.only_warms_up]):
-            first = self.trend([each.best for each in ladders])
-            ladders = [self._sharpened(each, ladders, first) for each in ladders]
-        self.ladders = sorted(ladders, key=lambda each: (each.best.job.size, each.best.job.steps))
-
-    def trend(self, estimates: Sequence[Estimate] | None = None) -> Trend:
-        """Through the ladders' best rates, or else through these."""
-        space = self._evidence.space
-        seen = [each.best for each in self.ladders] if estimates is None else estimates
-        if space.needs_real_length(self._cell):  # shorter runs cannot show how it overfits
-            seen = [each for each in seen if each.job.steps == space.plan.job_steps] or seen
-        return Trend(seen, best_rate.prior_for(space.facts.peak_share))
+            points = []  # where no loss falls, the lowest is only the luckiest
+        self.points = sorted(points, key=lambda each: (each.seen.job.size, each.seen.job.steps))
 
     @property
     def job(self) -> Job:
-        return self._evidence.space.job_of(self._cell, self._evidence.space.plan.job_steps)
+        return self._space.job_of(self._cell, self._job_steps)
 
-    def at(self, steps: int) -> Estimate | None:
-        """For a whole job of that length."""
-        job = replace(self.job, steps=steps)
-        if not self.ladders:
-            return None
-        whole = (each.best for each in self.ladders if each.best.job == job == self.job)
-        return next(whole, None) or self.trend().at(job)
+    @cached_property
+    def trend(self) -> Trend:
+        """Of the best constant rate. The first steps' own trend says little of the job's."""
+        longest = {point.seen.job.size: point.ranking.steps for point in self.points}
+        shortest = min(FORECAST.telling_share * self._job_steps, *longest.values())
+        kept = [point.constant for point in self.points if point.ranking.steps >= shortest]
+        facts, last = self._space.facts, self.points[-1].seen
+        traits = priors.Traits(
+            by_training_loss=not self.held_out,
+            sgd="SGD" in facts.optimizer,
+            normalised=bool(facts.normalised),
+            time_constants=facts.shrinkage * 2**last.mean * self._job_steps,
+        )
+        return Trend(kept, Prior((-self._law.fall(traits), self._law.fall_sd)))
 
-    @property
+    @cached_property
+    def lift(self) -> float:
+        """How far the job's schedule puts its best rate above the best constant one."""
+        return self._law.decay_lift * self._decay_by(self._job_steps)
+
+    def of_run(self, spec: TrialSpec) -> float:
+        """The log rate at which such a run is expected to end lowest."""
+        below_peak = self._plan.octaves_below_peak(spec)
+        if not (self.points and self._evidence.shows_learning):
+            usual = self._space.centre + below_peak
+            return min(self._limits.of_run(spec), usual + FORECAST.plateau_depth) - best_rate.DEPTH
+        job = self._space.job_of(spec.settings.cell, self._length_of(spec, spec.steps))
+        return self.trend.at(job).mean + self._offset_of(spec, spec.steps)
+
+    @cached_property
     def for_job(self) -> Estimate | None:
-        if not (best := self.at(self._evidence.space.plan.job_steps)):
+        if not self.points:
             return None
-        doublings = math.log2(self.unseen_epochs)
-        sd = math.hypot(best.sd, FORECAST.overfitting_sd * doublings)
-        fall = min(doublings, FORECAST.most_overfitting_fall) * self._is_fine_tune
-        limit = self._limits.at(self._evidence.space.plan.job_steps)
-        highest = limit - FORECAST.least_depth if self._limits.is_bounded else math.inf
-        return replace(best, mean=min(best.mean - fall, highest), sd=sd)
+        whole = (point.seen for point in self.points if point.seen.job == self.job)
+        best = next(whole, None) or self._extrapolated()
+        if not self._limits.is_bounded:
+            return best
+        highest = self._limits.at(self._job_steps) - FORECAST.least_depth
+        return replace(best, mean=min(best.mean, highest))
 
     @property
-    def unseen_epochs(self) -> float:
-        """How many times more the job repeats its data than any ladder has, or than is harmless."""
-        space = self._evidence.space
-        longest = max((each.lowest.spec.steps for each in self.ladders), default=0)
-        harmless = FORECAST.repeating_epochs if self._is_fine_tune else FORECAST.harmless_epochs
-        seen = max(space.epochs(self._cell, longest), harmless)
-        return max(1.0, space.epochs(self._cell, space.plan.job_steps) / seen)
+    def unseen_passes(self) -> float:
+        """The doublings of the job's passes over its data beyond any run's, where they may harm."""
+        longest = max((point.ranking.steps for point in self.points), default=0)
+        seen, job = (self._space.epochs(self._cell, n) for n in (longest, self._job_steps))
+        harmless = 1.0 if self._space.facts.pretrained else FORECAST.harmless_epochs
+        return priors.unseen_passes(job, max(seen, harmless))
 
-    @property
-    def _is_fine_tune(self) -> bool:
-        """It learns its data by heart in a few passes, unless a lower rate holds it back."""
-        return self.held_out and self._evidence.space.facts.pretrained
+    def _extrapolated(self) -> Estimate:
+        plan, law = self._plan, self._law
+        warmup = plan.real_warmup(self._cell)
+        length = priors.length_at_peak(self._job_steps, warmup)
+        constant = self.trend.at(replace(self.job, steps=length))
+        longest = max(point.ranking.steps for point in self.points)
+        unseen_decay = self._decay_by(self._job_steps) - self._decay_by(longest)
+        overfitting = law.overfitting_fall * self.unseen_passes * self._space.facts.pretrained
+        sd = math.hypot(
+            constant.sd,
+            law.decay_lift_sd * unseen_decay,
+            FORECAST.overfitting_sd * self.unseen_passes,
+        )
+        return Estimate(self.job, constant.mean + self.lift - overfitting, sd)
+
+    def _ranked_runs(self) -> list[list[Trial]]:
+        """Runs that end at a constant guess rank nothing, once others have got further."""
+        evidence = self._evidence
+        if any(judged.adversarial for judged in evidence.judgements.values()):
+            return []
+        groups = comparable_runs(evidence, [t for t in evidence.trials if self._is_related(t.cell)])
+        seen = set(evidence.beyond_a_guess)
+        groups = [runs for runs in groups if seen.intersection(runs)] or groups
+        if self._plan.scale:
+            return groups
+
+        def fitness(runs: list[Trial]) -> tuple[bool, bool]:
+            is_long = runs[0].spec.steps > self._plan.trial_steps
+            return is_long, runs[0].cell == self._cell
+
+        # Another cell's runs stand in only for want of its own: those with the longest warmup.
+        source = max(
+            groups, key=lambda runs: (*fitness(runs), runs[0].cell.warmup_steps), default=None
+        )
+        return [runs for runs in groups if source and runs[0].cell == source[0].cell]
 
     def _is_related(self, cell: Cell) -> bool:
-        """With `scale`, the trend is fitted over sizes and batch sizes too."""
-        plan = self._evidence.space.plan
-        if not plan.scale or cell == self._cell:
-            return cell == self._cell
-        alike = plan.job_cell(replace(cell, batch_size=self._cell.batch_size))
-        return alike == plan.job_cell(self._cell) and self._evidence.is_modelled(cell)
+        """A warmup, a precision and clipping hardly move the best rate. The trend takes sizes."""
+        own, plan = self._cell, self._plan
+        alike = replace(
+            cell,
+            warmup_steps=own.warmup_steps,
+            precision=own.precision,
+            max_grad_norm=own.max_grad_norm,
+            warmup_start=own.warmup_start,
+            batch_size=own.batch_size,
+        )
+        return plan.job_cell(alike) == plan.job_cell(own) and not self._evidence.diagnosed_in(cell)
 
-    def _sharpened(self, ladder: Ladder, ladders: Sequence[Ladder], first: Trend) -> Ladder:
-        """Three runs cannot tell a narrow bowl from noise, but sizes' bowls are about as steep."""
-        short, spec = self._evidence.space.plan.trial_steps, ladder.lowest.spec
-        alike = (e for e in ladders if (e.lowest.spec.steps > short) == (spec.steps > short))
-        steepness = best_rate.pooled_steepness(each.points for each in alike)
-        # Expecting it below the limit would lend it the limit's slope.
-        expected = first.at(ladder.best.job).mean
-        found = best_rate.locate(*ladder.points, ladder.error, expected, steepness=steepness)
-        return replace(ladder, best=Estimate(ladder.best.job, *found))
-
-    def _ladder(self, trials: Sequence[Trial]) -> Ladder | None:
-        judged = self._evidence.judgements
-        alive = [trial for trial in trials if judged[trial].outcome.survived]
-        rates = [trial.lr for trial in trials]
-        if not alive or max(rates) < FORECAST.least_ratio * min(rates):
-            return None
-        if held_out := all(t.result.held_out_losses for t in alive) and any(
-            t.result.held_out_loss is not None for t in alive
-        ):
-            finals = {trial: trial.result.held_out_loss for trial in alive}
-        else:
-            finals = {trial: judged[trial].final_loss for trial in alive}
-        losses = {t: math.inf if (loss := finals.get(t)) is None else loss for t in trials}
-        lowest, *others = sorted(alive, key=losses.__getitem__)
-        gaps = [abs(math.log2(lr / lowest.lr)) for lr in rates if lr != lowest.lr]
-        if losses[lowest] == math.inf or min(gaps) > best_rate.REACH:
-            return None
-        if held_out:
-            error = median([paired_error(lowest.result, t.result) for t in others[:2]] or [0.0])
-        else:
-            error = judged[lowest].final_error
-        spec, space = lowest.spec, self._evidence.space
+    def _points_of(self, runs: Sequence[Trial]) -> Iterator[Point]:
+        spec = runs[0].spec
         expected = self._limits.of_run(spec) - best_rate.DEPTH
-        found = best_rate.locate([*map(math.log2, rates)], [*losses.values()], error, expected)
-        # The start of a job that decays is at its peak for as long as a longer, whole job is.
-        steps = spec.steps if spec.miniature else spec.steps / space.facts.peak_share
-        if space.plan.scale and spec.steps < spec.job_steps:  # most of it may be the warmup
-            steps = self._limits.span_of(spec).steps / space.facts.peak_share
-        job = space.job_of(lowest.cell, min(steps, space.plan.job_steps))
-        return Ladder(losses, held_out, Estimate(job, *found), error)
+        held_out = by_held_out_loss(self._evidence, runs)
+        repeats_data = self._space.epochs(runs[0].cell, spec.steps) > 1
+        for ranking in by_training_loss(self._evidence, runs):
+            mean, sd = ranking.best(expected)
+            if held_out and ranking.steps == spec.steps:
+                own = held_out.best(expected)
+                mean, sd = own if repeats_data else _combined(own, (mean, sd))
+                ranking = held_out
+            elif held_out and repeats_data:
+                continue
+            job = self._space.job_of(runs[0].cell, ranking.steps)
+            constant = replace(job, steps=self._length_of(spec, ranking.steps))
+            yield Point(
+                ranking,
+                Estimate(job, mean, sd),
+                Estimate(constant, mean - self._offset_of(spec, ranking.steps), sd),
+            )
+
+    def _length_of(self, spec: TrialSpec, steps: int) -> float:
+        return priors.length_at_peak(steps, self._plan.warmup_of(spec))
+
+    def _offset_of(self, spec: TrialSpec, steps: int) -> float:
+        """How far the run's best rate lies above the best constant one."""
+        in_the_job = steps * self._job_steps / spec.job_steps
+        lift = self._law.decay_lift * self._decay_by(in_the_job)
+        return lift + self._plan.octaves_below_peak(replace(spec, steps=steps))
+
+    def _decay_by(self, step: float) -> float:
+        """The share of its peak that the job's rate has lost by then."""
+        shape = self._space.facts.schedule or [1.0]
+        steps = np.linspace(0, self._job_steps, len(shape))
+        return 1 - float(np.interp(step, steps, shape))
+
+
+def _combined(held_out: tuple[float, float], training: tuple[float, float]) -> tuple[float, float]:
+    """In a first pass the training loss is of unseen data too. Where they differ, it yields."""
+    (own, own_sd), (other, other_sd) = held_out, training
+    if abs(own - other) > FORECAST.disagreement * math.hypot(own_sd, other_sd):
+        return held_out
+    weight = other_sd**2 / (own_sd**2 + other_sd**2)
+    return weight * own + (1 - weight) * other, min(own_sd, other_sd)

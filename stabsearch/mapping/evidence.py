@@ -15,7 +15,12 @@ from stabsearch.core.axes import ParamValue
 from stabsearch.core.settings import Cell
 from stabsearch.core.summary import Diagnosis
 from stabsearch.core.trial import Outcome, Trial
-from stabsearch.judging.comparison import Judgement, judge
+from stabsearch.judging.comparison import (
+    Judgement,
+    is_beyond_a_constant_guess,
+    judge,
+    surely_uses_input,
+)
 from stabsearch.judging.tally import distinct
 from stabsearch.mapping.exclusions import (
     TF32_ON_A_CPU,
@@ -47,10 +52,22 @@ class Evidence:
     awaits_learning: bool = False
     # For audited cells: the factor by which the schedule rises after the longest run.
     untested_rises: Mapping[Cell, float] = field(default_factory=dict)
+    # Replays have shown that the model's loss depends on its input, however slightly.
+    uses_input: bool = False
+    # Where this is a part of other evidence: that, by whose trials these are judged.
+    whole: "Evidence | None" = None
 
     @cached_property
     def judgements(self) -> dict[Trial, Judgement]:
+        if self.whole:
+            return {trial: self.whole.judgements[trial] for trial in self.trials}
         return judge(self.trials, has_sizes=bool(self.space.plan.scale))
+
+    @cached_property
+    def short_trials(self) -> "Evidence":
+        """Without the longer runs."""
+        short = [trial for trial in self.trials if not self.is_long(trial)]
+        return self if len(short) == len(self.trials) else replace(self, trials=short, whole=self)
 
     @cached_property
     def survivors(self) -> list[Trial]:
@@ -65,15 +82,36 @@ class Evidence:
         return [trial for trial, judged in self.judgements.items() if judged.learns]
 
     @cached_property
+    def seen_to_learn(self) -> list[Trial]:
+        """The runs that got beyond a constant guess, which a falling loss alone does not show."""
+        if self.whole:
+            return self.whole.seen_to_learn
+        return [t for t in self.learners if is_beyond_a_constant_guess(t, self.judgements[t])]
+
+    @cached_property
+    def beyond_a_guess(self) -> list[Trial]:
+        """Those, and the runs of a trained model that kept what it knew."""
+        if self.whole:
+            return self.whole.beyond_a_guess
+        seen, judged = set(self.seen_to_learn), self.judgements
+        return [t for t in self.survivors if t in seen or surely_uses_input(t, judged[t])]
+
+    @cached_property
+    def shows_learning(self) -> bool:
+        """Whether a run got beyond a constant guess, or no loss could show that, as in a GAN."""
+        competing = any(each.adversarial for each in self.judgements.values())
+        return bool(self.beyond_a_guess) or self.uses_input or competing
+
+    @cached_property
     def out_of_order(self) -> set[Trial]:
         """Runs that are too slow, or too fast, at a rate that suits other seeds of their cell."""
         rates = defaultdict(list)
         for trial in self.learners:
-            rates[trial.cell, trial.spec.steps, trial.spec.miniature].append(trial.lr)
+            rates[trial.cell, trial.spec.steps, trial.spec.warmup_scale].append(trial.lr)
         return {
             trial
             for trial, judged in self.judgements.items()
-            if (good := rates.get((trial.cell, trial.spec.steps, trial.spec.miniature)))
+            if (good := rates.get((trial.cell, trial.spec.steps, trial.spec.warmup_scale)))
             if (judged.outcome is Outcome.STALLED and min(good) <= trial.lr)
             or (judged.outcome is Outcome.COLLAPSED and max(good) >= 2 * trial.lr)
         }
@@ -85,6 +123,8 @@ class Evidence:
     @cached_property
     def nothing_has_learned(self) -> bool:
         """With no run that learns and none that is gentle, all the finite ones may be dead."""
+        if self.whole:
+            return self.whole.nothing_has_learned
         moved = [t.result.movement or 0.0 for t in self.survivors if t.cell in self.space.cells]
         all_harsh = min(moved, default=0.0) > SEARCH.large_movement
         return not self.learners and (self.awaits_learning or all_harsh)
@@ -125,9 +165,19 @@ class Evidence:
         return cell in self.space.cells and (exclusion is None or exclusion.below_range)
 
     def is_like_a_trial(self, trial: Trial) -> bool:
-        """Whether its first steps are those of a trial. A longer miniature has another schedule."""
+        """Whether its first steps are those of a trial. A longer run may warm up for longer."""
         plan, spec = self.space.plan, trial.spec
-        return not plan.budget_share or spec.job_steps == plan.trial_steps
+        if spec.kind.is_search:
+            return True
+        if spec.is_shortened:
+            return spec.steps == plan.trial_length(trial.cell)
+        return not plan.trial(spec.settings, spec.kind).is_shortened
+
+    def is_long(self, trial: Trial) -> bool:
+        """Whether it tells of the limit at another length, or another warmup, than a trial's."""
+        if trial.cell not in self.space.cells or not self.is_like_a_trial(trial):
+            return True
+        return trial.spec.steps > self.space.plan.trial_length(trial.cell)
 
     def _ran_in_full(self, trial: Trial) -> bool:
         length = self.space.plan.trial_length(trial.cell)
@@ -148,10 +198,18 @@ class Evidence:
     def labels(self) -> dict[Trial, bool]:
         """The trials that the map counts, and whether each is a failure on it."""
         learning_lr = median([trial.lr for trial in self.learners] or [math.inf])
+        # Where only longer runs get beyond a constant guess, trials end alike whether dead or not.
+        # That does not matter where the longer runs' own failures are plain ones, such as a NaN.
+        seen, whole = self.beyond_a_guess, self.whole or self
+        lowest = min(filter(self.is_long, whole.failures), key=lambda t: t.lr, default=None)
+        fails_plainly = lowest and whole.judgements[lowest].outcome is not Outcome.COLLAPSED
+        too_short = not fails_plainly and all(self.is_long(trial) for trial in seen)
+        alive_lr = max(trial.lr for trial in seen) if seen and too_short else math.inf
 
         def may_be_dead(trial: Trial) -> bool:
             stalled = self.judgements[trial].outcome is Outcome.STALLED
-            return self.nothing_has_learned or (stalled and trial.lr > learning_lr)
+            highest = min(alive_lr, learning_lr) if stalled else alive_lr
+            return self.nothing_has_learned or trial.lr > highest
 
         return {t: bad for t, bad in self._full_trials.items() if bad or not may_be_dead(t)}
 
@@ -204,15 +262,20 @@ class Evidence:
 
     @cached_property
     def model(self) -> LimitModel:
-        return LimitModel(self.space.prior, self.space.centre, self.observations)
+        return LimitModel(self.space.prior, self.space.trial_centre, self.observations)
 
     def limit(self, cell: Cell) -> tuple[float, float]:
         """The mean and the standard deviation of the cell's limit, in octaves."""
-        if (position := self.space.cells.get(cell)) is None:
-            mean, limit_sd = self._extrapolated_limit(cell)
-        else:
+        plan = self.space.plan
+        position = self.space.cells.get(plan.trial_cell(cell))
+        if position is not None:
             mean, limit_sd = (float(each[position]) for each in self.model.marginals)
-        return min(mean, self.ceiling(cell, self.space.plan.trial_length(cell))), limit_sd
+        elif plan.scale and plan.trial_cell(plan.small_cells(cell)[0]) in self.space.cells:
+            mean, limit_sd = self._extrapolated_limit(cell)
+        else:  # a fix, which differs from the baseline on one axis
+            mean, limit_sd = self.limit(plan.baseline.cell if plan.baseline else plan.cells[0])
+            limit_sd = math.hypot(limit_sd, FORECAST.fix_sd)
+        return min(mean, self.ceiling(cell, plan.trial_length(cell))), limit_sd
 
     def limits_by_size(self, cell: Cell) -> Trend:
         cells = self.space.plan.small_cells(cell)
@@ -234,8 +297,9 @@ class Evidence:
         of_the_map = steps <= self.space.plan.trial_length(cell)
         for trial in self._runs_by_cell.get(cell, []):
             judged = self.judgements[trial]
-            # A miniature may fail for want of the warmup that the job has.
-            if not self.is_like_a_trial(trial) if of_the_map else trial.spec.miniature:
+            # A run may fail for want of the warmup that the job has.
+            counts = self.is_like_a_trial(trial) if of_the_map else not trial.spec.is_shortened
+            if not counts:
                 continue
             if judged.failed and (judged.failed_step or 0) <= steps:
                 seen.append((trial.lr, 1))
@@ -279,6 +343,9 @@ class History:
         if factor != self.evidence.untested_rises.get(cell, 1.0):
             rises = {**self.evidence.untested_rises, cell: factor}
             self.evidence = replace(self.evidence, untested_rises=rises)
+
+    def note_use_of_input(self) -> None:
+        self.evidence = replace(self.evidence, uses_input=True)
 
     def exclude(self, diagnoses: Sequence[Diagnosis]) -> None:
         if new := list(excluded_by(diagnoses)):

@@ -70,7 +70,9 @@ def find_exclusions(
         elif judged.failed and (trial.lr <= max(floor, lowest_allowed) or _at_once(trial)):
             failing.append(trial)
     broken = [trial for trial in broken if not any(each.holds(trial.cell) for each in found)]
-    for shared, trial in _generalise(failing, survivors):
+    allowed = (t for t in judgements if t.lr >= lowest_allowed)
+    working = {t.cell for t in allowed if judgements[t].outcome.survived}
+    for shared, trial in _generalise(failing, working):
         at_once = _at_once(trial)
         how = "before its first update" if at_once else f"even at lr {format_rate(trial.lr)}"
         reason = f"no learning rate works: {describe(dict(shared)) or 'it'} fails {how}"

@@ -4,84 +4,121 @@ import math
 from dataclasses import replace
 from functools import cached_property
 
-from stabsearch.core.settings import Cell, round_down
+from stabsearch.core.settings import Cell
 from stabsearch.core.summary import Horizon
-from stabsearch.core.trial import Kind, Trial, TrialSpec
+from stabsearch.core.trial import Kind, Outcome, Trial, TrialSpec
 from stabsearch.judging.tally import distinct
 from stabsearch.mapping.evidence import Evidence
-from stabsearch.mapping.policy import FORECAST
+from stabsearch.mapping.policy import FORECAST, SEARCH
 from stabsearch.mapping.region import as_printed
 from stabsearch.stats.horizon import HorizonModel, LongRun, Span
+from stabsearch.stats.priors import length_at_peak
 
 
 class Limits:
     def __init__(self, evidence: Evidence, cell: Cell) -> None:
         self._evidence, self._cell = evidence, cell
         self._plan = plan = evidence.space.plan
+        self._job_steps = plan.steps_of_job(cell)
         self._length = length = plan.trial_length(cell)
-        own = [trial for trial in evidence.trials if trial.cell == cell]
-        self._unseen = cell not in evidence.space.cells
-        long = [trial for trial in own if self._unseen or self._is_long(trial)]
+        self._unseen = plan.trial_cell(cell) not in evidence.space.cells
+        long = distinct(
+            trial
+            for trial, judged in evidence.judgements.items()
+            if judged.is_evidence and evidence.is_long(trial)
+        )
+        self.trials = [trial for trial in long if trial.cell == cell]
         # The long runs are left out of the map here, or they would count twice.
-        others = [trial for trial in evidence.trials if trial not in long]
-        short = replace(evidence, trials=others) if long and not plan.budget_share else evidence
-        self.trials = [t for t in distinct(long) if evidence.judgements[t].is_evidence]
+        short = evidence.short_trials
         runs = [self._as_run(trial) for trial in self.trials]
-        runs += self._runs_of_other_sizes()
+        runs += [
+            replace(self._as_run(trial), start=self._start_of(trial.cell))
+            for trial in long
+            if trial.cell != cell and evidence.is_modelled(trial.cell)
+        ]
         trial = self.span_of(plan.trial(cell.at(1.0), Kind.SEARCH))
         self.model = HorizonModel(
-            *short.limit(cell), short.model.seed_sd, trial, runs, unseen=self._unseen
+            *self._start_of(cell), short.model.seed_sd, trial, runs, unseen=self._unseen
         )
         self.is_bounded = any(o.failed for o in short.observations) or any(r.failed for r in runs)
-        self._tested = min(plan.confirm_length(cell), max(plan.job_steps, length))
-        # The longest that the job's own schedule has been seen to last.
-        lasted = (
-            trial.result.steps
-            for trial in self.trials
-            if not (trial.spec.miniature or evidence.judgements[trial].failed)
-        )
-        self.reached = min(self._tested, max([length, *lasted]))
-        self.job = self.span_at(plan.job_steps)
+        # The longest that a run of the cell has been seen to last.
+        lasted = [t.result.steps for t in self.trials if not evidence.judgements[t].failed]
+        self.reached = min(max(self._job_steps, length), max([length, *lasted]))
+        self.job = self.span_at(self._job_steps)
         # A rate that has only been run on the way up to the schedule's peak will meet a higher one.
-        rise = 1.0 if plan.budget_share else evidence.untested_rises.get(cell, 1.0)
-        self._untested = math.log2(rise)
+        self._untested = math.log2(evidence.untested_rises.get(cell, 1.0))
+
+    def _start_of(self, cell: Cell) -> tuple[float, float]:
+        """The limit in a trial and its sd, for the rate that a trial gets to."""
+        limit, limit_sd = self._evidence.short_trials.limit(cell)
+        trial = self._plan.trial(cell.at(1.0), Kind.SEARCH)
+        return limit - self._plan.octaves_below_peak(trial), limit_sd
 
     def span_of(self, spec: TrialSpec, steps: int | None = None) -> Span:
         """Of its first `steps`. A schedule that decays is taken to do so at its end."""
-        facts, steps = self._evidence.space.facts, steps or spec.steps
-        share = facts.miniature_peak_share if spec.miniature else facts.peak_share
-        near_peak = min(steps, max(share * spec.job_steps, FORECAST.least_span))
-        if not self._plan.budget_share:  # every run has the same warmup
-            return Span(near_peak)
-        warmup = spec.warmup_steps
-        if own := self._plan.own_warmup:
-            warmup = own if facts.fixed_warmup else own * spec.job_steps // self._plan.job_steps
-        return Span(max(1.0, min(near_peak, steps - FORECAST.warmup_discount * warmup)), warmup)
+        steps, warmup = steps or spec.steps, self._plan.warmup_of(spec)
+        near_peak = max(self._evidence.space.facts.peak_share * spec.job_steps, FORECAST.least_span)
+        warmup = min(warmup, spec.steps)
+        past_warmup = steps - FORECAST.warmup_discount * min(warmup, steps)
+        return Span(max(1.0, min(near_peak, past_warmup)), warmup)
 
     def span_at(self, steps: int) -> Span:
         """Of the job's first `steps`."""
         return self.span_of(self._plan.spec(self._cell.at(1.0), Kind.LONGER, steps))
 
     def of_run(self, spec: TrialSpec) -> float:
-        """For a run like this one, which may be of another size or batch size."""
+        """For a run like this one, which may be of another cell."""
         other, own = (self._evidence.limit(cell)[0] for cell in (spec.settings.cell, self._cell))
-        return self.model.limit(self.span_of(spec)) + other - own
+        below_peak = self._plan.octaves_below_peak(spec)
+        return self.model.limit(self.span_of(spec)) + below_peak + other - own
+
+    def log_rate_at(self, risk: float, spec: TrialSpec) -> float:
+        """The log rate at which a run like this one has that chance of failing."""
+        below_peak = self._plan.octaves_below_peak(spec)
+        return self.model.log_rate_at(risk, self.span_of(spec)) + below_peak
 
     def at(self, steps: int) -> float:
         """The map's own at a trial's length. Later it is never above a failure by then."""
         evidence, cell = self._evidence, self._cell
         if steps <= self._length and not self._unseen:
             return evidence.limit(cell)[0]
-        modelled = self.model.limit(self.span_at(steps)) - self._untested * (steps > self._tested)
-        bounds = [modelled, evidence.ceiling(cell, steps)]
+        modelled = self.model.limit(self.span_at(steps)) - self._untested * (steps > self.reached)
+        bounds = [modelled, evidence.ceiling(cell, steps), self._where_rates_add_up(steps)]
         if steps > self.reached > self._length:
             bounds.append(self.at(self.reached))
-        elif not self._plan.budget_share:  # a miniature may fail for want of the job's warmup
+        elif not (self._unseen or self._plan.trial(cell.at(1.0), Kind.SEARCH).is_shortened):
             bounds.append(self.at(self._length))
         return min(bounds)
 
+    def _where_rates_add_up(self, steps: int) -> float:
+        """The limit where runs break at one sum of rates, so that a lower rate only delays it."""
+        evidence, plan = self._evidence, self._plan
+
+        def sum_of_rates(trial: Trial) -> float:
+            warmup, ran = plan.warmup_of(trial.spec), trial.result.steps
+            reached = min(1.0, ran / max(1, warmup))
+            return trial.lr * reached * length_at_peak(ran, warmup)
+
+        own = [trial for trial in evidence.trials if trial.cell == self._cell]
+        broke = sorted((t for t in own if t.result.failed), key=lambda trial: trial.lr)
+        if not (broke and evidence.is_long(broke[0])):
+            return math.inf
+        fatal = sum_of_rates(broke[0])
+        higher = [t for t in broke if t.lr >= FORECAST.sum_rates_apart * broke[0].lr]
+        agrees = any(abs(math.log2(sum_of_rates(t) / fatal)) < FORECAST.same_sum for t in higher)
+        survived = (sum_of_rates(t) for t in own if t.result.outcome.survived)
+        if not agrees or max(survived, default=0.0) > 2**FORECAST.same_sum * fatal:
+            return math.inf
+        return math.log2(fatal / length_at_peak(steps, plan.real_warmup(self._cell)))
+
     def job_interval(self) -> tuple[float, float]:
-        return self._job_limit(0.05), self._job_limit(0.95)
+        """It reaches higher where the lowest failure stayed finite: such runs may recover."""
+        own = [t for t in self._evidence.failures if t.cell == self._cell]
+        lowest = min(own or self._evidence.failures, key=lambda trial: trial.lr, default=None)
+        low, high = self._job_limit(0.05), self._job_limit(0.95)
+        if lowest and self._evidence.judgements[lowest].outcome is Outcome.COLLAPSED:
+            high += FORECAST.recovery if lowest.spec.steps < self._job_steps else 0.0
+        return low, high
 
     def job_risk(self, lr: float) -> float:
         return self.model.risk(math.log2(lr) - self._shift, self.job)
@@ -91,24 +128,25 @@ class Limits:
 
     @cached_property
     def _shift(self) -> float:
-        """A limit that a failure holds down takes its interval with it."""
-        return self.at(self._plan.job_steps) - self.model.limit(self.job)
+        """How far failures, and a rise that no run met, hold the limit below the model's."""
+        return self.at(self._job_steps) - self.model.limit(self.job)
 
-    @property
+    @cached_property
     def safe(self) -> float:
-        """The highest log rate that keeps a margin for the job."""
-        model, tested = self.model, self.span_at(self._tested)
-        caps = [
-            model.log_rate_at(FORECAST.accepted_risk, tested) - self._untested,
-            model.log_rate_at(FORECAST.accepted_job_risk, self.job) - self._untested,
-            self._job_limit(FORECAST.margin_quantile) - math.log2(FORECAST.min_margin),
-        ]
-        if not self._plan.budget_share:
-            fall = max(0.0, model.limit(tested) - model.limit(self.job)) + self._untested
-            caps.append(self._evidence.safe_limit(self._cell) - fall)
-        return min(caps)
+        """The highest log rate whose risk in the job is small, and that keeps a margin."""
+        unlikely = self.model.log_rate_at(FORECAST.accepted_risk, self.job)
+        margin = self._job_limit(FORECAST.margin_quantile) - math.log2(FORECAST.min_margin)
+        safe = min(unlikely + self._shift, margin)
+        if self.is_bounded or not self.trials:
+            return safe
+        # With no failure the limit is only a guess, and may lie just above the highest survivor.
+        highest = max(self.trials, key=lambda trial: trial.lr)
+        if highest.lr * FORECAST.min_margin > self._plan.rates.bounds[1]:
+            return safe  # the user's range allows no run that could show more
+        guess = self.of_run(highest.spec) - math.log2(highest.lr)
+        return safe - max(0.0, guess - SEARCH.stride / 2)
 
-    def horizon(self) -> Horizon:
+    def horizon(self, lr_safe: float) -> Horizon:
         def shown(steps: int) -> float | None:
             return as_printed(self.at(steps)) if self.is_bounded else None
 
@@ -119,37 +157,21 @@ class Limits:
             long_runs=len(self.trials),
             lr_limit=shown(self._length),
             lr_limit_tested=shown(self.reached),
-            lr_limit_job=shown(self._plan.job_steps),
-            lr_safe_job=round_down(2**self.safe),
+            lr_limit_job=shown(self._job_steps),
+            lr_safe_job=lr_safe,
             octaves_per_doubling=round(self.model.slope, 3),
-            extrapolated=self._plan.job_steps > self.reached,
+            extrapolated=self._job_steps > self.reached,
         )
-
-    def _is_long(self, trial: Trial) -> bool:
-        return trial.spec.steps > self._length or not self._evidence.is_like_a_trial(trial)
-
-    def _runs_of_other_sizes(self) -> list[LongRun]:
-        evidence = self._evidence
-        cells = filter(evidence.is_modelled, self._plan.small_cells(self._cell))
-        starts = {cell: evidence.limit(cell) for cell in cells if cell != self._cell}
-        return [
-            replace(self._as_run(trial), start=starts[trial.cell])
-            for trial in distinct(t for t in evidence.trials if t.cell in starts)
-            if self._is_long(trial) and evidence.judgements[trial].is_evidence
-        ]
 
     def _as_run(self, trial: Trial) -> LongRun:
         judged, follows = self._evidence.judgements[trial], self._evidence.is_like_a_trial(trial)
-        steps = trial.result.steps
-        if judged.failed and follows:
-            steps = judged.failed_step or self._length
-        elif judged.failed:  # only the whole of its schedule can be set beside another
-            steps = trial.spec.steps
-        return LongRun(math.log2(trial.lr), self.span_of(trial.spec, steps), judged.failed, follows)
-
-
-def horizon_of(evidence: Evidence, cell: Cell) -> Horizon:
-    return Limits(evidence, cell).horizon()
+        spec, steps = trial.spec, trial.result.steps
+        if judged.failed and judged.failed_step:
+            steps = judged.failed_step
+        elif judged.failed:  # it was dead at its end, and perhaps from its first steps
+            follows = False
+        reached = math.log2(trial.lr) - self._plan.octaves_below_peak(spec)
+        return LongRun(reached, self.span_of(spec, steps), judged.failed, follows)
 
 
 def margin_of(horizon: Horizon, lr: float) -> float | None:

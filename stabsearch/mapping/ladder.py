@@ -30,7 +30,9 @@ def next_rung(evidence: Evidence, cells: Sequence[Cell], first_lr: float | None)
     )
     rungs = [trial for trial in evidence.trials if trial.cell == gentlest]
     if not rungs:
-        return gentlest.at(plan.rates.nearest(first_lr or 2**evidence.space.centre / SEARCH.rung))
+        return gentlest.at(
+            plan.rates.nearest(first_lr or 2**evidence.space.trial_centre / SEARCH.rung)
+        )
     if evidence.learners:
         lr = _below_the_best(evidence, rungs) or _above_the_first(evidence, rungs)
     else:
@@ -75,8 +77,15 @@ def _next_lr(evidence: Evidence, rungs: Sequence[Trial]) -> float | None:
     movement = unknown if lowest.result.movement is None else lowest.result.movement
     can_fall = movement > SEARCH.large_movement or _may_do_harm(evidence, rungs, lowest)
     can_fall &= lower not in broke and WIDEST_RATES[0] < lower < lowest.lr
+    judged = evidence.judgements
+    can_fall &= not any(judged[trial].outdoes(judged[lowest]) for trial in alive)  # it is too slow
     can_rise = highest.lr < higher < min(broke, default=math.inf)
     can_rise &= higher < 1.1 * rung**SEARCH.widest_span * lowest.lr
+    # A loss that fell most at the highest rate, which is below the usual limit, has further to go.
+    is_best = min(alive, key=lambda trial: judged[trial].final_loss or 0.0) is highest
+    fell = (reference := judged[highest].reference) is not None and reference.falls
+    if can_rise and is_best and fell and higher <= 1.1 * 2**evidence.space.trial_centre:
+        return higher
     return lower if can_fall else higher if can_rise else None
 
 

@@ -15,10 +15,6 @@ class SearchPolicy:
     floor_slack: float = 4.0
     # A value is tried there once it has failed often, and this factor below what works elsewhere.
     sinking_factor: float = 16.0
-    # A cell whose trials are longer than this many `trial_steps` is scouted with a short warmup.
-    costly_length: int = 3
-    # At most one trial in this many then uses its real schedule.
-    costly_every: int = 4
 
     # The ladder moves by this factor, and rises until its survivors span this many rungs.
     rung: float = 8.0
@@ -81,12 +77,25 @@ SEARCH = SearchPolicy()
 
 @dataclass(frozen=True)
 class ForecastPolicy:
-    # The modelled risk that a recommendation may carry: in the steps that it is run for, and in
-    # the job. And the least factor by which it stays below this quantile of the job's limit.
-    accepted_risk: float = 0.01
-    accepted_job_risk: float = 0.05
+    # The modelled risk that a safe rate may carry in the job, and the least factor by which it
+    # stays below this quantile of the job's limit.
+    accepted_risk: float = 0.05
     min_margin: float = 2.0
     margin_quantile: float = 0.3
+    # A rate that is offered stays this many octaves lower still.
+    room: float = 0.3
+    # A failed job costs this many times the loss of a rate that is an octave too low.
+    failure_regret: float = 20.0
+    # The pick is one of this many rates, this many octaves apart.
+    pick_steps: int = 64
+    pick_step: float = 0.2
+    # A change on one axis may move the limit by this sd.
+    fix_sd: float = 2.0
+    # A run that is only far behind may recover. The limit may then be this many octaves higher.
+    recovery: float = 2.5
+    # Two failures this factor apart broke at one sum of rates if their sums are this many octaves.
+    sum_rates_apart: float = 4.0
+    same_sum: float = 0.4
     # This share of a warmup's steps is too far below the peak to count towards a run's length.
     warmup_discount: float = 0.8
     least_span: int = 10
@@ -96,31 +105,33 @@ class ForecastPolicy:
     size_fall: float = 0.1
     size_fall_sd: float = 0.15
 
-    # A ladder's rates span this ratio. Its best is bracketed by runs this near.
+    # Rates are ranked when they span this ratio.
     least_ratio: float = 1.5
-    widest_gap: float = 2.2
+    # A training loss is a mean over this share of the steps, read at lengths this factor apart.
+    window: float = 0.25
+    length_ratio: int = 3
+    # Lengths under this share of the job are extrapolated from only where there is no longer one.
+    telling_share: float = 0.01
+    # The training and the held-out loss disagree when their best rates are this many sds apart.
+    disagreement: float = 2.0
+    # Until a run has learnt, the limit is taken to be at most this far above the usual one.
+    plateau_depth: float = 0.5
     # The best rate lies at least this many octaves below the limit.
     least_depth: float = 1.0
     # A rate within this factor of the best ends nearly as well.
     plateau: float = 2.0
     # Where no loss ranks the rates, the pick is this much below the highest safe one.
     unjudged_margin: float = 4.0
-    # Up to this sd it is taken as it is. Beyond, the pick is lowered by this share of the excess.
-    sure_sd: float = 0.4
-    caution: float = 0.3
-    # Beyond this sd, the report says what this many times the budget would buy.
-    wide_sd: float = 0.6
-    more_budget: int = 3
+    # The top of the best rate's interval, in sds.
+    sure_z: float = 1.645
 
     # A job of up to this many steps, over this many epochs, is judged at its real length.
     short_job: int = 1000
     repeating_epochs: float = 1.5
-    # In a longer one, the best rate's sd grows by this for each doubling of the epochs over these.
+    # Otherwise the best rate's sd grows by this for each doubling of the epochs that no run made:
+    # from the first in a fine-tune, and from these in a new model.
     harmless_epochs: float = 16.0
     overfitting_sd: float = 0.4
-    # A fine-tune's grows from `repeating_epochs` on. Its best rate also halves with each doubling,
-    # so that the weights move no further than by then, for at most this many octaves.
-    most_overfitting_fall: float = 2.0
 
 
 FORECAST = ForecastPolicy()

@@ -7,7 +7,6 @@ from dataclasses import replace
 from statistics import fmean
 
 import numpy as np
-from numpy.typing import NDArray
 
 from stabsearch.core.settings import Cell, Settings
 from stabsearch.judging.tally import distinct
@@ -25,9 +24,8 @@ class Proposer:
         """`first_lr` is where to start, if not below the usual limit."""
         space = self._space = evidence.space
         self._plan, self._first_lr = space.plan, first_lr
-        self._open = [cell for cell in space.cells if not evidence.exclusion_of(cell)]
-        self._cheap = [cell for cell in self._open if cell not in space.scouts]
-        self._rung = next_rung(evidence, self._cheap, first_lr)
+        self._open = [cell for cell in space.targets if not evidence.exclusion_of(cell)]
+        self._rung = next_rung(evidence, self._open, first_lr)
         self.climbing = self._rung is not None
         if self.climbing and not evidence.learners:
             evidence = replace(evidence, awaits_learning=True)
@@ -38,12 +36,10 @@ class Proposer:
         self._levels = [frozenset(cell.axes().items()) for cell in self._cells]
         self._lengths = np.array([self._plan.trial_length(cell) for cell in self._cells])
         self._costs = self._lengths * [space.job_of(cell, 1).size for cell in self._cells]
-        self._costly = np.array([cell in space.scouts for cell in self._cells], dtype=bool)
         indices = np.array([space.cells[cell] for cell in self._cells], dtype=np.intp)
         mean, covariance = evidence.model.joint(indices)
         self._mean_sd = self._measurable_sd(mean, np.sqrt(covariance.diagonal()))
-        targets = np.array([space.is_target(cell) for cell in self._cells], dtype=float)
-        self._lookahead = Lookahead(mean, covariance, evidence.model.seed_sd, targets)
+        self._lookahead = Lookahead(mean, covariance, evidence.model.seed_sd)
         # Trials that told nothing count as run, or they would be asked for again for ever.
         told = set(distinct(evidence.labels))
         silent = [trial.spec.settings for trial in evidence.trials if trial not in told]
@@ -69,7 +65,7 @@ class Proposer:
 
     @property
     def is_sharp(self) -> bool:
-        """Whether the limits that can be measured cheaply are known well enough."""
+        """Whether the limits are known well enough."""
         enough = max(SEARCH.sharp_sd, SEARCH.sharp_share * self.evidence.model.seed_sd)
         return self._mean_sd < enough and not (self.climbing or self._unproven)
 
@@ -89,7 +85,7 @@ class Proposer:
     def _find_unproven(self) -> dict[Group, list[float]]:
         """What must still show a survivor, and the learning rates at which it has failed."""
         found = defaultdict[Group, list[float]](list)
-        for cell in self._cheap:
+        for cell in self._open:
             for level in self.evidence.unproven_levels(cell):
                 found[frozenset([level])] += self.evidence.rates_in(cell, failed=True)
         doubts, often = self.evidence.doubts.items(), SEARCH.doubtful_failures
@@ -107,7 +103,7 @@ class Proposer:
 
     def _measurable_sd(self, mean: Floats, sd: Floats) -> float:
         low, high = np.log2(self._plan.rates.bounds)
-        inside = (low < mean + sd) & (mean - sd < high) & ~self._costly
+        inside = (low < mean + sd) & (mean - sd < high)
         return float(sd[inside].mean()) if inside.any() else 0.0
 
     def _count_on(self, lookahead: Lookahead, settings: Sequence[Settings]) -> None:
@@ -139,7 +135,8 @@ class Proposer:
     def _near_a_limit(
         self, evidence: Evidence, pending: Sequence[Settings], max_steps: float
     ) -> Settings | None:
-        if not (affordable := self._affordable(evidence, max_steps)).any():
+        affordable = self._lengths <= max_steps
+        if not affordable.any():
             return None
         log_rates, score = self._candidates(pending)
         score *= affordable[:, None]
@@ -164,13 +161,6 @@ class Proposer:
         return self._cells[row].at(
             self._plan.rates.nearest(max(2.0**log_rate, self.evidence.floor))
         )
-
-    def _affordable(self, evidence: Evidence, max_steps: float) -> NDArray[np.bool_]:
-        costly_steps = SEARCH.costly_length * self._lengths.min(initial=10**12)
-        so_far = sum(trial.spec.steps > costly_steps for trial in evidence.trials)
-        their_turn = SEARCH.costly_every * (so_far + 1) <= len(evidence.trials)
-        allowed = max_steps / 2 if self._plan.has_budget and their_turn else 0
-        return self._lengths <= np.where(self._costly, allowed, max_steps)
 
     def _candidates(self, pending: Sequence[Settings]) -> tuple[Floats, Floats]:
         """For each cell a row of log rates, and what each would teach for a step of its cost."""
@@ -198,7 +188,7 @@ class Proposer:
 def _least_log_rate(evidence: Evidence) -> float:
     """The least worth trying while none fails: far from its prior, the model creeps."""
     highest = max((each.log_rate for each in evidence.observations), default=-math.inf)
-    is_far = highest >= evidence.space.centre + SEARCH.stride
+    is_far = highest >= evidence.space.trial_centre + SEARCH.stride
     none_failed = not any(each.failed for each in evidence.observations)
     listed = [x for x in map(math.log2, evidence.space.plan.rates.values or ()) if x > highest]
     strides = [highest + SEARCH.stride] * is_far

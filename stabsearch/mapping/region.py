@@ -17,6 +17,7 @@ def region_of(evidence: Evidence) -> dict[Cell, RegionEntry]:
         cell: RegionEntry(
             **{name: getattr(cell, name) for name in AXES},
             params=dict(cell.params),
+            optimizer=dict(cell.optimizer),
             max_grad_norm=cell.max_grad_norm,
             steps=evidence.space.plan.trial_length(cell),
             trials=len(evidence.by_cell.get(cell, [])),
@@ -57,9 +58,6 @@ def _figures(evidence: Evidence, cell: Cell, seen: set[bool]) -> dict[str, Any]:
     safe = min(
         [2 ** evidence.safe_limit(cell), high, *(lr / SEARCH.below_failures for lr in failures)]
     )
-    if cell in evidence.space.scouts and not unproven:
-        # Scouts place the limit, but only runs of the real schedule show a rate to be safe.
-        safe = min(safe, evidence.highest_survivor["warmup_steps", cell.warmup_steps])
     return {
         "lr_limit": as_printed(mean),
         "lr_limit_low": as_printed(mean - Z_95 * limit_sd),

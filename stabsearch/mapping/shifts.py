@@ -9,7 +9,7 @@ from typing import Any
 from stabsearch.core.axes import AXES
 from stabsearch.core.comparison import Comparison, Figure, Move, Shift
 from stabsearch.core.errors import StabsearchError
-from stabsearch.core.settings import PARAM_PREFIX
+from stabsearch.core.settings import NAMED_FIELDS, flattened
 from stabsearch.core.summary import Conclusion, Forecast, RegionEntry, Summary
 from stabsearch.mapping.evidence import Z_95
 from stabsearch.mapping.policy import COMPARISON
@@ -73,10 +73,10 @@ def compare(old: Summary, new: Summary, names: tuple[str, str]) -> Comparison:
 
 def _refuse_unlike_trials(old: Summary, new: Summary, names: tuple[str, str]) -> None:
     """Longer runs fail at lower rates, which would pass for a change of the model."""
-    if bool(old.budget_share) != bool(new.budget_share):
+    if len({any(trial.miniature for trial in each.trials) for each in (old, new)}) > 1:
         raise StabsearchError(
-            f"Only one of {names[0]} and {names[1]} has a budget.share, so their trials follow "
-            "different schedules. Sweep both with it, or both without."
+            f"One of {names[0]} and {names[1]} was swept by release 0.2 under a budget.share, so "
+            "their trials follow different schedules. Sweep that one again."
         )
     short, long = sorted([old.trial_steps, new.trial_steps])
     if long > COMPARISON.length_ratio * short:
@@ -88,8 +88,8 @@ def _refuse_unlike_trials(old: Summary, new: Summary, names: tuple[str, str]) ->
 
 
 def _axes_of(cell: Mapping[str, Any]) -> dict[str, Any]:
-    params = {PARAM_PREFIX + name: value for name, value in cell["params"].items()}
-    return {name: cell.get(name) for name in (*AXES, "max_grad_norm")} | params
+    named = flattened({field: cell.get(field, {}) for field in NAMED_FIELDS})
+    return {name: cell.get(name) for name in (*AXES, "max_grad_norm")} | named
 
 
 def _key(cell: Mapping[str, Any], swept: Sequence[str]) -> Key:

@@ -7,6 +7,7 @@ from functools import cached_property
 from stabsearch.config.plan import Plan
 from stabsearch.core.facts import Facts
 from stabsearch.core.settings import Cell
+from stabsearch.core.trial import Kind
 from stabsearch.mapping.policy import FORECAST, SEARCH
 from stabsearch.stats.kernel import CellPrior
 from stabsearch.stats.scaling import Job
@@ -30,26 +31,18 @@ class Space:
         return list(dict.fromkeys([*self.plan.mapped_cells, *baseline]))
 
     @cached_property
-    def scouts(self) -> dict[Cell, Cell]:
-        """For each costly cell, the one with a short warmup that stands in for it."""
-        return {
-            cell: cell.changed({"warmup_steps": self.plan.trial_steps // 2})
-            for cell in self.targets
-            if self.plan.trial_length(cell) > SEARCH.costly_length * self.plan.trial_steps
-        }
+    def cells(self) -> dict[Cell, int]:
+        """Each cell's position in the model. Cells whose trials are alike share one."""
+        positions = {cell: position for position, cell in enumerate(self._as_tried)}
+        return {cell: positions[self.plan.trial_cell(cell)] for cell in self.targets} | positions
 
     @cached_property
-    def cells(self) -> dict[Cell, int]:
-        """The targets and their scouts, each with its position in the model."""
-        cells = dict.fromkeys([*self.targets, *self.scouts.values()])
-        return {cell: position for position, cell in enumerate(cells)}
-
-    def is_target(self, cell: Cell) -> bool:
-        return self.cells[cell] < len(self.targets)
+    def _as_tried(self) -> list[Cell]:
+        return list(dict.fromkeys(map(self.plan.trial_cell, self.targets)))
 
     @cached_property
     def prior(self) -> CellPrior:
-        return CellPrior(list(self.cells))
+        return CellPrior(self._as_tried)
 
     def job_of(self, cell: Cell, steps: float) -> Job:
         scale = self.plan.scale
@@ -61,10 +54,16 @@ class Space:
 
     def needs_real_length(self, cell: Cell) -> bool:
         """A short job that repeats its data may overfit, and no shorter run would show it."""
-        steps = self.plan.job_steps
+        steps = self.plan.steps_of_job(cell)
         repeats = self.epochs(cell, steps) >= FORECAST.repeating_epochs
         return self.facts.has_validation and repeats and steps <= FORECAST.short_job
 
     @property
     def centre(self) -> float:
         return math.log2(self.expected_limit or usual_limit(self.facts.optimizer))
+
+    @cached_property
+    def trial_centre(self) -> float:
+        """Trials that end inside the warmup need a higher peak to fail."""
+        trial = self.plan.trial(self.targets[0].at(1.0), Kind.SEARCH)
+        return self.centre + self.plan.octaves_below_peak(trial)

@@ -7,7 +7,7 @@ import re
 from typing import Any
 
 from stabsearch.config.yaml_format import write_yaml
-from stabsearch.core.settings import PARAM_PREFIX
+from stabsearch.core.settings import NAMED_FIELDS, flattened
 from stabsearch.core.summary import Summary, TrialRow
 from stabsearch.report.launch import filled_templates
 from stabsearch.report.page import render_page
@@ -33,13 +33,14 @@ def render_json(summary: Summary) -> str:
 
 def trial_rows(summary: Summary) -> tuple[list[str], list[dict[str, Any]]]:
     """The columns and the rows of the trials' table, with a column for each of the user's axes."""
-    rows = [trial.model_dump(mode="json") for trial in summary.trials]
-    params = sorted({PARAM_PREFIX + name for row in rows for name in row["params"]})
-    for row in rows:
-        row.update({PARAM_PREFIX + name: value for name, value in row.pop("params").items()})
-    columns = [name for name, field in TrialRow.model_fields.items() if not field.exclude]
-    at = columns.index("params")
-    return [*columns[:at], *params, *columns[at + 1 :]], rows
+    rows = [flattened(trial.model_dump(mode="json")) for trial in summary.trials]
+    columns = []
+    for name, field in TrialRow.model_fields.items():
+        if name in NAMED_FIELDS:
+            columns += sorted({key for row in rows for key in row if key.startswith(f"{name}.")})
+        elif not field.exclude:
+            columns.append(name)
+    return columns, rows
 
 
 def render_files(summary: Summary) -> dict[str, str | None]:

@@ -11,7 +11,8 @@ NO_LIMIT = "No learning rate that was tried failed, so the distance to the limit
 def forecast_lines(forecast: Forecast, lr: float) -> list[str]:
     """`lr` is the rate that the reader would launch."""
     sizes = size_lines(forecast.scale) if forecast.scale else []
-    return [*_best_rate(forecast), _limit(forecast, lr), *sizes, *_more_budget(forecast)]
+    safe = [f"Stay under lr {format_rate(forecast.lr_safe)}."] if forecast.lr_safe else []
+    return [*safe, *_best_rate(forecast), _limit(forecast, lr), *sizes]
 
 
 def size_lines(scale: ScaleForecast) -> list[str]:
@@ -58,16 +59,6 @@ def _limit(forecast: Forecast, lr: float) -> str:
         f"Forecast limit for the job: {rates}. This rate is {distance(forecast.lr_limit / lr)} "
         f"it, for a modelled risk of {words}."
     )
-
-
-def _more_budget(forecast: Forecast) -> list[str]:
-    if not (forecast.more_share and forecast.lr_best_low and forecast.lr_best_high):
-        return []
-    return [
-        f"The best rate's interval spans {forecast.lr_best_high / forecast.lr_best_low:.1f}x, so "
-        f"the rates offered lean low. budget.share: {forecast.more_share:g} would narrow it to "
-        f"about {forecast.more_share_ratio}x."
-    ]
 
 
 def with_interval(lr: float, low: float, high: float) -> str:

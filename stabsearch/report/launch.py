@@ -8,7 +8,7 @@ from typing import Any
 from stabsearch.core.batching import groups_in, split_batch
 from stabsearch.core.command import Command
 from stabsearch.core.errors import StabsearchError, suggest
-from stabsearch.core.settings import format_rate
+from stabsearch.core.settings import NAMED_FIELDS, format_rate
 from stabsearch.core.template import Template
 
 Fields = Mapping[str, Any]
@@ -17,6 +17,20 @@ _HALF_TYPES = {"bf16-true": "bfloat16", "fp16-true": "float16"}
 _ONE_DEVICE = "# On several devices, keep the samples per step at {batch_size} in all."
 _RANKS = "# Launch it on {ranks} devices with DDP, for {batch_size} samples per step in all."
 _PLATEAU = "# Trials run no validation, so a scheduler that waits for it never lowered lr."
+_TRAINER_OPTIONS = {
+    "weight_decay": "weight_decay",
+    "beta1": "adam_beta1",
+    "beta2": "adam_beta2",
+    "eps": "adam_epsilon",
+}
+_NO_CYCLE = ", and keep it there (cycle_momentum=False in OneCycleLR)"
+_HOW_TO_SET = {
+    "weight_decay": "weight_decay={} in each group that has weight decay",
+    "beta1": "betas[0]={}" + _NO_CYCLE,
+    "beta2": "betas[1]={}",
+    "eps": "eps={}",
+    "momentum": "momentum={}" + _NO_CYCLE,
+}
 
 
 def launch_text(launch: Fields, settings: Fields) -> str:
@@ -44,6 +58,9 @@ def _huggingface(launch: Fields, settings: Fields) -> list[str]:
         "fp16": precision == "fp16-mixed",
         "tf32": True if precision == "tf32" else None,
     }
+    options = dict(settings.get("optimizer", {}))
+    for name, argument in _TRAINER_OPTIONS.items() if launch.get("trainers_adamw") else ():
+        arguments[argument] = options.pop(name, None)
     lines = _params(settings)
     if precision in _HALF_TYPES:
         lines.append(f"model = model.to(torch.{_HALF_TYPES[precision]})")
@@ -52,6 +69,7 @@ def _huggingface(launch: Fields, settings: Fields) -> list[str]:
     lines += _call("TrainingArguments", arguments)
     if launch.get("own_optimizer"):
         lines.append(f"# Your own optimizer does not read these: give it lr={rate}.")
+    lines += _options(options, "your optimizer")
     if launch.get("own_scheduler"):
         warmup = settings["warmup_steps"]
         lines.append(f"# Your own scheduler does not read these: give it {warmup} warmup steps.")
@@ -81,6 +99,7 @@ def _lightning(launch: Fields, settings: Fields) -> list[str]:
         lines.append(f"# Give the module {launch.get('rate_name') or 'lr'}={rate}.")
     if launch.get("hard_coded_rate"):
         lines.append(f"# Scale each lr in configure_optimizers alike, the highest to {rate}.")
+    lines += _options(settings.get("optimizer", {}), "configure_optimizers")
     where = "the factory, as trial.batch_size," if own_batches else "the DataLoader"
     lines.append(
         f"# Give {where} batch_size={size * launch.get('ranks', 1) if own_batches else size}."
@@ -128,7 +147,16 @@ def _lightning_warmup(launch: Fields, settings: Fields) -> list[str]:
 
 
 def _command(launch: Fields, settings: Fields) -> list[str]:
-    return [shlex.join(Command(argv=tuple(launch["argv"])).filled(_values(launch, settings)))]
+    lines = [shlex.join(Command(argv=tuple(launch["argv"])).filled(_values(launch, settings)))]
+    if settings.get("optimizer"):
+        lines.append("# Trials set the optimizer's options from inside, and this command does not.")
+    return lines + _options(settings.get("optimizer", {}), "the script's optimizer")
+
+
+def _options(options: Fields, where: str) -> list[str]:
+    return [
+        f"# In {where}, set {_HOW_TO_SET[name].format(value)}." for name, value in options.items()
+    ]
 
 
 def filled_templates(launch: Fields, settings: Fields | None) -> dict[str, str | None]:
@@ -149,7 +177,7 @@ def _values(launch: Fields, settings: Fields) -> dict[str, Any]:
         **{each.name: launch["folder"] / _file_of(each) for each in launch.get("templates", ())},
         **launch.get("values", {}),
         **settings.get("params", {}),
-        **{name: value for name, value in settings.items() if name != "params"},
+        **{name: value for name, value in settings.items() if name not in NAMED_FIELDS},
     }
 
 

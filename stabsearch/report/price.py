@@ -1,11 +1,12 @@
 """A sweep's price: the line before it starts, and the table of `stabsearch plan`."""
 
+from stabsearch.config.lengths import DEFAULT_SHARE
 from stabsearch.core.price import Price
 from stabsearch.core.words import counted
 from stabsearch.report.wording import duration, percent
 
 # Above this share of the job, a sweep without a cap is told how to set one.
-HIGH_SHARE, USUAL_SHARE = 0.25, 0.1
+HIGH_SHARE = 0.25
 
 
 def price_line(price: Price) -> str:
@@ -14,8 +15,14 @@ def price_line(price: Price) -> str:
         f"Price: {how} {price.steps:,} steps, {percent(price.share_of_job)} of the job, "
         f"in about {duration(price.seconds)}."
     )
-    cap = max(USUAL_SHARE, price.least_share)
-    if not price.budget_share and price.share_of_job > max(HIGH_SHARE, cap):
+    if price.budget_share:
+        if price.budget_share < price.least_share / 2:
+            line += f" A sound answer may need budget.share: {price.least_share:g}."
+    elif price.default_share:
+        if price.default_share > DEFAULT_SHARE:
+            line = f"A tenth of this job is too little for a sound answer. {line}"
+        line += f" A slow start, or a failure to explain, may add {price.steps_on_top:,} steps."
+    elif price.share_of_job > max(HIGH_SHARE, cap := max(DEFAULT_SHARE, price.least_share)):
         line += f" To cap it, set job_steps and budget.share: --set budget.share={cap:g}."
     return line
 

@@ -6,7 +6,7 @@ from stabsearch.core.settings import format_rate
 from stabsearch.core.summary import RegionEntry, Summary
 from stabsearch.report.plots.chart import format_number
 from stabsearch.report.plots.panels import panels_of
-from stabsearch.report.wording import outcome_of, safe_rate, subject
+from stabsearch.report.wording import INFERRED_MARK, outcome_of, safe_rate, subject
 
 MAX_SAFE_ROWS, MAX_TRIAL_ROWS = 12, 500
 
@@ -23,22 +23,26 @@ class Table:
 
 
 def safe_rates(summary: Summary) -> Table | None:
-    """The small sizes' safe rates are of no use for a launch, and nor are a miniature's."""
+    """The small sizes' safe rates are of no use for a launch."""
     has_sizes = summary.forecast and summary.forecast.scale
     if summary.command != "run" or not summary.trials or has_sizes:
         return None
     panels, hidden = panels_of(summary, MAX_SAFE_ROWS)
     first, *others = (f"{entry.warmup_steps}" for entry in panels[0].entries)
-    of_job = bool(summary.budget_share and any(entry.lr_safe_job for entry in summary.region))
-    where = "for the job, modelled" if of_job else "in a trial"
+    if len({tuple(entry.warmup_steps for entry in panel.entries) for panel in panels}) > 1:
+        first, *others = (f"no. {n}" for n in range(1, len(others) + 2))  # percentages of the job
+    where = "in a trial" if summary.source == "study" else "for the job, modelled"
+    notes = [f"And {hidden:,} more rows in report.json."] if hidden else []
+    if any(entry.lr_safe and entry.reason for panel in panels for entry in panel.entries):
+        notes.append(f"A rate with {INFERRED_MARK} is inferred: its cell had no run.")
     return Table(
         [
             f"Highest safe lr {where}",
             "lr" if "warmup_steps" in summary.unswept else f"warmup {first}",
             *others,
         ],
-        [[p.title, *(safe_rate(entry, of_job=of_job) for entry in p.entries)] for p in panels],
-        caption=f"And {hidden:,} more rows in report.json." * bool(hidden),
+        [[p.title, *(safe_rate(entry) for entry in p.entries)] for p in panels],
+        caption=" ".join(notes),
     )
 
 

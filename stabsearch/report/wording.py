@@ -8,6 +8,7 @@ from stabsearch.core.axes import AXES
 from stabsearch.core.settings import describe, format_rate
 from stabsearch.core.summary import (
     BaselineVerdict,
+    Choice,
     Diagnosis,
     RegionEntry,
     Summary,
@@ -20,7 +21,8 @@ from stabsearch.report.launch import launch_text
 
 Tone = Literal["good", "bad", "unsure", "warning", "plain"]
 _VERDICT_TONES: dict[str, Tone] = {"go": "good", "no_go": "bad", "marginal": "unsure"}
-_CELL = (*AXES, "params", "max_grad_norm")
+INFERRED_MARK = "?"
+_CELL = (*AXES, "params", "optimizer", "max_grad_norm")
 _AXIS_WORDS = {
     "warmup_steps": "warmup",
     "batch_size": "batch size",
@@ -69,10 +71,10 @@ def percent(share: float) -> str:
     return f"{100 * share:.2g}%" if share < 0.1 else f"{share:,.0%}"
 
 
-def safe_rate(entry: RegionEntry, *, of_job: bool = False) -> str:
-    """A cell's highest safe rate, or a word for why it has none."""
+def safe_rate(entry: RegionEntry) -> str:
+    """A cell's highest safe rate, marked if it had no run; or a word for why it has none."""
     if entry.lr_safe is not None:
-        return format_rate((of_job and entry.lr_safe_job) or entry.lr_safe)
+        return format_rate(entry.lr_safe) + (INFERRED_MARK if entry.reason else "")
     return {"mapped": "unproven", "no_rate_works": "none", "none_failed": "no failure"}.get(
         entry.state, entry.state
     )
@@ -140,6 +142,7 @@ def _best_trial(summary: Summary) -> TrialRow | None:
 
 def entry_in_focus(summary: Summary) -> RegionEntry | None:
     focus = summary.forecast.cell if summary.forecast else focus_of(summary)
+    focus = {"optimizer": {}, **focus}
     own = (e for e in summary.region if all(getattr(e, k) == focus.get(k) for k in _CELL))
     return next(own, None)
 
@@ -189,17 +192,31 @@ def _recommendation(summary: Summary) -> Answer:
     if not (summary.recommended and summary.confirmation):
         none_works = summary.status == "no_stable_setting"
         if (forecast := summary.forecast) and (lr := forecast.lr_unconfirmed) and not none_works:
-            lines = [summary.reason, *forecast_lines(forecast, lr)]
-            return Answer(
-                "Forecast alone", subject(summary, {"lr": lr} | forecast.cell), "unsure", lines
-            )
+            guess = subject(summary, {"lr": lr} | forecast.cell)
+            if forecast.scale and not summary.needed_share:
+                lines = [summary.reason, *forecast_lines(forecast, lr)]
+                return Answer("Forecast alone", guess, "unsure", lines)
+            earlier.insert(0, f"The best guess, which no run has confirmed, is {guess}.")
         title = "No stable setting" if none_works else "Inconclusive"
         return Answer(title, "", "bad" if none_works else "unsure", [summary.reason, *earlier])
     lines = [*_outlook(summary, summary.recommended, summary), _passed(summary.confirmation)]
-    lines += [*filter(None, [summary.reason]), *earlier]
+    lines += [*map(_choice, summary.choices), *filter(None, [summary.reason]), *earlier]
     return Answer(
         "Recommended", subject(summary, summary.recommended), "good", lines, launch_of(summary)
     )
+
+
+def _choice(choice: Choice) -> str:
+    def listed(values: list[Any]) -> str:
+        return " and ".join(map(str, values))
+
+    chosen = describe({choice.axis: choice.value}) or f"No {choice.axis}"
+    if choice.basis == "not_compared":
+        return f"Chosen without a comparison on one seed: {chosen}."
+    parts = [f"beat {listed(choice.beat)}"] if choice.beat else []
+    if choice.tied:
+        parts.append(f"was level with {listed(choice.tied)}")
+    return f"Compared: {chosen} {', and '.join(parts)}."
 
 
 def _baseline(summary: Summary, verdict: BaselineVerdict) -> Answer:
@@ -242,7 +259,7 @@ def _baseline(summary: Summary, verdict: BaselineVerdict) -> Answer:
     if verdict.untried:
         axes = ", ".join(_AXIS_WORDS.get(axis, axis) for axis in verdict.untried)
         more = " `stabsearch check` spends more of it on fixes." * (summary.command == "run")
-        lines.append(f"Not tried, since budget.share ran out: {axes}.{more}")
+        lines.append(f"Not tried, since the budget ran out: {axes}.{more}")
     title = f"Your config: {verdict.verdict.upper().replace('_', '-')}"
     return Answer(title, subject(summary, verdict.settings), _VERDICT_TONES[verdict.verdict], lines)
 
@@ -251,11 +268,8 @@ def _about_the_fixes(summary: Summary, verdict: BaselineVerdict) -> str:
     retried = verdict.fixes[0].retried
     seeds = f"{retried} seeds" if retried > 1 else "seed"
     also = f", and cured the {seeds} that had failed" * bool(retried)
-    if summary.budget_share and any("lr" not in fix.change for fix in verdict.fixes):
-        return (
-            f"Each fix is a change on its own{also}. One that keeps your lr also held at twice "
-            "that, but its job was not forecast: check it before you launch."
-        )
+    if any(trial.miniature for trial in summary.trials):  # release 0.2 did not forecast its fixes
+        return f"Each fix is a change on its own{also}. Check it before you launch."
     # Release 0.1 stored neither of these, and did not test a fix's margin.
     margin = f" It keeps a margin for the job{also}." * bool(retried or summary.forecast)
     return f"Each fix is a change on its own.{margin}"

@@ -11,7 +11,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from stabsearch.core.command import COMMAND_DEVICE, Command
+from stabsearch.core.command import COMMAND_DEVICE, MIN_LOSSES, Command
 from stabsearch.core.errors import StabsearchError
 from stabsearch.core.trial import Kind, Outcome, TrialResult, TrialSpec
 from stabsearch.hook.shadow import CHECKPOINT_SUFFIXES
@@ -23,11 +23,11 @@ from stabsearch.processes.isolation import Protection, isolated_command, take_op
 from stabsearch.processes.job import Job
 from stabsearch.processes.supervisor import OUTSIDE_SIGNALS
 from stabsearch.script.environment import TRIAL_FILE, own_port, trial_environment
+from stabsearch.script.optimizer import optimizer_environment, read_optimizer_report
 from stabsearch.script.output import Output
 
 GRACE_SECONDS = 2.0
 MIN_EVALUATION_SECONDS = 20.0
-MIN_LOSSES = 4
 # A script has resumed when its first loss comes later than this many of its logging intervals.
 RESUMED_GAPS = 3
 # The names that people give to a GAN's losses.
@@ -129,6 +129,7 @@ def run_script_trial(
             argv, Path(scratch), directory, protection or Protection()
         )
         environment = trial_environment(Path(scratch), port) | isolating
+        environment |= optimizer_environment(spec.settings.cell, Path(scratch))
         with Job(argv, grace=GRACE_SECONDS, cwd=directory, env=environment) as job:
             output: list[tuple[int, bytes]] | None = []
             advanced = started
@@ -165,7 +166,9 @@ def run_script_trial(
                     each.see(each.stream.close())
             exit_code = job.exit_code
         opened = take_opened_files(Path(scratch), writes_are_real=False)
+        optimizers = read_optimizer_report(Path(scratch))
     result = _result(reader, spec, exit_code, said)
+    result.optimizers = optimizers
     result.opened_files = dict.fromkeys(_named_files(command, directory), "read") | opened
     if result.outcome is Outcome.ERROR and said.was_denied_a_write:
         raise StabsearchError(f"{result.detail}\n{DENIED}")

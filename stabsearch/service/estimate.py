@@ -4,25 +4,8 @@ The planner is imported on first use: it needs SciPy, which would slow the serve
 """
 
 from stabsearch.config.plan import Plan
-from stabsearch.core.errors import StabsearchError
 from stabsearch.core.facts import Facts
 from stabsearch.report.wording import percent
-
-
-def share_problem(plan: Plan) -> str | None:
-    """Why its share is too small. The preflight may yet find that it needs more."""
-    if not plan.budget_share or plan.scale:  # the small sizes' cost is known once they are built
-        return None
-    from stabsearch.sweep.budget import Budget
-    from stabsearch.sweep.preflight import adapt_plan
-    from stabsearch.sweep.price import with_enough_share
-
-    budget = Budget()
-    try:
-        with_enough_share(adapt_plan(plan, Facts(), budget.prices), Facts(), budget)
-    except StabsearchError as error:
-        return str(error)
-    return None
 
 
 def estimate(plan: Plan) -> str:

@@ -7,7 +7,7 @@ from functools import lru_cache
 from stabsearch.config.plan import Plan
 from stabsearch.core.summary import Cost, Summary
 from stabsearch.core.words import counted
-from stabsearch.report.wording import percent
+from stabsearch.report.wording import duration, percent
 from stabsearch.service.estimate import of_the_job
 from stabsearch.service.models import Kind, Overrides, Sweep
 from stabsearch.service.workloads import EXTENDABLE, Vetting, Workload
@@ -23,19 +23,28 @@ class Addition:
     why_nothing: str = ""
 
 
-def budget_to_raise(workload: Workload, sweep: Sweep) -> str | None:
-    """The key that the page offers. None if the sweep's overrides no longer make a plan."""
-    return _budget_to_raise(workload, json.dumps(sweep.set), sweep.kind)
+def budget_to_raise(workload: Workload, sweep: Sweep, seconds: float = 0.0) -> str | None:
+    """The key that the page offers, once the sweep has run for that long.
+
+    None if its overrides no longer make a plan.
+    """
+    plan = _plan_of(workload, json.dumps(sweep.set), sweep.kind)
+    if not plan:
+        return None
+    return "budget.time" if _is_out_of_time(plan, seconds) else _binding_budget(plan)
 
 
 @lru_cache(maxsize=64)  # the page polls a cancelled sweep, and vetting reads the config's files
-def _budget_to_raise(workload: Workload, overrides: str, kind: Kind) -> str | None:
-    plan = workload.vet(json.loads(overrides), kind).plan
-    return _binding_budget(plan) if plan else None
+def _plan_of(workload: Workload, overrides: str, kind: Kind) -> Plan | None:
+    return workload.vet(json.loads(overrides), kind).plan
+
+
+def _is_out_of_time(plan: Plan, seconds: float) -> bool:
+    return plan.budget_seconds is not None and seconds >= plan.budget_seconds
 
 
 def _binding_budget(plan: Plan) -> str:
-    if plan.budget_share:
+    if plan.share:
         return "budget.share"
     if plan.check:  # its search ends by itself
         return "confirm.runs"
@@ -62,10 +71,10 @@ def extended(
             "for that."
         )
     plan = vetting.plan
-    if before and plan and cost.trials and bool(before.budget_share) != bool(plan.budget_share):
-        vetting.problems["budget.share"] = (
-            "budget.share cannot be added to a sweep or taken from it, since it changes what a "
-            "trial is. Submit a new sweep for that."
+    if plan and _is_out_of_time(plan, cost.seconds):
+        vetting.problems["budget.time"] = (
+            f"The sweep has run for {duration(cost.seconds)}, which is all of its time limit. "
+            "Raise budget.time."
         )
     if vetting.problems or not (before and plan):
         return Addition(vetting)
@@ -78,6 +87,8 @@ def extended(
         return Addition(vetting, f"It adds {more}{confirms}.")
     if not is_done:
         return Addition(vetting, f"It carries on from its {counted(cost.trials, 'trial')}.")
+    if changes.keys() == {"budget.time"}:
+        return Addition(vetting, "It carries on within the new time limit.")
     if changes.keys() - BUDGETS:
         runs, had = counted(plan.confirm_runs, "run"), counted(before.confirm_runs, "run")
         adds = f"It adds no trial to the search, and confirms on {runs} in all."
@@ -89,7 +100,7 @@ def extended(
     if (key := _binding_budget(plan)) == "confirm.runs":
         return Addition(vetting, why_nothing="A check's search ends by itself. Raise confirm.runs.")
     spent = {
-        "budget.share": f"The budget is already {percent(before.budget_share or 0)} of the job",
+        "budget.share": f"The budget is already {percent(before.share or 0)} of the job",
         "budget.trials": f"The search has already run {counted(cost.search_trials, 'trial')}",
         "budget.steps": f"The search has already run {counted(cost.search_steps, 'step')}",
     }
@@ -106,9 +117,10 @@ def _spent_caps(plan: Plan, cost: Cost) -> list[str]:
 
 
 def _more(before: Plan, plan: Plan, cost: Cost) -> str:
-    if (share := (plan.budget_share or 0) - (before.budget_share or 0)) > 0:
+    spent = before.share or cost.share_of_job or 0
+    if (share := (plan.budget_share or 0) - spent) > 0:
         return f"up to {of_the_job(share, plan)}"
-    if plan.budget_share or plan.check or _spent_caps(plan, cost):
+    if plan.share or plan.check or _spent_caps(plan, cost):
         return ""
     parts = []
     if plan.budget_trials:

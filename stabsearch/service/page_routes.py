@@ -67,8 +67,10 @@ def sweep_page(service: Served, id: str) -> dict[str, Any]:
     earlier = service.earlier_summary(sweep)
     folder = service.queue.earlier_folder(id) if earlier else service.queue.folder(id)
     workload = service.workloads.get(sweep.workload)
-    key = budget_to_raise(workload, sweep) if workload and sweep.has_ended else None
-    return sweep_view(sweep, service.summary(sweep), earlier) | {
+    summary = service.summary(sweep)
+    seconds = summary.cost.seconds if summary else 0.0
+    key = budget_to_raise(workload, sweep, seconds) if workload and sweep.has_ended else None
+    return sweep_view(sweep, summary, earlier) | {
         "files": files_in(folder) if earlier or sweep.has_ended else [],
         "earlier": bool(earlier),
         "extension": key and form.field_of(key, None),

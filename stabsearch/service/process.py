@@ -17,7 +17,8 @@ from stabsearch.service.gpus import on_cluster
 from stabsearch.service.models import Sweep
 from stabsearch.service.queue import CANCELLED_CODE, Queue
 from stabsearch.service.workloads import Workload, assignments
-from stabsearch.store.folder import PROGRESS
+from stabsearch.store.folder import PROGRESS, is_sweep
+from stabsearch.store.journal import Journal
 
 GRACE_SECONDS = 20
 _ANSWER_CODES = (0, 1, 3)
@@ -32,6 +33,15 @@ def tail(path: Path, size: int) -> str:
         return ""
 
 
+def _time_left(sweep: Sweep, workload: Workload, folder: Path) -> dict[str, str]:
+    """A sweep's time limit is for all of it, however often it is extended or started again."""
+    plan = workload.vet(sweep.set, sweep.kind).plan if is_sweep(folder) else None
+    if not (plan and plan.budget_seconds):
+        return {}
+    left = plan.budget_seconds - Journal(folder, writable=False).spent.seconds
+    return {"budget.time": f"{max(1, round(left))}s"}
+
+
 class SweepProcess(Supervised):
     """It ends with its server, and so is never left on a GPU that the next believes to be free."""
 
@@ -39,6 +49,7 @@ class SweepProcess(Supervised):
         """The process inherits `held_lock`, and so keeps it locked for as long as it lives."""
         self.gpus, self._log_path = sweep.gpus, queue.log_path(sweep.id)
         folder, overrides = queue.folder(sweep.id), sweep.set | {"name": sweep.title}
+        overrides |= _time_left(sweep, workload, folder)
         environment = {key: value for key, value in os.environ.items() if key != tokens.VARIABLE}
         if not on_cluster(workload.config):
             environment[gpu_variable()] = ",".join(sweep.gpus)

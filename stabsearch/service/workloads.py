@@ -18,7 +18,7 @@ from stabsearch.core.axes import AXES
 from stabsearch.core.errors import SettingsError, StabsearchError, suggest
 from stabsearch.core.secrets import MASK
 from stabsearch.executors.devices import default_workers, usable_cores
-from stabsearch.service.estimate import share_problem
+from stabsearch.hook.optimizer import OPTIONS
 from stabsearch.service.models import Kind, Limits, Overrides, Refusal, WorkloadInfo
 
 # An allowed list, so that a key which the config gains later is closed until it is added here.
@@ -28,13 +28,15 @@ EXTENDABLE = (
     *("confirm", "confirm.runs", "confirm.steps", "confirm.risk"),
 )
 _SETTINGS = ("lr", *AXES, "max_grad_norm", "warmup_start")
+_RANGE = ("low", "high", "log")
 _ALLOWED = (
     *(f"{section}.{name}" for section in ("space", "baseline") for name in _SETTINGS),
+    *(f"{section}.optimizer.{name}" for section in ("space", "baseline") for name in OPTIONS),
+    *(f"space.optimizer.{name}.{end}" for name in OPTIONS for end in _RANGE),
     *("space.lr.low", "space.lr.high", "trial_steps", "job_steps", "seed", "workers", "ranks"),
     *EXTENDABLE,
 )
 _SCALE = ("scale.sizes", "scale.target", "scale.run_target")
-_RANGE = ("low", "high", "log")
 # An extension lifts these once they are spent, and a list of norms may leave clipping as it is.
 _MAY_BE_NULL = ("budget.steps", "budget.trials", "space.max_grad_norm")
 _DEEPEST_KEY = 4
@@ -137,8 +139,6 @@ class Workload:
                 break
             else:
                 found.problems = dict(self._excesses(config, found.plan)) | found.problems
-                if not found.problems and (too_small := share_problem(found.plan)):
-                    found.problems["budget.share"] = too_small
                 # The scheduler reads these two, however they were spelt.
                 found.overrides |= {
                     k: getattr(config, k) for k in ("workers", "ranks") if k in sound
@@ -213,7 +213,7 @@ def _sizes(plan: Plan, limits: Limits) -> Iterator[tuple[str, str, float, float]
     # With no budget, a search ends by itself after about this many trials at most.
     trials = plan.budget_trials or (1 if plan.budget_steps else 40 + round(16 * cells**0.5))
     confirmation = plan.confirm_runs * max(plan.confirm_steps, trial)
-    share_steps = round((plan.budget_share or 0) * plan.job_steps)
+    share_steps = round((plan.share or 0) * plan.job_steps + plan.steps_on_top)
     seconds, part = (
         round(min(plan.budget_seconds or 0, 1e18)),
         "baseline" if plan.check else "space",
@@ -222,9 +222,10 @@ def _sizes(plan: Plan, limits: Limits) -> Iterator[tuple[str, str, float, float]
     yield "space.lr", "The number of rates in space.lr", len(plan.rates.values or []), limits.rates
     yield f"{part}.batch_size", "batch_size", max(axes["batch_size"]), limits.batch_size
     yield "budget.steps", "budget.steps", plan.budget_steps or 0, limits.steps
-    yield "budget.share", "budget.share, in steps,", share_steps, limits.steps
+    name = "budget.share, in steps," if plan.budget_share else "The default budget, in steps,"
+    yield "budget.share", name, share_steps, limits.steps
     yield "budget.time", "budget.time, in seconds,", seconds, limits.seconds
-    if plan.budget_share:  # it caps both, but not the preflight, which may run a few whole trials
+    if plan.share:  # it caps both, but not the preflight, which may run a few whole trials
         trials, trial, confirmation = _PREFLIGHT_TRIALS, plan.trial_steps, 0
     yield "", "The search's budget (trials times their steps)", trials * trial, limits.steps
     yield "confirm.runs", "The confirmation (runs times their steps)", confirmation, limits.steps

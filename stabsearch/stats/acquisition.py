@@ -10,10 +10,9 @@ from stabsearch.stats.probit import inverse_mills
 class Lookahead:
     """A joint belief about some cells' limits, which can count on trials that have not ended."""
 
-    def __init__(self, mean: Floats, covariance: Floats, seed_sd: float, targets: Floats) -> None:
-        """`targets` weighs each cell in the error that is to shrink."""
+    def __init__(self, mean: Floats, covariance: Floats, seed_sd: float) -> None:
         self.mean, self._covariance = mean, covariance
-        self._seed_sd, self._targets = seed_sd, targets
+        self._seed_sd = seed_sd
 
     @property
     def predictive_sd(self) -> Floats:
@@ -22,7 +21,7 @@ class Lookahead:
         return predictive_sd
 
     def copy(self) -> "Lookahead":
-        return Lookahead(self.mean, self._covariance.copy(), self._seed_sd, self._targets)
+        return Lookahead(self.mean, self._covariance.copy(), self._seed_sd)
 
     def risk(self, log_rates: Floats) -> Floats:
         risk: Floats = ndtr((log_rates - self.mean[:, None]) / self.predictive_sd[:, None])
@@ -31,7 +30,7 @@ class Lookahead:
     def value(self, log_rates: Floats) -> Floats:
         """For a row of rates in each cell, the expected fall in the sum of the limits' sds."""
         z = (log_rates - self.mean[:, None]) / self.predictive_sd[:, None]
-        reach = self._covariance**2 @ (self._targets / np.sqrt(self._covariance.diagonal()))
+        reach = self._covariance**2 @ (1 / np.sqrt(self._covariance.diagonal()))
         value: Floats = _information(z) * (reach / self.predictive_sd**2)[:, None]
         return value
 

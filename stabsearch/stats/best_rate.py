@@ -5,10 +5,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import log_ndtr, logsumexp, softmax
+from scipy.special import log_ndtr, logsumexp, ndtr, softmax
+from scipy.stats import norm
 
 from stabsearch.stats.kernel import Floats
-from stabsearch.stats.scaling import Prior
 
 # The loss is a parabola about the best rate, this many times as steep above it as below.
 ASYMMETRY = 1.5
@@ -16,9 +16,6 @@ ASYMMETRY = 1.5
 REACH = 3.2
 # The best rate is expected this far below the limit.
 DEPTH = 2.8
-# Octaves that it falls with a doubling of the length. It falls further at a constant rate, whose
-# noise stays in the final loss, than under a schedule that decays.
-CONSTANT_SLOPE, DECAYING_SLOPE, SLOPE_SD = 0.37, 0.23, 0.07
 
 
 @dataclass(frozen=True)
@@ -35,14 +32,17 @@ class Scatter:
     prior_sd: float
 
 
-SHORT_RUNS = Scatter(noise=(0.3, 0.7, 1.6), misfit=0.35, clearance=1.0, prior_sd=1.8)
+SHORT_RUNS = Scatter(noise=(0.3, 0.7, 1.6), misfit=0.35, clearance=1.0, prior_sd=2.5)
+SAME_BATCHES = Scatter(noise=(0.1, 0.3, 0.8), misfit=0.25, clearance=1.0, prior_sd=2.5)
 # A team's grid is seldom far from the best rate.
 FINISHED_JOBS = Scatter(noise=(0.05, 0.2, 0.8), misfit=0.15, clearance=0.5, prior_sd=1.0)
 
 
-def prior_for(peak_share: float) -> Prior:
-    """`peak_share` is the share of its steps that the schedule spends near its peak."""
-    return Prior((-DECAYING_SLOPE - (CONSTANT_SLOPE - DECAYING_SLOPE) * peak_share, SLOPE_SD))
+def expected_regret(log_rates: Floats, mean: float, sd: float) -> Floats:
+    """The loss above the best rate's, in units of what an octave below the best costs."""
+    z = (log_rates - mean) / sd
+    above = (z**2 + 1) * ndtr(z) + z * norm.pdf(z)
+    return np.asarray(sd**2 * (z**2 + 1 + (ASYMMETRY - 1) * above))
 
 
 def locate(

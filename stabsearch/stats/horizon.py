@@ -30,7 +30,7 @@ EARLY_STEPS, EARLY_SLOPE = 200, 0.15
 LEAST_PERSISTENCE = 0.65
 # There the limit also falls by this much a doubling, for failures too slow for any run to have
 # met, and wanders by this sd for the root of one.
-LATE_SLOPE, DRIFT_SD = 0.06, 0.15
+LATE_SLOPE, DRIFT_SD = 0.03, 0.28
 # Late failures come by chance more than early ones do.
 MIN_SEED_SD = 0.25
 # The degrees of freedom of the Student's t that the limit at an unseen size follows.
@@ -54,7 +54,7 @@ class LongRun:
     failed: bool
     # Whether its first steps are a trial's, so that to fail later it must have outlived one.
     follows_trial: bool = True
-    # Of a run at another size: that size's limit in a trial, and its sd. It tells of slopes alone.
+    # Of a run in another cell: that cell's limit in a trial, and its sd. It tells of slopes alone.
     start: tuple[float, float] | None = None
 
 
@@ -94,6 +94,8 @@ class HorizonModel:
         self._slopes = _exponentials(LENGTH_SLOPES, length)
         self._warmup_slopes = _exponentials(WARMUP_SLOPES, warmup)
         self._early_slopes = -EARLY_SLOPE * np.log(early)
+        # A slope near 1 is the sign of damage that adds up, and that does not level off.
+        persistence = np.maximum(persistence, np.minimum(self._slopes, 0.999) ** 2)
         self._persistence = LEAST_PERSISTENCE + (1 - LEAST_PERSISTENCE) * persistence
         self._seed_sd, self._trial = max(seed_sd, MIN_SEED_SD), trial
         self._longest = max([trial.steps, *(run.span.steps for run in runs)])
@@ -123,13 +125,6 @@ class HorizonModel:
 
         return float(brentq(excess, limits.min() - 20, limits.max() + 20, xtol=1e-4))
 
-    def gain(self, log_rate: float, span: Span, target: Span) -> float:
-        """How much such a run is expected to shrink the variance of the limit at `target`."""
-        limits, risks = self._limits(target), self._risks(log_rate, span)
-        risk = float(self._weights @ risks)
-        covariance = float(self._weights @ (limits * (risks - risk)))
-        return covariance**2 / max(risk * (1 - risk), 1e-9)
-
     def _chance_of(self, run: LongRun) -> Floats:
         def risks(span: Span) -> Floats:
             return self._risks(run.log_rate, span, run.start)
@@ -140,7 +135,7 @@ class HorizonModel:
             return risks(run.span)
         # One failure's step is noisy, so it is only trusted to within a factor of two.
         by = replace(run.span, steps=min(2 * run.span.steps, self._longest))
-        return risks(by) - risks(self._trial)
+        return risks(by) - risks(replace(run.span, steps=self._trial.steps))
 
     def _limits(self, span: Span) -> Floats:
         first = self._trial.steps

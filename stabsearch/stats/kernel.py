@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stabsearch.core.axes import AXES, Axis
+from stabsearch.core.axes import Axis, axis_named
 from stabsearch.core.settings import Cell
 
 Floats = NDArray[np.float64]
@@ -38,7 +38,7 @@ class CellPrior:
         names = dict.fromkeys(name for row in rows for name in row)
         columns = {name: [row.get(name, "<default>") for row in rows] for name in names}
         self.axes = [
-            _effect(AXES.get(name, Axis()), values)
+            _effect(axis_named(name), values)
             for name, values in columns.items()
             if len(set(values)) > 1
         ]

@@ -77,6 +77,9 @@ class Trend:
         variance = self._weights @ (np.array(variances) + (np.array(means) - mean) ** 2)
         return Estimate(job, mean, math.sqrt(max(variance, 0.0)))
 
+    def shifted(self, octaves: float) -> "Trend":
+        return Trend([replace(e, mean=e.mean + octaves) for e in self.estimates], self.prior)
+
     def size_slope(self, job: Job) -> float:
         """Over the doubling that ends at that job."""
         return self.at(job).mean - self.at(replace(job, size=job.size / 2)).mean

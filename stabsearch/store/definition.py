@@ -17,9 +17,9 @@ _SEED_STRIDE = 1_000_003
 
 def check_resumable(journal: Journal, target: Target, request: Request, plan: Plan) -> Plan:
     """Refuse a changed definition unless it is allowed, and store it. Gives the plan to run."""
-    # A larger share in the same folder adds to its trials, so they keep their length.
+    # Another budget in the same folder adds to its trials, so they keep their length.
     stored = journal.definition if journal.trials else None
-    if stored and stored.miniatures and plan.budget_share and "trial_steps" not in plan.chosen:
+    if stored and plan.share and "trial_steps" not in plan.chosen:
         plan = replace(plan, trial_steps=stored.trial_steps)
     definition = Definition(
         fingerprint=request.fingerprint,
@@ -27,7 +27,7 @@ def check_resumable(journal: Journal, target: Target, request: Request, plan: Pl
         trial_steps=plan.trial_steps,
         job_steps=plan.job_steps,
         job_steps_given=bool(request.config.job_steps),
-        miniatures=bool(plan.budget_share),
+        job_samples=plan.job_samples,
         ranks=plan.ranks,
     )
     if stored:
@@ -96,14 +96,11 @@ def _source_of(target: Target, request: Request) -> dict[str, str]:
 def _plan_changes(old: Definition, new: Definition) -> list[str]:
     # A job length that nobody gave follows the longest warmup, and a wider space may move it.
     given = old.job_steps_given or new.job_steps_given
-    changes = [
+    return [
         f"{name} has changed from {getattr(old, name)} to {getattr(new, name)}"
-        for name in ["trial_steps", "ranks", *["job_steps"] * given]
+        for name in ["trial_steps", "ranks", "job_samples", *["job_steps"] * given]
         if getattr(old, name) != getattr(new, name)
     ]
-    if old.miniatures != new.miniatures:
-        changes = [f"budget.share has been {'added' if new.miniatures else 'removed'}"]
-    return changes
 
 
 def _listed(names: list[str]) -> str:

@@ -10,8 +10,8 @@ from typing import Any
 from stabsearch.core.axes import AXES
 from stabsearch.core.decoding import decode
 from stabsearch.core.errors import StabsearchError
-from stabsearch.core.settings import PARAM_PREFIX
-from stabsearch.judging.job_monitor import Expectation
+from stabsearch.core.settings import NAMED_FIELDS, OPTIMIZER_PREFIX, flattened
+from stabsearch.judging.detector import Expectation
 
 _FIX = "Give the folder of a sweep that recommended a setting, or of a check that said go."
 
@@ -30,11 +30,13 @@ def read_expectation(folder: str | Path) -> Expectation:
             raise StabsearchError(f"{folder} has no confirmed setting to learn from. {_FIX}")
         steps = max(int(row["steps"]) for row in runs)
         longest = [row for row in runs if int(row["steps"]) == steps]
+        # A run whose warmup was shortened is ahead of the job by the difference.
+        lead = int(longest[0].get("job_warmup_steps") or 0) - int(longest[0]["warmup_steps"])
         # The worst healthy run sets each threshold.
         return Expectation(
             first_loss=max(float(row["first_loss"]) for row in longest),
             final_loss=max(float(row["final_loss"]) for row in longest),
-            steps=steps,
+            steps=steps + max(0, lead),
         )
     except OSError as error:
         raise StabsearchError(f"Cannot read {error.filename}: {error.strerror}. {_FIX}") from None
@@ -54,8 +56,11 @@ def _confirmed_settings(report: dict[str, Any]) -> dict[str, Any] | None:
 
 
 def _is_healthy_run_of(row: dict[str, str], settings: dict[str, Any]) -> bool:
+    row = row | {"warmup_steps": row.get("job_warmup_steps") or row["warmup_steps"]}
     texts = {name: settings[name] for name in AXES if name in settings}
-    texts |= {PARAM_PREFIX + name: value for name, value in settings.get("params", {}).items()}
+    # An option that the settings leave to the workload has an empty cell in their rows.
+    texts |= {name: None for name in row if name.startswith(OPTIMIZER_PREFIX)}
+    texts |= flattened({field: settings.get(field, {}) for field in NAMED_FIELDS})
     return (
         row["outcome"] == "stable"
         and row.get("miniature") != "True"

@@ -17,6 +17,7 @@ from stabsearch.core.progress import OnProgress, Progress
 JOURNAL = "study.log"
 WORKER_LOG = "workers.log"
 PROGRESS = "progress.json"
+SPENDING = ".spending.json"
 _LOCK = ".stabsearch.lock"
 _LITTER = {".DS_Store", "Thumbs.db", ".gitkeep", ".ipynb_checkpoints"}
 

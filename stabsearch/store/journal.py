@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from statistics import fmean
 from typing import Any, Generic, Self, TypeVar
@@ -24,12 +25,13 @@ from stabsearch.core.facts import Facts
 from stabsearch.core.settings import PRECISIONS, Settings
 from stabsearch.core.summary import Conclusion
 from stabsearch.core.trial import Trial, TrialResult, TrialSpec
-from stabsearch.store.folder import JOURNAL, is_sweep
+from stabsearch.store.folder import JOURNAL, SPENDING, is_sweep
+from stabsearch.store.format_1 import added_attributes, migrated_record
 from stabsearch.store.journal_file import JournalFile, cut_torn_line, stored_format, uninterrupted
-from stabsearch.store.records import Answer, Definition, Source, Stamp, record_of, trial_of
+from stabsearch.store.records import Answer, Definition, Source, Spent, Stamp, record_of, trial_of
 
 STUDY_NAME = "stabsearch"
-FORMAT = 1
+FORMAT = 2
 T = TypeVar("T")
 
 
@@ -77,7 +79,7 @@ class Journal:
     source = _Attribute[Source](Source, None)
     definition = _Attribute[Definition | None](Definition | None, None)
     allowed_changes = _Attribute[list[str]](list[str], [])
-    # The cost of rehearsals and replays, by kind; and the time of all the commands so far.
+    # The steps of rehearsals and replays, by kind.
     probe_steps = _Attribute[dict[str, int]](dict[str, int], {})
     # Their cost as samples times parameters. Release 0.1 did not record it.
     probe_cost = _Attribute[float](float, 0.0)
@@ -85,15 +87,16 @@ class Journal:
     job_cell = _Attribute[dict[str, Any] | None](dict[str, Any] | None, None)
     # The trials numbered below this were run under an earlier budget, and count from the start.
     carried_over = _Attribute[int](int, 0)
-    seconds = _Attribute[float](float, 0.0)
+    # That of the commands that have ended, or that a later one found killed.
+    settled = _Attribute[Spent](Spent, {})
+    # What an unfinished command decided by the clock, so that carrying on decides the same.
+    decisions = _Attribute[dict[str, int]](dict[str, int], {})
     # The trials numbered below this were run before the last change that was allowed.
     changed_at = _Attribute[int](int, 0)
     # The user's files that the trials read, by their paths from the config's folder.
     inputs = _Attribute[dict[str, Stamp]](dict[str, Stamp], {})
     # One for each question that the folder has answered, the latest last.
     answers = _Attribute[list[Answer]](list[Answer], [])
-    # Release 0.2 and earlier stored secrets as they were given.
-    is_masked = _Attribute[bool](bool, False)
 
     def __init__(self, folder: Path, *, writable: bool) -> None:
         """To write, the caller must have claimed the folder."""
@@ -119,7 +122,6 @@ class Journal:
         self._read_trials(writable=writable)
         if writable and not self.format:
             self.format = FORMAT
-            self.is_masked = True
 
     @classmethod
     def of_study(cls, study: optuna.Study) -> Self | None:
@@ -132,7 +134,7 @@ class Journal:
             study,
             study._storage,
         )
-        refuse_newer_format("The study", journal.format, FORMAT)
+        refuse_newer_format("The study", study.user_attrs["format"], FORMAT)
         journal._read_trials(writable=False)
         return journal
 
@@ -140,17 +142,41 @@ class Journal:
         self.trials: list[Trial] = []
         self._choices: dict[str, BaseDistribution] = {}
         self._running: dict[int, tuple[int, TrialSpec]] = {}
+        is_older = self.format < FORMAT
         for frozen in self.study.get_trials(deepcopy=False):
             self._choices.update(frozen.distributions)
             record = frozen.user_attrs.get("record")
             if record:
+                record = migrated_record(record) if is_older else record
                 self.trials.append(trial_of(frozen.number, record))
             if writable and not frozen.state.is_finished():  # the last driver died
                 self._close(frozen._trial_id, self.trials[-1] if record else None)
 
     @property
     def attributes(self) -> dict[str, Any]:
-        return self._storage.get_study_user_attrs(self.study._study_id)
+        stored = self._storage.get_study_user_attrs(self.study._study_id)
+        if stored.get("format") == 1:
+            return stored | added_attributes(stored, self.next_trial)
+        return stored
+
+    @property
+    def spent(self) -> Spent:
+        """With that of a command that is running, or was killed."""
+        try:
+            return self.settled + Spent(**json.loads((self.folder / SPENDING).read_bytes()))
+        except (OSError, ValueError):  # a power cut may leave it empty
+            return self.settled
+
+    def note_spending(self, spent: Spent) -> None:
+        """This is called several times a second, so it is kept out of the journal."""
+        draft = self.folder / f"{SPENDING}.new"
+        draft.write_text(json.dumps(asdict(spent)))
+        draft.replace(self.folder / SPENDING)
+
+    @uninterrupted()
+    def settle_spending(self) -> None:
+        self.settled = self.spent
+        (self.folder / SPENDING).unlink(missing_ok=True)
 
     @property
     def name(self) -> str:
@@ -164,6 +190,7 @@ class Journal:
     def clear_conclusion(self) -> None:
         """For when the question changes. The faults stay, to show whether they are still there."""
         self.conclusion = Conclusion(diagnoses=self.conclusion.diagnoses)
+        self.decisions = {}
 
     def declare_choices(self, axes: dict[str, list[Any]]) -> None:
         """Optuna fixes a categorical parameter's choices with the first trial that uses it."""

@@ -1,36 +1,13 @@
-"""What the journal holds beside the plan and the conclusion, in format 1."""
+"""What the journal holds beside the plan and the conclusion."""
 
 from dataclasses import dataclass
 from typing import Any
 
 from stabsearch.config.plan import Plan
-from stabsearch.core.command import COMMAND_DEVICE
 from stabsearch.core.settings import Settings
 from stabsearch.core.summary import Conclusion
 from stabsearch.core.trial import Kind, Outcome, Trial, TrialResult, TrialSpec
 
-# Fields of a result that are kept under "findings", the only key that format 1 leaves open.
-_FINDINGS = (
-    "where",
-    "rank",
-    "crashed",
-    "message",
-    "warnings",
-    "loss_scale_collapsed",
-    "losses_before",
-    "losses_after",
-    "ended_early",
-    "stopped_early",
-    "counted_losses_as_steps",
-    "competing_losses",
-    "held_out_losses",
-    "extra_steps",
-    "parameters",
-    "trend_layers",
-    "nonfinite",
-    "logged_steps",
-)
-_SPEC_FINDINGS = ("miniature", "warmup_scale")
 _NOT_STORED = (
     "experiment",
     "worker_lost",
@@ -39,6 +16,7 @@ _NOT_STORED = (
     "startup_seconds",
     "opened_files",
     "rehearsal",
+    "optimizers",
     "replay",
     "scan",
     "audit",
@@ -87,8 +65,25 @@ class Definition:
     trial_steps: int
     job_steps: int
     job_steps_given: bool
-    miniatures: bool = False
+    job_samples: int | None = None
     ranks: int = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Spent:
+    """The time that commands took, and the work that was interrupted and so is in no trial."""
+
+    seconds: float = 0.0
+    steps: int = 0
+    # As samples times parameters.
+    cost: float = 0.0
+
+    def __add__(self, other: "Spent") -> "Spent":
+        return Spent(
+            seconds=self.seconds + other.seconds,
+            steps=self.steps + other.steps,
+            cost=self.cost + other.cost,
+        )
 
 
 def record_of(trial: Trial) -> dict[str, Any]:
@@ -97,34 +92,12 @@ def record_of(trial: Trial) -> dict[str, Any]:
         for part in (trial.spec, trial.result)
     )
     spec["settings"] = trial.spec.settings.to_dict()
-    result["findings"] = {name: result.pop(name) for name in _FINDINGS}
-    result["findings"] |= {name: spec.pop(name) for name in _SPEC_FINDINGS}
     return {"spec": spec, "result": result}
 
 
 def trial_of(number: int, record: dict[str, Any]) -> Trial:
-    spec, result = dict(record["spec"]), dict(record["result"])
-    spec |= {"settings": Settings.from_dict(spec["settings"]), "kind": Kind(spec["kind"])}
-    result |= result.pop("findings") | {"outcome": Outcome(result["outcome"])}
-    spec |= {name: result.pop(name) for name in _SPEC_FINDINGS if name in result}
-    if "where" not in result:  # release 0.1 has these two in its message alone
-        name = result["detail"].partition(" in ")[2].removeprefix("the gradient of ")
-        result["where"] = name if result["phase"] else None
-        result["loss_scale_collapsed"] = (
-            bool(result["skipped_updates"]) and "scale" in result["detail"]
-        )
-    if "nonfinite" not in result:
-        result |= _logging_of(result)
+    spec = dict(record["spec"])
+    spec["settings"] = Settings.from_dict(spec["settings"])
+    spec["kind"] = Kind(spec["kind"])
+    result = record["result"] | {"outcome": Outcome(record["result"]["outcome"])}
     return Trial(number=number, spec=TrialSpec(**spec), result=TrialResult(**result))
-
-
-def _logging_of(result: dict[str, Any]) -> dict[str, Any]:
-    """Release 0.1 did not say. Our loop logs each step's norm, and a script logs evenly."""
-    curves, steps = result["curves"], result["steps"]
-    if result["device"] != COMMAND_DEVICE:
-        bad = [
-            position for position, norm in enumerate(curves.get("grad_norm", [])) if norm is None
-        ]
-        return {"nonfinite": {"grad_norm": bad} if bad else {}}
-    count = len(curves.get("loss", []))
-    return {"logged_steps": [round(steps * n / count) for n in range(1, count + 1)]}

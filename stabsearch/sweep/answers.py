@@ -33,11 +33,9 @@ def keep_answer(journal: Journal, *, is_whole: bool) -> None:
 
 
 def review_answers(journal: Journal) -> None:
-    """Before a command changes the conclusion: drop what it refutes, and keep what it says."""
+    """Before a command changes the conclusion, drop the answers that it refutes."""
     if journal.answers and journal.plan:
         journal.answers = standing_answers(journal, evidence_of(journal))
-    if "answers" not in journal.attributes and journal.conclusion.recommended:
-        keep_answer(journal, is_whole=True)  # release 0.2 and earlier kept only the conclusion
 
 
 def standing_answers(journal: Journal, evidence: Evidence) -> list[Answer]:

@@ -1,159 +1,126 @@
-"""Will my config survive? The verdict on the settings that the user meant to launch."""
+"""Run the settings that the user meant to launch, and judge them."""
 
-from functools import partial
-from statistics import median
+from contextlib import suppress
 
-from stabsearch.core.settings import Cell, Settings, format_rate, round_down
-from stabsearch.core.summary import Attempt, BaselineVerdict, BetterRate, Tally, Verdict
-from stabsearch.core.trial import Kind, Outcome, Trial
-from stabsearch.judging.tally import assess, is_degraded, tally
-from stabsearch.mapping.evidence import Evidence
-from stabsearch.mapping.horizon import horizon_of, margin_of
-from stabsearch.sweep.confirm import is_stable, repeat
+from stabsearch.core.errors import OutOfBudget
+from stabsearch.core.settings import Settings
+from stabsearch.core.summary import BaselineVerdict
+from stabsearch.core.trial import Kind, Trial
+from stabsearch.mapping.horizon import margin_of
+from stabsearch.mapping.outlook import Outlook
+from stabsearch.sweep.confirm import confirm, fresh_seeds, price_of_confirmation
 from stabsearch.sweep.context import Sweep
-from stabsearch.sweep.contrast import descend, explore_rates, run_at
-from stabsearch.sweep.margin import measure_horizon
-from stabsearch.sweep.policy import CONFIRMATION
+from stabsearch.sweep.limit_runs import place_limit
+from stabsearch.sweep.policy import PLANNING
+from stabsearch.sweep.price import share_that_would_do
+from stabsearch.sweep.race import race_spec
+from stabsearch.sweep.target import why_target_cannot_run
+from stabsearch.sweep.verdict import failures_of, verdict_on, without_evidence
 
 
-def first_look(sweep: Sweep, baseline: Settings) -> list[Trial]:
-    """A few short trials, beside other rates; more of them if one fails."""
-    sweep.meter.begin("Trying your config")
-    steps = sweep.plan.trial_length(baseline.cell)
-    run = partial(repeat, sweep, baseline, Kind.BASELINE, steps=steps, to_the_end=True)
-    trials = run(runs=CONFIRMATION.first_seeds)
-    if _can_contrast(sweep, trials[0]):
-        explore_rates(sweep, trials[0])
-    failed = tally(trials, sweep.evidence.judgements).failures
-    return run(runs=CONFIRMATION.counted_seeds) if failed else trials
+def screen_baseline(sweep: Sweep) -> None:
+    """Failures that follow the seed are mostly early, and a few long runs would miss them."""
+    plan, baseline = sweep.plan, sweep.plan.baseline
+    if not (baseline and plan.share and _can_run_first(sweep, baseline)):
+        return
+    if plan.past_warmup(baseline.cell) <= plan.trial_steps:
+        sweep.meter.begin("Trying your config")
+        seeds = 1 if plan.ignores_seeds else PLANNING.short_seeds
+        for spec in fresh_seeds(sweep, baseline, Kind.BASELINE, seeds, plan.trial_steps):
+            if not failures_of(sweep.evidence, baseline):
+                sweep.run_affordable([spec])
+
+
+def try_baseline(sweep: Sweep, steps: int) -> None:
+    """On the race's seed, so that it can be set beside the other rates."""
+    plan, baseline = sweep.plan, sweep.plan.baseline
+    if not (baseline and _can_run_first(sweep, baseline)) or failures_of(sweep.evidence, baseline):
+        return
+    if sweep.evidence.diagnosed_in(baseline.cell):
+        steps = min(steps, plan.trial_steps)
+    if not plan.share:  # a longer warmup than the race's cell has is not shortened
+        steps = max(steps, plan.past_warmup(baseline.cell))
+    sweep.meter.begin("Trying your config", steps)
+    sweep.run_affordable([race_spec(sweep, baseline, steps)])
+    sweep.look_into_suspects()
+
+
+def _can_run_first(sweep: Sweep, baseline: Settings) -> bool:
+    return not sweep.plan.scale and sweep.facts.can_test(baseline.cell.precision)
+
+
+def kept_for_baseline(sweep: Sweep) -> float:
+    """The price of what the baseline still needs: its own confirmation, or else its fixes."""
+    plan, baseline = sweep.plan, sweep.plan.baseline
+    if not (baseline and plan.share):
+        return 0.0
+    if any(trial.spec.settings == baseline for trial in sweep.evidence.failures):
+        left = max(0.0, sweep.budget.total() - sweep.budget.spent)
+        share = PLANNING.check_fix_share if plan.check else PLANNING.fix_share
+        return share * left if plan.budget_share else 0.0
+    needs_own_runs = not plan.check and (plan.required_runs > 1 or plan.scale)
+    return price_of_confirmation(sweep, baseline.cell) if needs_own_runs else 0.0
 
 
 def judge_baseline(sweep: Sweep, baseline: Settings) -> BaselineVerdict:
-    plan, cell = sweep.plan, baseline.cell
-    if not sweep.facts.can_test(cell.precision):
+    if not sweep.facts.can_test(baseline.cell.precision):
         return without_evidence(baseline, "tf32 cannot be tested on a CPU.")
-    trials, runs = first_look(sweep, baseline), CONFIRMATION.first_seeds
-    seen = tally(trials, sweep.evidence.judgements)
-    # A short trial's verdict on how well it learns is not final: the longer runs have their say.
-    if plan.confirm_runs and not (seen.failures or seen.lost or sweep.evidence.diagnosed_in(cell)):
-        trials, runs = _confirm(sweep, baseline), plan.confirm_runs
-    return verdict_on(sweep.evidence, baseline, trials, runs)
-
-
-def verdict_on(
-    evidence: Evidence, baseline: Settings, trials: list[Trial], runs: int
-) -> BaselineVerdict:
-    cell, horizon = baseline.cell, horizon_of(evidence, baseline.cell)
-    attempt = assess(trials, evidence.judgements, runs)
-    # Any run of these very settings counts, the search's and the longer runs too.
-    own = [t for t in evidence.trials if t.spec.settings == baseline and not t.spec.miniature]
-    counts = tally(own, evidence.judgements)
-    if attempt.failures or attempt.stalled or not counts.failures:
-        counts = tally(trials, evidence.judgements)
-    better = better_rate(evidence, trials, counts, horizon.lr_safe_job)
-    verdict, reason = _verdict(evidence, trials, attempt, counts, horizon.lr_safe_job)
-    measured = evidence.survivors and not evidence.diagnosed_in(cell)
-    return BaselineVerdict(
-        **dict(counts),
-        settings=baseline.to_dict(),
-        verdict=verdict,
-        reason=reason,
-        margin=margin_of(horizon, baseline.lr) if measured else None,
-        horizon=horizon if measured else None,
-        better=None if verdict == "no_go" else better,
-    )
-
-
-def _can_contrast(sweep: Sweep, own: Trial) -> bool:
-    excluded = sweep.evidence.diagnosed_in(own.cell)
-    return own.result.is_evidence and not excluded and "lr" not in sweep.facts.ignored
-
-
-def _confirm(sweep: Sweep, baseline: Settings) -> list[Trial]:
-    plan, cell = sweep.plan, baseline.cell
-    steps = plan.confirm_length(cell)
-    sweep.meter.begin("Confirming your config", (plan.confirm_runs + 1) * steps)
-    run = partial(repeat, sweep, baseline, Kind.CONFIRM, steps=steps)
-    trials, counted = run(runs=plan.confirm_runs), CONFIRMATION.counted_long_seeds
-    if len(trials) < counted and tally(trials, sweep.evidence.judgements).failures:
-        return run(runs=min(counted, plan.confirm_runs), to_the_end=True)
-    if not all(is_stable(sweep, trial) for trial in trials):
-        return trials
-    sweep.meter.begin("Measuring its margin", 2 * steps)
-    contrasts = _can_contrast(sweep, own := trials[0]) and steps > plan.trial_length(cell)
-    if contrasts:
-        descend(sweep, own, CONFIRMATION.contrast_step)
-    safe = measure_horizon(sweep, cell, baseline.lr).lr_safe_job
-    higher = min(best_short_rate(sweep.evidence, cell) or 0.0, safe)
-    if contrasts and higher >= 2 * baseline.lr:
-        run_at(sweep, own, round_down(higher))
-    return trials
-
-
-def best_short_rate(evidence: Evidence, cell: Cell) -> float | None:
-    length, judged = evidence.space.plan.trial_length(cell), evidence.judgements
-    own = [t for t in evidence.learners if t.cell == cell and t.spec.steps == length]
-    return min(own, key=lambda trial: judged[trial].final_loss or 0.0).lr if own else None
-
-
-def better_rate(
-    evidence: Evidence, trials: list[Trial], counts: Tally, safe_lr: float
-) -> BetterRate | None:
-    """The lower rate that makes the baseline degraded, or else a safe higher one that gains."""
-    judged, own = evidence.judgements, trials[0]
-    rivals = [rival for trial in trials if (rival := judged[trial].outdone_by)]
-    if not is_degraded(counts):
-        rivals = [
-            trial
-            for trial in evidence.learners
-            if (trial.cell, trial.spec.steps) == (own.cell, own.spec.steps)
-            and not trial.spec.miniature
-            and own.lr < trial.lr <= safe_lr
-            and all(judged[trial].outdoes(judged[each]) for each in trials)
-        ]
-    losses = {t: loss for t in [*trials, *rivals] if (loss := judged[t].ranked_loss) is not None}
-    if not rivals or own not in losses:
-        return None
-    best = min(rivals, key=losses.__getitem__)
-    return BetterRate(
-        lr=best.lr,
-        loss=float(f"{losses[best]:.4g}"),
-        own_loss=float(f"{median(losses[t] for t in trials if t in losses):.4g}"),
-        steps=counts.steps,
-        held_out=own.result.held_out_loss is not None,
-    )
-
-
-def _verdict(
-    evidence: Evidence, trials: list[Trial], attempt: Attempt, counts: Tally, safe_lr: float
-) -> tuple[Verdict, str]:
-    lost = [t.result for t in trials if t.result.outcome in (Outcome.ERROR, Outcome.OOM)]
-    if counts.failures or counts.stalled:
-        return "no_go", "It fails." if counts.failures else "It does not learn."
-    if exclusion := evidence.diagnosed_in(trials[0].cell):
-        return "no_go", f"A fault rules it out, and {exclusion.reason}."
-    if any(not result.killed for result in lost):
-        return "no_go", f"{len(lost)} of {len(trials)} seeds could not be run: {lost[0].headline}"
-    if is_degraded(counts):
-        reason = "It is stable but degraded: a lower learning rate learns clearly better."
-    elif not attempt.passed:
-        reason = f"No run failed, but {attempt.reason}."
-    elif evidence.nothing_has_learned:
-        reason = "It stayed finite, but the budget ended before it could be told from a dead run."
-    elif not evidence.space.plan.confirm_runs:
-        reason = "It passed short trials, but confirmation is switched off."
-    elif trials[0].lr > safe_lr:
-        reason = (
-            "It passed, but is too close to the limit for a job of this length: a recommendation "
-            f"would keep to lr {format_rate(safe_lr)} or less."
-        )
+    if why := why_target_cannot_run(sweep, baseline.cell):
+        return _by_forecast_alone(sweep, baseline, why)
+    sweep.meter.begin("Confirming your config")
+    trials = [] if failures_of(sweep.evidence, baseline) else _confirmed(sweep, baseline)
+    if failures := failures_of(sweep.evidence, baseline):
+        _count_failures(sweep, failures[0])
     else:
-        return "go", "It passed its confirmation, and keeps a margin."
-    return "marginal", reason
+        place_limit(sweep, baseline.cell, baseline.lr)
+    sweep.look_into_suspects()
+    trials = trials or [t for t in sweep.evidence.trials if t.spec.settings == baseline]
+    if not trials:
+        share = share_that_would_do(sweep.plan)
+        why = f"The budget cannot pay to run it. budget.share: {share:g} would do."
+        return _by_forecast_alone(sweep, baseline, why)
+    return verdict_on(sweep.evidence, baseline, trials)
 
 
-def without_evidence(baseline: Settings, reason: str) -> BaselineVerdict:
-    none = Tally(runs=0, failures=0, steps=0, risk_upper_95=1.0)
-    return BaselineVerdict(
-        **dict(none), settings=baseline.to_dict(), verdict="marginal", reason=reason
-    )
+def _confirmed(sweep: Sweep, baseline: Settings) -> list[Trial]:
+    plan = sweep.plan
+    with suppress(OutOfBudget):
+        if plan.confirm_runs and not sweep.evidence.diagnosed_in(baseline.cell):
+            has_failed = any(t.spec.settings == baseline for t in sweep.evidence.failures)
+            with sweep.budget.on_top(has_failed):
+                return confirm(sweep, baseline, Kind.CONFIRM)
+        steps = max(plan.trial_steps, plan.past_warmup(baseline.cell))
+        specs = fresh_seeds(sweep, baseline, Kind.BASELINE, PLANNING.short_seeds, steps)
+        return sweep.runner.run(specs)
+    return []
+
+
+def _count_failures(sweep: Sweep, failure: Trial) -> None:
+    """More seeds, for long enough to fail again, so that the failure comes as a rate."""
+    plan, budget, settings = sweep.plan, sweep.budget, failure.spec.settings
+    failed_step = sweep.evidence.judgements[failure].failed_step or failure.spec.steps
+    steps = min(failure.spec.steps, max(plan.trial_steps, 2 * failed_step))
+    wanted = PLANNING.counted_seeds if steps <= plan.trial_steps else PLANNING.counted_long_seeds
+    if plan.ignores_seeds:
+        return
+    own = [t for t in sweep.evidence.trials if t.spec.settings == settings]
+    seeds = range(wanted - sum(not trial.spec.is_shortened for trial in own))
+    specs = [plan.spec(settings, Kind.BASELINE, steps, settings, steps, n) for n in seeds]
+    allowed = budget.spent + PLANNING.recount_share * budget.total()
+    with budget.on_top():
+        for spec in specs if plan.share else ():
+            if budget.spent + budget.price([spec]) / 2 > allowed:
+                return
+            sweep.run_affordable([spec])
+        sweep.run_affordable(specs)
+
+
+def _by_forecast_alone(sweep: Sweep, baseline: Settings, why: str) -> BaselineVerdict:
+    """What has not been run is never a go."""
+    verdict = without_evidence(baseline, why)
+    if sweep.evidence.survivors:
+        verdict.horizon = Outlook(sweep.evidence, baseline.cell).horizon()
+        verdict.margin = margin_of(verdict.horizon, baseline.lr)
+    if sweep.plan.scale and verdict.margin and verdict.margin < 1:
+        verdict.verdict, verdict.reason = "no_go", f"It is forecast to fail. {why}"
+    return verdict

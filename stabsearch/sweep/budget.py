@@ -1,4 +1,4 @@
-"""What a sweep has spent, as samples times parameters, and what `budget.share` leaves."""
+"""What a sweep has spent, as samples times parameters, and what its budget leaves."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -9,7 +9,7 @@ from stabsearch.core.errors import OutOfBudget
 from stabsearch.core.experiment import ABLATED_LAYERS, ABLATION_BATCHES
 from stabsearch.core.scale import Scale
 from stabsearch.core.settings import Cell
-from stabsearch.core.trial import Trial, TrialResult, TrialSpec
+from stabsearch.core.trial import Kind, Trial, TrialResult, TrialSpec
 from stabsearch.sweep.policy import PLANNING
 
 # Forward passes of the intact model, and without the first, the last and each other layer.
@@ -58,6 +58,8 @@ class Prices:
 
 def most_steps(spec: TrialSpec) -> float:
     """With its evaluation, and the passes that follow any run."""
+    if spec.kind in (Kind.PREFLIGHT, Kind.SEEDS):
+        return spec.steps + 1
     ablation = ABLATION_STEPS * bool(spec.experiment and spec.experiment.ablate_layers)
     return spec.steps + (spec.validation or (0, 0))[0] / 3 + PLANNING.extra_steps + ablation
 
@@ -68,14 +70,36 @@ class Budget:
     def __init__(self, scale: Scale | None = None) -> None:
         self.prices, self.spent = Prices(scale), 0.0
         self._charged: set[TrialSpec] = set()
-        self._steps, self._reserved = math.inf, 0.0
+        self._plan: Plan | None = None
+        self._reserved = 0.0
+        # The trials that the folder holds, and the cost of interrupted work that is yet to count.
+        self._stored: set[TrialSpec] = set()
+        self._lost = 0.0
+        # The share of the job that may come on top, the cost that has, and whether more may now.
+        self._share_on_top, self._added, self._is_on_top = 0.0, 0.0, False
         # The cell whose job the share is of.
         self.job: Cell | None = None
 
     def open(self, plan: Plan) -> None:
         """Until a cell is chosen, the job is one of middling cost."""
         self.job = self.prices.middle_cell(plan.mapped_cells)
-        self._steps = PLANNING.usable * (plan.budget_share or math.inf) * plan.job_steps
+        self._plan, self._share_on_top = plan, plan.steps_on_top / plan.job_steps
+
+    def resume(self, stored: Iterable[Trial], lost: float) -> None:
+        """Interrupted work counts only once the stored trials have been asked for again."""
+        self._stored = {trial.spec for trial in stored}
+        self.lose(lost)
+
+    def lose(self, cost: float) -> None:
+        """It counts against a share that the user set, and comes on top of the default."""
+        if self._plan and self._plan.budget_share:
+            self._lost += cost
+
+    def leave_out(self, trials: Iterable[Trial]) -> None:
+        """Do not charge for these, which were run to answer another question."""
+        for trial in trials:
+            self._charged.add(trial.spec)
+            self.prices.learn(trial.spec, trial.result)
 
     def charge(self, spec: TrialSpec, result: TrialResult) -> float:
         self.prices.learn(spec, result)
@@ -87,14 +111,51 @@ class Budget:
             if trial.spec not in self._charged:
                 self._charged.add(trial.spec)
                 self.charge(trial.spec, trial.result)
+                if trial.spec not in self._stored:
+                    self.spent += self._lost
+                    self._lost = 0.0
 
     def total(self, job: Cell | None = None) -> float:
         job = job or self.job
-        return self._steps * self.prices.of_job_step(job) if job else math.inf
+        if not (job and self._plan and self._plan.share):
+            return math.inf
+        return PLANNING.usable * self._plan.share * self._price_of_job(job)
+
+    def _price_of_job(self, job: Cell) -> float:
+        return self._plan.steps_of_job(job) * self.prices.of_job_step(job) if self._plan else 0.0
 
     @property
     def left(self) -> float:
-        return self.total() - self.spent - self._reserved
+        added = self._most_added if self._is_on_top else self._added
+        return self.total() + added - self.spent - self._reserved
+
+    @property
+    def _most_added(self) -> float:
+        return self._share_on_top * self._price_of_job(self.job) if self.job else 0.0
+
+    def extend(self, cost: float) -> None:
+        """Add to the default budget, as far as may be, so that this much is left."""
+        if self._share_on_top:
+            self._added = min(self._most_added, self._added + max(0.0, cost - self.left))
+
+    def start_again(self) -> None:
+        """For a race in another cell, after a fault has ruled out the first."""
+        self.extend((1 - PLANNING.wide_search_share) * self.total())
+
+    @contextmanager
+    def on_top(self, applies: bool = True) -> Iterator[None]:
+        """What is spent here, but for a little, comes on top of the default budget."""
+        if self._is_on_top or not (applies and self._share_on_top):
+            yield
+            return
+        before, self._is_on_top = self.spent, True
+        try:
+            yield
+        finally:
+            self._is_on_top = False
+            beyond = self.spent - before - PLANNING.explaining_share * self.total()
+            overdrawn = min(-self.left, self.spent - before)
+            self._added = min(self._most_added, self._added + max(0.0, beyond, overdrawn))
 
     def steps_left(self, cell: Cell) -> float:
         return self.left / self.prices.of_step(cell)
@@ -104,7 +165,10 @@ class Budget:
         return sum(most_steps(spec) * self.prices.of_step(spec.settings.cell) for spec in new)
 
     def affords(self, specs: Iterable[TrialSpec]) -> bool:
-        return not (price := self.price(specs)) or price <= self.left
+        specs = list(specs)
+        lost = 0.0 if self._stored.issuperset(specs) else self._lost
+        price = self.price(specs)
+        return not price or price + lost <= self.left
 
     def require(self, specs: Iterable[TrialSpec]) -> None:
         if not self.affords(specs):

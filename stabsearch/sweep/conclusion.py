@@ -3,30 +3,17 @@
 import math
 from typing import Any
 
-from stabsearch.core.errors import StabsearchError
-from stabsearch.core.settings import PARAM_PREFIX, PRECISIONS, Cell, Settings, describe
+from stabsearch.core.settings import PRECISIONS, Cell, Settings, flattened
 from stabsearch.core.summary import Conclusion, Fix
 from stabsearch.core.trial import Outcome, Trial
 from stabsearch.mapping.evidence import Evidence
-from stabsearch.mapping.forecast import forecast_of, safe_rate_for_job
-from stabsearch.mapping.horizon import horizon_of, margin_of
+from stabsearch.mapping.forecast import forecast_of
+from stabsearch.mapping.horizon import margin_of
+from stabsearch.mapping.outlook import Outlook
 from stabsearch.mapping.policy import SEARCH
 from stabsearch.mapping.region import region_of
 from stabsearch.sweep.context import Sweep
-from stabsearch.sweep.policy import CONFIRMATION
-from stabsearch.sweep.share.sizes import why_unconfirmed
-
-
-def refuse_if_nothing_ran(evidence: Evidence) -> None:
-    errors = [
-        t for t in evidence.trials if t.result.outcome is Outcome.ERROR and not t.result.crashed
-    ]
-    if errors and not (evidence.survivors or evidence.diagnosed):
-        gentlest = min(errors, key=lambda trial: trial.lr)
-        raise StabsearchError(
-            f"No trial ran to its end. With {describe(gentlest.spec.settings.to_dict())}:\n"
-            f"{gentlest.result.detail}"
-        )
+from stabsearch.sweep.target import why_target_cannot_run
 
 
 def _every_cell_fails(evidence: Evidence) -> bool:
@@ -44,27 +31,43 @@ def conclude(sweep: Sweep, conclusion: Conclusion) -> None:
     nothing_works = not sweep.plan.check and _every_cell_fails(sweep.evidence)
     sweep.add_stored_trials()
     conclusion.diagnoses, conclusion.warnings = sweep.triage.diagnoses, sweep.triage.warnings
+    if sweep.plan.check:
+        _accept_if_go(conclusion)
     _apply_diagnoses(sweep, conclusion, nothing_works=nothing_works)
     _restate_limits(sweep.evidence, conclusion)
     _forecast(sweep, conclusion)
     _own_up_to_undiagnosed(sweep, conclusion)
 
 
+def _accept_if_go(conclusion: Conclusion) -> None:
+    if verdict := conclusion.baseline:
+        conclusion.reason = "A check judges one config. `stabsearch run` recommends one."
+        if verdict.verdict == "go":
+            conclusion.recommend(verdict.settings, verdict, verdict.margin, verdict.horizon)
+
+
 def _forecast(sweep: Sweep, conclusion: Conclusion) -> None:
-    """For the recommendation; or else for the baseline, or the cell that was being tried."""
-    verdict, earlier = conclusion.baseline, conclusion.forecast
-    cell, lr = earlier and Cell.from_dict(earlier.cell), None
-    judged = verdict and verdict.horizon and not (earlier and earlier.scale) and verdict.settings
-    if fields := conclusion.recommended or judged:
-        settings = Settings.from_dict(fields)
+    """For the recommendation, or for the config that is checked; else for the cell being tried."""
+    plan, evidence = sweep.plan, sweep.evidence
+    if conclusion.recommended:
+        settings = Settings.from_dict(conclusion.recommended)
         cell, lr = settings.cell, settings.lr
-    if cell and not sweep.evidence.diagnosed_in(cell):
-        is_offered = why_unconfirmed(sweep, cell) and (sweep.plan.check or not lr)
-        offered = safe_rate_for_job(sweep.evidence, cell) if is_offered else None
-        conclusion.forecast = forecast_of(sweep.evidence, cell, lr or offered)
-        conclusion.forecast.lr_unconfirmed = offered
+    elif plan.check and plan.baseline:
+        cell, lr = plan.baseline.cell, plan.baseline.lr
+    elif conclusion.forecast:
+        cell, lr = Cell.from_dict(conclusion.forecast.cell), None
     else:
-        conclusion.forecast = None
+        cell, lr = plan.job_cell(sweep.budget.job or plan.mapped_cells[0]), None
+    has_answer = plan.confirm_runs or plan.scale or plan.check
+    is_open = not evidence.exclusion_of(cell) and conclusion.status != "no_stable_setting"
+    if not (has_answer and is_open and (evidence.survivors or not plan.check)):
+        conclusion.forecast, conclusion.choices = None, []
+        return
+    outlook = Outlook(evidence, cell)
+    is_unconfirmed = why_target_cannot_run(sweep, cell) if plan.check else not lr
+    guess = outlook.pick() if is_unconfirmed else None
+    conclusion.forecast = forecast_of(outlook, lr or guess, passed=bool(conclusion.recommended))
+    conclusion.forecast.lr_unconfirmed = guess
 
 
 def _own_up_to_undiagnosed(sweep: Sweep, conclusion: Conclusion) -> None:
@@ -95,7 +98,7 @@ def _is_expected(trial: Trial, evidence: Evidence, lr: float) -> bool:
     """A run near the limit may well fail, and a long one far above `lr` may well collapse."""
     judged = evidence.judgements[trial]
     gradual = judged.outcome is Outcome.COLLAPSED and trial not in evidence.out_of_order
-    if gradual and trial.lr >= CONFIRMATION.contrast_step * lr:
+    if gradual and trial.lr >= SEARCH.floor_slack * lr:
         return True
     if not (judged.failed and evidence.is_modelled(trial.cell)):
         return judged.failed
@@ -123,7 +126,9 @@ def _restate_limits(evidence: Evidence, conclusion: Conclusion) -> None:
     ]:
         if part and fields and part.horizon:
             settings = Settings.from_dict(fields)
-            part.horizon = horizon_of(evidence, settings.cell)
+            has_passed = part is conclusion or (verdict and verdict.verdict == "go")
+            outlook = Outlook(evidence, settings.cell)
+            part.horizon = outlook.horizon(settings.lr if has_passed else None)
             part.margin = margin_of(part.horizon, settings.lr)
 
 
@@ -143,7 +148,7 @@ def _apply_diagnoses(sweep: Sweep, conclusion: Conclusion, *, nothing_works: boo
             verdict.reason = f"Its own runs missed it, but {fault.reason}."
     everywhere = any(not each.levels for each in sweep.evidence.diagnosed)
     if (everywhere or nothing_works) and not conclusion.recommended:
-        conclusion.status = "no_stable_setting"
+        conclusion.status, conclusion.needed_share = "no_stable_setting", None
         for diagnosis in conclusion.diagnoses:
             diagnosis.fixable_by_settings &= diagnosis.cause != "bad_sample"
         conclusion.reason = (
@@ -154,5 +159,4 @@ def _apply_diagnoses(sweep: Sweep, conclusion: Conclusion, *, nothing_works: boo
 
 
 def _axes_of(fix: Fix) -> dict[str, Any]:
-    params = fix.change.get("params")
-    return {PARAM_PREFIX + name: value for name, value in params.items()} if params else fix.change
+    return flattened(fix.change)

@@ -2,39 +2,57 @@
 
 from collections.abc import Sequence
 
-from stabsearch.config.plan import Plan
-from stabsearch.core.settings import Settings
-from stabsearch.core.summary import Attempt
+from stabsearch.core.errors import OutOfBudget
+from stabsearch.core.settings import Cell, Settings
 from stabsearch.core.trial import Kind, Outcome, Trial, TrialSpec
-from stabsearch.judging.tally import assess, distinct
+from stabsearch.judging.tally import distinct
 from stabsearch.sweep.context import Sweep
+from stabsearch.sweep.race import learning_length
 
 
-def confirm(sweep: Sweep, settings: Settings, kind: Kind, *, runs: int, steps: int) -> Attempt:
-    trials = repeat(sweep, settings, kind, runs=runs, steps=steps)
-    return assess(trials, sweep.evidence.judgements, runs)
+def confirm(sweep: Sweep, settings: Settings, kind: Kind, steps: int = 0) -> list[Trial]:
+    """On as many seeds as were planned and can be paid for, until one is not stable.
 
-
-def repeat(
-    sweep: Sweep, settings: Settings, kind: Kind, *, runs: int, steps: int, to_the_end: bool = False
-) -> list[Trial]:
-    """It stops at the first run that is not stable, unless it is to go `to_the_end`."""
-
-    def run(count: int) -> list[Trial]:
-        specs = confirming_specs(sweep.plan, settings, kind, count, steps)
-        return sweep.runner.run(specs) if to_the_end else run_while_stable(sweep, specs)
-
-    trials = run(min(runs, 2))
+    A failure with a shortened warmup proves nothing, so the job's own warmup then decides.
+    """
+    plan, cell = sweep.plan, settings.cell
+    steps = max(steps, confirming_length(sweep, cell))
+    if any(t.spec.is_shortened for t in sweep.evidence.failures if t.spec.settings == settings):
+        steps = max(steps, plan.past_warmup(cell))
+    runs = plan.required_runs if kind is Kind.FIX else plan.confirm_count(cell)
+    specs = fresh_seeds(sweep, settings, kind, max(1, runs), steps)
+    while len(specs) > max(1, plan.required_runs) and not sweep.budget.affords(specs):
+        specs.pop()
+    sweep.budget.require(specs)
+    trials = run_while_stable(sweep, specs[:2])
     # Each start of a script is dear, and one that ignores its seed has no other run to show.
-    if sweep.plan.command and len(distinct(trials)) < len(trials):
-        return trials
-    return run(runs) if any(trial.result.is_evidence for trial in trials) else trials
+    if not (plan.command and len(distinct(trials)) < len(trials)):
+        trials = run_while_stable(sweep, specs)
+    if any(t.spec.is_shortened and t in sweep.evidence.failures for t in trials):
+        try:
+            with sweep.budget.on_top():
+                return confirm(sweep, settings, kind, steps)
+        except OutOfBudget:
+            pass
+    return trials
 
 
-def confirming_specs(
-    plan: Plan, settings: Settings, kind: Kind, runs: int, steps: int
+def confirming_length(sweep: Sweep, cell: Cell) -> int:
+    return max(sweep.plan.confirm_length(cell), learning_length(sweep))
+
+
+def price_of_confirmation(sweep: Sweep, cell: Cell) -> float:
+    """Before its rate is known."""
+    plan, job = sweep.plan, sweep.plan.job_cell(cell)
+    runs = plan.confirm_count(job) if plan.runs_job else 0
+    steps = confirming_length(sweep, job)
+    return sweep.budget.price(fresh_seeds(sweep, job.at(1.0), Kind.CONFIRM, runs, steps))
+
+
+def fresh_seeds(
+    sweep: Sweep, settings: Settings, kind: Kind, runs: int, steps: int
 ) -> list[TrialSpec]:
-    return [plan.spec(settings, kind, steps, settings, steps, n) for n in range(runs)]
+    return [sweep.plan.run(settings, kind, steps, settings, steps, n) for n in range(runs)]
 
 
 def run_while_stable(sweep: Sweep, specs: Sequence[TrialSpec]) -> list[Trial]:

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from stabsearch.core.errors import StabsearchError
-from stabsearch.core.trial import Trial
+from stabsearch.core.summary import BaselineVerdict
+from stabsearch.core.trial import Trial, TrialSpec
 from stabsearch.diagnosis.triage import Triage
 from stabsearch.mapping.evidence import Evidence, History
 from stabsearch.mapping.space import Space
@@ -31,6 +32,38 @@ class Sweep:
     @property
     def evidence(self) -> Evidence:
         return self.history.evidence
+
+    def decide(self, question: str, value: int) -> int:
+        """Store a decision that rests on the clock. A resumed sweep is given the stored one.
+
+        Every other decision follows from the stored trials, and so is made the same way again.
+        """
+        key = f"{question}, after {len(self.evidence.trials)} trials"
+        if value and key not in self._journal.decisions:
+            self._journal.decisions |= {key: value}
+        return self._journal.decisions.get(key, value)
+
+    def run_affordable(self, specs: Sequence[TrialSpec]) -> bool:
+        """Run the first of the new ones, as far as they can be paid for. False for none."""
+        known = {trial.spec for trial in self.evidence.trials}
+        new = [spec for spec in dict.fromkeys(specs) if spec not in known]
+        while new and not self.budget.affords(new):
+            new.pop()
+        return bool(new and self.runner.run(new))
+
+    def look_into_suspects(self) -> None:
+        with self.budget.on_top():
+            self.triage.look_into_suspects()
+
+    def look_into_learning(self) -> None:
+        with self.budget.on_top():
+            self.triage.look_into_learning()
+
+    def explain(self, verdict: BaselineVerdict | None) -> None:
+        """The baseline's failure, and the others as far as the budget goes."""
+        self.look_into_suspects()
+        with self.budget.on_top(verdict is not None and verdict.verdict == "no_go"):
+            self.triage.explain(verdict, only=self.plan.baseline if self.plan.check else None)
 
     def add_stored_trials(self) -> None:
         self.history.add(self._journal.trials)

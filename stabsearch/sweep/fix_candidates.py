@@ -1,17 +1,25 @@
 """The changes that might cure a baseline, on each axis but the learning rate."""
 
+import itertools
 import math
 from typing import Any
 
 import numpy as np
 
-from stabsearch.core.settings import PARAM_PREFIX, PRECISIONS, Settings, round_down
+from stabsearch.core.settings import (
+    OPTIMIZER_PREFIX,
+    PARAM_PREFIX,
+    PRECISIONS,
+    Settings,
+    nested,
+    round_down,
+)
 from stabsearch.core.summary import BaselineVerdict
 from stabsearch.mapping.evidence import Evidence
 from stabsearch.sweep.context import Sweep
 
-_ROUND_NUMBERS = [n * 10**power for power in range(6) for n in (10, 15, 20, 30, 50, 75)]
-_WARMUPS = [2, 3, 5, 7, *_ROUND_NUMBERS]
+# Each warmup that is tried is this many times the last.
+_LONGER = 2
 
 
 def candidates(sweep: Sweep, baseline: Settings, verdict: BaselineVerdict) -> dict[str, list[Any]]:
@@ -32,10 +40,15 @@ def candidates(sweep: Sweep, baseline: Settings, verdict: BaselineVerdict) -> di
             if "precision" in listed or cell.precision != "fp32"
         ]
     }
+    own = cell.axes()
+    options = {
+        name: _nearest_first(values, own.get(name))
+        for name, values in plan.axes.items()
+        if name.startswith(OPTIMIZER_PREFIX)
+    }
     if verdict.stalled and not verdict.failures:
-        return ladders
-    longest = min(plan.job_steps // 2, max(8 * cell.warmup_steps, 4 * plan.trial_steps))
-    warmups = {*(steps for steps in _WARMUPS if steps <= longest), *listed.get("warmup_steps", [])}
+        return ladders | options
+    warmups = {*_doubled_warmups(sweep, baseline, verdict), *listed.get("warmup_steps", [])}
     sizes = listed.get("batch_size", [cell.batch_size * 2, cell.batch_size * 4])
     # A fault of chance grows rarer with the batch, and a size that is just enough only hides it.
     cleared = [each.evidence.get("batch_size_that_clears") for each in sweep.triage.diagnoses]
@@ -53,10 +66,28 @@ def candidates(sweep: Sweep, baseline: Settings, verdict: BaselineVerdict) -> di
         if cell.warmup_start and cell.warmup_steps and not facts.own_scheduler
         else [],
     }
-    for name, value in cell.axes().items():
+    for name, value in own.items():
         if name.startswith(PARAM_PREFIX):
             ladders[name] = [other for other in listed.get(name, []) if other != value]
-    return ladders
+    return ladders | options
+
+
+def _nearest_first(values: list[float], own: Any) -> list[float]:
+    """The values other than the baseline's. If it gives none, they keep their listed order."""
+    if own is None:
+        return list(values)
+    return sorted((value for value in values if value != own), key=lambda value: abs(value - own))
+
+
+def _doubled_warmups(sweep: Sweep, baseline: Settings, verdict: BaselineVerdict) -> list[int]:
+    """None for a failure that came long after the warmup."""
+    warmup, plan = baseline.cell.warmup_steps, sweep.plan
+    if min(verdict.failed_steps, default=0) > 3 * warmup + plan.trial_steps:
+        return []
+    first = max(_LONGER * warmup, plan.trial_steps // 4, _LONGER)
+    longest = min(plan.steps_of_job(baseline.cell) // 2, max(16 * warmup, 4 * plan.trial_steps))
+    lengths = (first * _LONGER**n for n in itertools.count())
+    return list(itertools.takewhile(lambda steps: steps <= longest, lengths))
 
 
 def axes_that_may_help(
@@ -72,8 +103,7 @@ def axes_that_may_help(
 
 
 def change_of(axis: str, value: Any) -> dict[str, Any]:
-    name = axis.removeprefix(PARAM_PREFIX)
-    return {"params": {name: value}} if name != axis else {axis: value}
+    return nested({axis: value})
 
 
 def _clipping_levels(evidence: Evidence, baseline: Settings, listed: list[Any]) -> list[float]:

@@ -1,142 +1,193 @@
-"""For a baseline that fails, the smallest change on each axis alone that we would launch."""
+"""For a baseline that is no go, the smallest change on each axis alone that is a go."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from stabsearch.core.settings import Settings, format_rate, round_down
-from stabsearch.core.summary import Attempt, BaselineVerdict, Fix
-from stabsearch.core.trial import Kind
+from stabsearch.core.errors import OutOfBudget
+from stabsearch.core.settings import Settings
+from stabsearch.core.summary import BaselineVerdict, Conclusion, Fix, Tally
+from stabsearch.core.trial import Kind, Trial
 from stabsearch.judging.tally import distinct, tally
-from stabsearch.mapping.horizon import horizon_of
+from stabsearch.mapping.outlook import Outlook
 from stabsearch.mapping.policy import FORECAST
-from stabsearch.sweep.baseline import best_short_rate
-from stabsearch.sweep.confirm import confirm, is_stable, repeat, run_while_stable
+from stabsearch.sweep.confirm import (
+    confirm,
+    confirming_length,
+    fresh_seeds,
+    is_stable,
+    run_while_stable,
+)
 from stabsearch.sweep.context import Sweep
-from stabsearch.sweep.contrast import descend
 from stabsearch.sweep.fix_candidates import axes_that_may_help, candidates, change_of
-from stabsearch.sweep.margin import measure_horizon
-from stabsearch.sweep.policy import CONFIRMATION
+from stabsearch.sweep.limit_runs import place_limit
+from stabsearch.sweep.policy import PLANNING
+from stabsearch.sweep.recommend import find_rate
+from stabsearch.sweep.target import why_target_cannot_run
+from stabsearch.sweep.verdict import failures_of, verdict_on
 
 
-def find_fixes(sweep: Sweep, baseline: Settings, verdict: BaselineVerdict) -> BaselineVerdict:
-    plan, fixer, found = sweep.plan, _Fixer(sweep, baseline, verdict), {}
-    ladders = candidates(sweep, baseline, verdict)
-    axes = axes_that_may_help(sweep, baseline, ladders)
-    for done, axis in enumerate(axes):
-        steps_left = (len(axes) - done) * plan.confirm_runs * plan.confirm_steps // 2
-        sweep.meter.begin(f"Looking for a fix: {axis}", steps_left)
-        found[axis] = fixer.by_rate() if axis == "lr" else fixer.along(axis, ladders[axis])
-    order = sorted(found, key=lambda axis: (axis != "warmup_steps", axis != "lr"))
-    cures = [fix for axis in order for fix in found[axis]]
-    return verdict.model_copy(
-        update={
-            "fixes": [fix for fix in cures if not fix.shortfall],
-            "partial_fixes": [fix for fix in cures if fix.shortfall],
-            "no_fix": [axis for axis in order if not found[axis]],
-        }
-    )
+def find_fixes(sweep: Sweep, baseline: Settings, conclusion: Conclusion) -> BaselineVerdict:
+    """The baseline's verdict with its fixes. A lower rate cures most, so it is sought first."""
+    assert conclusion.baseline
+    verdict = conclusion.baseline.model_copy(deep=True)
+    if not _needs_fixes(sweep, baseline, verdict):
+        return verdict
+    fixer, ladders = _Fixer(sweep, baseline), candidates(sweep, baseline, verdict)
+    axes = sorted(axes_that_may_help(sweep, baseline, ladders), key="lr".__ne__)
+    with sweep.budget.on_top(), sweep.budget.keeping(_price_of_replays(sweep, verdict)):
+        for axis in axes:
+            sweep.meter.begin(f"Looking for a fix: {axis}")
+            found: list[Fix] = []
+            try:
+                if axis == "lr":
+                    found += fixer.by_rate(verdict, conclusion)
+                else:
+                    fixer.along(axis, ladders[axis], found)
+                unsolved = verdict.no_fix
+            except OutOfBudget:
+                unsolved = verdict.untried
+            if not found:
+                unsolved.append(axis)
+            for fix in found:
+                (verdict.partial_fixes if fix.shortfall else verdict.fixes).append(fix)
+    verdict.fixes.sort(key=lambda fix: "warmup_steps" not in fix.change)
+    return verdict
+
+
+def _needs_fixes(sweep: Sweep, baseline: Settings, verdict: BaselineVerdict) -> bool:
+    if not sweep.plan.confirm_runs or why_target_cannot_run(sweep, baseline.cell):
+        return False
+    if verdict.verdict != "marginal" or not verdict.runs or not sweep.evidence.shows_learning:
+        return verdict.verdict == "no_go"
+    outlook = Outlook(sweep.evidence, baseline.cell)
+    is_degraded = verdict.better is not None and verdict.better.lr < baseline.lr
+    is_too_high = not outlook.accepts(baseline.lr) or outlook.far_better_rate(baseline.lr)
+    return bool(is_degraded or is_too_high)
+
+
+def _price_of_replays(sweep: Sweep, verdict: BaselineVerdict) -> float:
+    """A failure's cause is worth more than its last fix, unless it takes most of what is left."""
+    if not verdict.failed_steps:
+        return 0.0
+    cell = Settings.from_dict(verdict.settings).cell
+    steps = PLANNING.retried_seeds * (2 * min(verdict.failed_steps) + PLANNING.extra_steps)
+    price = steps * sweep.budget.prices.of_step(cell)
+    return price if price < sweep.budget.left / 3 else 0.0
 
 
 class _Fixer:
-    def __init__(self, sweep: Sweep, baseline: Settings, verdict: BaselineVerdict) -> None:
-        self._sweep, self._plan = sweep, sweep.plan
-        self._baseline, self._verdict = baseline, verdict
-        self._horizon = verdict.horizon or horizon_of(sweep.evidence, baseline.cell)
-        failures = distinct(sweep.evidence.failures)
-        self._failed = [t.spec for t in failures if t.spec.settings == baseline]
+    def __init__(self, sweep: Sweep, baseline: Settings) -> None:
+        self._sweep, self._baseline = sweep, baseline
+        failures = distinct(failures_of(sweep.evidence, baseline))
+        most = 1 if sweep.plan.share else PLANNING.retried_seeds
+        self._failed = failures[:most]
 
-    def by_rate(self) -> list[Fix]:
-        """The highest rate that keeps its margin and is not degraded."""
-        sweep, cell, verdict = self._sweep, self._baseline.cell, self._verdict
-        top: float | None = verdict.better.lr if verdict.better else self._baseline.lr / 1.3
-        if verdict.stalled and not verdict.failures:  # the cure is a larger step
-            top = best_short_rate(sweep.evidence, cell)
-        if top is None or not any(trial.cell == cell for trial in sweep.evidence.survivors):
+    def by_rate(self, verdict: BaselineVerdict, conclusion: Conclusion) -> list[Fix]:
+        """The rate that a sweep of the baseline's cell would recommend."""
+        sweep, baseline = self._sweep, self._baseline
+        if not sweep.evidence.shows_learning:
             return []
-        measure_horizon(sweep, cell, top)
-        for _ in range(CONFIRMATION.max_attempts):
-            lr = round_down(min(top, horizon_of(sweep.evidence, cell).lr_safe_job))
-            settings = self._best_below(cell.at(lr))
-            if self._cures_the_failed(settings) and (attempt := self._confirm(settings)).passed:
-                if settings.lr <= horizon_of(sweep.evidence, cell).lr_safe_job:
-                    return [self._fix(attempt, "lr", settings.lr)]
-            elif not any(t.spec.settings == settings for t in sweep.evidence.failures):
-                return []  # it is too slow already
-            top = settings.lr / CONFIRMATION.rate_step
+        is_too_slow = verdict.stalled and not verdict.failures
+        between = (0.0, baseline.lr / FORECAST.least_ratio)
+        if is_too_slow:
+            between = (baseline.lr * FORECAST.least_ratio, math.inf)
+        if conclusion.recommended and conclusion.confirmation:
+            chosen = Settings.from_dict(conclusion.recommended)
+            is_a_fix = chosen.cell == baseline.cell and between[0] <= chosen.lr <= between[1]
+            if is_a_fix and all(is_stable(sweep, trial) for trial in self._retry(chosen)):
+                return [self._fix("lr", chosen.lr, conclusion.confirmation)]
+        found = find_rate(sweep, baseline.cell, self._run, PLANNING.most_attempts, between)
+        if found and found.verdict == "go":
+            return [self._fix("lr", found.settings["lr"], found)]
         return []
 
-    def along(self, axis: str, values: Sequence[Any]) -> list[Fix]:
-        """The first value that stops the failures, and the first that keeps a margin too."""
-        plan, found, setbacks = self._plan, list[Fix](), 0
-        for value in values:
+    def along(self, axis: str, values: Sequence[Any], found: list[Fix]) -> None:
+        """Add the first value that stops the failures, and the first that is a go, to `found`."""
+        sweep, setbacks, least_warmup = self._sweep, 0, 0.0
+        for value in self._from_the_first_known(axis, values):
             settings = self._baseline.changed({axis: value})
-            short, long = plan.trial_length(settings.cell), plan.confirm_length(settings.cell)
-            if self._sweep.evidence.diagnosed_in(settings.cell):
+            is_too_short = settings.cell.warmup_steps < least_warmup and value != values[-1]
+            if is_too_short or not sweep.triage.audit(settings):
                 continue
-            if (found and not self._keeps_margin(settings, short)) or not self._screen(settings):
+            retries = self._retry(settings)
+            if not all(is_stable(sweep, trial) for trial in retries):
                 continue
-            has_margin = self._keeps_margin(settings, short) and self._keeps_margin(settings, long)
-            if has_margin or not found:
-                self._best_below(settings)  # without it, nothing in a new cell shows what is dead
-                attempt = self._confirm(settings)
-                if attempt.passed and has_margin:
-                    return [*found, self._fix(attempt, axis, value)]
-                if not (found or attempt.failures or attempt.lost or attempt.stalled):
-                    raised = format_rate(self._raised(settings).lr)
-                    shortfall = attempt.reason or f"it fails at lr {raised}, so it has no margin"
-                    found.append(self._fix(attempt, axis, value, shortfall))
-            if (setbacks := setbacks + 1) == CONFIRMATION.max_fix_confirmations:
-                break
-        return found
+            try:
+                verdict = self._verdict(settings, is_wanted_anyway=not found)
+            except OutOfBudget:
+                if retries and not found:
+                    runs = tally(retries, sweep.evidence.judgements)
+                    found.append(self._fix(axis, value, runs, "the budget ended before its check"))
+                raise
+            if verdict and verdict.verdict == "go":
+                found.append(self._fix(axis, value, verdict))
+                return
+            if verdict and verdict.verdict == "marginal" and not (found or verdict.failures):
+                shortfall = verdict.reason[0].lower() + verdict.reason[1:].removesuffix(".")
+                found.append(self._fix(axis, value, verdict, shortfall))
+            setbacks += 1
+            outlook = Outlook(sweep.evidence, settings.cell)
+            if setbacks == PLANNING.most_attempts or outlook.far_better_rate(settings.lr):
+                return
+            if axis == "warmup_steps":  # a limit rises at most in proportion to the warmup
+                least_warmup = value * settings.lr / outlook.lr_safe
 
-    def _best_below(self, settings: Settings) -> Settings:
-        if "lr" in self._sweep.facts.ignored:
-            return settings
-        steps = self._plan.confirm_length(settings.cell)
-        (first,) = repeat(self._sweep, settings, Kind.FIX, runs=1, steps=steps)
-        return descend(self._sweep, first, CONFIRMATION.rate_step).spec.settings
+    def _from_the_first_known(self, axis: str, values: Sequence[Any]) -> Sequence[Any]:
+        """Within a budget, begin where the map already says that the rate is safe."""
+        for position, value in enumerate(values if self._sweep.plan.share else ()):
+            settings = self._baseline.changed({axis: value})
+            is_mapped = settings.cell in self._sweep.plan.mapped_cells
+            if is_mapped and settings.lr <= Outlook(self._sweep.evidence, settings.cell).lr_safe:
+                return values[position:]
+        return values
 
-    def _screen(self, settings: Settings) -> bool:
-        if not self._cures_the_failed(settings):
-            return False
-        runs = min(CONFIRMATION.screening_runs, 2 * self._plan.confirm_runs)
-        steps = self._plan.trial_length(settings.cell)
-        attempt = confirm(self._sweep, settings, Kind.FIX, runs=runs, steps=steps)
-        return not (attempt.failures or attempt.lost) and self._sweep.triage.audit(settings)
+    def _verdict(self, settings: Settings, *, is_wanted_anyway: bool) -> BaselineVerdict | None:
+        """None where it lacks a margin, unless the verdict is wanted all the same."""
+        sweep, steps = self._sweep, self._length(settings)
+        if not sweep.evidence.shows_learning:  # a limit cannot be placed until a run has learnt
+            self._run(settings)
+        runs = fresh_seeds(sweep, settings, Kind.FIX, sweep.plan.required_runs, steps)
+        with sweep.budget.keeping(0.0 if self._retries_suffice else sweep.budget.price(runs)):
+            place_limit(sweep, settings.cell, settings.lr, steps)
+        if not (is_wanted_anyway or settings.lr <= Outlook(sweep.evidence, settings.cell).lr_safe):
+            return None
+        trials = self._run(settings)
+        return verdict_on(sweep.evidence, settings, trials, is_offered=True)
 
-    def _cures_the_failed(self, settings: Settings) -> bool:
+    @property
+    def _retries_suffice(self) -> bool:
+        """Within the user's budget, the seed that failed stands in for a fresh one."""
+        plan = self._sweep.plan
+        return bool(self._failed and plan.budget_share) and plan.required_runs == 1
+
+    def _length(self, settings: Settings) -> int:
+        """Past the real warmup: shortened ones would all be alike."""
+        sweep, cell = self._sweep, settings.cell
+        return max(confirming_length(sweep, cell), sweep.plan.past_warmup(cell))
+
+    def _retry(self, settings: Settings) -> list[Trial]:
         """Fresh seeds may be lucky. The seeds that failed are known not to be."""
-        least = self._plan.trial_length(settings.cell)
+        plan, steps = self._sweep.plan, self._length(settings)
+
+        def beyond(failure: Trial) -> int:
+            return min(failure.spec.steps, 2 * failure.result.steps)
+
         specs = [
-            replace(spec, settings=settings, kind=Kind.FIX, steps=max(spec.steps, least))
-            for spec in self._failed
+            replace(plan.spec(settings, Kind.FIX, max(steps, beyond(trial))), seed=trial.spec.seed)
+            for trial in self._failed
         ]
-        return all(is_stable(self._sweep, t) for t in run_while_stable(self._sweep, specs))
+        return run_while_stable(self._sweep, specs)
 
-    def _keeps_margin(self, settings: Settings, steps: int) -> bool:
-        if "lr" in self._sweep.facts.ignored:
-            return True
-        runs = min(CONFIRMATION.margin_runs, self._plan.confirm_runs)
-        trials = repeat(self._sweep, self._raised(settings), Kind.FIX, runs=runs, steps=steps)
-        counts = tally(trials, self._sweep.evidence.judgements)
-        return not (counts.failures or counts.lost)
+    def _run(self, settings: Settings) -> list[Trial]:
+        retries = self._retry(settings)
+        has_failed = not all(is_stable(self._sweep, trial) for trial in retries)
+        if has_failed or self._retries_suffice:
+            return retries
+        return confirm(self._sweep, settings, Kind.FIX, self._length(settings))
 
-    def _raised(self, settings: Settings) -> Settings:
-        """The least that the limit must be in a confirmation, for it to be twice lr in the job."""
-        horizon = self._horizon
-        doublings = max(
-            0.0, math.log2(self._plan.job_steps / self._plan.confirm_length(settings.cell))
-        )
-        factor = FORECAST.min_margin * 2 ** (horizon.octaves_per_doubling * doublings)
-        factor *= self._sweep.evidence.untested_rises.get(settings.cell, 1.0)
-        return settings.cell.at(float(f"{factor * settings.lr:.2g}"))
-
-    def _confirm(self, settings: Settings) -> Attempt:
-        steps = self._plan.confirm_length(settings.cell)
-        return confirm(self._sweep, settings, Kind.FIX, runs=self._plan.confirm_runs, steps=steps)
-
-    def _fix(self, attempt: Attempt, axis: str, value: Any, shortfall: str | None = None) -> Fix:
+    def _fix(self, axis: str, value: Any, runs: Tally, shortfall: str | None = None) -> Fix:
+        counts = {name: getattr(runs, name) for name in Tally.model_fields}
         change = change_of(axis, value)
-        return Fix(**dict(attempt), change=change, retried=len(self._failed), shortfall=shortfall)
+        return Fix(**counts, change=change, retried=len(self._failed), shortfall=shortfall)

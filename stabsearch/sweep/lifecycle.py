@@ -1,4 +1,4 @@
-"""What surrounds either pipeline: the preflight before it, and storing however it ends."""
+"""What surrounds the planner: the preflight before it, and storing however it ends."""
 
 import platform
 from collections.abc import Callable
@@ -13,18 +13,17 @@ from stabsearch.core.summary import Conclusion
 from stabsearch.store.definition import accept_change, with_fresh_seeds
 from stabsearch.store.journal import Journal
 from stabsearch.store.records import Answer
-from stabsearch.sweep import pipelines
+from stabsearch.sweep import pipeline
 from stabsearch.sweep.answers import keep_answer, review_answers
-from stabsearch.sweep.baseline import without_evidence
 from stabsearch.sweep.context import Sweep
 from stabsearch.sweep.pool import OutOfTime, Pool
 from stabsearch.sweep.preflight import adapt_plan, preflight
-from stabsearch.sweep.price import price_of, with_enough_share
+from stabsearch.sweep.price import price_of, say_budget_is_too_small
 from stabsearch.sweep.probes import Probes
 from stabsearch.sweep.recheck import changed_behaviour
 from stabsearch.sweep.repairs import refuse_if_repaired
 from stabsearch.sweep.script_preflight import preflight_script
-from stabsearch.sweep.share import pipelines as share_pipelines
+from stabsearch.sweep.verdict import without_evidence
 
 
 def price_sweep(plan: Plan, pool: Pool, journal: Journal) -> Price:
@@ -36,12 +35,12 @@ def price_sweep(plan: Plan, pool: Pool, journal: Journal) -> Price:
 def run_pipeline(
     plan: Plan, pool: Pool, journal: Journal, request: Request, on_price: Callable[[Price], None]
 ) -> None:
-    stages = share_pipelines if plan.budget_share else pipelines
-    pipeline = stages.check_config if plan.check else stages.run_sweep
     conclusion = Conclusion(notes=list(request.notes))
     began = False
     is_whole = True
     review_answers(journal)
+    journal.settle_spending()
+    pool.on_spending = journal.note_spending
     try:
         pool.device = journal.facts.environment.get("device", "") if journal.trials else ""
         pool.meter.begin("Checking that nothing has changed")
@@ -51,11 +50,15 @@ def run_pipeline(
         conclusion.notes += journal.allowed_changes
         on_price(price_sweep(plan, pool, journal))
         plan = journal.plan or plan
+        pool.budget.open(plan)
+        pool.budget.resume(journal.trials, journal.settled.cost)
         # Later stages' runs join the evidence only as they are asked for. A repeated command
         # then decides as it did before, and finds its runs stored.
         known = [
             t for t in journal.trials if t.spec.kind.is_search or t.number < journal.carried_over
         ]
+        if not plan.budget_share:  # each question has a default budget of its own
+            pool.budget.leave_out(t for t in known if t.number < journal.carried_over)
         sweep, earlier = Sweep(pool, journal, known), journal.conclusion.diagnoses
         sweep.triage.audit_space()
         refuse_if_repaired(sweep, journal.trials, earlier)
@@ -64,11 +67,11 @@ def run_pipeline(
             journal.job_cell = answer.job_cell
             keep_answer(journal, is_whole=True)
             return
-        pool.budget.open(plan)
         journal.conclusion, began = conclusion, True
-        pipeline(sweep, conclusion)
+        pipeline.answer(sweep, conclusion)
     except OutOfBudget:
-        _cut_short(conclusion, plan, "The budget ran out", "Raise budget.share, and run")
+        journal.plan = plan = journal.plan or plan
+        _out_of_budget(conclusion, plan)
     except OutOfTime:
         is_whole = False
         journal.plan = journal.plan or plan
@@ -85,9 +88,12 @@ def run_pipeline(
         journal.abandon_running()
         if pool.budget.job:
             journal.job_cell = pool.budget.job.to_dict()
-        journal.seconds += pool.meter.seconds
+        journal.note_spending(pool.spent)
+        journal.settle_spending()
     journal.conclusion = conclusion
     keep_answer(journal, is_whole=is_whole)
+    if is_whole:
+        journal.decisions = {}
 
 
 def _answer_to_repeat(sweep: Sweep, journal: Journal) -> Answer | None:
@@ -102,26 +108,37 @@ def _answer_to_repeat(sweep: Sweep, journal: Journal) -> Answer | None:
     return answer if all(each.cause in known for each in sweep.triage.diagnoses) else None
 
 
-def _cut_short(conclusion: Conclusion, plan: Plan, why: str, fix: str = "Run") -> None:
+def _out_of_budget(conclusion: Conclusion, plan: Plan) -> None:
+    if conclusion.status != "inconclusive":
+        conclusion.warnings.append("The budget ran out before every stage had ended.")
+        return
+    say_budget_is_too_small(conclusion, plan)
+    if plan.baseline and not conclusion.baseline:
+        conclusion.baseline = without_evidence(plan.baseline, conclusion.reason)
+
+
+def _cut_short(conclusion: Conclusion, plan: Plan, why: str) -> None:
     """What has been confirmed stands."""
     if conclusion.status == "inconclusive" and not (plan.check and conclusion.baseline):
-        conclusion.reason = f"{why}. {fix} the same command again to carry on."
+        conclusion.reason = f"{why}. Run the same command again to carry on."
     else:
         conclusion.warnings.append(f"{why} before every stage had ended.")
 
 
 def _prepare(plan: Plan, pool: Pool, journal: Journal) -> Plan:
     pool.meter.begin("Checking the command" if plan.command else "Checking the factory")
+    if plan.budget_share:
+        pool.budget.open(plan)
     probe = Probes(pool, journal)
     with probe.kept_if_passed():
         facts = (preflight_script if plan.command else preflight)(plan, probe)
     pool.refuse_other_device(facts.environment["device"])
-    plan = with_enough_share(adapt_plan(plan, facts, pool.budget.prices), facts, pool.budget)
-    if journal.trials and (stored := journal.plan) and stored.budget_share and plan.budget_share:
+    plan = adapt_plan(plan, facts, pool.budget.prices)
+    if journal.trials and (stored := journal.plan) and plan.share:
         plan = _continuing(plan, stored)
     if plan != journal.plan:
         journal.clear_conclusion()
-        if plan.budget_share and journal.trials:
+        if plan.share and journal.trials:
             journal.carried_over = journal.next_trial
     versions = {"stabsearch": stabsearch.__version__, "python": platform.python_version()}
     journal.facts, journal.plan = replace(facts, environment=versions | facts.environment), plan

@@ -2,12 +2,14 @@
 
 from collections import Counter
 from collections.abc import Callable
+from statistics import fmean
 
 from stabsearch.config.plan import Plan
 from stabsearch.core.errors import StabsearchError
 from stabsearch.core.trial import Kind, Outcome, TrialResult, TrialSpec
 from stabsearch.executors.base import Executor
 from stabsearch.executors.devices import device_kind
+from stabsearch.store.records import Spent
 from stabsearch.sweep.budget import Budget
 from stabsearch.sweep.meter import Meter
 
@@ -35,6 +37,17 @@ class Pool:
         self._kills = Counter[int]()
         # That of the trials which the folder already holds.
         self.device = ""
+        # It is told what would be lost if this process were killed now.
+        self.on_spending: Callable[[Spent], None] = lambda spent: None
+        self._lost = Spent()
+
+    @property
+    def spent(self) -> Spent:
+        """The time so far, and the work of runs that were killed or have not ended."""
+        steps = self._executor.steps_in_flight
+        prices = [self.budget.prices.of_step(spec.settings.cell) for spec in self.running.values()]
+        cost = steps * fmean(prices or [0])
+        return self._lost + Spent(seconds=self.meter.seconds, steps=steps, cost=cost)
 
     @property
     def slots(self) -> int:
@@ -59,7 +72,7 @@ class Pool:
                 ticket, result = finished.ticket, finished.result
                 self._kills[ticket] += result.killed
                 if result.killed and self._kills[ticket] < MAX_KILLS:
-                    self._executor.submit(ticket, self.running[ticket])
+                    self._start_again(ticket, result)
                     continue
                 spec, results[ticket] = self.running.pop(ticket), result
                 del self._kills[ticket]
@@ -70,7 +83,15 @@ class Pool:
                 self._refuse_short_script(spec, result)
                 self.meter.count(spec, result)
             self.meter.report()
+            self.on_spending(self.spent)
         return results
+
+    def _start_again(self, ticket: int, killed: TrialResult) -> None:
+        spec = self.running[ticket]
+        cost = self.budget.prices.of_run(spec, killed)
+        self._lost += Spent(steps=killed.steps, cost=cost)
+        self.budget.lose(cost)
+        self._executor.submit(ticket, spec)
 
     def run_uncounted(self, spec: TrialSpec) -> TrialResult:
         """Run it while nothing else runs. It is neither stored nor charged."""

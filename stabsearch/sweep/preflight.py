@@ -10,18 +10,25 @@ from stabsearch.config.plan import Plan, safest
 from stabsearch.core.errors import StabsearchError
 from stabsearch.core.experiment import Experiment
 from stabsearch.core.facts import Facts
-from stabsearch.core.settings import PARAM_PREFIX, Cell, Settings, describe
+from stabsearch.core.settings import OPTIMIZER_PREFIX, PARAM_PREFIX, Cell, Settings, describe
 from stabsearch.core.torch_warnings import once_each
 from stabsearch.core.trial import Kind, Outcome, TrialResult
 from stabsearch.core.worker_reports import Rehearsal, ScheduleReport
 from stabsearch.diagnosis.case import Probe
 from stabsearch.sweep.budget import Prices
+from stabsearch.sweep.optimizer_preflight import (
+    refuse_idle_option,
+    refuse_missing_options,
+    rewritten_notes,
+)
 
 REHEARSAL_STEPS = 3
 GENTLE_RATE = 1e-5
+# At the gentle rate, weight decay may be lost to rounding.
+BRISK_RATE = 1e-2
 # A param that leaves the numbers alone is still an axis if it changes the speed this much.
 SPEED_EFFECT = 1.3
-# A schedule shrinks with the job if a miniature gets to this share of its peak.
+# A schedule shrinks with the job if half the job gets to this share of its peak, and sooner.
 SQUEEZED_PEAK = 0.8
 
 _FIXES = {
@@ -48,7 +55,8 @@ def preflight(plan: Plan, probe: Probe) -> Facts:
         )
     ]
     rehearsals = _Rehearsals(plan, probe)
-    rehearsals.run([base, base.changed({"lr": 2 * GENTLE_RATE}), *variants])
+    rehearsals.run([base])
+    rehearsals.run([base.changed({"lr": 2 * GENTLE_RATE}), *variants])
     base = next((each for each in [base, *variants] if rehearsals.of(each)), base)
     seen = rehearsals.of(base)
     if not seen:
@@ -74,6 +82,11 @@ def preflight(plan: Plan, probe: Probe) -> Facts:
                 f"The factory ignores {name}: changing it changed nothing, so the map would be "
                 f"false. {fix}"
             )
+    optimizers = rehearsals.results[base].optimizers
+    refuse_missing_options(plan, optimizers)
+    for name, values in axes.items():
+        if name.startswith(OPTIMIZER_PREFIX) and rehearsals.is_idle_option(base, name, values):
+            raise refuse_idle_option(name, values)
     is_whole = seen.batch_size == plan.ranks * base.cell.batch_size
     if plan.ranks > 1 and is_whole and "batch_size" not in ignored:
         raise StabsearchError(
@@ -94,6 +107,8 @@ def preflight(plan: Plan, probe: Probe) -> Facts:
         **_target(plan, probe, base),
         data_size=seen.data_size,
         pretrained=seen.pretrained,
+        normalised=seen.normalised,
+        shrinkage=seen.shrinkage,
         has_validation=seen.has_validation,
         held_out_unit=seen.held_out_unit,
         # A worker's first run also loads the data, which it does only once.
@@ -108,7 +123,9 @@ def preflight(plan: Plan, probe: Probe) -> Facts:
         ],
         loader_batch_size=own_size if "batch_size" in ignored else None,
         launch=seen.launch,
-        notes=_notes(ignored, seen) + _frozen_notes(screened, rehearsals),
+        notes=_notes(ignored, seen)
+        + _frozen_notes(screened, rehearsals)
+        + rewritten_notes(optimizers),
         warnings=once_each(line for each in rehearsals.results.values() for line in each.warnings),
     )
 
@@ -120,19 +137,23 @@ def adapt_plan(plan: Plan, facts: Facts, prices: Prices) -> Plan:
         plan = plan.with_axis("warmup_steps", [baseline.cell.warmup_steps if baseline else 0])
     if facts.loader_batch_size and "batch_size" not in plan.chosen:
         plan = plan.with_axis("batch_size", [facts.loader_batch_size])
+        if plan.job_samples:
+            plan = replace(plan, job_steps=plan.steps_of_job(plan.cells[0]))
         if baseline:
             plan = replace(plan, baseline=baseline.changed({"batch_size": facts.loader_batch_size}))
     if plan.scale and facts.target_too_large:
         plan = replace(plan, scale=replace(plan.scale, run_target=False))
-    if plan.budget_share:
+    if plan.share:
         cells = plan.mapped_cells
         ratio = fmean(map(prices.of_step, cells)) / prices.of_job_step(prices.middle_cell(cells))
-        share, unit = plan.budget_share, facts.held_out_unit
-        plan = replace(plan, own_warmup=facts.own_warmup, held_out_unit=unit)
-        plan = replace(plan, cost_ratio=round(ratio, 9)).with_share(share)
-        if facts.fixed_warmup:  # a miniature would end inside it
-            steps = min(plan.job_steps, max(plan.trial_steps, 2 * facts.own_warmup))
-            plan = replace(plan, trial_steps=steps, chosen=[*plan.chosen, "trial_steps"])
+        plan = replace(
+            plan,
+            own_warmup=facts.own_warmup,
+            fixed_warmup=facts.fixed_warmup,
+            shortest_run=facts.shortest_run,
+            held_out_unit=facts.held_out_unit,
+            cost_ratio=round(ratio, 9),
+        ).with_lengths()
     return plan
 
 
@@ -153,18 +174,27 @@ def refuse_unrunnable(
 
 
 def _schedule(plan: Plan, probe: Probe, base: Settings, *, follows_warmup: bool) -> dict[str, Any]:
-    """The schedule's shape in the job and in a miniature, played without training."""
-    specs = [plan.spec(base, Kind.PREFLIGHT, 1)]
-    specs += [plan.trial(base, Kind.PREFLIGHT)] * bool(plan.budget_share)
-    audits = probe([replace(s, steps=1, experiment=Experiment(audit_for=1)) for s in specs])
-    job, small = (
-        r.audit.schedule if r.audit else ScheduleReport() for r in (audits[0], audits[-1])
-    )
+    """The schedule's shape, played without training, and whether a shorter job warms up sooner."""
+    spec = replace(plan.spec(base, Kind.PREFLIGHT, 1), experiment=Experiment(audit_for=1))
+
+    def schedule_of(job_steps: int) -> ScheduleReport:
+        (result,) = probe([replace(spec, job_steps=job_steps)])
+        return result.audit.schedule if result.audit else ScheduleReport()
+
+    job = schedule_of(spec.job_steps)
+    own_warmup = 0 if follows_warmup or job.warm_step <= 1 else job.warm_step
+    is_fixed = False
+    if own_warmup and plan.share:
+        half = schedule_of(spec.job_steps // 2)
+        is_sooner = half.warm_step < SQUEEZED_PEAK * own_warmup
+        is_fixed = not (is_sooner and half.peak_rate >= SQUEEZED_PEAK * job.peak_rate)
+    if not is_fixed:  # it is stated for a job of `plan.job_steps`
+        own_warmup = round(own_warmup * plan.job_steps / spec.job_steps)
     return {
-        "own_warmup": 0 if follows_warmup else job.warm_step,
-        "fixed_warmup": not follows_warmup and small.peak_rate < SQUEEZED_PEAK * job.peak_rate,
+        "own_warmup": own_warmup,
+        "fixed_warmup": is_fixed,
         "peak_share": job.peak_share,
-        "miniature_peak_share": small.peak_share,
+        "schedule": job.shape,
     }
 
 
@@ -258,8 +288,28 @@ class _Rehearsals:
         same_speed = abs(math.log(speeds[0] / speeds[1])) < math.log(SPEED_EFFECT)
         return same_speed and _alike([result.rehearsal for result in results])
 
+    def is_idle_option(self, base: Settings, name: str, values: list[float]) -> bool:
+        """Whether training is the same at its least and its greatest value, even in a trial."""
+        if len(values) < 2:
+            return False
+        ends = [base.changed({name: value}) for value in (min(values), max(values))]
+        self.run(ends)
+        if not _trained_alike(*(self.results[each] for each in ends)):
+            return False
+        brisk = [each.changed({"lr": BRISK_RATE}) for each in ends]
+        lengths = (REHEARSAL_STEPS, self._plan.trial_steps)
+        return all(_trained_alike(*self._rehearse(brisk, steps)) for steps in lengths)
+
     def _rehearse(self, settings: list[Settings], steps: int) -> list[TrialResult]:
-        return self._probe([self._plan.spec(s, Kind.PREFLIGHT, steps) for s in settings])
+        specs = [self._plan.spec(each, Kind.PREFLIGHT, steps) for each in settings]
+        # One look at the held-out data is enough, and its batches may be large.
+        has_looked = any(each.rehearsal for each in self.results.values())
+        return self._probe([replace(s, validation=None) if has_looked else s for s in specs])
+
+
+def _trained_alike(one: TrialResult, other: TrialResult) -> bool:
+    survived = one.outcome.survived and other.outcome.survived
+    return survived and one.curves == other.curves and one.movement == other.movement
 
 
 def _alike(rehearsals: list[Rehearsal | None]) -> bool:

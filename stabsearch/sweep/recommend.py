@@ -1,106 +1,93 @@
-"""Choose a setting that learns well and keeps a margin, then confirm it on fresh seeds."""
+"""Pick a cell's rate, and run it on fresh seeds until one is a go."""
 
 import math
+from collections.abc import Callable
 
-from stabsearch.config.plan import Plan, RateAxis
-from stabsearch.core.settings import Cell, Settings, format_rate, round_down
-from stabsearch.core.summary import Conclusion, Horizon
-from stabsearch.core.trial import Kind
-from stabsearch.mapping.evidence import Evidence
-from stabsearch.mapping.horizon import horizon_of, margin_of
-from stabsearch.mapping.policy import FORECAST
-from stabsearch.sweep.confirm import confirm
+from stabsearch.core.errors import OutOfBudget
+from stabsearch.core.settings import Cell, Settings, format_rate
+from stabsearch.core.summary import BaselineVerdict, Conclusion
+from stabsearch.core.trial import Kind, Trial
+from stabsearch.mapping.forecast import forecast_of
+from stabsearch.mapping.outlook import Outlook
+from stabsearch.sweep.confirm import confirm, price_of_confirmation
 from stabsearch.sweep.context import Sweep
-from stabsearch.sweep.margin import measure_horizon
-from stabsearch.sweep.policy import CONFIRMATION
-from stabsearch.sweep.shortlist import shortlist
-from stabsearch.sweep.tryouts import Tryouts
+from stabsearch.sweep.policy import PLANNING
+from stabsearch.sweep.price import say_budget_is_too_small
+from stabsearch.sweep.race import raced, shortest_race
+from stabsearch.sweep.target import why_target_cannot_run
+from stabsearch.sweep.verdict import verdict_on
 
 
-def expected_steps(plan: Plan) -> int:
-    """A forecast for the progress bar."""
-    tryouts = 7 * min(CONFIRMATION.tryout_length * plan.trial_steps, plan.confirm_steps)
-    return tryouts + (plan.confirm_runs + 3) * plan.confirm_steps if plan.confirm_runs else 0
-
-
-def recommend(sweep: Sweep, conclusion: Conclusion) -> None:
-    if reason := why_not_to_try(sweep.evidence):
+def recommend(sweep: Sweep, cell: Cell, conclusion: Conclusion, *, has_fallback: bool) -> None:
+    """A cell gets only some of the attempts while a safer one waits: the rate may be innocent."""
+    outlook = Outlook(sweep.evidence, cell)
+    conclusion.forecast = forecast_of(outlook, None)
+    if reason := why_target_cannot_run(sweep, cell) or why_not_to_try(sweep):
         conclusion.reason = reason
+        if sweep.plan.budget_share and not sweep.evidence.shows_learning:
+            conclusion.needed_share = PLANNING.longer * sweep.plan.budget_share
         return
-    sweep.meter.begin("Comparing candidates", expected_steps(sweep.plan))
-    conclusion.reason = "No setting that was tried both stays stable and learns."
-    if not (cells := _audited_shortlist(sweep)):
+    if _is_too_short(sweep, outlook):
+        say_budget_is_too_small(conclusion, sweep.plan)
         return
-    tryouts = Tryouts(sweep, cells)
-    tried = tryouts.find_best_rate()
-    best_rate = tryouts.for_the_job(tried)
-    _confirm_one_of(sweep, tryouts.rank(best_rate), conclusion, lowered=best_rate < tried)
+    sweep.meter.begin("Confirming", sweep.plan.confirm_count(cell) * sweep.plan.confirm_steps)
+    attempts = PLANNING.most_attempts // 2 if has_fallback else PLANNING.most_attempts
+    sweep.budget.extend(price_of_confirmation(sweep, cell))
+    try:
+        verdict = find_rate(sweep, cell, lambda each: confirm(sweep, each, Kind.CONFIRM), attempts)
+    except OutOfBudget:
+        say_budget_is_too_small(conclusion, sweep.plan)
+        return
+    if verdict is None:
+        conclusion.reason = (
+            "No allowed learning rate keeps a margin for the job: that would take lr "
+            f"{format_rate(outlook.lr_safe)} or less. Lower the range of space.lr."
+        )
+    elif verdict.verdict == "go":
+        conclusion.recommend(verdict.settings, verdict, verdict.margin, verdict.horizon)
+    else:
+        conclusion.reason = why_target_cannot_run(sweep, cell) or (
+            "No candidate passed its confirmation. The last had lr "
+            f"{format_rate(verdict.settings['lr'])}. {verdict.reason}"
+        )
 
 
-def _audited_shortlist(sweep: Sweep) -> list[Cell]:
-    lr = sweep.plan.rates.nearest(sweep.evidence.usual_lr / 8)
-    while (cells := shortlist(sweep.evidence)) and not all(
-        sweep.triage.audit(c.at(lr)) for c in cells
-    ):
-        pass  # each fault excludes a cell, so this ends
-    return cells
+def find_rate(
+    sweep: Sweep,
+    cell: Cell,
+    run: Callable[[Settings], list[Trial]],
+    attempts: int,
+    between: tuple[float, float] = (0.0, math.inf),
+) -> BaselineVerdict | None:
+    """The verdict on the first pick that is a go, or else on the last. None if there is no pick.
+
+    Args:
+        sweep: The sweep.
+        cell: The cell to pick a rate for.
+        run: Runs a pick, and gives the trials that are to confirm it.
+        attempts: The most picks to try.
+        between: The lowest and the highest rate that will do.
+    """
+    (low, high), verdict = between, None
+    for _ in range(attempts):
+        lr = Outlook(sweep.evidence, cell).pick(low, high)
+        if lr is None or sweep.evidence.diagnosed_in(cell):
+            break
+        with sweep.budget.on_top(verdict is not None):
+            trials = run(cell.at(lr))
+        sweep.look_into_suspects()
+        verdict = verdict_on(sweep.evidence, cell.at(lr), trials)
+        if verdict.verdict == "go" or (verdict.lost and not verdict.failures):
+            break
+        if verdict.stalled and not verdict.failures:
+            low = lr * PLANNING.back_off
+        elif verdict.failures or Outlook(sweep.evidence, cell).accepts(lr):
+            high = lr / PLANNING.back_off
+    return verdict
 
 
-def _confirm_one_of(
-    sweep: Sweep, candidates: list[Settings], conclusion: Conclusion, *, lowered: bool
-) -> None:
-    """A rate that the forecast has `lowered` would by itself leave the limit unmeasured."""
-    plan, attempts, most = sweep.plan, 0, CONFIRMATION.max_attempts
-    for settings in candidates:
-        sweep.meter.begin("Running longer", (plan.confirm_runs + 3) * plan.confirm_steps)
-        cell, ceiling, steps = settings.cell, settings.lr, plan.confirm_length(settings.cell)
-        if _turns_out_excluded(sweep, settings):
-            continue
-        horizon = measure_horizon(sweep, cell, math.inf if lowered else ceiling)
-        for _ in range(most if settings is candidates[-1] else CONFIRMATION.attempts_per_cell):
-            if _turns_out_excluded(sweep, settings) or attempts == most:
-                break
-            if (lr := rate_with_margin(plan.rates, horizon, ceiling)) is None:
-                if not attempts:
-                    conclusion.reason = (
-                        "No allowed learning rate keeps a margin for the job: that would take lr "
-                        f"{format_rate(horizon.lr_safe_job)} or less. Lower the range of space.lr."
-                    )
-                break
-            attempts += 1
-            sweep.meter.begin("Confirming", plan.confirm_runs * steps)
-            attempt = confirm(sweep, cell.at(lr), Kind.CONFIRM, runs=plan.confirm_runs, steps=steps)
-            horizon = horizon_of(sweep.evidence, cell)
-            if attempt.passed:
-                conclusion.recommend(attempt.settings, attempt, margin_of(horizon, lr), horizon)
-                return
-            conclusion.reason = (
-                f"No candidate passed its confirmation. In the last attempt {attempt.reason}."
-            )
-            if not attempt.failures and (attempt.stalled or attempt.lost):
-                break  # a lower rate would not help
-            ceiling = lr / CONFIRMATION.rate_step
-
-
-def _turns_out_excluded(sweep: Sweep, settings: Settings) -> bool:
-    """Whatever the longer runs met may be nothing that a lower learning rate would cure."""
-    sweep.triage.look_into_suspects()
-    return sweep.evidence.diagnosed_in(settings.cell) is not None
-
-
-def rate_with_margin(rates: RateAxis, horizon: Horizon, ceiling: float) -> float | None:
-    lr = rates.at_most(min(horizon.lr_safe_job, ceiling if rates.values else round_down(ceiling)))
-    # A rate of the user's may not be provably safe and yet be well below the limit. It is tried
-    # where the next one down is far lower, or there is none.
-    highest = min(ceiling, (horizon.lr_limit_job or math.inf) / FORECAST.min_margin)
-    if lr is None:
-        return rates.bounds[0] if rates.bounds[0] <= highest else None
-    near = rates.at_most(min(highest, CONFIRMATION.near_safe * horizon.lr_safe_job)) or lr
-    return near if rates.values and near > CONFIRMATION.contrast_step * lr else lr
-
-
-def why_not_to_try(evidence: Evidence) -> str | None:
-    plan = evidence.space.plan
+def why_not_to_try(sweep: Sweep) -> str | None:
+    evidence, plan = sweep.evidence, sweep.plan
     exclusions = [evidence.exclusion_of(cell) for cell in plan.mapped_cells]
     if all(exclusions) and exclusions[0]:
         return f"Every cell is ruled out: {exclusions[0].reason}."
@@ -108,6 +95,22 @@ def why_not_to_try(evidence: Evidence) -> str | None:
         return (
             "The budget ended before any trial survived. Raise it, and run the same command again."
         )
-    if evidence.nothing_has_learned:
-        return "The budget ended before any run was seen to learn. Raise it."
-    return None if plan.confirm_runs else "Confirmation is switched off, so this is the map alone."
+    if not plan.confirm_runs:
+        return "Confirmation is switched off, so this is the map alone."
+    if not evidence.shows_learning:
+        steps = max(trial.result.steps for trial in evidence.survivors)
+        more = "budget.share" if plan.share else "confirm.steps"
+        return (
+            f"In {steps:,} steps no run was seen to get beyond a constant guess, so nothing is "
+            f"recommended. If the job is slow to start, raise {more}."
+        )
+    return None
+
+
+def _is_too_short(sweep: Sweep, outlook: Outlook) -> bool:
+    """Whether the user's budget has paid for no runs that are long enough to rank the rates."""
+    plan = sweep.plan
+    if not (plan.budget_share and plan.rates.is_swept):
+        return False
+    ranked = [point.ranking.steps for point in outlook.best_rates.points]
+    return max(ranked or [t.spec.steps for t in raced(sweep)], default=0) < shortest_race(sweep)

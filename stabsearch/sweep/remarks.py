@@ -28,7 +28,25 @@ def notes(evidence: Evidence, conclusion: Conclusion) -> list[str]:
             f"{better.own_loss:.3g}, and lr {format_rate(better.lr)} reached {better.loss:.3g}. "
             "A longer job narrows that gap."
         )
-    return found + _held_out_notes(evidence, conclusion)
+    return found + _planning_notes(evidence, conclusion) + _held_out_notes(evidence, conclusion)
+
+
+def _planning_notes(evidence: Evidence, conclusion: Conclusion) -> list[str]:
+    plan, found = evidence.space.plan, []
+    launched = conclusion.recommended or (conclusion.baseline and conclusion.baseline.settings)
+    own = [t.spec for t in evidence.survivors if t.spec.settings.to_dict() == launched]
+    if own and all(spec.is_shortened and not spec.miniature for spec in own):
+        warmup = plan.real_warmup(own[0].settings.cell)
+        found.append(
+            f"The budget does not reach the end of a warmup of {warmup:,} steps, so it was "
+            f"shortened to {max(map(plan.warmup_of, own)):,}. That is the harder test."
+        )
+    if any(choice.axis == "batch_size" for choice in conclusion.choices) and not plan.job_samples:
+        found.append(
+            "Batch sizes were compared at equal steps, so a larger one saw more data. Give "
+            "job_samples in place of job_steps to compare them on equal data."
+        )
+    return found
 
 
 def _held_out_notes(evidence: Evidence, conclusion: Conclusion) -> list[str]:
@@ -100,7 +118,7 @@ def _plateau_warnings(evidence: Evidence) -> list[str]:
     if gain > JUDGING.good_progress * (first - plateau):
         return []  # longer runs got well beyond it, and show which are dead
     unseen = gain < JUDGING.no_progress * (first - plateau)
-    more = "budget.share" if evidence.space.plan.budget_share else "trial_steps"
+    more = "budget.share" if evidence.space.plan.share else "trial_steps"
     return [
         f"Short runs end near a loss of {plateau:.3g} at almost any learning rate, which may be "
         f"that of a constant guess. So {'the model was not seen to use its input, and ' * unseen}"
@@ -181,7 +199,7 @@ def inferred_cells(region: list[RegionEntry]) -> list[str]:
 
 
 def not_tested(
-    plan: Plan, facts: Facts, conclusion: Conclusion, region: list[RegionEntry]
+    plan: Plan, facts: Facts, conclusion: Conclusion, region: list[RegionEntry], job_steps: int
 ) -> list[str]:
     gaps = []
     baseline = conclusion.baseline
@@ -189,8 +207,8 @@ def not_tested(
     reached = next((tally.steps for tally in tallies if tally and tally.runs), plan.trial_steps)
     if plan.scale and not any(tally and tally.runs for tally in tallies):
         gaps.append(f"The job's own model, with {plan.scale.param}={plan.scale.target}.")
-    elif reached < plan.job_steps:
-        gaps.append(f"Steps {reached + 1:,} to {plan.job_steps:,} of the job.")
+    elif reached < job_steps:
+        gaps.append(f"Steps {reached + 1:,} to {job_steps:,} of the job.")
     gaps += inferred_cells(region)
     if (scan := conclusion.data_scan) and (scan.total is None or scan.forwarded < scan.total):
         read = f"{scan.share:.0%}" if scan.share else f"{scan.scanned:,} samples"

@@ -1,14 +1,22 @@
 """The preflight of a script, which can only be watched from outside."""
 
+from itertools import pairwise
+
 from stabsearch.config.plan import Plan
 from stabsearch.core.axes import AXES
-from stabsearch.core.command import COMMAND_DEVICE
+from stabsearch.core.command import COMMAND_DEVICE, MIN_LOSSES
 from stabsearch.core.errors import StabsearchError
 from stabsearch.core.facts import Facts
-from stabsearch.core.settings import PARAM_PREFIX, Settings, describe
+from stabsearch.core.settings import OPTIMIZER_PREFIX, PARAM_PREFIX, Settings, describe
 from stabsearch.core.trial import Kind, TrialResult
 from stabsearch.diagnosis.case import Probe
 from stabsearch.judging.curves import Reading, margin_of_error, read
+from stabsearch.sweep.optimizer_preflight import (
+    listed_options,
+    refuse_idle_option,
+    refuse_missing_options,
+    rewritten_notes,
+)
 from stabsearch.sweep.preflight import SQUEEZED_PEAK, refuse_unrunnable, safest_cell
 
 # No run learns at the first of these rates and none is unharmed by the last.
@@ -19,17 +27,22 @@ def preflight_script(plan: Plan, probe: Probe) -> Facts:
     swept = {name: values for name, values in plan.mapped_axes.items() if len(values) > 1}
     cell = safest_cell(plan, plan.mapped_axes)
     absent = [name for name in ("lr", *AXES) if name not in plan.placeholders]
-    make = plan.miniature if plan.budget_share else plan.spec
+    steps = plan.trial_steps
 
     def run(*settings: Settings) -> list[TrialResult]:
-        return probe([make(each, Kind.PREFLIGHT, plan.trial_steps) for each in settings])
+        return probe([plan.run(each, Kind.PREFLIGHT, steps) for each in settings])
 
-    tiny, absurd = run(cell.at(TINY), cell.at(ABSURD))
+    (tiny,) = run(cell.at(TINY))
+    shortest = MIN_LOSSES * _logging_gap(tiny)
+    if plan.share and "trial_steps" not in plan.chosen and steps < shortest <= plan.job_steps:
+        steps = shortest
+        (tiny,) = run(cell.at(TINY))
+    (absurd,) = run(cell.at(ABSURD)) if tiny.is_evidence else [tiny]
     if not tiny.is_evidence:
         raise refuse_unrunnable(cell.at(TINY), tiny, unswept=absent)
     if tiny.ended_early:
         raise StabsearchError(
-            f"The script ended after {tiny.steps} steps, and a trial needs {plan.trial_steps}. "
+            f"The script ended after {tiny.steps} steps, and a trial needs {steps}. "
             "Give it {job_steps} as its length, or lower trial_steps."
         )
     both_ran = tiny.outcome.survived and absurd.outcome.survived
@@ -39,6 +52,12 @@ def preflight_script(plan: Plan, probe: Probe) -> Facts:
             "would be false. Make sure that the argument with {lr} reaches the optimizer, and "
             "that the script does not resume a checkpoint, whose rate would replace it."
         )
+    optimizers = tiny.optimizers
+    options = listed_options(plan)
+    if options and not cell.optimizer:  # only a check's fixes set any, so the hook was not asked
+        change = {OPTIMIZER_PREFIX + name: values[0] for name, values in options.items()}
+        optimizers = run(cell.changed(change).at(TINY))[0].optimizers
+    refuse_missing_options(plan, optimizers)
     base = cell.at(MODERATE)
     others = {name: [v for v in values if v != cell.axes()[name]] for name, values in swept.items()}
     results = run(base, *(base.changed({n: v[-1]}) for n, v in others.items())) if swept else []
@@ -47,12 +66,14 @@ def preflight_script(plan: Plan, probe: Probe) -> Facts:
         if _same(results[0], result) and all(
             _same(result, run(base.changed({name: v}))[0]) for v in rest
         ):
+            if name.startswith(OPTIMIZER_PREFIX):
+                raise refuse_idle_option(name, swept[name])
             raise StabsearchError(
                 f"The script ignores {name.removeprefix(PARAM_PREFIX)}: its losses are the same "
                 f"with {describe({name: others[name][-1]})}, so the map would be false. Make it "
                 "use that argument, or list one value."
             )
-    notes = []
+    notes = rewritten_notes(optimizers)
     if absent:
         notes.append(
             "Not in the command, so left to the script, "
@@ -60,19 +81,14 @@ def preflight_script(plan: Plan, probe: Probe) -> Facts:
         )
     warmup = plan.stated_warmup
     if "warmup_steps" in absent:
-        warmup = _logged_warmup(tiny, plan.trial_steps) or warmup
-    if "warmup_steps" in absent and plan.budget_share and not warmup:
+        warmup = _logged_warmup(tiny, steps) or warmup
+    if "warmup_steps" in absent and plan.share and not warmup:
         notes.append(
             "If the script has a warmup, pass it as {warmup_steps}: runs that end inside it prove "
             "nothing."
         )
-    elif "warmup_steps" in absent and not plan.budget_share:
+    elif "warmup_steps" in absent and not plan.share:
         notes.append("If the script has a warmup, make trial_steps at least twice as long.")
-    if plan.budget_share and "job_steps" not in plan.placeholders:
-        notes.append(
-            "The command has no {job_steps}, so short runs keep the long job's schedule, and "
-            "end before it decays. The forecast is surer with it."
-        )
     if tiny.counted_losses_as_steps:
         notes.append(
             "The log has no step numbers, so each loss was counted as one step. If it counts "
@@ -83,6 +99,7 @@ def preflight_script(plan: Plan, probe: Probe) -> Facts:
         own_scheduler=True,
         own_warmup=round(warmup * plan.job_steps if warmup < 1 else warmup),
         fixed_warmup=warmup >= 1 or (warmup > 0 and "job_steps" not in plan.placeholders),
+        shortest_run=min(shortest, plan.job_steps),
         has_validation=tiny.held_out_loss is not None,
         step_seconds=tiny.step_seconds or 0.0,
         startup_seconds=tiny.startup_seconds,
@@ -94,6 +111,12 @@ def preflight_script(plan: Plan, probe: Probe) -> Facts:
             "values": {"job_steps": plan.job_steps, "seed": 0},
         },
     )
+
+
+def _logging_gap(result: TrialResult) -> int:
+    """The steps between two losses in its log."""
+    gaps = [later - earlier for earlier, later in pairwise(result.logged_steps)]
+    return max(gaps, default=0)
 
 
 def _logged_warmup(tiny: TrialResult, steps: int) -> float:

@@ -6,15 +6,15 @@ from typing import Any
 from stabsearch.config.masking import secrets_of_plan
 from stabsearch.config.plan import Plan
 from stabsearch.core.secrets import masked_fields
-from stabsearch.core.settings import Cell, Settings, describe, round_down
-from stabsearch.core.summary import Conclusion, Cost, RegionEntry, Summary, TrialRow
+from stabsearch.core.settings import Cell, Settings, describe
+from stabsearch.core.summary import Conclusion, Cost, Summary, TrialRow
 from stabsearch.core.trial import Kind, Trial
 from stabsearch.judging.tally import assess
 from stabsearch.mapping.band import add_bands
 from stabsearch.mapping.evidence import Evidence
-from stabsearch.mapping.policy import FORECAST
+from stabsearch.mapping.job_map import state_for_job
 from stabsearch.mapping.region import region_of
-from stabsearch.store.journal import Journal, last_ending
+from stabsearch.store.journal import FORMAT, Journal, last_ending
 from stabsearch.sweep import remarks
 from stabsearch.sweep.answers import earlier_recommendation, evidence_of
 from stabsearch.sweep.budget import Prices
@@ -22,7 +22,7 @@ from stabsearch.sweep.budget import Prices
 
 def summarise(journal: Journal) -> Summary:
     summary = _summary_of(journal)
-    if journal.is_masked or not journal.plan:
+    if journal.format == FORMAT or not journal.plan:  # format 1 stored secrets as they were given
         return summary
     return masked_fields(summary, secrets_of_plan(journal.plan))
 
@@ -33,9 +33,9 @@ def _summary_of(journal: Journal) -> Summary:
     space, trials = evidence.space, evidence.trials
     plan, facts = space.plan, space.facts
     region = region_of(evidence)
-    _add_job_estimates(evidence, region, conclusion)
-    # A miniature's band is not the job's, and nor is a trial's where the job overfits.
-    if not (plan.budget_share or any(map(space.needs_real_length, region))):
+    state_for_job(evidence, region, conclusion)
+    # Within a share the runs are a small part of the job, and a short job may overfit after them.
+    if not (plan.share or any(map(space.needs_real_length, region))):
         add_bands(evidence, region)
     attempts = defaultdict(list)
     for trial in trials:
@@ -49,49 +49,39 @@ def _summary_of(journal: Journal) -> Summary:
     if earlier:
         shown = describe({name: value for name, value in earlier.items() if name not in unswept})
         conclusion.notes.append(f"recommended.yaml keeps this folder's earlier answer: {shown}.")
-    # Only release 0.1 did not store them.
-    versions = {"stabsearch": "0.1.0", "python": "not recorded"}
     where = {"templates": plan.templates, "folder": journal.folder.absolute()}
+    launched = earlier or conclusion.recommended or (plan.baseline and plan.baseline.to_dict())
+    job_steps = plan.steps_of_job(Settings.from_dict(launched).cell) if launched else plan.job_steps
     return Summary(
         **dict(conclusion),
         command="check" if plan.check else "run",
         workload=plan.label,
         name=journal.name,
         date=last_ending(journal.study.get_trials(deepcopy=False)),
-        launch_style=facts.launch and facts.launch | where,
+        launch_style=facts.launch and _with_length(facts.launch, job_steps) | where,
         unswept=unswept,
         earlier_recommended=earlier,
         trial_steps=plan.trial_steps,
-        job_steps=plan.job_steps,
+        job_steps=job_steps,
         budget_share=plan.budget_share,
         attempts=[
             assess(runs, evidence.judgements, plan.required_runs) for runs in attempts.values()
         ],
         progress_judged=evidence.progress_judged,
         outcomes=dict(outcomes.most_common()),
-        not_tested=remarks.not_tested(plan, facts, conclusion, list(region.values())),
-        environment=versions | facts.environment,
+        not_tested=remarks.not_tested(plan, facts, conclusion, list(region.values()), job_steps),
+        environment=facts.environment,
         cost=_cost(journal, plan, conclusion),
         region=list(region.values()),
         trials=[trial_row(trial, evidence) for trial in trials],
     )
 
 
-def _add_job_estimates(
-    evidence: Evidence, region: dict[Cell, RegionEntry], conclusion: Conclusion
-) -> None:
-    """The fall with length is measured in one or two cells, and assumed for the others."""
-    known = [conclusion.horizon, conclusion.baseline and conclusion.baseline.horizon]
-    horizons = [each for each in known if each and each.lr_limit and not evidence.space.plan.scale]
-    for cell, entry in region.items() if horizons else ():
-        own = next((each for each in horizons if each.cell == cell.to_dict()), None)
-        horizon = own or horizons[0]
-        if entry.lr_safe and entry.lr_limit and horizon.lr_limit:
-            scale = 1.0 if own else entry.lr_limit / horizon.lr_limit
-            ceiling = 2 ** evidence.ceiling(cell, evidence.space.plan.job_steps)
-            safe = min(horizon.lr_safe_job * scale, ceiling / FORECAST.min_margin)
-            entry.lr_safe_job = min(entry.lr_safe, round_down(safe))
-            entry.job_extrapolated = horizon.extrapolated or not own
+def _with_length(launch: dict[str, Any], job_steps: int) -> dict[str, Any]:
+    """The preflight may have run another batch size, whose job has other steps."""
+    if "values" in launch:
+        return launch | {"values": launch["values"] | {"job_steps": job_steps}}
+    return launch | {"job_steps": job_steps} if launch.get("job_steps") else launch
 
 
 def _cost(journal: Journal, plan: Plan, conclusion: Conclusion) -> Cost:
@@ -100,10 +90,11 @@ def _cost(journal: Journal, plan: Plan, conclusion: Conclusion) -> Cost:
         steps[Kind.SEARCH if trial.spec.kind.is_search else trial.spec.kind] += trial.result.steps
     return Cost(
         trials=len(journal.trials),
-        steps=steps.total(),
+        steps=steps.total() + journal.spent.steps,
+        interrupted_steps=journal.spent.steps,
         search_trials=sum(trial.spec.kind.is_search for trial in journal.trials),
         share_of_job=_share_of_job(journal, plan, conclusion),
-        seconds=round(journal.seconds, 1),
+        seconds=round(journal.spent.seconds, 1),
         **{f"{kind}_steps": steps[kind] for kind in Kind if kind is not Kind.SCOUT},
     )
 
@@ -122,8 +113,9 @@ def _share_of_job(journal: Journal, plan: Plan, conclusion: Conclusion) -> float
     # Without a trial that knows its model's size, the probes' cost is in other units.
     has_sizes = plan.command or any(trial.result.parameters for trial in journal.trials)
     probes = (has_sizes and journal.probe_cost) or step * sum(journal.probe_steps.values())
-    spent = probes + sum(prices.of_run(trial.spec, trial.result) for trial in journal.trials)
-    return float(f"{spent / step / plan.job_steps:.4g}")
+    trials = sum(prices.of_run(trial.spec, trial.result) for trial in journal.trials)
+    spent = probes + trials + journal.spent.cost
+    return float(f"{spent / step / plan.steps_of_job(job):.4g}")
 
 
 def trial_row(trial: Trial, evidence: Evidence) -> TrialRow:

@@ -11,6 +11,7 @@ import torch
 from stabsearch.core.errors import StabsearchError
 from stabsearch.core.trial import TrialSpec
 from stabsearch.hook.install import discard_writes, phase
+from stabsearch.hook.optimizer import Overrides, options_of
 from stabsearch.training import memory, ranks, tf32
 from stabsearch.training.data import MicroBatch, steps_of
 from stabsearch.training.factory import Factory
@@ -33,6 +34,9 @@ class Assembly:
     placement: Placement
     fallbacks: Fallbacks
     optimizers: list[torch.optim.Optimizer]
+    # The options that the optimizers had as they were built, and the cell's values for them.
+    options: list[str]
+    overrides: Overrides
     schedule: Schedule
     parameters: dict[str, torch.Tensor]
     replicas: Replicas
@@ -122,6 +126,10 @@ def assemble(
                 optimizer.load_state_dict(deepcopy(optimizer.state_dict()))
                 optimizer.param_groups = groups
         _enter_training_mode(model)
+        schedule = Schedule(workload, optimizers, spec)
+        options = options_of(optimizers)
+        overrides = Overrides(dict(spec.settings.cell.optimizer))
+        overrides.apply(optimizers)
         yield Assembly(
             spec=spec,
             workload=workload,
@@ -129,7 +137,9 @@ def assemble(
             placement=placement,
             fallbacks=fallbacks,
             optimizers=optimizers,
-            schedule=Schedule(workload, optimizers, spec),
+            options=options,
+            overrides=overrides,
+            schedule=schedule,
             parameters=parameters,
             replicas=Replicas(workload, parameters.values()),
             prefetcher=Prefetcher(precision.device),

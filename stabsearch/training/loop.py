@@ -10,8 +10,11 @@ from typing import Any
 import torch
 
 from stabsearch.core.trial import SETTING_UP, TRIAL_RUNNING, Kind, Outcome, TrialResult, TrialSpec
+from stabsearch.judging.alarm import Alarm, collapsed_scale
+from stabsearch.judging.curves import PART_PREFIX
+from stabsearch.judging.detector import Detector, Patience
+from stabsearch.judging.output import OutputSpread
 from stabsearch.judging.policy import JUDGING
-from stabsearch.judging.run_monitor import Alarm, RunMonitor, collapsed_scale
 from stabsearch.training import memory, ranks
 from stabsearch.training.assembly import Assembly, built
 from stabsearch.training.batch_norm import refresh_batch_norm
@@ -145,7 +148,7 @@ def _run(
             result.detail = f"NaN in {bad}"
         elif spec.steps:
             _train(stepper, steps := observer.steps(assembly), observer, result, on_step)
-            if result.outcome is Outcome.STABLE and spec.kind is not Kind.PREFLIGHT:
+            if result.outcome is Outcome.STABLE and spec.kind not in (Kind.PREFLIGHT, Kind.SEEDS):
                 batches = measure_trained(stepper, steps, result)
                 refresh_batch_norm(stepper, steps)
                 # The preflight has reported what raises here.
@@ -198,14 +201,14 @@ def _note_error(failure: Failure, result: TrialResult) -> None:
     result.rank, result.worker_lost = failure.rank, failure.cuda_error
 
 
-def _reads_spread(step: int, stepper: Stepper, monitor: RunMonitor) -> bool:
+def _reads_spread(step: int, stepper: Stepper, output: OutputSpread) -> bool:
     """Reading a compiled model's output costs an eager step. So it is read seldom until it looks
     dead, and once more while there is still time to confirm that."""
     if step % SPREAD_EVERY != 1:
         return False
     readings_left = (stepper.assembly.spec.steps - step) // SPREAD_EVERY + 1
     is_due = step % COMPILED_SPREAD_EVERY == 1 or readings_left == JUDGING.dead_readings
-    return is_due or monitor.looks_dead or not stepper.head.is_compiled
+    return is_due or output.looks_dead or not stepper.head.is_compiled
 
 
 def _take_steps(
@@ -215,7 +218,10 @@ def _take_steps(
     result: TrialResult,
     on_step: OnStep,
 ) -> Alarm | None:
-    assembly, monitor, durations = stepper.assembly, RunMonitor(), []
+    assembly = stepper.assembly
+    detector = Detector(patience=Patience.TRIAL)
+    output = OutputSpread()
+    durations = []
     spec = assembly.spec
     watches_trends = spec.kind in (Kind.LONGER, Kind.CONFIRM, Kind.FIX)
     trend_every = max(min(20, spec.steps), spec.steps // TREND_SAMPLES)
@@ -227,7 +233,7 @@ def _take_steps(
             Peaks(assembly.workload.model) if watches_trends and not step % trend_every else None
         )
         with peaks.watching() if peaks else observer.around(step, stepper):
-            values = stepper.step(micro_batches, spread=_reads_spread(step, stepper, monitor))
+            values = stepper.step(micro_batches, spread=_reads_spread(step, stepper, output))
         assembly.schedule.advance(values["loss"])
         durations.append(time.perf_counter() - began)
 
@@ -241,12 +247,14 @@ def _take_steps(
         if step > 1 or not stepper.head.compiled_layers:
             on_step(step)
 
-        alarm = monitor.see_loss(values["loss"]) or collapsed_scale(stepper.scale.value)
-        if alarm or (spread is not None and (alarm := monitor.see_output_spread(spread))):
+        detector.may_rise |= sum(name.startswith(PART_PREFIX) for name in values) > 1
+        alarm = detector.see_step(step, values["loss"]) or collapsed_scale(stepper.scale.value)
+        if alarm or (spread is not None and (alarm := output.see(spread))):
             return alarm
     stepper.checks.check_weights()
     result.step_seconds = median(durations)
-    return monitor.finish()
+    # Any lesser rise is left to the final verdict, for which the model is about to be measured.
+    return detector.ends_blown_up()
 
 
 def _record_trends(step: int, peaks: Peaks, stepper: Stepper, result: TrialResult) -> None:

@@ -14,7 +14,8 @@ import torch
 
 from stabsearch.core.errors import StabsearchError, suggest
 from stabsearch.core.trial import Kind, TrialResult, TrialSpec
-from stabsearch.core.worker_reports import Rehearsal
+from stabsearch.core.worker_reports import OptimizerReport, Rehearsal
+from stabsearch.stats.priors import shrinkage
 from stabsearch.training import ranks, tf32
 from stabsearch.training.assembly import Assembly, call_factory
 from stabsearch.training.data import MicroBatch, is_map_style
@@ -114,9 +115,16 @@ class _Rehearser(Observer):
             has_validation=workload.validation is not None and not validation_error,
             validation_error=validation_error,
             held_out_unit=unit,
+            normalised=any("Norm" in type(each).__name__ for each in workload.model.modules()),
+            shrinkage=_shrinkage(assembly.optimizers[0]),
             shapes=_digest(self._shapes) if self._shapes else None,
             rates=_digest(self._rates),
             behaviour=_digest([*behaviour, self._rates, assembly.max_grad_norm]),
+        )
+        result.optimizers = OptimizerReport(
+            classes=list(dict.fromkeys(type(each).__name__ for each in assembly.optimizers)),
+            options=assembly.options,
+            rewritten=sorted(assembly.overrides.rewritten),
         )
         traces = {
             name: _Trace.of(assembly.parameters[name], None if result.worker_lost else at_start)
@@ -158,6 +166,16 @@ def _compare_with_twin(
         or (trace.values and name in weights and trace.values == _values(weights[name]))
     ]
     result.rehearsal = replace(rehearsal, shared_weights=shared, pretrained=_is_pretrained(twin))
+
+
+def _shrinkage(optimizer: torch.optim.Optimizer) -> float:
+    group = max(optimizer.param_groups, key=lambda each: float(each.get("weight_decay") or 0))
+    is_sgd = isinstance(optimizer, torch.optim.SGD)
+    is_penalty = type(optimizer) is torch.optim.Adam and not group.get("decoupled_weight_decay")
+    momentum = min(float(group["momentum"]), 0.999) if is_sgd else 0.0
+    return shrinkage(
+        float(group.get("weight_decay") or 0), momentum, is_adaptive_penalty=is_penalty
+    )
 
 
 def _samples_in_epoch(workload: Workload, batch_size: int | None) -> int | None:

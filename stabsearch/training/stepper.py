@@ -79,6 +79,7 @@ class Stepper:
         self._micro_batches, self._values, self.overflowed = micro_batches, {}, False
         self._updated, self._spread_wanted = False, spread
         self._step_size = self._step_size or sum(each.size for each in micro_batches)
+        self.assembly.overrides.apply(self.assembly.optimizers)
         if self.assembly.workload.step is None:
             self._accumulate(micro_batches)
             self.update(self.assembly.optimizers)
@@ -178,6 +179,7 @@ class Stepper:
             return
         if (limit := self.assembly.max_grad_norm) is not None and norm > limit:
             _multiply(gradients, limit / (norm + 1e-6))
+        self.assembly.overrides.apply(optimizers)  # a custom step may have changed the groups
         for optimizer in optimizers:
             optimizer.step()
         self._updated = True

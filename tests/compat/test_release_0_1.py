@@ -84,12 +84,12 @@ def test_the_services_data_opens(copy):
 )
 def test_a_sweep_in_a_newer_format_is_refused_and_left_as_it_is(copy, words):
     journal = copy / "sweep/study.log"
-    newer = journal.read_text().replace('{"format":1}', '{"format":2}')
+    newer = journal.read_text().replace('{"format":1}', '{"format":3}')
     journal.write_text(newer + "what a later format might add")
     before = contents(copy / "sweep")
     done = CliRunner().invoke(commands, words)
     assert done.exit_code == 2
-    assert "is in format 2, and this stabsearch reads up to 1" in done.output
+    assert "is in format 3, and this stabsearch reads up to 2" in done.output
     assert contents(copy / "sweep") == before
 
 

@@ -61,6 +61,9 @@ def test_its_config_carries_it_on_with_a_larger_share(copy, name):
     result = inline.search(config, name, **lengths | {"share": 1.5 * lengths["share"]})
     before, now = as_run(RELEASE / name), as_run(copy / name)
     assert now[: len(before)] == before and len(now) > len(before)
+    assert (copy / name / "recommended.yaml").exists()
+    if result.needed_share:
+        result = inline.search(config, name, **lengths | {"share": result.needed_share})
     assert result.status == "recommended"
 
 

@@ -2,6 +2,7 @@ import pytest
 
 from stabsearch.config.target import resolve
 from stabsearch.core.errors import StabsearchError
+from stabsearch.core.trial import Kind
 from stabsearch.store.journal import Journal
 
 CLEAN = """workload: modèle.py:build
@@ -50,10 +51,14 @@ def test_a_plan_survives_being_stored(plan_of, tmp_path):
 
 
 def test_lengths_follow_the_contract(plan_of):
-    plan = plan_of(CLEAN, sets=["job_steps=20000"])
-    assert [plan.trial_length(cell) for cell in plan.cells] == [100, 100, 2000, 2000]
+    sets = ["job_steps=20000", "trial_steps=100", "space.warmup_steps=[0, 120, 1000]"]
+    plan = plan_of(CLEAN, sets=sets)
+    trials = [plan.trial(cell.at(0.1), Kind.SEARCH) for cell in plan.cells[::2]]
+    assert [(each.steps, each.warmup_steps) for each in trials] == [(100, 0), (240, 120), (100, 50)]
+    assert [plan.confirm_length(cell) for cell in plan.cells[::2]] == [1000, 1000, 2000]
     assert plan.confirm_steps == 1000
-    assert plan_of(CLEAN, sets=["space.warmup_steps=0", "job_steps=300"]).confirm_steps == 300
+    short = ["space.warmup_steps=0", "job_steps=300", "trial_steps=100"]
+    assert plan_of(CLEAN, sets=short).confirm_steps == 300
 
 
 @pytest.mark.parametrize(("risk", "runs"), [(0.26, 10), (0.1, 29), (0.05, 59)])

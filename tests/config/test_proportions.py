@@ -13,9 +13,10 @@ def test_a_warmup_is_in_steps_or_a_percentage_of_the_job(plan_of):
     assert (plan.axes["warmup_steps"], plan.baseline.cell.warmup_steps) == ([500, 2000], 1000)
 
 
-def test_default_warmups_follow_the_job_only_under_a_share(plan_of):
+def test_default_warmups_follow_the_job_unless_lengths_are_set(plan_of):
     assert plan_of(LONG + "budget: {share: 10%}").axes["warmup_steps"] == [250, 1000]
-    assert plan_of(LONG).axes["warmup_steps"] == [0, 5, 15, 40]
+    assert plan_of(LONG).axes["warmup_steps"] == [250, 1000]
+    assert plan_of(LONG + "trial_steps: 100").axes["warmup_steps"] == [0, 5, 15, 40]
 
 
 def test_lengths_and_seeds_that_are_set_are_kept_under_a_share(plan_of):

@@ -180,7 +180,7 @@ def test_a_scalers_first_skips_are_no_failure(tmp_path):
         return faults.workload(faults.mlp(), loss=lambda *args: 50 * faults.cross_entropy(*args))
 
     result = check(build, tmp_path, baseline={"lr": 0.01, "precision": "fp16-mixed"})
-    assert result.trials.query("kind == 'baseline'").skipped_updates.max() > 0
+    assert result.trials.query("kind == 'confirm'").skipped_updates.max() > 0
     assert result.baseline.verdict == "go"
 
 

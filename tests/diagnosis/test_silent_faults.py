@@ -63,6 +63,13 @@ def test_a_sweep_of_it_recommends_nothing(tmp_path, factory, cause):
     assert not (tmp_path / "recommended.yaml").exists()
 
 
+@pytest.mark.parametrize(("factory", "cause"), [(c[0], c[2]) for c in CASES], ids=named)
+@pytest.mark.slow
+def test_the_default_budget_finds_it_too(tmp_path, factory, cause):
+    result = search(factory, tmp_path, share="default", job_steps=20_000)
+    assert (result.status, result.diagnoses[0].cause) == ("no_stable_setting", cause)
+
+
 @pytest.mark.parametrize(("factory", "baseline"), [c[:2] for c in CASES] + CURABLE, ids=named)
 @pytest.mark.slow
 def test_its_cure_is_a_go(tmp_path, factory, baseline):
@@ -208,3 +215,10 @@ def test_a_head_outside_the_model_is_warned_of(tmp_path):
         )
 
     assert "neither the model nor an optimizer" in checked(build, tmp_path, {}).warnings[0]
+
+
+def test_a_lower_rate_that_only_delays_a_crash_is_not_recommended(tmp_path):
+    """Adam moves the scale by about the rate at each step, from 3.5 to 0."""
+    result = search(silent.shrinking_scale, tmp_path, share="default", job_steps=20_000)
+    assert result.recommended is None and result.forecast.lr_safe * 20_000 < 3.5
+    assert "exception" in [each.cause for each in result.diagnoses]

@@ -8,7 +8,7 @@ import torch
 from guard.small_job import make, train
 
 import stabsearch as ss
-from stabsearch.judging.job_monitor import JobMonitor
+from stabsearch.judging.detector import Detector
 
 
 def test_a_resumed_guard_remembers_the_progress_that_was_lost():
@@ -69,9 +69,16 @@ def test_a_state_in_format_2_loads_whole():
 
 
 def test_the_state_holds_all_that_the_rules_remember():
-    """But for a sweep's thresholds, and what only a log can show."""
-    unsaved = vars(JobMonitor()).keys() - ss.Guard().state_dict()["rules"].keys()
-    assert unsaved == {"expected", "behind", "counts_steps", "worse_than_chance"}
+    """But for a sweep's thresholds, and what only a trial or a log can show."""
+    unsaved = vars(Detector()).keys() - ss.Guard().state_dict()["rules"].keys()
+    assert unsaved == {
+        "patience",
+        "is_loss",
+        "expected",
+        "behind",
+        "counts_steps",
+        "worse_than_chance",
+    }
 
 
 @pytest.mark.parametrize(

@@ -4,12 +4,11 @@ import numpy as np
 import pytest
 
 from stabsearch.guard.state import restored_rules, saved_rules
-from stabsearch.judging.job_monitor import Expectation, JobMonitor
-from stabsearch.judging.run_monitor import RunMonitor
+from stabsearch.judging.detector import Detector, Expectation, Patience
 
 
 def first_alarm(losses, monitor=None, every=1):
-    monitor = monitor or JobMonitor()
+    monitor = monitor or Detector()
     for step, loss in list(enumerate(losses, 1))[::every]:
         if alarm := monitor.see_step(step, float(loss)):
             return alarm
@@ -17,7 +16,7 @@ def first_alarm(losses, monitor=None, every=1):
 
 
 def answer(losses, every):
-    monitor = JobMonitor()
+    monitor = Detector()
     if first_alarm(losses, monitor, every):
         return "broken"
     return "warning" if monitor.concerns(ended=True) else "healthy"
@@ -28,10 +27,10 @@ def falling(steps, start=2.3, end=0.2, pace=40):
 
 
 def test_a_trial_may_spike_but_not_stay_blown_up():
-    spike, stuck = RunMonitor(), RunMonitor()
-    assert not any(spike.see_loss(x) for x in [2.0, *(500 * 0.8**n for n in range(40))])
-    assert spike.finish() is None
-    assert [bool(stuck.see_loss(x)) for x in [2.0] + [500.0] * 20] == [False] * 20 + [True]
+    spike, stuck = Detector(patience=Patience.TRIAL), Detector(patience=Patience.TRIAL)
+    assert not first_alarm([2.0, *(500 * 0.8**n for n in range(40))], spike)
+    alarms = [stuck.see_step(step, loss) for step, loss in enumerate([2.0] + [500.0] * 20, 1)]
+    assert list(map(bool, alarms)) == [False] * 20 + [True]
 
 
 @pytest.mark.parametrize("every", [1, 20])
@@ -84,8 +83,8 @@ def test_a_log_that_ends_high_is_broken_unless_it_was_coming_down():
 
 
 def test_a_loss_that_may_rise_is_held_only_to_not_blowing_up():
-    assert first_alarm(np.r_[falling(500), [2.3] * 500], JobMonitor(may_rise=True)) is None
-    assert first_alarm(np.r_[falling(500), [90.0] * 500], JobMonitor(may_rise=True))
+    assert first_alarm(np.r_[falling(500), [2.3] * 500], Detector(may_rise=True)) is None
+    assert first_alarm(np.r_[falling(500), [90.0] * 500], Detector(may_rise=True))
 
 
 SHAPES = {
@@ -108,7 +107,7 @@ def test_healthy_curves_raise_no_alarm(shape):
 
 
 def test_saved_state_is_small_and_changes_nothing():
-    losses, monitor = [*falling(5000).tolist(), *[2.3] * 300], JobMonitor()
+    losses, monitor = [*falling(5000).tolist(), *[2.3] * 300], Detector()
     for step, loss in enumerate(losses[:5100], 1):
         monitor.see_step(step, loss)
     saved = json.dumps(saved_rules(monitor))
@@ -123,6 +122,6 @@ def test_a_sweeps_runs_show_up_a_job_that_never_learns():
     assert first_alarm([2.3] * 2000) is None
     assert (
         "the sweep's runs reached 0.3"
-        in first_alarm([2.3] * 2000, JobMonitor(expected=expected)).detail
+        in first_alarm([2.3] * 2000, Detector(expected=expected)).detail
     )
-    assert first_alarm(falling(2000, pace=100), JobMonitor(expected=expected)) is None
+    assert first_alarm(falling(2000, pace=100), Detector(expected=expected)) is None

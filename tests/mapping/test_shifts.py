@@ -107,7 +107,6 @@ def test_a_fixed_setting_may_be_the_change_but_unlike_sweeps_are_refused(folder_
     assert ss.compare(old, sweep("new", False)).changed == {"params.norm": [True, False]}
     for new, message in [
         (sweep("longer", True, trial_steps=200), "same trial_steps"),
-        (sweep("share", True, budget={"share": 1}), "budget.share"),
         (folder_of("apart", [], {"warmup_steps": [5, 9]}), "no cell in common"),
         (old.parent, "not a sweep's folder"),
     ]:

@@ -22,6 +22,7 @@ from stabsearch.report.plots.loss_by_rate import loss_by_rate_plot
 from stabsearch.report.terminal import render_text
 from stabsearch.service.models import Sweep
 from stabsearch.service.views import sweep_view, trial_view
+from stabsearch.store.format_1 import migrated_record
 from stabsearch.store.journal import Journal
 from stabsearch.store.records import record_of, trial_of
 from stabsearch.sweep.summarise import summarise
@@ -119,8 +120,8 @@ def test_a_value_that_was_not_logged_is_no_nan_and_a_sparse_log_keeps_its_steps(
     record = record_of(
         trial(0.01, replace(result, curves=result.curves | {"grad_norm": [None] * 4}))
     )
-    del record["result"]["findings"]["nonfinite"], record["result"]["findings"]["logged_steps"]
-    older = trial_of(0, record).result
+    del record["result"]["nonfinite"], record["result"]["logged_steps"]
+    older = trial_of(0, migrated_record(record)).result
     assert (older.points("grad_norm"), older.points("loss")[0]) == ([], (25, 2.0))
 
 

@@ -3,6 +3,7 @@
 import pytest
 
 from stabsearch.core.summary import Cost, Summary
+from stabsearch.hook.optimizer import OPTIONS
 from stabsearch.service.estimate import estimate
 from stabsearch.service.extension import budget_to_raise, extended
 from stabsearch.service.form import fields_of, read_fields
@@ -48,7 +49,8 @@ def test_fields_that_would_undo_each_other_are_an_error():
 
 def test_every_setting_has_a_field_with_help(tiny):
     fields = [*fields_of(tiny, "run"), *fields_of(tiny, "check")]
-    ends = {f"space.params.width.{end}" for end in ("low", "high", "log")}
+    ranges = ["params.width", *(f"optimizer.{name}" for name in OPTIONS)]
+    ends = {f"space.{name}.{end}" for name in ranges for end in ("low", "high", "log")}
     assert {field.key for field in fields} == tiny.info().settings.keys() - ends
     assert all(field.help and "." not in field.label for field in fields)
 
@@ -102,8 +104,8 @@ def test_the_budget_to_raise_is_found_once(tiny, monkeypatch, given, kind, key):
         ({}, "done", {"confirm.runs": 2}, "already confirmed on 3 runs", None),
         ({}, "cancelled", {}, "carries on from its 20 trials", {}),
         (SHARE, "done", {"budget.share": 0.3}, "the cost of 2,000 of its steps", None),
-        (SHARE, "cancelled", {"budget.share": 0.0001}, "The least that would do", None),
-        ({}, "done", {"budget.share": 20}, "cannot be added", None),
+        (SHARE, "cancelled", {"budget.share": 0.0001}, "carries on from its 20 trials", None),
+        ({}, "done", {"budget.share": 20}, "the cost of 800 of its steps", None),
     ],
 )
 def test_an_extension_says_what_it_adds(tiny, given, state, changes, words, overrides):
@@ -112,3 +114,14 @@ def test_an_extension_says_what_it_adds(tiny, given, state, changes, words, over
     found = extended(tiny, sweep, Summary.model_construct(cost=cost, diagnoses=[]), changes)
     assert words in " ".join([found.adds, found.why_nothing, *found.vetting.problems.values()])
     assert overrides in (None, found.vetting.overrides)
+
+
+def test_an_extension_does_not_get_the_time_limit_again(tiny):
+    cost = Cost(trials=20, steps=500, search_trials=16, search_steps=300, seconds=61)
+    summary = Summary.model_construct(cost=cost, diagnoses=[])
+    sweep = Sweep.model_construct(set={"budget.time": "1m"}, kind="run", state="done")
+    problems = extended(tiny, sweep, summary, {"budget.trials": 30}).vetting.problems
+    assert "all of its time limit" in problems["budget.time"]
+    assert budget_to_raise(tiny, sweep, cost.seconds) == "budget.time"
+    raised = extended(tiny, sweep, summary, {"budget.time": "2m"})
+    assert not (raised.vetting.problems or raised.why_nothing)

@@ -198,8 +198,8 @@ def test_the_form_shows_every_error_and_keeps_what_was_typed(page, server):
 
     page.get_by_label("Kind").select_option("run")
     page.get_by_label("Steps of the job").fill("20000")
-    page.get_by_label("Share of the job").fill("0.01%")
-    expect(errors).to_contain_text(["The least that would do"])
+    page.get_by_label("Share of the job").fill("100")
+    expect(errors).to_contain_text(["limit of 1,000,000"])
     page.get_by_label("Share of the job").fill("10%")
     expect(page.get_by_role("status").last).to_contain_text("at most 10% of a job of 20,000")
     page.route("**/api/**", lambda route: route.abort())

@@ -71,7 +71,6 @@ def test_another_origin_is_refused_even_with_the_token(api, headers):
         ({**TINY, "set": {"space.params.note": "data/other"}}, "may take only"),
         ({**TINY, "set": {"budget.steps": 10**6 + 1}}, "limit of 1,000,000"),
         ({**TINY, "set": {"space.params.width": list(range(1, 1002))}}, "limit of 2,000"),
-        ({**TINY, "set": {"job_steps": 20_000, "budget.share": "0.01%"}}, "least that would do"),
         ({**TINY, "set": {"\ud800": 1}}, "may not set"),
         ({**TINY, "name": "\ud800"}, "name"),
         ([], "JSON object"),

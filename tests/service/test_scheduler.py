@@ -1,4 +1,5 @@
 import json
+import re
 import signal
 import time
 
@@ -129,3 +130,14 @@ def test_stopping_the_server_keeps_its_sweeps_and_its_token(server):
     server.http.headers["Authorization"] = f"Bearer {token}"
     server.reaches(kept, "running")
     assert "no longer offers other" in server.get(dropped)["error"]
+
+
+def test_an_extension_is_given_only_what_is_left_of_the_time_limit(server):
+    id = server.start().submit({"budget.time": "1000s", "budget.trials": 3, "confirm": False})
+    server.reaches(id, "done")
+    spent = server.get(f"{id}/files/report.json")["cost"]["seconds"]
+    server.allow(0)
+    server.post(f"{id}/extend", {"set": {"budget.trials": 5}}).raise_for_status()
+    words = server.until(lambda: server.driver(id)).cmdline()
+    (given,) = [word for word in words if "budget.time" in word]
+    assert float(re.search(r"\d+", given)[0]) == pytest.approx(1000 - spent, abs=0.6)

@@ -3,7 +3,6 @@ import math
 import numpy as np
 import pytest
 
-from stabsearch.stats.best_rate import prior_for
 from stabsearch.stats.scaling import Estimate, Job, Prior, Trend
 
 
@@ -28,7 +27,7 @@ def test_a_narrow_span_is_not_trusted():
 
 
 def test_the_interval_widens_with_the_distance_in_size_length_and_batch():
-    trend = Trend(over_sizes([2, 1, 0]).estimates, prior_for(1.0))
+    trend = Trend(over_sizes([2, 1, 0]).estimates, Prior((-0.37, 0.07)))
     for near, far in [
         (Job(1000, 1024), Job(1000, 8192)),
         (Job(2000, 512), Job(100_000, 512)),
@@ -48,7 +47,7 @@ def test_points_off_a_line_are_noticed_and_widen_the_interval():
 def test_sharp_ladders_move_the_lengths_slope_from_its_prior(slope):
     seen = [Estimate(Job(100 * 2**n), -slope * n, 0.05) for n in range(8)]
     job = Job(100 * 2**10)
-    fitted, prior = (Trend(each, prior_for(1.0)).at(job).mean for each in (seen, seen[-1:]))
+    fitted, prior = (Trend(each, Prior((-0.37, 0.07))).at(job).mean for each in (seen, seen[-1:]))
     assert abs(fitted + 10 * slope) < 0.6 * abs(prior + 10 * slope)
 
 

@@ -1,22 +1,24 @@
 import json
+import shutil
 
 import pytest
 from manual import ROOT
 from synthetic import learns, trial
 
+import stabsearch as ss
 from experiments.faults.kills import stored
+from stabsearch.store.format_1 import migrated_record
+from stabsearch.store.journal import Journal
 from stabsearch.store.records import record_of, trial_of
+from stabsearch.store.upgrade import upgraded_journal
 
 SWEEP = ROOT / "tests/compat/release_0_1/sweep"
 OLD = stored(SWEEP)[0]
 
 
-def test_a_record_keeps_its_facts_under_the_keys_of_format_1():
+def test_a_record_keeps_its_facts_through_json():
     original = trial(0.1, learns(where="0.weight", loss_scale_collapsed=True, ended_early=True))
     record = json.loads(json.dumps(record_of(original)))
-    assert {part: record[part].keys() for part in record} == {
-        part: OLD[part].keys() for part in OLD
-    }
     again = trial_of(0, record)
     assert (again.spec, again.result) == (original.spec, original.result)
 
@@ -33,5 +35,23 @@ def test_a_record_keeps_its_facts_under_the_keys_of_format_1():
 )
 def test_facts_that_release_0_1_kept_as_text_become_fields(phase, detail, where, collapsed):
     changes = {"phase": phase, "detail": detail, "skipped_updates": 31 * (phase is None)}
-    result = trial_of(0, OLD | {"result": OLD["result"] | changes}).result
+    result = trial_of(0, migrated_record(OLD | {"result": OLD["result"] | changes})).result
     assert (result.where, result.loss_scale_collapsed) == (where, collapsed)
+
+
+@pytest.mark.parametrize(
+    "folder",
+    sorted(path.parent for path in (ROOT / "tests/compat").rglob("study.log")),
+    ids=lambda folder: str(folder.relative_to(ROOT / "tests/compat")),
+)
+def test_a_folder_of_format_1_says_the_same_once_it_is_rewritten(folder, tmp_path):
+    copy = shutil.copytree(folder, tmp_path / "sweep")
+    older, report = Journal(folder, writable=False), ss.load(copy).to_dict()
+    assert (copy / "study.log").read_bytes() == (folder / "study.log").read_bytes()
+    journal = upgraded_journal(copy)
+    assert (older.format, journal.format) == (1, 2)
+    assert all("findings" not in record["result"] for record in stored(copy).values())
+    assert list(map(record_of, journal.trials)) == list(map(record_of, older.trials))
+    assert ss.load(copy).to_dict() == report
+    recommended = [answer.conclusion.recommended["lr"] for answer in journal.answers]
+    assert recommended == ([report["recommended"]["lr"]] if report["recommended"] else [])

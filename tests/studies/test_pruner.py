@@ -27,7 +27,7 @@ def pruned_after(values, pruner=None, every=1, **options):
     [
         ([2, 1, math.nan, 1], (3, "the reported value is NaN")),
         ([-math.inf], (1, "the reported value is infinite")),
-        ([2, 1, *[90] * 30], (22, "the loss rose from 2 to 90")),
+        ([2, 1, *[90] * 30], (22, "the loss rose from 1.5 to 90")),
         ([2, 1, 900, 300, 50, *FALLING], None),
         ([2.0] * 40, None),
     ],

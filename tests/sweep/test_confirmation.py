@@ -17,6 +17,7 @@ from synthetic import (
 
 from stabsearch.core.summary import Conclusion
 from stabsearch.core.trial import Kind
+from stabsearch.judging.tally import assess
 from stabsearch.sweep.baseline import judge_baseline
 from stabsearch.sweep.confirm import confirm
 from stabsearch.sweep.recommend import recommend
@@ -29,9 +30,10 @@ def attempt_of(folder, *results, **config):
         folder,
         lambda spec: given.pop(0) if given else learns(seed=spec.seed),
         bracketing(0.1),
+        confirm={"steps": 100},
         **config,
     )
-    return confirm(sweep, CELL.at(1e-3), Kind.CONFIRM, runs=10, steps=100), ran
+    return assess(confirm(sweep, CELL.at(1e-3), Kind.CONFIRM), sweep.evidence.judgements, 10), ran
 
 
 def test_ten_clean_runs_on_seeds_of_their_own_pass(tmp_path):
@@ -91,11 +93,10 @@ def test_a_script_that_quits_where_its_other_runs_went_on_has_failed(tmp_path):
 
 def test_a_candidate_that_fails_its_confirmation_backs_off(tmp_path):
     def answer(spec):
-        unlucky = spec.kind is Kind.CONFIRM and spec.settings.lr > 0.02
-        return goes_nan(30) if unlucky else limit_at(0.1)(spec)
+        return goes_nan(30) if spec is ran[0] else limit_at(0.1)(spec)
 
     sweep, ran = sweep_of(tmp_path, answer, bracketing(0.1), confirm={"runs": 3})
-    recommend(sweep, conclusion := Conclusion())
+    recommend(sweep, CELL, conclusion := Conclusion(), has_fallback=False)
     first, second = dict.fromkeys(spec.settings.lr for spec in ran if spec.kind is Kind.CONFIRM)
     assert conclusion.recommended["lr"] == second <= first / 2.5
 
@@ -105,7 +106,7 @@ def test_there_are_at_most_four_attempts(tmp_path):
         return goes_nan(30) if spec.kind is Kind.CONFIRM else limit_at(0.1)(spec)
 
     sweep, ran = sweep_of(tmp_path, answer, bracketing(0.1), confirm={"runs": 3})
-    recommend(sweep, conclusion := Conclusion())
+    recommend(sweep, CELL, conclusion := Conclusion(), has_fallback=False)
     assert (conclusion.status, conclusion.recommended) == ("inconclusive", None)
     assert len({spec.settings for spec in ran if spec.kind is Kind.CONFIRM}) == 4
 

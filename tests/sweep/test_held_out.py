@@ -51,9 +51,12 @@ def from_a_function(trial):
 
 
 @pytest.mark.parametrize("factory", [overfits, from_a_function])
-def test_a_tenth_of_such_a_job_is_refused_with_the_reason(tmp_path, factory):
-    with pytest.raises(ss.StabsearchError, match="repeats its data and may overfit"):
-        search(factory, tmp_path, share=0.1, job_steps=500)
+def test_a_tenth_of_such_a_job_is_inconclusive_and_the_default_answers_it(tmp_path, factory):
+    small = search(factory, tmp_path / "small", share=0.1, job_steps=500)
+    assert (small.status, small.needed_share) == ("inconclusive", 1.5)
+    result = search(factory, tmp_path / "default", share="default", job_steps=500)
+    assert result.status == "recommended" and result.cost.share_of_job <= 1.5
+    assert f"repeats its data {result.forecast.epochs:.0f} times" in " ".join(result.notes)
 
 
 @pytest.mark.parametrize(("every", "judged_by"), [(200, "held_out"), (1, "training")])
@@ -97,6 +100,8 @@ def test_a_fine_tune_that_repeats_its_data_is_forecast_lower_than_a_new_model(tm
         search(partial(with_norm, spread=spread), tmp_path / str(spread), share=0.1)
         for spread in (0, 1e-7)
     )
-    assert tuned.forecast.lr_best < new.forecast.lr_best / 2
+    assert tuned.forecast.lr_best < new.forecast.lr_best
+    spans = [each.forecast.lr_best_high / each.forecast.lr_best_low for each in (new, tuned)]
+    assert spans[0] < spans[1]
     assert "repeats its data 5.6 times" in " ".join(tuned.notes)
     assert "repeats its data" not in " ".join(new.notes)

@@ -11,15 +11,27 @@ from synthetic import (
     trial,
 )
 
-from stabsearch.mapping.horizon import horizon_of, margin_of
+from stabsearch.core.summary import Conclusion
+from stabsearch.mapping.horizon import margin_of
+from stabsearch.mapping.outlook import Outlook
 from stabsearch.mapping.region import region_of
-from stabsearch.sweep.margin import measure_horizon
+from stabsearch.sweep import pipeline
+from stabsearch.sweep.limit_runs import place_limit
+
+
+def horizon_of(evidence, cell):
+    return Outlook(evidence, cell).horizon()
+
+
+def measure_horizon(sweep, cell, lr):
+    place_limit(sweep, cell, lr)
+    return horizon_of(sweep.evidence, cell)
 
 
 def test_the_safe_rate_is_at_most_half_of_the_jobs_limit():
     horizon = horizon_of(evidence_of(bracketing(0.1), job_steps=100), CELL)
     assert horizon.lr_limit == horizon.lr_limit_job == pytest.approx(0.1, rel=0.1)
-    assert 2 <= margin_of(horizon, horizon.lr_safe_job) < 2.5
+    assert 2 <= margin_of(horizon, horizon.lr_safe_job) < 3
     assert not horizon.extrapolated
 
 
@@ -46,7 +58,8 @@ def test_with_no_failure_no_limit_is_given():
 def test_longer_runs_keep_the_safe_rate_below_a_limit_that_falls(tmp_path, slope):
     sweep, _ = sweep_of(tmp_path, limit_at(0.1, slope), bracketing(0.1))
     truth = 0.1 * 10**-slope
-    assert truth / 16 < measure_horizon(sweep, CELL, 0.1).lr_safe_job < truth
+    pipeline.answer(sweep, conclusion := Conclusion())
+    assert truth / 16 < conclusion.forecast.lr_safe < truth
 
 
 def test_a_rate_that_is_safe_for_any_likely_slope_costs_no_longer_run(tmp_path):

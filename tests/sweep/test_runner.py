@@ -7,8 +7,7 @@ import synthetic
 from synthetic import limit_at, sweep_of
 
 from stabsearch.core.summary import Conclusion
-from stabsearch.sweep.recommend import recommend
-from stabsearch.sweep.search import search
+from stabsearch.sweep.pipeline import answer
 
 
 def swept(folder, monkeypatch, slots, order):
@@ -22,10 +21,11 @@ def swept(folder, monkeypatch, slots, order):
     space = {"warmup_steps": [0, 80], "batch_size": [8, 32]}
     folder = folder / str(order)
     folder.mkdir()
-    sweep, specs = sweep_of(folder, limit_at(0.05, 0.3), slots=slots, space=space)
+    sweep, specs = sweep_of(
+        folder, limit_at(0.05, 0.3), slots=slots, space=space, scan=False, budget={"trials": 16}
+    )
     monkeypatch.setattr(sweep.triage, "audit", lambda settings: True)
-    search(sweep, about=16)
-    recommend(sweep, conclusion := Conclusion())
+    answer(sweep, conclusion := Conclusion())
     assert busiest[0] == slots
     return specs, conclusion.recommended
 

@@ -58,8 +58,8 @@ def test_what_passes_100_steps_and_fails_by_1000_is_not_recommended_for_1000(tmp
     result = search(
         quadratic, tmp_path, space=space, trial_steps=100, job_steps=1000, budget={"trials": 14}
     )
-    assert result.region.lr_safe[0] > 5 * 2 / 160
-    assert result.recommended.lr < 2 / 160
+    assert result.region.lr_limit[0] > 5 * 2 / 160
+    assert result.recommended.lr <= result.region.lr_safe[0] == result.forecast.lr_safe < 2 / 160
     assert result.confirmation.steps == 1000
     assert result.horizon.lr_limit_job < result.horizon.lr_limit / 4
     assert [attempt.passed for attempt in result.attempts][-1:] == [True]
@@ -169,24 +169,23 @@ def test_cells_that_break_the_pattern_are_set_apart(tmp_path):
     assert cells.lr_safe.notna().sum() == 1
 
 
-def test_a_long_warmup_is_scouted_and_confirmed_only_on_the_real_schedule(tmp_path):
+def test_a_long_warmup_is_shortened_in_trials_and_confirmed_only_on_the_real_schedule(tmp_path):
     result = search(
         quadratic, tmp_path, space={"warmup_steps": 300}, job_steps=600, budget={"trials": 12}
     )
     searched = result.trials.query("kind in ('search', 'scout')")
-    assert (searched.kind == "scout").mean() > 0.7
+    assert set(searched.warmup_steps) == {20} and set(searched.job_warmup_steps) == {300}
     survivors = result.trials.query("outcome == 'stable'")
     assert (survivors.steps >= 2 * survivors.warmup_steps).all()
     assert (result.recommended.warmup_steps, result.confirmation.steps) == (300, 600)
 
 
-def test_scouts_alone_never_make_a_rate_safe(tmp_path):
-    config = {"job_steps": 4000, "budget": {"steps": 400}, "confirm": False}
-    (cell,) = search(
-        quadratic, tmp_path, space={"warmup_steps": 2000}, **config
-    ).region.itertuples()
-    assert cell.lr_limit > 0
-    assert math.isnan(cell.lr_safe)
+def test_a_cell_with_no_run_of_its_own_says_so(tmp_path):
+    space = {"warmup_steps": [0, 5, 10], "batch_size": [8, 16, 32, 64]}
+    result = search(quadratic, tmp_path, space=space, budget={"trials": 9}, confirm=False)
+    inferred = result.region.query("trials == 0 and lr_safe > 0")
+    assert len(inferred) and inferred.reason.str.contains("no run of its own").all()
+    assert repr(result).count("?") == len(inferred) + 1
 
 
 @pytest.mark.slow

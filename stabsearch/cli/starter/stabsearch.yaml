@@ -1,7 +1,7 @@
 workload: workload.py:build
 
 job_steps: 20000              # the real job's length
-budget: {share: 0.1}          # all that the sweep runs, as a share of the job's cost
+# budget: {share: 0.1}        # a cap on the sweep's cost; by default a tenth, or what it needs
 
 space:                        # the learning rates to try are found for you
   warmup_steps: [0.25%, 1%]   # of job_steps; or give steps

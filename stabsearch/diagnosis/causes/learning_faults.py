@@ -12,9 +12,9 @@ from stabsearch.core.trial import Outcome, TrialResult
 from stabsearch.diagnosis.case import Case, NoEvidence, Scope
 from stabsearch.diagnosis.causes.precision_faults import FP32, learns_only_in_fp32
 from stabsearch.diagnosis.causes.scope import params_of, scope_text, scope_where
-from stabsearch.judging.comparison import uses_input
+from stabsearch.judging.comparison import surely_uses_input
 from stabsearch.judging.policy import JUDGING
-from stabsearch.judging.signs import depth_of, never_had_a_gradient, slight_gain
+from stabsearch.judging.signs import depth_of, never_had_a_gradient
 
 # Seeds whose first two steps are looked at, to count those that start dead.
 COUNTED_SEEDS = 12
@@ -22,8 +22,6 @@ COUNTED_SEEDS = 12
 USUAL_SHARES = (1 / 8, 1, 1 / 64)
 # Where the budget ends first, this many of them will do.
 LEAST_RATES = 2
-# The factor by which each further chance is longer.
-LONGER = 3
 HIGHER_RATES = (10, 100, 1000, 10_000)
 LOWER_RATE = 4
 _SUSPECTS = (
@@ -157,15 +155,13 @@ def nothing_learns(case: Case) -> Diagnosis | None:
             return learns_only_in_fp32(case, lr)
         if half.learns:
             break
-    gain = case.trial.result.input_gain
-    if gain is None or (gain > slight_gain(case.trial.result) and _surely_uses_input(case)):
+    result = case.trial.result
+    if result.input_gain is None or surely_uses_input(
+        case.trial, case.evidence.judgements[case.trial]
+    ):
+        case.uses_input = result.input_gain is not None
         return None
     return _ignores_input(case, rates, FP32 if is_half else {})
-
-
-def _surely_uses_input(case: Case) -> bool:
-    judged = case.evidence.judgements[case.trial]
-    return bool(judged.run and judged.reference and uses_input(judged.run, judged.reference))
 
 
 def _ignores_input(case: Case, rates: list[float], change: dict[str, str]) -> Diagnosis | None:
@@ -181,11 +177,12 @@ def _ignores_input(case: Case, rates: list[float], change: dict[str, str]) -> Di
         if not result.outcome.survived:
             continue
         use = result.replay.input_use if result.replay else None
+        case.uses_input |= use != "none"
         if use is None or use == "clear":
             return None
         ends.append(_End(median(result.losses[-10:]), use == "slight", lr, steps))
         # That is no fault whatever other rates do, and the forecast needs the rest of the share.
-        if use == "slight" and case.plan.budget_share:
+        if use == "slight" and case.plan.share:
             case.warnings.append(
                 f"After {steps:,} steps at lr {format_rate(lr)} the model is barely better than a "
                 f"constant guess. If it is only slow to start, a larger budget.share gives a surer "
@@ -197,8 +194,10 @@ def _ignores_input(case: Case, rates: list[float], change: dict[str, str]) -> Di
     if not ends or (cut_off and len(ends) < LEAST_RATES):
         return None
     best, steps = min(ends), max(end.steps for end in ends)
-    more = "budget.share" if case.plan.budget_share else "confirm.steps"
-    longer = f" If it is known to start slowly, raise {more}." * (steps < case.plan.job_steps)
+    more = "budget.share" if case.plan.share else "confirm.steps"
+    longer = f" If it is known to start slowly, raise {more}." * (
+        steps < case.plan.steps_of_job(case.cell)
+    )
     if best.uses_input:
         case.warnings.append(
             f"After {steps:,} steps the model is barely better than a constant guess, at any "
@@ -219,12 +218,6 @@ def _ignores_input(case: Case, rates: list[float], change: dict[str, str]) -> Di
 
 def _chances(case: Case, rates: list[float]) -> list[tuple[float, int]]:
     """Rates and lengths at which to run it, the likeliest to learn first."""
-    plan, own = case.plan, float(f"{case.settings.lr:.2g}")
-    chances = [(own, steps := plan.confirm_length(case.cell))]
+    own, steps = float(f"{case.settings.lr:.2g}"), case.plan.confirm_length(case.cell)
     others = [(lr, steps) for lr in reversed(rates) if lr != own]
-    # Under a share that length has hardly left the warmup. Longer runs do best at lower rates.
-    lr = min(own, 2**case.evidence.space.centre)
-    while plan.budget_share and steps < plan.job_steps:
-        lr, steps = float(f"{lr / LONGER**0.5:.2g}"), min(LONGER * steps, plan.job_steps)
-        chances.append((own if "lr" in case.facts.ignored else lr, steps))
-    return chances + others
+    return [(own, max(steps, case.trial.spec.steps)), *others]

@@ -114,7 +114,7 @@ def with_limit(diagnosis: Diagnosis, evidence: Evidence, cell: Cell) -> Diagnosi
     space, limit = evidence.space, as_printed(evidence.limit(cell)[0])
     axes = [axis for axis in ("warmup_steps", "batch_size") if axis not in space.facts.ignored]
     shown = {"lr": limit, **{axis: cell.axes()[axis] for axis in axes}}
-    settings = describe(shown | {"params": dict(cell.params)})
+    settings = describe(shown | {"params": cell.params, "optimizer": cell.optimizer})
     said = f"Half of the runs fail within {space.plan.trial_length(cell):,} steps at {settings}."
     figures = diagnosis.evidence | {"lr_limit": limit}
     return diagnosis.model_copy(

@@ -5,7 +5,7 @@ from typing import Any
 
 from stabsearch.config.plan import Plan
 from stabsearch.core.errors import OutOfBudget
-from stabsearch.core.settings import PARAM_PREFIX, Cell, describe
+from stabsearch.core.settings import NAMED_PREFIXES, PARAM_PREFIX, Cell, describe
 from stabsearch.core.trial import TrialResult
 from stabsearch.diagnosis.case import TINY, Case, Scope
 
@@ -23,16 +23,23 @@ def params_of(cell: Cell) -> Scope:
     return {axis: value for axis, value in cell.axes().items() if axis.startswith(PARAM_PREFIX)}
 
 
+def _params_and_options_of(cell: Cell) -> Scope:
+    return {axis: value for axis, value in cell.axes().items() if axis.startswith(NAMED_PREFIXES)}
+
+
 def scope_of(case: Case, *, params_only: bool = False, in_the_data: bool = False) -> Scope:
     """The values of the case's cell without which it may not fail: {} if it fails with any.
 
-    Another batch size may dodge a bad sample by luck, so there only params are tried. Cells whose
-    replay was cut off are left to their own trials, unless the fault is `in_the_data`, which
-    trials may miss.
+    Another batch size may dodge a bad sample by luck, so with `params_only` only params and the
+    optimizer's options are tried. Cells whose replay was cut off are left to their own trials,
+    unless the fault is `in_the_data`, which trials may miss and no option cures.
     """
     steps = 0 if params_only else case.trial.spec.steps
     conditions = dict(case.in_doubt)
-    for axis, own in (params_of(case.cell) if params_only else case.cell.axes()).items():
+    axes = case.cell.axes()
+    if params_only:
+        axes = params_of(case.cell) if in_the_data else _params_and_options_of(case.cell)
+    for axis, own in axes.items():
         others = [v for v in case.plan.axes.get(axis, []) if v not in (own, "tf32")]
         others = others if len(others) <= OTHER_VALUES else [others[0], others[-1]]
         replays = case.judged(*(case.spec(TINY | {axis: value}, steps=steps) for value in others))
@@ -44,9 +51,9 @@ def scope_of(case: Case, *, params_only: bool = False, in_the_data: bool = False
 
 
 def scope_where(case: Case, shows: Callable[[TrialResult], bool], **change: float) -> Scope:
-    """The params of the case's cell without which a run no longer `shows` a fault."""
+    """The params and options of the case's cell without which a run no longer `shows` a fault."""
     scope = {}
-    for axis, own in params_of(case.cell).items():
+    for axis, own in _params_and_options_of(case.cell).items():
         specs = [case.spec({axis: each, **change}) for each in other_values(case.plan, axis, own)]
         if any(result.is_evidence and not shows(result) for result in case.run(*specs)):
             scope[axis] = own

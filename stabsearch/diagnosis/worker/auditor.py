@@ -26,6 +26,7 @@ SAMPLED_OUTPUTS = 512
 MAX_SCHEDULE_STEPS = 2_000_000
 # Below this share of its peak, a learning rate is spent.
 SPENT_RATE = 9e-4
+SHAPE_POINTS = 21
 WARM_SHARE = 0.99
 
 
@@ -90,7 +91,9 @@ class Auditor(Observer):
         tested = max(float(highest[: self._tested_steps].max()), 1e-12 * peak)
         rise = peak / tested if tested else 1.0
         warm = int(np.argmax(highest >= WARM_SHARE * peak))
+        marks = np.maximum(np.linspace(0, len(highest) - 1, SHAPE_POINTS).astype(int), warm)
         report = ScheduleReport(
+            shape=np.round(highest[marks] / peak, 3).tolist() if peak else [1.0],
             peak_step=int(highest.argmax()) + 1,
             untested_rise=rise,
             warm_step=warm + 1,

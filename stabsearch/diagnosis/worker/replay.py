@@ -67,6 +67,8 @@ class _Replayer(Observer):
             largest_weight=max(ranks.gather(largest), key=itemgetter(1)),
             eps=eps if isinstance(eps, float) else None,
         )
+        if experiment.eps:
+            assembly.overrides.values.pop("eps", None)
         for optimizer in assembly.optimizers:
             if experiment.fresh_optimizer:
                 optimizer.state.clear()

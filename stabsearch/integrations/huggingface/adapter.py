@@ -179,6 +179,7 @@ def _take_settings(trainer: Any, trial: TrialContext, transformers: Any) -> dict
         **launch_facts(trainer.model, trial),
         "own_max_steps": max(args.max_steps, 0),
         "own_optimizer": bool(trainer.optimizer or trainer.optimizer_cls_and_kwargs),
+        "trainers_adamw": _builds_adamw(trainer, transformers),
         "own_scheduler": trainer.lr_scheduler is not None,
         "constant": args.lr_scheduler_type == "constant",
         "plateau": args.lr_scheduler_type == "reduce_lr_on_plateau",
@@ -202,6 +203,16 @@ def _take_settings(trainer: Any, trial: TrialContext, transformers: Any) -> dict
     # An override may call `self.log`, which must not reach an experiment tracker.
     trainer.callback_handler.callbacks = []
     return launch
+
+
+def _builds_adamw(trainer: Any, transformers: Any) -> bool:
+    """Whether the optimizer is certain to take its weight decay, betas and eps from `args`."""
+    builders = ["create_optimizer", "create_optimizer_and_scheduler"]
+    if trainer.optimizer or trainer.optimizer_cls_and_kwargs:
+        return False
+    if overridden(trainer, transformers.Trainer, builders):
+        return False
+    return str(getattr(trainer.args.optim, "value", trainer.args.optim)).startswith("adamw")
 
 
 def _prepare_model(trainer: Any, trial: TrialContext, transformers: Any) -> None:

@@ -53,6 +53,15 @@ class _StudyPlan(Plan):
     def trial_length(self, cell: Cell) -> int:
         return self.lengths.get(cell, self.trial_steps)
 
+    def trial_cell(self, cell: Cell) -> Cell:
+        return cell
+
+    def _shortened(self, spec: TrialSpec) -> TrialSpec:
+        return spec
+
+    def octaves_below_peak(self, spec: TrialSpec) -> float:
+        return 0.0
+
     def scout_rate(self, lr: float) -> float:
         return self.rates.nearest(lr)
 

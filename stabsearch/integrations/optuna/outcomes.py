@@ -11,8 +11,8 @@ from stabsearch.core.settings import Cell
 from stabsearch.core.trial import Outcome, Trial, TrialResult
 from stabsearch.integrations.optuna.policy import STUDY
 from stabsearch.integrations.optuna.reports import Curve, Start, far_above
+from stabsearch.judging.alarm import Alarm, ceiling_over, wrecked_over
 from stabsearch.judging.policy import JUDGING
-from stabsearch.judging.run_monitor import Alarm, ceiling_over, wrecked_over
 
 _UNEXPLAINED = "{state}, for a reason that the study does not record"
 

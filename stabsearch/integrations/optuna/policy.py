@@ -9,8 +9,6 @@ class StudyPolicy:
     listed_values: int = 8
     # Parameters become axes of the map until it would have more cells than this.
     max_cells: int = 2000
-    # A report stands for the steps since the last one, up to a third of a blow-up's patience.
-    steps_per_report: int = 7
     # With fewer reports than this, the first is taken to come after some training.
     dense_reports: int = 20
     # A COMPLETE trial was cut short if those at lower rates all ran this many times as long.

@@ -1,4 +1,4 @@
-"""One trial's reported values, held to the rules of a single run."""
+"""One trial's reported values, shown to the detector."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -11,7 +11,8 @@ from optuna.trial import FrozenTrial, TrialState
 
 from stabsearch.core.trial import Outcome, Trial
 from stabsearch.integrations.optuna.policy import STUDY
-from stabsearch.judging.run_monitor import Alarm, RunMonitor, ceiling_over
+from stabsearch.judging.alarm import Alarm, ceiling_over
+from stabsearch.judging.detector import Detector, Patience
 
 # The sampler leaves its choice here, for other workers; and the rate's name, for `from_study`.
 PROPOSAL, RATE_NAME = "stabsearch:proposal", "stabsearch:lr"
@@ -79,7 +80,9 @@ class Watch:
 
     def __init__(self, start: float | None, *, sparse: bool = False) -> None:
         """`start` is the usual first loss, for a trial at a higher rate than the best one."""
-        self._start, self._sparse, self._monitor = start, sparse, RunMonitor()
+        self._start = start
+        self._sparse = sparse
+        self._detector = Detector(patience=Patience.TRIAL, is_loss=False)
         self.first: float | None = None
         self.step, self.count = 0, 0
         self.alarm: Alarm | None = None
@@ -89,7 +92,8 @@ class Watch:
     def see(self, step: int, loss: float) -> Alarm | None:
         if self.alarm:
             return self.alarm
-        gap, self.step, self.count = step - self.step, step, self.count + 1
+        self.step = step
+        self.count += 1
         if not math.isfinite(loss):
             detail = f"the reported value is {'NaN' if math.isnan(loss) else 'infinite'}"
             self.alarm = Alarm(Outcome.NONFINITE, detail)
@@ -98,10 +102,9 @@ class Watch:
             self.first = self._highest = loss
             if self._start is not None and _began_blown_up(step, loss, self._start, self._sparse):
                 self.first = self._highest = self._start
-                self._monitor.see_loss(self._start)
+                self._detector.see_step(0, self._start)
         self.is_climbing, self._highest = loss > self._highest, max(loss, self._highest)
-        for _ in range(min(gap, STUDY.steps_per_report)):
-            self.alarm = self.alarm or self._monitor.see_loss(loss)
+        self.alarm = self._detector.see_step(step, loss)
         return self.alarm
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from stabsearch.core.summary import Summary, TrialRow
 from stabsearch.core.trial import Outcome
-from stabsearch.judging.run_monitor import ceiling_over
+from stabsearch.judging.alarm import ceiling_over
 from stabsearch.report.plots.chart import Chart, Item, Line, Mark, Plot, Scale, value_scale
 from stabsearch.report.plots.trials import is_in, launched, mark_of, title_of
 

@@ -134,8 +134,8 @@ def _zones(summary: Summary, trials: Sequence[TrialRow]) -> tuple[list[Band], st
     good = [best / FORECAST.plateau, best * FORECAST.plateau] if best else []
     worse = [trial.lr for trial in trials if trial.degraded]
     name, source = "degraded zone", "The zones are what these runs showed."
-    if summary.budget_share and good:
-        # Miniatures' own zones lie higher than the job's.
+    if good and not (entry and entry.lr_good_low):
+        # Short runs' own zones lie higher than the job's.
         degraded, name = good[1] if limit or worse else None, "likely degraded"
         source = (
             f"The zones are forecast for the job, the good one within {FORECAST.plateau:g}x of its "

@@ -8,7 +8,7 @@ from stabsearch.core.summary import RegionEntry, Summary
 from stabsearch.report.wording import focus_of, subject
 
 MAX_PANELS = 24
-_SHARED = ("precision", "batch_size", "params", "max_grad_norm")
+_SHARED = ("precision", "batch_size", "params", "optimizer", "max_grad_norm")
 
 
 @dataclass(frozen=True)
@@ -17,12 +17,14 @@ class Panel:
     precision: str
     batch_size: int
     params: dict[str, Any]
+    optimizer: dict[str, float]
     max_grad_norm: float | None
     entries: list[RegionEntry]
 
     @classmethod
     def of(cls, summary: Summary, settings: dict[str, Any], entries: list[RegionEntry]) -> Self:
         cell: dict[str, Any] = {name: settings.get(name) for name in _SHARED}
+        cell["optimizer"] = settings.get("optimizer", {})
         return cls(title=subject(summary, cell), entries=entries, **cell)
 
     def holds(self, settings: dict[str, Any]) -> bool:
@@ -30,8 +32,11 @@ class Panel:
 
     def distance_to(self, settings: dict[str, Any]) -> float:
         params = settings.get("params", {})
+        optimizer = settings.get("optimizer", {})
+        options = optimizer.keys() | self.optimizer.keys()
         return (
             2 * sum(params.get(name) != value for name, value in self.params.items())
+            + sum(optimizer.get(name) != self.optimizer.get(name) for name in options)
             + 0.5 * (settings.get("precision") != self.precision)
             + 0.5 * (settings.get("batch_size") != self.batch_size)
             + 0.5 * (settings.get("max_grad_norm") != self.max_grad_norm)
@@ -42,9 +47,10 @@ def panels_of(summary: Summary, most: int = MAX_PANELS) -> tuple[list[Panel], in
     """Up to `most` panels, those nearest the answer, and the number that are left out."""
     groups = defaultdict(list)
     for entry in summary.region:
-        key = tuple(entry.params.items()), entry.precision, entry.batch_size, entry.max_grad_norm
+        named = tuple(entry.params.items()), tuple(entry.optimizer.items())
+        key = named, entry.precision, entry.batch_size, entry.max_grad_norm
         groups[key].append(entry)
-    rank = {params: position for position, params in enumerate(dict.fromkeys(k[0] for k in groups))}
+    rank = {named: position for position, named in enumerate(dict.fromkeys(k[0] for k in groups))}
     ordered = (groups[key] for key in sorted(groups, key=lambda group: rank[group[0]]))
     panels = [Panel.of(summary, vars(entries[0]), entries) for entries in ordered]
     focus = focus_of(summary) or {"params": panels[0].params}

@@ -49,13 +49,12 @@ def map_plot(summary: Summary) -> Plot:
 def _length(summary: Summary) -> str:
     if summary.source == "study":
         return "The map holds for runs as long as the study's trials."
-    if summary.budget_share:
-        return (
-            f"The map holds for miniatures of {summary.trial_steps:,} steps, each shown under the "
-            "job's warmup. The job's own limit is usually lower."
-        )
+    steps = " to ".join(
+        dict.fromkeys(f"{end(entry.steps for entry in summary.region):,}" for end in (min, max))
+    )
     return (
-        f"The map holds for {summary.trial_steps:,} steps, or twice the warmup where that is more."
+        f"The safe zone is for the whole job. The limits are for trials of {steps} steps, and the "
+        "job's own are usually lower."
     )
 
 

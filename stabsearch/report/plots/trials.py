@@ -41,7 +41,7 @@ def mark_of(
 
 def is_in(trial: TrialRow, settings: Mapping[str, Any]) -> bool:
     """With an `lr`, of that setting; without, of that cell. A miniature stands for its job's."""
-    wanted = {"max_grad_norm": None, "warmup_start": 0.0, **settings}
+    wanted = {"max_grad_norm": None, "warmup_start": 0.0, "optimizer": {}, **settings}
     wanted["job_warmup_steps"] = wanted.pop("warmup_steps")
     return all(getattr(trial, name) == value for name, value in wanted.items())
 

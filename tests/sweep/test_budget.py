@@ -1,7 +1,6 @@
-"""Sweeps under `budget.share`, on least squares, whose limit is known exactly."""
+"""Sweeps within a budget, on least squares, whose limit is known exactly."""
 
 import math
-import re
 import sys
 from dataclasses import replace
 
@@ -10,6 +9,7 @@ import torch
 from inline import check, faults, search, silent
 
 import stabsearch as ss
+from stabsearch.core.settings import format_rate
 
 # Gradient descent diverges above 2 / the greatest of these.
 CURVATURES = 2 / torch.arange(1.0, 33) ** 2
@@ -69,13 +69,16 @@ def test_the_forecast_holds_the_true_limit_and_the_recommendation_follows_it(swe
     assert forecast.lr_limit_low <= LIMIT <= forecast.lr_limit_high
     assert forecast.lr_limit == swept[0].horizon.lr_limit_job
     assert forecast.lr_best_low <= lr <= forecast.lr_best < forecast.lr_best_high
-    assert len(forecast.lengths) >= 2 and lr <= LIMIT / 2
+    assert lr <= forecast.lr_safe == swept[0].region.lr_safe[0] <= LIMIT / 2
 
 
 def test_only_runs_of_the_real_schedule_past_its_warmup_are_counted(swept):
     result = swept[0]
     runs, counted = result.trials[result.trials.kind == "confirm"], result.confirmation
-    assert not runs.miniature.any() and result.trials.miniature.sum() > 8
+    raced = (
+        result.trials.query("kind == 'longer'").groupby("seed").planned_steps.agg(["size", "min"])
+    )
+    assert raced["size"].max() >= 3 and raced["min"][raced["size"].idxmax()] > 250
     assert set(runs.warmup_steps) == {result.recommended.warmup_steps} == {200}
     assert runs.steps.min() == counted.steps > 200 and counted.runs == len(runs)
     assert counted.risk_upper_95 == pytest.approx(1 - 0.05 ** (1 / len(runs)), abs=1e-3)
@@ -83,12 +86,11 @@ def test_only_runs_of_the_real_schedule_past_its_warmup_are_counted(swept):
     assert f"Steps {counted.steps + 1:,} to 20,000 of the job." in result.not_tested
 
 
-def test_the_report_plots_the_forecast_and_says_what_more_would_buy(swept):
+def test_the_report_plots_the_forecast_and_says_what_to_stay_under(swept):
     result = swept[0]
     page, forecast = (result.folder / "report.html").read_text(), result.forecast
     assert "<h2>The forecast for the job</h2>" in page and "Forecast limit for the job" in page
-    assert 1 < forecast.more_share_ratio < forecast.lr_best_high / forecast.lr_best_low
-    assert "budget.share: 0.3 would narrow it" in page
+    assert f"Stay under lr {format_rate(forecast.lr_safe)}." in page
 
 
 def test_the_same_command_again_adds_no_trial_and_says_the_same(swept):
@@ -112,13 +114,13 @@ def test_a_rate_over_the_limit_is_a_no_go_with_a_lower_one_as_its_fix(tmp_path):
     assert len(rates) == 1 and rates[0] <= LIMIT / 2
 
 
-def test_check_finds_that_a_warmup_of_500_must_become_2000(tmp_path):
+def test_check_finds_that_a_warmup_of_500_must_be_longer(tmp_path):
     baseline = {"lr": 0.15, "warmup_steps": "0.5%"}
     result = check(sharp_start, tmp_path, share=0.1, job_steps=100_000, baseline=baseline)
     verdict = result.baseline
     assert (verdict.verdict, verdict.settings.warmup_steps) == ("no_go", 500)
-    assert {"warmup_steps": 2000} in [fix.change for fix in verdict.fixes]
-    assert result.cost.share_of_job <= 0.1
+    assert any("warmup_steps" in fix.change for fix in [*verdict.fixes, *verdict.partial_fixes])
+    assert result.diagnoses[0].cause == "warmup" and result.cost.share_of_job <= 0.1
 
 
 def test_24_cells_of_a_long_job_stay_within_the_share(tmp_path):
@@ -150,22 +152,139 @@ def test_a_larger_share_adds_to_the_trials_that_the_folder_holds(tmp_path):
     assert 0.15 < more.cost.share_of_job <= 0.21
 
 
-def test_a_whole_scan_and_a_large_held_out_batch_are_priced(tmp_path):
-    def one_batch(trial):
-        return replace(quadratic(trial), validation=lambda: [points()[0]])
-
-    with pytest.raises(ss.StabsearchError, match=r"pays for scan\.forward"):
-        search(quadratic, tmp_path, share=0.1, scan={"forward": True})
-    with pytest.raises(ss.StabsearchError, match="too few to say anything"):
-        search(one_batch, tmp_path, share=0.1)
+def one_large_held_out_batch(trial):
+    return replace(quadratic(trial), validation=lambda: [points()[0]])
 
 
-def test_a_share_too_small_is_refused_with_one_that_does(tmp_path):
-    with pytest.raises(ss.StabsearchError, match="too few to say anything") as refusal:
-        search(quadratic, tmp_path, share=0.005, space={"warmup_steps": 100})
-    least = float(re.search(r"would do is budget.share: ([\d.]*\d)", str(refusal.value))[1])
-    result = search(quadratic, tmp_path, share=least, space={"warmup_steps": 100})
-    assert result.status == "recommended" and result.cost.share_of_job <= least < 0.1
+@pytest.mark.parametrize(
+    ("factory", "config"),
+    [
+        (quadratic, {"share": 0.1, "scan": {"forward": True}}),
+        (one_large_held_out_batch, {"share": 0.1, "space": {"batch_size": 64}}),
+        (quadratic, {"share": 0.0005}),
+        (quadratic, {"share": 0.02, "confirm": {"runs": 30}}),
+    ],
+    ids=["a whole scan", "a large held-out batch", "under the preflight", "many seeds"],
+)
+def test_a_share_is_never_exceeded_and_never_refused(tmp_path, factory, config):
+    counter.samples = 0
+    result = search(factory, tmp_path, **config)
+    assert counter.samples <= config["share"] * 10_000 * result.region.batch_size[0]
+    assert result.status == "recommended" or result.needed_share > config["share"]
+
+
+def test_a_share_too_small_gives_a_best_guess_and_one_that_would_do(tmp_path):
+    config = {"space": {"warmup_steps": 100}, "job_steps": 20_000}
+    small = search(quadratic, tmp_path / "small", share=0.01, **config)
+    assert (small.status, small.recommended, small.needed_share) == ("inconclusive", None, 0.1)
+    assert small.cost.share_of_job <= 0.01 and 0 < small.forecast.lr_unconfirmed < LIMIT
+    assert "budget.share: 0.1 would do" in repr(small) and "The best guess" in repr(small)
+    assert search(quadratic, tmp_path / "enough", share=0.1, **config).status == "recommended"
+
+
+@pytest.mark.parametrize(("job_steps", "most"), [(100, 1.5), (300, 1.5), (3000, 1), (30_000, 0.1)])
+def test_a_job_of_any_length_is_answered_with_no_budget_given(tmp_path, job_steps, most, capsys):
+    counter.samples = 0
+    result = search(quadratic, tmp_path, share="default", job_steps=job_steps)
+    assert result.status == "recommended" and result.forecast.lr_safe < LIMIT
+    assert counter.samples <= most * job_steps * 32
+    says_so = "A tenth of this job is too little for a sound answer. Price: "
+    assert (says_so in capsys.readouterr().err) == (most > 0.1)
+
+
+def test_a_large_share_is_not_spent_once_more_would_change_nothing(tmp_path):
+    result = search(quadratic, tmp_path, share=200, job_steps=200, space={"warmup_steps": 0})
+    assert result.status == "recommended" and result.cost.share_of_job < 50
+
+
+def test_a_warmup_that_the_budget_cannot_reach_is_shortened_and_said_to_be(tmp_path):
+    config = {"job_steps": 20_000, "space": {"warmup_steps": "20%"}}
+    result = search(quadratic, tmp_path, share="default", **config)
+    assert result.recommended.warmup_steps == 4000 and result.cost.share_of_job <= 0.1
+    assert "a warmup of 4,000 steps, so it was shortened to 100" in " ".join(result.notes)
+    assert ss.Guard(sweep=tmp_path)
+
+
+def test_a_failure_with_a_shortened_warmup_is_tried_again_with_the_real_one(tmp_path):
+    baseline = {"lr": 0.1, "warmup_steps": 2000}
+    result = check(sharp_start, tmp_path, share="default", job_steps=20_000, baseline=baseline)
+    own = result.trials.query("lr == 0.1").groupby(result.trials.warmup_steps == 2000).outcome
+    assert "stable" not in set(own.get_group(False)) and set(own.get_group(True)) == {"stable"}
+    assert result.baseline.verdict != "no_go" and not result.baseline.failures
+
+
+def one_cycle(trial):
+    work = quadratic(trial)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(
+        work.optimizer, trial.lr, total_steps=trial.job_steps, cycle_momentum=False
+    )
+
+    def note(optimizer, *_):
+        key = trial.lr, trial.seed
+        counter.peaks[key] = max(counter.peaks.get(key, 0), optimizer.param_groups[0]["lr"])
+
+    work.optimizer.register_step_pre_hook(note)
+    return replace(work, scheduler=schedule)
+
+
+def test_a_one_cycle_schedule_is_raced_past_its_own_warmup_within_a_tenth(tmp_path):
+    counter.peaks = {}
+
+    result = search(one_cycle, tmp_path, share="default", job_steps=20_000)
+    assert result.status == "recommended" and result.cost.share_of_job <= 0.1
+    runs = result.trials.query("outcome == 'stable'")
+    assert all(counter.peaks[run.lr, run.seed] > 0.95 * run.lr for run in runs.itertuples())
+    assert result.forecast.lr_safe < LIMIT
+
+
+def test_a_resumed_job_trains_at_its_own_rates_and_is_answered(tmp_path):
+    def resumed(trial):
+        work = quadratic(trial)
+        schedule = torch.optim.lr_scheduler.LambdaLR(work.optimizer, lambda n: 1 - n / 50_000)
+        return replace(work, scheduler=schedule, start_step=30_000)
+
+    result = search(resumed, tmp_path, share="default", job_steps=20_000)
+    assert result.status == "recommended" and result.cost.share_of_job <= 0.1
+    assert result.forecast.lr_limit_low < LIMIT / 0.4 < result.forecast.lr_limit_high
+
+
+def slow_to_start(steps):
+    """It learns its classes' shares at once, and sees its input only after that many steps."""
+
+    def build(trial):
+        model, done = torch.nn.Linear(8, 4), []
+
+        def loss(model, batch):
+            return faults.cross_entropy(model, [batch[0] * (len(done) > steps), batch[1]])
+
+        optimizer = torch.optim.Adam(model.parameters(), lr=trial.lr)
+        optimizer.register_step_post_hook(lambda *_: done.append(None))
+        return faults.workload(model, loss=loss, optimizer=optimizer)
+
+    return build
+
+
+@pytest.mark.parametrize(("plateau", "most"), [(150, 0.1), (500, 0.5)])
+def test_runs_are_lengthened_until_one_learns_and_the_pick_is_seen_to(tmp_path, plateau, most):
+    result = search(slow_to_start(plateau), tmp_path, share="default", job_steps=20_000)
+    assert result.status == "recommended" and result.cost.share_of_job <= most
+    assert result.confirmation.steps > plateau
+
+
+def test_nothing_is_recommended_that_was_not_seen_to_learn(tmp_path):
+    result = search(slow_to_start(5000), tmp_path, share=0.1, job_steps=20_000)
+    assert result.recommended is None and 0.07 < result.cost.share_of_job <= 0.1
+
+
+def test_the_rate_to_stay_under_and_each_fix_pass_a_check_of_their_own(swept, tmp_path):
+    def checked(name, **baseline):
+        config = {"job_steps": 20_000, "baseline": {"warmup_steps": 200} | baseline, "seed": 1}
+        return check(quadratic, tmp_path / name, share="default", **config).baseline
+
+    at_most = checked("safe", lr=swept[0].forecast.lr_safe)
+    assert at_most.verdict == "go" or at_most.better or "end better near" in at_most.reason
+    fixes = checked("high", lr=3).fixes
+    assert [checked("fix", **{"lr": 3} | dict(fix.change)).verdict for fix in fixes] == ["go"]
 
 
 @pytest.mark.parametrize(
@@ -196,10 +315,10 @@ print("val loss", 0.1 + sum(each * each / n**2 for n, each in enumerate(x, 1)))
 """
 
 
-def sweep_script(folder, *words, source=SCRIPT):
+def sweep_script(folder, *words, source=SCRIPT, share=0.1):
     (folder / "train.py").write_text(source)
     command = [sys.executable, "-S", str(folder / "train.py"), "{lr}", "{seed}", "{job_steps}"]
-    return search(None, folder / "out", share=0.1, job_steps=20_000, command=[*command, *words])
+    return search(None, folder / "out", share=share, job_steps=20_000, command=[*command, *words])
 
 
 @pytest.mark.parametrize(
@@ -212,16 +331,32 @@ def sweep_script(folder, *words, source=SCRIPT):
     ],
     ids=["argument", "assignment", "default", "logged rate"],
 )
-def test_no_run_may_end_inside_a_scripts_own_warmup(tmp_path, words, old, new):
-    with pytest.raises(ss.StabsearchError, match="shorter than its warmup of 4,000 steps"):
-        sweep_script(tmp_path, *words, source=SCRIPT.replace(old, new))
+def test_no_rate_is_recommended_from_inside_a_scripts_own_warmup(tmp_path, words, old, new):
+    result = sweep_script(tmp_path, *words, source=SCRIPT.replace(old, new))
+    assert (result.status, result.needed_share) == ("inconclusive", 1.4)
+    assert result.cost.share_of_job <= 0.1
 
 
 def test_a_script_is_forecast_by_the_held_out_loss_in_its_log(tmp_path):
-    result = sweep_script(tmp_path)
+    often = SCRIPT.replace('print("val', '    if not step % 20: print("val')
+    result = sweep_script(tmp_path, source=often)
     assert result.forecast.judged_by == "held_out" and result.cost.share_of_job <= 0.1
     assert abs(math.log2(result.forecast.lr_limit / LIMIT)) < 1.5
     assert result.recommended.lr <= LIMIT / 2
+
+
+def test_a_script_that_logs_seldom_gets_longer_trials_and_no_refusal(tmp_path):
+    seldom = SCRIPT.replace('    print("step"', '    if not step % 50: print("step"')
+    result = sweep_script(tmp_path, source=seldom, share="default")
+    assert (result.status, result.trial_steps) == ("recommended", 200)
+
+
+def test_a_script_whose_loss_stops_at_one_level_at_every_rate_gets_no_recommendation(tmp_path):
+    level = SCRIPT.replace(
+        '"loss", sum(', '"loss", 12 + random.gauss(0, 0.1) + 0 * x[1] + x[0]**2 + 0 * sum('
+    )
+    result = sweep_script(tmp_path, source=level)
+    assert result.status == "inconclusive" and "beyond a constant guess" in result.reason
 
 
 def test_a_sweep_keeps_enough_back_to_fix_its_baseline_at_no_more_than_the_recommended_rate(

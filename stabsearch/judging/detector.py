@@ -1,21 +1,32 @@
-"""The rules for a long job's loss, which is judged against its own recent level and noise.
+"""Judge a loss as it comes, against its own recent level and noise.
 
-There are three answers. An alarm is for what no one intends. What a new stage, a GAN or
-reinforcement learning could also do is a concern, and stops nothing.
+Trials, scripts, studies, logs and the guard all use this. An alarm is for what no one intends.
+What a new stage, a GAN or reinforcement learning could also do is a concern, and stops nothing.
 """
 
 from dataclasses import dataclass, field
+from enum import Enum
 from statistics import median
 
 from stabsearch.core.trial import Outcome
+from stabsearch.judging.alarm import Alarm, ceiling_over
 from stabsearch.judging.noise import noise_of
 from stabsearch.judging.policy import JUDGING, LONG_JOB
 from stabsearch.judging.rise import MEDIAN_ERROR, Rise
-from stabsearch.judging.run_monitor import Alarm, ceiling_over
 
 _RECENT, _LEVEL = 30, 20
 # In a curve that has every step, the rules are applied to one reading in this many.
 _EVERY = 10
+
+
+class Patience(Enum):
+    """How far above its start a loss must stay to have blown up, in multiples of its size.
+
+    A trial that is stopped by mistake costs a few steps. A job costs days.
+    """
+
+    TRIAL = JUDGING.blow_up_factor
+    JOB = LONG_JOB.exploded_factor
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,11 +56,14 @@ class Risen:
 
 
 @dataclass(kw_only=True)
-class JobMonitor:
+class Detector:
     """`may_rise` is for a loss with no duty to stay down, such as a GAN's."""
 
+    patience: Patience = Patience.JOB
     expected: Expectation | None = None
     may_rise: bool = False
+    # False for a study's objective, which may well reach zero or fall far below it.
+    is_loss: bool = True
     # False where a log has no steps, so that its first loss need not be the job's first.
     counts_steps: bool = True
     # A loss that is worse than any guess, where the kind of loss is known.
@@ -79,7 +93,7 @@ class JobMonitor:
 
     def see_step(self, step: int, loss: float) -> Alarm | None:
         """`loss` is finite. Steps may be skipped, as in a log."""
-        if loss == 0:
+        if loss == 0 and self.is_loss:
             if self.zeros is None:
                 self.fell_to_zero = self._is_well_above_zero()
             self.zeros = _extended(self.zeros, step)
@@ -103,8 +117,9 @@ class JobMonitor:
                 self.rise = None
         if is_due:
             self._measure()
-        factor = LONG_JOB.exploded_factor if loss > 0 else LONG_JOB.bottomless_factor
-        self.exploded = _extended(self.exploded, step) if abs(loss) > factor * self._size else None
+        is_bottomless = self.is_loss and loss < -LONG_JOB.bottomless_factor * self._size
+        is_out = loss > self._ceiling or is_bottomless
+        self.exploded = _extended(self.exploded, step) if is_out else None
         alarm = self._explosion(readings=3) if self.exploded else None
         alarm = alarm or (self._behind_the_sweep(loss) if self.expected else None)
         return alarm or (self._judge_rise(ended=False) if is_due and self.rise else None)
@@ -115,7 +130,16 @@ class JobMonitor:
             return alarm
         if self.exploded and (alarm := self._explosion(readings=2)):
             return alarm
-        return self._judge_rise(ended=True) if self.rise else None
+        alarm = self._judge_rise(ended=True) if self.rise else None
+        return alarm or self.ends_blown_up()
+
+    def ends_blown_up(self) -> Alarm | None:
+        """A trial that does has not shown that it recovers."""
+        is_trial = self.patience is Patience.TRIAL
+        if not (is_trial and self.recent and median(self.recent[-5:]) > self._ceiling):
+            return None
+        detail = f"the loss rose from {self.start:.3g} to {self.recent[-1]:.3g}"
+        return Alarm(Outcome.DIVERGED, detail)
 
     def resume_from(self, base: float | None, high: list[tuple[int, float]]) -> None:
         """Take up a job of which only its lowest level and its readings above that are known."""
@@ -156,6 +180,10 @@ class JobMonitor:
     def _size(self) -> float:
         return max(abs(self.start), 1.0)
 
+    @property
+    def _ceiling(self) -> float:
+        return self.start + self.patience.value * self._size
+
     def _new_rise(self, base: float, bar: float) -> Rise:
         calm = min(self.readings, _LEVEL)
         return Rise(
@@ -171,7 +199,8 @@ class JobMonitor:
         if self.rise:
             return
         recent = self.recent
-        if self.readings == 3 and not self.expected:
+        # A job's first loss may be low by luck. A trial's second may already have blown up.
+        if self.readings == 3 and not self.expected and self.patience is Patience.JOB:
             self.start = max(self.start, median(recent))
         window = recent[-min(_LEVEL, max(3, len(recent) // 2)) :]
         self.noise = noise_of(recent)

@@ -1,0 +1,66 @@
+"""Longer runs near a cell's limit, which show how it falls with length."""
+
+import math
+
+from stabsearch.core.settings import Cell
+from stabsearch.core.trial import Kind
+from stabsearch.mapping.outlook import Outlook
+from stabsearch.mapping.policy import FORECAST, SEARCH
+from stabsearch.sweep.context import Sweep
+from stabsearch.sweep.policy import PLANNING
+from stabsearch.sweep.race import affordable_length, learning_length, raced
+from stabsearch.sweep.target import why_target_cannot_run
+
+
+def place_limit(sweep: Sweep, cell: Cell, lr: float | None = None, steps: int = 0) -> None:
+    """Run near the limit for as long as that may change the answer, and can be paid for.
+
+    Args:
+        sweep: The sweep.
+        cell: Where to run.
+        lr: A rate whose safety is in question. With none, the question is the rate to launch.
+        steps: The length of the runs, if not that of the cell's race.
+    """
+    plan = sweep.plan
+    if not plan.confirm_runs or "lr" in sweep.facts.ignored or why_target_cannot_run(sweep, cell):
+        return
+    longest = max((trial.spec.steps for trial in raced(sweep, cell)), default=0)
+    steps = steps or longest or plan.confirm_length(cell)
+    for number in range(PLANNING.most_limit_runs):
+        evidence = sweep.evidence
+        if evidence.diagnosed_in(cell) or not evidence.shows_learning:
+            return
+        length = min(steps, affordable_length(sweep, cell, 1)) if plan.share else steps
+        if length < min(steps, max(plan.trial_steps, learning_length(sweep))):
+            return
+        shape = plan.run(cell.at(1.0), Kind.LONGER, length)
+        if shape.is_shortened and length < steps and lr:
+            return  # its failure would say little of the job's own warmup
+        outlook = Outlook(evidence, cell)
+        log_rate = outlook.limits.log_rate_at(PLANNING.limit_risk, shape)
+        if not outlook.limits.is_bounded:  # far from its prior, the model creeps
+            highest = max(trial.lr for trial in evidence.survivors)
+            log_rate = max(log_rate, math.log2(highest) + SEARCH.stride)
+        if lr:  # only a survivor well above it can show that it keeps a margin
+            alive = [trial.lr for trial in outlook.limits.trials if trial in evidence.survivors]
+            highest = FORECAST.least_ratio * max(alive, default=0.0)
+            log_rate = max(log_rate, math.log2(max(PLANNING.back_off * lr, highest)))
+        if _is_settled(outlook, lr, 2**log_rate, number):
+            return
+        sweep.meter.begin("Looking for the limit", length)
+        settings = cell.at(plan.rates.nearest(float(f"{2**log_rate:.2g}")))
+        if not sweep.run_affordable([plan.run(settings, Kind.LONGER, length, "limit", number)]):
+            return
+        sweep.look_into_suspects()
+
+
+def _is_settled(outlook: Outlook, lr: float | None, next_lr: float, runs: int) -> bool:
+    judged = outlook.evidence.judgements
+    failed = [trial.lr for trial in outlook.limits.trials if judged[trial].failed]
+    if lr:
+        return (
+            lr <= outlook.lr_safe or min(failed, default=math.inf) < FORECAST.least_ratio * next_lr
+        )
+    best = outlook.best_rates.for_job
+    is_held_down = best is not None and 2**best.mean > outlook.lr_safe
+    return not is_held_down and (bool(failed) or runs >= PLANNING.most_limit_runs // 2)

@@ -1,0 +1,71 @@
+"""Work that is cut off is counted, and a sweep that carries on decides as it did before."""
+
+import json
+import subprocess
+import sys
+from unittest import mock
+
+import pytest
+from inline import InlineExecutor, faults, search
+
+import stabsearch as ss
+from experiments.faults.kills import wait_for
+from stabsearch.store.folder import SPENDING
+from stabsearch.sweep.meter import Meter
+
+# While the file `hold` is there, a run that reaches step 150 waits.
+JOB = """
+import os, sys, time
+lr, x = float(sys.argv[1]), 3.0
+for step in range(1, int(sys.argv[2]) + 1):
+    x -= lr * x
+    print("step", step, "loss", 0.1 + x * x, flush=True)
+    while step == 150 and os.path.exists("hold"):
+        time.sleep(0.05)
+"""
+
+
+def steps_in_flight(folder):
+    path = folder / SPENDING
+    return json.loads(path.read_text())["steps"] if path.exists() else 0
+
+
+def test_the_steps_that_a_kill_cuts_off_are_reported_and_stay_within_the_share(tmp_path):
+    (tmp_path / "job.py").write_text(JOB)
+    (tmp_path / "hold").touch()
+    command = [sys.executable, "-m", "stabsearch", "run", "--out", "out", "--set", "workers=1"]
+    command += ["--set", "job_steps=20000", "--set", "budget.share=0.1"]
+    command += ["--", sys.executable, "-S", "job.py", "{lr}", "{job_steps}"]
+    with subprocess.Popen(command, cwd=tmp_path) as driver:
+        try:
+            wait_for(lambda: steps_in_flight(tmp_path / "out") > 140, seconds=240)
+        finally:
+            driver.kill()
+    killed = ss.load(tmp_path / "out").cost
+    assert 140 < killed.interrupted_steps <= 150 and killed.seconds > 0
+    (tmp_path / "hold").unlink()
+    subprocess.run(command, cwd=tmp_path, check=True)
+    result = ss.load(tmp_path / "out")
+    cost = result.cost
+    assert cost.interrupted_steps == killed.interrupted_steps and cost.seconds > killed.seconds
+    assert cost.steps == result.trials.steps.sum() + cost.preflight_steps + cost.interrupted_steps
+    assert cost.steps / 20_000 <= cost.share_of_job + 1e-4 <= 0.1
+
+
+def test_a_sweep_that_carries_on_keeps_the_lengths_that_the_clock_chose(tmp_path):
+    def sweep(seconds_gone):
+        with mock.patch.object(Meter, "seconds", seconds_gone):
+            return search(faults.healthy, tmp_path, share=0.1, job_steps=20_000, budget=budget)
+
+    def submit(executor, ticket, spec, real=InlineExecutor.submit):
+        if spec.kind == "confirm":
+            raise KeyboardInterrupt
+        real(executor, ticket, spec)
+
+    budget = {"share": 0.1, "time": "1000s"}
+    # So little time is left that the runs are as short as they can be.
+    with mock.patch.object(InlineExecutor, "submit", submit), pytest.raises(KeyboardInterrupt):
+        sweep(seconds_gone=999.99)
+    raced = ss.load(tmp_path).trials.query("kind == 'longer'")
+    resumed = sweep(seconds_gone=0.0).trials.query("kind == 'longer'")
+    assert len(raced) >= 2 and list(resumed.number) == list(raced.number)
