@@ -5,6 +5,7 @@ target, and prints the tables.
 """
 
 import math
+import os
 import sys
 import tempfile
 from pathlib import Path
@@ -85,6 +86,7 @@ def print_tables() -> None:
 
 
 if __name__ == "__main__":
+    os.environ["OMP_NUM_THREADS"] = "1"  # for the workers
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)
     RESULTS.mkdir(exist_ok=True)
