@@ -16,31 +16,35 @@ ROOT = Path(__file__).parents[2]
 BLUE, ORANGE, GREY = "#0072B2", "#D55E00", "#6b6b6b"
 # The search has no need of so low a rate. It is run to show a slow run beside a dead one.
 TOO_LOW = 1e-6
+JOB_STEPS = 5000
 
 
 def sweep(folder: str, **config: object) -> tuple[ss.Result, dict[int, list[float]]]:
     """Also gives each trial's losses."""
     factory = f"{ROOT}/stabsearch/cli/starter/workload.py:build"
-    result = ss.search(factory, out=folder, job_steps=5000, workers=1, device="cpu", **config)
+    result = ss.search(factory, out=folder, job_steps=JOB_STEPS, workers=1, device="cpu", **config)
     file = optuna.storages.journal.JournalFileBackend(f"{folder}/study.log")
     study = optuna.load_study(study_name="stabsearch", storage=optuna.storages.JournalStorage(file))
     records = {trial.number: trial.user_attrs["record"] for trial in study.trials}
     return result, {number: each["result"]["curves"]["loss"] for number, each in records.items()}
 
 
-def draw_map(axes: Axes, result: ss.Result) -> None:
-    (cell,) = result.region.itertuples()
-    search = result.trials.query("kind == 'search'")
-    failed = ~search.outcome.isin(["stable", "stalled"])
-    axes.plot(search.lr[~failed], search.number[~failed], "o", color=BLUE, label="survived")
-    axes.plot(search.lr[failed], search.number[failed], "x", color=ORANGE, label="failed")
-    axes.axvspan(cell.lr_limit_low, cell.lr_limit_high, color="#dddddd", label="limit's interval")
-    axes.axvline(cell.lr_limit, color="black", label="limit")
-    axes.axvline(cell.lr_safe, color=BLUE, ls="--", label="safe for a trial")
-    axes.axvline(result.recommended.lr, color="black", ls=":", label="recommended")
-    axes.set(xscale="log", xlabel="learning rate", ylabel="trial number", title="The search")
-    axes.yaxis.get_major_locator().set_params(integer=True)
-    axes.set_xticks([0.01, 0.03, 0.1, 0.3], ["0.01", "0.03", "0.1", "0.3"])
+def draw_runs(axes: Axes, result: ss.Result) -> None:
+    trials, forecast = result.trials, result.forecast
+    failed = ~trials.outcome.isin(["stable", "stalled"])
+    axes.plot(trials.steps[~failed], trials.lr[~failed], "o", color=BLUE, label="survived")
+    axes.plot(trials.steps[failed], trials.lr[failed], "x", color=ORANGE, label="failed")
+    marks = [
+        ("the job's limit", forecast.lr_limit, "D", ORANGE),
+        ("stay under", forecast.lr_safe, "v", GREY),
+        ("recommended", result.recommended.lr, "*", "black"),
+    ]
+    for label, lr, marker, colour in marks:
+        axes.plot(JOB_STEPS, lr, marker, color=colour, markersize=9, label=label)
+    axes.set(xscale="log", yscale="log", xlabel="steps", ylabel="learning rate")
+    axes.set_title("Every run, and the answer for the job")
+    axes.set_xticks([100, 300, 1000, JOB_STEPS], ["100", "300", "1,000", f"{JOB_STEPS:,}"])
+    axes.set_yticks([0.003, 0.01, 0.03, 0.1, 0.3], ["0.003", "0.01", "0.03", "0.1", "0.3"])
     axes.minorticks_off()
     axes.legend(frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
 
@@ -48,13 +52,14 @@ def draw_map(axes: Axes, result: ss.Result) -> None:
 def main() -> None:
     with tempfile.TemporaryDirectory() as one, tempfile.TemporaryDirectory() as other:
         result, losses = sweep(one, space={"warmup_steps": 0})
+        search = result.trials.query("kind == 'search'")
         space = {"warmup_steps": 0, "lr": TOO_LOW}
-        slow = sweep(other, space=space, budget={"trials": 1}, confirm=False)[1][0]
-    print(result, result.region.T, result.horizon, result.cost, sep="\n")
-    print(result.trials[["kind", "lr", "steps", "outcome", "final_loss"]].to_string())
-    search = result.trials.query("kind == 'search'")
+        one_trial = {"trial_steps": int(search.steps.max()), "budget": {"trials": 1}}
+        slow = sweep(other, space=space, confirm=False, **one_trial)[1][0]
+    print(result, result.region.T, result.cost, sep="\n")
+    print(result.trials[["kind", "lr", "steps", "outcome", "held_out_loss"]].to_string())
     good = search.loc[search.query("outcome == 'stable'").final_loss.idxmin()]
-    dead = search.loc[search.query("outcome == 'collapsed' and steps == 100").final_loss.idxmin()]
+    dead = search.loc[search.query("outcome == 'collapsed'").final_loss.idxmin()]
     figure = Figure(figsize=(10.5, 3.6), layout="constrained")
     left, right = figure.subplots(1, 2)
     curves = [
@@ -66,8 +71,9 @@ def main() -> None:
         left.plot(range(1, len(values) + 1), values, color=colour, lw=1.2, label=label)
     left.set(yscale="log", xlabel="step", ylabel="loss", title="Three finite runs")
     left.set_yticks([0.1, 0.3, 1, 3], ["0.1", "0.3", "1", "3"])
+    left.minorticks_off()
     left.legend(frameon=False)
-    draw_map(right, result)
+    draw_runs(right, result)
     figure.savefig(ROOT / "docs" / "method.png", dpi=110)
 
 
