@@ -5,8 +5,11 @@ import math
 # The default budget is this share of the job, or else the steps that a sound answer needs.
 DEFAULT_SHARE = 0.1
 SOUND_STEPS = 2000
-# One cell never needs more than this many jobs. Each further value to compare adds this share.
+# One cell never needs more than this many jobs.
 MOST_JOBS = 1.5
+# But for a job shorter than a usual trial that would buy no run that shows anything.
+STEPS_FOR_A_TINY_JOB = 500
+# Each further value to compare adds this share.
 FURTHER_VALUE_SHARE = 0.2
 # A slow start, or explaining and fixing failures, may add this many times the default budget.
 MOST_ON_TOP = 4.0
@@ -52,7 +55,8 @@ def needed_steps(
         shortest: The shortest run that can be judged.
     """
     past_warmup = LONG_RUNS * RUN_PAST_WARMUP * fixed_warmup
-    one_cell = min(MOST_JOBS * job_steps, max(SOUND_STEPS, past_warmup, SHORT_TRIALS * shortest))
+    most = MOST_JOBS * job_steps if job_steps >= USUAL_TRIAL else STEPS_FOR_A_TINY_JOB
+    one_cell = min(most, max(SOUND_STEPS, past_warmup, SHORT_TRIALS * shortest))
     return one_cell * (1 + FURTHER_VALUE_SHARE * further_values)
 
 

@@ -315,7 +315,7 @@ def _too_slow(run: Run, reference: Reference) -> bool:
         reference.falls
         and reference.progress(final) < JUDGING.no_progress
         and reference.progress(final - 2 * error) < JUDGING.little_progress
-        and reference.progress(_at_the_jobs_end(run)) < JUDGING.good_progress
+        and reference.progress(_at_the_jobs_end(run, reference)) < JUDGING.good_progress
         and not _is_on_its_way(run, reference)
     )
 
@@ -328,16 +328,27 @@ def _is_on_its_way(run: Run, reference: Reference) -> bool:
     is_behind = JUDGING.clear_ratio * distance < fast_distance < job_distance / JUDGING.further_job
     if not (is_behind and own.cell.params == fast.cell.params):
         return False
-    losses = fast.result.losses
-    end = math.ceil(len(losses) * distance / fast_distance)
-    then = median(losses[max(0, end - run.reading.window) : end])
-    return reference.progress(then) < JUDGING.little_progress
+    return reference.progress(_loss_after(reference.best, distance)) < JUDGING.little_progress
 
 
-def _at_the_jobs_end(run: Run) -> float:
-    """Its loss if it keeps its pace: a rate that is slow in a trial may do in a long job."""
+def _loss_after(run: Run, distance: float) -> float:
+    """Its loss when its rates had added up to that."""
+    losses, trial = run.trial.result.losses, run.trial
+    end = math.ceil(len(losses) * distance / (trial.lr * trial.result.steps))
+    return median(losses[max(0, end - run.reading.window) : end])
+
+
+def _at_the_jobs_end(run: Run, reference: Reference) -> float:
+    """Its loss if it keeps its pace: a rate that is slow in a trial may do in a long job.
+
+    It gets no further than a faster run had after a far greater sum of rates than the job's.
+    """
     reading, spec = run.reading, run.trial.spec
     fall = reading.middle - reading.final
     if not (reading.paired or fall > margin_of_error(reading.error, reading.error)):
         return reading.final
-    return reading.final - 2 * fall * max(0.0, spec.job_steps / spec.steps - 1)
+    at_its_pace = reading.final - 2 * fall * max(0.0, spec.job_steps / spec.steps - 1)
+    distance, fast = JUDGING.further_job * run.trial.lr * spec.job_steps, reference.best.trial
+    if distance < fast.lr * fast.result.steps and run.trial.cell.params == fast.cell.params:
+        return max(at_its_pace, _loss_after(reference.best, distance))
+    return at_its_pace

@@ -117,7 +117,7 @@ class BestRates:
             return []
         groups = comparable_runs(evidence, [t for t in evidence.trials if self._is_related(t.cell)])
         seen = set(evidence.beyond_a_guess)
-        groups = [runs for runs in groups if seen.intersection(runs)] or groups
+        groups = [runs for runs in groups if seen.intersection(runs) or not seen]
         if self._plan.scale:
             return groups
 

@@ -198,12 +198,13 @@ class Evidence:
     def labels(self) -> dict[Trial, bool]:
         """The trials that the map counts, and whether each is a failure on it."""
         learning_lr = median([trial.lr for trial in self.learners] or [math.inf])
-        # Where only longer runs get beyond a constant guess, trials end alike whether dead or not.
-        # That does not matter where the longer runs' own failures are plain ones, such as a NaN.
+        # Trials end alike whether dead or not where only longer runs get beyond a constant guess,
+        # or show a collapse. That does not matter where those fail plainly, as with a NaN.
         seen, whole = self.beyond_a_guess, self.whole or self
         lowest = min(filter(self.is_long, whole.failures), key=lambda t: t.lr, default=None)
-        fails_plainly = lowest and whole.judgements[lowest].outcome is not Outcome.COLLAPSED
-        too_short = not fails_plainly and all(self.is_long(trial) for trial in seen)
+        too_short = all(map(self.is_long, seen))
+        if lowest:
+            too_short = whole.judgements[lowest].outcome is Outcome.COLLAPSED
         alive_lr = max(trial.lr for trial in seen) if seen and too_short else math.inf
 
         def may_be_dead(trial: Trial) -> bool:

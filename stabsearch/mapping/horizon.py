@@ -90,26 +90,33 @@ class Limits:
             bounds.append(self.at(self._length))
         return min(bounds)
 
+    def sum_of_rates(self, trial: Trial) -> float:
+        warmup, ran = self._plan.warmup_of(trial.spec), trial.result.steps
+        return trial.lr * min(1.0, ran / max(1, warmup)) * length_at_peak(ran, warmup)
+
+    @cached_property
+    def breaks_beyond_survivors(self) -> list[Trial]:
+        """The cell's runs that broke, by rate, unless a survivor's rates add up to more."""
+        own = [trial for trial in self._evidence.trials if trial.cell == self._cell]
+        broke = sorted((t for t in own if t.result.failed), key=lambda trial: trial.lr)
+        survived = max((self.sum_of_rates(t) for t in own if t.result.outcome.survived), default=0)
+        is_open = broke and survived <= 2**FORECAST.same_sum * self.sum_of_rates(broke[0])
+        return broke if is_open else []
+
     def _where_rates_add_up(self, steps: int) -> float:
         """The limit where runs break at one sum of rates, so that a lower rate only delays it."""
-        evidence, plan = self._evidence, self._plan
-
-        def sum_of_rates(trial: Trial) -> float:
-            warmup, ran = plan.warmup_of(trial.spec), trial.result.steps
-            reached = min(1.0, ran / max(1, warmup))
-            return trial.lr * reached * length_at_peak(ran, warmup)
-
-        own = [trial for trial in evidence.trials if trial.cell == self._cell]
-        broke = sorted((t for t in own if t.result.failed), key=lambda trial: trial.lr)
-        if not (broke and evidence.is_long(broke[0])):
+        broke = self.breaks_beyond_survivors
+        if not (broke and self._evidence.is_long(broke[0])):
             return math.inf
-        fatal = sum_of_rates(broke[0])
+        fatal = self.sum_of_rates(broke[0])
         higher = [t for t in broke if t.lr >= FORECAST.sum_rates_apart * broke[0].lr]
-        agrees = any(abs(math.log2(sum_of_rates(t) / fatal)) < FORECAST.same_sum for t in higher)
-        survived = (sum_of_rates(t) for t in own if t.result.outcome.survived)
-        if not agrees or max(survived, default=0.0) > 2**FORECAST.same_sum * fatal:
+        if all(abs(math.log2(self.sum_of_rates(t) / fatal)) >= FORECAST.same_sum for t in higher):
             return math.inf
-        return math.log2(fatal / length_at_peak(steps, plan.real_warmup(self._cell)))
+        return math.log2(fatal / length_at_peak(steps, self._plan.real_warmup(self._cell)))
+
+    @property
+    def rates_add_up(self) -> bool:
+        return self._where_rates_add_up(self._job_steps) < math.inf
 
     def job_interval(self) -> tuple[float, float]:
         """It reaches higher where the lowest failure stayed finite: such runs may recover."""
@@ -140,7 +147,12 @@ class Limits:
         if self.is_bounded or not self.trials:
             return safe
         # With no failure the limit is only a guess, and may lie just above the highest survivor.
-        highest = max(self.trials, key=lambda trial: trial.lr)
+        raced = (
+            trial
+            for trial in self._evidence.survivors
+            if trial.cell == self._cell and trial.spec.kind is Kind.LONGER
+        )
+        highest = max([*self.trials, *raced], key=lambda trial: trial.lr)
         if highest.lr * FORECAST.min_margin > self._plan.rates.bounds[1]:
             return safe  # the user's range allows no run that could show more
         guess = self.of_run(highest.spec) - math.log2(highest.lr)

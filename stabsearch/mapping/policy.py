@@ -83,7 +83,7 @@ class ForecastPolicy:
     min_margin: float = 2.0
     margin_quantile: float = 0.3
     # A rate that is offered stays this many octaves lower still.
-    room: float = 0.3
+    room: float = 0.6
     # A failed job costs this many times the loss of a rate that is an octave too low.
     failure_regret: float = 20.0
     # The pick is one of this many rates, this many octaves apart.

@@ -8,7 +8,7 @@ from stabsearch.core.summary import BaselineVerdict
 from stabsearch.core.trial import Kind, Trial
 from stabsearch.mapping.horizon import margin_of
 from stabsearch.mapping.outlook import Outlook
-from stabsearch.sweep.confirm import confirm, fresh_seeds, price_of_confirmation
+from stabsearch.sweep.confirm import confirm, fresh_seeds, price_of_confirmation, telling_length
 from stabsearch.sweep.context import Sweep
 from stabsearch.sweep.limit_runs import place_limit
 from stabsearch.sweep.policy import PLANNING
@@ -27,7 +27,8 @@ def screen_baseline(sweep: Sweep) -> None:
         sweep.meter.begin("Trying your config")
         seeds = 1 if plan.ignores_seeds else PLANNING.short_seeds
         for spec in fresh_seeds(sweep, baseline, Kind.BASELINE, seeds, plan.trial_steps):
-            if not failures_of(sweep.evidence, baseline):
+            # By each run alone, since a resumed sweep already knows the trials that follow.
+            if not any(t.result.failed for t in sweep.evidence.trials if t.spec.kind is spec.kind):
                 sweep.run_affordable([spec])
 
 
@@ -72,7 +73,8 @@ def judge_baseline(sweep: Sweep, baseline: Settings) -> BaselineVerdict:
     if failures := failures_of(sweep.evidence, baseline):
         _count_failures(sweep, failures[0])
     else:
-        place_limit(sweep, baseline.cell, baseline.lr)
+        with sweep.budget.on_top():  # or else its fixes would be sought
+            place_limit(sweep, baseline.cell, baseline.lr, telling_length(sweep, baseline.cell))
     sweep.look_into_suspects()
     trials = trials or [t for t in sweep.evidence.trials if t.spec.settings == baseline]
     if not trials:

@@ -1,19 +1,24 @@
 """Run one setting on fresh seeds. They follow from it, so asking again cannot draw luckier ones."""
 
+import math
 from collections.abc import Sequence
+from contextlib import suppress
 
+from stabsearch.config.lengths import CONFIRMATION_SHARE, rounded
 from stabsearch.core.errors import OutOfBudget
 from stabsearch.core.settings import Cell, Settings
 from stabsearch.core.trial import Kind, Outcome, Trial, TrialSpec
-from stabsearch.judging.tally import distinct
+from stabsearch.judging.tally import distinct, tally
 from stabsearch.sweep.context import Sweep
-from stabsearch.sweep.race import learning_length
+from stabsearch.sweep.policy import PLANNING
+from stabsearch.sweep.race import learning_length, raced
 
 
 def confirm(sweep: Sweep, settings: Settings, kind: Kind, steps: int = 0) -> list[Trial]:
     """On as many seeds as were planned and can be paid for, until one is not stable.
 
-    A failure with a shortened warmup proves nothing, so the job's own warmup then decides.
+    A failure with a shortened warmup proves nothing, so the job's own warmup then decides. Nor
+    does a run that ends before it could learn, so a longer one does.
     """
     plan, cell = sweep.plan, settings.cell
     steps = max(steps, confirming_length(sweep, cell))
@@ -21,7 +26,9 @@ def confirm(sweep: Sweep, settings: Settings, kind: Kind, steps: int = 0) -> lis
         steps = max(steps, plan.past_warmup(cell))
     runs = plan.required_runs if kind is Kind.FIX else plan.confirm_count(cell)
     specs = fresh_seeds(sweep, settings, kind, max(1, runs), steps)
-    while len(specs) > max(1, plan.required_runs) and not sweep.budget.affords(specs):
+    while len(specs) > max(1, plan.required_runs) and not (
+        sweep.budget.affords(specs) and len(specs) * steps <= _steps_in_time(sweep)
+    ):
         specs.pop()
     sweep.budget.require(specs)
     trials = run_while_stable(sweep, specs[:2])
@@ -29,16 +36,41 @@ def confirm(sweep: Sweep, settings: Settings, kind: Kind, steps: int = 0) -> lis
     if not (plan.command and len(distinct(trials)) < len(trials)):
         trials = run_while_stable(sweep, specs)
     if any(t.spec.is_shortened and t in sweep.evidence.failures for t in trials):
-        try:
-            with sweep.budget.on_top():
-                return confirm(sweep, settings, kind, steps)
-        except OutOfBudget:
-            pass
+        return _again(sweep, settings, kind, steps) or trials
+    longer = min(plan.steps_of_job(cell), PLANNING.longer * telling_length(sweep, cell))
+    if plan.share and steps < longer and tally(trials, sweep.evidence.judgements).stalled:
+        return _again(sweep, settings, kind, longer) or trials
     return trials
 
 
+def _again(sweep: Sweep, settings: Settings, kind: Kind, steps: int) -> list[Trial]:
+    with suppress(OutOfBudget), sweep.budget.on_top():
+        return confirm(sweep, settings, kind, steps)
+    return []
+
+
+def telling_length(sweep: Sweep, cell: Cell) -> int:
+    """That of the cell's race or of a confirmation, whichever is longer."""
+    return max([confirming_length(sweep, cell), *(t.spec.steps for t in raced(sweep, cell))])
+
+
 def confirming_length(sweep: Sweep, cell: Cell) -> int:
-    return max(sweep.plan.confirm_length(cell), learning_length(sweep))
+    """The time budget may not reach past the warmup."""
+    plan, steps = sweep.plan, sweep.plan.confirm_length(cell)
+    if steps * plan.required_runs > _steps_in_time(sweep) and not plan.fixed_warmup:
+        steps = plan.confirm_steps
+        if "confirm.steps" not in plan.chosen:
+            in_time = rounded(_steps_in_time(sweep) / max(1, plan.required_runs))
+            steps = min(steps, max(in_time, plan.trial_steps))
+    return max(steps, learning_length(sweep))
+
+
+def _steps_in_time(sweep: Sweep) -> float:
+    """The most that a confirmation may take of a time budget."""
+    plan, seconds = sweep.plan, sweep.facts.step_seconds
+    if not (plan.share and plan.budget_seconds and seconds):
+        return math.inf
+    return CONFIRMATION_SHARE * plan.budget_seconds / seconds
 
 
 def price_of_confirmation(sweep: Sweep, cell: Cell) -> float:

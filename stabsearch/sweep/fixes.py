@@ -69,10 +69,11 @@ def _needs_fixes(sweep: Sweep, baseline: Settings, verdict: BaselineVerdict) -> 
 
 def _price_of_replays(sweep: Sweep, verdict: BaselineVerdict) -> float:
     """A failure's cause is worth more than its last fix, unless it takes most of what is left."""
-    if not verdict.failed_steps:
+    if not verdict.failures:
         return 0.0
     cell = Settings.from_dict(verdict.settings).cell
-    steps = PLANNING.retried_seeds * (2 * min(verdict.failed_steps) + PLANNING.extra_steps)
+    first = min(verdict.failed_steps, default=verdict.steps)  # a collapse may have no step
+    steps = PLANNING.retried_seeds * (2 * first + PLANNING.extra_steps)
     price = steps * sweep.budget.prices.of_step(cell)
     return price if price < sweep.budget.left / 3 else 0.0
 

@@ -2,8 +2,10 @@
 
 import math
 
-from stabsearch.core.settings import Cell
+from stabsearch.core.settings import Cell, round_down
 from stabsearch.core.trial import Kind
+from stabsearch.diagnosis.case import is_sudden
+from stabsearch.mapping.horizon import Limits
 from stabsearch.mapping.outlook import Outlook
 from stabsearch.mapping.policy import FORECAST, SEARCH
 from stabsearch.sweep.context import Sweep
@@ -51,6 +53,28 @@ def place_limit(sweep: Sweep, cell: Cell, lr: float | None = None, steps: int = 
         settings = cell.at(plan.rates.nearest(float(f"{2**log_rate:.2g}")))
         if not sweep.run_affordable([plan.run(settings, Kind.LONGER, length, "limit", number)]):
             return
+        sweep.look_into_suspects()
+
+
+def look_for_a_delayed_break(sweep: Sweep, cell: Cell) -> None:
+    """A run that broke with no blow-up may have got somewhere that any rate reaches in time.
+
+    So a lower rate is run until its rates add up to more, unless some run's already have.
+    """
+    plan, limits = sweep.plan, Limits(sweep.evidence, cell)
+    broke = limits.breaks_beyond_survivors
+    if (
+        not (broke and plan.confirm_runs)
+        or limits.rates_add_up
+        or sweep.evidence.diagnosed_in(cell)
+    ):
+        return
+    if broke[0].result.crashed or is_sudden(broke[0].result):
+        lr = plan.rates.nearest(round_down(broke[0].lr / FORECAST.sum_rates_apart))
+        at_peak = 4**FORECAST.same_sum * limits.sum_of_rates(broke[0]) / lr
+        steps = min(plan.steps_of_job(cell), math.ceil(at_peak + plan.real_warmup(cell) / 2))
+        with sweep.budget.on_top():
+            sweep.run_affordable([plan.run(cell.at(lr), Kind.LONGER, steps, "delay")])
         sweep.look_into_suspects()
 
 

@@ -16,7 +16,7 @@ from stabsearch.sweep.conclusion import conclude
 from stabsearch.sweep.confirm import price_of_confirmation
 from stabsearch.sweep.context import Sweep
 from stabsearch.sweep.fixes import find_fixes
-from stabsearch.sweep.limit_runs import place_limit
+from stabsearch.sweep.limit_runs import look_for_a_delayed_break, place_limit
 from stabsearch.sweep.race import length_that_learns, race_for_job
 from stabsearch.sweep.recommend import recommend, why_not_to_try
 from stabsearch.sweep.search import draw_map, scan_data, screen_seeds
@@ -80,6 +80,7 @@ def _measure(sweep: Sweep, cell: Cell, cells: list[Cell], conclusion: Conclusion
             race_for_job(sweep, cell)
         checked = plan.baseline if plan.check else None
         place_limit(sweep, plan.job_cell(cell), checked.lr if checked else None)
+        look_for_a_delayed_break(sweep, cell)
     return cell
 
 

@@ -38,8 +38,8 @@ class PlanningPolicy:
     # No rate is recommended from a race shorter than this, or than this share of the job.
     shortest_race: int = 60
     shortest_race_share: float = 0.1
-    # While nothing learns, a rate this much lower is tried, and then runs this many times as long.
-    lower_start: float = 2.5
+    # While nothing learns, rates this much lower and higher are tried, then runs this much longer.
+    start_gap: float = 2.5
     longer: int = 3
     # With `scale`, the small sizes take this share of what the search has left.
     small_sizes_share: float = 0.4

@@ -2,10 +2,11 @@
 
 import math
 
-from stabsearch.config.lengths import rounded
+from stabsearch.config.lengths import SHORTEST_TRIAL, rounded
 from stabsearch.core.settings import Cell, Settings
-from stabsearch.core.trial import Kind, Trial, TrialSpec
+from stabsearch.core.trial import Kind, Outcome, Trial, TrialSpec
 from stabsearch.mapping.outlook import Outlook
+from stabsearch.mapping.policy import FORECAST
 from stabsearch.sweep.budget import ABLATION_STEPS, most_steps
 from stabsearch.sweep.context import Sweep
 from stabsearch.sweep.policy import PLANNING
@@ -65,7 +66,7 @@ def affordable_length(sweep: Sweep, cell: Cell, runs: float) -> int:
         if each - on_top >= plan.steps_of_job(cell)
         else rounded(each - on_top)
     )
-    return max(steps, plan.shortest_run, min(plan.trial_steps, PLANNING.extra_steps))
+    return max(steps, plan.shortest_run, min(plan.trial_steps, SHORTEST_TRIAL))
 
 
 def length_that_learns(sweep: Sweep, cell: Cell, steps: int, rivals: int) -> int:
@@ -75,28 +76,45 @@ def length_that_learns(sweep: Sweep, cell: Cell, steps: int, rivals: int) -> int
         sweep.look_into_learning()
         return steps
     sweep.meter.begin("Waiting for it to learn")
-    log_rate, first_steps = expected_best(sweep, cell, steps), steps
+    usual, first_steps = expected_best(sweep, cell, steps), steps
+    higher = usual + PLANNING.start_gap
 
-    def learns(log_rate: float, steps: int) -> bool:
+    def learns(log_rate: float) -> bool:
         sweep.run_affordable([spec_at(sweep, cell, log_rate, steps)])
         sweep.look_into_suspects()
         return sweep.evidence.shows_learning or not _can_race(sweep, cell)
 
-    is_over = learns(log_rate, steps) or learns(log_rate - PLANNING.lower_start, steps)
+    def learns_higher() -> bool:
+        return not _is_too_high(sweep, cell, 2**higher) and learns(higher)
+
+    is_over = learns(usual) or learns(usual - PLANNING.start_gap)
     # If it never learns, the longest run and two shorter ones are replayed to find out why.
     replays = 3 * (plan.confirm_length(cell) + ABLATION_STEPS) * budget.prices.of_step(cell)
+    with budget.on_top(), budget.keeping(replays * bool(plan.steps_on_top)):
+        is_over = is_over or learns_higher()
     with budget.on_top(), budget.keeping(replays):
         while not is_over and plan.share and steps < plan.steps_of_job(cell):
             longer = min(PLANNING.longer * steps, affordable_length(sweep, cell, 2))
             if longer < min(plan.steps_of_job(cell), PLANNING.worthwhile_length * steps):
                 break
-            log_rate, steps = log_rate - math.log2(longer / steps) / 2, longer
-            is_over = learns(log_rate, steps)
+            usual, steps = usual - math.log2(longer / steps) / 2, longer
+            is_over = learns(usual) or learns_higher()
     if steps > first_steps and sweep.evidence.shows_learning:
         one_run = budget.price([spec_at(sweep, cell, 0.0, steps)])
         budget.extend((PLANNING.race_runs + rivals) * one_run)
     sweep.look_into_learning()
     return steps
+
+
+def _is_too_high(sweep: Sweep, cell: Cell, lr: float) -> bool:
+    """Whether a rate like it broke or was clearly outdone. A collapse may be a plateau's noise."""
+    evidence = sweep.evidence
+    own = {t: judged for t, judged in evidence.judgements.items() if t.cell == cell}
+    return any(
+        (judged.failed and judged.outcome is not Outcome.COLLAPSED) or judged.outdone_by
+        for trial, judged in own.items()
+        if trial.lr <= FORECAST.least_ratio * lr
+    )
 
 
 def race_for_job(sweep: Sweep, cell: Cell) -> None:
@@ -154,14 +172,17 @@ def _next_runs(sweep: Sweep, cell: Cell, steps: int, runs: list[Trial]) -> list[
     gap, judged = PLANNING.rate_gap, sweep.evidence.judgements
     if not all(judged[trial].is_evidence for trial in runs[-1:]):
         return []
-    best = _best_among(sweep, cell, steps)
+    low, high = map(math.log2, sweep.plan.rates.bounds)
+    best = min(max(_best_among(sweep, cell, steps), low), high)
     tried = [math.log2(trial.lr) for trial in runs]
     if runs and all(judged[trial].failed for trial in runs) and best > min(tried) - gap:
         return [_beyond(sweep, cell, min(tried), -gap * (1 + len(runs)), steps)]
     near = [log_rate for log_rate in tried if abs(log_rate - best) <= 1.5 * gap]
     if not near:
         return [spec_at(sweep, cell, best + side * gap / 2, steps) for side in (-1, 1)]
-    below, above = best - min(near), max(near) - best
+    # Nothing lies beyond an end of the user's range.
+    below = best - min(near) if min(near) > low else math.inf
+    above = max(near) - best if max(near) < high else math.inf
     if min(below, above) >= PLANNING.clearance:
         return []
     edge, side = (min(near), -1) if below < above else (max(near), 1)

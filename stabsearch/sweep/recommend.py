@@ -38,7 +38,12 @@ def recommend(sweep: Sweep, cell: Cell, conclusion: Conclusion, *, has_fallback:
     except OutOfBudget:
         say_budget_is_too_small(conclusion, sweep.plan)
         return
-    if verdict is None:
+    if verdict is None and not outlook.limits.is_bounded:
+        conclusion.reason = (
+            "No run failed, but space.lr allows none high enough to show a margin for the job. "
+            "Widen it, or give the rate to `stabsearch check`, which also runs higher ones."
+        )
+    elif verdict is None:
         conclusion.reason = (
             "No allowed learning rate keeps a margin for the job: that would take lr "
             f"{format_rate(outlook.lr_safe)} or less. Lower the range of space.lr."

@@ -217,8 +217,9 @@ def test_a_head_outside_the_model_is_warned_of(tmp_path):
     assert "neither the model nor an optimizer" in checked(build, tmp_path, {}).warnings[0]
 
 
-def test_a_lower_rate_that_only_delays_a_crash_is_not_recommended(tmp_path):
+@pytest.mark.parametrize("seed", [0, 10, 18])  # on the last two, the search meets too few crashes
+def test_a_lower_rate_that_only_delays_a_crash_is_not_recommended(tmp_path, seed):
     """Adam moves the scale by about the rate at each step, from 3.5 to 0."""
-    result = search(silent.shrinking_scale, tmp_path, share="default", job_steps=20_000)
+    result = search(silent.shrinking_scale, tmp_path, share="default", job_steps=20_000, seed=seed)
     assert result.recommended is None and result.forecast.lr_safe * 20_000 < 3.5
     assert "exception" in [each.cause for each in result.diagnoses]

@@ -16,7 +16,7 @@ def fixed(folder, answer, lr):
     return find_fixes(sweep, CELL.at(lr), Conclusion(baseline=judge_baseline(sweep, CELL.at(lr))))
 
 
-@pytest.mark.parametrize(("most", "fixes"), [(10.0, [{"warmup_steps": 50}]), (0.25, [])])
+@pytest.mark.parametrize(("most", "fixes"), [(10.0, [{"warmup_steps": 100}]), (0.25, [])])
 def test_a_warmup_that_only_just_cures_is_a_partial_fix(tmp_path, most, fixes):
     def answer(spec):
         return limit_at(min(most, 0.1 + 0.01 * spec.settings.cell.warmup_steps))(spec)

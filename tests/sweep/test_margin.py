@@ -1,9 +1,14 @@
+from dataclasses import replace
+from unittest import mock
+
 import pytest
 from synthetic import (
     CELL,
     bracketing,
     crashes,
+    curve,
     evidence_of,
+    finished,
     goes_nan,
     learns,
     limit_at,
@@ -11,11 +16,17 @@ from synthetic import (
     trial,
 )
 
+from stabsearch.config.defaults import make_plan
+from stabsearch.config.schema import validate
+from stabsearch.core.facts import Facts
 from stabsearch.core.summary import Conclusion
+from stabsearch.core.trial import Kind
 from stabsearch.mapping.horizon import margin_of
 from stabsearch.mapping.outlook import Outlook
+from stabsearch.mapping.policy import FORECAST
 from stabsearch.mapping.region import region_of
 from stabsearch.sweep import pipeline
+from stabsearch.sweep.confirm import confirming_length
 from stabsearch.sweep.limit_runs import place_limit
 
 
@@ -31,7 +42,7 @@ def measure_horizon(sweep, cell, lr):
 def test_the_safe_rate_is_at_most_half_of_the_jobs_limit():
     horizon = horizon_of(evidence_of(bracketing(0.1), job_steps=100), CELL)
     assert horizon.lr_limit == horizon.lr_limit_job == pytest.approx(0.1, rel=0.1)
-    assert 2 <= margin_of(horizon, horizon.lr_safe_job) < 3
+    assert 2 <= margin_of(horizon, horizon.lr_safe_job) < 2 * 2 ** (FORECAST.room + 0.3)
     assert not horizon.extrapolated
 
 
@@ -84,3 +95,29 @@ def test_only_steps_that_ran_are_credited():
     lost = trial(0.03, crashes(), steps=1000)
     horizon = horizon_of(evidence_of([*bracketing(0.1), *short, lost]), CELL)
     assert (horizon.tested_steps, horizon.extrapolated) == (300, True)
+
+
+def test_trials_that_may_be_dead_do_not_make_a_later_collapse_look_like_a_steep_fall():
+    """The runs of a post-norm transformer, whose dead trials end near its living ones."""
+
+    def run(lr, steps, final, gain, kind=Kind.SEARCH):
+        result = finished(curve(4.75, *[final] * 4, steps=steps, noise=0.15), input_gain=gain)
+        made = trial(lr, result, steps=steps, job_steps=20_000)
+        return replace(made, spec=replace(made.spec, kind=kind))
+
+    short = [(0.00188, 3.26, 0.18), (0.015, 3.26, 0.41), (0.0669, 3.3, 0.0), (0.268, 3.33, 0.0)]
+    long = [(0.0011, 3.06, 0.51), (0.003, 2.97, 0.67), (0.008, 2.97, 0.7), (0.03, 3.47, 0.0)]
+    trials = [run(lr, 80, *rest) for lr, *rest in short]
+    trials += [run(lr, 290, *rest, Kind.LONGER) for lr, *rest in long]
+    evidence = evidence_of(trials, job_steps=20_000, trial_steps=80)
+    assert [each.lr for each in evidence.failures] == [0.03]
+    assert 5e-4 < Outlook(evidence, CELL).lr_safe < 0.015
+
+
+def test_a_confirmation_that_the_time_cannot_take_past_the_warmup_is_shortened():
+    config = {"job_steps": 10**7, "budget": {"time": "20s"}}
+    plan = make_plan(validate(config, "test"), "test", check=False).with_lengths()
+    sweep = mock.Mock(plan=plan, facts=Facts(step_seconds=1e-3))
+    sweep.evidence.beyond_a_guess = []
+    cell = max(plan.cells, key=lambda each: each.warmup_steps)
+    assert plan.confirm_length(cell) > 20_000 > 3 * confirming_length(sweep, cell)

@@ -14,7 +14,7 @@ from stabsearch.diagnosis.causes.precision_faults import FP32, learns_only_in_fp
 from stabsearch.diagnosis.causes.scope import params_of, scope_text, scope_where
 from stabsearch.judging.comparison import surely_uses_input
 from stabsearch.judging.policy import JUDGING
-from stabsearch.judging.signs import depth_of, never_had_a_gradient
+from stabsearch.judging.signs import depth_of, never_had_a_gradient, owes_much_to_its_input
 
 # Seeds whose first two steps are looked at, to count those that start dead.
 COUNTED_SEEDS = 12
@@ -177,6 +177,8 @@ def _ignores_input(case: Case, rates: list[float], change: dict[str, str]) -> Di
         if not result.outcome.survived:
             continue
         use = result.replay.input_use if result.replay else None
+        if use is None and not owes_much_to_its_input(result):
+            use = "slight"
         case.uses_input |= use != "none"
         if use is None or use == "clear":
             return None
