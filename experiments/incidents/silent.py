@@ -134,9 +134,9 @@ def shrinking_scale(trial: ss.TrialContext, *, cured: bool = False) -> ss.Worklo
 
     def loss(model: nn.Module, batch: Batch) -> torch.Tensor:
         scale = model.scale.clamp(min=0.05) if cured else model.scale
-        return (
-            torch.distributions.Normal(model(batch[0]), scale).rsample() - batch[1]
-        ).abs().mean() + scale
+        # torch.compile turns the check off for the whole process.
+        normal = torch.distributions.Normal(model(batch[0]), scale, validate_args=True)
+        return (normal.rsample() - batch[1]).abs().mean() + scale
 
     work = regression(nn.Linear(8, 1), loss=loss)
     work.model.scale = nn.Parameter(torch.tensor(3.5))

@@ -1,7 +1,7 @@
 """What a sweep has spent, as samples times parameters, and what its budget leaves."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from stabsearch.config.plan import Plan
@@ -85,10 +85,14 @@ class Budget:
         self.job = self.prices.middle_cell(plan.mapped_cells)
         self._plan, self._share_on_top = plan, plan.steps_on_top / plan.job_steps
 
-    def resume(self, stored: Iterable[Trial], lost: float) -> None:
-        """Interrupted work counts only once the stored trials have been asked for again."""
-        self._stored = {trial.spec for trial in stored}
-        self.lose(lost)
+    def resume(self, stored: Sequence[Trial], lost: float) -> None:
+        """Interrupted work counts only once the stored trials have been asked for again.
+
+        So does a longer run that hung or could not be run, since it will be run again.
+        """
+        again = [t for t in stored if not (t.result.is_evidence or t.spec.kind.is_search)]
+        self._stored = {trial.spec for trial in stored if trial not in again}
+        self.lose(lost + sum(self.prices.of_run(trial.spec, trial.result) for trial in again))
 
     def lose(self, cost: float) -> None:
         """It counts against a share that the user set, and comes on top of the default."""

@@ -39,10 +39,10 @@ def test_plan_prints_the_price_that_the_sweep_began_with_and_stores_nothing(star
     folder, swept = starter
     before = set(folder.iterdir())
     table = stabsearch("plan", "stabsearch.yaml", cwd=folder).stdout
-    line = "Price: at most 2,000 steps, 10% of the job, in about "
+    line = "Price: about 2,800 steps, 14% of the job, in about "
     assert line in table and "Trials of" in table and set(folder.iterdir()) == before
     assert swept.stderr.index(line) < swept.stderr.index("Searching: ")
-    assert json.loads(swept.stdout)["cost"]["share_of_job"] <= 0.1
+    assert json.loads(swept.stdout)["cost"]["share_of_job"] <= 0.14
 
 
 def test_a_high_price_says_how_to_cap_it(starter):

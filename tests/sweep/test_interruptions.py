@@ -10,6 +10,7 @@ from inline import InlineExecutor, faults, search
 
 import stabsearch as ss
 from experiments.faults.kills import wait_for
+from stabsearch.core.trial import Outcome
 from stabsearch.store.folder import SPENDING
 from stabsearch.sweep.meter import Meter
 
@@ -69,3 +70,20 @@ def test_a_sweep_that_carries_on_keeps_the_lengths_that_the_clock_chose(tmp_path
     raced = ss.load(tmp_path).trials.query("kind == 'longer'")
     resumed = sweep(seconds_gone=0.0).trials.query("kind == 'longer'")
     assert len(raced) >= 2 and list(resumed.number) == list(raced.number)
+
+
+def test_a_run_that_hung_counts_against_the_share_when_it_is_run_again(tmp_path):
+    def submit(executor, ticket, spec, real=InlineExecutor.submit):
+        if spec.kind == "longer" and hung:
+            raise KeyboardInterrupt
+        real(executor, ticket, spec)
+        if spec.kind == "longer":
+            hung.append(spec)
+            executor._finished[-1].result.outcome = Outcome.TIMEOUT
+
+    hung = []
+    config = {"share": 0.1, "job_steps": 20_000}
+    with mock.patch.object(InlineExecutor, "submit", submit), pytest.raises(KeyboardInterrupt):
+        search(faults.healthy, tmp_path, **config)
+    result = search(faults.healthy, tmp_path, **config)
+    assert "timeout" in set(result.trials.outcome) and result.cost.share_of_job <= 0.1
