@@ -49,12 +49,6 @@ class RateAxis:
             return min(self.values, key=lambda value: abs(math.log(value / lr)))
         return min(max(float(f"{lr:.3g}"), self.bounds[0]), self.bounds[1])
 
-    def at_most(self, lr: float) -> float | None:
-        """The highest allowed rate that is not above `lr`."""
-        if self.values:
-            return max((value for value in self.values if value <= lr), default=None)
-        return min(lr, self.bounds[1]) if lr >= self.bounds[0] else None
-
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:

@@ -11,7 +11,7 @@ from stabsearch.core.trial import Kind, Outcome, Trial, TrialSpec
 from stabsearch.judging.tally import distinct, tally
 from stabsearch.sweep.context import Sweep
 from stabsearch.sweep.policy import PLANNING
-from stabsearch.sweep.race import learning_length, raced
+from stabsearch.sweep.race import learning_length, longest_race
 
 
 def confirm(sweep: Sweep, settings: Settings, kind: Kind, steps: int = 0) -> list[Trial]:
@@ -51,7 +51,7 @@ def _again(sweep: Sweep, settings: Settings, kind: Kind, steps: int) -> list[Tri
 
 def telling_length(sweep: Sweep, cell: Cell) -> int:
     """That of the cell's race or of a confirmation, whichever is longer."""
-    return max([confirming_length(sweep, cell), *(t.spec.steps for t in raced(sweep, cell))])
+    return max(confirming_length(sweep, cell), longest_race(sweep, cell))
 
 
 def confirming_length(sweep: Sweep, cell: Cell) -> int:

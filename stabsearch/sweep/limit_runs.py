@@ -10,7 +10,7 @@ from stabsearch.mapping.outlook import Outlook
 from stabsearch.mapping.policy import FORECAST, SEARCH
 from stabsearch.sweep.context import Sweep
 from stabsearch.sweep.policy import PLANNING
-from stabsearch.sweep.race import affordable_length, learning_length, raced
+from stabsearch.sweep.race import affordable_length, learning_length, longest_race
 from stabsearch.sweep.target import why_target_cannot_run
 
 
@@ -26,8 +26,7 @@ def place_limit(sweep: Sweep, cell: Cell, lr: float | None = None, steps: int = 
     plan = sweep.plan
     if not plan.confirm_runs or "lr" in sweep.facts.ignored or why_target_cannot_run(sweep, cell):
         return
-    longest = max((trial.spec.steps for trial in raced(sweep, cell)), default=0)
-    steps = steps or longest or plan.confirm_length(cell)
+    steps = steps or longest_race(sweep, cell) or plan.confirm_length(cell)
     for number in range(PLANNING.most_limit_runs):
         evidence = sweep.evidence
         if evidence.diagnosed_in(cell) or not evidence.shows_learning:
@@ -61,17 +60,16 @@ def look_for_a_delayed_break(sweep: Sweep, cell: Cell) -> None:
 
     So a lower rate is run until its rates add up to more, unless some run's already have.
     """
-    plan, limits = sweep.plan, Limits(sweep.evidence, cell)
-    broke = limits.breaks_beyond_survivors
-    if (
-        not (broke and plan.confirm_runs)
-        or limits.rates_add_up
-        or sweep.evidence.diagnosed_in(cell)
-    ):
+    plan = sweep.plan
+    if not plan.confirm_runs or sweep.evidence.diagnosed_in(cell):
         return
-    if broke[0].result.crashed or is_sudden(broke[0].result):
-        lr = plan.rates.nearest(round_down(broke[0].lr / FORECAST.sum_rates_apart))
-        at_peak = 4**FORECAST.same_sum * limits.sum_of_rates(broke[0]) / lr
+    limits = Limits(sweep.evidence, cell)
+    if not limits.breaks_beyond_survivors or limits.rates_add_up:
+        return
+    lowest = limits.breaks_beyond_survivors[0]
+    if lowest.result.crashed or is_sudden(lowest.result):
+        lr = plan.rates.nearest(round_down(lowest.lr / FORECAST.sum_rates_apart))
+        at_peak = 4**FORECAST.same_sum * limits.sum_of_rates(lowest) / lr
         steps = min(plan.steps_of_job(cell), math.ceil(at_peak + plan.real_warmup(cell) / 2))
         with sweep.budget.on_top():
             sweep.run_affordable([plan.run(cell.at(lr), Kind.LONGER, steps, "delay")])

@@ -34,6 +34,11 @@ def raced(sweep: Sweep, cell: Cell | None = None) -> list[Trial]:
     return [t for t in sweep.evidence.trials if t.spec.seed == seed and cell in (None, t.cell)]
 
 
+def longest_race(sweep: Sweep, cell: Cell) -> int:
+    """The length of the cell's longest race so far, or 0."""
+    return max((trial.spec.steps for trial in raced(sweep, cell)), default=0)
+
+
 def race_length(sweep: Sweep, cell: Cell, runs: float = PLANNING.race_runs) -> int:
     """The longest at which that many runs can be paid for, or else what the config sets."""
     plan = sweep.plan
@@ -43,9 +48,8 @@ def race_length(sweep: Sweep, cell: Cell, runs: float = PLANNING.race_runs) -> i
         may_overfit = sweep.evidence.space.needs_real_length(cell)
         return max(plan.confirm_length(cell), plan.steps_of_job(cell) if may_overfit else 0)
     steps = affordable_length(sweep, cell, runs)
-    lengths = [trial.spec.steps for trial in raced(sweep, cell)]
-    earlier = max(lengths, default=0)
-    lacking = PLANNING.fewest_race_runs - lengths.count(earlier)
+    earlier = longest_race(sweep, cell)
+    lacking = PLANNING.fewest_race_runs - sum(t.spec.steps == earlier for t in raced(sweep, cell))
     can_finish = lacking <= 0 or affordable_length(sweep, cell, lacking) >= earlier
     return earlier if can_finish and steps <= PLANNING.worthwhile_length * earlier else steps
 

@@ -23,7 +23,6 @@ from stabsearch.core.summary import Conclusion
 from stabsearch.core.trial import Kind
 from stabsearch.mapping.horizon import margin_of
 from stabsearch.mapping.outlook import Outlook
-from stabsearch.mapping.policy import FORECAST
 from stabsearch.mapping.region import region_of
 from stabsearch.sweep import pipeline
 from stabsearch.sweep.confirm import confirming_length
@@ -42,7 +41,7 @@ def measure_horizon(sweep, cell, lr):
 def test_the_safe_rate_is_at_most_half_of_the_jobs_limit():
     horizon = horizon_of(evidence_of(bracketing(0.1), job_steps=100), CELL)
     assert horizon.lr_limit == horizon.lr_limit_job == pytest.approx(0.1, rel=0.1)
-    assert 2 <= margin_of(horizon, horizon.lr_safe_job) < 2 * 2 ** (FORECAST.room + 0.3)
+    assert 2 <= margin_of(horizon, horizon.lr_safe_job) < 3.5
     assert not horizon.extrapolated
 
 
