@@ -15,8 +15,8 @@ if TYPE_CHECKING:
     from stabsearch.integrations.tune import StabilitySearcher
     from stabsearch.launch import train
     from stabsearch.result import Result
-    from stabsearch.training.cache import cached
-    from stabsearch.training.workload import TrialContext, Workload
+    from stabsearch.runners.factory.cache import cached
+    from stabsearch.runners.factory.workload import TrialContext, Workload
 
 __version__ = "0.2.0"
 __all__ = [
@@ -52,9 +52,9 @@ _HOMES = {
     "StabilitySearcher": "integrations.tune",
     "Result": "result",
     "StabsearchError": "core.errors",
-    "TrialContext": "training.workload",
-    "Workload": "training.workload",
-    "cached": "training.cache",
+    "TrialContext": "runners.factory.workload",
+    "Workload": "runners.factory.workload",
+    "cached": "runners.factory.cache",
     "check": "api",
     "compare": "api",
     "diagnose": "api",

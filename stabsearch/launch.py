@@ -11,11 +11,11 @@ from stabsearch.core.trial import Kind
 from stabsearch.driver import Folder, read_summary, recheck, stored_request
 from stabsearch.guard.whole_job import OnStep, train_job
 from stabsearch.result import Result
+from stabsearch.runners.factory.loading import load_factory
+from stabsearch.runners.factory.precision import device_name, resolve_device
+from stabsearch.runners.factory.workload import Workload
 from stabsearch.store.definition import workload_changes
 from stabsearch.store.journal import Journal
-from stabsearch.training.factory import load_factory
-from stabsearch.training.precision import device_name, resolve_device
-from stabsearch.training.workload import Workload
 
 
 def train(

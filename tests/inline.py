@@ -16,7 +16,7 @@ from stabsearch.core.settings import Cell
 from stabsearch.core.trial import TrialSpec
 from stabsearch.executors.base import Finished
 from stabsearch.executors.trial_runner import TrialRunner
-from stabsearch.training.loop import run_trial
+from stabsearch.runners.factory.loop import run_trial
 
 ROOT = Path(__file__).parents[1]
 sys.path.insert(0, str(ROOT / "experiments" / "incidents"))

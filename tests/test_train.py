@@ -7,7 +7,7 @@ import torch
 from inline import InlineExecutor, check, faults, search
 
 import stabsearch as ss
-from stabsearch.training.loop import run_trial
+from stabsearch.runners.factory.loop import run_trial
 
 QUICK = {"budget": {"trials": 8}}
 

@@ -9,9 +9,9 @@ from truth import read
 
 import stabsearch as ss
 from stabsearch.core.trial import Trial
+from stabsearch.instrument.head import ablated_count
 from stabsearch.store.journal import Journal
 from stabsearch.sweep.context import space_of
-from stabsearch.training.fixed_batches import ablated_count
 
 
 def cost_of(trial: Trial) -> float:

@@ -20,6 +20,7 @@ from scipy.optimize import minimize
 from stabsearch.mapping.policy import FORECAST
 from stabsearch.stats import priors
 from stabsearch.stats.scaling import DRIFT_SD
+from stabsearch.stats.shrinkage import shrinkage
 
 # The lengths that a default budget buys, and those on each side: of a long job, and of a short one.
 LONG_SHARES, SHORT_SHARES, SHORT_JOB = (0.008, 0.016, 0.04), (0.1, 0.2, 0.3), 3000
@@ -67,7 +68,7 @@ def recorded_rows(folder: Path) -> Iterator[dict]:
             truths[True] = vertex(log_rates, job.train_loss[:, last].mean(1))
         is_sgd = job.optimizer.startswith("sgd")
         momentum = MOMENTUM if job.optimizer.startswith("sgd-m") else 0.0
-        shrinkage = priors.shrinkage(
+        pull = shrinkage(
             job.weight_decay, momentum, is_adaptive_penalty=job.source == "deepobs" and not is_sgd
         )
         for steps in lengths_of(job.job_steps, job.warmup) if job.best_is_bracketed else ():
@@ -80,7 +81,7 @@ def recorded_rows(folder: Path) -> Iterator[dict]:
                     by_training_loss=by_training_loss,
                     sgd=is_sgd,
                     normalised=job.norm != "none",
-                    time_constants=shrinkage * 2**best * job.job_steps,
+                    time_constants=pull * 2**best * job.job_steps,
                 )
                 yield row(steps, job.job_steps, job.warmup, traits) | {
                     "source": job.source,
@@ -105,9 +106,7 @@ def live_rows(folder: Path) -> Iterator[dict]:
             np.log2(job["rates"]),
         )
         is_sgd = note["optimizer"] == "SGD"
-        shrinkage = priors.shrinkage(
-            note["weight_decay"], MOMENTUM * is_sgd, is_adaptive_penalty=False
-        )
+        pull = shrinkage(note["weight_decay"], MOMENTUM * is_sgd, is_adaptive_penalty=False)
         truth = vertex(np.log2(job["truth_rates"]), job["truth_loss"])
         for steps in lengths_of(job_steps, warmup):
             passes = note["passes"] * steps / job_steps
@@ -122,7 +121,7 @@ def live_rows(folder: Path) -> Iterator[dict]:
                 by_training_loss=False,
                 sgd=is_sgd,
                 normalised=note["norm"] != "none",
-                time_constants=shrinkage * 2**best * job_steps,
+                time_constants=pull * 2**best * job_steps,
             )
             decay = decays[note["schedule"]]
             yield row(steps, job_steps, warmup, traits) | {

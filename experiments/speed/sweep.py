@@ -21,7 +21,7 @@ from stabsearch.core.settings import Cell
 from stabsearch.core.trial import TrialSpec
 from stabsearch.mapping.evidence import Evidence
 from stabsearch.mapping.proposer import Proposer
-from stabsearch.training.loop import OnStep, run_trial
+from stabsearch.runners.factory.loop import OnStep, run_trial
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "benchmark"))
 from simulate import as_trial, space_for

@@ -15,7 +15,7 @@ from stabsearch.executors.base import WorkerSetup
 from stabsearch.hook.install import phase
 from stabsearch.processes.isolation import take_opened_files
 from stabsearch.processes.peers import Peers
-from stabsearch.script.run_script import run_script_trial
+from stabsearch.runners.script.run_script import run_script_trial
 
 HEARTBEAT_SECONDS = 0.2
 
@@ -61,11 +61,12 @@ class TrialRunner:
 
 def _training_run(source: str | bytes, device_name: str, peers: Peers | None) -> Run:
     from stabsearch.diagnosis.worker.replay import replay
-    from stabsearch.training import ranks
-    from stabsearch.training.factory import explain, load_factory
-    from stabsearch.training.loop import run_trial
-    from stabsearch.training.precision import resolve_device
-    from stabsearch.training.rehearsal import rehearse
+    from stabsearch.instrument import ranks
+    from stabsearch.instrument.sources import explain
+    from stabsearch.runners.factory.loading import load_factory
+    from stabsearch.runners.factory.loop import run_trial
+    from stabsearch.runners.factory.precision import resolve_device
+    from stabsearch.runners.factory.rehearsal import rehearse
 
     device = resolve_device(device_name, peers.rendezvous.local_rank if peers else 0)
     if peers:

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from stabsearch.training.watcher import TensorWatcher, first_nonfinite
+from stabsearch.instrument.watcher import TensorWatcher, first_nonfinite
 
 
 @dataclass(frozen=True, kw_only=True)

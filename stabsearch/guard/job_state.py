@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from stabsearch.guard.model_state import Contents, ModelState, host_copy, size_of
-from stabsearch.training.tensors import local_shard, map_tensors
+from stabsearch.instrument.tensors import local_shard, map_tensors
 
 # Options of a group that only go back with a scheduler, which sets them.
 _SCHEDULED = {"lr", "betas", "momentum"}

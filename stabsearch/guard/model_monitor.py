@@ -7,12 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from stabsearch.core.trial import Outcome
-from stabsearch.guard.output_probe import OutputProbe, anything_is_compiled
+from stabsearch.guard.output_probe import OutputProbe
+from stabsearch.instrument.hooks import anything_is_compiled
+from stabsearch.instrument.tensors import is_checkable, local_values
+from stabsearch.instrument.watcher import TensorWatcher
 from stabsearch.judging.alarm import Alarm
 from stabsearch.judging.detector import Detector
 from stabsearch.judging.policy import JUDGING, LONG_JOB
-from stabsearch.training.tensors import is_checkable, local_values
-from stabsearch.training.watcher import TensorWatcher
 
 # Hooks stay on the model from one step to the next, so round steps, which save it, are avoided.
 _FIRST_LOOKS, _OFFSET = (3, 53, 503), 13

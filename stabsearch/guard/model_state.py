@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
-from stabsearch.training.stored_values import fingerprint, stored_parts
-from stabsearch.training.tensors import (
+from stabsearch.instrument.stored_values import fingerprint, stored_parts
+from stabsearch.instrument.tensors import (
     holds_values,
     is_finite,
     is_packed,
@@ -24,7 +24,7 @@ from stabsearch.training.tensors import (
     local_shard,
     map_tensors,
 )
-from stabsearch.training.watcher import named_parameters, weights_of
+from stabsearch.instrument.watcher import named_parameters, weights_of
 
 # Tensors on the host, in dicts and lists of plain values.
 Contents = dict[str, Any]

@@ -1,6 +1,5 @@
 """How much a model's output varies over a batch, read by hooks that stay for one step."""
 
-import sys
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from stabsearch.training.head import layers_of, sampled_rows, spread_of
+from stabsearch.instrument.head import layers_of, sampled_rows, spread_of
 
 
 class OutputProbe:
@@ -46,9 +45,3 @@ class OutputProbe:
             self._hooks.pop().remove()
         spread, self._spread = self._spread, None
         return None if spread is None else float(spread)
-
-
-def anything_is_compiled() -> bool:
-    """A new hook could set off a recompilation, which may take minutes."""
-    dynamo = sys.modules.get("torch._dynamo.utils")
-    return bool(dynamo and dynamo.counters.get("stats", {}).get("calls_captured"))

@@ -12,9 +12,9 @@ from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from stabsearch.guard.model_state import HOST_COPIES, ModelState, is_readable
-from stabsearch.training.stored_values import PLAIN_TYPES, fingerprint, stored_parts
-from stabsearch.training.tensors import is_finite, map_tensors
-from stabsearch.training.watcher import weights_of
+from stabsearch.instrument.stored_values import PLAIN_TYPES, fingerprint, stored_parts
+from stabsearch.instrument.tensors import is_finite, map_tensors
+from stabsearch.instrument.watcher import weights_of
 
 ADVICE = "Give it to the guard, as in averages=ema, so that it goes back with the model"
 _SAMPLE = 4096

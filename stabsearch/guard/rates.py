@@ -1,14 +1,11 @@
-"""Lower the learning rate, whatever sets it.
-
-Schedulers and users' loops compute the next rate from the last, and would lower a lowered one
-again. So the lowered rate stands in `param_groups` only for the length of an update.
-"""
+"""The guard's hold on the learning rate: a factor, and caps."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from torch.optim import Optimizer
 
+from stabsearch.instrument.rates import RateSwap, rate_of
 from stabsearch.judging.policy import LONG_JOB
 
 
@@ -22,8 +19,8 @@ class Rates:
         # For each group of weights, the most that it may leap to, and the most that it may be.
         self.caps: list[float] = []
         self.ceilings: list[float] = []
-        # Each lowered group, with its scheduled rate and the one that stands in its place.
-        self._swapped: list[tuple[dict[str, Any], Any, Any]] = []
+        self._swap = RateSwap()
+        self.put_back = self._swap.put_back
 
     @property
     def is_lowered(self) -> bool:
@@ -36,7 +33,7 @@ class Rates:
 
     def scheduled(self) -> list[float]:
         """Return the rates within their caps, before the factor."""
-        rates = list(map(_rate_of, self._groups()))
+        rates = list(map(rate_of, self._groups()))
         for most in (self.caps, self.ceilings):
             rates = [*map(min, rates, most), *rates[len(most) :]]
         return rates
@@ -45,7 +42,7 @@ class Rates:
         """Whether a scheduler's group has a rate that none of the schedulers gave."""
         given = {float(rate) for each in self._schedulers for rate in each._last_lr}
         return any(
-            _rate_of(group) not in given
+            rate_of(group) not in given
             for each in self._schedulers
             for group in each.optimizer.param_groups[: len(each._last_lr)]
         )
@@ -70,28 +67,17 @@ class Rates:
         """Lower the rates for one update, and return the scheduled ones."""
         groups = self._groups()
         if not self.is_lowered:
-            return list(map(_rate_of, groups))
+            return list(map(rate_of, groups))
         # A cap is for leaps. It follows a rate that comes up to it by degrees, as in a warmup.
         for number, (cap, group) in enumerate(zip(self.caps, groups, strict=False)):
-            if cap < (rate := _rate_of(group)) <= LONG_JOB.surge_factor * cap:
+            if cap < (rate := rate_of(group)) <= LONG_JOB.surge_factor * cap:
                 self.caps[number] = rate
         rates = self.scheduled()
         for group, rate in zip(groups, rates, strict=True):
             if rate:
                 own = group["lr"]
-                group["lr"] = own * (self.factor * rate / float(own))
-                self._swapped.append((group, own, group["lr"]))
+                self._swap.put_in(group, own * (self.factor * rate / float(own)))
         return rates
-
-    def put_back(self, *hook_arguments: object) -> None:
-        while self._swapped:
-            group, own, lowered = self._swapped.pop()
-            if group["lr"] is lowered:
-                group["lr"] = own
 
     def _groups(self) -> list[dict[str, Any]]:
         return [group for optimizer in self._optimizers for group in optimizer.param_groups]
-
-
-def _rate_of(group: dict[str, Any]) -> float:
-    return float(group.get("lr") or 0)

@@ -21,7 +21,8 @@ from stabsearch.guard.outside_copies import ADVICE, OutsideCopies
 from stabsearch.guard.rates import Rates
 from stabsearch.guard.snapshots import Snapshot, Snapshots
 from stabsearch.guard.spikes import GradientSpike, RateSpike, harmed_above
-from stabsearch.guard.unhooked_updates import UnhookedUpdates, is_capturing
+from stabsearch.guard.unhooked_updates import UnhookedUpdates
+from stabsearch.instrument.hooks import is_capturing
 from stabsearch.judging.alarm import Alarm
 from stabsearch.judging.detector import Detector
 

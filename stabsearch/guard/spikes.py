@@ -10,11 +10,11 @@ from torch.optim import Optimizer
 
 from stabsearch.core.trial import Outcome
 from stabsearch.guard import ranks
+from stabsearch.instrument.tensors import joint_norm
+from stabsearch.instrument.watcher import weights_of
 from stabsearch.judging.alarm import Alarm
 from stabsearch.judging.detector import Detector
 from stabsearch.judging.policy import LONG_JOB
-from stabsearch.training.tensors import joint_norm
-from stabsearch.training.watcher import weights_of
 
 # The early steps at which the optimizer's state is measured, to learn what is usual.
 _EARLY = (1, 4, 10, 30, 50)

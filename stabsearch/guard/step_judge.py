@@ -20,13 +20,13 @@ from stabsearch.guard.arguments import Number, RewindOptions, as_number, schedul
 from stabsearch.guard.faults import AbortOn, find_fault, first_spoiled
 from stabsearch.guard.model_monitor import ModelMonitor
 from stabsearch.guard.rewinder import Rewind, Rewinder, log
-from stabsearch.guard.unhooked_updates import is_capturing
+from stabsearch.instrument.hooks import is_capturing
+from stabsearch.instrument.tensors import joint_norm
+from stabsearch.instrument.watcher import TensorWatcher, weights_of
 from stabsearch.judging.alarm import Alarm
 from stabsearch.judging.detector import Detector
 from stabsearch.judging.overflows import Overflows
 from stabsearch.store.expectation import read_expectation
-from stabsearch.training.tensors import joint_norm
-from stabsearch.training.watcher import TensorWatcher, weights_of
 
 TRIAL_FILE = "STABSEARCH_TRIAL_FILE"
 _REFRESH_EVERY, _WARN_EVERY, _MAX_WARNINGS = 100, 10, 100

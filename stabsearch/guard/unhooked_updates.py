@@ -2,19 +2,13 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch.optim import Optimizer
 
-from stabsearch.training.stored_values import fingerprint, stored_parts
-from stabsearch.training.tensors import holds_values
-from stabsearch.training.watcher import weights_of
+from stabsearch.instrument.stored_values import fingerprint, stored_parts
+from stabsearch.instrument.tensors import holds_values
+from stabsearch.instrument.watcher import weights_of
 
 _SAMPLE = 1024
-
-
-def is_capturing() -> bool:
-    """Whether a CUDA graph is being recorded. A hook must then read nothing from the device."""
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 class UnhookedUpdates:

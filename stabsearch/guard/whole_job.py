@@ -7,12 +7,13 @@ import torch
 
 from stabsearch.core.trial import Outcome, TrialResult, TrialSpec
 from stabsearch.guard.guard import Guard
-from stabsearch.training.assembly import Assembly, built
-from stabsearch.training.factory import Factory, first_line
-from stabsearch.training.fallbacks import fallbacks_for
-from stabsearch.training.nonfinite import NonFinite
-from stabsearch.training.stepper import Stepper
-from stabsearch.training.workload import Workload
+from stabsearch.instrument.sources import first_line
+from stabsearch.runners.factory.assembly import Assembly, built
+from stabsearch.runners.factory.fallbacks import fallbacks_for
+from stabsearch.runners.factory.loading import Factory
+from stabsearch.runners.factory.nonfinite import NonFinite
+from stabsearch.runners.factory.stepper import Stepper
+from stabsearch.runners.factory.workload import Workload
 
 OnStep = Callable[[int, float, Workload], object]
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import torch
 
-from stabsearch.training.stepper import StepContext
+from stabsearch.runners.factory.stepper import StepContext
 
 
 class Backprop:

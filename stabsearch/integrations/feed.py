@@ -8,7 +8,7 @@ from typing import Any
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler
 
 from stabsearch.core.batching import groups_in
-from stabsearch.training import ranks
+from stabsearch.instrument import ranks
 
 
 class Window(list[Any]):

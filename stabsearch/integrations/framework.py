@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from stabsearch.core.errors import StabsearchError, needing_extra
-from stabsearch.training.tensors import is_half
-from stabsearch.training.workload import TrialContext
+from stabsearch.instrument.tensors import is_half
+from stabsearch.runners.factory.workload import TrialContext
 
 
 def import_extra(module: str, *, extra: str) -> Any:

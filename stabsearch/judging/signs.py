@@ -1,8 +1,11 @@
 """Signs, in one run, of a fault that the learning rate may be innocent of."""
 
-from statistics import median
+from collections.abc import Iterable
+from statistics import fmean, median, stdev
 
 from stabsearch.core.trial import TrialResult
+from stabsearch.core.worker_reports import InputUse
+from stabsearch.judging.curves import margin_of_error
 from stabsearch.judging.policy import JUDGING
 
 
@@ -30,3 +33,19 @@ def slight_gain(result: TrialResult) -> float:
     """A model whose loss an ablation raises by less than this has learnt next to nothing."""
     final = median(result.losses[-10:])
     return JUDGING.slight_share * max(final, abs(result.losses[0] - final))
+
+
+def input_use(gains_by_layer: Iterable[list[float]], result: TrialResult) -> InputUse | None:
+    """From the rise in each batch's loss as each layer is ablated. None if noise leaves it open."""
+    slight = slight_gain(result)
+    surely_slight, some = [], False
+    for gains in gains_by_layer:
+        if len(gains) > 3:
+            gain, error = fmean(gains), stdev(gains) / len(gains) ** 0.5
+            if gain > max(slight, margin_of_error(error)):
+                return "clear"
+            some |= gain > max(slight / 3, margin_of_error(error))
+            surely_slight.append(gain + 2 * error <= slight)
+    if some:
+        return "slight"
+    return "none" if surely_slight and all(surely_slight) else None

@@ -18,7 +18,7 @@ from stabsearch.executors.ray import host_group
 from stabsearch.executors.ray.host import Node
 from stabsearch.executors.worker import Worker
 from stabsearch.executors.worker_group import places
-from stabsearch.training.loop import run_trial
+from stabsearch.runners.factory.loop import run_trial
 
 FIRST_NODE = "127.0.0.2"
 

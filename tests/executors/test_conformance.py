@@ -19,7 +19,7 @@ from stabsearch.core.errors import StabsearchError
 from stabsearch.core.trial import Outcome
 from stabsearch.executors.base import WorkerSetup
 from stabsearch.executors.choose import open_executor
-from stabsearch.training.loop import run_trial
+from stabsearch.runners.factory.loop import run_trial
 
 STALL_SECONDS = 6
 

@@ -12,7 +12,7 @@ from manual import blocks
 import stabsearch as ss
 from stabsearch.config.reading import parse_overrides
 from stabsearch.config.schema import validate
-from stabsearch.training.loop import run_trial
+from stabsearch.runners.factory.loop import run_trial
 
 GPU_BOX = blocks("gpus.md", "sh")[0]
 SLURM = blocks("clusters.md", "sh")

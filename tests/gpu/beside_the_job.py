@@ -12,8 +12,8 @@ from torch import nn
 import stabsearch as ss
 from stabsearch.core.settings import Cell
 from stabsearch.core.trial import Kind, TrialSpec
-from stabsearch.training.loop import run_trial
-from stabsearch.training.rehearsal import rehearse
+from stabsearch.runners.factory.loop import run_trial
+from stabsearch.runners.factory.rehearsal import rehearse
 
 LENGTH, BATCH_SIZE = 64, 16
 # What fills the memory: a large vocabulary, activations, or the weights and Adam's state.

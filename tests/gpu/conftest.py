@@ -37,7 +37,7 @@ def device(monkeypatch):
     """Not the CPU. Sweeps in the test's own process run on it too."""
     if NAME == "cpu":
         pytest.skip("run by tests/test_second_device.py, and by `make test-gpu`")
-    monkeypatch.setattr("stabsearch.training.precision.resolve_device", lambda *_: DEVICE)
+    monkeypatch.setattr("stabsearch.runners.factory.precision.resolve_device", lambda *_: DEVICE)
     return DEVICE
 
 

@@ -11,7 +11,7 @@ from inline import spec_of
 from stabsearch.core.experiment import Experiment
 from stabsearch.core.trial import Outcome
 from stabsearch.diagnosis.worker.replay import replay
-from stabsearch.training.loop import run_trial
+from stabsearch.runners.factory.loop import run_trial
 
 SPEC = replace(spec_of(lr=0.3, steps=20, batch_size=8), validation=(3, 8))
 

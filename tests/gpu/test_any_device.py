@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from stabsearch.core.trial import Kind, Outcome
-from stabsearch.training.loop import run_trial
+from stabsearch.runners.factory.loop import run_trial
 
 
 def flags():

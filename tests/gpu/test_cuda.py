@@ -15,10 +15,10 @@ import stabsearch as ss
 from stabsearch.core.trial import Outcome
 from stabsearch.executors.base import WorkerSetup
 from stabsearch.executors.local import LocalExecutor
-from stabsearch.training.data import MicroBatch
-from stabsearch.training.loop import run_trial
-from stabsearch.training.precision import Precision, resolve_device
-from stabsearch.training.prefetch import Prefetcher
+from stabsearch.runners.factory.data import MicroBatch
+from stabsearch.runners.factory.loop import run_trial
+from stabsearch.runners.factory.precision import Precision, resolve_device
+from stabsearch.runners.factory.prefetch import Prefetcher
 
 
 def opened(factory, folder, **setup):

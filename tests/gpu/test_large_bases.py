@@ -13,8 +13,8 @@ from torch import nn
 from stabsearch.core.experiment import Experiment, ScanRequest
 from stabsearch.core.trial import Kind
 from stabsearch.diagnosis.worker.replay import replay
-from stabsearch.training.loop import run_trial
-from stabsearch.training.rehearsal import rehearse
+from stabsearch.runners.factory.loop import run_trial
+from stabsearch.runners.factory.rehearsal import rehearse
 
 ROWS, COLUMNS = 8192, 256
 SCAN = ScanRequest(seconds=None, max_batches=2, max_forward=2, batch_sizes=(32,))

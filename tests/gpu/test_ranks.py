@@ -19,8 +19,8 @@ from stabsearch.core.experiment import Experiment, ScanRequest
 from stabsearch.core.trial import Outcome
 from stabsearch.executors.base import WorkerSetup
 from stabsearch.executors.local import LocalExecutor
-from stabsearch.training.loop import run_trial
-from stabsearch.training.ranks import MAX_LEAKED_GROUPS
+from stabsearch.instrument.ranks import MAX_LEAKED_GROUPS
+from stabsearch.runners.factory.loop import run_trial
 
 FACTORY = f"{ranked.__file__}:build"
 BASELINE = {"lr": 0.1, "warmup_steps": 0, "precision": "fp32", "batch_size": 32}

@@ -16,9 +16,9 @@ from torch.nn.utils.rnn import pack_padded_sequence, pack_sequence
 import stabsearch as ss
 from stabsearch.core.settings import PRECISIONS
 from stabsearch.core.trial import Outcome
-from stabsearch.training import placement
-from stabsearch.training.loop import run_trial
-from stabsearch.training.stepper import Stepper
+from stabsearch.runners.factory import placement
+from stabsearch.runners.factory.loop import run_trial
+from stabsearch.runners.factory.stepper import Stepper
 
 CPU = torch.device("cpu")
 

@@ -11,7 +11,7 @@ from manual import blocks
 from torch import nn
 
 import stabsearch as ss
-from stabsearch.training.loop import run_trial
+from stabsearch.runners.factory.loop import run_trial
 
 
 @pytest.mark.parametrize("with_optimizer", [True, False])

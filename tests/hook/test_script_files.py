@@ -14,7 +14,7 @@ import stabsearch as ss
 from stabsearch.core.command import Command
 from stabsearch.hook import confine
 from stabsearch.processes.isolation import Protection, isolated_command
-from stabsearch.script.run_script import run_script_trial
+from stabsearch.runners.script.run_script import run_script_trial
 
 pytestmark = pytest.mark.skipif(not confine.landlock_version(), reason="needs Landlock")
 

@@ -5,8 +5,8 @@ import torch
 
 from stabsearch.core.settings import Cell
 from stabsearch.core.trial import Kind, TrialSpec
-from stabsearch.training.loop import run_trial
-from stabsearch.training.rehearsal import rehearse
+from stabsearch.runners.factory.loop import run_trial
+from stabsearch.runners.factory.rehearsal import rehearse
 
 
 @pytest.fixture

@@ -32,11 +32,11 @@ from stabsearch.core.settings import Settings
 from stabsearch.core.trial import Outcome, TrialSpec
 from stabsearch.judging.curves import read
 from stabsearch.report.launch import launch_text
-from stabsearch.training.assembly import assemble
-from stabsearch.training.data import fetch
-from stabsearch.training.fallbacks import Fallbacks
-from stabsearch.training.precision import Precision
-from stabsearch.training.stepper import Stepper
+from stabsearch.runners.factory.assembly import assemble
+from stabsearch.runners.factory.data import fetch
+from stabsearch.runners.factory.fallbacks import Fallbacks
+from stabsearch.runners.factory.precision import Precision
+from stabsearch.runners.factory.stepper import Stepper
 
 SETTINGS = {"lr": 0.01, "warmup_steps": 5, "precision": "fp32", "batch_size": 8}
 

@@ -11,7 +11,7 @@ from stabsearch.cli.main import commands
 from stabsearch.core.command import Command
 from stabsearch.core.settings import Cell
 from stabsearch.core.trial import TrialSpec
-from stabsearch.script.run_script import run_script_trial
+from stabsearch.runners.script.run_script import run_script_trial
 
 # Prints nothing. It writes as torch's SummaryWriter does, without the time that torch takes.
 SILENT = """

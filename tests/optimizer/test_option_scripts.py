@@ -8,7 +8,7 @@ from inline import check, search, spec_of
 import stabsearch as ss
 from stabsearch.core.command import Command
 from stabsearch.report.launch import launch_text
-from stabsearch.script.run_script import run_script_trial
+from stabsearch.runners.script.run_script import run_script_trial
 
 SCRIPT = """
 import sys, torch

@@ -12,7 +12,7 @@ from stabsearch.core.command import Command
 from stabsearch.core.trial import Outcome
 from stabsearch.driver import read_summary
 from stabsearch.processes.isolation import Protection
-from stabsearch.script.run_script import run_script_trial
+from stabsearch.runners.script.run_script import run_script_trial
 from stabsearch.service.views import trial_view
 
 # Real gradient descent with no torch to import. It diverges above a rate of 2 / 8.

@@ -10,8 +10,8 @@ import pytest
 from executors.support import spec
 
 from stabsearch.core.command import Command
-from stabsearch.script.environment import own_port
-from stabsearch.script.run_script import run_script_trial
+from stabsearch.runners.script.environment import own_port
+from stabsearch.runners.script.run_script import run_script_trial
 
 TRAIN = """
 import json, os, sys

@@ -15,7 +15,7 @@ from ruamel.yaml import YAML
 import stabsearch as ss
 from stabsearch.config.target import resolve
 from stabsearch.config.templates import read_template
-from stabsearch.script.run_script import run_script_trial
+from stabsearch.runners.script.run_script import run_script_trial
 
 # Each has a number, a whole text, a text inside another, and what is not ours to fill.
 FORMS = {

@@ -9,7 +9,7 @@ from inline import check, search, spec_of
 
 import stabsearch as ss
 from stabsearch.core.command import Command
-from stabsearch.script.run_script import run_script_trial
+from stabsearch.runners.script.run_script import run_script_trial
 
 # Gradient descent that diverges above a rate of 2 / 8. Each test adds a line to its loop.
 DESCENT = """

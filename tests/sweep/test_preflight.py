@@ -59,7 +59,7 @@ def raises(trial):
 def test_a_factory_that_would_give_a_false_map_is_refused(tmp_path, factory, space, message):
     with pytest.raises(ss.StabsearchError, match=message) as error:
         search(factory, tmp_path, space=space, **QUICK)
-    assert "stabsearch/training" not in str(error.value)
+    assert "stabsearch/runners" not in str(error.value)
     assert not (tmp_path / "report.json").exists()
 
 

@@ -4,8 +4,8 @@ import torch.nn.functional as F
 from gpu.operations import OPERATIONS, result_type
 from torch._subclasses import FakeTensorMode
 
-from stabsearch.training import cuda_emulation
-from stabsearch.training.precision import Precision
+from stabsearch.runners.factory import cuda_emulation
+from stabsearch.runners.factory.precision import Precision
 
 FP16 = Precision("fp16-mixed", torch.device("cpu"))
 

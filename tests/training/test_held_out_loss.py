@@ -6,7 +6,7 @@ from inline import faults, spec_of
 from torch.utils.data import DataLoader, TensorDataset
 
 import stabsearch as ss
-from stabsearch.training.loop import run_trial
+from stabsearch.runners.factory.loop import run_trial
 
 inputs, labels = (part[:100] for part in faults.points(700))
 HELD_OUT = TensorDataset(inputs, labels)

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import stabsearch as ss
 from stabsearch.core.settings import PRECISIONS
 from stabsearch.core.trial import Outcome
-from stabsearch.training.rehearsal import rehearse
+from stabsearch.runners.factory.rehearsal import rehearse
 
 
 def sgd(trial, **fields):

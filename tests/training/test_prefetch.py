@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from stabsearch.training.data import MicroBatch
-from stabsearch.training.prefetch import Prefetcher
+from stabsearch.runners.factory.data import MicroBatch
+from stabsearch.runners.factory.prefetch import Prefetcher
 
 TOKENS = torch.arange(100_000).view(4, -1)
 BATCHES = {

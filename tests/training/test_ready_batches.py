@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 import stabsearch as ss
 from stabsearch.core.trial import Kind
-from stabsearch.training.rehearsal import rehearse
+from stabsearch.runners.factory.rehearsal import rehearse
 
 # Every value of a sample is its number, so a loss can tell which samples it was given.
 SAMPLES = [torch.full((5,), float(number)) for number in range(100)]

@@ -3,31 +3,23 @@
 import itertools
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import replace
 
-import numpy as np
 import torch
 
 from stabsearch.core.trial import TrialResult
 from stabsearch.core.worker_reports import Audit, ScheduleReport
-from stabsearch.diagnosis.worker.targets import TargetWatcher
-from stabsearch.diagnosis.worker.tracer import Tracer
-from stabsearch.diagnosis.worker.weights import WeightWatcher
-from stabsearch.training import ranks
-from stabsearch.training.assembly import Assembly
-from stabsearch.training.data import MicroBatch
-from stabsearch.training.factory import first_line
-from stabsearch.training.head import Head
-from stabsearch.training.loop import Observer, OnStep
-from stabsearch.training.stepper import Stepper
-
-SAMPLED_OUTPUTS = 512
-# A scheduler takes some microseconds a step.
-MAX_SCHEDULE_STEPS = 2_000_000
-# Below this share of its peak, a learning rate is spent.
-SPENT_RATE = 9e-4
-SHAPE_POINTS = 21
-WARM_SHARE = 0.99
+from stabsearch.instrument import ranks
+from stabsearch.instrument.head import Head
+from stabsearch.instrument.schedule import MAX_SCHEDULE_STEPS, describe_schedule
+from stabsearch.instrument.sources import first_line
+from stabsearch.instrument.targets import TargetWatcher
+from stabsearch.instrument.tracer import Tracer
+from stabsearch.instrument.weights import WeightWatcher
+from stabsearch.runners.factory.assembly import Assembly
+from stabsearch.runners.factory.data import MicroBatch
+from stabsearch.runners.factory.fixed_batches import losses_of
+from stabsearch.runners.factory.loop import Observer, OnStep
+from stabsearch.runners.factory.stepper import Stepper
 
 
 class Auditor(Observer):
@@ -37,7 +29,7 @@ class Auditor(Observer):
         self._rates: list[list[float]] = []
 
     def assembled(self, assembly: Assembly) -> None:
-        self._weights = WeightWatcher(assembly)
+        self._weights = WeightWatcher(assembly.workload.model, assembly.optimizers)
 
     def steps(self, assembly: Assembly) -> Iterator[list[MicroBatch]]:
         for self._batches in super().steps(assembly):
@@ -54,7 +46,8 @@ class Auditor(Observer):
 
     @contextmanager
     def _watching_overflow(self, assembly: Assembly) -> Iterator[None]:
-        tracer, head = Tracer(assembly), Head(assembly.workload.model)
+        tracer = Tracer(assembly.workload.model, assembly.parameters)
+        head = Head(assembly.workload.model)
         tracing = tracer.following(*(each.batch for each in self._batches))
         with (
             tracing if assembly.precision.half is torch.float16 else nullcontext(),
@@ -62,16 +55,14 @@ class Auditor(Observer):
         ):
             yield
         self._audit.swallowed = ranks.first(tracer.swallowed())[0]
-        if head.output is not None:
-            values = head.output.flatten().float()
-            self._audit.output = values[:: len(values) // SAMPLED_OUTPUTS | 1].tolist()
+        self._audit.output = head.sample()
 
     def ended(self, stepper: Stepper, result: TrialResult) -> None:
         result.audit = audit = self._audit
         audit.bad_target = ranks.first(self._targets.found)[0]
         audit.squashed_twice = self._targets.squashed_twice
         if result.outcome.survived:
-            audit.weights = self._weights.report(stepper, self._batches[0])
+            audit.weights = self._weights.report(lambda: losses_of(stepper, self._batches[:1])[0])
             audit.schedule = self._play(stepper.assembly)
 
     def _play(self, assembly: Assembly) -> ScheduleReport:
@@ -84,33 +75,4 @@ class Auditor(Observer):
             return ScheduleReport(raises_after=len(extremes), error=first_line(error))
         if len(extremes) == len(self._rates):
             return ScheduleReport()
-        lowest, highest = np.array(extremes).T
-        peak = float(np.nanmax(highest))
-        if (negative := np.flatnonzero(~(lowest >= -1e-9 * peak))).size:
-            return ScheduleReport(negative_after=_last(lowest[: negative[0]] > 0))
-        tested = max(float(highest[: self._tested_steps].max()), 1e-12 * peak)
-        rise = peak / tested if tested else 1.0
-        warm = int(np.argmax(highest >= WARM_SHARE * peak))
-        marks = np.maximum(np.linspace(0, len(highest) - 1, SHAPE_POINTS).astype(int), warm)
-        report = ScheduleReport(
-            shape=np.round(highest[marks] / peak, 3).tolist() if peak else [1.0],
-            peak_step=int(highest.argmax()) + 1,
-            untested_rise=rise,
-            warm_step=warm + 1,
-            peak_rate=peak,
-            # Risk rises steeply with the rate, so a step counts by a high power of its own.
-            peak_share=float(np.mean((highest[warm:] / peak) ** 4)) if peak else 1.0,
-        )
-        if len(extremes) < assembly.spec.job_steps:
-            return report
-        return replace(
-            report,
-            spent_after=_last(highest > SPENT_RATE * peak),
-            level_after=_last(highest != highest[-1]),
-            floor=float(highest[-1]) / peak if peak else 0.0,
-        )
-
-
-def _last(holds: np.ndarray) -> int:
-    """The last step at which it holds, counted from 1; or 0."""
-    return int(np.flatnonzero(holds).max(initial=-1)) + 1
+        return describe_schedule(extremes, assembly.spec.job_steps, self._tested_steps)

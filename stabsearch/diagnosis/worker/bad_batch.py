@@ -10,8 +10,8 @@ import torch
 
 from stabsearch.core.worker_reports import BadBatch
 from stabsearch.diagnosis.worker.indices import located, users_indices
-from stabsearch.training.data import MicroBatch
-from stabsearch.training.tensors import named_tensors
+from stabsearch.instrument.tensors import named_tensors
+from stabsearch.runners.factory.data import MicroBatch
 
 MAX_SAVED_BYTES = 256 * 2**20
 

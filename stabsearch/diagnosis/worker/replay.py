@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
-from operator import itemgetter
 from typing import Any
 
 import torch
@@ -18,17 +17,15 @@ from stabsearch.diagnosis.worker.bad_batch import bad_batch
 from stabsearch.diagnosis.worker.indices import users_indices
 from stabsearch.diagnosis.worker.scanner import Scanner
 from stabsearch.diagnosis.worker.shrink import BatchTester
-from stabsearch.diagnosis.worker.tracer import Tracer
-from stabsearch.training import ranks
-from stabsearch.training.assembly import Assembly
-from stabsearch.training.data import MicroBatch, fetch, is_map_style
-from stabsearch.training.factory import Factory
-from stabsearch.training.loop import Observer, OnStep, run_trial
-from stabsearch.training.peaks import Peaks
-from stabsearch.training.stepper import Stepper
-from stabsearch.training.tensors import extremes, is_checkable
-
-PEAK_SAMPLES = 25
+from stabsearch.instrument import ranks
+from stabsearch.instrument.peaks import Peaks, is_replay_sample
+from stabsearch.instrument.replays import change_optimizers, replay_of
+from stabsearch.instrument.tracer import Tracer
+from stabsearch.runners.factory.assembly import Assembly
+from stabsearch.runners.factory.data import MicroBatch, fetch, is_map_style
+from stabsearch.runners.factory.loading import Factory
+from stabsearch.runners.factory.loop import Observer, OnStep, run_trial
+from stabsearch.runners.factory.stepper import Stepper
 
 
 def replay(factory: Factory, spec: TrialSpec, device: torch.device, on_step: OnStep) -> TrialResult:
@@ -54,27 +51,11 @@ class _Replayer(Observer):
 
     def assembled(self, assembly: Assembly) -> None:
         data, experiment = assembly.workload.data, self._experiment
-        sizes = {
-            name: float(extremes(weight).abs().max())
-            for name, weight in assembly.parameters.items()
-            if is_checkable(weight)
-        }
-        largest = max(sizes.items(), key=itemgetter(1), default=("", 0.0))
-        eps = assembly.optimizers[0].param_groups[0].get("eps")
-        self._report = Replay(
-            carries_state=any(optimizer.state for optimizer in assembly.optimizers),
-            data_size=len(data) if is_map_style(data) else None,
-            largest_weight=max(ranks.gather(largest), key=itemgetter(1)),
-            eps=eps if isinstance(eps, float) else None,
-        )
+        self._report = replay_of(assembly.optimizers, assembly.parameters)
+        self._report.data_size = len(data) if is_map_style(data) else None
         if experiment.eps:
             assembly.overrides.values.pop("eps", None)
-        for optimizer in assembly.optimizers:
-            if experiment.fresh_optimizer:
-                optimizer.state.clear()
-            for group in optimizer.param_groups:
-                if experiment.eps and isinstance(group.get("eps"), float):
-                    group["eps"] = experiment.eps
+        change_optimizers(assembly.optimizers, experiment)
 
     def steps(self, assembly: Assembly) -> Iterator[list[MicroBatch]]:
         experiment, workload, spec = self._experiment, assembly.workload, assembly.spec
@@ -102,15 +83,15 @@ class _Replayer(Observer):
         wanted = self._experiment.trace_step
         if wanted and abs(step - wanted) <= self._experiment.trace_around:
             return self._tracing(step, stepper)
-        every = max(1, assembly.spec.steps // PEAK_SAMPLES)
-        if self._experiment.peaks and (step in (1, assembly.spec.steps) or step % every == 0):
+        if self._experiment.peaks and is_replay_sample(assembly.spec, step):
             self._peaks = step, Peaks(assembly.workload.model)
             return self._peaks[1].watching()
         return nullcontext()
 
     @contextmanager
     def _tracing(self, step: int, stepper: Stepper) -> Iterator[None]:
-        tracer, tester = Tracer(stepper.assembly), BatchTester(stepper, lambda: self._on_step(step))
+        tracer = Tracer(stepper.assembly.workload.model, stepper.assembly.parameters)
+        tester = BatchTester(stepper, lambda: self._on_step(step))
         self._traced = step, tracer, tester
         with tracer.following(*(each.batch for each in self._batches[-1])):
             yield
@@ -153,9 +134,7 @@ class _Replayer(Observer):
     def _keep_peaks(self) -> None:
         if self._peaks:
             (step, peaks), self._peaks = self._peaks, None
-            self._report.activations = peaks.activations()
-            if logit := peaks.largest().get("attention_logit"):
-                self._report.attention_logits[step] = logit
+            peaks.record_in_replay(step, self._report)
 
     def _examine_batch(
         self, assembly: Assembly, tester: BatchTester

@@ -24,14 +24,14 @@ from stabsearch.core.worker_reports import Origin, Outliers, Remainder, ScanRepo
 from stabsearch.diagnosis.worker.bad_batch import bad_batch, samples_and_files
 from stabsearch.diagnosis.worker.indices import users_indices
 from stabsearch.diagnosis.worker.shrink import BatchTester
-from stabsearch.diagnosis.worker.tracer import Tracer
-from stabsearch.training import ranks
-from stabsearch.training.data import MicroBatch, collated, fetch, is_map_style, pass_size
-from stabsearch.training.failures import failure_of
-from stabsearch.training.loop import Observer, OnStep
-from stabsearch.training.stepper import Stepper
-from stabsearch.training.tensors import named_tensors
-from stabsearch.training.workload import Workload
+from stabsearch.instrument import ranks
+from stabsearch.instrument.failures import failure_of
+from stabsearch.instrument.tensors import named_tensors
+from stabsearch.instrument.tracer import Tracer
+from stabsearch.runners.factory.data import MicroBatch, collated, fetch, is_map_style, pass_size
+from stabsearch.runners.factory.loop import Observer, OnStep
+from stabsearch.runners.factory.stepper import Stepper
+from stabsearch.runners.factory.workload import Workload
 
 # A sample is extreme when its largest value is this many times that of a typical sample.
 EXTREME = 1e3
@@ -151,10 +151,14 @@ class Scanner(Observer):
         samples, files = samples_and_files(data, self._bad_positions[:MAX_LISTED])
         report.batch = replace(report.batch, samples=samples, files=files)
 
+    def _tracer(self) -> Tracer:
+        assembly = self._stepper.assembly
+        return Tracer(assembly.workload.model, assembly.parameters)
+
     def _trace(self, micro_batch: MicroBatch) -> tuple[Origin, str | None]:
         """Where it goes wrong, and the buffer that it spoils, if that is all it does."""
         self._tester.restore_buffers()
-        tracer = Tracer(self._stepper.assembly)
+        tracer = self._tracer()
         with tracer.following(micro_batch.batch):
             culprit = self._tester.culprit(micro_batch)
         buffers = self._stepper.checks.watcher.buffers()
@@ -183,7 +187,7 @@ class Scanner(Observer):
             )
 
     def _evaluate(self, micro_batch: MicroBatch) -> Origin | None:
-        tracer = Tracer(self._stepper.assembly)
+        tracer = self._tracer()
         try:
             if self._tester.culprit(micro_batch, evaluating=True) is None:
                 return None

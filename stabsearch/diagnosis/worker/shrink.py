@@ -10,14 +10,14 @@ from typing import Any, TypeVar
 import torch
 
 from stabsearch.core.errors import StabsearchError
-from stabsearch.training import ranks
-from stabsearch.training.data import MicroBatch, collated, steps_of
-from stabsearch.training.failures import Failure, SharedError, failure_of
-from stabsearch.training.held_out import evaluation_mode
-from stabsearch.training.hooks import uncompiled
-from stabsearch.training.randomness import borrowed_randomness
-from stabsearch.training.stepper import Stepper
-from stabsearch.training.tensors import is_finite, is_packed, map_tensors
+from stabsearch.instrument import ranks
+from stabsearch.instrument.failures import Failure, SharedError, failure_of
+from stabsearch.instrument.hooks import uncompiled
+from stabsearch.instrument.randomness import borrowed_randomness
+from stabsearch.instrument.tensors import is_finite, is_packed, map_tensors
+from stabsearch.runners.factory.data import MicroBatch, collated, steps_of
+from stabsearch.runners.factory.held_out import evaluation_mode
+from stabsearch.runners.factory.stepper import Stepper
 
 T = TypeVar("T")
 

@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader
 
 from stabsearch.core.batching import split_batch
 from stabsearch.core.errors import StabsearchError
+from stabsearch.instrument.randomness import seed_everything
 from stabsearch.integrations.backprop import Backprop
 from stabsearch.integrations.feed import Feed, micro_batches
 from stabsearch.integrations.framework import (
@@ -20,11 +21,10 @@ from stabsearch.integrations.framework import (
     refuse,
 )
 from stabsearch.integrations.huggingface import trl
-from stabsearch.training.data import is_map_style
-from stabsearch.training.precision import Precision
-from stabsearch.training.randomness import seed_everything
-from stabsearch.training.stepper import StepContext
-from stabsearch.training.workload import FrameworkWorkload, TrialContext, Workload
+from stabsearch.runners.factory.data import is_map_style
+from stabsearch.runners.factory.precision import Precision
+from stabsearch.runners.factory.stepper import StepContext
+from stabsearch.runners.factory.workload import FrameworkWorkload, TrialContext, Workload
 
 _LOOP_METHODS = ("train", "_inner_training_loop", "_run_epoch", "_clip_grad_norm")
 _TRAINING_EVENTS = (

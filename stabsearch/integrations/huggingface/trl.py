@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from stabsearch.core.batching import split_batch
-from stabsearch.training.precision import Precision
-from stabsearch.training.workload import TrialContext
+from stabsearch.runners.factory.precision import Precision
+from stabsearch.runners.factory.workload import TrialContext
 
 
 def reference_model(trainer: Any) -> torch.nn.Module | None:

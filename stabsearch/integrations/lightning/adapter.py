@@ -10,6 +10,8 @@ from torch.utils.data import DistributedSampler
 
 from stabsearch.core.batching import groups_in, split_batch
 from stabsearch.core.errors import StabsearchError
+from stabsearch.instrument import ranks
+from stabsearch.instrument.randomness import seed_everything
 from stabsearch.integrations.feed import Feed
 from stabsearch.integrations.framework import (
     acting_callbacks,
@@ -23,10 +25,8 @@ from stabsearch.integrations.lightning.loader import find_loader, is_plain, rese
 from stabsearch.integrations.lightning.rates import Rates, set_rate, was_given
 from stabsearch.integrations.lightning.trainer import MetricLog, attach_trainer
 from stabsearch.integrations.lightning.validation import held_out
-from stabsearch.training import ranks
-from stabsearch.training.precision import Precision
-from stabsearch.training.randomness import seed_everything
-from stabsearch.training.workload import FrameworkWorkload, TrialContext, Workload
+from stabsearch.runners.factory.precision import Precision
+from stabsearch.runners.factory.workload import FrameworkWorkload, TrialContext, Workload
 
 _GRADIENT_HOOKS = ("on_before_optimizer_step", "configure_gradient_clipping")
 _TRAINING_HOOKS = (

@@ -12,8 +12,8 @@ from stabsearch.integrations.backprop import Backprop
 from stabsearch.integrations.feed import Feed, micro_batches
 from stabsearch.integrations.lightning.rates import Rates
 from stabsearch.integrations.lightning.trainer import MetricLog
-from stabsearch.training.precision import Precision
-from stabsearch.training.stepper import StepContext
+from stabsearch.runners.factory.precision import Precision
+from stabsearch.runners.factory.stepper import StepContext
 
 
 class Fit:

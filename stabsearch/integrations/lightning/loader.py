@@ -15,8 +15,8 @@ from torch.utils.data import (
 
 from stabsearch.core.errors import StabsearchError
 from stabsearch.integrations.framework import overridden
-from stabsearch.training.data import is_map_style
-from stabsearch.training.workload import TrialContext
+from stabsearch.runners.factory.data import is_map_style
+from stabsearch.runners.factory.workload import TrialContext
 
 # Not `persistent_workers`: they would outlive the trial.
 _KEPT_OPTIONS = (

@@ -3,7 +3,7 @@
 import functools
 from typing import Any
 
-from stabsearch.training.workload import TrialContext
+from stabsearch.runners.factory.workload import TrialContext
 
 
 def strategy_for(pl: Any, trial: TrialContext) -> Any:

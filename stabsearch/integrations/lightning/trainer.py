@@ -10,7 +10,7 @@ import torch
 
 from stabsearch.integrations.lightning.strategy import strategy_for
 from stabsearch.judging.curves import PART_PREFIX
-from stabsearch.training.workload import TrialContext
+from stabsearch.runners.factory.workload import TrialContext
 
 # A Trainer reads these from its own loops. Here they are plain attributes that the trial sets.
 _PROGRESS = {

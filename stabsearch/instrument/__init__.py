@@ -1,0 +1,1 @@
+"""What sees and steers training. It knows only modules, optimizers and step events."""

@@ -1,0 +1,30 @@
+"""What a model and its optimizer tell of how the job's best rate will change with its length."""
+
+import torch
+
+from stabsearch.instrument.tensors import is_checkable, local_shard
+from stabsearch.stats.shrinkage import shrinkage
+
+
+def is_normalised(model: torch.nn.Module) -> bool:
+    return any("Norm" in type(each).__name__ for each in model.modules())
+
+
+def is_pretrained(model: torch.nn.Module) -> bool:
+    """A new normalisation layer's gains are all equal, and a trained one's are not."""
+    gains = [
+        local_shard(weight).detach()
+        for name, weight in model.named_parameters()
+        if name.endswith("weight") and is_checkable(weight) and weight.dim() == 1
+    ]
+    return 2 * sum(bool((each != each[:1]).any()) for each in gains) > len(gains)
+
+
+def shrinkage_of(optimizer: torch.optim.Optimizer) -> float:
+    group = max(optimizer.param_groups, key=lambda each: float(each.get("weight_decay") or 0))
+    is_sgd = isinstance(optimizer, torch.optim.SGD)
+    is_penalty = type(optimizer) is torch.optim.Adam and not group.get("decoupled_weight_decay")
+    momentum = min(float(group["momentum"]), 0.999) if is_sgd else 0.0
+    return shrinkage(
+        float(group.get("weight_decay") or 0), momentum, is_adaptive_penalty=is_penalty
+    )

@@ -1,0 +1,169 @@
+"""Find the weights that require a gradient and are not trained, and whether that looks meant."""
+
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parameter import is_lazy
+from torch.overrides import TorchFunctionMode
+
+from stabsearch.core.worker_reports import WeightReport
+from stabsearch.instrument import ranks
+from stabsearch.instrument.hooks import hooked
+from stabsearch.instrument.sources import users_line
+from stabsearch.instrument.tensors import graph_of, local_shard, named_tensors
+from stabsearch.instrument.watcher import named_parameters, weights_of
+
+# A smaller share of the weights may be cut off by design, as a router is by its argmax.
+CUT_OFF_SHARE = 0.1
+# Prompt tuning, BitFit and the like leave at least this share out of the optimizer on purpose.
+FROZEN_SHARE = 0.6
+NUDGE = 0.1
+_TORCHS_OWN = vars(nn.Module()).keys()
+
+
+class WeightWatcher(TorchFunctionMode):
+    def __init__(self, model: nn.Module, optimizers: Sequence[torch.optim.Optimizer]) -> None:
+        super().__init__()
+        self._model = model
+        self._optimised = {w for optimizer in optimizers for w in weights_of(optimizer)}
+        names: dict[torch.Tensor, str] = {w: name for name, w in self._model.named_parameters()}
+        hidden = {w: name for name, w in _in_plain_containers(self._model) if w not in names}
+        self._unregistered = hidden.keys()
+        self._names = {w: name for w, name in (names | hidden).items() if w.requires_grad}
+        # In a pass, `fully_shard` gives each module other tensors.
+        self._own = {
+            module: set[torch.Tensor](module.parameters(recurse=False))
+            for module in self._model.modules()
+        }
+        self._optimised_in_pass = set(self._optimised)
+        self._all = list(dict.fromkeys([*named_parameters([model], optimizers).values(), *hidden]))
+        self._with_gradient: set[torch.Tensor] = set()
+        self._under_no_grad: set[torch.Tensor] = set()
+        self._behind_checkpoint: set[torch.Tensor] = set()
+        self._outside: dict[torch.Tensor, str | None] = {}
+        self._start: dict[torch.Tensor, float] = {}
+        # Weights in no optimizer, whose module's input came from weights that are in one.
+        self._after_trained: set[torch.Tensor] = set()
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Gradients are noted as they arrive, since a step may clear them before it ends."""
+        hooks = [
+            weight.register_post_accumulate_grad_hook(self._with_gradient.add)
+            for weight in {*self._names, *self._optimised}
+            if weight.requires_grad and weight.is_leaf and not is_lazy(weight)
+        ]
+        with hooked(self._model, self._enter, lambda *_: None), self:
+            yield
+        for hook in hooks:
+            hook.remove()
+        self._start = self._start or self._sums()
+
+    def report(self, loss_again: Callable[[], float]) -> WeightReport:
+        """`loss_again` gives one batch's loss under the present weights, with the same noise."""
+        for seen in (
+            self._with_gradient,
+            self._under_no_grad,
+            self._behind_checkpoint,
+            self._after_trained,
+        ):
+            seen |= self._on_any_rank(seen)
+        optimised, with_gradient, now = self._optimised, self._with_gradient, self._sums()
+        # Whatever moves is trained somehow: by a moving average, or by the user's own rule.
+        moved = self._on_any_rank({w for w in self._names if now.get(w) != self._start.get(w)})
+        still = [weight for weight in self._names if weight not in moved]
+        left_out = [w for w in still if w in with_gradient and w not in optimised]
+        starved = [w for w in still if w in optimised and w not in with_gradient]
+        strays = optimised - with_gradient - set(self._model.parameters()) - self._names.keys()
+        report = WeightReport(strays=len(strays), none_trained=not optimised & with_gradient)
+        is_minor = _count(left_out) < FROZEN_SHARE * _count(list(self._names))
+        by_mistake = left_out and (
+            strays
+            or report.none_trained
+            or self._unregistered & set(left_out)
+            # A backbone or a second tower is often frozen by leaving it out. A head is not.
+            or (is_minor and self._after_trained & set(left_out))
+        )
+        (report.left_out if by_mistake else report.perhaps_frozen).extend(self._named(left_out))
+        cut_off = [weight for weight in starved if weight in self._behind_checkpoint]
+        report.behind_checkpoint = bool(cut_off)
+        detached = [weight for weight in starved if weight not in self._under_no_grad]
+        sizeable = _count(detached) > CUT_OFF_SHARE * _count(list(optimised))
+        if not cut_off and sizeable and _affect_the_loss(detached, loss_again):
+            cut_off = detached
+        report.cut_off = self._named(cut_off)
+        report.unused = [name for name in self._named(starved) if name not in report.cut_off]
+        places = (line for weight, line in self._outside.items() if weight.grad is not None)
+        report.outside = list(dict.fromkeys(filter(None, places)))
+        return report
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for each in args:
+            is_weight = isinstance(each, nn.Parameter) and each.requires_grad
+            if is_weight and not any(
+                each in k for k in (self._names, self._optimised, self._outside)
+            ):
+                self._outside[each] = users_line(traceback.extract_stack())
+        return func(*args, **(kwargs or {}))
+
+    def _on_any_rank(self, weights: set[torch.Tensor]) -> set[torch.Tensor]:
+        """A router, or a shard, gives each rank its own view."""
+        flags = zip(self._all, *ranks.gather([each in weights for each in self._all]), strict=True)
+        return {weight for weight, *found in flags if any(found)}
+
+    def _named(self, weights: Sequence[torch.Tensor]) -> list[str]:
+        return [self._names[weight] for weight in weights]
+
+    def _sums(self) -> dict[torch.Tensor, float]:
+        return {
+            w: float(local_shard(w).abs().nan_to_num().sum()) for w in self._names if not is_lazy(w)
+        }
+
+    def _enter(self, name: str, module: nn.Module, inputs: Any) -> None:
+        if not torch.is_grad_enabled() and module._parameters:
+            files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
+            reentrant = any(file.endswith("torch/utils/checkpoint.py") for file in files)
+            group = self._behind_checkpoint if reentrant else self._under_no_grad
+            group.update(self._own.get(module, ()))
+        if self._own.get(module, set()) & self._optimised:
+            self._optimised_in_pass.update(module.parameters(recurse=False))
+        left_out = {w for w in self._own.get(module, ()) if w.requires_grad} - self._optimised
+        if left_out - self._after_trained:
+            nodes = graph_of(tensor for _, tensor in named_tensors(inputs))
+            if any(getattr(node, "variable", None) in self._optimised_in_pass for node in nodes):
+                self._after_trained |= left_out
+
+
+def _count(weights: Sequence[torch.Tensor]) -> int:
+    return sum(weight.numel() for weight in weights if not is_lazy(weight))
+
+
+def _affect_the_loss(weights: Sequence[torch.Tensor], loss_again: Callable[[], float]) -> bool:
+    loss, again = loss_again(), loss_again()
+    shards = [local_shard(weight).data for weight in weights if not is_lazy(weight)]
+    originals = [shard.to("cpu", copy=True) for shard in shards]
+    for shard in shards:
+        shard.add_(torch.randn_like(shard), alpha=NUDGE)
+    nudged = loss_again()
+    for shard, values in zip(shards, originals, strict=True):
+        shard.copy_(values)
+    return abs(nudged - loss) > 10 * abs(again - loss) + 1e-5 * abs(loss)
+
+
+def _in_plain_containers(model: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
+    """Layers kept in a list or a dict, which `model.parameters()` does not see."""
+    for path, module in model.named_modules():
+        for attribute, held in vars(module).items():
+            if not isinstance(held, list | tuple | Mapping) or attribute in _TORCHS_OWN:
+                continue
+            for key, item in held.items() if isinstance(held, Mapping) else enumerate(held):
+                name = f"{path}.{attribute}[{key!r}]".lstrip(".")
+                if isinstance(item, nn.Module):
+                    yield from item.named_parameters(name)
+                elif isinstance(item, nn.Parameter):
+                    yield name, item

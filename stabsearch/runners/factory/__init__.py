@@ -1,0 +1,1 @@
+"""Our own training loop, for what a factory builds."""

@@ -1,0 +1,108 @@
+"""Losses of the same batches, with the same dropout and noise, so that two passes can be compared.
+
+All of it comes after a run's last step. A pass before the first would change the run, wherever a
+model or a loss keeps state.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext, suppress
+from statistics import fmean
+
+import torch
+
+from stabsearch.core.trial import TrialResult, TrialSpec
+from stabsearch.instrument import ranks
+from stabsearch.instrument.head import ablated_count, input_ablated
+from stabsearch.instrument.hooks import uncompiled
+from stabsearch.instrument.randomness import borrowed_randomness, seed_of_rank
+from stabsearch.judging.curves import read
+from stabsearch.runners.factory.assembly import built
+from stabsearch.runners.factory.data import MicroBatch, pass_size
+from stabsearch.runners.factory.loading import Factory
+from stabsearch.runners.factory.stepper import Stepper
+
+FIXED_BATCHES = 8
+
+
+def measure_trained(
+    stepper: Stepper, steps: Iterator[list[MicroBatch]], result: TrialResult
+) -> list[MicroBatch]:
+    """How much the trained model owes to its input; and its loss, where the curve cannot tell.
+
+    Gives the batches of that loss, for `measure_untrained`.
+    """
+    assembly, head, noisy = stepper.assembly, stepper.head.module, read(result).is_too_noisy
+    size = pass_size(assembly.workload, assembly.spec.settings.cell.batch_size)
+    ablated = 0 if any(ranks.gather(head is None)) else ablated_count(size * ranks.world_size())
+    try:
+        batches = draw(steps, FIXED_BATCHES if noisy else ablated)
+    except (Exception, SystemExit):
+        return []  # these lie beyond the trial
+    intact = losses_of(stepper, batches)
+    if pairs := finite_pairs(intact, losses_of(stepper, batches[:ablated], head)):
+        result.input_gain = fmean(worse - loss for loss, worse in pairs)
+    result.losses_after = intact if noisy else []
+    return batches if noisy else []
+
+
+def measure_untrained(
+    factory: Factory,
+    spec: TrialSpec,
+    device: torch.device,
+    batches: list[MicroBatch],
+    result: TrialResult,
+    on_step: Callable[[int], None],
+) -> None:
+    """The same seed builds the same model again, which spares keeping a copy of its weights."""
+    after, result.losses_after = result.losses_after, []
+    with (
+        suppress(Exception, SystemExit),
+        ranks.together(),
+        built(factory, spec, device) as assembly,
+    ):
+        stepper = Stepper(assembly, on_pass=lambda: on_step(spec.steps))
+        pairs = finite_pairs(losses_of(stepper, batches), after)
+        result.extra_steps += stepper.extra_steps
+        result.losses_before = [loss for loss, _ in pairs]
+        result.losses_after = [loss for _, loss in pairs]
+
+
+def draw(steps: Iterator[list[MicroBatch]], count: int) -> list[MicroBatch]:
+    with ranks.together():
+        return [micro_batches[0] for micro_batches in itertools.islice(steps, count)]
+
+
+def losses_of(
+    stepper: Stepper, batches: Sequence[MicroBatch], ablated: torch.nn.Module | None = None
+) -> list[float]:
+    """NaN for a batch that cannot be run: the trial went well, and can be judged without it."""
+    losses, fired = [], list[bool]()
+    for seed, batch in enumerate(batches, stepper.assembly.spec.seed):
+        with nullcontext() if ablated is None else input_ablated(ablated, batch.size, fired):
+            loss = loss_of(stepper, batch, seed, gradients=False)
+            # A gradient penalty, or a physics loss, differentiates inside its forward pass.
+            losses.append(
+                loss_of(stepper, batch, seed, gradients=True) if math.isnan(loss) else loss
+            )
+    return losses if ablated is None or all(ranks.gather(bool(fired))) else [math.nan] * len(losses)
+
+
+def loss_of(stepper: Stepper, batch: MicroBatch, seed: int, *, gradients: bool) -> float:
+    """The mean of the ranks' losses."""
+    seed = seed_of_rank(seed, ranks.rank())
+    try:
+        with (
+            ranks.together(),
+            borrowed_randomness(seed),
+            torch.set_grad_enabled(gradients),
+            uncompiled(),
+        ):
+            return ranks.mean(float(stepper.loss_of(batch).detach()))
+    except (Exception, SystemExit):
+        return math.nan
+
+
+def finite_pairs(one: Sequence[float], other: Sequence[float]) -> list[tuple[float, float]]:
+    return [pair for pair in zip(one, other, strict=False) if all(map(math.isfinite, pair))]

@@ -1,0 +1,259 @@
+"""The one training loop. Trials, confirmation and replays all run through it."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import partial
+from statistics import median
+from typing import Any
+
+import torch
+
+from stabsearch.core.trial import SETTING_UP, TRIAL_RUNNING, Kind, Outcome, TrialResult, TrialSpec
+from stabsearch.instrument import ranks
+from stabsearch.instrument.failures import Failure, failure_of, skip_earlier_assertions
+from stabsearch.instrument.movement import Movement
+from stabsearch.instrument.peaks import Peaks, is_trend_step
+from stabsearch.instrument.tensors import holds_values
+from stabsearch.judging.alarm import Alarm, collapsed_scale
+from stabsearch.judging.curves import PART_PREFIX
+from stabsearch.judging.detector import Detector, Patience
+from stabsearch.judging.output import OutputSpread
+from stabsearch.judging.policy import JUDGING
+from stabsearch.runners.factory import memory
+from stabsearch.runners.factory.assembly import Assembly, built
+from stabsearch.runners.factory.batch_norm import refresh_batch_norm
+from stabsearch.runners.factory.data import MicroBatch
+from stabsearch.runners.factory.fallbacks import fallbacks_for
+from stabsearch.runners.factory.fixed_batches import measure_trained, measure_untrained
+from stabsearch.runners.factory.held_out import held_out_losses
+from stabsearch.runners.factory.loading import Factory
+from stabsearch.runners.factory.nonfinite import NonFinite, nan_at_start
+from stabsearch.runners.factory.precision import device_name
+from stabsearch.runners.factory.prefetch import release_batches
+from stabsearch.runners.factory.stepper import Stepper
+from stabsearch.runners.factory.warning_log import keeping_warnings
+
+SPREAD_EVERY, COMPILED_SPREAD_EVERY = 4, 64
+
+OnStep = Callable[[int], None]
+# Work that calls the factory again. It waits until the trial's own model has been freed.
+Sequel = Callable[[], None]
+
+
+class Observer:
+    """Looks on while a trial runs. Ordinary trials use this one, which does nothing."""
+
+    def assembled(self, assembly: Assembly) -> None:
+        """Before the first step."""
+
+    def steps(self, assembly: Assembly) -> Iterator[list[MicroBatch]]:
+        return assembly.steps(assembly.workload, assembly.spec.seed)
+
+    def around(self, step: int, stepper: Stepper) -> AbstractContextManager[Any]:
+        """What the step runs inside."""
+        return nullcontext()
+
+    def ended(self, stepper: Stepper, result: TrialResult) -> None:
+        """After the last step, however the trial ended."""
+
+    def sequel(self) -> Sequel | None:
+        """It must hold on to nothing of the trial's model."""
+        return None
+
+
+def run_trial(
+    factory: Factory,
+    spec: TrialSpec,
+    device: torch.device,
+    on_step: OnStep = lambda step: None,
+    observe: Callable[[], Observer] = Observer,
+) -> TrialResult:
+    """Never raises: whatever happens is an outcome."""
+    started, fallbacks = time.perf_counter(), fallbacks_for(factory, spec.settings.cell)
+    while True:
+        result = TrialResult(device=device_name(device))
+        memory.reset_peak(device)
+        skip_earlier_assertions()
+        with keeping_warnings(result.warnings), suppress(ranks.OutOfStep):
+            _attempt(factory, spec, device, observe, result, on_step)
+        result.worker_lost |= ranks.need_replacing() or not _still_works(device)
+        if not result.worker_lost:
+            release_batches(keep=0)
+        if not fallbacks.adopt(result):
+            break
+        on_step(SETTING_UP)
+    result.peak_memory_mb = memory.peak_mb(device)
+    if result.outcome is Outcome.OOM and not result.worker_lost:
+        torch.cuda.empty_cache()  # another worker on the same GPU may need the room
+    result.seconds = time.perf_counter() - started
+    return result
+
+
+def _attempt(
+    factory: Factory,
+    spec: TrialSpec,
+    device: torch.device,
+    observe: Callable[[], Observer],
+    result: TrialResult,
+    on_step: OnStep,
+) -> None:
+    sequel = None
+    with memory.released(), _errors_noted(result):
+        sequel = _run(factory, spec, device, observe(), result, on_step)
+    if sequel:
+        on_step(SETTING_UP)
+        with memory.released(), _errors_noted(result):
+            sequel()
+
+
+@contextmanager
+def _errors_noted(result: TrialResult) -> Iterator[None]:
+    """Run the user's code as a part of the trial."""
+    TRIAL_RUNNING.set()
+    try:
+        with ranks.together():
+            yield
+    except (Exception, SystemExit) as error:
+        if not result.worker_lost:  # or it only follows from the first
+            _note_error(failure_of(error), result)
+    finally:
+        TRIAL_RUNNING.clear()
+
+
+def _still_works(device: torch.device) -> bool:
+    """A pass whose errors are ignored, as a scan's are, may have spoilt a GPU's context."""
+    try:
+        return device.type == "cpu" or bool(torch.ones((), device=device))
+    except RuntimeError:
+        return False
+
+
+def _run(
+    factory: Factory,
+    spec: TrialSpec,
+    device: torch.device,
+    observer: Observer,
+    result: TrialResult,
+    on_step: OnStep,
+) -> Sequel | None:
+    began = time.perf_counter()
+    with built(factory, spec, device) as assembly:
+        observer.assembled(assembly)
+        stepper = Stepper(assembly, on_pass=lambda: on_step(max(1, result.steps)))
+        batches = []
+        result.startup_seconds = time.perf_counter() - began
+        if bad := nan_at_start(assembly):
+            result.outcome, result.phase, result.where = Outcome.NONFINITE, "init", bad
+            result.detail = f"NaN in {bad}"
+        elif spec.steps:
+            _train(stepper, steps := observer.steps(assembly), observer, result, on_step)
+            if result.outcome is Outcome.STABLE and spec.kind not in (Kind.PREFLIGHT, Kind.SEEDS):
+                batches = measure_trained(stepper, steps, result)
+                refresh_batch_norm(stepper, steps)
+                # The preflight has reported what raises here.
+                with suppress(Exception, SystemExit):
+                    result.held_out_losses = held_out_losses(stepper)
+        result.parameters = sum(w.numel() for w in assembly.parameters.values() if holds_values(w))
+        observer.ended(stepper, result)
+        result.extra_steps = stepper.extra_steps
+    if batches:
+        return partial(measure_untrained, factory, spec, device, batches, result, on_step)
+    return observer.sequel()
+
+
+def _train(
+    stepper: Stepper,
+    steps: Iterator[list[MicroBatch]],
+    observer: Observer,
+    result: TrialResult,
+    on_step: OnStep,
+) -> None:
+    movement = Movement(stepper.assembly.optimizers)
+    try:
+        with ranks.together():
+            alarm = _take_steps(stepper, steps, observer, result, on_step)
+    except NonFinite as found:
+        result.outcome, result.phase, result.detail = Outcome.NONFINITE, found.phase, str(found)
+        result.where, result.rank = found.where, found.rank
+        result.steps -= found.steps_ago
+    except (Exception, SystemExit) as error:
+        _note_error(failure := failure_of(error), result)
+        stepper.assembly.replicas.reshard(interrupted=True)
+        if failure.refused_nan:
+            result.outcome, result.phase = Outcome.NONFINITE, "forward"
+        elif failure.out_of_memory or failure.is_refusal or not result.losses:
+            raise  # the setting cannot be run at all
+        else:
+            result.crashed, result.where, result.phase = True, failure.where, failure.phase
+    else:
+        if alarm:
+            result.outcome, result.detail = alarm.outcome, alarm.detail
+            result.loss_scale_collapsed = alarm.loss_scale_collapsed
+        else:
+            result.movement, result.unmoved_share = movement.measure() or (None, None)
+
+
+def _note_error(failure: Failure, result: TrialResult) -> None:
+    result.outcome = Outcome.OOM if failure.out_of_memory else Outcome.ERROR
+    place = "" if failure.rank is None else f"On rank {failure.rank}:\n"
+    result.detail, result.message = place + failure.detail, failure.message
+    result.rank, result.worker_lost = failure.rank, failure.cuda_error
+
+
+def _reads_spread(step: int, stepper: Stepper, output: OutputSpread) -> bool:
+    """Reading a compiled model's output costs an eager step. So it is read seldom until it looks
+    dead, and once more while there is still time to confirm that."""
+    if step % SPREAD_EVERY != 1:
+        return False
+    readings_left = (stepper.assembly.spec.steps - step) // SPREAD_EVERY + 1
+    is_due = step % COMPILED_SPREAD_EVERY == 1 or readings_left == JUDGING.dead_readings
+    return is_due or output.looks_dead or not stepper.head.is_compiled
+
+
+def _take_steps(
+    stepper: Stepper,
+    steps: Iterator[list[MicroBatch]],
+    observer: Observer,
+    result: TrialResult,
+    on_step: OnStep,
+) -> Alarm | None:
+    assembly = stepper.assembly
+    detector = Detector(patience=Patience.TRIAL)
+    output = OutputSpread()
+    durations = []
+    spec = assembly.spec
+    for step in range(1, spec.steps + 1):
+        began = time.perf_counter()
+        result.steps = step
+        micro_batches = next(steps)
+        peaks = Peaks(assembly.workload.model) if is_trend_step(spec, step) else None
+        with peaks.watching() if peaks else observer.around(step, stepper):
+            values = stepper.step(micro_batches, spread=_reads_spread(step, stepper, output))
+        assembly.schedule.advance(values["loss"])
+        durations.append(time.perf_counter() - began)
+
+        spread = values.pop("output_spread", None)
+        result.skipped_updates += stepper.overflowed
+        for name, value in values.items():
+            result.record(name, step - 1, float(f"{value:.7g}"))
+        if peaks:
+            _record_trends(step, peaks, stepper, result)
+        # The first step runs eagerly, so compiling comes after it and still counts as setting up.
+        if step > 1 or not stepper.head.compiled_layers:
+            on_step(step)
+
+        detector.may_rise |= sum(name.startswith(PART_PREFIX) for name in values) > 1
+        alarm = detector.see_step(step, values["loss"]) or collapsed_scale(stepper.scale.value)
+        if alarm or (spread is not None and (alarm := output.see(spread))):
+            return alarm
+    stepper.checks.check_weights()
+    result.step_seconds = median(durations)
+    # Any lesser rise is left to the final verdict, for which the model is about to be measured.
+    return detector.ends_blown_up()
+
+
+def _record_trends(step: int, peaks: Peaks, stepper: Stepper, result: TrialResult) -> None:
+    peaks.record(step, result)
+    if stepper.scale.enabled:
+        result.trends.setdefault("loss_scale", []).append([step, stepper.scale.value])

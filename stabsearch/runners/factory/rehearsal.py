@@ -1,0 +1,224 @@
+"""The worker's side of the preflight: run a few steps, and note what the settings changed."""
+
+import dis
+import hashlib
+import inspect
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from stabsearch.core.errors import StabsearchError, suggest
+from stabsearch.core.trial import Kind, TrialResult, TrialSpec
+from stabsearch.core.worker_reports import OptimizerReport, Rehearsal
+from stabsearch.instrument import ranks
+from stabsearch.instrument.failures import failure_of
+from stabsearch.instrument.movement import sample_of
+from stabsearch.instrument.tensors import (
+    holds_values,
+    is_quantized,
+    local_shard,
+    named_tensors,
+)
+from stabsearch.instrument.traits import is_normalised, is_pretrained, shrinkage_of
+from stabsearch.runners.factory import tf32
+from stabsearch.runners.factory.assembly import Assembly, call_factory
+from stabsearch.runners.factory.data import MicroBatch, is_map_style
+from stabsearch.runners.factory.held_out import try_held_out
+from stabsearch.runners.factory.loading import Factory
+from stabsearch.runners.factory.loop import Observer, OnStep, Sequel, run_trial
+from stabsearch.runners.factory.stepper import Stepper
+from stabsearch.runners.factory.workload import Workload
+
+# Steps of a schedule that are played through without training.
+MAX_SCHEDULE_STEPS = 5000
+
+
+def rehearse(
+    factory: Factory, spec: TrialSpec, device: torch.device, on_step: OnStep
+) -> TrialResult:
+    unread = _unread_params(factory, [name for name, _ in spec.settings.cell.params])
+    spec = replace(spec, kind=Kind.PREFLIGHT)
+    return run_trial(factory, spec, device, on_step, lambda: _Rehearser(factory, unread))
+
+
+class _Rehearser(Observer):
+    def __init__(self, factory: Factory, unread_params: list[str]) -> None:
+        self._factory, self._unread_params = factory, unread_params
+        self._rates: list[list[float]] = []
+        self._shapes: list[list[int]] = []
+        self._batch_size: int | None = None
+        self._batch_size_if_fixed: int | None = None
+        self._ranks_share_batches = False
+
+    def assembled(self, assembly: Assembly) -> None:
+        trained = {name: each for name, each in assembly.parameters.items() if each.requires_grad}
+        self._at_start = {name: _values(weight) for name, weight in trained.items()}
+
+    def sequel(self) -> Sequel:
+        return self._sequel
+
+    def steps(self, assembly: Assembly) -> Iterator[list[MicroBatch]]:
+        for micro_batches in super().steps(assembly):
+            if not self._rates:
+                self._note_first(micro_batches, is_ready=assembly.workload.data is None)
+            self._rates.append(assembly.schedule.rates)
+            yield micro_batches
+
+    def _note_first(self, micro_batches: list[MicroBatch], *, is_ready: bool) -> None:
+        named = named_tensors([each.batch for each in micro_batches])
+        tensors = [tensor for _, tensor in named if tensor.dim()]
+        self._shapes = [list(tensor.shape) for tensor in tensors]
+        self._batch_size = sum(ranks.gather(sum(each.size for each in micro_batches)))
+        if (layout := micro_batches[0].layout) and layout.size_if_fixed:
+            self._batch_size_if_fixed = layout.size_if_fixed * ranks.world_size()
+        if is_ready and ranks.world_size() > 1:
+            digests = ranks.gather(_digest([tensor.double().sum().item() for tensor in tensors]))
+            self._ranks_share_batches = bool(tensors) and len(set(digests)) == 1
+
+    def ended(self, stepper: Stepper, result: TrialResult) -> None:
+        assembly = stepper.assembly
+        workload, validation_error = assembly.workload, None
+        unit = 1
+        try:
+            unit = try_held_out(stepper)
+        except Exception as error:
+            validation_error = failure_of(error).detail
+        # A run that failed early has seen fewer rates, so all are played to the same step.
+        with suppress(Exception):  # the audit reports a schedule that raises
+            for _ in range(min(assembly.spec.job_steps, MAX_SCHEDULE_STEPS) - len(self._rates)):
+                self._rates.append(assembly.schedule.rates)
+                assembly.schedule.advance(0.0)
+        options = [
+            {key: value for key, value in group.items() if key != "params"}
+            for optimizer in assembly.optimizers
+            for group in optimizer.param_groups
+        ]
+        behaviour = [result.curves, result.movement, str(assembly.workload.model), options]
+        rehearsal = Rehearsal(
+            environment={"device": result.device, "torch": str(torch.__version__)},
+            optimizer=type(assembly.optimizers[0]).__name__,
+            own_scheduler=assembly.workload.scheduler is not None,
+            launch=getattr(assembly.workload, "launch", None),
+            batch_size=self._batch_size,
+            batch_size_if_fixed=self._batch_size_if_fixed,
+            shared_weights=[],
+            ranks_share_batches=self._ranks_share_batches,
+            kept_frozen_half=assembly.placement.keeps_half,
+            widened_frozen_half=assembly.fallbacks.widen_frozen,
+            unread_params=self._unread_params,
+            data_size=_samples_in_epoch(workload, self._batch_size),
+            has_validation=workload.validation is not None and not validation_error,
+            validation_error=validation_error,
+            held_out_unit=unit,
+            normalised=is_normalised(workload.model),
+            shrinkage=shrinkage_of(assembly.optimizers[0]),
+            shapes=_digest(self._shapes) if self._shapes else None,
+            rates=_digest(self._rates),
+            behaviour=_digest([*behaviour, self._rates, assembly.max_grad_norm]),
+        )
+        result.optimizers = OptimizerReport(
+            classes=list(dict.fromkeys(type(each).__name__ for each in assembly.optimizers)),
+            options=assembly.options,
+            rewritten=sorted(assembly.overrides.rewritten),
+        )
+        traces = {
+            name: _Trace.of(assembly.parameters[name], None if result.worker_lost else at_start)
+            for name, at_start in self._at_start.items()
+        }
+        build = partial(call_factory, self._factory, assembly.spec, assembly.precision.device)
+        self._sequel = partial(_compare_with_twin, build, traces, rehearsal, result)
+
+
+@dataclass(frozen=True)
+class _Trace:
+    """What tells a trained weight in a later model, and does not keep its memory alive."""
+
+    memory: weakref.ref[Any]
+    # A sample of its last values, if training changed them.
+    values: list[float] | None
+
+    @classmethod
+    def of(cls, weight: torch.Tensor, at_start: list[float] | None) -> "_Trace":
+        values = _values(weight) if at_start else None
+        return cls(weakref.ref(_memory(weight)), None if values == at_start else values)
+
+
+def _compare_with_twin(
+    build: Callable[[], Workload],
+    traces: dict[str, _Trace],
+    rehearsal: Rehearsal,
+    result: TrialResult,
+) -> None:
+    """Build the model again, to find the weights that it would take over from the last trial."""
+    with tf32.flags_restored():
+        twin = build().model
+    weights = dict(twin.named_parameters())
+    memories = {id(each): each for each in map(_memory, weights.values())}
+    shared = [
+        name
+        for name, trace in traces.items()
+        if id(trace.memory()) in memories
+        or (trace.values and name in weights and trace.values == _values(weights[name]))
+    ]
+    result.rehearsal = replace(rehearsal, shared_weights=shared, pretrained=is_pretrained(twin))
+
+
+def _samples_in_epoch(workload: Workload, batch_size: int | None) -> int | None:
+    if is_map_style(workload.data):
+        return len(workload.data)
+    steps = getattr(workload, "steps_per_epoch", None)
+    with suppress(TypeError):  # a loader over a stream has no length
+        batches: Any = workload.batches
+        steps = len(batches() if callable(batches) and not steps else batches)
+    return steps and batch_size and steps * batch_size
+
+
+def _memory(weight: torch.Tensor) -> object:
+    """The object that lives for as long as its values do."""
+    if not holds_values(weight) or is_quantized(weight):
+        return weight
+    return local_shard(weight).untyped_storage()
+
+
+def _values(weight: torch.Tensor) -> list[float] | None:
+    if not holds_values(weight) or is_quantized(weight):
+        return None
+    return sample_of(weight).tolist()
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
+
+
+def _unread_params(factory: Factory, names: list[str]) -> list[str]:
+    """Refuses params that the factory does not take, and lists those that it never reads."""
+    signature = inspect.signature(factory)
+    accepted = list(signature.parameters)[1:]
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
+    for name in names:
+        if name not in accepted and not takes_any:
+            raise StabsearchError(
+                f"The factory has no argument '{name}'. Add it as a keyword argument, or correct "
+                f"its name in the config. {suggest(name, accepted)}"
+            )
+    try:
+        signature.bind(None, **dict.fromkeys(names))
+    except TypeError as error:
+        raise StabsearchError(
+            f"The factory cannot be called as `factory(trial, **params)`: {error}. It takes the "
+            "trial first; give its other arguments a default, or values under space.params."
+        ) from None
+    function = inspect.unwrap(factory)
+    if not inspect.isfunction(function) or "locals" in function.__code__.co_names:
+        return []
+    read = set(function.__code__.co_cellvars)
+    for instruction in dis.get_instructions(function):
+        if "LOAD_FAST" in instruction.opname:
+            value = instruction.argval
+            read.update(value if isinstance(value, tuple) else [value])
+    return [name for name in names if name in accepted and name not in read]

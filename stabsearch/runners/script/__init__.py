@@ -1,0 +1,1 @@
+"""A trial of an unchanged script, from outside its process."""

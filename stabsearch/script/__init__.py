@@ -1,1 +1,0 @@
-"""A trial of an unchanged script."""
