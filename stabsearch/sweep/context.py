@@ -37,9 +37,10 @@ class Sweep:
         """Store a decision that rests on the clock. A resumed sweep is given the stored one.
 
         Every other decision follows from the stored trials, and so is made the same way again.
+        False means "not yet" and is left open. A count of 0 is stored like any other.
         """
         key = f"{question}, after {len(self.evidence.trials)} trials"
-        if value and key not in self._journal.decisions:
+        if value is not False and key not in self._journal.decisions:
             self._journal.decisions |= {key: value}
         return self._journal.decisions.get(key, value)
 

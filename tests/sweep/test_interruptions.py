@@ -53,23 +53,37 @@ def test_the_steps_that_a_kill_cuts_off_are_reported_and_stay_within_the_share(t
     assert cost.steps / 20_000 <= cost.share_of_job + 1e-4 <= 0.1
 
 
-def test_a_sweep_that_carries_on_keeps_the_lengths_that_the_clock_chose(tmp_path):
-    def sweep(seconds_gone):
-        with mock.patch.object(Meter, "seconds", seconds_gone):
+@pytest.mark.parametrize(
+    ("step_seconds", "startup_seconds"),
+    [(0.01, 0.0), (0.01, 0.2), (0.01, 1.0), (2.0, 0.0)],
+    ids=["a few steps", "only the starts", "not even the starts", "less than a step"],
+)
+def test_a_sweep_that_carries_on_keeps_the_lengths_that_the_clock_chose(
+    tmp_path, step_seconds, startup_seconds
+):
+    """The race has one second left. The sweep carries on with all its time, and quicker steps."""
+
+    def sweep(seconds_gone, speed, interrupted_at=None):
+        def submit(executor, ticket, spec, real=InlineExecutor.submit):
+            if spec.kind == interrupted_at:
+                raise KeyboardInterrupt
+            real(executor, ticket, spec)
+            result = executor._finished[-1].result
+            result.step_seconds, result.startup_seconds = step_seconds / speed, startup_seconds
+
+        with (
+            mock.patch.object(Meter, "seconds", seconds_gone),
+            mock.patch.object(InlineExecutor, "submit", submit),
+        ):
             return search(faults.healthy, tmp_path, share=0.1, job_steps=20_000, budget=budget)
 
-    def submit(executor, ticket, spec, real=InlineExecutor.submit):
-        if spec.kind == "confirm":
-            raise KeyboardInterrupt
-        real(executor, ticket, spec)
-
     budget = {"share": 0.1, "time": "1000s"}
-    # So little time is left that the runs are as short as they can be.
-    with mock.patch.object(InlineExecutor, "submit", submit), pytest.raises(KeyboardInterrupt):
-        sweep(seconds_gone=999.99)
+    with pytest.raises(KeyboardInterrupt):
+        sweep(seconds_gone=999.0, speed=1, interrupted_at="confirm")
     raced = ss.load(tmp_path).trials.query("kind == 'longer'")
-    resumed = sweep(seconds_gone=0.0).trials.query("kind == 'longer'")
-    assert len(raced) >= 2 and list(resumed.number) == list(raced.number)
+    assert len(raced) >= 2 and raced.planned_steps.max() < 100
+    resumed = sweep(seconds_gone=0.0, speed=10).trials.query("kind == 'longer'")
+    assert list(resumed.number) == list(raced.number)
 
 
 def test_a_run_that_hung_counts_against_the_share_when_it_is_run_again(tmp_path):
