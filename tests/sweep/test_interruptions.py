@@ -11,14 +11,18 @@ from inline import InlineExecutor, faults, search
 import stabsearch as ss
 from experiments.faults.kills import wait_for
 from stabsearch.core.trial import Outcome
+from stabsearch.executors.trial_runner import HEARTBEAT_SECONDS
 from stabsearch.store.folder import SPENDING
 from stabsearch.sweep.meter import Meter
 
-# While the file `hold` is there, a run that reaches step 150 waits.
-JOB = """
+# While the file `hold` is there, a run that reaches step 150 waits. A worker reports only a new
+# step, and none too soon after the last, so the last ten are slow enough to be reported.
+JOB = f"""
 import os, sys, time
 lr, x = float(sys.argv[1]), 3.0
 for step in range(1, int(sys.argv[2]) + 1):
+    if 140 < step <= 150 and os.path.exists("hold"):
+        time.sleep({2 * HEARTBEAT_SECONDS})
     x -= lr * x
     print("step", step, "loss", 0.1 + x * x, flush=True)
     while step == 150 and os.path.exists("hold"):
