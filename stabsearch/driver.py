@@ -97,6 +97,8 @@ def execute(
     folder = Path(out).expanduser() if out else _new_folder(request.name + "-check" * check)
     with claimed(folder):
         journal = upgraded_journal(folder)
+        if plan.is_attached and journal.trials and journal.plan:
+            plan = request.plan(check=check, own=journal.plan.own)
         plan = check_resumable(journal, target, request, plan)
         journal.source = Source(
             config=request.config.model_dump(mode="json", exclude_unset=True),
@@ -127,7 +129,7 @@ def price(target: Target, config: Mapping[str, Any], *, check: bool) -> Price:
         with _workers(request, replace(plan, budget_seconds=None), journal) as pool:
             from stabsearch.sweep.lifecycle import price_sweep
 
-            return price_sweep(plan, pool, journal)
+            return price_sweep(plan, pool, journal, request)
 
 
 def _say_price(price: Price) -> None:

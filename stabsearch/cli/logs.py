@@ -92,9 +92,13 @@ def inspect(
     type=click.Path(path_type=Path, file_okay=False),
     help="Read the losses from the event files that the job writes there.",
 )
+@click.option(
+    "--rewind", is_flag=True, help="Attach to a PyTorch job, and rewind it when it breaks."
+)
 @_judging_options
 def watch(
     command: tuple[str, ...],
+    rewind: bool,
     grace: float,
     tensorboard: Path | None,
     pattern: str | None,
@@ -110,7 +114,23 @@ def watch(
     from stabsearch.logs.watch import watch_job
 
     stream = LogStream(pattern, by_run=True)
-    sys.exit(watch_job(command, stream, Runs(_judge(sweep, flags)), grace, tensorboard))
+    judge = _judge(sweep, flags)
+    if not rewind:
+        sys.exit(watch_job(command, stream, Runs(judge), grace, tensorboard))
+    from stabsearch.core.attachment import Steering
+    from stabsearch.guard.command import run_guarded
+
+    options = flags | {"sweep": sweep and str(Path(sweep).absolute())}
+    code = run_guarded(
+        command,
+        Steering(),
+        stream=stream,
+        judge=judge,
+        grace=grace,
+        guard_options=options,
+        tensorboard=tensorboard,
+    )
+    sys.exit(code)
 
 
 COMMANDS: list[click.Command] = [inspect, watch]

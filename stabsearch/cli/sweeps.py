@@ -1,4 +1,4 @@
-"""`demo`, `run`, `check`, `plan`, `report` and `diagnose`."""
+"""`demo`, `run`, `check`, `plan`, `launch`, `report` and `diagnose`."""
 
 import re
 import sys
@@ -48,7 +48,7 @@ def run(words: Sequence[str], out: str | None, assignments: Sequence[str], as_js
     """Map the stable region and recommend a setting.
 
     TARGET is a config file, or file.py:function. An unchanged script goes after --, as in
-    `stabsearch run -- python train.py --lr {lr}`.
+    `stabsearch run -- python train.py`.
     """
     _sweep(words, out, assignments, as_json, check=False)
 
@@ -128,6 +128,21 @@ def diagnose(
         Console(soft_wrap=True).print(diagnoses_as_text(found))
 
 
+@click.command()
+@click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
+@click.argument("command", metavar="[-- COMMAND...]", nargs=-1)
+@click.option("--target", metavar="TARGET", help="The workload, if it is no longer where it was.")
+def launch(folder: Path, command: Sequence[str], target: str | None) -> None:
+    """Run the whole job that a sweep recommends, under the rewinding guard.
+
+    After a check that was no go, it is the job with the first fix. Its output and its exit code
+    pass through, and 86 means that it broke for good. Give the COMMAND again if it held a secret.
+    """
+    from stabsearch.launch import launch
+
+    sys.exit(launch(folder, target, command))
+
+
 def _sweep(
     words: Sequence[str], out: str | None, assignments: Sequence[str], as_json: bool, *, check: bool
 ) -> None:
@@ -146,9 +161,17 @@ def _request(words: Sequence[str], assignments: Sequence[str]) -> tuple[str | No
     config = parse_overrides(assignments)
     if len(words) > 1 and words[0].lower().endswith(CONFIG_SUFFIXES):
         words, config = words[:1], config | {"command": list(words[1:])}
-    elif len(words) > 1 or "{lr}" in words[0]:
+    elif len(words) > 1 or "{lr}" in words[0] or _is_a_command(words[0]):
         words, config = [], config | {"command": list(words) if words[1:] else words[0]}
     return words[0] if words else None, config
+
+
+def _is_a_command(word: str) -> bool:
+    """A single word after `--`, such as ./train.sh, that names neither a config nor a factory."""
+    from stabsearch.config.target import CONFIG_SUFFIXES
+
+    is_target = word.lower().endswith(CONFIG_SUFFIXES) or ".py:" in word
+    return sys.argv[-2:] == ["--", word] and not is_target
 
 
 def _show(summary: "Summary", folder: Path, as_json: bool) -> None:
@@ -163,4 +186,4 @@ def _show(summary: "Summary", folder: Path, as_json: bool) -> None:
         Console(soft_wrap=True).print(render_text(summary, folder))
 
 
-COMMANDS = [demo, run, check, plan, report, diagnose]
+COMMANDS = [demo, run, check, plan, launch, report, diagnose]

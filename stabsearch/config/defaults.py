@@ -5,10 +5,12 @@ from dataclasses import replace
 from typing import Any
 
 from stabsearch.config import lengths
+from stabsearch.config.own_settings import with_own_settings
 from stabsearch.config.plan import Plan, RateAxis
 from stabsearch.config.schema import Config
 from stabsearch.config.sizes import MAX_CELLS
 from stabsearch.config.values import steps_in
+from stabsearch.core.attachment import Survey
 from stabsearch.core.axes import AXES
 from stabsearch.core.command import Command
 from stabsearch.core.errors import SettingsError
@@ -17,12 +19,23 @@ from stabsearch.core.settings import Settings, flattened
 from stabsearch.core.template import Template
 
 SCAN_SECONDS = 10.0
+# A script's own warmup is kept, unless the default one is this many times as long.
+OWN_WARMUP_RATIO = 4
 _DEFAULTS: dict[str, Any] = {name: axis.default for name, axis in AXES.items()}
 
 
 def make_plan(
-    config: Config, label: str, *, check: bool, templates: tuple[Template, ...] = ()
+    config: Config,
+    label: str,
+    *,
+    check: bool,
+    templates: tuple[Template, ...] = (),
+    own: Survey | None = None,
 ) -> Plan:
+    """`own` has the settings of a script that is attached to, once they have been read."""
+    command = Command(argv=tuple(config.command or ()), templates=templates)
+    if command.is_attached:
+        config = with_own_settings(config, command.placeholders, own, check=check)
     config = _with_job_steps(config)
     space, confirm, scale = config.space, config.confirm, _scale(config)
     if config.budget.share or scale:
@@ -45,11 +58,13 @@ def make_plan(
         name: [value] for name, value in (baseline.cell.axes() if baseline else _DEFAULTS).items()
     }
     axes.pop("max_grad_norm", None)
-    command = Command(argv=tuple(config.command or ()), templates=templates)
-    if not check and (not config.command or "warmup_steps" in command.placeholders):
+    sets_warmup = command.is_attached or "warmup_steps" in command.placeholders
+    if not check and (not config.command or sets_warmup):
         warmups = {round(part * trial_steps) for part in (0, 0.05, 0.15, 0.4)}
         if share and config.job_steps:
             warmups = set(lengths.warmups(share * config.job_steps, config.job_steps))
+        if own and baseline and own.warmup_steps >= max(warmups) / OWN_WARMUP_RATIO:
+            warmups = set()
         axes["warmup_steps"] = list(warmups | set(axes["warmup_steps"] if baseline else ()))
     axes |= given | ({"max_grad_norm": clipping} if len(clipping) > 1 else {})
     for name in ("warmup_steps", "batch_size"):
@@ -100,6 +115,7 @@ def make_plan(
         budget_share=config.budget.share,
         default_share=default_share,
         job_samples=config.job_samples,
+        own=own,
         warmup_percentages={
             str(_warmup(config, each)): each
             for each in space.warmup_steps or ()

@@ -17,6 +17,8 @@ MOST_ON_TOP = 4.0
 MOST_RIVALS = 4
 # An answer takes about this many runs past the warmup, or this many of the shortest trials.
 LONG_RUNS, SHORT_TRIALS = 6, 20
+# A sweep of a script starts it about this many times.
+USUAL_RUNS = 16
 
 # A trial takes this share of the budget, within these bounds.
 TRIAL_SHARE = 0.04

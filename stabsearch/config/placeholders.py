@@ -8,7 +8,6 @@ from stabsearch.config.templates import read_template
 from stabsearch.config.values import shown
 from stabsearch.core.axes import AXES
 from stabsearch.core.command import BUILT_IN, Command
-from stabsearch.core.decoding import decode
 from stabsearch.core.errors import StabsearchError, suggest
 from stabsearch.core.template import Template
 
@@ -53,7 +52,8 @@ def command_of(config: Config, templates: tuple[Template, ...]) -> Command:
         if baseline and name not in baseline.params and len(listed) > 1:
             raise StabsearchError(f"baseline.params.{name} is missing, and the command needs it.")
     axes = {name: getattr(space, name) or [] for name in AXES} | space.params | sizes
-    axes["lr"] = space.lr.values or [space.lr.low, space.lr.high]
+    if command.is_attached:
+        del axes["warmup_steps"]
     for name, values in axes.items():
         if len(values) > 1 and name not in command.placeholders:
             example = f"{name}: {{{name}}}` in a template, `" * bool(templates)
@@ -61,14 +61,14 @@ def command_of(config: Config, templates: tuple[Template, ...]) -> Command:
                 f"The command has no {{{name}}}, so sweeping it would give a false map. Pass it to "
                 f"the script, as in `{example}--{name} {{{name}}}`, or list one value."
             )
-    if (
-        space.max_grad_norm
-        or space.warmup_start
-        or (baseline and (baseline.max_grad_norm or baseline.warmup_start))
-    ):
+    if space.warmup_start or (baseline and baseline.warmup_start):
         raise StabsearchError(
-            "max_grad_norm and warmup_start cannot be applied to a script. Pass them to it as "
-            "params of your own."
+            "warmup_start cannot be applied to a script. Pass it as a param of your own."
+        )
+    if not command.is_attached and (space.max_grad_norm or (baseline and baseline.max_grad_norm)):
+        raise StabsearchError(
+            "max_grad_norm cannot be applied to a script that is passed {lr}. Leave {lr} out, so "
+            "that the script is attached to, or pass the norm as a param of your own."
         )
     return command
 
@@ -76,9 +76,3 @@ def command_of(config: Config, templates: tuple[Template, ...]) -> Command:
 def scripts_in(command: Command, base_dir: Path) -> list[Path]:
     paths = [base_dir / word for word in command.argv if word.endswith((".py", ".sh"))]
     return [path for path in paths if path.is_file()]
-
-
-def sources_of(command: Command, base_dir: Path) -> list[str]:
-    """The text of its templates, and then of its scripts."""
-    scripts = [decode(path.read_bytes()).text for path in scripts_in(command, base_dir)]
-    return [*("".join(template.parts) for template in command.templates), *scripts]

@@ -11,6 +11,7 @@ from pydantic import PlainSerializer, PlainValidator
 
 from stabsearch.config import lengths
 from stabsearch.config.values import steps_in
+from stabsearch.core.attachment import Survey
 from stabsearch.core.command import Command
 from stabsearch.core.scale import Scale
 from stabsearch.core.seeds import KeyPart, seed_for
@@ -84,7 +85,7 @@ class Plan:
     fixed_warmup: bool = False
     # The shortest run that can be judged, where a script logs seldom.
     shortest_run: int = 0
-    # What a script's arguments or source say of it: steps, or below 1 a share of the job.
+    # What a script's arguments or templates say of it: steps, or below 1 a share of the job.
     stated_warmup: float = 0.0
     # Its sizes are an axis. The job, and so the baseline, is at its target.
     scale: Scale | None = None
@@ -97,19 +98,30 @@ class Plan:
     job_samples: int | None = None
     # Under it, the warmups that were given as percentages, by their steps at that batch size.
     warmup_percentages: dict[str, str] = field(default_factory=dict)
+    # The own settings of a script that is attached to. The plan is provisional until it has them.
+    own: Survey | None = None
 
     @property
     def placeholders(self) -> set[str]:
         return Command(argv=tuple(self.command or ()), templates=self.templates).placeholders
 
     @property
-    def ignores_seeds(self) -> bool:
-        return bool(self.command) and "seed" not in self.placeholders
+    def is_attached(self) -> bool:
+        return Command(argv=tuple(self.command or ()), templates=self.templates).is_attached
 
     @property
+    def ignores_seeds(self) -> bool:
+        return self.has_only_curves and "seed" not in self.placeholders
+
+    @cached_property
     def has_only_curves(self) -> bool:
         """Whether the model is out of reach, so that no ablation shows a dead run."""
-        return bool(self.command)
+        return bool(self.command) and not self.is_attached
+
+    @property
+    def start_steps(self) -> int:
+        """What starting a run costs, in steps."""
+        return self.own.start_steps if self.own else 0
 
     def scout_rate(self, lr: float) -> float:
         """A scout may go below the user's range, since all of the range may be dead."""
@@ -162,6 +174,7 @@ class Plan:
             job_steps=job_steps,
             kind=kind,
             validation=self._validation(kind, steps),
+            own=self.own,
         )
 
     def run(self, settings: Settings, kind: Kind, steps: int, *seed_key: KeyPart) -> TrialSpec:
@@ -216,6 +229,11 @@ class Plan:
         if kind.is_search:
             return None
         wanted = max(lengths.HELD_OUT_SHARE * steps, lengths.MIN_HELD_OUT / self._held_out_batch)
+        if own := self.own:
+            # A script's own evaluation is taken whole, unless it costs more than the run.
+            if not own.evaluates or own.evaluation_steps > steps:
+                return None
+            wanted = 3 * own.evaluation_steps or wanted
         size, unit = self._held_out_batch, self.held_out_unit
         return math.ceil(math.ceil(math.ceil(wanted) * size / unit) * unit / size), size
 
@@ -289,7 +307,7 @@ class Plan:
             if name in self.chosen and not (self.scale and name == self.scale.axis)
         )
         further = sum(min(len(values) - 1, lengths.MOST_RIVALS) for values in listed)
-        if self.baseline and not self.check:
+        if self.baseline and not (self.check or self.own):
             further += 1
         steps = lengths.needed_steps(
             self.job_steps,
@@ -297,13 +315,16 @@ class Plan:
             fixed_warmup=self.own_warmup if self.fixed_warmup else 0,
             shortest=self.shortest_run,
         )
+        if self.budget_share:  # the default budget leaves room for start-ups beside it
+            steps += lengths.USUAL_RUNS * self.start_steps
         return round(steps / self.job_steps, 9)
 
     def with_lengths(self) -> Self:
         """Settle the default budget, and the lengths that follow from the budget."""
         if not self.share:
             return self
-        share = self.budget_share or max(lengths.DEFAULT_SHARE, self.needed_share)
+        starts = lengths.USUAL_RUNS * self.start_steps / self.job_steps
+        share = self.budget_share or max(lengths.DEFAULT_SHARE - starts, self.needed_share)
         steps = share * self.job_steps
         sized: dict[str, Any] = {} if self.budget_share else {"default_share": share}
         if "trial_steps" not in self.chosen:

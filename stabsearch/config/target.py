@@ -23,6 +23,7 @@ from stabsearch.config.schema import Config, validate
 from stabsearch.config.script_warmup import stated_warmup
 from stabsearch.config.sizes import check_size
 from stabsearch.config.values import BARE_HALVES, listed
+from stabsearch.core.attachment import Survey
 from stabsearch.core.command import Command
 from stabsearch.core.errors import StabsearchError
 from stabsearch.core.secrets import MASK, masked_fields
@@ -55,11 +56,11 @@ class Request:
     base_dir: Path
     notes: list[str]
 
-    def plan(self, *, check: bool) -> Plan:
+    def plan(self, *, check: bool, own: Survey | None = None) -> Plan:
         command = self.factory if isinstance(self.factory, Command) else None
-        plan = make_plan(self.config, self.label, check=check, templates=self.templates)
-        if plan.share and command:
-            return replace(plan, stated_warmup=stated_warmup(command, self.base_dir))
+        plan = make_plan(self.config, self.label, check=check, templates=self.templates, own=own)
+        if plan.share and command and not command.is_attached:
+            return replace(plan, stated_warmup=stated_warmup(command))
         return plan
 
 

@@ -37,5 +37,7 @@ class Experiment:
     ablate_layers: bool = False
     # In place of a replay.
     scan: ScanRequest | None = None
+    # The first look at a script that is attached to.
+    survey: bool = False
     # An audit, of a job of which only this many steps will be run.
     audit_for: int | None = None

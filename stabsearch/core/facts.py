@@ -33,6 +33,10 @@ class Facts:
     shrinkage: float = 0.0
     # The shortest run that can be judged, where a script logs seldom.
     shortest_run: int = 0
+    # Where the search for the limit starts, if not at the optimizer's usual one.
+    expected_limit: float | None = None
+    # Those that a script can be given from inside.
+    precisions: list[str] | None = None
     step_seconds: float = 0.0
     startup_seconds: float = 0.0
     # With `scale`, of the target: its step's time, and whether it ran out of memory.
@@ -50,4 +54,6 @@ class Facts:
 
     def can_test(self, precision: str) -> bool:
         """On a CPU, tf32 is plain fp32."""
+        if self.precisions is not None:
+            return precision in self.precisions
         return precision != "tf32" or not self.on_cpu

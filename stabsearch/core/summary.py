@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, Field, InstanceOf
 
-from stabsearch.core.settings import Cell
+from stabsearch.core.settings import Cell, Settings, flattened
 from stabsearch.core.trial import Ending, Outcome, TrialResult
 from stabsearch.core.worker_reports import Phase
 
@@ -356,6 +356,8 @@ class Summary(Conclusion):
     earlier_recommended: dict[str, Any] | None = None
     # Settings that a script or a study does not take. Their values here are only defaults.
     unswept: list[str] = []
+    # Of a script that is attached to: the rate that it builds its first optimizer with.
+    own_lr: float | None = Field(default=None, exclude=True)
     # How to write settings for the user's script or framework.
     launch_style: dict[str, Any] | None = Field(default=None, exclude=True)
     trial_steps: int
@@ -373,6 +375,14 @@ class Summary(Conclusion):
     @property
     def to_launch(self) -> dict[str, Any] | None:
         return self.earlier_recommended or self.recommended
+
+    @property
+    def to_launch_or_fix(self) -> dict[str, Any] | None:
+        """Where nothing is recommended, the user's config with its first fix."""
+        if self.to_launch or not (self.baseline and self.baseline.fixes):
+            return self.to_launch
+        own = Settings.from_dict(self.baseline.settings)
+        return own.changed(flattened(self.baseline.fixes[0].change)).to_dict()
 
     @property
     def shown_horizon(self) -> Horizon | None:

@@ -5,6 +5,7 @@ import threading
 from dataclasses import dataclass, field
 from enum import StrEnum
 
+from stabsearch.core.attachment import Libraries, Survey
 from stabsearch.core.experiment import Experiment
 from stabsearch.core.settings import Cell, Settings
 from stabsearch.core.worker_reports import (
@@ -99,6 +100,9 @@ class TrialSpec:
     miniature: bool = False
     # The held-out batches to evaluate on at its end, and their size. They leave the run as it is.
     validation: tuple[int, int] | None = field(default=None, compare=False)
+    # For a script that is attached to: its own settings, and what can be imported ahead of it.
+    own: Survey | None = field(default=None, compare=False, repr=False)
+    libraries: Libraries | None = field(default=None, compare=False, repr=False)
 
     @property
     def is_shortened(self) -> bool:
@@ -179,6 +183,8 @@ class TrialResult(Ending):
     replay: Replay | None = None
     scan: ScanReport | None = None
     audit: Audit | None = None
+    survey: Survey | None = None
+    libraries: Libraries | None = None
 
     def record(self, name: str, position: int, value: float) -> None:
         curve = self.curves.setdefault(name, [])

@@ -89,6 +89,7 @@ class Case:
             job_steps=max(own.job_steps, steps) if own.is_shortened else own.job_steps,
             seed=own.seed + seed,
             validation=None,
+            own=self.plan.own,
             kind=Kind.DIAGNOSIS,
             experiment=Experiment(**how),
         )

@@ -77,7 +77,7 @@ class Triage:
     def audit(self, settings: Settings) -> bool:
         """Whether the setting is free of any fault that has been found, now or before."""
         evidence = self._history.evidence
-        if not (evidence.space.plan.command or evidence.diagnosed_in(settings.cell)):
+        if not (evidence.space.plan.has_only_curves or evidence.diagnosed_in(settings.cell)):
             faults, warnings = self._audits.of(settings)
             self._audited += faults
             self.warnings += [each for each in warnings if each not in self.warnings]
@@ -167,7 +167,7 @@ class Triage:
         tests: list[Test] = [*filter(None, [_sign_of(trial, evidence)])]
         if trial in evidence.failures:
             tests.append(partial(investigate, scan=self._scan.report, fixes=fixes))
-        elif trial.cell.precision.endswith("-true"):
+        elif trial.cell.precision.endswith("-true") and evidence.space.facts.can_test("fp32"):
             tests.append(lost_updates)
         found = next(filter(None, (self._apply(test, trial, evidence) for test in tests)), None)
         return found and with_limit(found, evidence, trial.cell)
@@ -231,7 +231,7 @@ def _sign_of(trial: Trial, evidence: Evidence) -> Test | None:
     result = trial.result
     if broadcast_warning(result.warnings):
         return learning_faults.broadcast_loss
-    if never_had_a_gradient(result) and not evidence.space.plan.command:
+    if never_had_a_gradient(result) and not evidence.space.plan.has_only_curves:
         return learning_faults.no_gradient
     if ran_away(result) and not evidence.judgements[trial].adversarial:
         return learning_faults.unbounded_loss

@@ -1,6 +1,5 @@
 """What runs inside a worker, on any executor."""
 
-import functools
 import pickle
 import time
 from collections.abc import Callable
@@ -13,8 +12,9 @@ from stabsearch.core.secrets import masked_fields, secrets_in_environment, secre
 from stabsearch.core.trial import SETTING_UP, Kind, TrialResult, TrialSpec
 from stabsearch.executors.base import WorkerSetup
 from stabsearch.hook.install import phase
-from stabsearch.processes.isolation import take_opened_files
+from stabsearch.processes.isolation import Protection, take_opened_files
 from stabsearch.processes.peers import Peers
+from stabsearch.runners.script.attached import AttachedRunner
 from stabsearch.runners.script.run_script import run_script_trial
 
 HEARTBEAT_SECONDS = 0.2
@@ -34,9 +34,7 @@ class TrialRunner:
         self._secrets = set(setup.secrets)
         self._run: Run
         if isinstance(setup.factory, Command):  # its workers need no torch
-            self._run = functools.partial(
-                run_script_trial, setup.factory, setup.base_dir, protection=setup.protection
-            )
+            self._run = _script_run(setup.factory, setup.base_dir, setup.protection)
         else:
             self._run = _training_run(setup.factory, setup.device, peers)
 
@@ -56,7 +54,19 @@ class TrialRunner:
             result.opened_files |= take_opened_files(self._scratch)
         self._secrets.update(secrets_in_files(result.opened_files))
         # The environment is read now, since the user's code may have loaded a file into it.
-        return masked_fields(result, [*self._secrets, *secrets_in_environment()])
+        masked = masked_fields(result, [*self._secrets, *secrets_in_environment()])
+        return replace(masked, libraries=result.libraries)  # they only go on to other workers
+
+
+def _script_run(command: Command, directory: Path, protection: Protection) -> Run:
+    attached = AttachedRunner(command, directory, protection)
+
+    def run(spec: TrialSpec, on_step: Callable[[int], None]) -> TrialResult:
+        if command.is_attached or (spec.experiment and spec.experiment.survey):
+            return attached(spec, on_step)
+        return run_script_trial(command, directory, spec, on_step, protection)
+
+    return run
 
 
 def _training_run(source: str | bytes, device_name: str, peers: Peers | None) -> Run:

@@ -46,6 +46,10 @@ class TrainingBroke(RuntimeError):
         return f"Training broke at step {self.step}: {self.reason}.{began}"
 
 
+def is_guarded(optimizers: Sequence[Optimizer]) -> bool:
+    return any(not set(optimizers).isdisjoint(each._optimizers) for each in _HOOKED)
+
+
 class StepJudge:
     def __init__(
         self,

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 
@@ -38,6 +39,10 @@ def train_job(
             failure = TrialResult(outcome=Outcome.ERROR, message=first_line(error))
             if steps_taken or not fallbacks.adopt(failure):
                 raise
+
+
+def save_weights(workload: Workload, path: Path) -> None:
+    torch.save(workload.model.state_dict(), path)
 
 
 def _train(factory: Factory, spec: TrialSpec, device: torch.device, on_step: OnStep) -> Workload:

@@ -14,6 +14,7 @@ import signal
 import struct
 import sys
 from contextlib import suppress
+from typing import Any
 
 _LIBC = ctypes.CDLL(None, use_errno=True)
 # From the kernel's headers. The calls have these numbers on every architecture.
@@ -105,15 +106,20 @@ def _can_overlay(folder: str, layers: str, writable: list[str]) -> bool:
     return os.waitpid(child, 0)[1] == 0
 
 
-def main(variable: str, *command: str) -> None:
-    """`variable` holds the arguments of the hook that the command's Pythons install."""
-    hook = json.loads(os.environ[variable])
+def confine(hook: dict[str, Any]) -> None:
+    """Confine this process. `hook` has the hook's arguments, and gains any overlaid folder."""
     folder, writable = os.getcwd(), hook["writable"]
     if _can_overlay(folder, os.path.join(hook["scratch"], "tried"), writable):
         _overlay(folder, os.path.join(hook["scratch"], "overlay"), writable)
         hook["overlaid"] = [folder]
     if landlock_version():
         _allow_writes_only_in([*_SYSTEM, *writable, *hook["overlaid"]])
+
+
+def main(variable: str, *command: str) -> None:
+    """`variable` holds the arguments of the hook that the command's Pythons install."""
+    hook = json.loads(os.environ[variable])
+    confine(hook)
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and so would the command
         signal.signal(number, signal.SIG_DFL)
     try:

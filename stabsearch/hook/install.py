@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from . import launchers, optimizer, trackers
+from . import attach, launchers, optimizer, trackers
 from .files import Files
 from .imports import patch_on_import
 from .opened import OpenedLog
@@ -37,6 +37,13 @@ def install_from_environment() -> None:
         install(**json.loads(os.environ[VARIABLE]))
         launchers.install()
         optimizer.install_from_environment()
+    attach.install_from_environment()
+
+
+def allow_writes(overlaid: list[str]) -> None:
+    """For folders that the kernel has since covered with an overlay."""
+    for shadow, _ in _installed:
+        shadow.allow(overlaid)
 
 
 def discard_writes() -> None:

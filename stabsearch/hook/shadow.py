@@ -43,6 +43,9 @@ class Shadow:
     def is_empty(self) -> bool:
         return not os.access(self._folder, os.F_OK)
 
+    def allow(self, folders: list[str]) -> None:
+        self._writable = [*self._writable, *folders]
+
     def clear(self) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)
 

@@ -4,7 +4,7 @@ import os
 import select
 import signal
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -32,32 +32,45 @@ def watch_job(
     judge: Runs,
     grace: float,
     tensorboard: Path | None,
+    *,
+    folder: Path | None = None,
+    environment: Mapping[str, str] | None = None,
+    is_guarded: Callable[[], bool] = lambda: False,
 ) -> int:
-    """The job's exit code, or 86."""
-    follower = _Follower(stream, judge, tensorboard)
-    job = WatchedJob(command, grace=grace, merge_output=_share_a_file())
+    """The job's exit code, or 86. While it `is_guarded` from inside, its log is not judged."""
+    follower = _Follower(stream, judge, tensorboard, is_guarded)
+    job = WatchedJob(
+        command, grace=grace, merge_output=_share_a_file(), cwd=folder, env=environment
+    )
     with job, _signals_passed_to(job):
         try:
             finding = follower.follow(job)
         except Exception as error:  # a failure of ours is no reason to end someone's job
-            _say(f"the job is no longer guarded: {printable(f'{type(error).__name__}: {error}')}")
+            say(f"the job is no longer guarded: {printable(f'{type(error).__name__}: {error}')}")
             finding = None
             for output in job.output():
                 _pass_on(output)
         if finding:
-            _say(f"{finding} Stopping it." if job.exit_code is None else finding)
+            say(f"{finding} Stopping it." if job.exit_code is None else finding)
             for output in job.stop_and_drain():
                 _pass_on(output)
             return BROKEN
         if job.dismiss():
-            _say("the job has ended, and the processes that it left behind run on.")
+            say("the job has ended, and the processes that it left behind run on.")
         return job.command_code or 0
 
 
 class _Follower:
     """With event files, the losses are theirs, and only messages are taken from the output."""
 
-    def __init__(self, stream: LogStream, judge: Runs, tensorboard: Path | None) -> None:
+    def __init__(
+        self,
+        stream: LogStream,
+        judge: Runs,
+        tensorboard: Path | None,
+        is_guarded: Callable[[], bool],
+    ) -> None:
+        self._is_guarded = is_guarded
         self._stream, self._judge = stream, judge
         self._files, self._logged = None, LogStream(by_run=True)
         if tensorboard:
@@ -67,18 +80,23 @@ class _Follower:
 
     def follow(self, job: WatchedJob) -> str | None:
         """Pass on the job's output until it breaks or ends, and say how it broke if it did."""
-        alarm = self._see_output(job) or self._see_ending(job.command_code)
+        alarm = self._see_output(job)
+        if not alarm and self._is_guarded():
+            return None
+        alarm = alarm or self._see_ending(job.command_code)
         if alarm:
             return _finding(alarm, self._judge)
         self._warn(ended=True)
         if not self._judge.losses:
-            _say(_NO_LOSS.format("was not"))
+            say(_NO_LOSS.format("was not"))
         return None
 
     def _see_output(self, job: WatchedJob) -> Alarm | None:
         warn_at, poll_at = time.monotonic() + _QUIET_SECONDS, 0.0
         for output in job.output():
             _pass_on(output)
+            if self._is_guarded():
+                continue
             for channel, chunk in output:
                 with suppress(EndlessLine):  # no reason to end someone's job
                     if alarm := self._see_printed(self._stream.feed(chunk, channel)):
@@ -89,7 +107,7 @@ class _Follower:
                 poll_at = time.monotonic() + _POLL_SECONDS
             self._warn(ended=False)
             if not self._judge.losses and time.monotonic() > warn_at:
-                _say(_NO_LOSS.format("is not yet"))
+                say(_NO_LOSS.format("is not yet"))
                 warn_at = float("inf")
         return None
 
@@ -104,7 +122,7 @@ class _Follower:
         concerns = self._judge.concerns(ended=ended)
         for key in sorted(concerns.keys() - self._warned):
             if concerns[key] not in self._judge.messages:  # which the job has printed itself
-                _say(f"warning: {printable(concerns[key]).rstrip('.')}.")
+                say(f"warning: {printable(concerns[key]).rstrip('.')}.")
         self._warned = set(concerns)
 
     def _see_printed(self, events: list[Event]) -> Alarm | None:
@@ -144,7 +162,7 @@ def _pass_on(output: Output) -> None:
                     select.select([], [channel], [])
 
 
-def _say(message: str) -> None:
+def say(message: str) -> None:
     _pass_on([(STDERR, f"\nstabsearch: {message}\n".encode())])
 
 

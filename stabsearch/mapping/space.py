@@ -60,7 +60,8 @@ class Space:
 
     @property
     def centre(self) -> float:
-        return math.log2(self.expected_limit or usual_limit(self.facts.optimizer))
+        expected = self.expected_limit or self.facts.expected_limit
+        return math.log2(expected or usual_limit(self.facts.optimizer))
 
     @cached_property
     def trial_centre(self) -> float:

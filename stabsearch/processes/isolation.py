@@ -46,10 +46,8 @@ def isolate_this_process(scratch: Path, project: Path, protection: Protection) -
     install.install(**arguments)
 
 
-def isolated_command(
-    argv: Sequence[str], scratch: Path, project: Path, protection: Protection
-) -> tuple[list[str], dict[str, str]]:
-    """The command line that runs a script in isolation, and the variables to add for it."""
+def isolated_environment(scratch: Path, project: Path, protection: Protection) -> dict[str, str]:
+    """The variables to add for a script that is run `confined`."""
     if protection.required and not confine.landlock_version():
         raise StabsearchError(
             "This machine's kernel cannot keep a script from changing your files: that needs "
@@ -58,12 +56,18 @@ def isolated_command(
             "other way, add --set allow_unprotected=true."
         )
     arguments = _hook_arguments(scratch, project, protection, lenient=["/dev"])
+    return _environment(scratch) | hook_environment() | {install.VARIABLE: json.dumps(arguments)}
+
+
+def hook_environment() -> dict[str, str]:
+    """Has each Python that a command starts load the hook."""
     search_path = [str(_STARTUP), os.environ.get("PYTHONPATH")]
-    environment = _environment(scratch) | {
-        install.VARIABLE: json.dumps(arguments),
-        "PYTHONPATH": os.pathsep.join(filter(None, search_path)),
-    }
-    return [sys.executable, "-I", "-S", confine.__file__, install.VARIABLE, *argv], environment
+    return {"PYTHONPATH": os.pathsep.join(filter(None, search_path))}
+
+
+def confined(argv: Sequence[str]) -> list[str]:
+    """The command line that runs it under the kernel's protection."""
+    return [sys.executable, "-I", "-S", confine.__file__, install.VARIABLE, *argv]
 
 
 def take_opened_files(scratch: Path, *, writes_are_real: bool = True) -> dict[str, str]:

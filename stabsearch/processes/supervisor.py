@@ -34,8 +34,8 @@ class Supervised:
 
         With `lingers`, what the command leaves behind is ended only by `stop` or the owner's death.
         """
-        self._control_socket, theirs = socket.socketpair()
-        self._grace, self._heard, self._ended = grace, b"", False
+        control, theirs = socket.socketpair()
+        self._listen_to(control, grace)
         options = theirs.fileno(), os.getpid(), grace, " ".join(map(str, pass_fds)), scratch or ""
         mode = "lingers" if lingers else ""
         with theirs:
@@ -45,6 +45,12 @@ class Supervised:
                 start_new_session=True,
                 **popen,
             )
+
+    def _listen_to(self, control: socket.socket, grace: float) -> None:
+        self._control_socket = control
+        self._grace = grace
+        self._heard = b""
+        self._ended = False
 
     @property
     def pid(self) -> int:
@@ -80,6 +86,9 @@ class Supervised:
             self.send_signal(signal.SIGKILL)
         self._ended = True
         self._control_socket.close()
+        self._wait_for_reaper()
+
+    def _wait_for_reaper(self) -> None:
         with suppress(subprocess.TimeoutExpired):
             self._reaper.wait(KILL_SECONDS)
 

@@ -5,6 +5,7 @@ import subprocess
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from typing import Any
 
 from stabsearch.processes.job import Job, Output
 from stabsearch.processes.reaper import JOB_SIGNALS
@@ -21,10 +22,8 @@ _RELAY = f"trap '' {_IGNORED}; read _ <&2; exec 2>/dev/null; cat; cat >/dev/null
 class WatchedJob(Job):
     """As a `Job`, unless `dismiss` is called: then what its command left behind runs on."""
 
-    def __init__(self, command: Sequence[str], *, grace: float, merge_output: bool) -> None:
-        super().__init__(
-            command, grace=grace, merge_output=merge_output, inherit_stdin=True, lingers=True
-        )
+    def __init__(self, command: Sequence[str], **options: Any) -> None:
+        super().__init__(command, inherit_stdin=True, lingers=True, **options)
         self._is_dismissed = False
         closed_later, self._holds_relays = os.pipe()
         self._relays = [

@@ -11,7 +11,7 @@ from stabsearch.core.settings import NAMED_FIELDS, flattened
 from stabsearch.core.summary import Summary, TrialRow
 from stabsearch.report.launch import filled_templates
 from stabsearch.report.page import render_page
-from stabsearch.report.wording import launch_of, taken
+from stabsearch.report.wording import launch_of, with_scale
 
 _FIRST_FIELDS = ("format", "status")
 # Spreadsheets may trim white space first, and some take the full-width signs too.
@@ -21,9 +21,9 @@ _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 def report_fields(summary: Summary) -> dict[str, Any]:
     fields: dict[str, Any] = json.loads(summary.model_dump_json())  # this turns NaN into null
     for name in ("recommended", "earlier_recommended"):
-        fields[name] = fields[name] and taken(summary, fields[name])
+        fields[name] = fields[name] and with_scale(summary, fields[name])
     for part in [*fields["attempts"], *filter(None, [fields["baseline"]])]:
-        part["settings"] = taken(summary, part["settings"])
+        part["settings"] = with_scale(summary, part["settings"])
     return {name: fields[name] for name in _FIRST_FIELDS} | fields | {"launch": launch_of(summary)}
 
 
@@ -45,7 +45,7 @@ def trial_rows(summary: Summary) -> tuple[list[str], list[dict[str, Any]]]:
 
 def render_files(summary: Summary) -> dict[str, str | None]:
     """Each file's text by its name; None for one that must not exist."""
-    settings = summary.to_launch and taken(summary, summary.to_launch)
+    settings = summary.to_launch and with_scale(summary, summary.to_launch)
     return {
         "report.json": render_json(summary),
         "trials.csv": render_csv(summary),

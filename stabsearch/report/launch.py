@@ -35,7 +35,12 @@ _HOW_TO_SET = {
 
 def launch_text(launch: Fields, settings: Fields) -> str:
     """`launch` comes from a workload or a command; `settings` is a report's `recommended`."""
-    writers = {"huggingface": _huggingface, "lightning": _lightning, "command": _command}
+    writers = {
+        "huggingface": _huggingface,
+        "lightning": _lightning,
+        "command": _command,
+        "attached": _attached,
+    }
     style = str(launch.get("style"))
     if style not in writers:
         raise StabsearchError(f"Unknown launch style '{style}'. {suggest(style, writers)}")
@@ -150,6 +155,26 @@ def _command(launch: Fields, settings: Fields) -> list[str]:
     lines = [shlex.join(Command(argv=tuple(launch["argv"])).filled(_values(launch, settings)))]
     if settings.get("optimizer"):
         lines.append("# Trials set the optimizer's options from inside, and this command does not.")
+    return lines + _options(settings.get("optimizer", {}), "the script's optimizer")
+
+
+def _attached(launch: Fields, settings: Fields) -> list[str]:
+    """The changes to make in the script, for those who launch it themselves."""
+    own, command = launch["own"], Command(argv=tuple(launch["argv"]))
+    lines = [shlex.join(command.filled(_values(launch, settings)))]
+    changed = {name for name in own if settings[name] != own[name]} - command.placeholders
+    if "lr" in changed:
+        lines.append(
+            f"# Multiply each of its learning rates by {settings['lr'] / own['lr']:.3g}: "
+            f"{format_rate(own['lr'])} becomes {_rate(settings['lr'])}."
+        )
+    if "warmup_steps" in changed:
+        instead = f", in place of its {own['warmup_steps']:,}" if own["warmup_steps"] else ""
+        lines.append(f"# Warm up linearly for {settings['warmup_steps']:,} steps{instead}.")
+    if "precision" in changed:
+        lines.append(f"# Train in {settings['precision']}, in place of {own['precision']}.")
+    if clip := settings.get("max_grad_norm"):
+        lines.append(f"# Clip the gradient norm at {clip}.")
     return lines + _options(settings.get("optimizer", {}), "the script's optimizer")
 
 

@@ -9,7 +9,7 @@ from rich.text import Text
 from stabsearch.core.summary import Summary
 from stabsearch.report.document import Document
 from stabsearch.report.tables import Table
-from stabsearch.report.wording import Answer, trials_line
+from stabsearch.report.wording import Answer, next_command, trials_line
 
 _STYLES = {"good": "bold blue", "bad": "bold red", "unsure": "bold yellow", "plain": "bold"}
 _STYLES["warning"] = _STYLES["unsure"]
@@ -28,6 +28,8 @@ def render_text(summary: Summary, folder: Path | None) -> Text:
                 text.append(_plain(f"{_aligned(part) if isinstance(part, Table) else part}\n\n"))
     ending = [f"{document.name}. {document.byline}", trials_line(summary)]
     ending += [f"Report: {folder / 'report.html'}"] if folder else []
+    if folder and summary.source == "sweep":
+        ending.append(f"Next: {next_command(summary, folder)}")
     return text.append(_plain("\n".join(ending)))
 
 

@@ -1,7 +1,9 @@
 """The report's sentences."""
 
 import math
+import shlex
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 from stabsearch.core.axes import AXES
@@ -94,6 +96,22 @@ def small_print(summary: Summary) -> list[Answer]:
     return [Answer(title, "", "plain", lines) for title, lines in parts.items() if lines]
 
 
+def next_command(summary: Summary, folder: Path) -> str:
+    """What to do next, as a command where there is one."""
+    where = shlex.quote(str(folder))
+    if summary.to_launch_or_fix:
+        return f"stabsearch launch {where}"
+    if summary.needed_share:
+        return f"the same command, with --out {where} --set budget.share={summary.needed_share:g}"
+    if summary.status == "no_stable_setting" or not all(
+        each.fixable_by_settings for each in summary.diagnoses
+    ):
+        return "mend the cause above, and run the same command again"
+    if summary.command == "check":
+        return "the same command, with `run` in place of `check`, for a recommendation"
+    return f"the same command, with --out {where}, to carry on"
+
+
 def duration(seconds: float) -> str:
     if seconds < 90:
         return f"{max(1, seconds):.0f} s"
@@ -128,6 +146,12 @@ def launch_of(summary: Summary) -> str | None:
 def taken(summary: Summary, settings: dict[str, Any]) -> dict[str, Any]:
     """Without the settings that a script keeps to itself, whose values we do not know."""
     return {name: value for name, value in settings.items() if name not in summary.unswept}
+
+
+def with_scale(summary: Summary, settings: dict[str, Any]) -> dict[str, Any]:
+    """As they are written out. A script that sets its own rate is given the factor on it too."""
+    scale = {"lr_scale": settings["lr"] / summary.own_lr} if summary.own_lr else {}
+    return taken(summary, settings) | scale
 
 
 def subject(summary: Summary, settings: dict[str, Any]) -> str:

@@ -114,6 +114,7 @@ class Workload:
     def takes(self, setting: str) -> bool:
         """A script keeps to itself whatever its command does not pass."""
         is_passed = setting not in _SETTINGS or setting in self._plan.placeholders
+        is_passed |= self._plan.is_attached and setting in ("lr", "warmup_steps", "max_grad_norm")
         return is_passed or not self._plan.command
 
     def vet(self, overrides: Mapping[str, Any], kind: Kind) -> Vetting:

@@ -1,6 +1,7 @@
 """The store: an Optuna journal that plain Optuna opens. The driver is its only writer."""
 
 import json
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -24,7 +25,7 @@ from stabsearch.core.errors import StabsearchError, refuse_newer_format
 from stabsearch.core.facts import Facts
 from stabsearch.core.settings import PRECISIONS, Settings
 from stabsearch.core.summary import Conclusion
-from stabsearch.core.trial import Trial, TrialResult, TrialSpec
+from stabsearch.core.trial import Kind, Trial, TrialResult, TrialSpec
 from stabsearch.store.folder import JOURNAL, SPENDING, is_sweep
 from stabsearch.store.format_1 import added_attributes, migrated_record
 from stabsearch.store.journal_file import JournalFile, cut_torn_line, stored_format, uninterrupted
@@ -83,6 +84,7 @@ class Journal:
     probe_steps = _Attribute[dict[str, int]](dict[str, int], {})
     # Their cost as samples times parameters. Release 0.1 did not record it.
     probe_cost = _Attribute[float](float, 0.0)
+    probe_runs = _Attribute[int](int, 0)
     # The cell whose job `budget.share` was a share of.
     job_cell = _Attribute[dict[str, Any] | None](dict[str, Any] | None, None)
     # The trials numbered below this were run under an earlier budget, and count from the start.
@@ -186,6 +188,11 @@ class Journal:
     @property
     def next_trial(self) -> int:
         return 1 + max((trial.number for trial in self.trials), default=-1)
+
+    def add_probe(self, kind: Kind, steps: int, cost: float) -> None:
+        self.probe_cost += cost
+        self.probe_steps = dict(Counter(self.probe_steps) + Counter({kind.value: steps}))
+        self.probe_runs += 1
 
     def clear_conclusion(self) -> None:
         """For when the question changes. The faults stay, to show whether they are still there."""

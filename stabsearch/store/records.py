@@ -20,6 +20,9 @@ _NOT_STORED = (
     "replay",
     "scan",
     "audit",
+    "own",
+    "survey",
+    "libraries",
 )
 
 

@@ -22,6 +22,8 @@ class Prices:
     def __init__(self, scale: Scale | None = None) -> None:
         self._scale, self._parameters = scale, dict[object, int]()
         self._by_size: dict[float, int] = {}
+        # What starting a run is charged, in steps.
+        self.start_steps = 0
 
     def learn(self, spec: TrialSpec, result: TrialResult) -> None:
         if result.parameters:
@@ -49,7 +51,8 @@ class Prices:
         return float(nnls(powers, list(self._by_size.values()))[0].sum())
 
     def of_run(self, spec: TrialSpec, result: TrialResult) -> float:
-        return (result.steps + result.extra_steps) * self.of_step(spec.settings.cell)
+        steps = self.start_steps + result.steps + result.extra_steps
+        return steps * self.of_step(spec.settings.cell)
 
     def middle_cell(self, cells: Iterable[Cell]) -> Cell:
         ranked = sorted(cells, key=self.of_step)
@@ -83,6 +86,8 @@ class Budget:
     def open(self, plan: Plan) -> None:
         """Until a cell is chosen, the job is one of middling cost."""
         self.job = self.prices.middle_cell(plan.mapped_cells)
+        # The default budget has had the usual start-ups taken off it already.
+        self.prices.start_steps = plan.start_steps if plan.budget_share else 0
         self._plan, self._share_on_top = plan, plan.steps_on_top / plan.job_steps
 
     def resume(self, stored: Sequence[Trial], lost: float) -> None:
@@ -166,7 +171,10 @@ class Budget:
 
     def price(self, specs: Iterable[TrialSpec]) -> float:
         new = (spec for spec in specs if spec not in self._charged)
-        return sum(most_steps(spec) * self.prices.of_step(spec.settings.cell) for spec in new)
+        return sum(self.most_steps(spec) * self.prices.of_step(spec.settings.cell) for spec in new)
+
+    def most_steps(self, spec: TrialSpec) -> float:
+        return self.prices.start_steps + most_steps(spec)
 
     def affords(self, specs: Iterable[TrialSpec]) -> bool:
         specs = list(specs)

@@ -3,6 +3,7 @@
 import platform
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import stabsearch
 from stabsearch.config.plan import Plan
@@ -10,11 +11,13 @@ from stabsearch.config.target import Request
 from stabsearch.core.errors import OutOfBudget
 from stabsearch.core.price import Price
 from stabsearch.core.summary import Conclusion
+from stabsearch.core.trial import Kind, TrialResult
 from stabsearch.store.definition import accept_change, with_fresh_seeds
 from stabsearch.store.journal import Journal
 from stabsearch.store.records import Answer
 from stabsearch.sweep import pipeline
 from stabsearch.sweep.answers import keep_answer, review_answers
+from stabsearch.sweep.attached_preflight import preflight_attached, survey_spec, take_survey
 from stabsearch.sweep.context import Sweep
 from stabsearch.sweep.pool import OutOfTime, Pool
 from stabsearch.sweep.preflight import adapt_plan, preflight
@@ -26,8 +29,11 @@ from stabsearch.sweep.script_preflight import preflight_script
 from stabsearch.sweep.verdict import without_evidence
 
 
-def price_sweep(plan: Plan, pool: Pool, journal: Journal) -> Price:
+def price_sweep(plan: Plan, pool: Pool, journal: Journal, request: Request) -> Price:
     """Run the preflight, which settles the plan and stores it."""
+    pool.meter.begin("Checking the command" if plan.command else "Checking the factory")
+    if plan.is_attached:
+        plan = _with_own_settings(plan, pool, journal, request)
     plan = _prepare(plan, pool, journal)
     return price_of(plan, journal.facts, pool.budget, pool.slots, pool.meter.seconds)
 
@@ -48,7 +54,7 @@ def run_pipeline(
             accept_change(journal, change, is_allowed=request.config.allow_changed)
         plan = with_fresh_seeds(plan, journal)
         conclusion.notes += journal.allowed_changes
-        on_price(price_sweep(plan, pool, journal))
+        on_price(price_sweep(plan, pool, journal, request))
         plan = journal.plan or plan
         pool.budget.open(plan)
         pool.budget.resume(journal.trials, journal.settled.cost)
@@ -125,13 +131,32 @@ def _cut_short(conclusion: Conclusion, plan: Plan, why: str) -> None:
         conclusion.warnings.append(f"{why} before every stage had ended.")
 
 
+def _with_own_settings(plan: Plan, pool: Pool, journal: Journal, request: Request) -> Plan:
+    """A sweep that carries on keeps those that it read, unless the script has changed since."""
+    own = plan.own
+    is_new = own is None or journal.changed_at == journal.next_trial
+    if own is None or is_new:
+        own = take_survey(plan, request, pool)
+        plan = replace(request.plan(check=plan.check, own=own), seed=plan.seed)
+        pool.plan = plan
+    cost = pool.budget.charge(
+        survey_spec(plan), TrialResult(steps=own.steps, parameters=own.parameters)
+    )
+    if is_new:
+        journal.add_probe(Kind.PREFLIGHT, own.steps, cost)
+        if journal.definition:
+            lengths = {"trial_steps": plan.trial_steps, "job_steps": plan.job_steps}
+            journal.definition = replace(journal.definition, **dict[str, Any](lengths))
+    return plan
+
+
 def _prepare(plan: Plan, pool: Pool, journal: Journal) -> Plan:
-    pool.meter.begin("Checking the command" if plan.command else "Checking the factory")
     if plan.budget_share:
         pool.budget.open(plan)
     probe = Probes(pool, journal)
+    of_script = preflight_attached if plan.is_attached else preflight_script
     with probe.kept_if_passed():
-        facts = (preflight_script if plan.command else preflight)(plan, probe)
+        facts = (of_script if plan.command else preflight)(plan, probe)
     pool.refuse_other_device(facts.environment["device"])
     plan = adapt_plan(plan, facts, pool.budget.prices)
     if journal.trials and (stored := journal.plan) and plan.share:

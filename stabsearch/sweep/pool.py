@@ -2,9 +2,11 @@
 
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from statistics import fmean
 
 from stabsearch.config.plan import Plan
+from stabsearch.core.attachment import Libraries
 from stabsearch.core.errors import StabsearchError
 from stabsearch.core.trial import Kind, Outcome, TrialResult, TrialSpec
 from stabsearch.executors.base import Executor
@@ -30,7 +32,7 @@ class Pool:
         meter: Meter,
         on_opened: Callable[[dict[str, str]], None] | None = None,
     ) -> None:
-        self._plan, self._executor, self.meter = plan, executor, meter
+        self.plan, self._executor, self.meter = plan, executor, meter
         self._on_opened = on_opened
         self.budget = Budget(plan.scale)
         self.running: dict[int, TrialSpec] = {}
@@ -40,6 +42,8 @@ class Pool:
         # It is told what would be lost if this process were killed now.
         self.on_spending: Callable[[Spent], None] = lambda spent: None
         self._lost = Spent()
+        # What one run of a script imported, so that no later run on any worker has to.
+        self._libraries: Libraries | None = None
 
     @property
     def spent(self) -> Spent:
@@ -60,13 +64,16 @@ class Pool:
     def submit(self, ticket: int, spec: TrialSpec) -> None:
         self.running[ticket] = spec
         self.meter.expect(spec)
-        self._executor.submit(ticket, spec)
+        self._executor.submit(ticket, self._with_libraries(spec))
+
+    def _with_libraries(self, spec: TrialSpec) -> TrialSpec:
+        return replace(spec, libraries=self._libraries) if self._libraries else spec
 
     def collect(self) -> dict[int, TrialResult]:
         """Blocks until something ends."""
         results: dict[int, TrialResult] = {}
         while not results:
-            if self._plan.budget_seconds and self.meter.seconds > self._plan.budget_seconds:
+            if self.plan.budget_seconds and self.meter.seconds > self.plan.budget_seconds:
                 raise OutOfTime
             for finished in self._executor.collect(POLL_SECONDS):
                 ticket, result = finished.ticket, finished.result
@@ -79,7 +86,8 @@ class Pool:
                 self.refuse_other_device(result.device)
                 if self._on_opened:
                     self._on_opened(result.opened_files)
-                result.opened_files = {}
+                self._libraries = self._libraries or result.libraries
+                result.opened_files, result.libraries = {}, None
                 self._refuse_short_script(spec, result)
                 self.meter.count(spec, result)
             self.meter.report()
@@ -91,7 +99,7 @@ class Pool:
         cost = self.budget.prices.of_run(spec, killed)
         self._lost += Spent(steps=killed.steps, cost=cost)
         self.budget.lose(cost)
-        self._executor.submit(ticket, spec)
+        self._executor.submit(ticket, self._with_libraries(spec))
 
     def run_uncounted(self, spec: TrialSpec) -> TrialResult:
         """Run it while nothing else runs. It is neither stored nor charged."""
@@ -109,7 +117,7 @@ class Pool:
 
     def _refuse_short_script(self, spec: TrialSpec, result: TrialResult) -> None:
         """A script may end before a long run does, but one shorter than a trial proves nothing."""
-        needed = min(spec.steps, self._plan.trial_length(spec.settings.cell))
+        needed = min(spec.steps, self.plan.trial_length(spec.settings.cell))
         if result.ended_early and result.steps < needed and spec.kind is not Kind.PREFLIGHT:
             result.outcome = Outcome.ERROR
             result.detail = f"The script ended after {result.steps} steps, and {needed} are needed."

@@ -3,7 +3,7 @@
 import math
 from statistics import fmean
 
-from stabsearch.config.lengths import MOST_RIVALS
+from stabsearch.config import lengths
 from stabsearch.config.plan import Plan
 from stabsearch.core.facts import Facts
 from stabsearch.core.price import Price, Stage
@@ -42,6 +42,8 @@ def price_of(
         training = training * plan.runs_job + small_steps * facts.step_seconds
     busy = min(workers, 2) if plan.share else workers
     seconds = seconds_so_far + (training + runs * facts.startup_seconds) / busy
+    if not plan.budget_share:  # which has to hold them too
+        steps += lengths.USUAL_RUNS * plan.start_steps
     return Price(
         job_steps=plan.job_steps,
         budget_share=plan.budget_share,
@@ -49,7 +51,7 @@ def price_of(
         stages=stages,
         steps=steps,
         steps_on_top=round(plan.steps_on_top),
-        share_of_job=float(f"{steps / plan.job_steps:.3g}"),
+        share_of_job=float(f"{steps / (plan.job_steps + plan.start_steps):.3g}"),
         seconds=round(min(seconds, plan.budget_seconds or math.inf), 1),
         startup_seconds=round(facts.startup_seconds, 2),
         workers=workers,
@@ -96,7 +98,7 @@ def _stages(plan: Plan, facts: Facts, budget: Budget, job: Cell) -> list[Stage]:
     if plan.share and not plan.check:  # its run on the race's seed will do
         after = []
     after += [] if plan.check else _confirmation(plan, "The recommendation", job)
-    rivals = sum(min(len(values) - 1, MOST_RIVALS) for values in plan.mapped_axes.values())
+    rivals = sum(min(len(values) - 1, lengths.MOST_RIVALS) for values in plan.mapped_axes.values())
     runs = (math.ceil(PLANNING.race_runs) if plan.share else _LONGER_RUNS) + rivals
     if plan.share:
         steps = math.floor(total) - sum(stage.steps for stage in [*before, *after])

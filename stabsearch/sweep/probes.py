@@ -1,6 +1,5 @@
 """Run rehearsals, audits, scans and replays. They are not trials, and are no part of the map."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -57,10 +56,8 @@ class Probes:
 
     def _record(self, spec: TrialSpec, result: TrialResult, key: str) -> None:
         cost = self._pool.budget.charge(spec, result)
-        if journal := self._journal:
-            steps = Counter({spec.kind.value: round(result.steps + result.extra_steps)})
-            journal.probe_cost += cost
-            journal.probe_steps = dict(Counter(journal.probe_steps) + steps)
+        if self._journal:
+            self._journal.add_probe(spec.kind, round(result.steps + result.extra_steps), cost)
         self._keep(key, result)
 
     def _keep(self, key: str, result: TrialResult) -> None:

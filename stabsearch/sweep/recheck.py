@@ -37,8 +37,8 @@ def changed_behaviour(journal: Journal, run: Callable[[TrialSpec], TrialResult])
 
     def again(trial: Trial) -> TrialResult:
         spec = trial.spec
-        validation = plan.spec(spec.settings, spec.kind, spec.steps).validation
-        result = run(replace(spec, validation=validation))
+        planned = plan.spec(spec.settings, spec.kind, spec.steps)
+        result = run(replace(spec, validation=planned.validation, own=planned.own))
         if not result.is_evidence:
             raise _CannotRun(f"trial {trial.number} can no longer be run ({result.headline})")
         return result
@@ -90,7 +90,7 @@ def _changed_trial(
 def _is_among(stored: TrialResult, runs: list[TrialResult]) -> bool:
     if _distance(stored, runs[-1]) <= SAME_CURVE:
         return True
-    if len(runs) < FEWEST_REPEATS:
+    if len(runs) < FEWEST_REPEATS or all(each.failed != stored.failed for each in runs):
         return False
     scatter = fmean(_distance(*pair) for pair in combinations(runs, 2))
     return fmean(_distance(stored, each) for each in runs) <= SCATTERS * scatter

@@ -65,6 +65,11 @@ def _held_out_notes(evidence: Evidence, conclusion: Conclusion) -> list[str]:
     if not conclusion.recommended or any(t.result.held_out_losses for t in evidence.trials):
         return []
     fix = "Have the script print a validation loss" if plan.command else "Give `validation`"
+    if facts.has_validation and plan.own:
+        return [
+            "The script's evaluation costs more than a run, or came too late after one. So only "
+            "the training loss was read, and it cannot show overfitting."
+        ]
     if facts.launch and not plan.command:
         fix = "Give the trainer its evaluation data"
     found = [

@@ -1,18 +1,21 @@
-"""The preflight of a script, which can only be watched from outside."""
+"""The preflight of a script that is passed its rate, and is watched from outside."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from itertools import pairwise
+from typing import Any
 
 from stabsearch.config.plan import Plan
 from stabsearch.core.axes import AXES
 from stabsearch.core.command import COMMAND_DEVICE, MIN_LOSSES
 from stabsearch.core.errors import StabsearchError
+from stabsearch.core.experiment import Experiment
 from stabsearch.core.facts import Facts
 from stabsearch.core.settings import OPTIMIZER_PREFIX, PARAM_PREFIX, Settings, describe
 from stabsearch.core.trial import Kind, TrialResult
 from stabsearch.diagnosis.case import Probe
 from stabsearch.judging.curves import Reading, margin_of_error, read
 from stabsearch.sweep.optimizer_preflight import (
-    listed_options,
     refuse_idle_option,
     refuse_missing_options,
     rewritten_notes,
@@ -53,36 +56,21 @@ def preflight_script(plan: Plan, probe: Probe) -> Facts:
             "that the script does not resume a checkpoint, whose rate would replace it."
         )
     optimizers = tiny.optimizers
-    options = listed_options(plan)
-    if options and not cell.optimizer:  # only a check's fixes set any, so the hook was not asked
-        change = {OPTIMIZER_PREFIX + name: values[0] for name, values in options.items()}
-        optimizers = run(cell.changed(change).at(TINY))[0].optimizers
     refuse_missing_options(plan, optimizers)
-    base = cell.at(MODERATE)
-    others = {name: [v for v in values if v != cell.axes()[name]] for name, values in swept.items()}
-    results = run(base, *(base.changed({n: v[-1]}) for n, v in others.items())) if swept else []
-    for name, result in zip(swept, results[1:], strict=True):
-        rest = others[name][:-1]
-        if _same(results[0], result) and all(
-            _same(result, run(base.changed({name: v}))[0]) for v in rest
-        ):
-            if name.startswith(OPTIMIZER_PREFIX):
-                raise refuse_idle_option(name, swept[name])
-            raise StabsearchError(
-                f"The script ignores {name.removeprefix(PARAM_PREFIX)}: its losses are the same "
-                f"with {describe({name: others[name][-1]})}, so the map would be false. Make it "
-                "use that argument, or list one value."
-            )
+    refuse_idle_axes(swept, cell.at(MODERATE), run)
     notes = rewritten_notes(optimizers)
     if absent:
         notes.append(
             "Not in the command, so left to the script, "
             f"and neither recommended nor judged: {', '.join(absent)}."
         )
-    warmup = plan.stated_warmup
+    warmup, surveyed = plan.stated_warmup, None
     if "warmup_steps" in absent:
         warmup = _logged_warmup(tiny, steps) or warmup
-    if "warmup_steps" in absent and plan.share and not warmup:
+    if "warmup_steps" in absent and plan.share and optimizers.classes and not warmup:
+        surveyed = _surveyed_warmup(plan, probe, cell.at(MODERATE))
+        warmup = surveyed or 0
+    if "warmup_steps" in absent and plan.share and not warmup and surveyed is None:
         notes.append(
             "If the script has a warmup, pass it as {warmup_steps}: runs that end inside it prove "
             "nothing."
@@ -111,6 +99,33 @@ def preflight_script(plan: Plan, probe: Probe) -> Facts:
             "values": {"job_steps": plan.job_steps, "seed": 0},
         },
     )
+
+
+def refuse_idle_axes(
+    swept: dict[str, list[Any]], base: Settings, run: Callable[..., list[TrialResult]]
+) -> None:
+    cell = base.cell
+    others = {name: [v for v in values if v != cell.axes()[name]] for name, values in swept.items()}
+    results = run(base, *(base.changed({n: v[-1]}) for n, v in others.items())) if swept else []
+    for name, result in zip(swept, results[1:], strict=True):
+        rest = others[name][:-1]
+        if _same(results[0], result) and all(
+            _same(result, run(base.changed({name: v}))[0]) for v in rest
+        ):
+            if name.startswith(OPTIMIZER_PREFIX):
+                raise refuse_idle_option(name, swept[name])
+            raise StabsearchError(
+                f"The script ignores {name.removeprefix(PARAM_PREFIX)}: its losses are the same "
+                f"with {describe({name: others[name][-1]})}, so the map would be false. Make it "
+                "use that argument, or list one value."
+            )
+
+
+def _surveyed_warmup(plan: Plan, probe: Probe, settings: Settings) -> int | None:
+    """As seen from inside, where the script can be attached to."""
+    spec = plan.spec(settings, Kind.PREFLIGHT, MIN_LOSSES)
+    (result,) = probe([replace(spec, experiment=Experiment(survey=True))])
+    return result.survey.warmup_steps if result.survey else None
 
 
 def _logging_gap(result: TrialResult) -> int:

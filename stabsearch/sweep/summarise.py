@@ -60,6 +60,7 @@ def _summary_of(journal: Journal) -> Summary:
         date=last_ending(journal.study.get_trials(deepcopy=False)),
         launch_style=facts.launch and _with_length(facts.launch, job_steps) | where,
         unswept=unswept,
+        own_lr=plan.own.lr if plan.own else None,
         earlier_recommended=earlier,
         trial_steps=plan.trial_steps,
         job_steps=job_steps,
@@ -115,7 +116,8 @@ def _share_of_job(journal: Journal, plan: Plan, conclusion: Conclusion) -> float
     probes = (has_sizes and journal.probe_cost) or step * sum(journal.probe_steps.values())
     trials = sum(prices.of_run(trial.spec, trial.result) for trial in journal.trials)
     spent = probes + trials + journal.spent.cost
-    return float(f"{spent / step / plan.steps_of_job(job):.4g}")
+    starts = (len(journal.trials) + journal.probe_runs) * plan.start_steps
+    return float(f"{(spent / step + starts) / (plan.steps_of_job(job) + plan.start_steps):.4g}")
 
 
 def trial_row(trial: Trial, evidence: Evidence) -> TrialRow:

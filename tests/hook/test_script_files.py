@@ -13,7 +13,7 @@ from inline import search, spec_of
 import stabsearch as ss
 from stabsearch.core.command import Command
 from stabsearch.hook import confine
-from stabsearch.processes.isolation import Protection, isolated_command
+from stabsearch.processes.isolation import Protection, confined, isolated_environment
 from stabsearch.runners.script.run_script import run_script_trial
 
 pytestmark = pytest.mark.skipif(not confine.landlock_version(), reason="needs Landlock")
@@ -109,7 +109,7 @@ def tree(folder):
 def isolated(argv, tmp_path, **popen):
     scratch = tmp_path / "scratch"
     scratch.mkdir()
-    words, added = isolated_command(argv, scratch, tmp_path / "project", Protection())
+    words, added = confined(argv), isolated_environment(scratch, tmp_path / "project", Protection())
     environment = os.environ | added
     return subprocess.run(
         words, cwd=tmp_path / "project", env=environment, capture_output=True, text=True, **popen

@@ -39,6 +39,8 @@ def outliers(case: Case, scan: ScanReport) -> Diagnosis | None:
 
 
 def bad_samples(case: Case, scan: ScanReport) -> Diagnosis | None:
+    if case.plan.is_attached:
+        return bad_batch(case)
     own, origin, result = case.replay.batch, case.replay.origin, case.trial.result
     if not (result.phase == "buffer" or findings.known_flaw(origin) or _belongs_to_samples(case)):
         return None
@@ -71,6 +73,29 @@ def bad_samples(case: Case, scan: ScanReport) -> Diagnosis | None:
         advice = f"{scope_text(scope)} Look at how that buffer is updated; no fix was tried."
     return case.diagnosis(
         "bad_buffer", finding, advice, scope, samples=samples, phase="buffer", where=result.where
+    )
+
+
+def bad_batch(case: Case) -> Diagnosis | None:
+    """A script's data is known only by its step."""
+    origin = case.replay.origin
+    flaw = findings.known_flaw(origin)
+    if findings.is_unsafe(origin) and not flaw:
+        return None
+    survived = case.survives(case.spec(TINY, without_step=case.step))
+    if not (survived or flaw):
+        return None
+    tried = "without that step the same trial was stable" if survived else "later ones fail too"
+    scope = scope_of(case, params_only=True, in_the_data=True)
+    where = f" ({origin.source})" if flaw and origin.source else ""
+    what = f"{flaw.removesuffix('.')}{where}." if flaw else findings.first_bad_value(origin)
+    if case.trial.result.phase == "buffer":
+        what = f"It spoils {case.trial.result.where}. {what}"
+    return case.diagnosis(
+        "bad_batch",
+        f"The batch of step {case.step} fails, whatever the learning rate. {what}",
+        f"{scope_text(scope)} Repair or remove that batch's data: {tried}.",
+        scope,
     )
 
 

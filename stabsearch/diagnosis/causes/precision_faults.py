@@ -27,6 +27,8 @@ LOST_SHARE = 0.3
 def at_any_rate(case: Case) -> Diagnosis | None:
     precision = case.cell.precision
     if precision not in ("fp32", "tf32") and case.replay.origin.phase != "input":
+        if not case.facts.can_test("fp32"):
+            return _overflow_by_trace(case, {"precision": precision})
         (in_fp32,) = case.run(case.spec(TINY | FP32))
         if in_fp32.outcome.survived:
             sizes = _sizes_in_fp32(case, TINY)
@@ -47,6 +49,8 @@ def at_this_rate(case: Case) -> Diagnosis | None:
     sudden, swallowed = is_sudden(case.trial.result), case.replay.swallowed
     if not (case.cell.precision.startswith("fp16") and (sudden or swallowed)):
         return None
+    if not case.facts.can_test("fp32"):
+        return _overflow_by_trace(case, None)
     survived = case.survives(case.spec(FP32, steps=case.trial.spec.steps))
     if survived is False:
         case.ruled_out.append("the precision (it fails in fp32 too)")
@@ -56,6 +60,19 @@ def at_this_rate(case: Case) -> Diagnosis | None:
         case.replay.origin = swallowed
         return case.diagnosis("overflow", swallowed_finding(swallowed), _fastest_cure(case))
     return _cured_by_fp32(case, _sizes_in_fp32(case, {}), {}, None)
+
+
+def _overflow_by_trace(case: Case, scope: Scope | None) -> Diagnosis | None:
+    """For a script whose weights are in half precision, which cannot be run in fp32."""
+    origin = case.replay.origin
+    if origin.dtype != "float16" or (is_unsafe(origin) and origin.phase != "update"):
+        return None
+    return case.diagnosis(
+        "optimizer_underflow" if origin.phase == "update" else "overflow",
+        first_bad_value(origin),
+        "Keep the weights in fp32 and use autocast with bf16; that was not tried.",
+        scope,
+    )
 
 
 def learns_only_in_fp32(case: Case, lr: float) -> Diagnosis:

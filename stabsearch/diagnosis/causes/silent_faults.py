@@ -57,8 +57,8 @@ def bad_schedule(report: ScheduleReport, job_steps: int) -> Diagnosis | None:
     return _found(
         "bad_schedule",
         f"The schedule {what} after step {step:,}, in a job of {job_steps:,} steps.",
-        "Size the schedule from `trial.job_steps`, in steps and not in epochs, or correct "
-        "`job_steps`. It was stepped to the job's end without training.",
+        "Size the schedule for the job (in a factory, `trial.job_steps`), in steps and not in "
+        "epochs, or correct `job_steps`. It was stepped to the job's end without training.",
         step=step,
         where="the scheduler",
     )

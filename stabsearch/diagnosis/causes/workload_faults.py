@@ -40,7 +40,7 @@ def stale_state(case: Case, control: dict[str, Any]) -> Diagnosis | None:
         return None
     return case.diagnosis(
         "stale_state",
-        "It fails with the optimizer state that the factory carries over. With fresh state and "
+        "It fails with the optimizer state that the job carries over. With fresh state and "
         "the same weights, seed and data it is stable.",
         "Start from a fresh optimizer, keeping the weights.",
         scope_of(case, params_only=True) if control else None,
@@ -143,8 +143,10 @@ def nondeterministic(case: Case, *, control_failed: bool) -> Diagnosis:
 
 
 def _on_the_cpu(case: Case) -> str:
+    if case.plan.has_only_curves:
+        return "Leave {lr} out of the command, and the first bad value is traced to its line."
     if case.plan.command:
-        return "A script cannot be traced: a factory would show where the first bad value arises."
+        return ""
     if case.facts.on_cpu:
         return "No other device was at hand to compare with."
     if case.plan.ranks > 1:  # their process group is for GPUs

@@ -14,6 +14,7 @@ def _install() -> None:
     package = types.ModuleType("_stabsearch_hook")
     package.__path__ = [os.path.dirname(_HERE)]
     sys.modules[package.__name__] = package
+    importlib.import_module("_stabsearch_hook.handover").hand_over_if_served()
     importlib.import_module("_stabsearch_hook.install").install_from_environment()
 
 

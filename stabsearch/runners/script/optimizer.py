@@ -3,15 +3,16 @@
 import json
 from pathlib import Path
 
-from stabsearch.core.settings import Cell
+from stabsearch.core.trial import Kind, TrialSpec
 from stabsearch.core.worker_reports import OptimizerReport
 from stabsearch.hook.optimizer import VARIABLE
 
 _LOG = "optimizers.jsonl"
 
 
-def optimizer_environment(cell: Cell, scratch: Path) -> dict[str, str]:
-    if not cell.optimizer:
+def optimizer_environment(spec: TrialSpec, scratch: Path) -> dict[str, str]:
+    cell = spec.settings.cell
+    if not (cell.optimizer or spec.kind is Kind.PREFLIGHT):
         return {}
     return {VARIABLE: json.dumps({"values": dict(cell.optimizer), "log": str(scratch / _LOG)})}
 

@@ -4,6 +4,8 @@ import re
 from pathlib import PurePath
 
 from stabsearch.core.torch_warnings import once_each, warning_line
+from stabsearch.core.trial import Outcome, TrialResult
+from stabsearch.processes.supervisor import OUTSIDE_SIGNALS
 
 TAIL_BYTES = 16_000
 LAST_LINES = 12
@@ -52,11 +54,19 @@ class Output:
             own = [
                 (path, line)
                 for path, line in _FRAME.findall(frames)
-                if path.endswith(".py") and not re.search("-packages/|stabsearch/hook/", path)
+                if path.endswith(".py")
+                and not re.search("-packages/|/stabsearch/(hook|instrument|runners)/", path)
             ]
             if own:
                 return message, _place(*own[-1])
         return tracebacks[0][1] if tracebacks else "", None
+
+    def note_failure(self, result: TrialResult, exit_code: int, *, has_trained: bool) -> None:
+        result.outcome = Outcome.ERROR
+        result.detail = f"The script exited with code {exit_code}:\n{self.last_lines}".strip()
+        result.killed, result.crashed = exit_code - 128 in OUTSIDE_SIGNALS, has_trained
+        message, result.where = self.exception
+        result.message = message or f"The script exited with code {exit_code}."
 
 
 def _text(output: bytes) -> str:

@@ -1,30 +1,26 @@
-"""One trial of an unchanged script: read its loss as it prints, and stop it in time."""
+"""One trial of a script that is passed its rate: read its printed loss, and stop it in time."""
 
 import itertools
 import math
 import re
-import tempfile
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from statistics import median
-from typing import Any
 
 from stabsearch.core.command import COMMAND_DEVICE, MIN_LOSSES, Command
 from stabsearch.core.errors import StabsearchError
 from stabsearch.core.trial import Kind, Outcome, TrialResult, TrialSpec
-from stabsearch.hook.shadow import CHECKPOINT_SUFFIXES
 from stabsearch.logs.event_files import EventFiles
 from stabsearch.logs.events import Event
 from stabsearch.logs.health import LogJudge
 from stabsearch.logs.stream import LogStream
-from stabsearch.processes.isolation import Protection, isolated_command, take_opened_files
+from stabsearch.processes.isolation import Protection, confined
 from stabsearch.processes.job import Job
-from stabsearch.processes.supervisor import OUTSIDE_SIGNALS
-from stabsearch.runners.script.environment import TRIAL_FILE, own_port, trial_environment
+from stabsearch.runners.script.environment import TRIAL_FILE
 from stabsearch.runners.script.optimizer import optimizer_environment, read_optimizer_report
 from stabsearch.runners.script.output import Output
+from stabsearch.runners.script.sandbox import sandbox_for
 
 GRACE_SECONDS = 2.0
 MIN_EVALUATION_SECONDS = 20.0
@@ -35,17 +31,11 @@ _COMPETING = re.compile(
     r"(?<![a-z])([dg]|gen|generator|disc?|discriminator|critic|adv)(?![a-z])|(?:err|loss)[dg]\b",
     re.I,
 )
-_SOURCED = re.compile(r"""(?m)^\s*(?:source|\.)\s+["']?([\w./-]+)""")
-_OUTPUTS = (".log", ".out", ".err", *CHECKPOINT_SUFFIXES)
 NO_LOSS = (
     "No loss was found in the script's output. Print it each step (`step 3 loss 2.31`), add "
     "ss.Guard to the loop, log it to TensorBoard in {trial_dir}, or set `loss_pattern` to a "
     "regular expression with a group named loss. Lightning needs its TQDMProgressBar, with the "
     "loss logged to it."
-)
-DENIED = (
-    "A trial may not change your files. Point a write that it was denied at {trial_dir}. Or, if "
-    "trials may change that folder, list it under `writable`."
 )
 
 
@@ -108,29 +98,17 @@ def run_script_trial(
     on_step: Callable[[int], None],
     protection: Protection | None = None,
 ) -> TrialResult:
-    started, settings = time.monotonic(), spec.settings.to_dict()
-    values = settings | settings["params"]
-    values |= {name: getattr(spec, name) for name in ("seed", "job_steps", "warmup_steps")}
-    batch_size = settings["batch_size"] if "batch_size" in command.placeholders else None
+    started = time.monotonic()
+    batch_size = spec.settings.cell.batch_size if "batch_size" in command.placeholders else None
     printed = _Reader(spec.steps, LogStream(command.loss_pattern, batch_size))
     reported, logged = _Reader(spec.steps, LogStream()), _Reader(spec.steps, LogStream())
     unreadable = None
     reader, said, position = printed, Output(), 0
-    with (
-        tempfile.TemporaryDirectory(prefix="ss-", ignore_cleanup_errors=True) as scratch,
-        own_port() as port,
-    ):
-        trial_file = Path(scratch, TRIAL_FILE)
-        trial_file.touch()
-        argv = _prepared(command, values | {"trial_dir": Path(scratch, "trial")}, Path(scratch))
-        Path(scratch, "trial").mkdir()
-        event_files = EventFiles(Path(scratch, "trial"))
-        argv, isolating = isolated_command(
-            argv, Path(scratch), directory, protection or Protection()
-        )
-        environment = trial_environment(Path(scratch), port) | isolating
-        environment |= optimizer_environment(spec.settings.cell, Path(scratch))
-        with Job(argv, grace=GRACE_SECONDS, cwd=directory, env=environment) as job:
+    with sandbox_for(command, directory, spec, protection or Protection()) as box:
+        trial_file = box.scratch / TRIAL_FILE
+        event_files = EventFiles(box.scratch / "trial")
+        environment = box.environment | optimizer_environment(spec, box.scratch)
+        with Job(confined(box.argv), grace=GRACE_SECONDS, cwd=directory, env=environment) as job:
             output: list[tuple[int, bytes]] | None = []
             advanced = started
             while output is not None:
@@ -165,13 +143,9 @@ def run_script_trial(
                 for each in (printed, reported):
                     each.see(each.stream.close())
             exit_code = job.exit_code
-        opened = take_opened_files(Path(scratch), writes_are_real=False)
-        optimizers = read_optimizer_report(Path(scratch))
-    result = _result(reader, spec, exit_code, said)
-    result.optimizers = optimizers
-    result.opened_files = dict.fromkeys(_named_files(command, directory), "read") | opened
-    if result.outcome is Outcome.ERROR and said.was_denied_a_write:
-        raise StabsearchError(f"{result.detail}\n{DENIED}")
+        result = _result(reader, spec, exit_code, said)
+        result.optimizers = read_optimizer_report(box.scratch)
+        box.complete(result, said)
     if unreadable and not reader.events:
         result.detail += f" It writes TensorBoard's event files. {unreadable}"
     evaluated = logged if reader is logged else printed
@@ -183,24 +157,6 @@ def run_script_trial(
     training = result.steps * (result.step_seconds or 0.0)
     result.startup_seconds = max(0.0, result.seconds - training)
     return result
-
-
-def _named_files(command: Command, directory: Path) -> list[str]:
-    """The files of code and settings that a program without the hook, such as a shell, may read."""
-    words = [word.rpartition("=")[2] for word in command.argv]
-    for script in [directory / word for word in words if word.endswith(".sh")]:
-        with suppress(OSError):
-            words += _SOURCED.findall(script.read_text(errors="replace"))
-    return [str(directory / word) for word in words if not word.endswith(_OUTPUTS)]
-
-
-def _prepared(command: Command, values: dict[str, Any], scratch: Path) -> list[str]:
-    """Each template keeps its file's name, by which a script may tell its format."""
-    paths = {t.name: scratch / "templates" / t.name / t.filename for t in command.templates}
-    for template in command.templates:
-        paths[template.name].parent.mkdir(parents=True)
-        paths[template.name].write_text(template.filled(values | paths), encoding="utf-8")
-    return command.filled(values | paths)
 
 
 def _result(reader: _Reader, spec: TrialSpec, exit_code: int | None, said: Output) -> TrialResult:
@@ -227,10 +183,7 @@ def _result(reader: _Reader, spec: TrialSpec, exit_code: int | None, said: Outpu
         if alarm.outcome is Outcome.NONFINITE and alarm.step is not None:
             result.steps = max(1, min(reader.own_step(alarm.step), spec.steps))
     elif exit_code and not reader.done:
-        problem = f"The script exited with code {exit_code}:\n{last_lines}"
-        result.killed, result.crashed = exit_code - 128 in OUTSIDE_SIGNALS, bool(result.losses)
-        message, result.where = said.exception
-        result.message = message or f"The script exited with code {exit_code}."
+        said.note_failure(result, exit_code, has_trained=bool(result.losses))
     elif not result.losses:
         problem = f"Its output ended:\n{last_lines}\n{NO_LOSS}"
     elif len(result.losses) < MIN_LOSSES and reader.judge.losses > MIN_LOSSES * len(events):

@@ -1,0 +1,101 @@
+"""The rewinding guard inside a script's own process, for `launch` and `watch --rewind`."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from stabsearch.core.attachment import JOB_BROKE, JOB_GUARDED, JOB_ORDER, Steering
+from stabsearch.instrument import patches
+from stabsearch.instrument.discovery import Modules, schedulers_of
+from stabsearch.instrument.tap import Listener, Tap
+
+
+def start(folder: str, imports: object) -> None:
+    order = json.loads(Path(folder, JOB_ORDER).read_text())
+    tap = Tap(Steering(**order["steering"]))
+    tap.listener = GuardedJob(tap, Path(folder), order["guard"])
+    patches.activate(tap)
+
+
+class GuardedJob(Listener):
+    def __init__(self, tap: Tap, folder: Path, options: dict[str, Any]) -> None:
+        self._tap = tap
+        self._folder = folder
+        self._options = options
+        self._judge: Any = None
+        # An optimizer has been built since the guard last looked, as for a second stage.
+        self._is_outdated = True
+
+    def optimizer_built(self) -> None:
+        self._is_outdated = True
+
+    def after_backward(self) -> None:
+        if self._is_outdated and (optimizers := self._tap.optimizers):
+            self._is_outdated = False
+            try:
+                self._watch(optimizers)
+            except Exception as error:
+                self._give_up(error)
+
+    def _watch(self, optimizers: list[Optimizer]) -> None:
+        # Not at the top: the script's own `ss.Guard` may be what first imports torch.
+        from stabsearch.guard.guard import Guard
+        from stabsearch.guard.step_judge import is_guarded
+
+        if self._judge:
+            self._judge.retire()
+        self._judge = None
+        modules = Modules()
+        if modules.has_deepspeed:
+            self.cannot_attach("it uses DeepSpeed")
+            return
+        if not is_guarded(optimizers):  # by a guard of the script's own
+            models = modules.trained_by(optimizers)
+            self._judge = Guard._unattached(self._options | {"rewind": bool(models)})
+            schedulers, averages = schedulers_of(optimizers), modules.copies_of(models)
+            self._judge.watch(models, optimizers, self._tap.scaler, schedulers, averages)
+        (self._folder / JOB_GUARDED).touch()
+
+    def after_step(self) -> None:
+        judge, tap = self._judge, self._tap
+        if judge is None:
+            return
+        if len(tap.losses) > 1:
+            judge.allow_rise()
+        losses = [loss for part in tap.losses.values() for loss in part]
+        loss = losses[0] if losses else None
+        if len(losses) > 1 or (losses and tap.scaler):
+            parts = [each.to(losses[0].device, torch.float32) for each in losses]
+            loss = torch.stack(parts).sum() / tap.loss_scale
+        try:
+            broke = judge.see(loss)
+        except Exception as error:
+            self._give_up(error)
+            return
+        if judge.rewinds:
+            tap.steps_undone = sum(each.steps_lost for each in judge.rewinds)
+        if broke:
+            (self._folder / JOB_BROKE).write_text(str(broke))
+            raise broke
+
+    def cannot_attach(self, reason: str) -> None:
+        """Its log is then watched instead. But a rate that was to be changed must not stay."""
+        patches.activate(None)
+        if self._tap.steerer.steering != Steering():
+            raise SystemExit(f"stabsearch: the tested settings cannot be applied: {reason}.")
+        self._stop_guarding(reason)
+
+    def _give_up(self, error: Exception) -> None:
+        """A failure of ours is no reason to end someone's job."""
+        self._stop_guarding(f"{type(error).__name__}: {error}")
+
+    def _stop_guarding(self, reason: str) -> None:
+        if self._judge:
+            self._judge.retire()
+        self._judge = None
+        (self._folder / JOB_GUARDED).unlink(missing_ok=True)
+        os.write(2, f"stabsearch: the job cannot be rewound, only stopped: {reason}.\n".encode())

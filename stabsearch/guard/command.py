@@ -1,0 +1,55 @@
+"""Run a user's command whole, with the rewinding guard attached. This process needs no torch."""
+
+import json
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from stabsearch.core.attachment import JOB_BROKE, JOB_GUARDED, JOB_ORDER, Steering
+from stabsearch.hook import attach
+from stabsearch.logs.health import LogJudge
+from stabsearch.logs.runs import Runs
+from stabsearch.logs.stream import LogStream
+from stabsearch.logs.watch import BROKEN, say, watch_job
+from stabsearch.processes.isolation import hook_environment
+
+
+def run_guarded(
+    command: Sequence[str],
+    steering: Steering,
+    *,
+    stream: LogStream,
+    judge: LogJudge,
+    grace: float,
+    guard_options: Mapping[str, Any],
+    tensorboard: Path | None = None,
+    folder: Path | None = None,
+) -> int:
+    """The job's exit code, or 86 if it broke for good. One that is out of reach is only watched."""
+    with tempfile.TemporaryDirectory(prefix="stabsearch-") as scratch:
+        order = {"steering": asdict(steering), "guard": dict(guard_options)}
+        Path(scratch, JOB_ORDER).write_text(json.dumps(order))
+        guarded, broke, unable = (Path(scratch, n) for n in (JOB_GUARDED, JOB_BROKE, attach.UNABLE))
+        environment = hook_environment() | {
+            attach.ENTRY_VARIABLE: "stabsearch.guard.attached",
+            attach.FOLDER_VARIABLE: scratch,
+        }
+        code = watch_job(
+            command,
+            stream,
+            Runs(judge),
+            grace,
+            tensorboard,
+            folder=folder,
+            environment=environment,
+            is_guarded=guarded.exists,
+        )
+        if broke.exists():
+            say(broke.read_text())
+            return BROKEN
+        if not guarded.exists() and code in (0, BROKEN):
+            reason = unable.read_text() if unable.exists() else "it could not be attached to"
+            say(f"the job ran without rewinding: {reason}.")
+        return code

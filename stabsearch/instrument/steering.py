@@ -1,0 +1,48 @@
+"""Change a job's rate, warmup, optimizer options and clipping from outside its loop."""
+
+from collections.abc import Sequence
+
+import torch
+from torch.optim import Optimizer
+
+from stabsearch.core.attachment import Steering
+from stabsearch.hook.optimizer import Overrides
+from stabsearch.instrument.rates import RateSwap, rate_of
+from stabsearch.instrument.watcher import weights_of
+
+# Before the tap wraps it.
+_clip_grad_norm = torch.nn.utils.clip_grad_norm_
+
+
+class Steerer:
+    def __init__(self, steering: Steering) -> None:
+        self.steering = steering
+        self.lr_scale = steering.lr_scale
+        self.overrides = Overrides(steering.options)
+        self._swap = RateSwap()
+        self.put_back = self._swap.put_back
+
+    def put_in(self, optimizer: Optimizer, number: int, step: int) -> None:
+        """Set the rates for one update of the job's optimizer with that number."""
+        steering = self.steering
+        if steering.options:
+            self.overrides.apply([optimizer])
+        warmup, own_warmup = steering.warmup_steps, steering.own_warmup_steps
+        is_warming = warmup != own_warmup and step <= max(warmup, own_warmup)
+        if self.lr_scale == 1 and not is_warming:
+            return
+        ramp = min(1.0, step / warmup) if is_warming and warmup else 1.0
+        # During the job's own warmup, ours takes its place.
+        replaces_own = is_warming and step <= own_warmup and number < len(steering.peaks)
+        peaks = steering.peaks[number] if replaces_own else []
+        for position, group in enumerate(optimizer.param_groups):
+            if rate := rate_of(group):
+                lift = peaks[position] / rate if position < len(peaks) else 1.0
+                self._swap.put_in(group, group["lr"] * self.lr_scale * ramp * lift)
+
+    def clip(self, optimizers: Sequence[Optimizer]) -> None:
+        if limit := self.steering.max_grad_norm:
+            # A fused optimizer is given gradients that still carry the loss scale.
+            scale = getattr(optimizers[0], "grad_scale", None)
+            weights = [weight for each in optimizers for weight in weights_of(each)]
+            _clip_grad_norm(weights, limit if scale is None else limit * float(scale))

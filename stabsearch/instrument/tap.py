@@ -1,0 +1,233 @@
+"""Turn a training loop that is not ours into step events, and steer its updates.
+
+`patches.py` sends torch's backward passes, updates and loss scalers here.
+
+A step ends once every optimizer that takes part has updated. At first those are all that have been
+built. If one updates twice before the others have, those that did update are the ones from then on.
+"""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from stabsearch.core.attachment import Steering
+from stabsearch.instrument.hooks import is_capturing
+from stabsearch.instrument.steering import Steerer
+
+# After this many backward passes no update is expected: with an optimizer, and without one.
+MOST_PASSES, MOST_PASSES_UNBUILT = 2048, 16
+NO_OPTIMIZER = "its weights are not updated by a torch.optim.Optimizer"
+
+
+class Listener:
+    """Hears a tap's events. This one does nothing."""
+
+    def optimizer_built(self) -> None: ...
+
+    def before_backward(self, loss: Tensor) -> None: ...
+
+    def after_backward(self) -> None: ...
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        """Its gradients are complete, and its groups hold the job's own rates."""
+
+    def after_step(self) -> None: ...
+
+    def cannot_attach(self, reason: str) -> None: ...
+
+
+class Tap:
+    def __init__(self, steering: Steering) -> None:
+        self.listener = Listener()
+        self.steerer = Steerer(steering)
+        # The steps that have ended, and those of them that a rewind has undone.
+        self.steps = 0
+        self.steps_undone = 0
+        # This step's losses, by the number of the optimizer that was updated after them.
+        self.losses: dict[int, list[Tensor]] = {}
+        # The job's loss scaler, once it has scaled a loss; and the scale of this step's losses.
+        self.scaler: Any = None
+        self.loss_scale = 1.0
+        self.overflowed = False
+        self.skips_updates = False
+        # While it is set, no backward pass is run, and each weight is given this gradient instead.
+        self.stand_in_gradients: list[tuple[Tensor, Tensor]] | None = None
+        self._built: list[weakref.ref[Optimizer]] = []
+        self._taking_part: set[int] | None = None
+        self._updated: set[int] = set()
+        self._unclaimed: list[Tensor] = []
+        self._passes = 0
+        self._is_in_backward = False
+        self._is_updating = False
+        self._is_steering = False
+        self._repeats_closure = False
+        self._awaits_scaler = False
+
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        """In the order in which they were built, without any that another one wraps."""
+        alive = [each for each in (built() for built in self._built) if each is not None]
+        if len(alive) == 1:
+            return alive
+        wrapped = {id(value) for each in alive for value in vars(each).values()}
+        return [each for each in alive if id(each) not in wrapped or self._has_updated(each)]
+
+    def number_of(self, optimizer: Optimizer) -> int:
+        for number, built in enumerate(self._built):
+            if built() is optimizer:
+                return number
+        self._built.append(weakref.ref(optimizer))
+        return len(self._built) - 1
+
+    def adopt(self, optimizer: Optimizer) -> None:
+        self.number_of(optimizer)
+        self.listener.optimizer_built()
+
+    def backward(self, run: Callable[[], Any], tensors: Any) -> None:
+        if self._is_in_backward:  # a re-entrant checkpoint runs one inside another
+            run()
+            return
+        given = [tensors] if isinstance(tensors, Tensor) else list(tensors)
+        losses = [each for each in given if isinstance(each, Tensor) and each.numel() == 1]
+        self._count_pass()
+        for loss in () if self._repeats_closure else losses:
+            self._unclaimed.append(loss.detach().reshape(()))
+            self.listener.before_backward(loss)
+        if self.stand_in_gradients is None:
+            self._is_in_backward = True
+            try:
+                run()
+            finally:
+                self._is_in_backward = False
+        else:
+            for weight, gradient in self.stand_in_gradients:
+                weight.grad = gradient
+        self.listener.after_backward()
+
+    def around_update(self, run: Callable[[], Any], optimizer: Optimizer) -> Any:
+        """Outside the optimizer's hooks, so that a step ends after them."""
+        if self._is_updating:  # one optimizer's step may call another's
+            return run()
+        if is_capturing():
+            self.listener.cannot_attach("its update is recorded in a CUDA graph")
+        number = self.number_of(optimizer)
+        self._end_step_if_repeated(number)
+        self._is_updating = True
+        try:
+            returned = run()
+        finally:
+            self._is_updating = False
+        self._updated.add(number)
+        self._end_step_if_complete()
+        return returned
+
+    def update(self, step: Callable[..., Any], optimizer: Optimizer, *args: Any, **kw: Any) -> Any:
+        """Inside the optimizer's hooks, which therefore see the job's own rates."""
+        if self._is_steering:
+            return step(optimizer, *args, **kw)
+        self._is_steering = True
+        try:
+            closure = args[0] if args else kw.get("closure")
+            if callable(closure):
+                return self._update_with(closure, step, optimizer, args[1:], kw)
+            self._prepare(optimizer)
+            return None if self.skips_updates else step(optimizer, *args, **kw)
+        finally:
+            self.steerer.put_back()
+            self._is_steering = False
+            self._repeats_closure = False
+
+    def _update_with(
+        self,
+        closure: Callable[[], Any],
+        step: Callable[..., Any],
+        optimizer: Optimizer,
+        args: Any,
+        kwargs: dict[str, Any],
+    ) -> Any:
+        """The backward pass is in the closure, which may also set the rate. So it is run first."""
+        waiting = [closure()]
+        self._prepare(optimizer)
+        if self.skips_updates:
+            return waiting[0]
+        self._repeats_closure = True
+        others = {name: value for name, value in kwargs.items() if name != "closure"}
+        return step(optimizer, lambda: waiting.pop() if waiting else closure(), *args, **others)
+
+    def scaled(self, scaler: Any) -> None:
+        if scaler.is_enabled():
+            self.scaler = scaler
+
+    def around_scaled_update(self, run: Callable[[], Any], optimizer: Any) -> Any:
+        """A scaler may skip the update, and the step then ends when it has set its next scale."""
+        optimizer = getattr(optimizer, "optimizer", optimizer)
+        number = self.number_of(optimizer)
+        self._end_step_if_repeated(number)
+        self._awaits_scaler = True
+        self.loss_scale = self.scaler.get_scale()
+        returned = run()
+        if number not in self._updated:
+            self._claim_losses(number)
+            self.listener.before_update(optimizer)
+            self._updated.add(number)
+        return returned
+
+    def scale_updated(self) -> None:
+        self._awaits_scaler = False
+        self.overflowed |= self.scaler.get_scale() < self.loss_scale
+        self._end_step_if_complete()
+
+    def _has_updated(self, optimizer: Optimizer) -> bool:
+        return self.number_of(optimizer) in (self._taking_part or self._updated)
+
+    def _count_pass(self) -> None:
+        self._passes += 1
+        if self._passes > (MOST_PASSES if self._built else MOST_PASSES_UNBUILT):
+            self._passes = 0
+            self.listener.cannot_attach(NO_OPTIMIZER)
+
+    def _claim_losses(self, number: int) -> bool:
+        """Whether a backward pass has run since the last update."""
+        losses, self._unclaimed = self._unclaimed, []
+        if losses:
+            self.losses[number] = losses
+        self._passes = 0
+        return bool(losses)
+
+    def _prepare(self, optimizer: Optimizer) -> None:
+        number = self.number_of(optimizer)
+        has_new_gradients = self._claim_losses(number)
+        self.listener.before_update(optimizer)
+        if self.skips_updates:
+            return
+        if self.steerer.steering.max_grad_norm and (has_new_gradients or self.scaler):
+            # A scaler has unscaled this optimizer's gradients alone.
+            others = [] if self.scaler else self.optimizers
+            waiting = (each for each in others if self.number_of(each) not in self._updated)
+            self.steerer.clip(list(dict.fromkeys([optimizer, *waiting])))
+        self.steerer.put_in(optimizer, number, self.steps - self.steps_undone + 1)
+
+    def _end_step_if_repeated(self, number: int) -> None:
+        if number in self._updated:
+            self._taking_part = set(self._updated)
+            self._end_step()
+
+    def _end_step_if_complete(self) -> None:
+        if self._awaits_scaler or not self._updated:
+            return
+        taking_part = self._taking_part or set(map(self.number_of, self.optimizers))
+        if self._updated >= taking_part:
+            self._taking_part = taking_part
+            self._end_step()
+
+    def _end_step(self) -> None:
+        self.steps += 1
+        self._updated = set()
+        try:
+            self.listener.after_step()
+        finally:
+            self.losses = {}
+            self.overflowed = False

@@ -1,0 +1,1 @@
+"""A trial inside a training loop that is not ours."""

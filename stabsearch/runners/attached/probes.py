@@ -1,0 +1,186 @@
+"""What looks inside the steps of an attached run: for a trial, a replay or an audit."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stabsearch.core.experiment import Experiment
+from stabsearch.core.worker_reports import Audit
+from stabsearch.instrument.head import Head
+from stabsearch.instrument.hooks import anything_is_compiled
+from stabsearch.instrument.passes import batch_size_of
+from stabsearch.instrument.peaks import Peaks, is_replay_sample, is_trend_step
+from stabsearch.instrument.replays import change_optimizers, replay_of
+from stabsearch.instrument.tape import Tape
+from stabsearch.instrument.targets import TargetWatcher
+from stabsearch.instrument.tracer import Tracer
+from stabsearch.instrument.weights import WeightWatcher
+from stabsearch.judging.alarm import Alarm
+from stabsearch.judging.output import OutputSpread
+from stabsearch.runners.attached.run import Run
+
+# The output's spread is read this often, and at the second pace once it looks dead.
+SPREAD_EVERY, DEAD_SPREAD_EVERY = 16, 4
+
+
+class Probe:
+    """That of an ordinary trial. It leaves a compiled model alone, whose numbers it would alter."""
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self.alarm: Alarm | None = None
+        self._output = OutputSpread()
+
+    @cached_property
+    def head(self) -> Head:
+        return Head(self.run.model)
+
+    def wants(self, step: int) -> bool:
+        """Whether `around` is to be entered at the step's first forward pass."""
+        return step > 1 and not anything_is_compiled() and self._looks_at(step)
+
+    def _looks_at(self, step: int) -> bool:
+        return self._reads_spread(step) or is_trend_step(self.run.spec, step)
+
+    def _reads_spread(self, step: int) -> bool:
+        return step % (DEAD_SPREAD_EVERY if self._output.looks_dead else SPREAD_EVERY) == 2
+
+    @contextmanager
+    def around(self, step: int, inputs: Any) -> Iterator[None]:
+        with ExitStack() as stack:
+            if reads_spread := self._reads_spread(step):
+                stack.enter_context(self.head.recording(batch_size_of(inputs)))
+            peaks = Peaks(self.run.model) if is_trend_step(self.run.spec, step) else None
+            if peaks:
+                stack.enter_context(peaks.watching())
+            yield
+        if peaks:
+            peaks.record(step, self.run.result)
+        if reads_spread and (spread := self.head.spread()) is not None:
+            self.alarm = self._output.see(float(spread))
+        self.head.output = None
+
+    def traces(self, step: int) -> bool:
+        return False
+
+    def see_loss(self, loss: Tensor) -> None: ...
+
+    def before_first_update(self) -> None: ...
+
+    def ended(self, culprit: Tensor | None) -> None:
+        """`culprit` is the tensor that was not finite, if that ended the run."""
+
+
+class ReplayProbe(Probe):
+    def __init__(self, run: Run, experiment: Experiment) -> None:
+        super().__init__(run)
+        self._experiment = experiment
+        self._traced: tuple[int, Tracer] | None = None
+        self._peaks: list[tuple[int, Peaks]] = []
+
+    def traces(self, step: int) -> bool:
+        wanted = self._experiment.trace_step
+        # A weight that an update spoils is found a step later.
+        return wanted is not None and abs(step - wanted) <= self._experiment.trace_around
+
+    def wants(self, step: int) -> bool:
+        return self.traces(step) or self._samples(step) or super().wants(step)
+
+    def _samples(self, step: int) -> bool:
+        return self._experiment.peaks and is_replay_sample(self.run.spec, step)
+
+    @contextmanager
+    def around(self, step: int, inputs: Any) -> Iterator[None]:
+        with ExitStack() as stack:
+            if self.traces(step):
+                self._traced = step, Tracer(self.run.model, self.run.parameters)
+                stack.enter_context(self._traced[1].following(inputs))
+            elif self._samples(step):
+                self._peaks.append((step, Peaks(self.run.model)))
+                stack.enter_context(self._peaks[-1][1].watching())
+            if super().wants(step):
+                stack.enter_context(super().around(step, inputs))
+            yield
+
+    def before_first_update(self) -> None:
+        optimizers = self.run.tap.optimizers
+        self.run.result.replay = replay_of(optimizers, self.run.parameters)
+        if self._experiment.eps:
+            self.run.tap.steerer.overrides.values.pop("eps", None)
+        change_optimizers(optimizers, self._experiment)
+
+    def ended(self, culprit: Tensor | None) -> None:
+        result = self.run.result
+        if result.replay is None:
+            self.before_first_update()
+        assert result.replay
+        for step, peaks in self._peaks:
+            peaks.record_in_replay(step, result.replay)
+        if self._traced and self._traced[0] == result.steps:
+            tracer = self._traced[1]
+            if result.outcome.failed:
+                result.replay.origin = tracer.origin_of(culprit)
+            result.replay.swallowed = tracer.swallowed()
+
+
+class AuditProbe(Probe):
+    """It begins at the second step, since only gradients show all of the model."""
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._audit = Audit()
+        self._targets = TargetWatcher()
+        self._tape: Tape | None = None
+
+    @cached_property
+    def _weights(self) -> WeightWatcher:
+        return WeightWatcher(self.run.model, self.run.tap.optimizers)
+
+    def wants(self, step: int) -> bool:
+        return True
+
+    @contextmanager
+    def around(self, step: int, inputs: Any) -> Iterator[None]:
+        if step == 1:
+            with self._watching_overflow(inputs):
+                yield
+            return
+        self._tape = Tape([], batch_size_of(inputs))
+        with self._weights.watching(), self._tape.recording(), self._targets:
+            yield
+
+    @contextmanager
+    def _watching_overflow(self, inputs: Any) -> Iterator[None]:
+        tracer, head = Tracer(self.run.model, self.run.parameters), Head(self.run.model)
+        with ExitStack() as stack:
+            if self.run.spec.settings.cell.precision.startswith("fp16"):
+                stack.enter_context(tracer.following(inputs))
+            stack.enter_context(head.recording(batch_size_of(inputs)))
+            yield
+        self._audit.swallowed, self._audit.output = tracer.swallowed(), head.sample()
+
+    def see_loss(self, loss: Tensor) -> None:
+        if self._tape:
+            self._tape.end_at(loss)
+
+    def ended(self, culprit: Tensor | None) -> None:
+        result, own = self.run.result, self.run.spec.own
+        result.audit = audit = self._audit
+        audit.bad_target, audit.squashed_twice = self._targets.found, self._targets.squashed_twice
+        if own:
+            audit.schedule = replace(own.schedule, untested_rise=1.0)
+        if result.outcome.survived and self._tape:
+            with torch.no_grad():
+                audit.weights = self._weights.report(self._tape.loss)
+
+
+def probe_for(run: Run) -> Probe:
+    experiment = run.spec.experiment
+    if experiment is None:
+        return Probe(run)
+    return AuditProbe(run) if experiment.audit_for else ReplayProbe(run, experiment)

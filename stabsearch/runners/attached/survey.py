@@ -1,0 +1,277 @@
+"""The first look at a script: whether its rate can be steered, and what its own settings are.
+
+A few steps are taken at a rate too small to matter. The loop then coasts, which shows its schedule,
+its evaluations and perhaps its end.
+"""
+
+import math
+import time
+from statistics import median
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from stabsearch.core.attachment import Survey
+from stabsearch.core.trial import TrialSpec
+from stabsearch.core.worker_reports import OptimizerReport
+from stabsearch.hook.optimizer import options_of
+from stabsearch.instrument.discovery import instances_of
+from stabsearch.instrument.movement import sample_of
+from stabsearch.instrument.rates import rate_of
+from stabsearch.instrument.tap import Tap
+from stabsearch.instrument.tensors import holds_values
+from stabsearch.instrument.traits import is_normalised, is_pretrained, shrinkage_of
+from stabsearch.instrument.watcher import weights_of
+from stabsearch.runners.attached.coasting import Coasting
+from stabsearch.runners.attached.frameworks import Framework, running_framework
+from stabsearch.runners.attached.order import WAITING_MARK
+from stabsearch.runners.attached.run import Channel, Run
+from stabsearch.runners.attached.schedules import ScheduleReader
+
+TINY_SCALE = 1e-9
+# The updates at that scale, and the most steps that a loss scale may take to let them through.
+TINY_UPDATES, MOST_STEPS = 5, 30
+# Weights have moved if they changed by this share of their size.
+MOVED = 1e-6
+# It coasts for this share of the job's time, or these seconds, and at least these steps.
+COASTING_SHARE, COASTING_SECONDS, COASTING_STEPS = 0.01, (2.0, 60.0), 10
+_HALVES = {torch.float16: "fp16", torch.bfloat16: "bf16"}
+
+
+class SurveyRun(Run):
+    def __init__(self, tap: Tap, spec: TrialSpec, channel: Channel) -> None:
+        """A `job_steps` of 0 asks for the job's length too."""
+        super().__init__(tap, spec, channel)
+        tap.steerer.lr_scale = TINY_SCALE
+        self._built_rates: dict[int, float] = {}
+        self._optimizers: dict[int, Optimizer] = {}
+        self._schedule: ScheduleReader | None = None
+        self._framework: Framework | None = None
+        self._stated_steps: int | None = None
+        self._autocast_types: set[torch.dtype] = set()
+        self._updates = 0
+        self._samples: dict[Tensor, Tensor] = {}
+        # How far each optimizer's weights moved at the tiny scale, if they did.
+        self._tiny_moves: dict[int, float] = {}
+        self._loaders: dict[Any, tuple[int, int]] = {}
+        self._steps_per_epoch: int | None = None
+        self._coasting: Coasting | None = None
+        self._coasting_until = math.inf
+        # Of each step that coasted: its passes that led to no loss, and their cost.
+        self._idle: list[tuple[int, float]] = []
+        self._note_autocasts()
+
+    def _note_autocasts(self) -> None:
+        enter: Any = torch.autocast.__enter__
+
+        def noting(autocast: Any) -> Any:
+            if autocast._enabled and not torch.compiler.is_compiling():
+                self._autocast_types.add(autocast.fast_dtype)
+            return enter(autocast)
+
+        torch.autocast.__enter__ = noting  # type: ignore[method-assign]
+
+    def optimizer_built(self) -> None:
+        super().optimizer_built()
+        for optimizer in self.tap.optimizers:
+            self._built_rates.setdefault(self.tap.number_of(optimizer), _built_rate(optimizer))
+
+    def before_backward(self, loss: Tensor) -> None:
+        if self._coasting:
+            self._coasting.see_loss(loss)
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        if not self._schedule:
+            self._optimizers[self.tap.number_of(optimizer)] = optimizer
+
+    def after_step(self) -> None:
+        if not self._schedule:
+            self._begin()
+        assert self._schedule
+        if not self._coasting:
+            self.time_step()
+            self._schedule.see_step()
+            self._test_the_rate()
+            return
+        self._idle.append(self._coasting.end_step())
+        self._schedule.see_step(after_evaluation=self._idle[-1][0] > min(self._idle)[0])
+        is_past_the_job = 0 < self.spec.job_steps < self.tap.steps
+        if is_past_the_job or self._has_seen_enough():
+            self._end()
+
+    def _begin(self) -> None:
+        if not self.tap.losses:
+            self.cannot_attach("it calls `backward` on no single loss")
+        self._optimizers = dict(sorted(self._optimizers.items()))
+        self._schedule = ScheduleReader(self._optimizers)
+        self._framework = running_framework()
+        self._stated_steps = self._framework.steps_left if self._framework else None
+        self._is_pretrained = is_pretrained(self.model)
+        for loader in instances_of(_BaseDataLoaderIter):
+            if hasattr(loader._index_sampler, "__len__") and hasattr(loader._dataset, "__len__"):
+                self._loaders[loader] = self.tap.steps, loader._num_yielded
+
+    def _test_the_rate(self) -> None:
+        """Weights that move at the tiny scale are given one update at the full rate, to compare."""
+        tap = self.tap
+        self._updates += not tap.overflowed
+        if self._updates == 2:
+            self._count_an_epoch()
+        before = self._samples
+        weights = [w for w in self.parameters.values() if w.requires_grad and holds_values(w)]
+        self._samples = {weight: sample_of(weight).float() for weight in weights}
+        if tap.steps < MOST_STEPS and (self._updates < TINY_UPDATES or tap.overflowed):
+            return
+
+        def move_of(own: list[Tensor]) -> float:
+            pairs = [(before[weight], self._samples[weight]) for weight in own if weight in before]
+            change = sum(float((new - old).abs().sum()) for old, new in pairs)
+            return change / (sum(float(old.abs().sum()) for old, _ in pairs) or 1.0)
+
+        moves = {number: move_of(weights_of(each)) for number, each in self._optimizers.items()}
+        held = {weight for each in tap.optimizers for weight in weights_of(each)}
+        if move_of([w for w in weights if w not in held and w.grad is not None]) > MOVED:
+            self.cannot_attach("some of its weights are updated outside its torch optimizers")
+        for number, move in self._tiny_moves.items():
+            if move > moves[number] / 2:
+                name = type(self._optimizers[number]).__name__
+                self.cannot_attach(f"{name} does not take its rate from its param_groups")
+        if not self._tiny_moves and any(move > MOVED for move in moves.values()):
+            self._tiny_moves = {number: move for number, move in moves.items() if move > MOVED}
+            tap.steerer.lr_scale = 1.0
+        else:
+            self._coast()
+
+    def _count_an_epoch(self) -> None:
+        for loader, (step, drawn) in self._loaders.items():
+            if (batches := loader._num_yielded - drawn) > 0:
+                self._steps_per_epoch = math.ceil(len(loader) * (self.tap.steps - step) / batches)
+        self._loaders = {}
+
+    def _coast(self) -> None:
+        self.result.steps = self.tap.steps
+        job_seconds = (self.spec.job_steps or math.inf) * self._step_seconds
+        least, most = COASTING_SECONDS
+        seconds = min(max(least, COASTING_SHARE * job_seconds), most if self.spec.job_steps else 10)
+        # A framework states its length, and evaluates when it is asked to.
+        self._coasting_until = time.thread_time() + (0.0 if self._framework else seconds)
+        self._coasting = Coasting(self.tap, skips_evaluation=True, on_pass=self._end_if_late)
+        self.channel.mark(WAITING_MARK)
+
+    @property
+    def _step_seconds(self) -> float:
+        return median(self.durations[1:] or self.durations)
+
+    def _has_seen_enough(self) -> bool:
+        schedule = self._schedule
+        assert schedule
+        if len(self._idle) < COASTING_STEPS or time.thread_time() < self._coasting_until:
+            return False
+        if schedule.pace(self._steps_per_epoch) and (self.spec.job_steps or self._stated_steps):
+            return True
+        # A rate that is below the one it was built with may rise again at the next epoch.
+        is_low = self._first_peak < self._built_rates.get(min(self._optimizers), 0.0)
+        patience = (self._steps_per_epoch or 0) if is_low else 0
+        return schedule.steps_since_peak > patience or schedule.steps < self.tap.steps
+
+    def _end_if_late(self) -> None:
+        """What follows the loop, such as sampling, may take long."""
+        if time.thread_time() > self._coasting_until + COASTING_SECONDS[0] and not self._framework:
+            self._coasting_until = -math.inf
+            if self._has_seen_enough():
+                self._end()
+
+    @property
+    def _first_peak(self) -> float:
+        assert self._schedule
+        return max(self._schedule.peaks[min(self._optimizers)], default=0.0)
+
+    def _end(self) -> None:
+        self._sum_up(has_ended=False)
+        self.deliver()
+        self.channel.stop()
+
+    def wind_up(self, error: BaseException | None) -> None:
+        """A script that fails while it coasts may only have failed for that."""
+        if self._coasting or (self._schedule and error is None):
+            self._sum_up(has_ended=error is None)
+        else:
+            super().wind_up(error)
+
+    def _sum_up(self, *, has_ended: bool) -> None:
+        schedule, first = self._schedule, next(iter(self._optimizers.values()))
+        assert schedule
+        pace = None if has_ended else schedule.pace(self._steps_per_epoch)
+        own_steps, source = self._length(pace, has_ended=has_ended)
+        job_steps = self.spec.job_steps or own_steps
+        if pace and job_steps:
+            schedule.play(
+                min(job_steps, own_steps or job_steps) if self._framework else job_steps, pace
+            )
+        lr = self._built_rates.get(min(self._optimizers)) or self._first_peak
+        if not lr > 0:
+            self.cannot_attach(f"{type(first).__name__} has no learning rate to scale")
+        weight = weights_of(first)[0]
+        is_gpu = weight.device.type == "cuda"
+        device = torch.cuda.get_device_name(weight.device) if is_gpu else weight.device.type
+        self.result.survey = Survey(
+            lr=lr,
+            warmup_steps=schedule.warmup_steps,
+            peaks=schedule.peaks,
+            peak_ratio=self._first_peak / lr or 1.0,
+            precision=self._precision(),
+            schedule=schedule.report(job_steps),
+            job_steps=own_steps,
+            length_source=source,
+            steps_per_epoch=self._steps_per_epoch,
+            optimizers=OptimizerReport(
+                classes=list(dict.fromkeys(type(e).__name__ for e in self._optimizers.values())),
+                options=options_of(self._optimizers.values()),
+                rewritten=sorted(self.tap.steerer.overrides.rewritten),
+            ),
+            normalised=is_normalised(self.model),
+            pretrained=self._is_pretrained,
+            shrinkage=shrinkage_of(first),
+            environment={"device": device, "torch": str(torch.__version__)},
+            evaluates=bool(self._framework and self._framework.evaluates),
+            evaluation_steps=0.0 if self._framework else self._evaluation_steps(),
+            longest_wait=0 if self._framework else self.tap.steps,
+            idle_passes=min(self._idle, default=(0, 0.0))[0],
+            step_seconds=self._step_seconds,
+            start_seconds=max(0.0, self.start_seconds - self._step_seconds),
+            steps=self.result.steps or self.tap.steps,
+            parameters=sum(w.numel() for w in self.parameters.values() if holds_values(w)),
+        )
+
+    def _length(self, pace: tuple[int, int] | None, *, has_ended: bool) -> tuple[int | None, str]:
+        assert self._schedule
+        if self._framework:
+            return self._stated_steps, self._framework.name
+        if has_ended:
+            return self.tap.steps, "its loop"
+        return self._schedule.stated_steps(pace) if pace else None, "its scheduler"
+
+    def _evaluation_steps(self) -> float:
+        costs = [cost for _, cost in self._idle]
+        if self._coasting:
+            costs.append(self._coasting.end_step()[1])  # one may have followed the last step
+        return max(costs, default=0.0) - min(costs[:-1], default=0.0)
+
+    def _precision(self) -> str:
+        trained = [
+            each for optimizer in self._optimizers.values() for each in weights_of(optimizer)
+        ]
+        if half := _HALVES.get(max(trained, key=Tensor.numel).dtype):
+            return f"{half}-true"
+        halves = [_HALVES[each] for each in self._autocast_types if each in _HALVES]
+        return f"{max(halves)}-mixed" if halves else "fp32"
+
+
+def _built_rate(optimizer: Optimizer) -> float:
+    """Its `lr` argument, unless every group has a rate of its own."""
+    rates = [rate_of(group) for group in optimizer.param_groups]
+    given = float(optimizer.defaults.get("lr") or 0)
+    return given if given in rates else next(filter(None, rates), 0.0)

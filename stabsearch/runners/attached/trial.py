@@ -1,0 +1,204 @@
+"""Record and judge the steps of a loop that is not ours, and end it as a trial ends."""
+
+import math
+from functools import cached_property
+from statistics import median
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from stabsearch.core.trial import Kind, Outcome, TrialSpec
+from stabsearch.core.worker_reports import Phase
+from stabsearch.instrument.movement import Movement
+from stabsearch.instrument.readings import Readings
+from stabsearch.instrument.tap import Tap
+from stabsearch.instrument.tensors import extremes, holds_values, is_finite, joint_norm
+from stabsearch.instrument.watcher import TensorWatcher, first_nonfinite, weights_of
+from stabsearch.judging.alarm import Alarm, collapsed_scale
+from stabsearch.judging.curves import PART_PREFIX
+from stabsearch.judging.detector import Detector, Patience
+from stabsearch.runners.attached.aftermath import Aftermath
+from stabsearch.runners.attached.probes import probe_for
+from stabsearch.runners.attached.run import Channel, Run
+from stabsearch.runners.attached.scope import StepScope
+
+# After the first steps, the weights are read this often. A bad one also spoils the next loss.
+WEIGHTS_EVERY = 16
+_NORM = "grad_norm"
+
+
+class TrialRun(Run):
+    def __init__(self, tap: Tap, spec: TrialSpec, channel: Channel) -> None:
+        super().__init__(tap, spec, channel)
+        self._probe = probe_for(self)
+        self._scope = StepScope()
+        self._detector = Detector(patience=Patience.TRIAL)
+        self._movement: Movement | None = None
+        self._aftermath: Aftermath | None = None
+        self._weights: list[Tensor] = []
+        self._norm: Tensor | None = None
+        # The first gradient that was not finite, before any clipping spread it.
+        self._bad_gradient: tuple[str, Tensor] | None = None
+        self._values: dict[str, float] = {}
+        self._skipped_step = spec.experiment.without_step if spec.experiment else None
+        self._buffers: list[tuple[Tensor, Tensor]] = []
+
+    @cached_property
+    def _watcher(self) -> TensorWatcher:
+        return TensorWatcher([self.model], self.tap.optimizers, frozen_too=False)
+
+    @property
+    def _step(self) -> int:
+        """The one that is under way."""
+        return self.tap.steps + 1
+
+    def optimizer_built(self) -> None:
+        super().optimizer_built()
+        self._weights = []
+        if not (self.tap.steps or self._scope.is_armed):
+            self._prepare_step()
+
+    def _prepare_step(self) -> None:
+        step = self._step
+        self.tap.skips_updates = step == self._skipped_step
+        if self.tap.skips_updates and self.tap.steps:
+            self._buffers = [(each, each.clone()) for each in self.model.buffers()]
+        if self._probe.wants(step):
+            self._scope.open_at_next_pass(
+                lambda inputs: self._probe.around(step, inputs), eager=bool(self.spec.experiment)
+            )
+
+    def before_backward(self, loss: Tensor) -> None:
+        self._probe.see_loss(loss)
+
+    def after_backward(self) -> None:
+        """Which pass is the last is not known, and by the update the gradients may be clipped."""
+        super().after_backward()
+        if not self._weights:
+            self._weights = [weight for each in self.tap.optimizers for weight in weights_of(each)]
+        gradients = [gradient for each in self._weights if (gradient := each.grad) is not None]
+        self._norm = norm = joint_norm(gradients)
+        is_read = norm.is_cpu or self._probe.traces(self._step)
+        if is_read and not self._bad_gradient and not math.isfinite(norm):
+            self._bad_gradient = self._first_bad_gradient()
+
+    def _first_bad_gradient(self) -> tuple[str, Tensor] | None:
+        named = {name: w.grad for name, w in self.parameters.items() if w.grad is not None}
+        name = first_nonfinite(named)
+        return (name, named[name]) if name else None
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        if self._movement is None:
+            self._movement = Movement(self.tap.optimizers)
+            self._probe.before_first_update()
+        number = self.tap.number_of(optimizer)
+        if self.tap.skips_updates or number not in self.tap.losses:
+            return
+        losses, readings = self.tap.losses[number], Readings()
+        for loss in losses:
+            readings.add(f"{PART_PREFIX}{number}", loss, 1 / self.tap.loss_scale)
+        if self._norm is not None:
+            readings.add(_NORM, self._norm, 1 / self.tap.loss_scale)
+        self._values |= (values := readings.read())
+        if not math.isfinite(values[f"{PART_PREFIX}{number}"]):
+            self._check_weights(steps_ago=1)
+            self._fail("loss", "the loss", next((e for e in losses if not is_finite(e)), None))
+        # A scaler absorbs bad gradients, and a script may mend them itself.
+        is_suspect = not (math.isfinite(values.get(_NORM, 0.0)) or self.tap.scaler)
+        if is_suspect and (still_bad := self._first_bad_gradient()):
+            self._check_weights(steps_ago=1)
+            self._fail("backward", *(self._bad_gradient or still_bad))
+
+    def after_step(self) -> None:
+        tap, result = self.tap, self.result
+        self.time_step()
+        result.steps = step = tap.steps
+        for buffer, values in self._buffers:
+            buffer.copy_(values)
+        self._buffers = []
+        alarm = self._record(step)
+        is_last = step >= self.spec.steps
+        is_due = step < WEIGHTS_EVERY or not step % WEIGHTS_EVERY or self._probe.traces(step)
+        if is_due or is_last:
+            self._check_weights(steps_ago=0, has_updated=True)
+        self._scope.close()
+        alarm = alarm or self._probe.alarm
+        if is_last and not alarm:
+            alarm = self._detector.ends_blown_up()
+        if alarm:
+            result.outcome, result.detail = alarm.outcome, alarm.detail
+            result.loss_scale_collapsed = alarm.loss_scale_collapsed
+            self._end(self._bad_gradient[1] if self._bad_gradient else None)
+        self._bad_gradient = None
+        if is_last:
+            self._end(None)
+        else:
+            self._prepare_step()
+
+    def _record(self, step: int) -> Alarm | None:
+        values, self._values = self._values, {}
+        parts = {name: value for name, value in values.items() if name != _NORM}
+        if not parts:
+            return None
+        loss, result = sum(parts.values()), self.result
+        position = len(result.curves.get("loss", ()))
+        result.record("loss", position, loss)
+        if _NORM in values:
+            result.record(_NORM, position, float(f"{values[_NORM]:.7g}"))
+        if len(parts) > 1:
+            self._detector.may_rise = True
+            for name, value in parts.items():
+                result.record(name, position, value)
+        result.skipped_updates += self.tap.overflowed
+        return self._detector.see_step(step, loss) or collapsed_scale(self.tap.loss_scale)
+
+    def _check_weights(self, *, steps_ago: int, has_updated: bool = False) -> None:
+        """Before an update, this step's own forward pass may have spoilt a buffer."""
+        if not (self.tap.steps or has_updated):
+            with_nan = (n for n, w in self.parameters.items() if extremes(w).isnan().any())
+            if name := next(with_nan, None):
+                self._fail("init", name, self.parameters[name])
+            return
+        watcher = self._watcher
+        if math.isfinite(watcher.checksum()):
+            return
+        tensors = watcher.weights | (watcher.buffers() if has_updated else {})
+        if name := first_nonfinite(tensors):
+            phase: Phase = "update" if name in watcher.weights else "buffer"
+            self._fail(phase, name, tensors[name], step=self.tap.steps)
+
+    def _fail(self, phase: Phase, where: str, culprit: Tensor | None, step: int = 0) -> None:
+        result = self.result
+        result.outcome, result.phase, result.where = Outcome.NONFINITE, phase, where
+        result.steps = step or self._step
+        gradient = "the gradient of " if phase == "backward" else ""
+        result.detail = f"NaN or Inf in {gradient}{where}"
+        self._end(culprit)
+
+    def _end(self, culprit: Tensor | None) -> None:
+        self._sum_up(culprit)
+        is_measured = self.spec.kind not in (Kind.PREFLIGHT, Kind.SEEDS)
+        if self.result.outcome is Outcome.STABLE and is_measured:
+            self._aftermath = Aftermath(self, self._probe.head)
+            self._aftermath.begin()
+        else:
+            self.deliver()
+            self.channel.stop()
+
+    def _sum_up(self, culprit: Tensor | None) -> None:
+        result = self.result
+        self._scope.close()
+        if self.durations:
+            result.step_seconds = median(self.durations[1:] or self.durations)
+        result.parameters = sum(w.numel() for w in self.parameters.values() if holds_values(w))
+        if result.outcome is Outcome.STABLE and self._movement:
+            result.movement, result.unmoved_share = self._movement.measure() or (None, None)
+        self._probe.ended(culprit)
+
+    def wind_up(self, error: BaseException | None) -> None:
+        if self._aftermath:  # the trial itself was over
+            self.report.has_exited = False
+            self._aftermath.sum_up()
+            return
+        super().wind_up(error)
+        self._sum_up(None)

@@ -1,0 +1,148 @@
+"""A trial of a script with the instrument inside it, as its worker sees it."""
+
+import math
+import pickle
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean
+
+from stabsearch.core.attachment import REFUSED
+from stabsearch.core.command import Command
+from stabsearch.core.trial import Outcome, TrialResult, TrialSpec
+from stabsearch.hook import attach
+from stabsearch.processes.isolation import Protection, confined
+from stabsearch.processes.job import Job
+from stabsearch.runners.attached.order import ORDER, Order, Report
+from stabsearch.runners.script.follower import Follower
+from stabsearch.runners.script.import_server import ImportServer, portable
+from stabsearch.runners.script.sandbox import Sandbox, sandbox_for
+from stabsearch.runners.script.steering import steering_for
+
+_ENTRY = "stabsearch.runners.attached.entry"
+
+
+class AttachedRunner:
+    """Runs a worker's trials. Once the script's imports are known, they are made only once more."""
+
+    def __init__(self, command: Command, directory: Path, protection: Protection) -> None:
+        self._command = command
+        self._directory = directory
+        self._protection = protection
+        self._folder = tempfile.TemporaryDirectory(prefix="ss-", ignore_cleanup_errors=True)
+        self._server: ImportServer | None = None
+        self._can_fork = sys.platform == "linux"
+
+    def __call__(self, spec: TrialSpec, on_step: Callable[[int], None]) -> TrialResult:
+        own, precision = spec.own, spec.settings.cell.precision
+        if own and not ("precision" in self._command.placeholders or own.can_run_in(precision)):
+            detail = f"The script trains in {own.precision}, and cannot be run in {precision}."
+            return TrialResult(outcome=Outcome.ERROR, detail=detail)
+        forks = self._can_fork and spec.libraries is not None
+        result = self._run(spec, on_step, forks=forks)
+        if forks and not result.is_evidence and result.steps <= 1:
+            # A library may not survive a fork.
+            result = self._run(spec, on_step, forks=False)
+            self._can_fork = not result.is_evidence
+        return result
+
+    def _run(self, spec: TrialSpec, on_step: Callable[[int], None], *, forks: bool) -> TrialResult:
+        scratch = Path(self._folder.name, "trial")
+        with sandbox_for(self._command, self._directory, spec, self._protection, scratch) as box:
+            reports = scratch / "reports"
+            reports.mkdir()
+            order = self._order_for(spec)
+            (reports / ORDER).write_bytes(pickle.dumps(order))
+            if forks and spec.libraries and not self._server:
+                self._server = ImportServer(spec.libraries, box)
+            began = time.monotonic()
+            follower = Follower(reports, spec, self._command.loss_pattern, on_step)
+            with self._started(box, reports, forks=forks) as job:
+                follower.follow(job)
+                exit_code = job.exit_code
+            result = _result_of(follower, spec, exit_code, began)
+            if follower.reports and not forks:
+                result.libraries = portable(follower.reports[0], box)
+            box.complete(result, follower.said)
+        return result
+
+    def _order_for(self, spec: TrialSpec) -> Order:
+        steering = steering_for(spec, self._command.placeholders)
+        return Order(spec=replace(spec, libraries=None), steering=steering)
+
+    def _started(self, box: Sandbox, reports: Path, *, forks: bool) -> Job:
+        environment = box.environment | {
+            attach.ENTRY_VARIABLE: _ENTRY,
+            attach.FOLDER_VARIABLE: str(reports),
+        }
+        if forks and self._server and self._server.is_ready:
+            return self._server.start(box.argv, environment)
+        return Job(confined(box.argv), grace=0, cwd=box.directory, env=environment)
+
+
+def _result_of(
+    follower: Follower, spec: TrialSpec, exit_code: int | None, began: float
+) -> TrialResult:
+    reports, said = follower.reports, follower.said
+    is_survey = bool(spec.experiment and spec.experiment.survey)
+    if follower.refusal and not exit_code:
+        return TrialResult(outcome=Outcome.ERROR, detail=follower.refusal, message=REFUSED)
+    result = _merged(reports) if reports else TrialResult(steps=follower.step)
+    has_exited = not reports or any(report.has_exited for report in reports)
+    if has_exited and result.outcome is Outcome.STABLE and not result.survey:
+        _note_exit(result, follower, spec, exit_code)
+    result.device = spec.own.environment["device"] if spec.own else ""
+    result.warnings = said.warnings
+    if result.outcome.survived and follower.held_out is not None and not is_survey:
+        result.held_out_losses = [follower.held_out if math.isfinite(follower.held_out) else None]
+    if result.held_out_losses and spec.validation:
+        result.extra_steps += spec.validation[0] / 3
+    result.seconds = time.monotonic() - began
+    result.startup_seconds = max(0.0, result.seconds - result.steps * (result.step_seconds or 0.0))
+    if survey := result.survey:
+        has_ended_well = not (exit_code or said.stopped_early) or survey.length_source != "its loop"
+        result.survey = replace(
+            survey,
+            job_steps=survey.job_steps if has_ended_well else None,
+            evaluates=survey.evaluates
+            or (survey.longest_wait > 0 and follower.held_out is not None),
+        )
+    return result
+
+
+def _merged(reports: list[Report]) -> TrialResult:
+    """The earliest failure of any rank; or else the first rank's result, with the mean loss."""
+    ended = [report for report in reports if report.result.outcome is not Outcome.STABLE]
+    if ended:
+        first = min(ended, key=_lateness)
+        if first.world_size > 1 and len(ended) < first.world_size:
+            first.result.rank = first.rank
+        return first.result
+    result = reports[0].result
+    if len(reports) > 1 and result.losses:
+        curves = zip(*(report.result.losses for report in reports), strict=False)
+        result.curves["loss"] = [fmean(losses) for losses in curves]
+    return result
+
+
+def _lateness(report: Report) -> tuple[int, bool, bool]:
+    """A bad loss on one rank reaches the others as bad gradients, or as a lost connection."""
+    result = report.result
+    return result.steps, not result.outcome.failed, result.phase == "backward"
+
+
+def _note_exit(
+    result: TrialResult, follower: Follower, spec: TrialSpec, exit_code: int | None
+) -> None:
+    said = follower.said
+    if exit_code:
+        said.note_failure(result, exit_code, has_trained=result.steps > 0)
+    elif not result.losses:
+        result.outcome = Outcome.ERROR
+        result.detail = f"The script ended without a step. Its output ended:\n{said.last_lines}"
+    else:
+        # It may simply be a short job. The driver knows whether this was long enough.
+        result.ended_early, result.stopped_early = True, said.stopped_early

@@ -1,0 +1,28 @@
+"""From a run's settings to what the instrument must change in the script."""
+
+from stabsearch.core.attachment import Steering
+from stabsearch.core.seeds import seed_for
+from stabsearch.core.trial import Kind, TrialSpec
+
+# The runs of a race, and so the baseline's, are on the script's own seed.
+_OWN_SEED = seed_for(0, Kind.LONGER, "race")
+
+
+def steering_for(spec: TrialSpec, placeholders: set[str]) -> Steering:
+    """What the command passes as an argument is left to the script."""
+    cell, own = spec.settings.cell, spec.own
+    seed_offset = 0 if "seed" in placeholders else (spec.seed - _OWN_SEED) % 2**31
+    if own is None:
+        return Steering(options=dict(cell.optimizer), seed_offset=seed_offset)
+    sets_warmup = "warmup_steps" not in placeholders
+    sets_precision = "precision" not in placeholders and cell.precision != own.precision
+    return Steering(
+        lr_scale=spec.settings.lr / own.lr,
+        warmup_steps=spec.warmup_steps if sets_warmup else own.warmup_steps,
+        own_warmup_steps=own.warmup_steps,
+        peaks=own.peaks,
+        max_grad_norm=cell.max_grad_norm,
+        options=dict(cell.optimizer),
+        precision=cell.precision if sets_precision else None,
+        seed_offset=seed_offset,
+    )
