@@ -4,12 +4,13 @@ import warnings
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
 from torch.optim import Optimizer, lr_scheduler
 
 from stabsearch.core.worker_reports import ScheduleReport
 from stabsearch.instrument.discovery import schedulers_of
 from stabsearch.instrument.rates import rate_of
-from stabsearch.instrument.schedule import MAX_SCHEDULE_STEPS, describe_schedule
+from stabsearch.instrument.schedule import MAX_SCHEDULE_STEPS, SHAPE_POINTS, describe_schedule
 from stabsearch.instrument.sources import first_line
 
 # A rate that is cut by hand to this share, just after an evaluation, may follow the held-out loss.
@@ -122,7 +123,23 @@ class ScheduleReader:
         if job_steps and len(extremes) == job_steps:
             return describe_schedule(extremes, job_steps, job_steps)
         seen = describe_schedule(extremes, len(extremes) + 1, len(extremes))
-        return ScheduleReport(negative_after=seen.negative_after, shape=[])
+        return ScheduleReport(
+            negative_after=seen.negative_after, shape=self._guessed_shape(job_steps)
+        )
+
+    def _guessed_shape(self, job_steps: int | None) -> list[float]:
+        """A decay that has begun is taken to go on, along a line or a cosine. It moves the best
+        rate, and no limit rests on it."""
+        rates = np.array([highest for _, highest in self._extremes[self._peak_step - 1 :]])
+        if not (job_steps and len(rates) > 2 and rates[0] > rates[len(rates) // 2] > rates[-1]):
+            return []
+        half, fall = 1 - rates[[len(rates) // 2, -1]] / rates[0]
+        steps = np.linspace(0, job_steps, SHAPE_POINTS) - self._peak_step
+        done = np.append(steps.clip(0), len(rates) - 1) / (job_steps - self._peak_step)
+        # At its start, a cosine falls four times as far in twice the steps.
+        curve = 1 - np.cos(np.pi * done) if fall > 3 * half else done
+        shape: list[float] = np.round(1 - fall * curve[:-1] / curve[-1], 3).clip(0).tolist()
+        return shape
 
 
 def _total_of(scheduler: Any) -> int:
