@@ -28,7 +28,7 @@ class Head:
         self._model = model
         # In the order of the first pass, with whether a gradient came back to each one's output.
         self._ran: dict[torch.nn.Module, bool] = {}
-        self._searched, self._batch_size = False, 0
+        self._searched, self.batch_size = False, 0
         self.compiled_layers: set[torch.nn.Module] = set()
         self.output: torch.Tensor | None = None
         self._extremes: torch.Tensor | None = None
@@ -46,7 +46,7 @@ class Head:
     @contextmanager
     def recording(self, batch_size: int) -> Iterator[None]:
         """Keep the head's output. The first time, listen to every layer to find the head."""
-        self._batch_size = batch_size
+        self.batch_size = batch_size
         with ExitStack() as stack:
             if not self._searched or self.is_compiled:
                 stack.enter_context(uncompiled())
@@ -73,9 +73,9 @@ class Head:
 
     def spread(self) -> torch.Tensor | None:
         """The last output's deviation across the batch, as a share of its size."""
-        if self.output is None or self._batch_size < 4:
+        if self.output is None or self.batch_size < 4:
             return None
-        rows = sampled_rows(self.output, self._batch_size)
+        rows = sampled_rows(self.output, self.batch_size)
         return spread_of(rows) if len(rows) >= 4 else None
 
     def _keep(self, module: torch.nn.Module, inputs: Any, output: Any) -> None:
@@ -85,7 +85,7 @@ class Head:
             return
         self.output, self._extremes, ran = output.detach(), None, self._ran
         if output.numel() > KEPT_WHOLE:
-            rows = sampled_rows(self.output, self._batch_size)
+            rows = sampled_rows(self.output, self.batch_size)
             self.output, self._extremes = rows.clone(), extremes(self.output)
         if not self._searched:
             ran[module] = ran.pop(module, False)

@@ -12,11 +12,13 @@ from torch.overrides import TorchFunctionMode
 from stabsearch.core.trial import Kind, TrialResult, TrialSpec
 from stabsearch.core.worker_reports import Replay
 from stabsearch.instrument.hooks import hooked
-from stabsearch.instrument.tensors import extremes, named_tensors
+from stabsearch.instrument.tensors import local_values, named_tensors
 
 # Scores below this are masks, not logits.
 MASKED = -1e4
 SAMPLED_QUERIES = 128
+_SOFTMAX = (F.softmax, torch.softmax, torch.Tensor.softmax)
+_ATTENTION = {F.scaled_dot_product_attention, F.multi_head_attention_forward, *_SOFTMAX}
 # How often a long trial is sampled, and a replay.
 TREND_SAMPLES, REPLAY_SAMPLES = 16, 25
 
@@ -37,7 +39,7 @@ class Peaks(TorchFunctionMode):
         super().__init__()
         self._model = model
         self._running: list[str] = []
-        self._seen: dict[str, list[tuple[str, torch.Tensor]]] = {}
+        self._seen: dict[str, list[tuple[str, tuple[torch.Tensor, torch.Tensor]]]] = {}
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -46,13 +48,16 @@ class Peaks(TorchFunctionMode):
 
     def largest(self) -> dict[str, tuple[str, float]]:
         """For "activation" and "attention_logit": the module, and the magnitude."""
-        peaks = {}
-        for kind, seen in self._seen.items():
-            values = torch.stack([value for _, value in seen]).tolist()
-            peaks[kind] = max(
-                zip((name for name, _ in seen), values, strict=True), key=itemgetter(1)
-            )
-        return peaks
+        return {kind: max(self._read(kind), key=itemgetter(1)) for kind in self._seen}
+
+    def _read(self, kind: str) -> list[tuple[str, float]]:
+        seen = self._seen.get(kind, [])
+        if not seen:
+            return []
+        device = seen[0][1][0].device
+        ends = torch.stack([end.to(device) for _, pair in seen for end in pair]).float()
+        peaks = ends.abs().nan_to_num(0.0, 0.0, 0.0).view(-1, 2).amax(1).tolist()
+        return [(name, peak) for (name, _), peak in zip(seen, peaks, strict=True)]
 
     def record(self, step: int, result: TrialResult) -> None:
         for name, (layer, value) in self.largest().items():
@@ -67,8 +72,8 @@ class Peaks(TorchFunctionMode):
     def activations(self) -> dict[str, float]:
         """The largest output of each layer."""
         largest: dict[str, float] = {}
-        for name, value in self._seen.get("activation", []):
-            largest[name] = max(float(value), largest.get(name, 0.0))
+        for name, value in self._read("activation"):
+            largest[name] = max(value, largest.get(name, 0.0))
         return largest
 
     def _enter(self, name: str, module: torch.nn.Module, inputs: Any) -> None:
@@ -77,21 +82,25 @@ class Peaks(TorchFunctionMode):
     def _leave(self, name: str, module: torch.nn.Module, inputs: Any, output: Any) -> None:
         self._running.pop()
         # Only a layer's own result: what blocks pass along includes masks.
-        for _, tensor in () if module._modules else named_tensors(output):
-            if tensor.is_floating_point() and tensor.numel() and not tensor.is_sparse:
-                self._note("activation", name, tensor.detach())
+        if module._modules:
+            return
+        with torch._C.DisableTorchFunction():
+            for _, tensor in named_tensors(output):
+                if tensor.is_floating_point() and tensor.numel() and not tensor.is_sparse:
+                    self._note("activation", name, tensor)
 
     def _note(self, kind: str, name: str, values: torch.Tensor) -> None:
-        peak = extremes(values).abs().nan_to_num(0.0, 0.0, 0.0).max().float()
-        self._seen.setdefault(kind, []).append((name, peak))
+        values = local_values(values)
+        self._seen.setdefault(kind, []).append((name, (values.amin(), values.amax())))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        # An unusual call is not worth failing a trial for.
-        with torch.no_grad(), suppress(RuntimeError, LookupError, TypeError):
-            logits = _attention_logits(func, args, kwargs)
-            if logits is not None:
-                self._note("attention_logit", "".join(self._running[-1:]), logits)
+        if func in _ATTENTION:
+            # An unusual call is not worth failing a trial for.
+            with torch.no_grad(), suppress(RuntimeError, LookupError, TypeError):
+                logits = _attention_logits(func, args, kwargs)
+                if logits is not None:
+                    self._note("attention_logit", "".join(self._running[-1:]), logits)
         return func(*args, **kwargs)
 
 
@@ -110,7 +119,7 @@ def _attention_logits(func: Any, args: Any, kwargs: dict[str, Any]) -> torch.Ten
             for x, weight in zip(args[:2], weights, strict=False)
         )
         return _scores(query[:2], key[:2], None)
-    if func in (F.softmax, torch.softmax, torch.Tensor.softmax):
+    if func in _SOFTMAX:
         scores: torch.Tensor = args[0]
         if scores.dim() > 2 and scores.shape[-1] == scores.shape[-2]:
             scores = scores[:2, ..., -SAMPLED_QUERIES:, :]

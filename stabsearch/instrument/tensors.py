@@ -9,9 +9,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch._utils import _flatten_dense_tensors
 from torch.nn.utils.rnn import PackedSequence
 
 LARGE_BUFFER = 2**16
+SMALL_TENSOR = 2**14
 
 
 def map_tensors(
@@ -138,7 +140,7 @@ def is_quantized(tensor: torch.Tensor) -> bool:
 def joint_norm(tensors: Iterable[torch.Tensor]) -> torch.Tensor:
     """The 2-norm of all the values, left on its device. It is not finite if any value is not."""
     squares, groups = 0.0, defaultdict(list)
-    for tensor in tensors:
+    for tensor in _with_small_ones_joined(list(tensors)):
         if is_flat_on_cpu(tensor):  # a dot product is quicker there
             flat = tensor if tensor.dim() == 1 else tensor.view(-1)
             squares += flat.dot(flat).item()
@@ -154,6 +156,20 @@ def joint_norm(tensors: Iterable[torch.Tensor]) -> torch.Tensor:
     parts += [norms[0].new_tensor(math.sqrt(squares))] if squares else []
     total: torch.Tensor = torch.linalg.vector_norm(torch.stack(parts))
     return total
+
+
+def _with_small_ones_joined(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """On a CPU, each call into torch costs more than copying a small tensor does."""
+    if len(tensors) < 3 or not tensors[0].is_cpu or set(map(type, tensors)) != {torch.Tensor}:
+        return tensors
+    small: list[torch.Tensor] = []
+    large: list[torch.Tensor] = []
+    for tensor in tensors:
+        (small if tensor.numel() < SMALL_TENSOR else large).append(tensor)
+    try:
+        return [_flatten_dense_tensors(small), *large]
+    except (RuntimeError, ValueError):  # none is small, or one is sparse or on another device
+        return tensors
 
 
 def is_flat_on_cpu(tensor: torch.Tensor) -> bool:

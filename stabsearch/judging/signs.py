@@ -8,6 +8,9 @@ from stabsearch.core.worker_reports import InputUse
 from stabsearch.judging.curves import margin_of_error
 from stabsearch.judging.policy import JUDGING
 
+# A gain that is this many times less than a slight one is none.
+SOME_GAIN = 3
+
 
 def never_had_a_gradient(result: TrialResult) -> bool:
     norms = result.curves.get("grad_norm", [])
@@ -29,6 +32,10 @@ def owes_much_to_its_input(result: TrialResult) -> bool:
     return result.input_gain is not None and result.input_gain > slight_gain(result)
 
 
+def owes_something_to_its_input(result: TrialResult) -> bool:
+    return result.input_gain is not None and result.input_gain > slight_gain(result) / SOME_GAIN
+
+
 def slight_gain(result: TrialResult) -> float:
     """A model whose loss an ablation raises by less than this has learnt next to nothing."""
     final = median(result.losses[-10:])
@@ -44,7 +51,7 @@ def input_use(gains_by_layer: Iterable[list[float]], result: TrialResult) -> Inp
             gain, error = fmean(gains), stdev(gains) / len(gains) ** 0.5
             if gain > max(slight, margin_of_error(error)):
                 return "clear"
-            some |= gain > max(slight / 3, margin_of_error(error))
+            some |= gain > max(slight / SOME_GAIN, margin_of_error(error))
             surely_slight.append(gain + 2 * error <= slight)
     if some:
         return "slight"

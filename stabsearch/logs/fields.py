@@ -10,6 +10,8 @@ from stabsearch.logs.events import Event, Signal
 
 _LOSS = {"loss", "losses", "cost", "nll"}
 _VALIDATION = {"val", "valid", "validation", "eval", "evaluation", "test", "dev"}
+# A loss in bits for each byte, character or dimension.
+_BITS = {"bpb", "bpc", "bpd"}
 _TRAINING = {"train", "training", "tr", "total", "lm", "step", "batch", "iter", "current", "main"}
 _AVERAGE = {"avg", "avr", "average", "mean", "smooth", "smoothed", "running", "ema", "epoch"}
 _SETTING = {
@@ -43,6 +45,8 @@ def meaning(name: str) -> tuple[str, int]:
         return ("", 0) if known & {"min", "max", "initial", "init"} else ("loss_scale", 0)
     if known & _LOSS:
         return _loss_meaning(words)
+    if known & _VALIDATION and last in _BITS:
+        return _loss_meaning([*words, "loss"])
     if _TERM.fullmatch(name) and not known & {"lr", "acc", "norm", "step"}:
         return "term", PART
     if words in (["ppl"], ["perplexity"]):

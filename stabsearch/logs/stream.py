@@ -45,7 +45,7 @@ def _hints(shape: str) -> _Hints:
     lowered = "" if is_story(shape) else shape.lower()
     # A member of indented JSON may quote a message, as a guard's saved state does.
     is_signal = may_be_signal(lowered) and not _MEMBER.match(shape.strip())
-    is_named = "loss" in lowered or "cost" in lowered or "nll" in lowered
+    is_named = any(word in lowered for word in ("loss", "cost", "nll", "bpb", "bpc", "bpd"))
     return _Hints(
         has_labelled_text=("loss" in lowered or "nan" in lowered) and has_labelled_text(shape),
         is_signal=is_signal,

@@ -164,8 +164,9 @@ def _attached(launch: Fields, settings: Fields) -> list[str]:
     lines = [shlex.join(command.filled(_values(launch, settings)))]
     changed = {name for name in own if settings[name] != own[name]} - command.placeholders
     if "lr" in changed:
+        scale = settings["lr"] / own["lr"]
         lines.append(
-            f"# Multiply each of its learning rates by {settings['lr'] / own['lr']:.3g}: "
+            f"# Multiply each of its learning rates by {float(f'{scale:.3g}'):g}: "
             f"{format_rate(own['lr'])} becomes {_rate(settings['lr'])}."
         )
     if "warmup_steps" in changed:

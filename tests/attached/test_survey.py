@@ -26,7 +26,7 @@ def test_a_long_schedule_that_is_set_by_hand_is_followed_to_its_peak(scripts):
     ("flags", "steps", "source"),
     [
         ("--steps 150", 150, "its loop"),
-        ("--steps 900000 --schedule cosine", 900_000, "its scheduler"),
+        ("--steps 200000 --schedule cosine", 200_000, "its scheduler"),
     ],
 )
 def test_the_length_is_taken_from_the_script(scripts, flags, steps, source):

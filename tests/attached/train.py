@@ -54,7 +54,7 @@ class Net(nn.Module):
         if args.fault == "log":
             hidden = hidden + torch.log(hidden - 1)  # the planted NaN
         if args.fault == "sqrt":
-            hidden = torch.sqrt(hidden * hidden)  # the planted gradient
+            hidden = hidden + torch.sqrt(hidden - hidden)  # the planted gradient
         return self.head(F.relu(self.second(hidden)))
 
 

@@ -14,7 +14,12 @@ from stabsearch.diagnosis.causes.precision_faults import FP32, learns_only_in_fp
 from stabsearch.diagnosis.causes.scope import params_of, scope_text, scope_where
 from stabsearch.judging.comparison import surely_uses_input
 from stabsearch.judging.policy import JUDGING
-from stabsearch.judging.signs import depth_of, never_had_a_gradient, owes_much_to_its_input
+from stabsearch.judging.signs import (
+    depth_of,
+    never_had_a_gradient,
+    owes_much_to_its_input,
+    owes_something_to_its_input,
+)
 
 # Seeds whose first two steps are looked at, to count those that start dead.
 COUNTED_SEEDS = 12
@@ -191,7 +196,11 @@ def _ignores_input(case: Case, rates: list[float], change: dict[str, str]) -> Di
                 f"forecast. Otherwise look for {_SUSPECTS}."
             )
             return None
-    if unpaid and len(ends) < LEAST_RATES:
+    if unpaid and owes_something_to_its_input(case.trial.result):
+        # Shorter runs cannot speak against what the longest showed.
+        case.uses_input = True
+        ends = [_End(median(case.trial.result.losses[-10:]), True, case.settings.lr, case.step)]
+    elif unpaid and len(ends) < LEAST_RATES:
         raise OutOfBudget
     if not ends or (cut_off and len(ends) < LEAST_RATES):
         return None

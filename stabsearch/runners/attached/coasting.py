@@ -38,7 +38,9 @@ class Coasting:
         weights = [weight for each in tap.optimizers for weight in weights_of(each)]
         # Every rank must take part in each pass of a sharded model.
         self._can_skip = not any(is_sharded(w) or hasattr(w, "_fsdp_flattened") for w in weights)
-        hold_still(tap)
+        tap.skips_updates = True
+        # A script may still read the gradients.
+        tap.stand_in_gradients = [(each, each.grad) for each in weights if each.grad is not None]
         self._stack = ExitStack()
         self._stack.enter_context(uncompiled())
         self._stack.enter_context(intercepted(self._pass))
@@ -59,10 +61,6 @@ class Coasting:
         trained = sum(self._trained)
         self._trained, self._idle, self._unplaced = [], [], []
         return len(idle), sum(idle) / 3 / trained if trained else 0.0
-
-    @property
-    def idle_size(self) -> int:
-        return sum(self._idle) + sum(size for _, _, size in self._unplaced)
 
     def _pass(self, module: nn.Module, run: Callable[[], Any], inputs: Any) -> Any:
         self._on_pass()
@@ -89,14 +87,6 @@ class Coasting:
     def _keep(self, key: Hashable, output: Any, *, is_trained: bool) -> None:
         if self._can_skip and len(self._outputs) < MOST_OUTPUTS:
             self._outputs[key] = map_tensors(_without_graph, output), is_trained
-
-
-def hold_still(tap: Tap) -> None:
-    """Skip backward passes and updates from now on. A script may still read the gradients."""
-    weights = (weight for each in tap.optimizers for weight in weights_of(each))
-    tap.skips_updates = True
-    if tap.stand_in_gradients is None:
-        tap.stand_in_gradients = [(each, each.grad) for each in weights if each.grad is not None]
 
 
 def _without_graph(tensor: Tensor) -> Tensor:

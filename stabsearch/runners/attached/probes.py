@@ -25,7 +25,7 @@ from stabsearch.judging.output import OutputSpread
 from stabsearch.runners.attached.run import Run
 
 # The output's spread is read this often, and at the second pace once it looks dead.
-SPREAD_EVERY, DEAD_SPREAD_EVERY = 16, 4
+SPREAD_EVERY, DEAD_SPREAD_EVERY = 32, 4
 
 
 class Probe:
@@ -42,7 +42,7 @@ class Probe:
 
     def wants(self, step: int) -> bool:
         """Whether `around` is to be entered at the step's first forward pass."""
-        return step > 1 and not anything_is_compiled() and self._looks_at(step)
+        return step > 1 and self._looks_at(step) and not anything_is_compiled()
 
     def _looks_at(self, step: int) -> bool:
         return self._reads_spread(step) or is_trend_step(self.run.spec, step)
@@ -85,7 +85,6 @@ class ReplayProbe(Probe):
 
     def traces(self, step: int) -> bool:
         wanted = self._experiment.trace_step
-        # A weight that an update spoils is found a step later.
         return wanted is not None and abs(step - wanted) <= self._experiment.trace_around
 
     def wants(self, step: int) -> bool:

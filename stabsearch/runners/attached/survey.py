@@ -38,6 +38,7 @@ TINY_UPDATES, MOST_STEPS = 5, 30
 MOVED = 1e-6
 # It coasts for this share of the job's time, or these seconds, and at least these steps.
 COASTING_SHARE, COASTING_SECONDS, COASTING_STEPS = 0.01, (2.0, 60.0), 10
+UNKNOWN_JOB_SECONDS = 500.0
 _HALVES = {torch.float16: "fp16", torch.bfloat16: "bf16"}
 
 
@@ -46,7 +47,8 @@ class SurveyRun(Run):
         """A `job_steps` of 0 asks for the job's length too."""
         super().__init__(tap, spec, channel)
         tap.steerer.lr_scale = TINY_SCALE
-        self._built_rates: dict[int, float] = {}
+        # For each optimizer, the group that its rate is read from, and that rate as it was built.
+        self._built_rates: dict[int, tuple[int, float]] = {}
         self._optimizers: dict[int, Optimizer] = {}
         self._schedule: ScheduleReader | None = None
         self._framework: Framework | None = None
@@ -153,9 +155,9 @@ class SurveyRun(Run):
 
     def _coast(self) -> None:
         self.result.steps = self.tap.steps
-        job_seconds = (self.spec.job_steps or math.inf) * self._step_seconds
+        job_seconds = self.spec.job_steps * self._step_seconds or UNKNOWN_JOB_SECONDS
         least, most = COASTING_SECONDS
-        seconds = min(max(least, COASTING_SHARE * job_seconds), most if self.spec.job_steps else 10)
+        seconds = min(max(least, COASTING_SHARE * job_seconds), most)
         # A framework states its length, and evaluates when it is asked to.
         self._coasting_until = time.thread_time() + (0.0 if self._framework else seconds)
         self._coasting = Coasting(self.tap, skips_evaluation=True, on_pass=self._end_if_late)
@@ -173,7 +175,7 @@ class SurveyRun(Run):
         if schedule.pace(self._steps_per_epoch) and (self.spec.job_steps or self._stated_steps):
             return True
         # A rate that is below the one it was built with may rise again at the next epoch.
-        is_low = self._first_peak < self._built_rates.get(min(self._optimizers), 0.0)
+        is_low = self._first_peak < self._built[1]
         patience = (self._steps_per_epoch or 0) if is_low else 0
         return schedule.steps_since_peak > patience or schedule.steps < self.tap.steps
 
@@ -187,7 +189,12 @@ class SurveyRun(Run):
     @property
     def _first_peak(self) -> float:
         assert self._schedule
-        return max(self._schedule.peaks[min(self._optimizers)], default=0.0)
+        peaks = self._schedule.peaks[min(self._optimizers)]
+        return peaks[self._built[0]] or max(peaks)
+
+    @property
+    def _built(self) -> tuple[int, float]:
+        return self._built_rates.get(min(self._optimizers), (0, 0.0))
 
     def _end(self) -> None:
         self._sum_up(has_ended=False)
@@ -211,7 +218,7 @@ class SurveyRun(Run):
             schedule.play(
                 min(job_steps, own_steps or job_steps) if self._framework else job_steps, pace
             )
-        lr = self._built_rates.get(min(self._optimizers)) or self._first_peak
+        lr = self._built[1] or self._first_peak
         if not lr > 0:
             self.cannot_attach(f"{type(first).__name__} has no learning rate to scale")
         weight = weights_of(first)[0]
@@ -270,8 +277,9 @@ class SurveyRun(Run):
         return f"{max(halves)}-mixed" if halves else "fp32"
 
 
-def _built_rate(optimizer: Optimizer) -> float:
+def _built_rate(optimizer: Optimizer) -> tuple[int, float]:
     """Its `lr` argument, unless every group has a rate of its own."""
     rates = [rate_of(group) for group in optimizer.param_groups]
     given = float(optimizer.defaults.get("lr") or 0)
-    return given if given in rates else next(filter(None, rates), 0.0)
+    rate = given if given in rates else next(filter(None, rates), rates[0])
+    return rates.index(rate), rate

@@ -1,14 +1,19 @@
 """Record and judge the steps of a loop that is not ours, and end it as a trial ends."""
 
 import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from statistics import median
+from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
+from stabsearch.core.experiment import ABLATION_BATCHES
 from stabsearch.core.trial import Kind, Outcome, TrialSpec
 from stabsearch.core.worker_reports import Phase
+from stabsearch.instrument.hooks import anything_is_compiled
 from stabsearch.instrument.movement import Movement
 from stabsearch.instrument.readings import Readings
 from stabsearch.instrument.tap import Tap
@@ -17,6 +22,7 @@ from stabsearch.instrument.watcher import TensorWatcher, first_nonfinite, weight
 from stabsearch.judging.alarm import Alarm, collapsed_scale
 from stabsearch.judging.curves import PART_PREFIX
 from stabsearch.judging.detector import Detector, Patience
+from stabsearch.runners.attached.ablation import Ablation
 from stabsearch.runners.attached.aftermath import Aftermath
 from stabsearch.runners.attached.probes import probe_for
 from stabsearch.runners.attached.run import Channel, Run
@@ -34,7 +40,8 @@ class TrialRun(Run):
         self._scope = StepScope()
         self._detector = Detector(patience=Patience.TRIAL)
         self._movement: Movement | None = None
-        self._aftermath: Aftermath | None = None
+        self._is_ablating = False
+        self._has_ended = False
         self._weights: list[Tensor] = []
         self._norm: Tensor | None = None
         # The first gradient that was not finite, before any clipping spread it.
@@ -63,13 +70,39 @@ class TrialRun(Run):
         self.tap.skips_updates = step == self._skipped_step
         if self.tap.skips_updates and self.tap.steps:
             self._buffers = [(each, each.clone()) for each in self.model.buffers()]
-        if self._probe.wants(step):
-            self._scope.open_at_next_pass(
-                lambda inputs: self._probe.around(step, inputs), eager=bool(self.spec.experiment)
-            )
+        if self._probe.wants(step) or self._ablates(step):
+            self._scope.open_at_next_pass(self._around_step, eager=bool(self.spec.experiment))
+
+    @cached_property
+    def _ablation(self) -> Ablation:
+        return Ablation(self, self._probe.head)
+
+    @property
+    def _is_measured(self) -> bool:
+        return self.spec.kind not in (Kind.PREFLIGHT, Kind.SEEDS)
+
+    def _ablates(self, step: int) -> bool:
+        steps_left = self.spec.steps - step + 1
+        if not (self._is_measured and step > 1 and steps_left <= ABLATION_BATCHES + 1):
+            return False
+        is_free = not (anything_is_compiled() or self._probe.traces(step))
+        return is_free and steps_left <= self._ablation.steps_wanted
+
+    @contextmanager
+    def _around_step(self, inputs: Any) -> Iterator[None]:
+        step = self._step
+        self._is_ablating = self._ablates(step)
+        with ExitStack() as stack:
+            if self._probe.wants(step):
+                stack.enter_context(self._probe.around(step, inputs))
+            if self._is_ablating:
+                stack.enter_context(self._ablation.around(inputs))
+            yield
 
     def before_backward(self, loss: Tensor) -> None:
         self._probe.see_loss(loss)
+        if self._is_ablating:
+            self._ablation.see_loss(loss)
 
     def after_backward(self) -> None:
         """Which pass is the last is not known, and by the update the gradients may be clipped."""
@@ -108,6 +141,8 @@ class TrialRun(Run):
         if is_suspect and (still_bad := self._first_bad_gradient()):
             self._check_weights(steps_ago=1)
             self._fail("backward", *(self._bad_gradient or still_bad))
+        if self._is_ablating:
+            self._ablation.before_update()
 
     def after_step(self) -> None:
         tap, result = self.tap, self.result
@@ -177,10 +212,10 @@ class TrialRun(Run):
 
     def _end(self, culprit: Tensor | None) -> None:
         self._sum_up(culprit)
-        is_measured = self.spec.kind not in (Kind.PREFLIGHT, Kind.SEEDS)
-        if self.result.outcome is Outcome.STABLE and is_measured:
-            self._aftermath = Aftermath(self, self._probe.head)
-            self._aftermath.begin()
+        self._has_ended = True
+        if self.result.outcome is Outcome.STABLE and self._is_measured:
+            steps = self._ablation.steps_wanted if anything_is_compiled() else 0
+            Aftermath(self, self._ablation, steps).begin()
         else:
             self.deliver()
             self.channel.stop()
@@ -196,9 +231,9 @@ class TrialRun(Run):
         self._probe.ended(culprit)
 
     def wind_up(self, error: BaseException | None) -> None:
-        if self._aftermath:  # the trial itself was over
+        if self._has_ended:
             self.report.has_exited = False
-            self._aftermath.sum_up()
+            self._ablation.sum_up()
             return
         super().wind_up(error)
         self._sum_up(None)

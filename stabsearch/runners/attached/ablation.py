@@ -1,0 +1,64 @@
+"""How much a model owes to its input, from steps of a loop that is not ours."""
+
+import math
+from contextlib import AbstractContextManager
+from statistics import fmean
+from typing import Any
+
+from torch import Tensor, nn
+
+from stabsearch.core.experiment import ABLATION_BATCHES
+from stabsearch.instrument.head import ABLATED_BATCHES, Head, ablated_count, layers_to_ablate
+from stabsearch.instrument.passes import batch_size_of
+from stabsearch.instrument.tape import Tape
+from stabsearch.judging.signs import input_use
+from stabsearch.runners.attached.run import Run
+
+
+class Ablation:
+    """Each step that runs inside `around` adds one batch, once the head is known."""
+
+    def __init__(self, run: Run, head: Head) -> None:
+        self._run = run
+        self._head = head
+        self._tries_layers = bool(run.spec.experiment and run.spec.experiment.ablate_layers)
+        self._tape: Tape | None = None
+        self._layers: list[nn.Module] = []
+        # For each batch, the rise in the loss as each layer is ablated.
+        self._gains: list[list[float]] = []
+
+    @property
+    def steps_wanted(self) -> int:
+        size = self._head.batch_size
+        batches = ablated_count(size) if size else ABLATED_BATCHES
+        wanted = ABLATION_BATCHES if self._tries_layers else batches
+        return wanted - len(self._gains) + (self._head.module is None)
+
+    def around(self, inputs: Any) -> AbstractContextManager[Any]:
+        size, head = batch_size_of(inputs), self._head.module
+        if head is None:  # it is the last layer that a gradient comes back to
+            return self._head.recording(size)
+        self._layers = layers_to_ablate(self._run.model, head) if self._tries_layers else [head]
+        self._tape = Tape(self._layers, size)
+        return self._tape.recording()
+
+    def see_loss(self, loss: Tensor) -> None:
+        if self._tape:
+            self._tape.end_at(loss)
+
+    def before_update(self) -> None:
+        tape, self._tape, tap = self._tape, None, self._run.tap
+        if tape:
+            passes = sum(map(len, tap.losses.values())) / tap.loss_scale
+            intact = tape.loss()
+            self._gains.append([passes * (tape.loss(each) - intact) for each in self._layers])
+            if self._tries_layers:
+                self._run.result.extra_steps += len(self._layers) / 3
+
+    def sum_up(self) -> None:
+        result = self._run.result
+        by_layer = [[*filter(math.isfinite, gains)] for gains in zip(*self._gains, strict=False)]
+        if by_layer and by_layer[0]:
+            result.input_gain = fmean(by_layer[0])
+        if self._tries_layers and result.replay:
+            result.replay.input_use = input_use(by_layer, result)
