@@ -1,7 +1,8 @@
 """What the instrument adds to a script's step of about 10 ms: python experiments/speed/attached.py
 
 One loop times the whole step and torch's own part of it, under the same noise. In a step that a
-probe looks into, torch's part is taken from the step before.
+probe looks into, torch's part is taken from the step before. What a bare loop has on top of
+that part is taken off.
 """
 
 import functools
@@ -20,6 +21,7 @@ from stabsearch.core.attachment import Steering
 from stabsearch.core.settings import Cell
 from stabsearch.core.trial import Kind, TrialSpec
 from stabsearch.guard.attached import GuardedJob
+from stabsearch.guard.step_judge import _HOOKED
 from stabsearch.instrument import patches
 from stabsearch.instrument.tap import Tap
 from stabsearch.runners.attached.run import Channel
@@ -78,6 +80,8 @@ def timed(function: Callable) -> Callable:
 
 def measure(build: Callable, batch_size: int, steps: int, tap: Tap | None) -> tuple[float, float]:
     """Torch's mean seconds a step, and the share on top. The first step finds the model."""
+    for judge in list(_HOOKED):  # an earlier run's model must not be found
+        judge.retire()
     patches.activate(tap)
     model, shape = build()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
@@ -114,7 +118,9 @@ def main() -> None:
             for _ in range(RUNS):
                 for _ in range(4):
                     size = max(2, round(size * STEP_SECONDS / measure(build, size, 10, None)[0]))
-                runs.append(measure(build, size, steps, attach()))
+                bare = measure(build, size, 100, None)[1]
+                step, share = measure(build, size, steps, attach())
+                runs.append((step, (1 + share) / (1 + bare) - 1))
             step, share = map(median, zip(*runs, strict=True))
             print(
                 f"{build.__name__:12} {attach.__name__:12} step {step * 1e3:5.1f} ms  {share:.1%}"

@@ -24,6 +24,7 @@ class Modules:
     """The outermost modules that exist now."""
 
     def __init__(self) -> None:
+        gc.collect()  # or a model that was dropped may be taken for part of the job
         modules = [each for each in instances_of(nn.Module) if "_modules" in vars(each)]
         self.has_deepspeed = any(type(each).__name__ == "DeepSpeedEngine" for each in modules)
         modules = [each for each in modules if type(each).__name__ not in _WRAPPERS]

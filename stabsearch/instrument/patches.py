@@ -50,7 +50,7 @@ def activate(tap: Tap | None, *, rank: int = 0, seeds: bool = True) -> None:
 @functools.cache
 def install() -> None:
     """Call it before other libraries are imported, since they may keep the functions they find."""
-    _wrap(torch.autograd, "backward", _backward)
+    torch.autograd.backward = _tapped_backward(torch.autograd.backward)
     _wrap(Optimizer, "__init__", _build_optimizer)
     _wrap(torch.amp.GradScaler, "scale", _scale)
     _wrap(torch.amp.GradScaler, "step", _scaled_step)
@@ -80,10 +80,23 @@ def _wrap(owner: Any, name: str, handler: Function) -> None:
     setattr(owner, name, wrapper)
 
 
-# A compiled function may call `backward`, and the compiler must not follow it in here.
-@_disable_dynamo
-def _backward(tap: Tap, original: Function, tensors: Any, *args: Any, **kwargs: Any) -> None:
-    tap.backward(lambda: original(tensors, *args, **kwargs), tensors)
+def _tapped_backward(original: Function) -> Function:
+    def tapped(*args: Any, **kwargs: Any) -> None:
+        assert _tap
+        _tap.backward(original, *args, **kwargs)
+
+    # A compiled function may call `backward`, and the compiler must not follow it into the tap.
+    uncompiled = _disable_dynamo(tapped)
+
+    @functools.wraps(original)
+    def backward(*args: Any, **kwargs: Any) -> Any:
+        if _tap is None:
+            return original(*args, **kwargs)
+        if torch.compiler.is_compiling():
+            return uncompiled(*args, **kwargs)
+        return _tap.backward(original, *args, **kwargs)
+
+    return backward
 
 
 def _build_optimizer(tap: Tap, original: Function, optimizer: Any, *args: Any, **kw: Any) -> None:

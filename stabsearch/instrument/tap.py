@@ -86,20 +86,20 @@ class Tap:
         self.number_of(optimizer)
         self.listener.optimizer_built()
 
-    def backward(self, run: Callable[[], Any], tensors: Any) -> None:
+    def backward(self, run: Callable[..., Any], tensors: Any, *args: Any, **kwargs: Any) -> None:
         if self._is_in_backward:  # a re-entrant checkpoint runs one inside another
-            run()
+            run(tensors, *args, **kwargs)
             return
         given = [tensors] if isinstance(tensors, Tensor) else list(tensors)
         losses = [each for each in given if isinstance(each, Tensor) and each.numel() == 1]
         self._count_pass()
         for loss in () if self._repeats_closure else losses:
-            self._unclaimed.append(loss.detach().reshape(()))
+            self._unclaimed.append(loss.detach().reshape(()) if loss.dim() else loss.detach())
             self.listener.before_backward(loss)
         if self.stand_in_gradients is None:
             self._is_in_backward = True
             try:
-                run()
+                run(tensors, *args, **kwargs)
             finally:
                 self._is_in_backward = False
         else:

@@ -22,7 +22,7 @@ def test_at_a_factor_of_one_the_losses_are_the_scripts_own(scripts, flags):
     result = scripts.trial(flags, STEPS)
     assert result.outcome is Outcome.STABLE and result.steps == STEPS
     assert result.losses == own[:STEPS]
-    assert len(result.curves["grad_norm"]) == STEPS and result.input_gain is not None
+    assert result.points("grad_norm")[-1][0] == STEPS and result.input_gain is not None
 
 
 def test_a_forked_run_gives_the_losses_of_one_that_imports_for_itself(scripts):

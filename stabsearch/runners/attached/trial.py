@@ -30,6 +30,8 @@ from stabsearch.runners.attached.scope import StepScope
 
 # After the first steps, the weights are read this often. A bad one also spoils the next loss.
 WEIGHTS_EVERY = 16
+# On a CPU the gradients' norm costs a fortieth of a small step, so a calm run has it this often.
+CPU_NORM_EVERY = 4
 _NORM = "grad_norm"
 
 
@@ -109,11 +111,21 @@ class TrialRun(Run):
         super().after_backward()
         if not self._weights:
             self._weights = [weight for each in self.tap.optimizers for weight in weights_of(each)]
+        if not self._weights or (self._weights[0].is_cpu and self._is_routine()):
+            self._norm = None
+            return
         gradients = [gradient for each in self._weights if (gradient := each.grad) is not None]
         self._norm = norm = joint_norm(gradients)
         is_read = norm.is_cpu or self._probe.traces(self._step)
         if is_read and not self._bad_gradient and not math.isfinite(norm):
             self._bad_gradient = self._first_bad_gradient()
+
+    def _is_routine(self) -> bool:
+        """Whether a step's gradients can go unread. Bad ones still show in the next loss."""
+        step = self._step
+        if step <= WEIGHTS_EVERY or step % CPU_NORM_EVERY == 0 or self.spec.experiment:
+            return False
+        return self._detector.rise is None and self.tap.scaler is None
 
     def _first_bad_gradient(self) -> tuple[str, Tensor] | None:
         named = {name: w.grad for name, w in self.parameters.items() if w.grad is not None}
