@@ -93,12 +93,12 @@ def execute(
     target: Target, out: Folder | None, config: Mapping[str, Any], *, check: bool
 ) -> tuple[Summary, Path]:
     request = resolve(target, config)
-    plan = request.plan(check=check)
+    plan = request.first_plan(check=check)
     folder = Path(out).expanduser() if out else _new_folder(request.name + "-check" * check)
     with claimed(folder):
         journal = upgraded_journal(folder)
-        if plan.is_attached and journal.trials and journal.plan:
-            plan = request.plan(check=check, own=journal.plan.own)
+        if journal.trials and (stored := journal.plan):
+            plan = request.plan(check=check, own=stored.own, declared=stored.declared)
         plan = check_resumable(journal, target, request, plan)
         journal.source = Source(
             config=request.config.model_dump(mode="json", exclude_unset=True),
@@ -123,7 +123,7 @@ def execute(
 
 def price(target: Target, config: Mapping[str, Any], *, check: bool) -> Price:
     request = resolve(target, config)
-    plan = request.plan(check=check)
+    plan = request.first_plan(check=check)
     with tempfile.TemporaryDirectory(prefix="stabsearch-") as folder:
         journal = Journal(Path(folder), writable=True)
         with _workers(request, replace(plan, budget_seconds=None), journal) as pool:

@@ -7,6 +7,7 @@ import torch
 from inline import InlineExecutor, check, faults, search
 
 import stabsearch as ss
+from stabsearch.guard import whole_job
 from stabsearch.runners.factory.loop import run_trial
 
 QUICK = {"budget": {"trials": 8}}
@@ -33,9 +34,9 @@ def test_its_losses_are_a_trials_with_the_params_clipping_and_schedule(
     space = {"warmup_steps": 0, "precision": precision, "params": {"width": 24}}
     result = search(build, tmp_path, space=space, **QUICK)
     specs, losses = [], []
-    train_job = ss.train.__globals__["train_job"]
+    train_job = whole_job.train_job
     monkeypatch.setattr(
-        "stabsearch.launch.train_job", lambda *given: specs.append(given[1]) or train_job(*given)
+        whole_job, "train_job", lambda *given: specs.append(given[1]) or train_job(*given)
     )
     job = ss.train(result, on_step=lambda step, loss, job: losses.append(loss))
     assert specs[0].settings.to_dict() == result.recommended

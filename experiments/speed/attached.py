@@ -36,15 +36,6 @@ class Ended(BaseException):
 
 
 class Silent(Channel):
-    def begin(self) -> None: ...
-
-    def seconds_without_imports(self) -> float:
-        return 0.0
-
-    def deliver(self, report: object) -> None: ...
-
-    def mark(self, mark: bytes) -> None: ...
-
     def stop(self) -> None:
         raise Ended
 

@@ -5,12 +5,12 @@ from dataclasses import replace
 from typing import Any
 
 from stabsearch.config import lengths
-from stabsearch.config.own_settings import with_own_settings
+from stabsearch.config.own_settings import with_declared, with_own_settings
 from stabsearch.config.plan import Plan, RateAxis
 from stabsearch.config.schema import Config
 from stabsearch.config.sizes import MAX_CELLS
 from stabsearch.config.values import steps_in
-from stabsearch.core.attachment import Survey
+from stabsearch.core.attachment import Declared, Survey
 from stabsearch.core.axes import AXES
 from stabsearch.core.command import Command
 from stabsearch.core.errors import SettingsError
@@ -31,11 +31,14 @@ def make_plan(
     check: bool,
     templates: tuple[Template, ...] = (),
     own: Survey | None = None,
+    declared: Declared | None = None,
 ) -> Plan:
-    """`own` has the settings of a script that is attached to, once they have been read."""
+    """`own` and `declared` have a script's or a Trainer's settings, once they have been read."""
     command = Command(argv=tuple(config.command or ()), templates=templates)
     if command.is_attached:
         config = with_own_settings(config, command.placeholders, own, check=check)
+    elif declared:
+        config = with_declared(config, declared, check=check)
     config = _with_job_steps(config)
     space, confirm, scale = config.space, config.confirm, _scale(config)
     if config.budget.share or scale:
@@ -63,7 +66,8 @@ def make_plan(
         warmups = {round(part * trial_steps) for part in (0, 0.05, 0.15, 0.4)}
         if share and config.job_steps:
             warmups = set(lengths.warmups(share * config.job_steps, config.job_steps))
-        if own and baseline and own.warmup_steps >= max(warmups) / OWN_WARMUP_RATIO:
+        seen = own or declared
+        if seen and baseline and seen.warmup_steps >= max(warmups) / OWN_WARMUP_RATIO:
             warmups = set()
         axes["warmup_steps"] = list(warmups | set(axes["warmup_steps"] if baseline else ()))
     axes |= given | ({"max_grad_norm": clipping} if len(clipping) > 1 else {})
@@ -116,6 +120,7 @@ def make_plan(
         default_share=default_share,
         job_samples=config.job_samples,
         own=own,
+        declared=declared,
         warmup_percentages={
             str(_warmup(config, each)): each
             for each in space.warmup_steps or ()

@@ -1,13 +1,14 @@
-"""Fill a config in from the settings that a script was seen to have."""
+"""Fill a config in from the settings that a script or a Trainer was seen to have."""
 
 from typing import Any
 
 from stabsearch.config.schema import Baseline, Config
-from stabsearch.core.attachment import Survey
+from stabsearch.core.attachment import Declared, Survey
 from stabsearch.core.axes import AXES
 
 # Until the script has been looked at, so that the rest of the config can be checked.
 _PROVISIONAL_STEPS = 1_000_000
+PROVISIONAL = Declared(lr=1.0, job_steps=_PROVISIONAL_STEPS)
 
 
 def with_own_settings(
@@ -32,6 +33,32 @@ def with_own_settings(
     if given or check or not is_open:
         stated = {name: getattr(given, name) for name in given.model_fields_set} if given else {}
         update["baseline"] = Baseline.model_construct(**seen | stated)
+    return config.model_copy(update=update)
+
+
+def with_declared(config: Config, declared: Declared, *, check: bool) -> Config:
+    """A Trainer's settings are its baseline and its length, wherever the config gives none."""
+    space, given = config.space, config.baseline
+    update: dict[str, Any] = {}
+    warmups = [each for each in space.warmup_steps or () if isinstance(each, int)]
+    shortest = max(config.trial_steps or 0, *warmups, 0)
+    steps, size = declared.job_steps, declared.batch_size
+    if not (config.job_steps or config.job_samples) and steps and steps >= shortest:
+        is_resized = size and space.batch_size and space.batch_size != [size]
+        update = {"job_samples": steps * size} if size and is_resized else {"job_steps": steps}
+    seen = {name: getattr(declared, name) for name in ("lr", *AXES)}
+    seen["warmup_steps"] = min(declared.warmup_steps, config.job_steps or declared.warmup_steps)
+    if space.batch_size and not size:
+        seen["batch_size"] = space.batch_size[0]
+    seen = {name: value for name, value in seen.items() if value is not None}
+    # A single value in the space is meant for every run.
+    seen |= {n: values[0] for n in AXES if len(values := getattr(space, n) or []) == 1}
+    if given or check or (declared.lr and not config.scale):
+        stated = {name: getattr(given, name) for name in given.model_fields_set} if given else {}
+        update["baseline"] = Baseline.model_construct(**seen | stated)
+    else:
+        lacking = [n for n in ("precision", "batch_size") if n in seen and not getattr(space, n)]
+        update["space"] = space.model_copy(update={name: [seen[name]] for name in lacking})
     return config.model_copy(update=update)
 
 

@@ -11,7 +11,7 @@ from pydantic import PlainSerializer, PlainValidator
 
 from stabsearch.config import lengths
 from stabsearch.config.values import steps_in
-from stabsearch.core.attachment import Survey
+from stabsearch.core.attachment import Declared, Survey
 from stabsearch.core.command import Command
 from stabsearch.core.scale import Scale
 from stabsearch.core.seeds import KeyPart, seed_for
@@ -100,6 +100,8 @@ class Plan:
     warmup_percentages: dict[str, str] = field(default_factory=dict)
     # The own settings of a script that is attached to. The plan is provisional until it has them.
     own: Survey | None = None
+    # Those of a framework's Trainer, once a factory has turned out to give one.
+    declared: Declared | None = None
 
     @property
     def placeholders(self) -> set[str]:
@@ -307,7 +309,7 @@ class Plan:
             if name in self.chosen and not (self.scale and name == self.scale.axis)
         )
         further = sum(min(len(values) - 1, lengths.MOST_RIVALS) for values in listed)
-        if self.baseline and not (self.check or self.own):
+        if self.baseline and not (self.check or self.own or self.declared):
             further += 1
         steps = lengths.needed_steps(
             self.job_steps,

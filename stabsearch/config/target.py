@@ -16,6 +16,7 @@ import cloudpickle
 from stabsearch.config.defaults import make_plan
 from stabsearch.config.keys import Origin, folded, merged
 from stabsearch.config.masking import without_secrets
+from stabsearch.config.own_settings import PROVISIONAL
 from stabsearch.config.placeholders import command_of, scripts_in, templates_of
 from stabsearch.config.plan import Plan
 from stabsearch.config.reading import read_config
@@ -23,15 +24,16 @@ from stabsearch.config.schema import Config, validate
 from stabsearch.config.script_warmup import stated_warmup
 from stabsearch.config.sizes import check_size
 from stabsearch.config.values import BARE_HALVES, listed
-from stabsearch.core.attachment import Survey
+from stabsearch.core.attachment import Declared, Survey
 from stabsearch.core.command import Command
-from stabsearch.core.errors import StabsearchError
+from stabsearch.core.errors import SettingsError, StabsearchError
 from stabsearch.core.secrets import MASK, masked_fields
 from stabsearch.core.template import Template
 
 Target = str | os.PathLike[str] | Callable[..., Any] | None
 CONFIG_SUFFIXES = (".yaml", ".yml", ".toml", ".json")
 _NOT_MEANT_AS_TEXT = re.compile(r"true|false|-?(0|[1-9]\d*+)(\.\d++)?(e[-+]?\d++)?", re.I)
+_ADAPTER = re.compile(rb"from_(trainer|lightning)")
 _MASKED_NOTE = f"Secrets are not stored. To launch, put yours back in place of {MASK}."
 
 
@@ -55,13 +57,32 @@ class Request:
     unmasked_fingerprint: str
     base_dir: Path
     notes: list[str]
+    names_an_adapter: bool = False
 
-    def plan(self, *, check: bool, own: Survey | None = None) -> Plan:
+    def plan(
+        self, *, check: bool, own: Survey | None = None, declared: Declared | None = None
+    ) -> Plan:
         command = self.factory if isinstance(self.factory, Command) else None
-        plan = make_plan(self.config, self.label, check=check, templates=self.templates, own=own)
+        plan = make_plan(
+            self.config,
+            self.label,
+            check=check,
+            templates=self.templates,
+            own=own,
+            declared=declared,
+        )
         if plan.share and command and not command.is_attached:
             return replace(plan, stated_warmup=stated_warmup(command))
         return plan
+
+    def first_plan(self, *, check: bool) -> Plan:
+        """What the config lacks may yet come from a Trainer, if the factory seems to give one."""
+        try:
+            return self.plan(check=check)
+        except SettingsError:
+            if not self.names_an_adapter:
+                raise
+            return self.plan(check=check, declared=PROVISIONAL)
 
 
 def resolve(target: Target, overrides: Mapping[str, Any], base_dir: Path | None = None) -> Request:
@@ -129,6 +150,7 @@ def resolve(target: Target, overrides: Mapping[str, Any], base_dir: Path | None 
         fingerprint=hashlib.sha256(code).hexdigest()[:16],
         unmasked_fingerprint=hashlib.sha256(unmasked_code or code).hexdigest()[:16],
         base_dir=base_dir,
+        names_an_adapter=not shown.command and bool(_ADAPTER.search(code)),
         notes=[*_precision_notes(given), *_text_notes(shown), *([_MASKED_NOTE] if secrets else [])],
     )
 

@@ -77,11 +77,23 @@ class Survey:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Declared:
+    """The settings that a framework's Trainer was given. None where it has none of its own."""
+
+    lr: float | None = None
+    warmup_steps: int = 0
+    precision: str = "fp32"
+    batch_size: int | None = None
+    job_steps: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Steering:
     """What is changed in a job. The defaults change nothing."""
 
     lr_scale: float = 1.0
     warmup_steps: int = 0
+    warmup_start: float = 0.0
     own_warmup_steps: int = 0
     peaks: list[list[float]] = field(default_factory=list)
     max_grad_norm: float | None = None

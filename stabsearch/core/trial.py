@@ -5,7 +5,7 @@ import threading
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from stabsearch.core.attachment import Libraries, Survey
+from stabsearch.core.attachment import Declared, Libraries, Survey
 from stabsearch.core.experiment import Experiment
 from stabsearch.core.settings import Cell, Settings
 from stabsearch.core.worker_reports import (
@@ -103,6 +103,8 @@ class TrialSpec:
     # For a script that is attached to: its own settings, and what can be imported ahead of it.
     own: Survey | None = field(default=None, compare=False, repr=False)
     libraries: Libraries | None = field(default=None, compare=False, repr=False)
+    # If the workload turns out to be a framework's, its settings are wanted and no training.
+    asks_what_is_declared: bool = field(default=False, compare=False, repr=False)
 
     @property
     def is_shortened(self) -> bool:
@@ -184,6 +186,7 @@ class TrialResult(Ending):
     scan: ScanReport | None = None
     audit: Audit | None = None
     survey: Survey | None = None
+    declared: Declared | None = None
     libraries: Libraries | None = None
 
     def record(self, name: str, position: int, value: float) -> None:

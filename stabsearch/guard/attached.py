@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -22,11 +23,15 @@ def start(folder: str, imports: object) -> None:
 
 
 class GuardedJob(Listener):
-    def __init__(self, tap: Tap, folder: Path, options: dict[str, Any]) -> None:
+    def __init__(self, tap: Tap, folder: Path | None, options: dict[str, Any]) -> None:
+        """`folder` is where the command that started the job learns how it is guarded."""
         self._tap = tap
         self._folder = folder
         self._options = options
         self._judge: Any = None
+        self.on_step: Callable[[int, float], object] | None = None
+        # Where the model is known, no other of this process is taken for a part of the job.
+        self.model: torch.nn.Module | None = None
         # An optimizer has been built since the guard last looked, as for a second stage.
         self._is_outdated = True
 
@@ -54,11 +59,12 @@ class GuardedJob(Listener):
             self.cannot_attach("it uses DeepSpeed")
             return
         if not is_guarded(optimizers):  # by a guard of the script's own
-            models = modules.trained_by(optimizers)
+            models = [self.model] if self.model else modules.trained_by(optimizers)
             self._judge = Guard._unattached(self._options | {"rewind": bool(models)})
             schedulers, averages = schedulers_of(optimizers), modules.copies_of(models)
             self._judge.watch(models, optimizers, self._tap.scaler, schedulers, averages)
-        (self._folder / JOB_GUARDED).touch()
+        if self._folder:
+            (self._folder / JOB_GUARDED).touch()
 
     def after_step(self) -> None:
         judge, tap = self._judge, self._tap
@@ -79,8 +85,16 @@ class GuardedJob(Listener):
         if judge.rewinds:
             tap.steps_undone = sum(each.steps_lost for each in judge.rewinds)
         if broke:
-            (self._folder / JOB_BROKE).write_text(str(broke))
+            if self._folder:
+                (self._folder / JOB_BROKE).write_text(str(broke))
             raise broke
+        is_sound = not (judge.rewinds and judge.rewinds[-1].step == judge.steps)
+        if self.on_step and is_sound and loss is not None:
+            self.on_step(tap.steps, float(loss))
+
+    def close(self) -> None:
+        if self._judge:
+            self._judge.retire()
 
     def cannot_attach(self, reason: str) -> None:
         """Its log is then watched instead. But a rate that was to be changed must not stay."""
@@ -97,5 +111,6 @@ class GuardedJob(Listener):
         if self._judge:
             self._judge.retire()
         self._judge = None
-        (self._folder / JOB_GUARDED).unlink(missing_ok=True)
+        if self._folder:
+            (self._folder / JOB_GUARDED).unlink(missing_ok=True)
         os.write(2, f"stabsearch: the job cannot be rewound, only stopped: {reason}.\n".encode())

@@ -2,19 +2,23 @@
 
 import math
 from collections.abc import Callable
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import torch
 
 from stabsearch.core.trial import Outcome, TrialResult, TrialSpec
+from stabsearch.guard.attached import GuardedJob
 from stabsearch.guard.guard import Guard
 from stabsearch.instrument.sources import first_line
-from stabsearch.runners.factory.assembly import Assembly, built
+from stabsearch.runners.factory import tf32
+from stabsearch.runners.factory.assembly import Assembly, call_factory, ready
 from stabsearch.runners.factory.fallbacks import fallbacks_for
 from stabsearch.runners.factory.loading import Factory
 from stabsearch.runners.factory.nonfinite import NonFinite
+from stabsearch.runners.factory.own_loop import OwnLoop
 from stabsearch.runners.factory.stepper import Stepper
-from stabsearch.runners.factory.workload import Workload
+from stabsearch.runners.factory.workload import FrameworkWorkload, Workload
 
 OnStep = Callable[[int, float, Workload], object]
 
@@ -46,9 +50,17 @@ def save_weights(workload: Workload, path: Path) -> None:
 
 
 def _train(factory: Factory, spec: TrialSpec, device: torch.device, on_step: OnStep) -> Workload:
-    with built(factory, spec, device) as assembly:
-        _take_steps(assembly, on_step)
-        model = assembly.workload.model
+    fallbacks = fallbacks_for(factory, spec.settings.cell)
+    with ExitStack() as stack:
+        stack.enter_context(tf32.flags_restored())
+        workload = call_factory(factory, spec, device)
+        if isinstance(workload, FrameworkWorkload):
+            loop = OwnLoop(workload, spec, device, fallbacks)
+            stack.enter_context(loop.placed())
+            _fit(loop, on_step)
+        else:
+            _take_steps(stack.enter_context(ready(workload, spec, device, fallbacks)), on_step)
+        model = workload.model
         buffers = [(module, dict(module._buffers)) for module in model.modules()]
         frozen = [
             (weight, weight.data)
@@ -60,7 +72,16 @@ def _train(factory: Factory, spec: TrialSpec, device: torch.device, on_step: OnS
         module._buffers.update(trained)
     for weight, values in frozen:
         weight.data = values
-    return assembly.workload
+    return workload
+
+
+def _fit(loop: OwnLoop, on_step: OnStep) -> None:
+    workload = loop.workload
+    with loop.tapped() as tap, closing(GuardedJob(tap, None, {})) as job:
+        job.model = workload.model
+        job.on_step = lambda step, loss: on_step(step, loss, workload)
+        tap.listener = job
+        workload.loop.fit(tap, loop.spec, is_trial=False)
 
 
 def _take_steps(assembly: Assembly, on_step: OnStep) -> None:

@@ -32,6 +32,7 @@ class Steerer:
         if self.lr_scale == 1 and not is_warming:
             return
         ramp = min(1.0, step / warmup) if is_warming and warmup else 1.0
+        ramp = steering.warmup_start + (1 - steering.warmup_start) * ramp
         # During the job's own warmup, ours takes its place.
         replaces_own = is_warming and step <= own_warmup and number < len(steering.peaks)
         peaks = steering.peaks[number] if replaces_own else []

@@ -1,14 +1,19 @@
-"""What the adapters share: how they refuse, and what they note for the launch."""
+"""What the adapters share: how they refuse, and what they read from a model and a loader."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from importlib import import_module
 from typing import Any
 
 import torch
 
 from stabsearch.core.errors import StabsearchError, needing_extra
+from stabsearch.instrument import patches
+from stabsearch.instrument.tap import Tap
 from stabsearch.instrument.tensors import is_half
-from stabsearch.runners.factory.workload import TrialContext
+from stabsearch.runners.factory.data import is_map_style
+from stabsearch.runners.factory.workload import TrialContext, Workload
+
+_HALVES = {torch.float16: "fp16-true", torch.bfloat16: "bf16-true"}
 
 
 def import_extra(module: str, *, extra: str) -> Any:
@@ -33,23 +38,47 @@ def overridden(instance: Any, base: type, names: Iterable[str]) -> list[str]:
     ]
 
 
-def acting_callbacks(callbacks: Iterable[Any], base: type, hooks: Iterable[str]) -> dict[str, bool]:
-    """Problems for `refuse`. Trials run no callbacks, so one that may change training is named."""
-    return {
-        f"callback {type(callback).__name__} ({', '.join(used)}): trials run no callbacks. Leave "
-        "it out of the factory if it only looks on; else move its work into the model": True
-        for callback in callbacks
-        if not type(callback).__module__.startswith("stabsearch.")
-        and (used := overridden(callback, base, hooks))
-    }
+def precision_of(model: torch.nn.Module, setting: str) -> str:
+    """That of the framework's setting, unless the trained weights are in half precision."""
+    trained = [each for each in model.parameters() if each.requires_grad]
+    kinds = {each.dtype for each in trained}
+    return _HALVES.get(kinds.pop(), setting) if len(kinds) == 1 else setting
 
 
-def launch_facts(model: torch.nn.Module, trial: TrialContext) -> dict[str, Any]:
+def adopt(tap: Tap, optimizers: Iterable[Any]) -> None:
+    """For any that was built before the tap was there."""
+    for optimizer in optimizers:
+        if optimizer not in tap.optimizers:
+            vars(optimizer).pop("step", None)  # a scheduler's wrapper, around the untapped step
+            patches.tap_steps_of(type(optimizer))
+            tap.adopt(optimizer)
+
+
+def samples_behind(
+    loader: Any, model: torch.nn.Module, loss: Callable[[Any, Any], Any], size: int | None
+) -> Workload | None:
+    """The loader's samples with their loss, so that they can be tried one by one."""
+    data, collate = getattr(loader, "dataset", None), getattr(loader, "collate_fn", None)
+    if not (size and collate and is_map_style(data)):
+        return None
+    drop_last = bool(getattr(loader.batch_sampler, "drop_last", False))
+    return Workload(
+        model=model,
+        data=data,
+        collate=collate,
+        drop_last=drop_last,
+        loss=loss,
+        micro_batch_size=size,
+    )
+
+
+def launch_facts(model: torch.nn.Module, trial: TrialContext, precision: str) -> dict[str, Any]:
     """The part of a workload's `launch` that is the same for every framework."""
     weights = list(model.parameters())
     return {
         "job_steps": trial.job_steps,
         "ranks": trial.world_size,
+        "own_precision": precision,
         "half_weights": any(is_half(each) and each.requires_grad for each in weights),
         "frozen_half": any(each.element_size() < 4 and not each.requires_grad for each in weights),
     }

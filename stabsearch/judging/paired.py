@@ -28,14 +28,12 @@ def sharpened(runs: Sequence[Run]) -> list[Run]:
     for group in groups.values():
         twins = defaultdict(list)
         for run in group:
-            twins[run.reading.first, run.trial.spec.steps].append(run)
+            twins[run.reading.first].append(run)
         pairs = {
             run: found
             for run in group
             if run.reading.is_too_noisy
-            and (
-                found := _own(run) or _by_twin(run, twins[run.reading.first, run.trial.spec.steps])
-            )
+            and (found := _own(run) or _by_twin(run, twins[run.reading.first]))
         }
         start = median([float(np.mean(before)) for before, _ in pairs.values()] or [0.0])
         better |= {run: _from_pairs(run, *found, start) for run, found in pairs.items()}
@@ -48,9 +46,12 @@ def _own(run: Run) -> Pairs | None:
     return (result.losses_before, result.losses_after) if enough else None
 
 
-def _by_twin(run: Run, twins: Sequence[Run]) -> Pairs | None:
+def _by_twin(run: Run, same_seed: Sequence[Run]) -> Pairs | None:
     """For a script: a run on the same batches at a far lower rate is the untrained model."""
-    losses = run.trial.result.losses
+    losses, steps = run.trial.result.losses, run.trial.spec.steps
+    twins = [each for each in same_seed if each.trial.spec.steps == steps]
+    if len(twins) == 1:
+        return _by_shorter_twin(run, same_seed)
     gentlest, count = min(twins, key=lambda each: each.trial.lr), len(losses) // 2
     untrained = np.array(gentlest.trial.result.losses)
     is_far = JUDGING.untrained_ratio * gentlest.trial.lr <= max(each.trial.lr for each in twins)
@@ -59,6 +60,21 @@ def _by_twin(run: Run, twins: Sequence[Run]) -> Pairs | None:
     # What even that run has plainly learnt is added back.
     learnt = 0.0 if gentlest.reading.is_too_noisy else untrained[0] - untrained[-count:].mean()
     return (untrained[-count:] + learnt).tolist(), losses[-count:]
+
+
+def _by_shorter_twin(run: Run, same_seed: Sequence[Run]) -> Pairs | None:
+    """Its batches are others, but they are many: they show the start better than the first does."""
+    gentlest = min(same_seed, key=_distance)
+    untrained, losses = gentlest.trial.result.losses, run.trial.result.losses
+    count = min(len(untrained), len(losses) // 2)
+    is_far = JUDGING.untrained_ratio * _distance(gentlest) <= _distance(run)
+    if not (is_far and gentlest.reading.is_too_noisy) or count < MIN_PAIRS:
+        return None
+    return untrained[:count], losses[-count:]
+
+
+def _distance(run: Run) -> float:
+    return run.trial.lr * run.trial.spec.steps
 
 
 def _from_pairs(run: Run, before: Sequence[float], after: Sequence[float], start: float) -> Run:

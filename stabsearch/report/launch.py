@@ -16,7 +16,6 @@ Fields = Mapping[str, Any]
 _HALF_TYPES = {"bf16-true": "bfloat16", "fp16-true": "float16"}
 _ONE_DEVICE = "# On several devices, keep the samples per step at {batch_size} in all."
 _RANKS = "# Launch it on {ranks} devices with DDP, for {batch_size} samples per step in all."
-_PLATEAU = "# Trials run no validation, so a scheduler that waits for it never lowered lr."
 _TRAINER_OPTIONS = {
     "weight_decay": "weight_decay",
     "beta1": "adam_beta1",
@@ -67,7 +66,9 @@ def _huggingface(launch: Fields, settings: Fields) -> list[str]:
     for name, argument in _TRAINER_OPTIONS.items() if launch.get("trainers_adamw") else ():
         arguments[argument] = options.pop(name, None)
     lines = _params(settings)
-    if precision in _HALF_TYPES:
+    if precision == launch.get("own_precision"):  # the trials left it as it was
+        del arguments["bf16"], arguments["fp16"]
+    elif precision in _HALF_TYPES:
         lines.append(f"model = model.to(torch.{_HALF_TYPES[precision]})")
     else:
         lines += _widening(launch, precision, "model")
@@ -96,7 +97,7 @@ def _lightning(launch: Fields, settings: Fields) -> list[str]:
     lines = _params(settings)
     if precision == "tf32":
         lines.append('torch.set_float32_matmul_precision("high")')
-    if precision not in _HALF_TYPES:
+    if precision not in (*_HALF_TYPES, launch.get("own_precision")):
         lines += _widening(launch, precision, "module")
     lines += _call("Trainer", arguments)
     rate = _rate(settings["lr"])
@@ -219,7 +220,7 @@ def _params(settings: Fields) -> list[str]:
 
 
 def _caveats(launch: Fields, settings: Fields) -> list[str]:
-    lines = [_PLATEAU] if launch.get("plateau") else []
+    lines = []
     own = launch.get("own_max_steps")
     if launch.get("job_steps") and own != launch["job_steps"]:
         yours = f"your {own} steps" if own else "another length"

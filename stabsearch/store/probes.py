@@ -58,6 +58,6 @@ class StoredProbes:
             result = replace(
                 result, replay=replace(replay, batch=replace(replay.batch, archive=None))
             )
-        is_kept = result.is_evidence and not finds_fault(result)
+        is_kept = result.is_evidence and not (finds_fault(result) or result.declared)
         text = _RESULTS.dump_json([result]).decode() if is_kept else None
         self._storage.set_study_system_attr(self._study_id, key, text)

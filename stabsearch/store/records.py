@@ -21,6 +21,8 @@ _NOT_STORED = (
     "scan",
     "audit",
     "own",
+    "asks_what_is_declared",
+    "declared",
     "survey",
     "libraries",
 )

@@ -3,9 +3,9 @@
 import platform
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import stabsearch
+from stabsearch.config.own_settings import PROVISIONAL
 from stabsearch.config.plan import Plan
 from stabsearch.config.target import Request
 from stabsearch.core.errors import OutOfBudget
@@ -20,7 +20,7 @@ from stabsearch.sweep.answers import keep_answer, review_answers
 from stabsearch.sweep.attached_preflight import preflight_attached, survey_spec, take_survey
 from stabsearch.sweep.context import Sweep
 from stabsearch.sweep.pool import OutOfTime, Pool
-from stabsearch.sweep.preflight import adapt_plan, preflight
+from stabsearch.sweep.preflight import HasOwnSettings, adapt_plan, preflight
 from stabsearch.sweep.price import price_of, say_budget_is_too_small
 from stabsearch.sweep.probes import Probes
 from stabsearch.sweep.recheck import changed_behaviour
@@ -34,7 +34,11 @@ def price_sweep(plan: Plan, pool: Pool, journal: Journal, request: Request) -> P
     pool.meter.begin("Checking the command" if plan.command else "Checking the factory")
     if plan.is_attached:
         plan = _with_own_settings(plan, pool, journal, request)
-    plan = _prepare(plan, pool, journal)
+    try:
+        plan = _prepare(plan, pool, journal, request)
+    except HasOwnSettings as found:
+        declared = request.plan(check=plan.check, declared=found.declared)
+        plan = _prepare(_replanned(declared, plan, pool, journal), pool, journal, request)
     return price_of(plan, journal.facts, pool.budget, pool.slots, pool.meter.seconds)
 
 
@@ -137,26 +141,41 @@ def _with_own_settings(plan: Plan, pool: Pool, journal: Journal, request: Reques
     is_new = own is None or journal.changed_at == journal.next_trial
     if own is None or is_new:
         own = take_survey(plan, request, pool)
-        plan = replace(request.plan(check=plan.check, own=own), seed=plan.seed)
-        pool.plan = plan
+        plan = _replanned(request.plan(check=plan.check, own=own), plan, pool, journal)
     cost = pool.budget.charge(
         survey_spec(plan), TrialResult(steps=own.steps, parameters=own.parameters)
     )
     if is_new:
         journal.add_probe(Kind.PREFLIGHT, own.steps, cost)
-        if journal.definition:
-            lengths = {"trial_steps": plan.trial_steps, "job_steps": plan.job_steps}
-            journal.definition = replace(journal.definition, **dict[str, Any](lengths))
     return plan
 
 
-def _prepare(plan: Plan, pool: Pool, journal: Journal) -> Plan:
+def _replanned(plan: Plan, provisional: Plan, pool: Pool, journal: Journal) -> Plan:
+    pool.plan = plan = replace(plan, seed=provisional.seed)
+    if journal.definition:
+        journal.definition = replace(
+            journal.definition,
+            trial_steps=plan.trial_steps,
+            job_steps=plan.job_steps,
+            job_samples=plan.job_samples,
+        )
+    return plan
+
+
+def _prepare(plan: Plan, pool: Pool, journal: Journal, request: Request) -> Plan:
     if plan.budget_share:
         pool.budget.open(plan)
     probe = Probes(pool, journal)
     of_script = preflight_attached if plan.is_attached else preflight_script
     with probe.kept_if_passed():
-        facts = (of_script if plan.command else preflight)(plan, probe)
+        if plan.command:
+            facts = of_script(plan, probe)
+        else:
+            # A folder's earlier trials were run without them.
+            is_open = plan.declared in (None, PROVISIONAL) and not journal.trials
+            facts = preflight(plan, probe, asks_what_is_declared=is_open)
+    if plan.declared == PROVISIONAL:
+        request.plan(check=plan.check)  # which raises for what the config lacks
     pool.refuse_other_device(facts.environment["device"])
     plan = adapt_plan(plan, facts, pool.budget.prices)
     if journal.trials and (stored := journal.plan) and plan.share:

@@ -7,6 +7,7 @@ from statistics import fmean, median
 from typing import Any
 
 from stabsearch.config.plan import Plan, safest
+from stabsearch.core.attachment import Declared
 from stabsearch.core.errors import StabsearchError
 from stabsearch.core.experiment import Experiment
 from stabsearch.core.facts import Facts
@@ -41,7 +42,14 @@ _FIXES = {
 }
 
 
-def preflight(plan: Plan, probe: Probe) -> Facts:
+class HasOwnSettings(Exception):
+    """The factory gives a framework's Trainer. The plan is to be made again, with its settings."""
+
+    def __init__(self, declared: Declared) -> None:
+        self.declared = declared
+
+
+def preflight(plan: Plan, probe: Probe, *, asks_what_is_declared: bool = False) -> Facts:
     axes = dict(plan.mapped_axes)
     if plan.baseline and plan.baseline.cell.precision not in axes["precision"]:
         axes["precision"] = [*axes["precision"], plan.baseline.cell.precision]
@@ -55,7 +63,11 @@ def preflight(plan: Plan, probe: Probe) -> Facts:
         )
     ]
     rehearsals = _Rehearsals(plan, probe)
-    rehearsals.run([base])
+    first = plan.spec(base, Kind.PREFLIGHT, REHEARSAL_STEPS)
+    (result,) = probe([replace(first, asks_what_is_declared=asks_what_is_declared)])
+    if result.declared:
+        raise HasOwnSettings(result.declared)
+    rehearsals.results[base] = result
     rehearsals.run([base.changed({"lr": 2 * GENTLE_RATE}), *variants])
     base = next((each for each in [base, *variants] if rehearsals.of(each)), base)
     seen = rehearsals.of(base)
@@ -95,7 +107,7 @@ def preflight(plan: Plan, probe: Probe) -> Facts:
         )
     screened = {name: base.changed({"precision": name}) for name in axes["precision"]}
     rehearsals.run(list(screened.values()))
-    if seen.validation_error and not seen.launch:
+    if seen.validation_error:
         raise StabsearchError(
             "The held-out loss could not be computed. `validation` takes samples, as `data` does, "
             f"or a DataLoader, or a function that returns ready batches:\n{seen.validation_error}"
@@ -222,8 +234,6 @@ def _notes(ignored: list[str], seen: Rehearsal) -> list[str]:
             "Every rank's first batch was the same. If the data is meant to be split, give the "
             "loader a DistributedSampler, or pass samples as `data`."
         )
-    if error := seen.validation_error:
-        notes.append(f"The held-out data was not used: {error.rpartition(chr(10))[2]}")
     return notes
 
 

@@ -5,7 +5,7 @@ import tempfile
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler
 
 import stabsearch as ss
 
@@ -55,11 +55,7 @@ def lightning(trial, *, shuffle=True, **hooks):
             self.model, self.lr = Classifier(), trial.lr
 
         def training_step(self, batch):
-            loss = self.model(**batch)["loss"]
-            self.log("twice", 2 * loss)
-            if self.trainer.world_size > 1:
-                self.log("ranks", self.all_gather(loss.new_tensor(self.global_rank + 1)).sum())
-            return loss
+            return self.model(**batch)["loss"]
 
         def validation_step(self, batch):
             self.log("val_loss", self.model(**batch)["loss"])
@@ -71,7 +67,8 @@ def lightning(trial, *, shuffle=True, **hooks):
         {"strategy": "ddp", "devices": trial.world_size} if trial.world_size > 1 else {"devices": 1}
     )
     like = L.Trainer(accelerator="cpu", gradient_clip_val=0.5, logger=False, **several)
-    module, loader = type("Module", (Module,), hooks)(), DataLoader(SAMPLES, 8, shuffle=shuffle)
+    sampler = DistributedSampler(SAMPLES, trial.world_size, trial.rank, shuffle=shuffle)
+    module, loader = type("Module", (Module,), hooks)(), DataLoader(SAMPLES, 8, sampler=sampler)
     return ss.from_lightning(
         module, trial, loader, trainer=like, validation=DataLoader(HELD_OUT, 8)
     )

@@ -1,11 +1,9 @@
-"""Both adapters on a device that is not the CPU."""
+"""Both adapters on a GPU. Neither framework runs on the stand-in device."""
 
 from dataclasses import replace
 
 import pytest
-import torch
 from gpu import frameworks
-from gpu.meters import waits_per_step
 from inline import spec_of
 
 from stabsearch.core.experiment import Experiment
@@ -14,6 +12,11 @@ from stabsearch.diagnosis.worker.replay import replay
 from stabsearch.runners.factory.loop import run_trial
 
 SPEC = replace(spec_of(lr=0.3, steps=20, batch_size=8), validation=(3, 8))
+
+
+@pytest.fixture
+def device(cuda):
+    return cuda
 
 
 @pytest.fixture(params=["trainer", "lightning"])
@@ -32,30 +35,13 @@ def test_it_gives_the_curve_of_its_replay_on_the_cpu(factory, device):
     assert there.held_out_loss == pytest.approx(here.held_out_loss, rel=1e-3)
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16-mixed"])
-def test_a_step_waits_for_the_device_once(factory, device, precision):
+@pytest.mark.parametrize("precision", ["bf16-mixed", "fp16-mixed"])
+def test_it_trains_in_mixed_precision(factory, device, precision):
     spec = replace(SPEC, settings=SPEC.settings.changed({"precision": precision}))
-    assert waits_per_step(lambda on_step: run_trial(factory, spec, device, on_step), device) == 1
-
-
-def test_a_trainer_that_was_built_for_the_device_is_replayed_on_the_cpu(device):
-    pytest.importorskip("accelerate")
-    transformers, seen = pytest.importorskip("transformers"), set()
-
-    def build(trial):
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(
-                transformers.TrainingArguments,
-                "device",
-                property(lambda self: self._setup_devices and device),
-            )
-            workload = frameworks.trainer(trial)
-        workload.model.layers.register_forward_pre_hook(lambda _, args: seen.add(args[0].device))
-        return workload
-
-    result = run_trial(build, SPEC, torch.device("cpu"))
-    assert result.outcome is Outcome.STABLE, result.detail
-    assert seen == {torch.device("cpu")}
+    half, full = (run_trial(factory, each, device) for each in (spec, SPEC))
+    assert half.losses != full.losses
+    assert half.losses[0] == pytest.approx(full.losses[0], rel=0.02)
+    assert half.losses[-1] < half.losses[0]
 
 
 def test_lightnings_transfer_hook_decides_what_moves(device):

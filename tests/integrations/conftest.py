@@ -11,7 +11,7 @@ from stabsearch.runners.factory.rehearsal import rehearse
 
 @pytest.fixture
 def run():
-    """One trial of a factory, through the product's own loop."""
+    """One trial of a factory, in this process."""
 
     def run_one(factory, *, lr=0.01, seed=0, steps=20, job_steps=30, preflight=False, **cell):
         cell = Cell(**{"warmup_steps": 0, "precision": "fp32", "batch_size": 8, **cell})
@@ -24,20 +24,3 @@ def run():
         return runner(factory, spec, torch.device("cpu"), lambda step: None)
 
     return run_one
-
-
-@pytest.fixture
-def trial_order():
-    """The order in which a trial draws shuffled samples, as a sampler for a framework's loop."""
-
-    class TrialOrder(torch.utils.data.Sampler):
-        def __init__(self, samples, seed=0):
-            self.samples, self.generator = samples, torch.Generator().manual_seed(seed)
-
-        def __len__(self):
-            return self.samples
-
-        def __iter__(self):
-            return iter(torch.randperm(self.samples, generator=self.generator).tolist())
-
-    return TrialOrder

@@ -6,7 +6,6 @@ import pytest
 import torch
 import transformers
 from integrations.trainer_parts import (
-    SAMPLES,
     OwnGroups,
     Penalised,
     Stream,
@@ -28,15 +27,9 @@ from transformers import (
 )
 
 import stabsearch as ss
-from stabsearch.core.settings import Settings
-from stabsearch.core.trial import Outcome, TrialSpec
+from stabsearch.core.trial import Outcome
 from stabsearch.judging.curves import read
 from stabsearch.report.launch import launch_text
-from stabsearch.runners.factory.assembly import assemble
-from stabsearch.runners.factory.data import fetch
-from stabsearch.runners.factory.fallbacks import Fallbacks
-from stabsearch.runners.factory.precision import Precision
-from stabsearch.runners.factory.stepper import Stepper
 
 SETTINGS = {"lr": 0.01, "warmup_steps": 5, "precision": "fp32", "batch_size": 8}
 
@@ -85,7 +78,6 @@ CASES = {
     "label smoothing": {"label_smoothing_factor": 0.2},
     "compute_loss_func": {"parts": lambda: {"compute_loss_func": summed_loss}},
     "compute_loss override": {"kind": Penalised},
-    "training_step override": {"kind": TwoPasses},
     "create_optimizer override": {"kind": OwnGroups},
     "cosine and tight clipping": {
         "lr_scheduler_type": "cosine",
@@ -103,7 +95,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
-def test_first_losses_match_a_trainer_launched_as_the_report_says(case, make, run, trial_order):
+def test_first_losses_match_a_trainer_launched_as_the_report_says(case, make, run):
     case = dict(case)
     settings = SETTINGS | {"precision": case.pop("precision", "fp32")}
     ours = run(factory_of(make, **case), **settings)
@@ -111,16 +103,12 @@ def test_first_losses_match_a_trainer_launched_as_the_report_says(case, make, ru
     workload = factory_of(make, **case)(context(**settings))
     arguments = launch_arguments(workload, settings)
     torch.manual_seed(0)
-    trainer = make(**case | arguments)
-    if workload.data is not None:
-        trainer._get_train_sampler = lambda *_: trial_order(SAMPLES)
+    trainer = make(**case | arguments | {"seed": 0, "data_seed": 0})
     trainer.train()
     theirs = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
 
     assert ours.outcome is Outcome.STABLE, ours.detail
-    # On a CPU, trials follow CUDA's autocast rules and the Trainer does not.
-    tolerance = 1e-4 if settings["precision"] == "fp32" else 5e-3
-    assert ours.losses == pytest.approx(theirs[:20], rel=tolerance)
+    assert ours.losses == pytest.approx(theirs[:20], rel=1e-4)
 
 
 def test_trial_seeds_differ_although_the_trainer_reseeds(make, run):
@@ -168,14 +156,48 @@ def test_a_check_names_the_bad_sample(make, tmp_path):
     assert (result.diagnoses[0].cause, result.diagnoses[0].samples) == ("bad_sample", [17])
 
 
-def test_a_batch_can_be_tried_in_evaluation_mode(make):
-    workload = factory_of(make, parts=lambda: {"model": gpt(dropout=0.5)})(context())
-    spec = TrialSpec(settings=Settings.from_dict(SETTINGS), seed=0, steps=1, job_steps=30)
-    with assemble(workload, spec, Precision("fp32", torch.device("cpu")), Fallbacks()) as assembly:
-        stepper, batch = Stepper(assembly), fetch(workload, range(8))
-        assert stepper.loss_of(batch) != stepper.loss_of(batch)
-        workload.model.eval()
-        assert stepper.loss_of(batch) == stepper.loss_of(batch)
+def test_a_training_step_of_its_own_gives_the_very_same_weights(make, run):
+    made = []
+
+    def build(trial):
+        made.append(ss.from_trainer(make(kind=TwoPasses), trial))
+        return made[-1]
+
+    run(build, steps=5, job_steps=5, warmup_steps=2)
+    torch.manual_seed(0)
+    arguments = {"learning_rate": 0.01, "max_steps": 5, "warmup_steps": 2, "data_seed": 0}
+    own = make(kind=TwoPasses, seed=0, **arguments)
+    own.train()
+    torch.testing.assert_close(made[0].model.state_dict(), own.model.state_dict(), rtol=0, atol=0)
+
+
+def test_the_job_and_the_baseline_are_the_trainers(make, tmp_path):
+    factory = factory_of(make, num_train_epochs=20, learning_rate=0.003, warmup_steps=7, bf16=True)
+    result = inline.check(factory, tmp_path / "out", job_steps=None, baseline=None)
+    assert result.job_steps == 20 * 6
+    own = {"lr": 0.003, "warmup_steps": 7, "precision": "bf16-mixed", "batch_size": 8}
+    assert own.items() <= result.baseline.settings.items()
+
+
+def test_a_model_in_bf16_stays_in_it(make, run):
+    model = gpt().bfloat16()
+    result = run(factory_of(make, parts=lambda: {"model": model}), precision="bf16-true", steps=3)
+    assert result.outcome is Outcome.STABLE, result.detail
+    assert {each.dtype for each in model.parameters()} == {torch.bfloat16}
+
+
+def test_the_recommended_job_is_trained_by_the_trainer(make, tmp_path):
+    trainers = []
+
+    def build(trial):
+        trainers.append(make(max_steps=100))
+        return ss.from_trainer(trainers[-1], trial)
+
+    result, losses = inline.search(build, tmp_path / "out", job_steps=100), []
+    ss.train(result.folder, target=build, on_step=lambda step, loss, _: losses.append(loss))
+    assert trainers[-1].state.global_step == len(losses) == 100
+    assert trainers[-1].args.learning_rate == result.recommended["lr"]
+    assert losses[-1] < losses[0] / 2
 
 
 def test_neftune_adds_its_noise(make, run):
@@ -210,32 +232,32 @@ def test_a_slowly_falling_loss_is_not_taken_for_a_contest(make, run):
     assert not read(result).adversarial
 
 
-def test_a_plateau_schedule_holds_the_rate_and_the_report_says_so(make, run):
+def test_a_plateau_schedule_follows_the_held_out_loss(make, run):
     plateau = {"lr_scheduler_type": "reduce_lr_on_plateau", "eval_strategy": "epoch"}
     plateau |= {
-        "lr_scheduler_kwargs": {"patience": 0},
+        "lr_scheduler_kwargs": {"patience": 0, "threshold": 0.9},
         "parts": lambda: {"eval_dataset": samples()},
     }
-    held = run(factory_of(make, lr_scheduler_type="constant"))
-    assert run(factory_of(make, **plateau)).losses == held.losses
-    assert "no validation" in launch_text(factory_of(make, **plateau)(context()).launch, SETTINGS)
+    held = run(factory_of(make, lr_scheduler_type="constant")).losses
+    cut = run(factory_of(make, **plateau)).losses
+    assert cut[:13] == held[:13]  # two epochs, and the step whose update is the first to be cut
+    assert cut[13] != held[13]
 
 
-class Unfreezer(TrainerCallback):
-    def on_step_end(self, args, state, control, model, **kwargs):
-        model.requires_grad_(True)
+def test_the_users_callbacks_run(make, run):
+    class Freezer(TrainerCallback):
+        def on_step_end(self, args, state, control, model, **kwargs):
+            model.lm_head.requires_grad_(state.global_step < 3)
 
-
-class OwnLoop(Trainer):
-    def _inner_training_loop(self, *args, **kwargs):
-        raise NotImplementedError
+    plain = run(factory_of(make), steps=6).losses
+    frozen = run(factory_of(make, parts=lambda: {"callbacks": [Freezer()]}), steps=6).losses
+    assert frozen[:4] == plain[:4]
+    assert frozen[4] != plain[4]
 
 
 @pytest.mark.parametrize(
     ("case", "names"),
     [
-        ({"parts": lambda: {"callbacks": [Unfreezer()]}}, ["Unfreezer (on_step_end)"]),
-        ({"kind": OwnLoop}, ["_inner_training_loop"]),
         ({"parts": lambda: {"train_dataset": None}}, ["train_dataset"]),
         ({"optim": "galore_adamw_layerwise"}, ["galore_adamw_layerwise"]),
         (
@@ -250,20 +272,21 @@ def test_what_cannot_be_honoured_is_refused_by_name(case, names, make):
     assert all(name in str(refusal.value) for name in names)
 
 
-def test_callbacks_that_only_look_on_are_accepted_and_not_run(make, run):
-    class Tracker(TrainerCallback):
-        def on_log(self, *args, **kwargs):
-            raise AssertionError("a trial reached the tracker")
+def test_a_trial_neither_saves_nor_stops_early(make, run, tmp_path):
+    def build(trial):
+        trainer = make(parts=lambda: {"callbacks": [EarlyStoppingCallback()]})
+        trainer.args.save_strategy, trainer.args.save_steps = "steps", 1
+        return ss.from_trainer(trainer, trial)
 
-    callbacks = [Tracker(), EarlyStoppingCallback()]
-    result = run(factory_of(make, kind=Penalised, parts=lambda: {"callbacks": callbacks}), steps=2)
-    assert result.outcome is Outcome.STABLE, result.detail
+    result = run(build, steps=3)
+    assert (result.outcome, result.steps) == (Outcome.STABLE, 3), result.detail
+    assert not list(tmp_path.iterdir())
 
 
-def test_shared_arguments_are_left_alone(make):
+def test_shared_arguments_are_left_alone(make, run):
     trainer = make()
     shared = trainer.args
-    ss.from_trainer(trainer, context(batch_size=2))
+    assert run(lambda trial: ss.from_trainer(trainer, trial), batch_size=2, steps=1).losses
     assert (shared.per_device_train_batch_size, shared.gradient_accumulation_steps) == (4, 2)
 
 
@@ -334,12 +357,11 @@ def test_a_reference_model_runs_in_the_trials_precision_and_not_the_trainers(mak
     assert "load it in torch.bfloat16" in run(build, precision="bf16-true").detail
 
 
-def test_a_generation_batch_that_would_go_stale_is_refused(make):
-    def trainer():
-        built = make()
-        built.args.generation_batch_size = 8
-        return built
+def test_a_generation_batch_that_would_go_stale_is_refused(make, run):
+    def build(trial):
+        trainer = make()
+        trainer.args.generation_batch_size = 8
+        return ss.from_trainer(trainer, trial)
 
-    assert ss.from_trainer(trainer(), context(batch_size=8)).launch
-    with pytest.raises(ss.StabsearchError, match="the generation batch was derived from another"):
-        ss.from_trainer(trainer(), context(batch_size=16))
+    assert run(build, steps=1).outcome is Outcome.STABLE
+    assert "the generation batch was derived from another" in run(build, batch_size=16).detail

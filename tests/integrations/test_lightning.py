@@ -1,5 +1,4 @@
 import json
-from statistics import fmean
 
 import inline
 import lightning as L
@@ -8,7 +7,7 @@ import torch
 from integrations import lightning_modules as modules
 from integrations.lightning_modules import SAMPLES, Net, as_dict, dataset, halving, scheduled
 from manual import blocks
-from torch.optim import LBFGS, SGD, lr_scheduler
+from torch.optim import SGD, lr_scheduler
 from torch.utils.data import DataLoader
 
 import stabsearch as ss
@@ -61,7 +60,8 @@ def step_losses(seen, accumulation):
     steps = {}
     for _, epoch, index, loss in seen:
         steps.setdefault((epoch, index // accumulation), []).append(loss)
-    return [fmean(losses) for losses in steps.values()]
+    # Lightning also divides an epoch's short last step by the whole count.
+    return [sum(losses) / accumulation for losses in steps.values()]
 
 
 ACCUMULATING = {"size": 2, "accumulate_grad_batches": 3}
@@ -104,7 +104,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
-def test_first_losses_match_a_fit_launched_as_the_report_says(case, run, trial_order):
+def test_first_losses_match_a_fit_launched_as_the_report_says(case, run):
     case, made = dict(case), []
     settings = SETTINGS | case.pop("settings", {})
 
@@ -119,20 +119,21 @@ def test_first_losses_match_a_fit_launched_as_the_report_says(case, run, trial_o
     accumulation = arguments.get("accumulate_grad_batches", 1)
     torch.manual_seed(0)
     module, data = case.pop("module", Net)(lr=LR), case.pop("data", in_order)(8 // accumulation)
-    if made[0].data is not None:
-        data = DataLoader(dataset(), 8 // accumulation, sampler=trial_order(SAMPLES))
     if warmup:
         optimizer = module.configure_optimizers()
         module.configure = lambda self: as_dict(interval="step")(
             optimizer, eval(warmup, {"torch": torch, "optimizer": optimizer})
         )
     case.pop("size", None)
-    quiet_trainer(**case | arguments).fit(module, data)
+    trainer = quiet_trainer(**case | arguments)
+    torch.manual_seed(0)
+    trainer.fit(module, data)
 
-    tolerance = 1e-4 if settings["precision"] == "fp32" else 2e-2
-    assert ours.losses == pytest.approx(step_losses(module.seen, accumulation)[:20], rel=tolerance)
-    counters = [[entry[:3] for entry in each.seen[:20]] for each in (made[0].model, module)]
-    assert counters[0] == counters[1]
+    seen = made[0].model.seen
+    assert torch.allclose(torch.tensor(seen), torch.tensor(module.seen[: len(seen)]), rtol=1e-5)
+    if module.automatic_optimization:
+        theirs = step_losses(module.seen, accumulation)[:20]
+        assert ours.losses == pytest.approx(theirs, rel=1e-5)
 
 
 class Absolute(lr_scheduler.LRScheduler):
@@ -175,15 +176,18 @@ def test_hard_coded_rates_are_scaled_alike(scheduler, run):
     )
     assert len(following.losses) == 20
     assert run(fixed, lr=0.0625, warmup_steps=4).losses == pytest.approx(following.losses, rel=1e-5)
-    assert "the highest to 0.05" in launch_text(fixed(context()).launch, SETTINGS)
+    launch = run(fixed, preflight=True, steps=3).rehearsal.launch
+    assert "the highest to 0.05" in launch_text(launch, SETTINGS)
 
 
-def test_a_multiple_of_the_rate_that_the_module_was_given_is_kept():
-    module = Net(configure=lambda self: SGD(self.parameters(), 10 * self.options["rate"]))
-    trial = context()
-    module.options = {"rate": trial.lr}
-    (optimizer,) = ss.from_lightning(module, trial, in_order(5)).optimizer
-    assert optimizer.param_groups[0]["lr"] == pytest.approx(10 * LR)
+def test_a_multiple_of_the_rate_that_the_module_was_given_is_kept(run):
+    def build(trial):
+        module = Net(configure=lambda self: SGD(self.parameters(), 10 * self.options["rate"]))
+        module.options = {"rate": trial.lr}
+        return ss.from_lightning(module, trial, in_order(5))
+
+    tenfold = factory_of(configured(lambda self: SGD(self.parameters(), self.hparams.lr)))
+    assert run(build, lr=LR).losses == run(tenfold, lr=10 * LR).losses
 
 
 def test_the_preflight_sees_which_axes_act(run):
@@ -198,17 +202,26 @@ def test_the_preflight_sees_which_axes_act(run):
     assert rehearsal(own, warmup_steps=9).rates == rehearsal(own).rates
 
 
-def test_logged_numbers_are_watched_and_replace_no_curve(run):
-    curves = run(factory_of(), steps=5).curves
-    assert curves["twice"] == pytest.approx([2 * loss for loss in curves["loss"]], rel=1e-5)
-    assert min(curves["grad_norm"]) > 0
+def test_the_job_and_the_baseline_are_the_trainers(tmp_path):
+    factory = factory_of(lambda: Net(lr=0.02), max_epochs=15, **ACCUMULATING)
+    result = inline.check(factory, tmp_path, job_steps=None, baseline=None)
+    assert result.job_steps == 15 * 8
+    assert {"lr": 0.02, "batch_size": 6}.items() <= result.baseline.settings.items()
 
 
-def test_a_plateau_of_a_validation_metric_holds_the_rate(run):
-    waiting = factory_of(configured(scheduled(modules.plateau, as_dict(monitor="val_loss"))))
-    held = factory_of(configured(scheduled(halving, lambda optimizer, _: optimizer)))
-    assert run(waiting).losses == pytest.approx(run(held).losses)
-    assert "no validation" in launch_text(waiting(context()).launch, SETTINGS)
+def test_a_plateau_schedule_follows_the_held_out_loss(run):
+    def module(configure):
+        return factory_of(lambda: Validated(configure=configure))
+
+    cut = run(module(scheduled(modules.plateau, as_dict(monitor="val_loss")))).losses
+    held = run(module(scheduled(halving, lambda optimizer, _: optimizer))).losses
+    assert cut[:13] == held[:13]
+    assert cut[-1] != held[-1]
+
+
+def test_a_rate_that_is_set_by_hand_is_not_swept(tmp_path):
+    with pytest.raises(ss.StabsearchError, match="ignores lr"):
+        inline.search(factory_of(ByHand), tmp_path)
 
 
 def test_trial_seeds_differ_although_the_factory_seeds_everything(run):
@@ -297,25 +310,15 @@ class Skipping(Net):
         return None
 
 
-class Iterating(Net):
-    def training_step(self, dataloader_iter):
-        return self.loss(next(dataloader_iter)[0])
-
-
 @pytest.mark.parametrize(
     ("case", "name"),
     [
-        ({"module": ByHand}, "sets the learning rate by hand"),
-        ({"module": Skipping}, "`training_step` gave NoneType"),
-        ({"module": Iterating}, "dataloader_iter"),
-        ({"module": configured(lambda self: None)}, "returning None"),
-        ({"module": configured(lambda self: LBFGS(self.parameters()))}, "LBFGS"),
+        ({"module": Skipping}, "no backward pass"),
+        ({"module": configured(lambda self: None)}, "no optimizer"),
         ({"module": lambda: torch.nn.Linear(1, 1)}, "LightningModule first, not Linear"),
-        ({"module": modules.Gan, "gradient_clip_val": 1}, "manual optimisation"),
+        ({"module": modules.Gan, "gradient_clip_val": 1}, "manual optimization"),
         ({"data": lambda size: None}, "Net has no `train_dataloader`"),
-        ({"data": lambda size: dataset()}, "Wrap it in a DataLoader"),
-        ({"callbacks": [L.pytorch.callbacks.BackboneFinetuning()]}, "BackboneFinetuning"),
-        ({"limit_train_batches": 1}, "limit_train_batches"),
+        ({"data": lambda size: dataset()}, "wrap it in a DataLoader"),
         ({"strategy": "ddp"}, "DDPStrategy"),
     ],
 )

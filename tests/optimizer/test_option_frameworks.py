@@ -45,7 +45,6 @@ def trainer_with(tmp_path):
 
 def test_a_trainers_launch_arguments_repeat_its_trial(trainer_with):
     losses, work = run(trainer_with(), **CELL)
-    assert [group["weight_decay"] for group in work.optimizer.param_groups] == [0.5, 0]
     arguments = {}
     exec(launch_text(work.launch, SETTINGS), {"TrainingArguments": arguments.update})
     assert losses == run(trainer_with(**arguments))[0]
@@ -54,8 +53,8 @@ def test_a_trainers_launch_arguments_repeat_its_trial(trainer_with):
 
 def test_a_trainer_that_has_no_argument_for_an_option_is_told_in_words(trainer_with):
     cell = {"optimizer": (("momentum", 0.9),)}
-    _, work = run(trainer_with(optim="sgd"), **cell)
-    assert work.optimizer.param_groups[0]["momentum"] == 0.9
+    losses, work = run(trainer_with(optim="sgd"), **cell)
+    assert losses != run(trainer_with(optim="sgd"))[0]
     text = launch_text(work.launch, spec_of(**cell).settings.to_dict())
     assert "# In your optimizer, set momentum=0.9" in text
 

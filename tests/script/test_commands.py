@@ -108,7 +108,7 @@ def test_an_unknown_format_is_an_error_until_it_has_a_pattern(descent, tmp_path)
     ("change", "config", "message"),
     [
         ({"lr": "0.05", "form": "step %d loss %.6g, asked for {lr}"}, {}, "ignores lr"),
-        ({"lr": "0.05"}, {}, "has no {lr}"),
+        ({"lr": "0.05"}, {}, "cannot be attached to"),
         ({"seed": "{sede}"}, {}, "Did you mean 'seed'"),
         ({}, {"space": {"batch_size": [8, 16]}}, "has no {batch_size}"),
         (

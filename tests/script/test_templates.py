@@ -85,7 +85,7 @@ def test_the_rest_of_the_file_is_left_as_it_was(templates):
         ("t.toml", "lr = {lrr}", {}, "Did you mean 'lr'"),
         ("t.toml", "lr = {lr}\nout = {trial_dir}/x", {}, "line 2"),
         ("t.yaml", "lr: [{lr}", {}, "cannot be used"),
-        ("t.yaml", "# lr: {lr}\nlr: 1", {}, "has no {lr}"),
+        ("t.yaml", "# {batch_size}", {"space": {"batch_size": [1, 2]}}, "has no {batch_size}"),
         ("t.toml", "a = [{lr}, {x}]", {"space": {"params": {"x": [None, 1]}}}, "TOML cannot hold"),
         ("t.py", "a = {lr}, '{x}'", {"space": {"params": {"x": ["'"]}}}, "only YAML, JSON or TOML"),
         ("t.yaml", "lr: {lr}", {"command": ["train", "{lr}"]}, "never see that template"),

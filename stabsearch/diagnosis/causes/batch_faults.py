@@ -39,7 +39,7 @@ def outliers(case: Case, scan: ScanReport) -> Diagnosis | None:
 
 
 def bad_samples(case: Case, scan: ScanReport) -> Diagnosis | None:
-    if case.plan.is_attached:
+    if case.plan.is_attached or (case.facts.launch and not case.replay.batch.size):
         return bad_batch(case)
     own, origin, result = case.replay.batch, case.replay.origin, case.trial.result
     if not (result.phase == "buffer" or findings.known_flaw(origin) or _belongs_to_samples(case)):

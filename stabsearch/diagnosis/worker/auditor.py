@@ -3,10 +3,11 @@
 import itertools
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 
 import torch
 
-from stabsearch.core.trial import TrialResult
+from stabsearch.core.trial import TrialResult, TrialSpec
 from stabsearch.core.worker_reports import Audit, ScheduleReport
 from stabsearch.instrument import ranks
 from stabsearch.instrument.head import Head
@@ -15,15 +16,24 @@ from stabsearch.instrument.sources import first_line
 from stabsearch.instrument.targets import TargetWatcher
 from stabsearch.instrument.tracer import Tracer
 from stabsearch.instrument.weights import WeightWatcher
-from stabsearch.runners.factory.assembly import Assembly
+from stabsearch.runners.attached.survey import SurveyRun
+from stabsearch.runners.attached.trial import TrialRun
+from stabsearch.runners.factory import tf32
+from stabsearch.runners.factory.assembly import Assembly, call_factory
 from stabsearch.runners.factory.data import MicroBatch
+from stabsearch.runners.factory.fallbacks import fallbacks_for
 from stabsearch.runners.factory.fixed_batches import losses_of
-from stabsearch.runners.factory.loop import Observer, OnStep
+from stabsearch.runners.factory.loading import Factory
+from stabsearch.runners.factory.loop import Observer, OnStep, Sequel
+from stabsearch.runners.factory.own_loop import OwnLoop
 from stabsearch.runners.factory.stepper import Stepper
+from stabsearch.runners.factory.workload import FrameworkWorkload
 
 
 class Auditor(Observer):
-    def __init__(self, tested_steps: int, on_step: OnStep) -> None:
+    def __init__(self, factory: Factory, tested_steps: int, on_step: OnStep) -> None:
+        self._factory = factory
+        self._sequel: Sequel | None = None
         self._tested_steps = tested_steps
         self._on_step, self._audit, self._targets = on_step, Audit(), TargetWatcher()
         self._rates: list[list[float]] = []
@@ -65,6 +75,21 @@ class Auditor(Observer):
             audit.weights = self._weights.report(lambda: losses_of(stepper, self._batches[:1])[0])
             audit.schedule = self._play(stepper.assembly)
 
+    def run_own_loop(self, loop: OwnLoop, result: TrialResult) -> None:
+        loop.run(TrialRun, result)
+        if result.outcome.survived and result.audit:
+            self._sequel = partial(
+                _read_schedule,
+                self._factory,
+                loop.spec,
+                loop.precision.device,
+                result,
+                self._on_step,
+            )
+
+    def sequel(self) -> Sequel | None:
+        return self._sequel
+
     def _play(self, assembly: Assembly) -> ScheduleReport:
         extremes = [(min(rates), max(rates)) for rates in self._rates]
         try:
@@ -76,3 +101,19 @@ class Auditor(Observer):
         if len(extremes) == len(self._rates):
             return ScheduleReport()
         return describe_schedule(extremes, assembly.spec.job_steps, self._tested_steps)
+
+
+def _read_schedule(
+    factory: Factory, spec: TrialSpec, device: torch.device, result: TrialResult, on_step: OnStep
+) -> None:
+    """A framework's schedule is read as a script's is, in a run of its own."""
+    surveyed = TrialResult()
+    with tf32.flags_restored():
+        workload = call_factory(factory, spec, device)
+        assert isinstance(workload, FrameworkWorkload) and result.audit
+        loop = OwnLoop(workload, spec, device, fallbacks_for(factory, spec.settings.cell), on_step)
+        with loop.placed():
+            loop.run(SurveyRun, surveyed)
+    if surveyed.survey:
+        result.audit.schedule = surveyed.survey.schedule
+        result.extra_steps += surveyed.survey.steps

@@ -15,6 +15,7 @@ from stabsearch.diagnosis.worker.ablation import use_of_input
 from stabsearch.diagnosis.worker.auditor import Auditor
 from stabsearch.diagnosis.worker.bad_batch import bad_batch
 from stabsearch.diagnosis.worker.indices import users_indices
+from stabsearch.diagnosis.worker.own_loop import replay_own_loop
 from stabsearch.diagnosis.worker.scanner import Scanner
 from stabsearch.diagnosis.worker.shrink import BatchTester
 from stabsearch.instrument import ranks
@@ -25,6 +26,7 @@ from stabsearch.runners.factory.assembly import Assembly
 from stabsearch.runners.factory.data import MicroBatch, fetch, is_map_style
 from stabsearch.runners.factory.loading import Factory
 from stabsearch.runners.factory.loop import Observer, OnStep, run_trial
+from stabsearch.runners.factory.own_loop import OwnLoop
 from stabsearch.runners.factory.stepper import Stepper
 
 
@@ -35,7 +37,7 @@ def replay(factory: Factory, spec: TrialSpec, device: torch.device, on_step: OnS
         if experiment.scan:
             return Scanner(experiment.scan, on_step)
         if experiment.audit_for:
-            return Auditor(experiment.audit_for, on_step)
+            return Auditor(factory, experiment.audit_for, on_step)
         return _Replayer(experiment, on_step)
 
     return run_trial(factory, spec, torch.device(experiment.device or device), on_step, observe)
@@ -76,6 +78,9 @@ class _Replayer(Observer):
                 drawn = (at for each in micro_batches for at in each.samples or ())
                 self._report.samples_seen.update(users_indices(workload.data, drawn))
                 yield micro_batches
+
+    def run_own_loop(self, loop: OwnLoop, result: TrialResult) -> None:
+        replay_own_loop(loop, self._experiment, result)
 
     def around(self, step: int, stepper: Stepper) -> AbstractContextManager[Any]:
         self._keep_peaks()

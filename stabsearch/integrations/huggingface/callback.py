@@ -1,28 +1,27 @@
 """The guard as a callback of Hugging Face's Trainer."""
 
 import json
-from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import TrainerCallback
 
+from stabsearch.core.errors import StabsearchError
 from stabsearch.guard.rewinder import Rewind
 from stabsearch.guard.step_judge import StepJudge, TrainingBroke
+from stabsearch.runners.attached.frameworks import running_framework
 
 _STATE_KEY = "StabsearchGuard"
 
 
 class GuardCallback(TrainerCallback):
-    """Trainer filters NaN out of what it logs, so the loss is taken from the model's output."""
+    """Trainer filters NaN out of what it logs, so the loss is taken from its backward passes."""
 
     def __init__(self, judge: StepJudge) -> None:
         self._judge = judge
         self._losses: list[Tensor] = []
-        self._shares_of_a_step = False
-        self._logged_loss: float | None = None
-        self._hook: Any = None
+        self._accelerator: Any = None
         self._broke: TrainingBroke | None = None
 
     @property
@@ -44,25 +43,23 @@ class GuardCallback(TrainerCallback):
         if saved := state.stateful_callbacks.get(_STATE_KEY):
             self._judge.load_state_dict(json.loads(saved))
         self._judge.watch(model, optimizer if known else None, scaler, scheduler)
-        self._hook = model.register_forward_hook(self._take_loss, with_kwargs=True)
+        framework = running_framework()
+        if framework is None:
+            raise StabsearchError(
+                "The guard's callback must be run by `transformers.Trainer.train`."
+            )
+        self._accelerator = framework.trainer.accelerator
+        backward = self._accelerator.backward
 
-    def _take_loss(self, model: nn.Module, args: Any, inputs: Any, output: Any) -> None:
-        loss = output.get("loss") if isinstance(output, Mapping) else output
-        loss = loss[0] if isinstance(loss, tuple) and loss else loss
-        if isinstance(loss, Tensor) and loss.numel() == 1 and loss.requires_grad:
-            self._losses.append(loss.detach().float().reshape(()))
-            self._shares_of_a_step = inputs.get("num_items_in_batch") is not None
+        def noting(loss: Tensor, **options: Any) -> None:
+            self._losses.append(loss.detach().float().mean())
+            backward(loss, **options)
+
+        self._accelerator.backward = noting
 
     def on_step_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         losses, self._losses = self._losses, []
-        logged, self._logged_loss = self._logged_loss, None
-        loss: Tensor | float | None = logged  # all there is, where `compute_loss` makes the loss
-        if losses:
-            stacked = torch.stack([each.to(losses[0].device) for each in losses])
-            loss = stacked.mean()
-            if self._shares_of_a_step:
-                across_ranks = getattr(args, "average_tokens_across_devices", False)
-                loss = stacked.sum() * (args.world_size if across_ranks else 1)
+        loss = torch.stack([each.to(losses[0].device) for each in losses]).sum() if losses else None
         self._broke = self._judge.see(loss)
         if self._broke:
             # Let the step be logged, but keep its weights from replacing a good checkpoint.
@@ -70,9 +67,6 @@ class GuardCallback(TrainerCallback):
             control.should_save = control.should_evaluate = False
         elif control.should_save or control.should_evaluate:
             self._save(state)
-
-    def on_log(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
-        self._logged_loss = (parts.get("logs") or {}).get("loss", self._logged_loss)
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         self._raise_if_broken()
@@ -96,7 +90,8 @@ class GuardCallback(TrainerCallback):
             raise broke
 
     def _detach(self) -> None:
-        if self._hook:
-            self._hook.remove()
+        if self._accelerator:
+            vars(self._accelerator).pop("backward", None)
+        self._accelerator = None
         self._judge.unhook()
         self._losses = []

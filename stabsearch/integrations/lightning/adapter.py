@@ -1,68 +1,40 @@
-"""A `LightningModule` with its data as a workload."""
+"""A `LightningModule` with its data as a workload. A trial is a real `fit`, with its settings."""
 
 import inspect
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import replace
 from importlib import import_module
 from typing import Any
 
 import torch
-from torch.utils.data import DistributedSampler
 
+from stabsearch.core.attachment import Declared
 from stabsearch.core.batching import groups_in, split_batch
 from stabsearch.core.errors import StabsearchError
-from stabsearch.instrument import ranks
+from stabsearch.core.trial import TrialSpec
 from stabsearch.instrument.randomness import seed_everything
-from stabsearch.integrations.feed import Feed
+from stabsearch.instrument.tap import Tap
 from stabsearch.integrations.framework import (
-    acting_callbacks,
+    adopt,
     import_extra,
     launch_facts,
     overridden,
+    precision_of,
     refuse,
+    samples_behind,
 )
-from stabsearch.integrations.lightning.fit import Fit
-from stabsearch.integrations.lightning.loader import find_loader, is_plain, reseed, resized, split
-from stabsearch.integrations.lightning.rates import Rates, set_rate, was_given
-from stabsearch.integrations.lightning.trainer import MetricLog, attach_trainer
-from stabsearch.integrations.lightning.validation import held_out
-from stabsearch.runners.factory.precision import Precision
+from stabsearch.integrations.lightning.loader import is_plain, reseed, resized
+from stabsearch.integrations.lightning.rates import peaks_of, rate_attribute, set_rate, was_given
+from stabsearch.integrations.lightning.trainer import PRECISION_NAMES, trainer_like
 from stabsearch.runners.factory.workload import FrameworkWorkload, TrialContext, Workload
 
-_GRADIENT_HOOKS = ("on_before_optimizer_step", "configure_gradient_clipping")
-_TRAINING_HOOKS = (
-    "setup",
-    "on_fit_start",
-    "on_train_start",
-    "on_train_epoch_start",
-    "on_train_batch_start",
-    "on_before_zero_grad",
-    "on_before_backward",
-    "on_after_backward",
-    "on_before_optimizer_step",
-    "on_train_batch_end",
-    "on_train_epoch_end",
-)
-# Lightning's callbacks that leave the training itself alone.
-_PASSIVE_CALLBACKS = (
-    "Checkpoint",
-    "DeviceStatsMonitor",
-    "EarlyStopping",
-    "LearningRateMonitor",
-    "ModelSummary",
-    "ProgressBar",
-    "ThroughputMonitor",
-    "Timer",
-)
+_NEVER = 10**9
 
 
-class _SteppedByFit:
-    """Tells the loop that the module's schedulers own the rate, and are stepped elsewhere."""
-
-    def __init__(self, fit: Fit) -> None:
-        self.skip_step = fit.skip_step
-
-    def step(self) -> None:
-        pass
+class _AtFirstBatch(BaseException):
+    """Ends a `fit` that was wanted only for what it sets up."""
 
 
 def from_lightning(
@@ -73,88 +45,22 @@ def from_lightning(
     trainer: Any = None,
     validation: Any = None,
 ) -> Workload:
-    """The workload that `trainer.fit(module, data)` would run, with the trial's settings and seed.
+    """The workload that runs `trainer.fit(module, data)`, with the trial's settings and seed.
 
-    `data` is a loader or a DataModule; without it the module's `train_dataloader` is used.
-    `validation` is a loader, in place of their `val_dataloader`. `trainer` gives the clipping and
-    accumulation. docs/frameworks.md lists what is kept and what is refused.
+    Args:
+        module: A `LightningModule` that the factory has built.
+        trial: What the factory was given.
+        data: A loader or a DataModule. Without it, the module's `train_dataloader` is used.
+        trainer: Your `Trainer`, for its length, precision, clipping, accumulation and callbacks.
+        validation: A loader, in place of their `val_dataloader`.
     """
     pl = _package_of(module)
     if trainer is not None and not isinstance(trainer, pl.Trainer):
         kind = f"{type(trainer).__module__}.{type(trainer).__name__}"
         raise StabsearchError(f"`trainer` must be a {pl.__name__}.Trainer, not {kind}.")
-    refuse("from_lightning", _problems(pl, module, trainer, trial))
-    given = was_given(module, trial.lr)
-    rate_name = None if given else set_rate(module, trial.lr)
-    attached = attach_trainer(pl, module, trial, trainer)
-    metrics = MetricLog(pl, module)
-    owners = [data, module] if isinstance(data, pl.LightningDataModule) else [module]
-    _set_up(module, owners, trial)
-    loader, launch = _load(pl, module, data, trial, trainer)
-    hook = _data_hook(pl, owners)
-
-    def prepare(batch: Any) -> Any:
-        return hook("on_before_batch_transfer")(batch, 0)
-
-    def transfer(batch: Any) -> Any:
-        moved = hook("transfer_batch_to_device")(batch, trial.device, 0)
-        return hook("on_after_batch_transfer")(moved, 0)
-
-    # Without Lightning's sampler, the loader is the user's to split.
-    is_whole = trainer is None or trainer._accelerator_connector.use_distributed_sampler
-    feed = Feed(
-        loader,
-        attached.accumulate_grad_batches,
-        prepare,
-        plain=is_plain(loader) and (is_whole or trial.world_size == 1),
-        split=lambda: split(pl, loader, trial) if is_whole else loader,
-    )
-    if feed.batches_per_epoch and feed.steps_per_epoch:
-        attached.num_training_batches = feed.batches_per_epoch
-        attached.fit_loop.max_epochs = groups_in(trial.job_steps, feed.steps_per_epoch)
-    schedulers = _build_optimizers(pl, module)
-    rates = Rates(attached.optimizers, schedulers, trial.lr, given)
-    # Plain clipping by norm is left to the loop, where a sweep's `max_grad_norm` can replace it.
-    clips = module.automatic_optimization and bool(
-        attached.gradient_clip_algorithm == "value"
-        or overridden(module, pl.LightningModule, _GRADIENT_HOOKS)
-    )
-    fit = Fit(
-        module,
-        feed=feed,
-        rates=rates,
-        metrics=metrics,
-        precision=Precision(trial.precision, trial.device),
-        transfer=transfer,
-        clips=clips,
-    )
-    # The factory or a hook may have seeded everything with a number of its own.
-    seed_everything(trial.seed)
-    return FrameworkWorkload(
-        model=module,
-        **feed.fields(),
-        moves_batches=any(
-            overridden(each, pl.core.hooks.DataHooks, ["transfer_batch_to_device"])
-            for each in owners
-        ),
-        step=fit.step,
-        optimizer=list(attached.optimizers),
-        scheduler=_SteppedByFit(fit) if schedulers else None,
-        max_grad_norm=None if clips else attached.gradient_clip_val or None,
-        steps_per_epoch=feed.steps_per_epoch,
-        **held_out(pl, owners, validation, metrics, lambda batch: transfer(prepare(batch))),
-        launch={
-            **launch,
-            "style": "lightning",
-            **launch_facts(module, trial),
-            "own_max_steps": max(trainer.max_steps, 0) if trainer else 0,
-            "hard_coded_rate": rates.hard_coded,
-            "rate_name": rate_name,
-            "own_scheduler": bool(schedulers),
-            "plateau": any(each.reduce_on_plateau for each in attached.lr_scheduler_configs),
-            "own_clipping": clips or not module.automatic_optimization,
-        },
-    )
+    refuse("from_lightning", _problems(pl, module, data, trainer, trial))
+    loop = _FitLoop(pl, module, trial, data, trainer, validation)
+    return FrameworkWorkload(model=module, loop=loop, launch=loop.launch)
 
 
 def _package_of(module: Any) -> Any:
@@ -168,104 +74,197 @@ def _package_of(module: Any) -> Any:
     raise StabsearchError(f"from_lightning takes a LightningModule first, not {kind}.")
 
 
-def _problems(pl: Any, module: Any, trainer: Any, trial: TrialContext) -> dict[str, Any]:
-    own = module.configure_callbacks() or []
-    callbacks = [*(own if isinstance(own, list | tuple) else [own])]
-    callbacks += trainer.callbacks if trainer else []
-    passive = tuple(
-        filter(None, (getattr(pl.callbacks, name, None) for name in _PASSIVE_CALLBACKS))
-    )
-    acting = [callback for callback in callbacks if not isinstance(callback, passive)]
-    needed = ["training_step", "configure_optimizers"]
-    present = overridden(module, pl.LightningModule, needed)
+def _problems(pl: Any, module: Any, data: Any, trainer: Any, trial: TrialContext) -> dict[str, Any]:
+    has_loader = overridden(module, pl.LightningModule, ["train_dataloader"])
     problems = {
-        **{f"a module without `{name}`: add one": name not in present for name in needed},
-        "`training_step(dataloader_iter)`: take one batch at a time": (
-            "dataloader_iter" in inspect.signature(module.training_step).parameters
-        ),
-        **acting_callbacks(acting, pl.Callback, _TRAINING_HOOKS),
+        f"{type(module).__name__} has no `train_dataloader`: pass the data too, as in "
+        "`ss.from_lightning(module, trial, loader_or_datamodule)`": data is None and not has_loader,
+        "a data set as `data`: wrap it in a DataLoader": isinstance(data, torch.utils.data.Dataset),
     }
     if trainer is None:
         return problems
-    limit, strategy = trainer.limit_train_batches, type(trainer.strategy).__name__
-    flags = {
-        "fast_dev_run": trainer.fast_dev_run,
-        "overfit_batches": trainer.overfit_batches,
-        "limit_train_batches": not (isinstance(limit, float) and limit == 1),
-        "reload_dataloaders_every_n_epochs": trainer.reload_dataloaders_every_n_epochs,
-    }
-    return {
-        **problems,
-        **{f"`{name}`: leave it out of the factory": on for name, on in flags.items()},
-        f"the strategy {strategy}: a trial has one device for each of its `ranks`, and averages "
-        "gradients as DDP does. Set `ranks`, or pass `devices=1` and no `strategy`": not (
-            isinstance(trainer.strategy, pl.strategies.SingleDeviceStrategy)
-            or (type(trainer.strategy) is pl.strategies.DDPStrategy and trial.world_size > 1)
+    strategy = type(trainer.strategy)
+    return problems | {
+        "`fast_dev_run`: leave it out of the factory": trainer.fast_dev_run,
+        f"the precision {trainer.precision}: sweep the script as a command instead": (
+            trainer.precision not in PRECISION_NAMES
         ),
-        "`gradient_clip_val` or `accumulate_grad_batches` with manual optimisation, which "
-        "Lightning refuses too: do it in `training_step`": not module.automatic_optimization
-        and (trainer.gradient_clip_val or trainer.accumulate_grad_batches > 1),
+        f"the strategy {strategy.__name__}: a trial has one device for each of its `ranks`, under "
+        "DDP. Set `ranks`, or pass `devices=1` and no `strategy`": not (
+            issubclass(strategy, pl.strategies.SingleDeviceStrategy)
+            or (strategy is pl.strategies.DDPStrategy and trial.world_size > 1)
+        ),
     }
 
 
-def _set_up(module: Any, owners: list[Any], trial: TrialContext) -> None:
-    trainer = module.trainer
-    if len(owners) > 1:
-        trainer.datamodule, owners[0].trainer = owners[0], trainer
-    with ranks.together():  # which is also the wait for the one that downloads
-        for owner in owners:
-            if (trainer.local_rank if owner.prepare_data_per_node else trial.rank) == 0:
-                owner.prepare_data()
-    for owner in owners:
-        owner.setup(stage="fit")
-    module.configure_model()
-    if trial.world_size > 1 and trial.device.type == "cuda" and trainer.strategy._layer_sync:
-        trainer.strategy._layer_sync.apply(module)
-    module.to(trial.device)
+class _FitLoop:
+    def __init__(
+        self, pl: Any, module: Any, trial: TrialContext, data: Any, like: Any, validation: Any
+    ) -> None:
+        self._pl = pl
+        self._module = module
+        self._trial = trial
+        self._data = data
+        self._like = like
+        self._validation = validation
+        self._trainer: Any = None
+        self._loader: Any = None
+        self._was_given_rate = was_given(module, trial.lr)
+        self.precision = precision_of(module, PRECISION_NAMES[like.precision] if like else "fp32")
+        self.evaluates = False
+        self.has_scheduler = False
+        self.data_size: int | None = None
+        # It is completed as `fit` sets up.
+        self.launch: dict[str, Any] = {
+            "style": "lightning",
+            **launch_facts(module, trial, self.precision),
+            "own_max_steps": max(like.max_steps, 0) if like else 0,
+            "own_clipping": not module.automatic_optimization,
+        }
 
+    def declared(self) -> Declared:
+        like, trial = self._like, self._trial
+        self._trainer = trainer_like(self._pl, like, trial, precision=None, is_trial=True)
+        self._set_up(lambda loader: loader)
+        trainer, loader = self._trainer, self._loader
+        steps = trainer.estimated_stepping_batches
+        has_length = (
+            like and (like.max_steps > 0 or (like.max_epochs or 0) > 0) and steps < math.inf
+        )
+        size = loader.batch_size * trainer.accumulate_grad_batches if is_plain(loader) else None
+        name = rate_attribute(self._module)
+        own_rate = self._attribute(name) if name else max(peaks_of(trainer))
+        return Declared(
+            lr=None if self._was_given_rate else float(own_rate) or None,
+            precision=self.precision,
+            batch_size=size and size * trial.world_size,
+            job_steps=int(steps) if has_length else None,
+        )
 
-def _load(pl: Any, module: Any, data: Any, trial: TrialContext, like: Any) -> tuple[Any, Any]:
-    """The loader, with the trial's batch size where it can take one, and its part of `launch`."""
-    trainer, loader = module.trainer, find_loader(pl, module, data)
-    count = like.accumulate_grad_batches if like else 1
-    launch: dict[str, Any] = {"own_batches": not is_plain(loader)}
-    if is_plain(loader):
-        micro = loader.batch_size if count > 1 else None
-        size, count = split_batch(trial.batch_size // trial.world_size, micro)
-        loader = resized(loader, size)
-        samples = len(loader.sampler) if hasattr(loader.sampler, "__len__") else None
-        if samples and not isinstance(loader.sampler, DistributedSampler):
-            samples = groups_in(samples, trial.world_size)
-        launch |= {"micro_batch_size": micro, "samples": samples, "drop_last": loader.drop_last}
-    reseed(loader, trial.seed)
-    trainer.accumulate_grad_batches, trainer.train_dataloader = count, loader
-    return loader, launch
+    def _attribute(self, name: str) -> float:
+        return float(vars(self._module).get(name) or self._module.hparams[name])
 
+    def samples(self) -> Workload | None:
+        module = self._module
+        takes_batches = "dataloader_iter" not in inspect.signature(module.training_step).parameters
+        if not (module.automatic_optimization and takes_batches):
+            return None
+        if self._trainer is None:
+            self._prepare(is_trial=True)
+            self._set_up(self._resized)
+        trainer = self._trainer
+        trainer.training = True
+        vars(module)["log"] = lambda *args, **kwargs: None
+        indices = len(inspect.signature(module.training_step).parameters) - 1
 
-def _data_hook(pl: Any, owners: list[Any]) -> Callable[[str], Any]:
-    """Finds a hook on the DataModule if that overrides it, and else on the module."""
+        def loss(model: Any, batch: Any) -> Any:
+            batch = module._apply_batch_transfer_handler(
+                module._on_before_batch_transfer(batch), self._trial.device
+            )
+            returned = module.training_step(batch, *[0] * min(indices, 1))
+            return returned["loss"] if isinstance(returned, Mapping) else returned
 
-    def find(name: str) -> Any:
-        mine = overridden(owners[0], pl.core.hooks.DataHooks, [name])
-        return getattr(owners[0] if mine else owners[-1], name)
+        size = self._loader.batch_size if is_plain(self._loader) else None
+        return samples_behind(self._loader, module, loss, size)
 
-    return find
+    def fit(self, tap: Tap, spec: TrialSpec, *, is_trial: bool) -> None:
+        self._prepare(is_trial=is_trial)
+        self._fit(self._resized, on_train_start=lambda: self._begin(tap, spec, is_trial=is_trial))
 
+    def _prepare(self, *, is_trial: bool) -> None:
+        module, trial = self._module, self._trial
+        precision = None if trial.precision == self.precision else trial.precision
+        self._trainer = trainer_like(self._pl, self._like, trial, precision, is_trial=is_trial)
+        self.launch["rate_name"] = None if self._was_given_rate else set_rate(module, trial.lr)
+        configure = module.configure_optimizers
 
-def _build_optimizers(pl: Any, module: Any) -> list[Any]:
-    """Lightning itself reads what `configure_optimizers` returns. Gives the schedulers."""
-    trainer = module.trainer
-    trainer.strategy.setup_optimizers(trainer)
-    refuse(
-        "from_lightning",
-        {
-            "`configure_optimizers` returning None: there is no learning rate to sweep": not any(
-                optimizer.param_groups for optimizer in trainer.optimizers
-            ),
-            "LBFGS, which evaluates the loss many times in a step: sweep the script as a "
-            "`command`": any(isinstance(each, torch.optim.LBFGS) for each in trainer.optimizers),
-        },
-    )
-    module.on_fit_start()
-    module.on_train_start()
-    return [config.scheduler for config in trainer.lr_scheduler_configs]
+        def configure_optimizers() -> Any:
+            del module.configure_optimizers
+            self._take_length()
+            return configure()
+
+        module.configure_optimizers = configure_optimizers
+
+    def _take_length(self) -> None:
+        """Schedules read it from the Trainer, in steps or in epochs."""
+        trainer, steps = self._trainer, self._trial.job_steps
+        loop = trainer.fit_loop
+        loop.epoch_loop.max_steps, loop.max_epochs = steps, -1
+        loop.setup_data()
+        if 0 < trainer.num_training_batches < math.inf:
+            epoch = groups_in(trainer.num_training_batches, trainer.accumulate_grad_batches)
+            loop.max_epochs = groups_in(steps, epoch)
+            self.data_size = epoch * self._trial.batch_size
+        if not self._module.automatic_optimization:  # then every update counts towards max_steps
+            loop.epoch_loop.max_steps = -1 if loop.max_epochs > 0 else steps
+
+    def _resized(self, loader: Any) -> Any:
+        trainer, trial = self._trainer, self._trial
+        count = self._like.accumulate_grad_batches if self._like else 1
+        self.launch["own_batches"] = not is_plain(loader)
+        if is_plain(loader):
+            micro = loader.batch_size if count > 1 else None
+            size, count = split_batch(trial.batch_size // trial.world_size, micro)
+            loader = resized(loader, size)
+            samples = len(loader.sampler) if hasattr(loader.sampler, "__len__") else None
+            if samples and not isinstance(loader.sampler, torch.utils.data.DistributedSampler):
+                samples = groups_in(samples, trial.world_size)
+            self.launch |= {"micro_batch_size": micro, "samples": samples}
+            self.launch["drop_last"] = loader.drop_last
+        trainer.accumulate_grad_batches = count
+        reseed(loader, trial.seed)
+        return loader
+
+    def _begin(self, tap: Tap, spec: TrialSpec, *, is_trial: bool) -> None:
+        """Whatever the module's own optimizers and schedulers do not take is steered."""
+        trainer, trial = self._trainer, self._trial
+        peaks = peaks_of(trainer)
+        refuse("from_lightning", {"no optimizer with a learning rate to sweep": not any(peaks)})
+        adopt(tap, trainer.optimizers)
+        configs = trainer.lr_scheduler_configs
+        is_hard_coded = not (self._was_given_rate or any(peak is trial.lr for peak in peaks))
+        tap.steerer.lr_scale *= trial.lr / float(max(peaks)) if is_hard_coded else 1.0
+        if not configs:
+            tap.steerer.steering = replace(
+                tap.steerer.steering,
+                warmup_steps=trial.warmup_steps,
+                warmup_start=spec.settings.cell.warmup_start,
+            )
+        if is_trial and not any(each.reduce_on_plateau for each in configs):
+            trainer.check_val_every_n_epoch = _NEVER
+        self.evaluates = bool(trainer.enable_validation)
+        self.has_scheduler = bool(configs)
+        self.launch |= {"hard_coded_rate": is_hard_coded, "own_scheduler": bool(configs)}
+
+    def _set_up(self, change_loader: Callable[[Any], Any]) -> None:
+        def stop() -> None:
+            raise _AtFirstBatch
+
+        with suppress(_AtFirstBatch):
+            self._fit(change_loader, on_train_batch_start=stop)
+
+    def _fit(self, change_loader: Callable[[Any], Any], **hooks: Callable[[], None]) -> None:
+        pl, module, data = self._pl, self._module, self._data
+        methods = {name: lambda *args, hook=hook: hook() for name, hook in hooks.items()}
+        self._trainer.callbacks.append(type("Trial", (pl.Callback,), methods)())
+        is_datamodule = isinstance(data, pl.LightningDataModule)
+        load = (data or module).train_dataloader if is_datamodule or data is None else lambda: data
+
+        def train_dataloader() -> Any:
+            self._loader = change_loader(load())
+            return self._loader
+
+        owner = data if is_datamodule else module
+        loaders: dict[str, Any] = {"train_dataloader": train_dataloader}
+        if self._validation is not None:
+            loaders["val_dataloader"] = lambda: self._validation
+        before = {name: vars(owner)[name] for name in loaders if name in vars(owner)}
+        vars(owner).update(loaders)
+        # The factory may have seeded everything with a number of its own.
+        seed_everything(self._trial.seed)
+        try:
+            self._trainer.fit(module, datamodule=data if is_datamodule else None)
+        finally:  # a DataModule may serve every trial
+            for name in loaders:
+                del vars(owner)[name]
+            vars(owner).update(before)

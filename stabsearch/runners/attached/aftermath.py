@@ -28,6 +28,7 @@ class Aftermath(Listener):
         self._framework = running_framework()
         self._waits = bool(run.spec.validation and not self._framework)
         self._scope = StepScope()
+        run.changes.callback(self._scope.close)
         self._coasting: Coasting | None = None
 
     def begin(self) -> None:

@@ -1,32 +1,36 @@
 """What a Hugging Face or Lightning Trainer can be asked while it runs. Neither is imported."""
 
+import functools
 import math
 import sys
 import traceback
 from collections.abc import Mapping
+from statistics import fmean
 from typing import Any
 
 from torch.utils.data import Subset
+
+_TRAINING = ("train", "_inner_training_loop")
 
 
 class HuggingFace:
     name = "the Trainer"
 
     def __init__(self, trainer: Any) -> None:
-        self._trainer = trainer
+        self.trainer = trainer
 
     @property
     def steps_left(self) -> int | None:
         """During a step, and with that step."""
-        return int(self._trainer.state.max_steps - self._trainer.state.global_step)
+        return int(self.trainer.state.max_steps - self.trainer.state.global_step)
 
     @property
     def evaluates(self) -> bool:
-        return self._trainer.eval_dataset is not None
+        return self.trainer.eval_dataset is not None
 
     def held_out_loss(self, batches: int) -> float | None:
         """On about as many samples as that many training steps have."""
-        trainer, args = self._trainer, self._trainer.args
+        trainer, args = self.trainer, self.trainer.args
         data = trainer.eval_dataset
         data = next(iter(data.values())) if isinstance(data, dict) else data
         wanted = batches * args.train_batch_size * args.gradient_accumulation_steps
@@ -45,11 +49,11 @@ class Lightning:
     name = "Lightning"
 
     def __init__(self, trainer: Any) -> None:
-        self._trainer = trainer
+        self.trainer = trainer
 
     @property
     def steps_left(self) -> int | None:
-        trainer = self._trainer
+        trainer = self.trainer
         steps = trainer.estimated_stepping_batches
         if not 0 < steps < math.inf or trainer.max_epochs is None:
             return None
@@ -57,17 +61,30 @@ class Lightning:
 
     @property
     def evaluates(self) -> bool:
-        return bool(self._trainer.enable_validation)
+        return bool(self.trainer.enable_validation)
 
     def held_out_loss(self, batches: int) -> float | None:
-        trainer = self._trainer
+        trainer = self.trainer
         loop = trainer.fit_loop.epoch_loop.val_loop
         trainer.callbacks = []
         trainer.validating = True
         loop.setup_data()
         wanted = batches * trainer.accumulate_grad_batches
         loop._max_batches = [min(wanted, each) for each in loop._max_batches]
-        return _loss_among({name: value for each in loop.run() for name, value in each.items()})
+        module, returned = trainer.lightning_module, list[Any]()
+        step = module.validation_step
+
+        @functools.wraps(step)
+        def validation_step(*args: Any, **kwargs: Any) -> Any:
+            output = step(*args, **kwargs)
+            if getattr(output, "ndim", None) == 0:
+                returned.append(float(output))
+            return output
+
+        module.validation_step = validation_step
+        logged = _loss_among({name: value for each in loop.run() for name, value in each.items()})
+        # What it returns may be its predictions, so a loss by name comes first.
+        return fmean(returned) if logged is None and returned else logged
 
 
 Framework = HuggingFace | Lightning
@@ -77,7 +94,7 @@ def running_framework() -> Framework | None:
     """The Trainer among this call's callers."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
         package = frame.f_globals.get("__name__", "")
-        if package == "transformers.trainer" and frame.f_code.co_name == "train":
+        if package == "transformers.trainer" and frame.f_code.co_name in _TRAINING:
             return HuggingFace(frame.f_locals["self"])
         if package.endswith(".trainer.trainer") and frame.f_code.co_name == "_fit_impl":
             return Lightning(frame.f_locals["self"])

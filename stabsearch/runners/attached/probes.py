@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -172,7 +171,7 @@ class AuditProbe(Probe):
         result.audit = audit = self._audit
         audit.bad_target, audit.squashed_twice = self._targets.found, self._targets.squashed_twice
         if own:
-            audit.schedule = replace(own.schedule, untested_rise=1.0)
+            audit.schedule = own.schedule
         if result.outcome.survived and self._tape:
             with torch.no_grad():
                 audit.weights = self._weights.report(self._tape.loss)

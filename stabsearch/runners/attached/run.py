@@ -2,7 +2,7 @@
 
 import os
 import time
-from abc import ABC, abstractmethod
+from contextlib import ExitStack
 from functools import cached_property
 
 from torch import Tensor, nn
@@ -16,26 +16,25 @@ from stabsearch.instrument.watcher import named_parameters
 from stabsearch.runners.attached.order import Report
 
 
-class Channel(ABC):
+class Channel:
     """The way back to the worker."""
 
-    @abstractmethod
     def begin(self) -> None:
         """This process is one that trains."""
 
-    @abstractmethod
     def seconds_without_imports(self) -> float:
         """Since the script began."""
+        return 0.0
 
-    @abstractmethod
-    def deliver(self, report: Report) -> None: ...
+    def on_step(self, step: int) -> None: ...
 
-    @abstractmethod
     def mark(self, mark: bytes) -> None: ...
 
-    @abstractmethod
+    def deliver(self, report: Report) -> None: ...
+
     def stop(self) -> None:
         """End the run. It does not return."""
+        raise NotImplementedError
 
 
 class Run(Listener):
@@ -49,8 +48,12 @@ class Run(Listener):
         self.start_seconds = 0.0
         self._trainer: int | None = None
         self._is_delivered = False
-        self._has_run_backward = False
+        self.has_run_backward = False
         self._step_began = 0.0
+        self._knows_model = False
+        # What the run has patched or hooked.
+        self.changes = ExitStack()
+        self.close = self.changes.close
         tap.listener = self
 
     @cached_property
@@ -60,6 +63,11 @@ class Run(Listener):
     @cached_property
     def model(self) -> nn.Module:
         return as_one(self.modules.trained_by(self.tap.optimizers))
+
+    def adopt_model(self, model: nn.Module) -> None:
+        """It then need not be searched for."""
+        self.model = model
+        self._knows_model = True
 
     @property
     def parameters(self) -> dict[str, Tensor]:
@@ -72,10 +80,12 @@ class Run(Listener):
         self._step_began = time.perf_counter()
 
     def after_backward(self) -> None:
-        if not self._has_run_backward:
-            self._has_run_backward = True
+        if not self.has_run_backward:
+            self.has_run_backward = True
             self.start_seconds = self.channel.seconds_without_imports()
             self._trainer = self._trainer or os.getpid()
+            if self._knows_model:
+                return
             vars(self).pop("model", None)  # gradients may show more of it
             if self.modules.has_deepspeed:
                 self.cannot_attach("it uses DeepSpeed, which scales the loss and steps by itself")
@@ -84,6 +94,7 @@ class Run(Listener):
         now = time.perf_counter()
         self.durations.append(now - self._step_began)
         self._step_began = now
+        self.channel.on_step(self.tap.steps)
 
     def cannot_attach(self, reason: str) -> None:
         self.report.refusal = refusal(reason)
@@ -100,7 +111,7 @@ class Run(Listener):
         if self._is_delivered or self._trainer != os.getpid():
             return
         self.report.has_exited = True
-        if self._has_run_backward and not (self.tap.steps or self.tap.losses or error):
+        if self.has_run_backward and not (self.tap.steps or self.tap.losses or error):
             self.report.refusal = refusal(NO_OPTIMIZER)
         else:
             self.wind_up(error)

@@ -116,12 +116,12 @@ class ScheduleReader:
         # Code counts its steps from 0 or from 1, and people choose round numbers.
         return self._peak_step - 1 if self._peak_step % 5 == 1 else self._peak_step
 
-    def report(self, job_steps: int | None) -> ScheduleReport:
+    def report(self, job_steps: int | None, tested_steps: int | None) -> ScheduleReport:
         if self._error:
             return ScheduleReport(raises_after=self.steps, error=first_line(self._error))
         extremes = self._extremes[:job_steps]
         if job_steps and len(extremes) == job_steps:
-            return describe_schedule(extremes, job_steps, job_steps)
+            return describe_schedule(extremes, job_steps, tested_steps or job_steps)
         seen = describe_schedule(extremes, len(extremes) + 1, len(extremes))
         return ScheduleReport(
             negative_after=seen.negative_after, shape=self._guessed_shape(job_steps)

@@ -75,6 +75,7 @@ class SurveyRun(Run):
             return enter(autocast)
 
         torch.autocast.__enter__ = noting  # type: ignore[method-assign]
+        self.changes.callback(setattr, torch.autocast, "__enter__", enter)
 
     def optimizer_built(self) -> None:
         super().optimizer_built()
@@ -161,7 +162,12 @@ class SurveyRun(Run):
         # A framework states its length, and evaluates when it is asked to.
         self._coasting_until = time.thread_time() + (0.0 if self._framework else seconds)
         self._coasting = Coasting(self.tap, skips_evaluation=True, on_pass=self._end_if_late)
+        self.changes.callback(self._coasting.close)
         self.channel.mark(WAITING_MARK)
+
+    @property
+    def _tested_steps(self) -> int | None:
+        return self.spec.experiment.audit_for if self.spec.experiment else None
 
     @property
     def _step_seconds(self) -> float:
@@ -230,7 +236,7 @@ class SurveyRun(Run):
             peaks=schedule.peaks,
             peak_ratio=self._first_peak / lr or 1.0,
             precision=self._precision(),
-            schedule=schedule.report(job_steps),
+            schedule=schedule.report(job_steps, self._tested_steps),
             job_steps=own_steps,
             length_source=source,
             steps_per_epoch=self._steps_per_epoch,

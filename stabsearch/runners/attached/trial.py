@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cached_property
 from statistics import median
 from typing import Any
@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from stabsearch.core.experiment import ABLATION_BATCHES
 from stabsearch.core.trial import Kind, Outcome, TrialSpec
 from stabsearch.core.worker_reports import Phase
+from stabsearch.instrument import ranks
 from stabsearch.instrument.hooks import anything_is_compiled
 from stabsearch.instrument.movement import Movement
 from stabsearch.instrument.readings import Readings
@@ -40,6 +41,7 @@ class TrialRun(Run):
         super().__init__(tap, spec, channel)
         self._probe = probe_for(self)
         self._scope = StepScope()
+        self.changes.callback(self._scope.close)
         self._detector = Detector(patience=Patience.TRIAL)
         self._movement: Movement | None = None
         self._is_ablating = False
@@ -72,8 +74,15 @@ class TrialRun(Run):
         self.tap.skips_updates = step == self._skipped_step
         if self.tap.skips_updates and self.tap.steps:
             self._buffers = [(each, each.clone()) for each in self.model.buffers()]
-        if self._probe.wants(step) or self._ablates(step):
-            self._scope.open_at_next_pass(self._around_step, eager=bool(self.spec.experiment))
+        if self.looks_at(step):
+            self._scope.open_at_next_pass(self.around_step, eager=bool(self.spec.experiment))
+
+    def looks_at(self, step: int) -> bool:
+        """Whether the step is to run inside `around_step`."""
+        return self._probe.wants(step) or self._ablates(step)
+
+    def around_step(self, inputs: Any) -> AbstractContextManager[None]:
+        return self._probing(inputs)
 
     @cached_property
     def _ablation(self) -> Ablation:
@@ -91,7 +100,7 @@ class TrialRun(Run):
         return is_free and steps_left <= self._ablation.steps_wanted
 
     @contextmanager
-    def _around_step(self, inputs: Any) -> Iterator[None]:
+    def _probing(self, inputs: Any) -> Iterator[None]:
         step = self._step
         self._is_ablating = self._ablates(step)
         with ExitStack() as stack:
@@ -144,7 +153,10 @@ class TrialRun(Run):
             readings.add(f"{PART_PREFIX}{number}", loss, 1 / self.tap.loss_scale)
         if self._norm is not None:
             readings.add(_NORM, self._norm, 1 / self.tap.loss_scale)
-        self._values |= (values := readings.read())
+        # Where the ranks are ours, all must come to the same verdict.
+        parts = ranks.gather(readings.read())
+        values = {name: sum(part[name] for part in parts) / len(parts) for name in parts[0]}
+        self._values |= values
         if not math.isfinite(values[f"{PART_PREFIX}{number}"]):
             self._check_weights(steps_ago=1)
             self._fail("loss", "the loss", next((e for e in losses if not is_finite(e)), None))
@@ -169,7 +181,7 @@ class TrialRun(Run):
         if is_due or is_last:
             self._check_weights(steps_ago=0, has_updated=True)
         self._scope.close()
-        alarm = alarm or self._probe.alarm
+        alarm = alarm or ranks.first(self._probe.alarm)[0]
         if is_last and not alarm:
             alarm = self._detector.ends_blown_up()
         if alarm:
@@ -207,10 +219,10 @@ class TrialRun(Run):
                 self._fail("init", name, self.parameters[name])
             return
         watcher = self._watcher
-        if math.isfinite(watcher.checksum()):
+        if all(ranks.gather(math.isfinite(watcher.checksum()))):
             return
         tensors = watcher.weights | (watcher.buffers() if has_updated else {})
-        if name := first_nonfinite(tensors):
+        if name := ranks.first(first_nonfinite(tensors))[0]:
             phase: Phase = "update" if name in watcher.weights else "buffer"
             self._fail(phase, name, tensors[name], step=self.tap.steps)
 

@@ -24,7 +24,7 @@ from stabsearch.runners.factory.placement import Placement, has_frozen_half
 from stabsearch.runners.factory.precision import Precision, make_current
 from stabsearch.runners.factory.prefetch import Prefetcher
 from stabsearch.runners.factory.schedule import Schedule, as_list
-from stabsearch.runners.factory.workload import FrameworkWorkload, TrialContext, Workload
+from stabsearch.runners.factory.workload import TrialContext, Workload
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,8 +48,7 @@ class Assembly:
         return self.spec.settings.cell.max_grad_norm or self.workload.max_grad_norm
 
     def place(self, batch: Any) -> Any:
-        by_hook = isinstance(self.workload, FrameworkWorkload) and self.workload.moves_batches
-        return self.placement.batch(batch, move=not by_hook)
+        return self.placement.batch(batch)
 
     def steps(self, workload: Workload, seed: int) -> Iterator[list[MicroBatch]]:
         """The steps to train on."""
@@ -59,13 +58,20 @@ class Assembly:
 @contextmanager
 def built(factory: Factory, spec: TrialSpec, device: torch.device) -> Iterator[Assembly]:
     """The trial, ready to train. Torch's flags and any shared weights are put back after it."""
-    cell = spec.settings.cell
-    precision, fallbacks = Precision(cell.precision, device), fallbacks_for(factory, cell)
     with tf32.flags_restored():  # the factory may set them too
         workload = call_factory(factory, spec, device)
-        with precision.applied(), assemble(workload, spec, precision, fallbacks) as assembly:
-            memory.expect_release(assembly.parameters.values())
+        with ready(workload, spec, device, fallbacks_for(factory, spec.settings.cell)) as assembly:
             yield assembly
+
+
+@contextmanager
+def ready(
+    workload: Workload, spec: TrialSpec, device: torch.device, fallbacks: Fallbacks
+) -> Iterator[Assembly]:
+    precision = Precision(spec.settings.cell.precision, device)
+    with precision.applied(), assemble(workload, spec, precision, fallbacks) as assembly:
+        memory.expect_release(assembly.parameters.values())
+        yield assembly
 
 
 def call_factory(factory: Factory, spec: TrialSpec, device: torch.device) -> Workload:
@@ -116,8 +122,7 @@ def assemble(
     parameters = named_parameters([model], optimizers)
     fallbacks.has_frozen_half = has_frozen_half(model, precision)
     placement = Placement(precision, fallbacks.has_frozen_half and not fallbacks.widen_frozen)
-    # Each rank has its own dropout and noise, unless a framework seeds them all alike.
-    if ranks.rank() and not isinstance(workload, FrameworkWorkload):
+    if ranks.rank():  # each has its own dropout and noise
         seed_everything(seed_of_rank(spec.seed, ranks.rank()))
     with placement.model(model, parameters.values()):
         for optimizer in optimizers:

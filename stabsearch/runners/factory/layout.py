@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, default_collate
 
 from stabsearch.core.errors import StabsearchError
 from stabsearch.instrument.randomness import borrowed_randomness
-from stabsearch.runners.factory.workload import FrameworkWorkload, Workload
+from stabsearch.runners.factory.workload import Workload
 
 # A list of up to this many tensors is more likely a batch's fields than its samples.
 MAX_FIELDS = 7
@@ -158,8 +158,6 @@ class Layout:
             yield len(value)
 
     def _has_time_major_layer(self) -> bool:
-        if isinstance(self._workload, FrameworkWorkload):  # whose user cannot set `batch_dim`
-            return False
         layers = self._workload.model.modules()
         return any(getattr(layer, "batch_first", None) is False for layer in layers)
 

@@ -1,8 +1,8 @@
-"""The one training loop. Trials, confirmation and replays all run through it."""
+"""Our loop for a factory. Its trials, confirmations and replays all run through it."""
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from statistics import median
 from typing import Any
@@ -20,8 +20,9 @@ from stabsearch.judging.curves import PART_PREFIX
 from stabsearch.judging.detector import Detector, Patience
 from stabsearch.judging.output import OutputSpread
 from stabsearch.judging.policy import JUDGING
-from stabsearch.runners.factory import memory
-from stabsearch.runners.factory.assembly import Assembly, built
+from stabsearch.runners.attached.trial import TrialRun
+from stabsearch.runners.factory import memory, tf32
+from stabsearch.runners.factory.assembly import Assembly, call_factory, ready
 from stabsearch.runners.factory.batch_norm import refresh_batch_norm
 from stabsearch.runners.factory.data import MicroBatch
 from stabsearch.runners.factory.fallbacks import fallbacks_for
@@ -29,10 +30,12 @@ from stabsearch.runners.factory.fixed_batches import measure_trained, measure_un
 from stabsearch.runners.factory.held_out import held_out_losses
 from stabsearch.runners.factory.loading import Factory
 from stabsearch.runners.factory.nonfinite import NonFinite, nan_at_start
+from stabsearch.runners.factory.own_loop import OwnLoop
 from stabsearch.runners.factory.precision import device_name
 from stabsearch.runners.factory.prefetch import release_batches
 from stabsearch.runners.factory.stepper import Stepper
 from stabsearch.runners.factory.warning_log import keeping_warnings
+from stabsearch.runners.factory.workload import FrameworkWorkload, Workload
 
 SPREAD_EVERY, COMPILED_SPREAD_EVERY = 4, 64
 
@@ -56,6 +59,10 @@ class Observer:
 
     def ended(self, stepper: Stepper, result: TrialResult) -> None:
         """After the last step, however the trial ended."""
+
+    def run_own_loop(self, loop: OwnLoop, result: TrialResult) -> None:
+        """In place of all of the above, for a framework."""
+        loop.run(TrialRun, result)
 
     def sequel(self) -> Sequel | None:
         """It must hold on to nothing of the trial's model."""
@@ -137,8 +144,23 @@ def _run(
     result: TrialResult,
     on_step: OnStep,
 ) -> Sequel | None:
-    began = time.perf_counter()
-    with built(factory, spec, device) as assembly:
+    began, fallbacks = time.perf_counter(), fallbacks_for(factory, spec.settings.cell)
+    with ExitStack() as stack:
+        stack.enter_context(tf32.flags_restored())  # the factory may set them too
+        workload: Workload | None = call_factory(factory, spec, device)
+        if isinstance(workload, FrameworkWorkload):
+            if spec.asks_what_is_declared:
+                result.declared = workload.loop.declared()
+                return None
+            if not (spec.experiment and spec.experiment.scan):
+                loop = OwnLoop(workload, spec, device, fallbacks, on_step)
+                stack.enter_context(loop.placed())
+                observer.run_own_loop(loop, result)
+                return observer.sequel()
+            workload = workload.loop.samples()
+        if workload is None:
+            return None
+        assembly = stack.enter_context(ready(workload, spec, device, fallbacks))
         observer.assembled(assembly)
         stepper = Stepper(assembly, on_pass=lambda: on_step(max(1, result.steps)))
         batches = []

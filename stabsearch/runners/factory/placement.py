@@ -39,19 +39,20 @@ class Placement:
     precision: Precision
     # Frozen half-precision weights stay as they are, and so do half-precision inputs.
     keeps_half: bool
+    # A framework in its own precision has every tensor left in its own type.
+    casts: bool = True
 
-    def batch(self, batch: Any, *, move: bool = True) -> Any:
+    def batch(self, batch: Any) -> Any:
         """A copy, which the user's code may change as it likes."""
         device = self.precision.device
 
         def place(tensor: Tensor) -> Tensor:
-            target = device if move else tensor.device
             dtype = self._type(tensor, trained=False)
             # A copy to the host that does not block could be read before it has arrived.
-            return tensor.to(target, dtype, non_blocking=target.type != "cpu", copy=True)
+            return tensor.to(device, dtype, non_blocking=device.type != "cpu", copy=True)
 
         def place_other(value: Any) -> Any:
-            if not (move and device.type != "cpu" and callable(getattr(value, "to", None))):
+            if not (device.type != "cpu" and callable(getattr(value, "to", None))):
                 return value
             moved = (own := copy.copy(value)).to(device)
             return own if moved is None else moved
@@ -92,7 +93,7 @@ class Placement:
 
     def _type(self, tensor: Tensor, *, trained: bool) -> torch.dtype:
         is_kept = self.keeps_half and not trained and is_half(tensor)
-        castable = tensor.is_floating_point() and tensor.element_size() > 1
+        castable = self.casts and tensor.is_floating_point() and tensor.element_size() > 1
         return self.precision.weights if castable and not is_kept else tensor.dtype
 
     def _place_buffers(self, module: nn.Module, originals: list["_Buffer"]) -> None:

@@ -58,7 +58,7 @@ class Precision:
         return nullcontext()
 
     @contextmanager
-    def applied(self) -> Iterator[None]:
+    def applied(self, *, emulates_cuda: bool = True) -> Iterator[None]:
         """The process-wide flags and kernels, for the length of a trial."""
         with tf32.flags_restored(), ExitStack() as stack:
             # Convolutions use tf32 unless told not to, which would make fp32 a misnomer.
@@ -66,7 +66,7 @@ class Precision:
             stack.enter_context(kernels.watching_samplers(self.device))
             if self.device.type != "cpu":
                 stack.enter_context(kernels.for_accelerators())
-            elif self.half:
+            elif self.half and emulates_cuda:
                 stack.enter_context(cuda_rules_on_cpu(self.half))
             yield
 

@@ -5,7 +5,7 @@ import hashlib
 import inspect
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -15,9 +15,12 @@ import torch
 from stabsearch.core.errors import StabsearchError, suggest
 from stabsearch.core.trial import Kind, TrialResult, TrialSpec
 from stabsearch.core.worker_reports import OptimizerReport, Rehearsal
+from stabsearch.hook.optimizer import Overrides, options_of
 from stabsearch.instrument import ranks
 from stabsearch.instrument.failures import failure_of
 from stabsearch.instrument.movement import sample_of
+from stabsearch.instrument.rates import rate_of
+from stabsearch.instrument.tap import Tap
 from stabsearch.instrument.tensors import (
     holds_values,
     is_quantized,
@@ -25,12 +28,15 @@ from stabsearch.instrument.tensors import (
     named_tensors,
 )
 from stabsearch.instrument.traits import is_normalised, is_pretrained, shrinkage_of
+from stabsearch.runners.attached.run import Channel
+from stabsearch.runners.attached.trial import TrialRun
 from stabsearch.runners.factory import tf32
 from stabsearch.runners.factory.assembly import Assembly, call_factory
 from stabsearch.runners.factory.data import MicroBatch, is_map_style
 from stabsearch.runners.factory.held_out import try_held_out
 from stabsearch.runners.factory.loading import Factory
 from stabsearch.runners.factory.loop import Observer, OnStep, Sequel, run_trial
+from stabsearch.runners.factory.own_loop import OwnLoop
 from stabsearch.runners.factory.stepper import Stepper
 from stabsearch.runners.factory.workload import Workload
 
@@ -54,12 +60,13 @@ class _Rehearser(Observer):
         self._batch_size: int | None = None
         self._batch_size_if_fixed: int | None = None
         self._ranks_share_batches = False
+        self._sequel: Sequel | None = None
 
     def assembled(self, assembly: Assembly) -> None:
         trained = {name: each for name, each in assembly.parameters.items() if each.requires_grad}
         self._at_start = {name: _values(weight) for name, weight in trained.items()}
 
-    def sequel(self) -> Sequel:
+    def sequel(self) -> Sequel | None:
         return self._sequel
 
     def steps(self, assembly: Assembly) -> Iterator[list[MicroBatch]]:
@@ -68,6 +75,45 @@ class _Rehearser(Observer):
                 self._note_first(micro_batches, is_ready=assembly.workload.data is None)
             self._rates.append(assembly.schedule.rates)
             yield micro_batches
+
+    def run_own_loop(self, loop: OwnLoop, result: TrialResult) -> None:
+        workload, spec = loop.workload, loop.spec
+        weights = dict(workload.model.named_parameters())
+        at_start = {name: _values(each) for name, each in weights.items() if each.requires_grad}
+        run = loop.run(_RehearsedRun, result)
+        if not run.optimizers:
+            return
+        if not workload.loop.has_scheduler and len(set(map(tuple, run.own_rates))) > 1:
+            raise StabsearchError(
+                "The module sets the learning rate by hand, so its warmup is not known. Return a "
+                "scheduler from `configure_optimizers`, or sweep the script as a command."
+            )
+        steerer = run.tap.steerer
+        rates = [run.own_rates, steerer.lr_scale, steerer.steering.warmup_steps]
+        rehearsal = Rehearsal(
+            environment={"device": result.device, "torch": str(torch.__version__)},
+            optimizer=type(run.optimizers[0]).__name__,
+            own_scheduler=workload.loop.has_scheduler,
+            launch=workload.launch,
+            batch_size=None,
+            shared_weights=[],
+            kept_frozen_half=loop.placement.keeps_half,
+            widened_frozen_half=loop.fallbacks.widen_frozen,
+            unread_params=self._unread_params,
+            data_size=workload.loop.data_size,
+            has_validation=workload.loop.evaluates,
+            validation_error=None,
+            held_out_unit=1,
+            normalised=is_normalised(workload.model),
+            shrinkage=shrinkage_of(run.optimizers[0]),
+            shapes=_digest(run.shapes),
+            rates=_digest(rates),
+            behaviour=_digest([result.curves, result.movement, str(workload.model), rates]),
+        )
+        result.optimizers = _report_of(run.optimizers, run.options, steerer.overrides)
+        traces = {name: _Trace.of(weights[name], values) for name, values in at_start.items()}
+        build = partial(call_factory, self._factory, spec, loop.precision.device)
+        self._sequel = partial(_compare_with_twin, build, traces, rehearsal, result)
 
     def _note_first(self, micro_batches: list[MicroBatch], *, is_ready: bool) -> None:
         named = named_tensors([each.batch for each in micro_batches])
@@ -103,7 +149,7 @@ class _Rehearser(Observer):
             environment={"device": result.device, "torch": str(torch.__version__)},
             optimizer=type(assembly.optimizers[0]).__name__,
             own_scheduler=assembly.workload.scheduler is not None,
-            launch=getattr(assembly.workload, "launch", None),
+            launch=None,
             batch_size=self._batch_size,
             batch_size_if_fixed=self._batch_size_if_fixed,
             shared_weights=[],
@@ -121,17 +167,49 @@ class _Rehearser(Observer):
             rates=_digest(self._rates),
             behaviour=_digest([*behaviour, self._rates, assembly.max_grad_norm]),
         )
-        result.optimizers = OptimizerReport(
-            classes=list(dict.fromkeys(type(each).__name__ for each in assembly.optimizers)),
-            options=assembly.options,
-            rewritten=sorted(assembly.overrides.rewritten),
-        )
+        result.optimizers = _report_of(assembly.optimizers, assembly.options, assembly.overrides)
         traces = {
             name: _Trace.of(assembly.parameters[name], None if result.worker_lost else at_start)
             for name, at_start in self._at_start.items()
         }
         build = partial(call_factory, self._factory, assembly.spec, assembly.precision.device)
         self._sequel = partial(_compare_with_twin, build, traces, rehearsal, result)
+
+
+class _RehearsedRun(TrialRun):
+    """Notes what the settings did to a framework's first steps."""
+
+    def __init__(self, tap: Tap, spec: TrialSpec, channel: Channel) -> None:
+        super().__init__(tap, spec, channel)
+        self.optimizers: list[torch.optim.Optimizer] = []
+        self.options: list[str] = []
+        self.own_rates: list[list[float]] = []
+        # Of the first inputs, and then the number of backward passes in the first step.
+        self.shapes: list[Any] = []
+
+    def looks_at(self, step: int) -> bool:
+        return step == 1
+
+    def around_step(self, inputs: Any) -> AbstractContextManager[None]:
+        self.shapes += [list(tensor.shape) for _, tensor in named_tensors(inputs)]
+        return nullcontext()
+
+    def before_update(self, optimizer: torch.optim.Optimizer) -> None:
+        if not self.optimizers:
+            self.optimizers = self.tap.optimizers
+            self.options = options_of(self.optimizers)
+            self.shapes.append(sum(map(len, self.tap.losses.values())))
+        groups = (group for each in self.optimizers for group in each.param_groups)
+        self.own_rates.append(list(map(rate_of, groups)))
+        super().before_update(optimizer)
+
+
+def _report_of(optimizers: list[Any], options: list[str], overrides: Overrides) -> OptimizerReport:
+    return OptimizerReport(
+        classes=list(dict.fromkeys(type(each).__name__ for each in optimizers)),
+        options=options,
+        rewritten=sorted(overrides.rewritten),
+    )
 
 
 @dataclass(frozen=True)
@@ -171,10 +249,10 @@ def _compare_with_twin(
 def _samples_in_epoch(workload: Workload, batch_size: int | None) -> int | None:
     if is_map_style(workload.data):
         return len(workload.data)
-    steps = getattr(workload, "steps_per_epoch", None)
+    steps = None
     with suppress(TypeError):  # a loader over a stream has no length
         batches: Any = workload.batches
-        steps = len(batches() if callable(batches) and not steps else batches)
+        steps = len(batches() if callable(batches) else batches)
     return steps and batch_size and steps * batch_size
 
 

@@ -5,12 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from numbers import Integral
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from stabsearch.core.errors import StabsearchError
 
 if TYPE_CHECKING:
     import torch
+
+    from stabsearch.core.attachment import Declared
+    from stabsearch.core.trial import TrialSpec
+    from stabsearch.instrument.tap import Tap
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,12 +95,34 @@ class Workload:
                 raise StabsearchError(f"Workload: {problem}.")
 
 
+class FrameworkLoop(Protocol):
+    """A framework's own training loop, with one trial's settings."""
+
+    # The one that it was built with.
+    precision: str
+    # These two and `data_size` are known once it has begun to fit.
+    evaluates: bool
+    has_scheduler: bool
+
+    @property
+    def data_size(self) -> int | None: ...
+
+    def declared(self) -> Declared:
+        """Its own settings. It may set the loop up, which then cannot be fitted."""
+
+    def samples(self) -> Workload | None:
+        """Its data with its loss, where samples can be tried by themselves."""
+
+    def fit(self, tap: Tap, spec: TrialSpec, *, is_trial: bool) -> None:
+        """Unless it `is_trial`, it also saves, logs and evaluates as its user has set."""
+
+
 @dataclass(kw_only=True)
 class FrameworkWorkload(Workload):
-    """What the adapters return."""
+    """What the adapters return. Of a `Workload`'s fields it has only the model."""
 
+    loop: FrameworkLoop
     # What `report.launch` needs to write settings as the framework's own arguments. JSON-safe.
     launch: dict[str, Any]
-    steps_per_epoch: int | None = None
-    # The user has a hook that takes batches to the device, so a trial leaves them on the host.
-    moves_batches: bool = False
+
+    def __post_init__(self) -> None: ...
