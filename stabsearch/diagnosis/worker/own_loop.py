@@ -22,6 +22,8 @@ from stabsearch.runners.factory.stepper import Stepper
 
 # A loader draws ahead of its loop, by this many batches at most.
 RECENT_BATCHES = 64
+# A smaller batch is filled up to this size, so that a bad sample stands out among sound ones.
+LEAST_COMPANY = 8
 
 
 def replay_own_loop(loop: OwnLoop, experiment: Experiment, result: TrialResult) -> None:
@@ -67,8 +69,11 @@ def _name_samples(loop: OwnLoop, drawn: list[list[int]], result: TrialResult) ->
     with assemble(samples, loop.spec, loop.precision, loop.fallbacks) as assembly:
         stepper = Stepper(assembly)
         tester = BatchTester(stepper, lambda: loop.on_step(result.steps))
-        recent = (fetch(samples, each) for each in reversed(drawn) if max(each) < len(samples.data))
-        if bad := next(filter(tester.fails, recent), None):
+        recent = [each for each in reversed(drawn) if max(each) < len(samples.data)]
+        if failing := next((each for each in recent if tester.fails(fetch(samples, each))), None):
+            company = dict.fromkeys(itertools.chain(failing, *recent))
+            bad = fetch(samples, list(company)[: max(len(failing), LEAST_COMPANY)])
+            bad = bad if tester.fails(bad) else fetch(samples, failing)
             others = (step[0] for step in itertools.islice(tester.steps(1), 3))
             rows = tester.bad_rows(bad)
             if rows is not None or any(tester.fails(each) is False for each in others):

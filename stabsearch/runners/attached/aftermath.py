@@ -10,6 +10,7 @@ from contextlib import suppress
 from torch import Tensor
 from torch.optim import Optimizer
 
+from stabsearch.instrument import ranks
 from stabsearch.instrument.tap import Listener
 from stabsearch.runners.attached.ablation import Ablation
 from stabsearch.runners.attached.coasting import Coasting
@@ -66,10 +67,12 @@ class Aftermath(Listener):
             return
         self._ablation.sum_up()
         if framework and run.spec.validation:
+            own = None
             with suppress(Exception):  # the report then says that the training loss had to choose
-                loss = framework.held_out_loss(run.spec.validation[0])
-                if loss is not None:
-                    run.result.held_out_losses = [loss if math.isfinite(loss) else None]
+                own = framework.held_out_loss(run.spec.validation[0])
+            if losses := [each for each in ranks.gather(own) if each is not None]:
+                loss = sum(losses) / len(losses)
+                run.result.held_out_losses = [loss if math.isfinite(loss) else None]
         run.deliver()
         if not self._waits:
             run.channel.stop()
