@@ -10,7 +10,13 @@ from pathlib import Path
 from stabsearch.core.errors import StabsearchError
 from stabsearch.core.worker_reports import Phase
 from stabsearch.instrument.kernels import sampled_nan
-from stabsearch.instrument.sources import explain, first_line, is_users_file, users_line
+from stabsearch.instrument.sources import (
+    explain,
+    first_line,
+    is_users_file,
+    users_line,
+    within_closure,
+)
 from stabsearch.instrument.tensors import has_nan_or_overflow, named_tensors
 
 # Torch raises plain RuntimeErrors for these, so its words are all that tells them apart.
@@ -63,7 +69,7 @@ def failure_of(error: BaseException) -> Failure:
         return error.failure
     stack = traceback.extract_tb(error.__traceback__)
     is_refusal = isinstance(error, StabsearchError)
-    ours = (frame.name for frame in stack if not is_users_file(frame.filename))
+    ours = (frame.name for frame in within_closure(stack) if not is_users_file(frame.filename))
     # An assertion is reported by whichever call comes next, and that may be cuBLAS's.
     cuda_error = bool(_CUDA_ERROR.search(repr(error)))
     asserted = _failed_assertion() if cuda_error else None

@@ -11,16 +11,15 @@ from stabsearch.core.errors import StabsearchError
 
 class Readings:
     def __init__(self) -> None:
-        self._waiting: list[tuple[str | None, Tensor, float]] = []
+        self._waiting: list[tuple[str, Tensor, float]] = []
         # A step may return a tensor that was read with its update. Holding it keeps its id its own.
         self._known: dict[tuple[int, int], tuple[Tensor, float]] = {}
         self._tensors: dict[str, list[Tensor]] = {}
 
-    def add(self, name: str | None, value: Tensor, share: float = 1.0) -> None:
-        """Values of one name add up. One with no name is only read, in case it is added later."""
+    def add(self, name: str, value: Tensor, share: float = 1.0) -> None:
+        """Values of one name add up."""
         self._waiting.append((name, value, share))
-        if name:
-            self._tensors.setdefault(name, []).append(value)
+        self._tensors.setdefault(name, []).append(value)
 
     def tensors(self) -> dict[str, list[Tensor]]:
         return self._tensors
@@ -35,9 +34,8 @@ class Readings:
                 self._known[_key(value)] = value, number
         totals: dict[str, float] = {}
         for name, value, share in waiting:
-            if name:
-                number = value.item() if value.is_cpu else self._known[_key(value)][1]
-                totals[name] = totals.get(name, 0.0) + share * number
+            number = value.item() if value.is_cpu else self._known[_key(value)][1]
+            totals[name] = totals.get(name, 0.0) + share * number
         return totals
 
 

@@ -3,8 +3,10 @@
 import contextlib
 import sysconfig
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from traceback import FrameSummary
+from typing import Any
 
 import torch
 
@@ -55,3 +57,14 @@ def explain(error: BaseException) -> str:
     frames = [f for f in traceback.extract_tb(error.__traceback__) if is_users_file(f.filename)]
     lines = traceback.format_list(frames[-6:]) + traceback.format_exception_only(error)
     return "".join(lines).rstrip()
+
+
+def call_closure(closure: Callable[[], Any]) -> Any:
+    """Marks the stack: what runs in an optimizer's closure is no part of its update."""
+    return closure()
+
+
+def within_closure(stack: Sequence[FrameSummary]) -> Sequence[FrameSummary]:
+    """The frames inside the innermost closure, or all of them."""
+    marks = [at for at, frame in enumerate(stack) if frame.name == call_closure.__name__]
+    return stack[marks[-1] :] if marks else stack

@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 
 from stabsearch.core.attachment import Steering
 from stabsearch.instrument.hooks import is_capturing
+from stabsearch.instrument.sources import call_closure
 from stabsearch.instrument.steering import Steerer
 
 # After this many backward passes no update is expected: with an optimizer, and without one.
@@ -149,7 +150,7 @@ class Tap:
         kwargs: dict[str, Any],
     ) -> Any:
         """The backward pass is in the closure, which may also set the rate. So it is run first."""
-        waiting = [closure()]
+        waiting = [call_closure(closure)]
         self._prepare(optimizer)
         if self.skips_updates:
             return waiting[0]

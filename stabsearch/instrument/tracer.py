@@ -18,7 +18,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from stabsearch.core.worker_reports import Origin, Phase
 from stabsearch.instrument.hooks import hooked
-from stabsearch.instrument.sources import STEPPER_FILE, is_torchs_file, is_users_file
+from stabsearch.instrument.sources import (
+    STEPPER_FILE,
+    is_torchs_file,
+    is_users_file,
+    within_closure,
+)
 from stabsearch.instrument.tensors import (
     extremes,
     has_nan_or_overflow,
@@ -174,7 +179,7 @@ class Tracer(TorchDispatchMode):
         else:
             stack_text = "".join(traceback.format_list(stack))
             origin.module, module = self._modules[-1] if self._modules else (None, None)
-            if any(map(_is_optimizer_step, stack)):
+            if any(map(_is_optimizer_step, within_closure(stack))):
                 origin.phase = "update"
             elif "loss" in name or isinstance(module, torch.nn.modules.loss._Loss):
                 origin.phase = "loss"

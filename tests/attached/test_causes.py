@@ -15,11 +15,14 @@ def line_of(scripts, text):
 
 
 @pytest.mark.parametrize(
-    ("fault", "phase", "text"),
-    [("log", "forward", "the planted NaN"), ("sqrt", "backward", "the planted gradient")],
+    ("fault", "flags", "phase", "text"),
+    [
+        ("log", "--optimizer closure", "forward", "the planted NaN"),
+        ("sqrt", "", "backward", "the planted gradient"),
+    ],
 )
-def test_a_nan_is_traced_to_its_line(scripts, fault, phase, text):
-    found, report = cause_of(scripts, fault)
+def test_a_nan_is_traced_to_its_line(scripts, fault, flags, phase, text):
+    found, report = cause_of(scripts, fault, flags)
     assert (found["cause"], found["phase"], found["step"]) == ("unsafe_operation", phase, 1)
     assert found["evidence"]["source"].startswith(line_of(scripts, text))
     assert report["status"] == "no_stable_setting"
