@@ -1,6 +1,7 @@
 """`ss.train` and `stabsearch launch`: from a sweep's answer to the job that it tested."""
 
 import itertools
+import os
 import sys
 import tempfile
 import time
@@ -96,9 +97,12 @@ def launch(folder: Path, target: Target = None, command: Sequence[str] = ()) -> 
     if job.own:
         steering = replace(steering_for(job, request.factory.placeholders), seed_offset=None)
     with tempfile.TemporaryDirectory(prefix="stabsearch-") as scratch:
-        values = values_of(job) | {"trial_dir": "output"}
+        values = values_of(job)
         if "trial_dir" in request.factory.placeholders:
-            (request.base_dir / "output").mkdir(exist_ok=True)
+            output = _unused(request.base_dir, "output")
+            output.mkdir()
+            _say(f"its {{trial_dir}} is {output}.")
+            values |= {"trial_dir": output.name}
         return run_guarded(
             filled_command(request.factory, values, Path(scratch)),
             steering,
@@ -130,11 +134,15 @@ def _launch_factory(folder: Path, target: Target, job: TrialSpec) -> int:
     except TrainingBroke as broke:
         _say(str(broke))
         return BROKEN
-    names = itertools.chain(["weights.pt"], (f"weights-{n}.pt" for n in itertools.count(2)))
-    path = next(folder / name for name in names if not (folder / name).exists())
+    path = _unused(folder, "weights", ".pt")
     save_weights(workload, path)
     _say(f"the trained weights are in {path}.")
     return 0
+
+
+def _unused(folder: Path, stem: str, suffix: str = "") -> Path:
+    stems = itertools.chain([stem], (f"{stem}-{n}" for n in itertools.count(2)))
+    return next(path for each in stems if not os.path.lexists(path := folder / (each + suffix)))
 
 
 def _job_of(journal: Journal) -> TrialSpec:

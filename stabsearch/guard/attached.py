@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from stabsearch.core.attachment import JOB_BROKE, JOB_GUARDED, JOB_ORDER, Steering
 from stabsearch.instrument import patches
 from stabsearch.instrument.discovery import Modules, schedulers_of
-from stabsearch.instrument.tap import Listener, Tap
+from stabsearch.instrument.tap import NO_OPTIMIZER, Listener, Tap
 
 
 def start(folder: str, imports: object) -> None:
@@ -98,8 +98,11 @@ class GuardedJob(Listener):
 
     def cannot_attach(self, reason: str) -> None:
         """Its log is then watched instead. But a rate that was to be changed must not stay."""
+        is_steered = self._tap.steerer.steering != Steering()
+        if reason == NO_OPTIMIZER and is_steered:
+            return  # the sweep saw the rate take effect, so this is not the training
         patches.activate(None)
-        if self._tap.steerer.steering != Steering():
+        if is_steered:
             raise SystemExit(f"stabsearch: the tested settings cannot be applied: {reason}.")
         self._stop_guarding(reason)
 

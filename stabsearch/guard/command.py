@@ -14,6 +14,7 @@ from stabsearch.logs.runs import Runs
 from stabsearch.logs.stream import LogStream
 from stabsearch.logs.watch import BROKEN, say, watch_job
 from stabsearch.processes.isolation import hook_environment
+from stabsearch.runners.script.environment import search_path
 
 
 def run_guarded(
@@ -35,7 +36,10 @@ def run_guarded(
         environment = hook_environment() | {
             attach.ENTRY_VARIABLE: "stabsearch.guard.attached",
             attach.FOLDER_VARIABLE: scratch,
+            "PATH": search_path(),
         }
+        if steering != Steering():
+            Path(scratch, attach.REQUIRED).touch()
         code = watch_job(
             command,
             stream,

@@ -17,6 +17,8 @@ ENTRY_VARIABLE = "STABSEARCH_ATTACH"
 FOLDER_VARIABLE = "STABSEARCH_ATTACH_FOLDER"
 # A file in that folder, with the reason why this Python cannot load the instrument.
 UNABLE = "unable"
+# And one that says that without the instrument the job would run with other settings.
+REQUIRED = "required"
 OLDEST_PYTHON = (3, 11)
 
 
@@ -64,8 +66,12 @@ def start() -> None:
     try:
         entry = load(os.environ[ENTRY_VARIABLE])
     except (ImportError, AttributeError) as error:
-        with open(os.path.join(os.environ[FOLDER_VARIABLE], UNABLE), "w") as file:
-            file.write(f"its Python cannot load the instrument ({error})")
+        folder = os.environ[FOLDER_VARIABLE]
+        reason = f"its Python cannot load the instrument ({error})"
+        if os.path.exists(os.path.join(folder, REQUIRED)):
+            sys.exit(f"stabsearch: the tested settings cannot be applied: {reason}.")
+        with open(os.path.join(folder, UNABLE), "w") as file:
+            file.write(reason)
     else:
         entry.start(os.environ[FOLDER_VARIABLE], IMPORTS)
 

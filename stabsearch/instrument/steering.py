@@ -21,6 +21,19 @@ class Steerer:
         self.overrides = Overrides(steering.options)
         self._swap = RateSwap()
         self.put_back = self._swap.put_back
+        # Each group's rate before the optimizer's hooks, and the share of it that they leave.
+        self._rates: list[float] = []
+        self._shares: dict[int, float] = {}
+
+    def before_hooks(self, optimizer: Optimizer) -> None:
+        """The guard lowers the rate in one, which must hold where our warmup replaces the rate."""
+        if 0 < self.steering.own_warmup_steps != self.steering.warmup_steps:
+            self._rates = [*map(rate_of, optimizer.param_groups)]
+
+    def after_hooks(self, optimizer: Optimizer) -> None:
+        pairs = enumerate(zip(self._rates, optimizer.param_groups, strict=False))
+        self._shares = {at: rate_of(group) / rate for at, (rate, group) in pairs if rate}
+        self._rates = []
 
     def put_in(self, optimizer: Optimizer, number: int, step: int) -> None:
         """Set the rates for one update of the job's optimizer with that number."""
@@ -38,7 +51,8 @@ class Steerer:
         peaks = steering.peaks[number] if replaces_own else []
         for position, group in enumerate(optimizer.param_groups):
             if rate := rate_of(group):
-                lift = peaks[position] / rate if position < len(peaks) else 1.0
+                unlowered = rate / (self._shares.get(position) or 1.0)
+                lift = peaks[position] / unlowered if position < len(peaks) else 1.0
                 self._swap.put_in(group, group["lr"] * self.lr_scale * ramp * lift)
 
     def clip(self, optimizers: Sequence[Optimizer]) -> None:

@@ -116,6 +116,7 @@ class Tap:
             self.listener.cannot_attach("its update is recorded in a CUDA graph")
         number = self.number_of(optimizer)
         self._end_step_if_repeated(number)
+        self.steerer.before_hooks(optimizer)
         self._is_updating = True
         try:
             returned = run()
@@ -130,6 +131,7 @@ class Tap:
         if self._is_steering:
             return step(optimizer, *args, **kw)
         self._is_steering = True
+        self.steerer.after_hooks(optimizer)
         try:
             closure = args[0] if args else kw.get("closure")
             if callable(closure):
@@ -187,8 +189,9 @@ class Tap:
     def _count_pass(self) -> None:
         self._passes += 1
         if self._passes > (MOST_PASSES if self._built else MOST_PASSES_UNBUILT):
-            self._passes = 0
-            self.listener.cannot_attach(NO_OPTIMIZER)
+            self._passes, self._unclaimed = 0, []
+            if not self.steps:  # later ones are not for training, as those of a saliency map
+                self.listener.cannot_attach(NO_OPTIMIZER)
 
     def _claim_losses(self, number: int) -> bool:
         """Whether a backward pass has run since the last update."""

@@ -1,5 +1,6 @@
 """Run a job, pass on what it prints and what it is sent, and stop it when its log shows a break."""
 
+import math
 import os
 import select
 import signal
@@ -23,6 +24,9 @@ from stabsearch.processes.watched_job import WatchedJob
 BROKEN = 86
 _QUIET_SECONDS = 600
 _POLL_SECONDS = 1.0
+# More losses in a row that are not finite than a guarded job prints while it is rewound.
+_MOST_NONFINITE = 100
+_UNSEEN = "the job broke: the last {} losses that it printed were NaN or Inf."
 _NO_LOSS = "no training loss was found, so the job {} guarded. Give --pattern or --tensorboard."
 
 
@@ -37,7 +41,7 @@ def watch_job(
     environment: Mapping[str, str] | None = None,
     is_guarded: Callable[[], bool] = lambda: False,
 ) -> int:
-    """The job's exit code, or 86. While it `is_guarded` from inside, its log is not judged."""
+    """The job's exit code, or 86. While it `is_guarded` from inside, only lasting NaN stops it."""
     follower = _Follower(stream, judge, tensorboard, is_guarded)
     job = WatchedJob(
         command, grace=grace, merge_output=_share_a_file(), cwd=folder, env=environment
@@ -77,12 +81,14 @@ class _Follower:
             loader_class()  # a missing extra is reported before the job starts
             self._files = EventFiles(tensorboard, only_new=True)
         self._warned: set[str] = set()
+        self._nonfinite = 0
 
     def follow(self, job: WatchedJob) -> str | None:
         """Pass on the job's output until it breaks or ends, and say how it broke if it did."""
         alarm = self._see_output(job)
         if not alarm and self._is_guarded():
-            return None
+            self._count_nonfinite(self._stream.close())
+            return _UNSEEN.format(self._nonfinite) if self._nonfinite > 1 else None
         alarm = alarm or self._see_ending(job.command_code)
         if alarm:
             return _finding(alarm, self._judge)
@@ -95,12 +101,18 @@ class _Follower:
         warn_at, poll_at = time.monotonic() + _QUIET_SECONDS, 0.0
         for output in job.output():
             _pass_on(output)
-            if self._is_guarded():
-                continue
+            is_guarded = self._is_guarded()
             for channel, chunk in output:
                 with suppress(EndlessLine):  # no reason to end someone's job
-                    if alarm := self._see_printed(self._stream.feed(chunk, channel)):
+                    events = self._stream.feed(chunk, channel)
+                    if is_guarded:
+                        self._count_nonfinite(events)
+                    elif alarm := self._see_printed(events):
                         return alarm
+            if self._nonfinite > _MOST_NONFINITE:
+                return None
+            if is_guarded:
+                continue
             if time.monotonic() > poll_at:
                 if alarm := self._see_logged(ended=False):
                     return alarm
@@ -110,6 +122,11 @@ class _Follower:
                 say(_NO_LOSS.format("is not yet"))
                 warn_at = float("inf")
         return None
+
+    def _count_nonfinite(self, events: list[Event]) -> None:
+        """A job that skips the backward pass of such a loss hides it from the guard."""
+        for loss in (event.loss for event in events if event.loss is not None):
+            self._nonfinite = 0 if math.isfinite(loss) else self._nonfinite + 1
 
     def _see_ending(self, code: int | None) -> Alarm | None:
         if alarm := self._see_logged(ended=True) or self._see_printed(self._stream.close()):

@@ -1,9 +1,15 @@
 """From a command with no placeholder to the job that was tested."""
 
+import json
 import math
 from statistics import median
 
 import pytest
+import torch
+
+from stabsearch.core.attachment import Steering
+from stabsearch.instrument import patches
+from stabsearch.instrument.tap import Tap
 
 FLAGS = "--steps 500 --evaluate 100 --lr 1e-4 --out job"
 
@@ -44,6 +50,41 @@ def test_after_a_check_that_is_no_go_the_first_fix_is_launched(scripts):
     assert median(losses[-20:]) < losses[0] / 2
 
 
+def test_a_launch_finds_its_python_spares_an_old_output_and_outlasts_a_saliency_map(
+    scripts, monkeypatch
+):
+    monkeypatch.setenv("PATH", str(scripts.folder))
+    flags = "--steps 300 --fault saliency --out {trial_dir}/job"
+    assert scripts.sweep("run", "spared", flags, launcher=["python"])["recommended"]
+    (scripts.folder / "output").mkdir()
+    (scripts.folder / "output/job-0.json").write_text("mine")
+    done = scripts.stabsearch("launch", "spared")
+    assert done.returncode == 0, done.stderr
+    assert (scripts.folder / "output/job-0.json").read_text() == "mine"
+    assert len(scripts.saved("output-2/job")["losses"]) == 300
+
+
+def test_a_later_stage_at_a_far_higher_rate_gets_no_go_ahead(scripts):
+    flags = "--steps 900 --optimizer sgd --lr 0.03 --fault stage --at 850"
+    report = scripts.sweep("check", "staged", flags)
+    assert report["baseline"]["verdict"] != "go"
+    assert "step 850" in json.dumps(report)
+
+
+def test_the_guard_can_lower_the_rate_of_a_warmup_that_was_replaced():
+    steering = Steering(warmup_steps=200, own_warmup_steps=100, peaks=[[0.1]])
+    patches.activate(Tap(steering))
+    try:
+        weight = torch.zeros((), requires_grad=True)
+        optimizer = torch.optim.SGD([weight], lr=0.1 / 100)
+        optimizer.register_step_pre_hook(lambda *_: optimizer.param_groups[0].update(lr=0.1 / 400))
+        weight.backward()
+        optimizer.step()
+    finally:
+        patches.activate(None)
+    assert weight.item() == pytest.approx(-0.1 / 200 / 4)
+
+
 def watched(scripts, flags, **how):
     return scripts.stabsearch("watch", "--rewind", "--", *scripts.command(flags, **how))
 
@@ -67,6 +108,12 @@ def test_every_rank_is_rewound(scripts, torchrun):
 def test_a_job_that_cannot_be_saved_exits_with_86(scripts):
     done = watched(scripts, "--fault log")
     assert done.returncode == 86 and "Training broke at step" in done.stderr
+
+
+@pytest.mark.parametrize("steps", [60, 10**9])
+def test_a_job_that_skips_its_nan_losses_for_good_exits_with_86(scripts, steps):
+    done = watched(scripts, f"--steps {steps} --fault skipped --at 50")
+    assert done.returncode == 86 and "were NaN or Inf" in done.stderr
 
 
 def test_the_jobs_own_exit_code_passes_through(scripts):

@@ -132,6 +132,11 @@ for step in range(args.steps):
         optimizers[0].param_groups[0]["lr"] = args.lr * share_at(step)
     if args.schedule == "ramp":
         optimizers[0].param_groups[0]["lr"] = args.lr * min(1.0, (step + 1) / args.warmup)
+    if args.fault == "stage" and step + 1 == args.at:
+        optimizers = [torch.optim.SGD(weights, lr=1000 * args.lr, momentum=0.9)]
+    if args.fault == "skipped" and step + 1 >= args.at:
+        print(f"step {step + 1} loss nan")
+        continue
     if args.fault == "raise" and step + 1 == args.at:
         raise ValueError("the planted error")
     if args.optimizer == "closure":
@@ -152,5 +157,7 @@ for step in range(args.steps):
         with torch.no_grad():
             held_out[step + 1] = F.cross_entropy(net(features[4096:]), labels[4096:]).item()
         print(f"step {step + 1} val loss {held_out[step + 1]:.6f}")
+for _ in range(2100 * (args.fault == "saliency")):
+    net(features[:1]).sum().backward()
 if args.out:
     Path(f"{args.out}-{rank}.json").write_text(json.dumps({"losses": losses, "held_out": held_out}))

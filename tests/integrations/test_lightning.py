@@ -209,6 +209,14 @@ def test_the_job_and_the_baseline_are_the_trainers(tmp_path):
     assert {"lr": 0.02, "batch_size": 6}.items() <= result.baseline.settings.items()
 
 
+def test_a_rate_derived_from_the_modules_own_is_checked_at_its_real_size(tmp_path):
+    def module():
+        return Net(0.5, lambda self: SGD(self.parameters(), 64 * self.hparams.lr))
+
+    result = inline.check(factory_of(module), tmp_path, baseline=None)
+    assert (result.baseline.settings["lr"], result.baseline.verdict) == (32, "no_go")
+
+
 def test_a_plateau_schedule_follows_the_held_out_loss(run):
     def module(configure):
         return factory_of(lambda: Validated(configure=configure))

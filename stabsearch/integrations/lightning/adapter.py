@@ -133,7 +133,9 @@ class _FitLoop:
         )
         size = loader.batch_size * trainer.accumulate_grad_batches if is_plain(loader) else None
         name = rate_attribute(self._module)
-        own_rate = self._attribute(name) if name else max(peaks_of(trainer))
+        # A rate that the module derives from its attribute is swept as the rate that it comes to.
+        peaks = peaks_of(trainer)
+        own_rate = self._attribute(name) if name and self._attribute(name) in peaks else max(peaks)
         return Declared(
             lr=None if self._was_given_rate else float(own_rate) or None,
             precision=self.precision,

@@ -6,6 +6,7 @@ its evaluations and perhaps its end.
 
 import math
 import time
+from dataclasses import replace
 from statistics import median
 from typing import Any
 
@@ -16,7 +17,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from stabsearch.core.attachment import Survey
 from stabsearch.core.trial import TrialSpec
-from stabsearch.core.worker_reports import OptimizerReport
+from stabsearch.core.worker_reports import OptimizerReport, ScheduleReport
 from stabsearch.hook.optimizer import options_of
 from stabsearch.instrument.discovery import instances_of
 from stabsearch.instrument.movement import sample_of
@@ -25,6 +26,7 @@ from stabsearch.instrument.tap import Tap
 from stabsearch.instrument.tensors import holds_values
 from stabsearch.instrument.traits import is_normalised, is_pretrained, shrinkage_of
 from stabsearch.instrument.watcher import weights_of
+from stabsearch.mapping.space import usual_limit
 from stabsearch.runners.attached.coasting import Coasting
 from stabsearch.runners.attached.frameworks import Framework, running_framework
 from stabsearch.runners.attached.order import WAITING_MARK
@@ -50,6 +52,8 @@ class SurveyRun(Run):
         # For each optimizer, the group that its rate is read from, and that rate as it was built.
         self._built_rates: dict[int, tuple[int, float]] = {}
         self._optimizers: dict[int, Optimizer] = {}
+        # Of each optimizer that joins later: its first step, and its highest rate by `_harshness`.
+        self._stages: dict[int, tuple[int, float]] = {}
         self._schedule: ScheduleReader | None = None
         self._framework: Framework | None = None
         self._stated_steps: int | None = None
@@ -87,8 +91,13 @@ class SurveyRun(Run):
             self._coasting.see_loss(loss)
 
     def before_update(self, optimizer: Optimizer) -> None:
+        number = self.tap.number_of(optimizer)
         if not self._schedule:
-            self._optimizers[self.tap.number_of(optimizer)] = optimizer
+            self._optimizers[number] = optimizer
+        elif number not in self._optimizers:
+            step, highest = self._stages.get(number, (self.tap.steps + 1, 0.0))
+            now = _harshness(optimizer, [*map(rate_of, optimizer.param_groups)])
+            self._stages[number] = step, max(highest, now)
 
     def after_step(self) -> None:
         if not self._schedule:
@@ -236,7 +245,7 @@ class SurveyRun(Run):
             peaks=schedule.peaks,
             peak_ratio=self._first_peak / lr or 1.0,
             precision=self._precision(),
-            schedule=schedule.report(job_steps, self._tested_steps),
+            schedule=self._with_stages(schedule.report(job_steps, self._tested_steps)),
             job_steps=own_steps,
             length_source=source,
             steps_per_epoch=self._steps_per_epoch,
@@ -258,6 +267,16 @@ class SurveyRun(Run):
             steps=self.result.steps or self.tap.steps,
             parameters=sum(w.numel() for w in self.parameters.values() if holds_values(w)),
         )
+
+    def _with_stages(self, report: ScheduleReport) -> ScheduleReport:
+        """A later stage at a higher rate is a rise that no trial reaches, as a schedule's is."""
+        assert self._schedule
+        peaks, tested = self._schedule.peaks, self._tested_steps or 0
+        first = max(_harshness(each, peaks[number]) for number, each in self._optimizers.items())
+        for step, highest in self._stages.values():
+            if step > max(tested, MOST_STEPS) and highest > first * report.untested_rise > 0:
+                report = replace(report, peak_step=step, untested_rise=highest / first)
+        return report
 
     def _length(self, pace: tuple[int, int] | None, *, has_ended: bool) -> tuple[int | None, str]:
         assert self._schedule
@@ -281,6 +300,11 @@ class SurveyRun(Run):
             return f"{half}-true"
         halves = [_HALVES[each] for each in self._autocast_types if each in _HALVES]
         return f"{max(halves)}-mixed" if halves else "fp32"
+
+
+def _harshness(optimizer: Optimizer, rates: list[float]) -> float:
+    """The highest rate, as a share of the usual limit of that kind of optimizer."""
+    return max(rates, default=0.0) / usual_limit(type(optimizer).__name__)
 
 
 def _built_rate(optimizer: Optimizer) -> tuple[int, float]:

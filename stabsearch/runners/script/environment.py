@@ -20,9 +20,13 @@ def trial_environment(trial_dir: Path, port: int) -> dict[str, str]:
         "STABSEARCH_TRIAL_FILE": str(trial_dir / TRIAL_FILE),
         GIVEN_VARIABLE: json.dumps(gpus),
         **dict.fromkeys([PORT_VARIABLE, "MASTER_PORT", "PET_MASTER_PORT"], str(port)),
-        # For a virtual environment that is in use without having been activated.
-        "PATH": os.pathsep.join([os.environ.get("PATH", ""), str(Path(sys.executable).parent)]),
+        "PATH": search_path(),
     }
+
+
+def search_path() -> str:
+    """It ends with our own virtual environment, which may be in use without being activated."""
+    return os.pathsep.join([os.environ.get("PATH", ""), str(Path(sys.executable).parent)])
 
 
 @contextmanager
