@@ -75,7 +75,7 @@ def test_a_trial_with_buffers_and_clipping_gives_the_cpus_curves(device, factory
 @pytest.mark.parametrize("plant", ["batch", "loop"])
 def test_a_planted_mixed_device_fault_fails_that_test(device, monkeypatch, plant):
     if plant == "batch":
-        monkeypatch.setattr(placement.Placement, "batch", lambda self, batch, move: batch)
+        monkeypatch.setattr(placement.Placement, "batch", lambda self, batch: batch)
     else:
         read = Stepper._read
 

@@ -10,6 +10,7 @@ from inline import check, faults, search, silent
 
 import stabsearch as ss
 from stabsearch.core.settings import format_rate
+from stabsearch.store.journal import Journal
 
 # Gradient descent diverges above 2 / the greatest of these.
 CURVATURES = 2 / torch.arange(1.0, 33) ** 2
@@ -325,16 +326,34 @@ def sweep_script(folder, *words, source=SCRIPT, share=0.1):
     ("words", "old", "new"),
     [
         (["--warmup_iters=4000"], "", ""),
-        ([], "import", "warmup_iters = 4_000\nimport"),
-        ([], "import", "# add_argument('--warmup', type=int, default=4000)\nimport"),
         ([], '"loss",', '"lr", lr * step / 4000, "loss",'),
     ],
-    ids=["argument", "assignment", "default", "logged rate"],
+    ids=["argument", "logged rate"],
 )
 def test_no_rate_is_recommended_from_inside_a_scripts_own_warmup(tmp_path, words, old, new):
     result = sweep_script(tmp_path, *words, source=SCRIPT.replace(old, new))
     assert (result.status, result.needed_share) == ("inconclusive", 1.4)
     assert result.cost.share_of_job <= 0.1
+
+
+def test_a_warmup_that_a_script_keeps_to_itself_is_read_from_inside(tmp_path):
+    (tmp_path / "train.py").write_text("""
+import sys, torch
+x = torch.full((8,), 3.0, requires_grad=True)
+optimizer = torch.optim.SGD([x], float(sys.argv[1]))
+scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(1, (step + 1) / 4000))
+for step in range(1, 20_001):
+    loss = (x - 0.2 * torch.randn(8)).square().mean()
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+    scheduler.step()
+    print("step", step, "loss", loss.item())
+""")
+    command = [sys.executable, str(tmp_path / "train.py"), "{lr}"]
+    result = search(None, tmp_path / "out", share=0.02, job_steps=20_000, command=command)
+    assert Journal(result.folder, writable=False).facts.own_warmup == 4000
+    assert result.status == "inconclusive"
 
 
 def test_a_script_is_forecast_by_the_held_out_loss_in_its_log(tmp_path):
