@@ -50,13 +50,11 @@ def _by_twin(run: Run, same_seed: Sequence[Run]) -> Pairs | None:
     """For a script: a run on the same batches at a far lower rate is the untrained model."""
     losses, steps = run.trial.result.losses, run.trial.spec.steps
     twins = [each for each in same_seed if each.trial.spec.steps == steps]
-    if len(twins) == 1:
-        return _by_shorter_twin(run, same_seed)
     gentlest, count = min(twins, key=lambda each: each.trial.lr), len(losses) // 2
     untrained = np.array(gentlest.trial.result.losses)
     is_far = JUDGING.untrained_ratio * gentlest.trial.lr <= max(each.trial.lr for each in twins)
     if not is_far or len(untrained) != len(losses) or count < MIN_PAIRS:
-        return None
+        return _by_shorter_twin(run, same_seed)
     # What even that run has plainly learnt is added back.
     learnt = 0.0 if gentlest.reading.is_too_noisy else untrained[0] - untrained[-count:].mean()
     return (untrained[-count:] + learnt).tolist(), losses[-count:]

@@ -117,7 +117,9 @@ class BestRates:
             return []
         groups = comparable_runs(evidence, [t for t in evidence.trials if self._is_related(t.cell)])
         seen = set(evidence.beyond_a_guess)
-        groups = [runs for runs in groups if seen.intersection(runs) or not seen]
+        further = [runs for runs in groups if seen.intersection(runs) or not seen]
+        # A pretrained model starts beyond one, so its short runs are better than none.
+        groups = further or (groups if self._space.facts.pretrained else [])
         if self._plan.scale:
             return groups
 

@@ -12,6 +12,7 @@ from synthetic import (
     goes_nan,
     learns,
     limit_at,
+    plan_of,
     sweep_of,
     trial,
 )
@@ -21,9 +22,11 @@ from stabsearch.config.schema import validate
 from stabsearch.core.facts import Facts
 from stabsearch.core.summary import Conclusion
 from stabsearch.core.trial import Kind
+from stabsearch.mapping.evidence import Evidence
 from stabsearch.mapping.horizon import margin_of
 from stabsearch.mapping.outlook import Outlook
 from stabsearch.mapping.region import region_of
+from stabsearch.mapping.space import Space
 from stabsearch.sweep import pipeline
 from stabsearch.sweep.confirm import confirming_length
 from stabsearch.sweep.limit_runs import place_limit
@@ -120,3 +123,16 @@ def test_a_confirmation_that_the_time_cannot_take_past_the_warmup_is_shortened()
     sweep.evidence.beyond_a_guess = []
     cell = max(plan.cells, key=lambda each: each.warmup_steps)
     assert plan.confirm_length(cell) > 20_000 > 3 * confirming_length(sweep, cell)
+
+
+def test_a_fine_tunes_short_runs_rank_its_rates_where_only_one_long_run_shows_learning():
+    held_out = {2e-5: 4.17, 5e-4: 4.12, 3e-3: 4.27}
+    trials = [
+        trial(lr, finished(curve(4.2, 4.2, noise=0.2), held_out_losses=[loss]))
+        for lr, loss in held_out.items()
+    ]
+    trials.append(trial(1e-3, finished(curve(4.2, 3.0, steps=650, noise=0.2)), steps=650))
+    evidence = Evidence(Space(plan_of(), Facts(pretrained=True)), trials)
+    assert evidence.beyond_a_guess == trials[-1:]
+    best = Outlook(evidence, CELL).best_rates.for_job
+    assert 2e-5 < 2**best.mean < 3e-3
