@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from datetime import datetime
+from pathlib import Path
 
 from stabsearch.core.summary import Summary
 from stabsearch.report import tables, wording
@@ -75,8 +76,16 @@ class Document:
                 ),
                 Section("Loss curves", [*filter(None, [curves_plot(summary)])]),
                 Section("Trials", [wording.trials_line(summary), tables.trials(summary), versions]),
+                Section("Next", [*self._next]),
             ]
         )
+
+    @property
+    def _next(self) -> list[str]:
+        if self._is_running or self._summary.source != "sweep":
+            return []
+        command = wording.next_command(self._summary, Path("FOLDER"))  # which may be moved
+        return [command, "FOLDER is the sweep's folder."] if "FOLDER" in command else [command]
 
     @property
     def _causes(self) -> list[Answer]:

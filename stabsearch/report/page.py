@@ -16,7 +16,6 @@ from stabsearch.report.plots import svg
 from stabsearch.report.plots.comparison import comparison_plot
 from stabsearch.report.plots.curves import trial_plot
 from stabsearch.report.trial import trial_cards
-from stabsearch.report.wording import next_command
 
 STYLE = files("stabsearch.report").joinpath("templates/report.css").read_text(encoding="utf-8")
 # Where a trial's number leads in the file: to its row of the table.
@@ -46,13 +45,8 @@ def render_sections(sections: list[Section], address: str = "") -> Markup:
 
 def render_page(summary: Summary) -> str:
     document = Document(summary)
-    sections = [Section("", [*document.lead]), *document.sections]
-    if summary.source == "sweep":
-        # The file does not name its folder, which may be moved.
-        command = next_command(summary, Path("FOLDER"))
-        folder = ["FOLDER is the folder of this report."] * ("FOLDER" in command)
-        sections.append(Section("Next", [command, *folder]))
-    return _file(document.name, document.byline, render_sections(sections, IN_THE_FILE))
+    content = render_sections([Section("", [*document.lead]), *document.sections], IN_THE_FILE)
+    return _file(document.name, document.byline, content)
 
 
 def render_cell(summary: Summary, folder: Path | None) -> str:

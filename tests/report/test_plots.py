@@ -173,6 +173,7 @@ def test_the_terminal_the_file_and_the_page_say_the_same(summary_of):
         *f"{summary.name} {page['byline']}".split(),
         *soup(page["answer"] + page["report"]).text.split(),
     ]
+    assert "stabsearch launch FOLDER" in file.select("p")[-2].text
     said = [each.text for each in file.select(".answer :is(h3, .subject, li)")]
     assert {"Recommended", "Cost", "Not tested", "A note.", "A <b>warning."} <= set(said)
     assert [line for line in said if line not in text] == []
