@@ -98,6 +98,8 @@ class TrialSpec:
     warmup_scale: float = 1.0
     # Only in folders of release 0.2: a whole small job, whose `job_steps` is its length.
     miniature: bool = False
+    # A run of a rescue: it has the job's own order of data, and is judged by itself.
+    is_rescue: bool = False
     # The held-out batches to evaluate on at its end, and their size. They leave the run as it is.
     validation: tuple[int, int] | None = field(default=None, compare=False)
     # For a script that is attached to: its own settings, and what can be imported ahead of it.

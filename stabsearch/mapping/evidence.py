@@ -61,7 +61,10 @@ class Evidence:
     def judgements(self) -> dict[Trial, Judgement]:
         if self.whole:
             return {trial: self.whole.judgements[trial] for trial in self.trials}
-        return judge(self.trials, has_sizes=bool(self.space.plan.scale))
+        # A cure that holds the checkpoint's loss has not failed because a gentler one lowers it.
+        alone = {trial: judge([trial])[trial] for trial in self.trials if trial.spec.is_rescue}
+        others = [trial for trial in self.trials if trial not in alone]
+        return judge(others, has_sizes=bool(self.space.plan.scale)) | alone
 
     @cached_property
     def short_trials(self) -> "Evidence":
