@@ -5,7 +5,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from stabsearch.api import check, compare, diagnose, from_study, load, search
+    from stabsearch.api import check, compare, diagnose, from_study, load, rescue, search
     from stabsearch.core.errors import StabsearchError
     from stabsearch.guard.guard import Guard, TrainingBroke
     from stabsearch.integrations.huggingface.adapter import from_trainer
@@ -37,6 +37,7 @@ __all__ = [
     "from_study",
     "from_trainer",
     "load",
+    "rescue",
     "search",
     "train",
 ]
@@ -60,6 +61,7 @@ _HOMES = {
     "diagnose": "api",
     "from_study": "api",
     "load": "api",
+    "rescue": "api",
     "search": "api",
     "train": "launch",
 }

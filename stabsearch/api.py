@@ -28,6 +28,20 @@ def check(target: Target = None, *, out: Folder | None = None, **config: Any) ->
     return Result(*driver.execute(target, out, config, check=True), target)
 
 
+def rescue(
+    target: Target = None, *, within: int | None = None, out: Folder | None = None, **config: Any
+) -> Result:
+    """Reproduce a job's break from its checkpoint, find the cause, and rank the cures that hold.
+
+    Args:
+        target: A config file, `"file.py:function"` or the factory, which loads the checkpoint.
+        within: The job broke within this many steps of the checkpoint. By default, before its end.
+        out: The folder for the report, which `train` takes to go on with the first cure.
+        **config: The config's keys. `job_steps` is the steps that remain.
+    """
+    return Result(*driver.rescue(target, out, config, within), target)
+
+
 def load(folder: Folder) -> Result:
     """Read a sweep's folder, finished or not, without training or writing anything."""
     return Result(driver.read_summary(Path(folder)), Path(folder))

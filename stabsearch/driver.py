@@ -93,11 +93,31 @@ def execute(
     target: Target, out: Folder | None, config: Mapping[str, Any], *, check: bool
 ) -> tuple[Summary, Path]:
     request = resolve(target, config)
+    return _answer(target, request, out, "-check" if check else "", check=check)
+
+
+def rescue(
+    target: Target, out: Folder | None, config: Mapping[str, Any], within: int | None
+) -> tuple[Summary, Path]:
+    if within is not None and not (isinstance(within, int) and within > 0):
+        raise StabsearchError(f"within must be a whole number of steps above 0, not {within!r}.")
+    request = replace(resolve(target, config), is_rescue=True, within=within)
+    return _answer(target, request, out, "-rescue", check=True)
+
+
+def _answer(
+    target: Target, request: Request, out: Folder | None, suffix: str, *, check: bool
+) -> tuple[Summary, Path]:
     plan = request.first_plan(check=check)
-    folder = Path(out).expanduser() if out else _new_folder(request.name + "-check" * check)
+    folder = Path(out).expanduser() if out else _new_folder(request.name + suffix)
     with claimed(folder):
         journal = upgraded_journal(folder)
         if journal.trials and (stored := journal.plan):
+            if bool(stored.within) != request.is_rescue:
+                raise StabsearchError(
+                    f"A rescue and a sweep cannot share {folder}, which was left as it is. Choose "
+                    "another --out."
+                )
             plan = request.plan(check=check, own=stored.own, declared=stored.declared)
         plan = check_resumable(journal, target, request, plan)
         journal.source = Source(

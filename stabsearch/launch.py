@@ -92,10 +92,13 @@ def launch(folder: Path, target: Target = None, command: Sequence[str] = ()) -> 
     assert isinstance(request.factory, Command)
     _refuse_changes(journal, target, request, runs_again=True)
     _say(f"launching {request.label} with {subject(read_summary(folder), job.settings.to_dict())}.")
-    job = replace(job, settings=job.settings.unmasked(request.secret_params), seed=0)
+    job = replace(job, settings=job.settings.unmasked(request.secret_params))
+    job = replace(job, seed=journal.plan.seed if job.is_rescue else 0)
     steering = Steering(options=dict(job.settings.cell.optimizer))
     if job.own:
-        steering = replace(steering_for(job, request.factory.placeholders), seed_offset=None)
+        # A rescue's cure may rest on the order of data, which a script with no seed must keep.
+        offset = 0 if job.is_rescue else None
+        steering = replace(steering_for(job, request.factory.placeholders), seed_offset=offset)
     with tempfile.TemporaryDirectory(prefix="stabsearch-") as scratch:
         values = values_of(job)
         if "trial_dir" in request.factory.placeholders:

@@ -61,7 +61,7 @@ class Result(_Fields):
 
         table = pd.DataFrame([entry.model_dump() for entry in self._summary.region])
         rates = [name for name in table if name.startswith("lr_")]
-        for field in NAMED_FIELDS:
+        for field in table.columns.intersection(NAMED_FIELDS):
             table = table.join(pd.DataFrame(list(table[field])).add_prefix(f"{field}."))
         return table.astype(dict.fromkeys(rates, float))
 

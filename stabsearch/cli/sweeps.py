@@ -1,4 +1,4 @@
-"""`demo`, `run`, `check`, `plan`, `launch`, `report` and `diagnose`."""
+"""`demo`, `run`, `check`, `rescue`, `plan`, `launch`, `report` and `diagnose`."""
 
 import re
 import sys
@@ -79,6 +79,35 @@ def check(
 
 @click.command()
 @click.argument("words", metavar="TARGET | -- COMMAND...", nargs=-1, required=True)
+@click.option(
+    "--within",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="The job broke within N steps of where the target starts. [before its end]",
+)
+@_sweep_options
+def rescue(
+    words: Sequence[str],
+    within: int | None,
+    out: str | None,
+    assignments: Sequence[str],
+    as_json: bool,
+) -> None:
+    """Reproduce a break from a checkpoint, find its cause, and rank the cures that hold.
+
+    Give the command that resumes the job, as in `stabsearch rescue --within 1500 -- python
+    train.py --resume step40000.pt`, or a TARGET whose factory loads the checkpoint.
+    """
+    from stabsearch import driver
+
+    target, config = _request(words, assignments)
+    summary, folder = driver.rescue(target, out, config, within)
+    _show(summary, folder, as_json)
+    sys.exit(summary.exit_code)
+
+
+@click.command()
+@click.argument("words", metavar="TARGET | -- COMMAND...", nargs=-1, required=True)
 @click.option("--check", "of_check", is_flag=True, help="Price a check of the baseline.")
 @set_option(help="Override a config key, as in budget.share=0.1. Repeatable.")
 @json_option
@@ -135,8 +164,9 @@ def diagnose(
 def launch(folder: Path, command: Sequence[str], target: str | None) -> None:
     """Run the whole job that a sweep recommends, under the rewinding guard.
 
-    After a check that was no go, it is the job with the first fix. Its output and its exit code
-    pass through, and 86 means that it broke for good. Give the COMMAND again if it held a secret.
+    After a rescue, or a check that was no go, it is the job with the first fix. Its output and its
+    exit code pass through, and 86 means that it broke for good. Give the COMMAND again if it held
+    a secret.
     """
     from stabsearch.launch import launch
 
@@ -186,4 +216,4 @@ def _show(summary: "Summary", folder: Path, as_json: bool) -> None:
         Console(soft_wrap=True).print(render_text(summary, folder))
 
 
-COMMANDS = [demo, run, check, plan, launch, report, diagnose]
+COMMANDS = [demo, run, check, rescue, plan, launch, report, diagnose]

@@ -19,6 +19,8 @@ MOST_RIVALS = 4
 LONG_RUNS, SHORT_TRIALS = 6, 20
 # A sweep of a script starts it about this many times.
 USUAL_RUNS = 16
+# A rescue may spend this many times the steps to the break, which count as at least this many.
+RESCUE_RUNS, SHORTEST_BREAK = 10, 60
 
 # A trial takes this share of the budget, within these bounds.
 TRIAL_SHARE = 0.04

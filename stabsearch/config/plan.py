@@ -14,7 +14,7 @@ from stabsearch.config.values import steps_in
 from stabsearch.core.attachment import Declared, Survey
 from stabsearch.core.command import Command
 from stabsearch.core.scale import Scale
-from stabsearch.core.seeds import KeyPart, seed_for
+from stabsearch.core.seeds import OWN_SEED, KeyPart, seed_for
 from stabsearch.core.settings import PRECISIONS, Cell, Settings, nested
 from stabsearch.core.template import Template
 from stabsearch.core.trial import Kind, TrialSpec
@@ -71,6 +71,8 @@ class Plan:
     seed: int
     # A check judges the baseline and looks for no recommendation.
     check: bool = False
+    # A rescue is the check of a job that broke within this many steps.
+    within: int | None = None
     # The time for scanning the data: None for no limit, 0 for no scan.
     scan_seconds: float | None = 0
     scan_forward: bool = False
@@ -168,7 +170,8 @@ class Plan:
         return math.ceil(self.job_samples / cell.batch_size) if self.job_samples else self.job_steps
 
     def spec(self, settings: Settings, kind: Kind, steps: int, *seed_key: KeyPart) -> TrialSpec:
-        seed, job_steps = seed_for(self.seed, kind, *seed_key), self.steps_of_job(settings.cell)
+        seed = self._own_seed if self.within else seed_for(self.seed, kind, *seed_key)
+        job_steps = self.steps_of_job(settings.cell)
         return TrialSpec(
             settings=settings,
             seed=seed,
@@ -177,7 +180,15 @@ class Plan:
             kind=kind,
             validation=self._validation(kind, steps),
             own=self.own,
+            is_rescue=bool(self.within),
         )
+
+    @property
+    def _own_seed(self) -> int:
+        """That of the job itself, as `launch` runs it."""
+        if not self.command:
+            return seed_for(self.seed, Kind.CONFIRM, "the job")
+        return self.seed if "seed" in self.placeholders else OWN_SEED
 
     def run(self, settings: Settings, kind: Kind, steps: int, *seed_key: KeyPart) -> TrialSpec:
         """The job's first steps, with its warmup shortened only if they would end inside it."""
@@ -266,7 +277,7 @@ class Plan:
     @property
     def steps_on_top(self) -> float:
         """What a slow start or a failure may add. Nothing is added to the user's own budget."""
-        if self.budget_share or not self.default_share:
+        if self.budget_share or self.within or not self.default_share:
             return 0.0
         share = min(lengths.MOST_ON_TOP * self.default_share, lengths.MOST_JOBS)
         return max(lengths.SOUND_STEPS, share * self.job_steps)
@@ -303,6 +314,8 @@ class Plan:
     @property
     def needed_share(self) -> float:
         """What a sound answer costs, as a share of the job."""
+        if self.within:
+            return lengths.RESCUE_RUNS * max(self.within, lengths.SHORTEST_BREAK) / self.job_steps
         listed = (
             values
             for name, values in self.mapped_axes.items()
@@ -327,6 +340,8 @@ class Plan:
             return self
         starts = lengths.USUAL_RUNS * self.start_steps / self.job_steps
         share = self.budget_share or max(lengths.DEFAULT_SHARE - starts, self.needed_share)
+        if self.within and not self.budget_share:
+            share = self.needed_share
         steps = share * self.job_steps
         sized: dict[str, Any] = {} if self.budget_share else {"default_share": share}
         if "trial_steps" not in self.chosen:

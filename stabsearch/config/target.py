@@ -20,6 +20,7 @@ from stabsearch.config.own_settings import PROVISIONAL
 from stabsearch.config.placeholders import command_of, scripts_in, templates_of
 from stabsearch.config.plan import Plan
 from stabsearch.config.reading import read_config
+from stabsearch.config.rescue import as_rescue, for_rescue
 from stabsearch.config.schema import Config, validate
 from stabsearch.config.script_warmup import stated_warmup
 from stabsearch.config.sizes import check_size
@@ -58,19 +59,27 @@ class Request:
     base_dir: Path
     notes: list[str]
     names_an_adapter: bool = False
+    # Whether the job is to be rescued, and the steps within which it broke, if they are known.
+    is_rescue: bool = False
+    within: int | None = None
 
     def plan(
         self, *, check: bool, own: Survey | None = None, declared: Declared | None = None
     ) -> Plan:
         command = self.factory if isinstance(self.factory, Command) else None
+        config = self.config
+        if self.is_rescue:
+            config = for_rescue(config, self.within, command, own=own, declared=declared)
         plan = make_plan(
-            self.config,
+            config,
             self.label,
             check=check,
             templates=self.templates,
             own=own,
             declared=declared,
         )
+        if self.is_rescue:
+            return as_rescue(plan, self.within)
         if plan.share and command and not command.is_attached:
             return replace(plan, stated_warmup=stated_warmup(command))
         return plan

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from stabsearch.core.axes import ParamValue
 from stabsearch.core.worker_reports import OptimizerReport, ScheduleReport
 
 REFUSED = "The script cannot be attached to"
@@ -98,6 +99,7 @@ class Steering:
     peaks: list[list[float]] = field(default_factory=list)
     max_grad_norm: float | None = None
     options: dict[str, float] = field(default_factory=dict)
+    cures: dict[str, ParamValue] = field(default_factory=dict)
     precision: str | None = None
     # Added to each seed that the job sets. None also leaves a job that sets none unseeded.
     seed_offset: int | None = None

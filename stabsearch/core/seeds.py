@@ -26,8 +26,13 @@ def _text_of(part: KeyPart) -> str:
         return repr(part)
     cell = part.cell
     optimizer = f", optimizer={cell.optimizer!r}" if cell.optimizer else ""
+    optimizer += f", cures={cell.cures!r}" if cell.cures else ""
     return (
         f"Settings(lr={part.lr!r}, cell=Cell(warmup_steps={cell.warmup_steps!r}, "
         f"precision={cell.precision!r}, batch_size={cell.batch_size!r}, params={cell.params!r}, "
         f"max_grad_norm={cell.max_grad_norm!r}, warmup_start={cell.warmup_start!r}{optimizer}))"
     )
+
+
+# It stands for the seed that a script sets itself. The runs of a race have it.
+OWN_SEED = seed_for(0, Kind.LONGER, "race")

@@ -11,9 +11,10 @@ from stabsearch.core.axes import AXES, ParamValue
 PRECISIONS = ("fp32", "tf32", "bf16-mixed", "fp16-mixed", "bf16-true", "fp16-true")
 PARAM_PREFIX = "params."
 OPTIMIZER_PREFIX = "optimizer."
+CURE_PREFIX = "cures."
 # The fields of a cell that hold values by name. Each value is an axis, called `FIELD.NAME`.
-NAMED_FIELDS = ("params", "optimizer")
-NAMED_PREFIXES = (PARAM_PREFIX, OPTIMIZER_PREFIX)
+NAMED_FIELDS = ("params", "optimizer", "cures")
+NAMED_PREFIXES = (PARAM_PREFIX, OPTIMIZER_PREFIX, CURE_PREFIX)
 
 
 def flattened(fields: Mapping[str, Any]) -> dict[str, Any]:
@@ -51,6 +52,8 @@ class Cell:
     warmup_start: float = 0.0
     # Sorted by name. An option that is left out stays as the workload has it.
     optimizer: tuple[tuple[str, float], ...] = ()
+    # Sorted by name. Only a fix has any: see diagnosis/cures.py.
+    cures: tuple[tuple[str, ParamValue], ...] = ()
 
     def at(self, lr: float) -> "Settings":
         return Settings(lr=lr, cell=self)
@@ -62,20 +65,22 @@ class Cell:
         return {name: getattr(self, name) for name in AXES} | clipping | named
 
     def changed(self, change: Mapping[str, Any]) -> Self:
-        """A copy with other values on these axes. It may gain an option, but not a param."""
+        """A copy with other values on these axes. It may gain anything but a param."""
         fields = nested(change)
         params = fields.pop("params", {})
         optimizer = dict(self.optimizer) | fields.pop("optimizer", {})
+        cures = dict(self.cures) | fields.pop("cures", {})
         return replace(
             self,
             params=tuple((name, params.get(name, old)) for name, old in self.params),
             optimizer=tuple(sorted(optimizer.items())),
+            cures=tuple(sorted(cures.items())),
             **fields,
         )
 
     def to_dict(self) -> dict[str, Any]:
         fields = asdict(self) | {field: dict(getattr(self, field)) for field in NAMED_FIELDS}
-        for optional in ("max_grad_norm", "warmup_start", "optimizer"):
+        for optional in ("max_grad_norm", "warmup_start", "optimizer", "cures"):
             if not fields[optional]:
                 del fields[optional]
         return fields
@@ -139,6 +144,6 @@ def describe(fields: Mapping[str, Any]) -> str:
         elif name == "lr":
             parts.append(f"lr {format_rate(value)}")
         elif value is not None:
-            label = AXES[name].label if name in AXES else f"{name.removeprefix(OPTIMIZER_PREFIX)} "
+            label = AXES[name].label if name in AXES else f"{name.rpartition('.')[2]} "
             parts.append(f"{label}{value}")
     return ", ".join(parts)

@@ -148,6 +148,12 @@ class Fix(Tally):
     retried: int = 0
     # Where it is no fix: what it lacks.
     shortfall: str | None = None
+    # The lines that make the change in a loop of one's own.
+    code: str = ""
+    # In a rescue: the loss that it reached on the same batches as the others, and its longest run.
+    loss: float | None = None
+    held_out: bool = False
+    trial: int | None = None
 
 
 class BetterRate(BaseModel):
@@ -289,6 +295,7 @@ class TrialRow(BaseModel, Ending):
     batch_size: int
     params: dict[str, Any]
     optimizer: OptimizerValues = {}
+    cures: Annotated[dict[str, Any], BeforeValidator(dict)] = {}
     max_grad_norm: float | None
     warmup_start: float
     seed: int
@@ -347,7 +354,7 @@ class Cost(BaseModel):
 class Summary(Conclusion):
     format: int = 1
     source: Literal["sweep", "study"] = "sweep"
-    command: Literal["run", "check"]
+    command: Literal["run", "check", "rescue"]
     workload: str
     # The config's `name`, or else the folder's; and when the last trial ended.
     name: str
@@ -378,7 +385,13 @@ class Summary(Conclusion):
 
     @property
     def to_launch_or_fix(self) -> dict[str, Any] | None:
-        """Where nothing is recommended, the user's config with its first fix."""
+        """Where nothing is recommended, the user's config with its first fix.
+
+        A job whose break did not come again goes on as it is.
+        """
+        if self.command == "rescue" and self.baseline and not self.baseline.fixes:
+            is_sound = self.baseline.runs and self.baseline.verdict != "no_go"
+            return self.baseline.settings if is_sound else None
         if self.to_launch or not (self.baseline and self.baseline.fixes):
             return self.to_launch
         own = Settings.from_dict(self.baseline.settings)
@@ -391,5 +404,5 @@ class Summary(Conclusion):
 
     @property
     def exit_code(self) -> int:
-        answer = self.baseline.verdict if self.command == "check" and self.baseline else self.status
+        answer = self.baseline.verdict if self.command != "run" and self.baseline else self.status
         return {"recommended": 0, "go": 0, "no_stable_setting": 1, "no_go": 1}.get(answer, 3)

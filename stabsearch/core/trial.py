@@ -2,6 +2,7 @@
 
 import math
 import threading
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 
@@ -21,6 +22,8 @@ from stabsearch.core.worker_reports import (
 TRIAL_RUNNING = threading.Event()
 # What a trial reports in place of a step when it is about to call the factory again.
 SETTING_UP = -1
+# The curve of the highest learning rate of any group, in a rescue.
+RATE = "learning rate"
 
 
 class Outcome(StrEnum):
@@ -100,6 +103,8 @@ class TrialSpec:
     miniature: bool = False
     # A run of a rescue: it has the job's own order of data, and is judged by itself.
     is_rescue: bool = False
+    # In a rescue, a loss that stays above this has broken.
+    loss_bar: float | None = None
     # The held-out batches to evaluate on at its end, and their size. They leave the run as it is.
     validation: tuple[int, int] | None = field(default=None, compare=False)
     # For a script that is attached to: its own settings, and what can be imported ahead of it.
@@ -160,6 +165,12 @@ class TrialResult(Ending):
     movement: float | None = None
     unmoved_share: float | None = None
     skipped_updates: int = 0
+    # The steps that a cure left out. They are in no curve.
+    skipped_steps: list[int] = field(default_factory=list)
+    # The optimizer's weight decay, betas and the like, at its first update.
+    optimizer_options: dict[str, float] = field(default_factory=dict)
+    # In a rescue whose optimizer starts with a state: how many times too large its update is.
+    state_mismatch: float | None = None
     # What passes outside the loop cost, in steps. One without gradients counts a third.
     extra_steps: float = 0.0
     parameters: int | None = None
@@ -197,6 +208,19 @@ class TrialResult(Ending):
         curve.append(value if math.isfinite(value) else None)
         if curve[-1] is None and name != "loss":
             self.nonfinite.setdefault(name, []).append(position)
+
+    def leave_out(self, step: int) -> None:
+        """A cure skipped the step."""
+        if not self.skipped_steps:
+            self.logged_steps = list(range(1, len(self.curves.get("loss", ())) + 1))
+        self.skipped_steps.append(step)
+
+    def record_step(self, step: int, values: Mapping[str, float]) -> None:
+        position = len(self.curves.get("loss", ()))
+        if self.skipped_steps:
+            self.logged_steps.append(step)
+        for name, value in values.items():
+            self.record(name, position, value)
 
     def points(self, name: str) -> list[tuple[int, float | None]]:
         """The steps at which it was logged, with its values. None is not finite."""

@@ -47,8 +47,6 @@ class OptimizerReport:
     classes: list[str] = field(default_factory=list)
     options: list[str] = field(default_factory=list)
     rewritten: list[str] = field(default_factory=list)
-    # Each option's value in the first group that has it.
-    values: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(kw_only=True)

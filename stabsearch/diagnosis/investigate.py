@@ -6,6 +6,7 @@ from stabsearch.core.worker_reports import Replay, ScanReport
 from stabsearch.diagnosis.case import TINY, TINY_RATE, Case, is_nonfinite, is_sudden
 from stabsearch.diagnosis.causes import (
     batch_faults,
+    growth_faults,
     learning_faults,
     precision_faults,
     rate_faults,
@@ -60,6 +61,7 @@ def investigate(case: Case, scan: ScanReport, fixes: list[Fix] | None = None) ->
         workload_faults.stale_state(case, {})
         or batch_faults.outliers(case, scan)
         or precision_faults.at_this_rate(case)
+        or (growth_faults.grew_until_it_broke(case) if sudden else None)
         or workload_faults.singularity_reached_late(case)
         or (learning_faults.dead_seed(case) if judged.outcome is Outcome.COLLAPSED else None)
         or rate_faults.attention_growth(case)

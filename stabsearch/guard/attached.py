@@ -72,7 +72,7 @@ class GuardedJob(Listener):
             return
         if len(tap.losses) > 1:
             judge.allow_rise()
-        losses = [loss for part in tap.losses.values() for loss in part]
+        losses = [] if tap.is_skipped else [loss for part in tap.losses.values() for loss in part]
         loss = losses[0] if losses else None
         if len(losses) > 1 or (losses and tap.scaler):
             parts = [each.to(losses[0].device, torch.float32) for each in losses]

@@ -90,6 +90,8 @@ def _take_steps(assembly: Assembly, on_step: OnStep) -> None:
     stepper = Stepper(assembly)
     batches = assembly.steps(workload, assembly.spec.seed)
     for step in range(1, assembly.spec.steps + 1):
+        stepper.steps = step - 1
+        stepper.steps_undone = sum(each.steps_lost for each in guard.rewinds)
         try:
             loss = stepper.step(next(batches), spread=False)["loss"]
         except NonFinite:
@@ -99,6 +101,10 @@ def _take_steps(assembly: Assembly, on_step: OnStep) -> None:
             stepper.scale = scale
             continue
         assembly.schedule.advance(loss)
+        if stepper.is_skipped:
+            if broke := guard._judge.see(None):  # so that it counts the step
+                raise broke
+            continue
         if stepper.overflowed:  # the update was skipped
             workload.model.zero_grad()
         guard.step(loss)

@@ -50,10 +50,15 @@ class Overrides:
             group["betas"] = tuple(betas)
 
 
-def options_of(optimizers: Iterable[Any]) -> list[str]:
-    """The options that can be set in at least one group with weights."""
+def values_of(optimizers: Iterable[Any]) -> dict[str, float]:
+    """The options that can be set, each with its value in the first group that has it."""
     groups = [group for each in optimizers for group in each.param_groups if group["params"]]
-    return [name for name in OPTIONS if any(_read(group, name) is not None for group in groups)]
+    found = ((name, _read(group, name)) for name in OPTIONS for group in reversed(groups))
+    return {name: value for name, value in found if value is not None}
+
+
+def options_of(optimizers: Iterable[Any]) -> list[str]:
+    return list(values_of(optimizers))
 
 
 def _read(group: Mapping[str, Any], name: str) -> float | None:

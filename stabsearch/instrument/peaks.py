@@ -1,5 +1,6 @@
-"""Sample what grows slowly before a late failure: activations and attention logits."""
+"""Sample what grows slowly before a late failure: activations, logits and arguments of exp."""
 
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from operator import itemgetter
@@ -12,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from stabsearch.core.trial import Kind, TrialResult, TrialSpec
 from stabsearch.core.worker_reports import Replay
 from stabsearch.instrument.hooks import hooked
+from stabsearch.instrument.sources import users_line
 from stabsearch.instrument.tensors import local_values, named_tensors
 
 # Scores below this are masks, not logits.
@@ -19,13 +21,20 @@ MASKED = -1e4
 SAMPLED_QUERIES = 128
 _SOFTMAX = (F.softmax, torch.softmax, torch.Tensor.softmax)
 _ATTENTION = {F.scaled_dot_product_attention, F.multi_head_attention_forward, *_SOFTMAX}
+_OVER_CLASSES = {F.cross_entropy, F.log_softmax, torch.log_softmax, torch.Tensor.log_softmax}
+_EXPONENTIALS = {"exp", "exp_", "expm1", "special_expm1", "cosh", "sinh"}
+# Products that a model may compute outside any layer.
+_PRODUCTS = {"matmul", "__matmul__", "mm", "bmm", "einsum", "linear"}
 # How often a long trial is sampled, and a replay.
-TREND_SAMPLES, REPLAY_SAMPLES = 16, 25
+TREND_SAMPLES, REPLAY_SAMPLES = 24, 25
+# A sampled step is slow, so they are at least this far apart.
+LEAST_TREND_GAP = 10
 
 
 def is_trend_step(spec: TrialSpec, step: int) -> bool:
-    every = max(min(20, spec.steps), spec.steps // TREND_SAMPLES)
-    return spec.kind in (Kind.LONGER, Kind.CONFIRM, Kind.FIX) and step % every == 0
+    every = max(min(LEAST_TREND_GAP, spec.steps), spec.steps // TREND_SAMPLES)
+    is_long = spec.kind in (Kind.LONGER, Kind.CONFIRM, Kind.FIX)
+    return (is_long or (spec.is_rescue and spec.kind.is_trial)) and step % every == 0
 
 
 def is_replay_sample(spec: TrialSpec, step: int) -> bool:
@@ -33,7 +42,7 @@ def is_replay_sample(spec: TrialSpec, step: int) -> bool:
 
 
 class Peaks(TorchFunctionMode):
-    """The largest activation and attention logit of the passes that it sees, and their modules."""
+    """The largest value of each kind in the passes that it sees, and the place of each."""
 
     def __init__(self, model: torch.nn.Module) -> None:
         super().__init__()
@@ -47,7 +56,7 @@ class Peaks(TorchFunctionMode):
             yield
 
     def largest(self) -> dict[str, tuple[str, float]]:
-        """For "activation" and "attention_logit": the module, and the magnitude."""
+        """For each kind that was seen: the place, and the magnitude."""
         return {kind: max(self._read(kind), key=itemgetter(1)) for kind in self._seen}
 
     def _read(self, kind: str) -> list[tuple[str, float]]:
@@ -88,6 +97,14 @@ class Peaks(TorchFunctionMode):
             for _, tensor in named_tensors(output):
                 if tensor.is_floating_point() and tensor.numel() and not tensor.is_sparse:
                     self._note("activation", name, tensor)
+            if getattr(output, "dtype", None) is torch.float16:
+                self._note_fp16(name, [output, inputs])
+
+    def _note_fp16(self, place: str, tensors: Any) -> None:
+        """Autocast turns the inputs of an fp16 operation into fp16 too."""
+        for _, tensor in named_tensors(tensors):
+            if tensor.is_floating_point() and tensor.numel() and not tensor.is_sparse:
+                self._note("fp16_value", place, tensor)
 
     def _note(self, kind: str, name: str, values: torch.Tensor) -> None:
         values = local_values(values)
@@ -95,13 +112,42 @@ class Peaks(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        name = getattr(func, "__name__", "")
+        # An unusual call is not worth failing a trial for.
+        with torch.no_grad(), suppress(RuntimeError, LookupError, TypeError):
+            self._note_arguments(func, name, args, kwargs)
+        result = func(*args, **kwargs)
+        if name in _PRODUCTS and getattr(result, "dtype", None) is torch.float16:
+            self._note_fp16(self._place(), result)
+        return result
+
+    def _note_arguments(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> None:
         if func in _ATTENTION:
-            # An unusual call is not worth failing a trial for.
-            with torch.no_grad(), suppress(RuntimeError, LookupError, TypeError):
-                logits = _attention_logits(func, args, kwargs)
-                if logits is not None:
-                    self._note("attention_logit", "".join(self._running[-1:]), logits)
-        return func(*args, **kwargs)
+            logits = _attention_logits(func, args, kwargs)
+            if logits is not None:
+                self._note("attention_logit", "".join(self._running[-1:]), logits)
+        elif func in _OVER_CLASSES:
+            classes = 1 if func is F.cross_entropy else kwargs.get("dim", args[-1])
+            self._note("output_logit", self._place(), _typical_logit(args[0], classes))
+        elif name in _EXPONENTIALS:
+            argument = args[0].abs() if name.endswith("h") else args[0]
+            is_fp16 = (
+                args[0].dtype is torch.float16 and func(args[0].new_zeros(1)).dtype is torch.float16
+            )
+            kind = "fp16_exp_argument" if is_fp16 else "exp_argument"
+            self._note(kind, _line() or self._place(), argument.amax().clamp_min(0))
+
+    def _place(self) -> str:
+        return "".join(self._running[-1:]) or _line()
+
+
+def _line() -> str:
+    return users_line(traceback.extract_stack()) or ""
+
+
+def _typical_logit(logits: torch.Tensor, classes: int) -> torch.Tensor:
+    """The median of the rows' top logits. Rounding at that size moves every probability."""
+    return local_values(logits).amax(classes).float().abs().median()
 
 
 def _attention_logits(func: Any, args: Any, kwargs: dict[str, Any]) -> torch.Tensor | None:

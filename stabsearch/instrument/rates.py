@@ -4,6 +4,7 @@ Schedulers and users' loops compute the next rate from the last, and would scale
 So another rate stands in `param_groups` only for the length of an update.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 Group = dict[str, Any]
@@ -27,3 +28,7 @@ class RateSwap:
 
 def rate_of(group: Group) -> float:
     return float(group.get("lr") or 0)
+
+
+def highest_rate(optimizers: Iterable[Any]) -> float:
+    return max(rate_of(group) for optimizer in optimizers for group in optimizer.param_groups)

@@ -1,13 +1,15 @@
-"""Change a job's rate, warmup, optimizer options and clipping from outside its loop."""
+"""Change a job's rate, warmup, optimizer options, clipping and cures from outside its loop."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
 from stabsearch.core.attachment import Steering
 from stabsearch.hook.optimizer import Overrides
-from stabsearch.instrument.rates import RateSwap, rate_of
+from stabsearch.instrument.cures import Cures
+from stabsearch.instrument.rates import RateSwap, highest_rate, rate_of
 from stabsearch.instrument.watcher import weights_of
 
 # Before the tap wraps it.
@@ -19,6 +21,7 @@ class Steerer:
         self.steering = steering
         self.lr_scale = steering.lr_scale
         self.overrides = Overrides(steering.options)
+        self.cures = Cures(steering.cures)
         self._swap = RateSwap()
         self.put_back = self._swap.put_back
         # Each group's rate before the optimizer's hooks, and the share of it that they leave.
@@ -54,6 +57,25 @@ class Steerer:
                 unlowered = rate / (self._shares.get(position) or 1.0)
                 lift = peaks[position] / unlowered if position < len(peaks) else 1.0
                 self._swap.put_in(group, group["lr"] * self.lr_scale * ramp * lift)
+
+    def cured_update(
+        self,
+        update: Callable[[], Any],
+        optimizer: Optimizer,
+        others: Sequence[Optimizer],
+        step: int,
+    ) -> Any:
+        """Run one optimizer's update with the cures. A cap holds the `others` in proportion."""
+        factor = self.cures.rate_factor(step, highest_rate([optimizer, *others]))
+        swap = RateSwap()
+        for group in optimizer.param_groups:
+            if factor != 1 and rate_of(group):
+                swap.put_in(group, group["lr"] * factor)
+        try:
+            with self.cures.around_update(optimizer, step):
+                return update()
+        finally:
+            swap.put_back()
 
     def clip(self, optimizers: Sequence[Optimizer]) -> None:
         if limit := self.steering.max_grad_norm:

@@ -6,17 +6,24 @@ A step ends once every optimizer that takes part has updated. At first those are
 built. If one updates twice before the others have, those that did update are the ones from then on.
 """
 
+import math
 import weakref
 from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, is_grad_enabled, nn
 from torch.optim import Optimizer
 
 from stabsearch.core.attachment import Steering
+from stabsearch.instrument.discovery import Modules, as_one
 from stabsearch.instrument.hooks import is_capturing
+from stabsearch.instrument.passes import intercepted
 from stabsearch.instrument.sources import call_closure
 from stabsearch.instrument.steering import Steerer
+from stabsearch.instrument.tensors import joint_norm
+from stabsearch.instrument.watcher import weights_of
 
 # After this many backward passes no update is expected: with an optimizer, and without one.
 MOST_PASSES, MOST_PASSES_UNBUILT = 2048, 16
@@ -54,6 +61,14 @@ class Tap:
         self.loss_scale = 1.0
         self.overflowed = False
         self.skips_updates = False
+        # Whether a cure leaves this step out.
+        self.is_skipped = False
+        # The job's model, where it need not be searched for.
+        self.model: nn.Module | None = None
+        self._awaits_model = self.steerer.cures.needs_model
+        self._waiting = ExitStack()
+        # Each optimizer's gradient norm after the latest backward pass, if a cure needs it.
+        self._norms: dict[int, Tensor] = {}
         # While it is set, no backward pass is run, and each weight is given this gradient instead.
         self.stand_in_gradients: list[tuple[Tensor, Tensor]] | None = None
         self._built: list[weakref.ref[Optimizer]] = []
@@ -85,7 +100,22 @@ class Tap:
 
     def adopt(self, optimizer: Optimizer) -> None:
         self.number_of(optimizer)
+        if self._awaits_model:
+            self._awaits_model = False
+            self._waiting.enter_context(intercepted(self._at_first_pass))
         self.listener.optimizer_built()
+
+    def close(self) -> None:
+        self._waiting.close()
+        self.steerer.cures.close()
+
+    def _at_first_pass(self, module: nn.Module, run: Callable[[], Any], inputs: Any) -> Any:
+        """By the first pass that trains, the job has loaded its checkpoint."""
+        if is_grad_enabled():
+            self._waiting.close()
+            found = [self.model] if self.model else Modules().trained_by(self.optimizers)
+            self.steerer.cures.attach(as_one(found))
+        return run()
 
     def backward(self, run: Callable[..., Any], tensors: Any, *args: Any, **kwargs: Any) -> None:
         if self._is_in_backward:  # a re-entrant checkpoint runs one inside another
@@ -106,6 +136,8 @@ class Tap:
         else:
             for weight, gradient in self.stand_in_gradients:
                 weight.grad = gradient
+        if self.steerer.cures.skips_spikes:
+            self._norms = {self.number_of(each): _gradient_norm(each) for each in self.optimizers}
         self.listener.after_backward()
 
     def around_update(self, run: Callable[[], Any], optimizer: Optimizer) -> Any:
@@ -137,7 +169,9 @@ class Tap:
             if callable(closure):
                 return self._update_with(closure, step, optimizer, args[1:], kw)
             self._prepare(optimizer)
-            return None if self.skips_updates else step(optimizer, *args, **kw)
+            if self.skips_updates or self.is_skipped:
+                return None
+            return self._apply(partial(step, optimizer, *args, **kw), optimizer)
         finally:
             self.steerer.put_back()
             self._is_steering = False
@@ -154,11 +188,25 @@ class Tap:
         """The backward pass is in the closure, which may also set the rate. So it is run first."""
         waiting = [call_closure(closure)]
         self._prepare(optimizer)
-        if self.skips_updates:
+        if self.skips_updates or self.is_skipped:
             return waiting[0]
         self._repeats_closure = True
         others = {name: value for name, value in kwargs.items() if name != "closure"}
-        return step(optimizer, lambda: waiting.pop() if waiting else closure(), *args, **others)
+
+        def known_closure() -> Any:
+            return waiting.pop() if waiting else closure()
+
+        return self._apply(partial(step, optimizer, known_closure, *args, **others), optimizer)
+
+    def _apply(self, update: Callable[[], Any], optimizer: Optimizer) -> Any:
+        if not self.steerer.cures:
+            return update()
+        return self.steerer.cured_update(update, optimizer, self.optimizers, self._step)
+
+    @property
+    def _step(self) -> int:
+        """The one that is under way, without those that a rewind has undone."""
+        return self.steps - self.steps_undone + 1
 
     def scaled(self, scaler: Any) -> None:
         if scaler.is_enabled():
@@ -174,6 +222,7 @@ class Tap:
         returned = run()
         if number not in self._updated:
             self._claim_losses(number)
+            self._decide_on_skipping(optimizer, number)
             self.listener.before_update(optimizer)
             self._updated.add(number)
         return returned
@@ -201,18 +250,31 @@ class Tap:
         self._passes = 0
         return bool(losses)
 
+    def _decide_on_skipping(self, optimizer: Optimizer, number: int) -> None:
+        cures = self.steerer.cures
+        if not cures.may_skip or self.skips_updates:
+            return
+        loss = sum(map(float, self.losses.get(number, ())))
+        norm = float(self._norms.get(number, 0.0)) / self.loss_scale
+        if self.scaler and math.isfinite(loss) and not math.isfinite(norm):
+            return  # an overflow, which the scaler skips
+        self.is_skipped = self.is_skipped or cures.skips(self.steps + 1, number, loss, norm)
+        if self.is_skipped:
+            optimizer.zero_grad()
+
     def _prepare(self, optimizer: Optimizer) -> None:
         number = self.number_of(optimizer)
         has_new_gradients = self._claim_losses(number)
+        self._decide_on_skipping(optimizer, number)
         self.listener.before_update(optimizer)
-        if self.skips_updates:
+        if self.skips_updates or self.is_skipped:
             return
         if self.steerer.steering.max_grad_norm and (has_new_gradients or self.scaler):
             # A scaler has unscaled this optimizer's gradients alone.
             others = [] if self.scaler else self.optimizers
             waiting = (each for each in others if self.number_of(each) not in self._updated)
             self.steerer.clip(list(dict.fromkeys([optimizer, *waiting])))
-        self.steerer.put_in(optimizer, number, self.steps - self.steps_undone + 1)
+        self.steerer.put_in(optimizer, number, self._step)
 
     def _end_step_if_repeated(self, number: int) -> None:
         if number in self._updated:
@@ -230,8 +292,15 @@ class Tap:
     def _end_step(self) -> None:
         self.steps += 1
         self._updated = set()
+        if self.steerer.cures:
+            self.steerer.cures.end_step(was_skipped=self.is_skipped)
         try:
             self.listener.after_step()
         finally:
             self.losses = {}
             self.overflowed = False
+            self.is_skipped = False
+
+
+def _gradient_norm(optimizer: Optimizer) -> Tensor:
+    return joint_norm(each.grad for each in weights_of(optimizer) if each.grad is not None)

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from stabsearch.core.summary import Attempt, Tally
 from stabsearch.core.trial import Outcome, Trial
 from stabsearch.judging.comparison import Judgement
-from stabsearch.judging.trends import trend_alarm
 from stabsearch.stats.risk import risk_upper_95
 
 
@@ -61,6 +60,6 @@ def assess(trials: Sequence[Trial], judgements: Mapping[Trial, Judgement], runs:
     elif is_degraded(counts):
         reason = f"{counts.degraded} of {counts.runs} runs learnt less well than a lower rate"
     else:
-        reason = trend_alarm(trials) or ""
+        reason = ""
     settings = trials[0].spec.settings.to_dict()
     return Attempt(**dict(counts), settings=settings, passed=not reason, reason=reason)

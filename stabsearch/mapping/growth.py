@@ -9,8 +9,8 @@ import numpy as np
 from stabsearch.core.settings import Cell
 from stabsearch.core.summary import Growth
 from stabsearch.core.trial import Outcome
+from stabsearch.judging.dangers import FP16_MAX
 from stabsearch.judging.policy import JUDGING
-from stabsearch.judging.trends import FP16_MAX
 from stabsearch.mapping.evidence import Evidence
 
 Quantity = Literal["activation", "attention_logit"]

@@ -9,6 +9,7 @@ from stabsearch.core.summary import Horizon
 from stabsearch.core.trial import Kind, Outcome, Trial, TrialSpec
 from stabsearch.judging.tally import distinct
 from stabsearch.mapping.evidence import Evidence
+from stabsearch.mapping.late_breaks import growth_limit
 from stabsearch.mapping.policy import FORECAST, SEARCH
 from stabsearch.mapping.region import as_printed
 from stabsearch.stats.horizon import HorizonModel, LongRun, Span
@@ -40,7 +41,9 @@ class Limits:
         self.model = HorizonModel(
             *self._start_of(cell), short.model.seed_sd, trial, runs, unseen=self._unseen
         )
-        self.is_bounded = any(o.failed for o in short.observations) or any(r.failed for r in runs)
+        self._growth_limit = growth_limit(evidence, cell)
+        has_failed = any(o.failed for o in short.observations) or any(r.failed for r in runs)
+        self.is_bounded = has_failed or self._growth_limit < math.inf
         # The longest that a run of the cell has been seen to last.
         lasted = [t.result.steps for t in self.trials if not evidence.judgements[t].failed]
         self.reached = min(max(self._job_steps, length), max([length, *lasted]))
@@ -84,6 +87,8 @@ class Limits:
             return evidence.limit(cell)[0]
         modelled = self.model.limit(self.span_at(steps)) - self._untested * (steps > self.reached)
         bounds = [modelled, evidence.ceiling(cell, steps), self._where_rates_add_up(steps)]
+        if steps == self._job_steps:
+            bounds.append(self._growth_limit)
         if steps > self.reached > self._length:
             bounds.append(self.at(self.reached))
         elif not (self._unseen or self._plan.trial(cell.at(1.0), Kind.SEARCH).is_shortened):

@@ -30,7 +30,7 @@ class Document:
     @property
     def byline(self) -> str:
         summary = self._summary
-        what = f"A {'check' if summary.command == 'check' else 'sweep'} of {summary.workload}"
+        what = f"A {'sweep' if summary.command == 'run' else summary.command} of {summary.workload}"
         what = f"{what}, for a job of {summary.job_steps:,} steps."
         when = summary.date and datetime.fromisoformat(summary.date).strftime(" %Y-%m-%d %H:%M %Z.")
         return ("An Optuna study's trials." if summary.source == "study" else what) + (when or "")

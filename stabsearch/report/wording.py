@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from stabsearch.core.axes import AXES
-from stabsearch.core.settings import describe, format_rate
+from stabsearch.core.settings import CURE_PREFIX, OPTIMIZER_PREFIX, describe, flattened, format_rate
 from stabsearch.core.summary import (
     BaselineVerdict,
     Choice,
@@ -18,6 +18,7 @@ from stabsearch.core.summary import (
     TrialRow,
 )
 from stabsearch.core.trial import Outcome
+from stabsearch.diagnosis.cures import cure_on
 from stabsearch.report.forecast import NO_LIMIT, distance, forecast_lines, with_interval
 from stabsearch.report.launch import launch_text
 
@@ -47,6 +48,8 @@ def answers(summary: Summary) -> list[Answer]:
     """What the reader came for, most important first."""
     if summary.source == "study":
         return [_study(summary)]
+    if summary.command == "rescue" and summary.baseline:
+        return _rescue(summary, summary.baseline)
     found = [_baseline(summary, summary.baseline)] if summary.baseline else []
     if summary.command == "run" or summary.status == "no_stable_setting" or not found:
         found.append(_recommendation(summary))
@@ -107,6 +110,8 @@ def next_command(summary: Summary, folder: Path) -> str:
         each.fixable_by_settings for each in summary.diagnoses
     ):
         return "mend the cause above, and run the same command again"
+    if summary.command == "rescue":
+        return "mend the cause above, or rescue the job from an earlier checkpoint"
     if summary.command == "check":
         return "the same command, with `run` in place of `check`, for a recommendation"
     return f"the same command, with --out {where}, to carry on"
@@ -272,20 +277,49 @@ def _baseline(summary: Summary, verdict: BaselineVerdict) -> Answer:
         for fix in verdict.fixes
     ]
     lines += [_about_the_fixes(summary, verdict)] if verdict.fixes else []
-    lines += [
+    lines += _other_changes(summary, verdict)
+    title = f"Your config: {verdict.verdict.upper().replace('_', '-')}"
+    first = verdict.fixes[0] if verdict.fixes else None
+    code = first.code if first and "cures" in first.change else None
+    tone = _VERDICT_TONES[verdict.verdict]
+    return Answer(title, subject(summary, verdict.settings), tone, lines, code)
+
+
+def _rescue(summary: Summary, verdict: BaselineVerdict) -> list[Answer]:
+    own = subject(summary, verdict.settings)
+    if verdict.verdict != "no_go":
+        return [Answer("No break", own, "unsure", [verdict.reason])]
+    step = verdict.failed_steps[0]
+    lines = [f"{verdict.reason} It began {step:,} steps after the checkpoint."]
+    lines += _other_changes(summary, verdict)
+    found = [Answer("The break", own, "bad", lines)]
+    for rank, fix in enumerate(verdict.fixes, 1):
+        loss = f"{'held-out' if fix.held_out else 'training'} loss of {fix.loss:.4g}"
+        line = f"It held for {fix.steps:,} steps. Past the break it reached a {loss}."
+        change = _change(fix.change, verdict.settings)
+        found.append(Answer(f"Cure {rank}", change, "good", [line], fix.code))
+    if not verdict.fixes:
+        lines.append("No cure that was tried holds.")
+    return found
+
+
+def _other_changes(summary: Summary, verdict: BaselineVerdict) -> list[str]:
+    """Those that are no fix."""
+    lines = [
         f"Partial fix: {_change(fix.change, verdict.settings)} ({fix.failures} of {fix.runs} "
         f"failed in {fix.steps:,} steps). But {fix.shortfall}."
         for fix in verdict.partial_fixes
     ]
     if verdict.no_fix:
-        axes = ", ".join(_AXIS_WORDS.get(axis, axis) for axis in verdict.no_fix)
-        lines.append(f"No cure from changing only one of: {axes}.")
+        lines.append(f"No cure from changing only one of: {_axes(verdict.no_fix)}.")
     if verdict.untried:
-        axes = ", ".join(_AXIS_WORDS.get(axis, axis) for axis in verdict.untried)
         more = " `stabsearch check` spends more of it on fixes." * (summary.command == "run")
-        lines.append(f"Not tried, since the budget ran out: {axes}.{more}")
-    title = f"Your config: {verdict.verdict.upper().replace('_', '-')}"
-    return Answer(title, subject(summary, verdict.settings), _VERDICT_TONES[verdict.verdict], lines)
+        lines.append(f"Not tried, since the budget ran out: {_axes(verdict.untried)}.{more}")
+    return lines
+
+
+def _axes(axes: list[str]) -> str:
+    return ", ".join(_AXIS_WORDS.get(axis, axis.removeprefix(CURE_PREFIX)) for axis in axes)
 
 
 def _about_the_fixes(summary: Summary, verdict: BaselineVerdict) -> str:
@@ -347,8 +381,10 @@ def _change(change: dict[str, Any], settings: dict[str, Any]) -> str:
     ((axis, value),) = change.items()
     if axis == "lr":
         return f"{'lower' if value < settings['lr'] else 'raise'} lr to {format_rate(value)}"
+    ((name, cured_value),) = flattened(change).items()
+    if (cure := cure_on(name)) and not name.startswith(OPTIMIZER_PREFIX):
+        return cure.words(cured_value)
     return {
         "warmup_steps": f"lengthen warmup to {value} steps",
-        "max_grad_norm": f"clip gradients at norm {value}",
         "warmup_start": f"start the warmup from {value} of the peak",
     }.get(axis, f"use {describe(change)}")

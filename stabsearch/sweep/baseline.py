@@ -6,7 +6,9 @@ from stabsearch.core.errors import OutOfBudget
 from stabsearch.core.settings import Settings
 from stabsearch.core.summary import BaselineVerdict
 from stabsearch.core.trial import Kind, Trial
+from stabsearch.diagnosis.causes.growth_faults import forecast
 from stabsearch.mapping.horizon import margin_of
+from stabsearch.mapping.late_breaks import late_break
 from stabsearch.mapping.outlook import Outlook
 from stabsearch.sweep.confirm import confirm, fresh_seeds, price_of_confirmation, telling_length
 from stabsearch.sweep.context import Sweep
@@ -81,7 +83,12 @@ def judge_baseline(sweep: Sweep, baseline: Settings) -> BaselineVerdict:
         share = share_that_would_do(sweep.plan)
         why = f"The budget cannot pay to run it. budget.share: {share:g} would do."
         return _by_forecast_alone(sweep, baseline, why)
-    return verdict_on(sweep.evidence, baseline, trials)
+    verdict = verdict_on(sweep.evidence, baseline, trials)
+    coming = late_break(sweep.evidence, baseline)
+    if coming and coming.step and verdict.verdict != "no_go":
+        verdict.verdict, verdict.better = "no_go", None
+        verdict.reason = f"Its runs passed, but it will break later. {forecast(coming)}"
+    return verdict
 
 
 def _confirmed(sweep: Sweep, baseline: Settings) -> list[Trial]:

@@ -3,17 +3,20 @@
 import math
 from typing import Any
 
-from stabsearch.core.settings import PRECISIONS, Cell, Settings, flattened
+from stabsearch.core.settings import PRECISIONS, Cell, Settings, flattened, format_rate
 from stabsearch.core.summary import Conclusion, Fix
 from stabsearch.core.trial import Outcome, Trial
+from stabsearch.diagnosis.causes.growth_faults import coming_break, forecast
 from stabsearch.mapping.evidence import Evidence
 from stabsearch.mapping.forecast import forecast_of
 from stabsearch.mapping.horizon import margin_of
+from stabsearch.mapping.late_breaks import late_break
 from stabsearch.mapping.outlook import Outlook
 from stabsearch.mapping.policy import SEARCH
 from stabsearch.mapping.region import region_of
 from stabsearch.sweep.context import Sweep
 from stabsearch.sweep.target import why_target_cannot_run
+from stabsearch.sweep.verdict import failures_of
 
 
 def _every_cell_fails(evidence: Evidence) -> bool:
@@ -37,6 +40,34 @@ def conclude(sweep: Sweep, conclusion: Conclusion) -> None:
     _restate_limits(sweep.evidence, conclusion)
     _forecast(sweep, conclusion)
     _own_up_to_undiagnosed(sweep, conclusion)
+    _name_growth(sweep, conclusion)
+
+
+def _name_growth(sweep: Sweep, conclusion: Conclusion) -> None:
+    """What will break the user's config, or else holds the recommended rate down."""
+    evidence, plan = sweep.evidence, sweep.plan
+    own = [plan.baseline] if plan.baseline else []
+    chosen = [Settings.from_dict(conclusion.recommended)] if conclusion.recommended else []
+    higher = sorted(
+        {t.spec.settings for t in evidence.survivors for each in chosen if t.cell == each.cell},
+        key=lambda settings: settings.lr,
+    )
+    for settings in [*own, *higher]:
+        coming = late_break(evidence, settings)
+        if coming and coming.step and not evidence.diagnosed_in(settings.cell):
+            found = coming_break(coming, plan.steps_of_job(settings.cell))
+            others = [each for each in conclusion.diagnoses if each.cause != found.cause]
+            is_own = settings in own and not failures_of(evidence, settings)
+            if is_own or len(others) == len(conclusion.diagnoses):
+                conclusion.diagnoses = [found, *others] if is_own else [*others, found]
+            break
+    for settings in dict.fromkeys([*own, *chosen]):
+        coming = late_break(evidence, settings)
+        if coming and coming.earliest_step and not coming.step:
+            conclusion.warnings.append(
+                f"At lr {format_rate(settings.lr)} a late break is unlikely, but not ruled out. "
+                f"At the worst likely pace: {forecast(coming)}"
+            )
 
 
 def _accept_if_go(conclusion: Conclusion) -> None:

@@ -3,12 +3,14 @@
 import math
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 from stabsearch.config.lengths import CONFIRMATION_SHARE, rounded
 from stabsearch.core.errors import OutOfBudget
 from stabsearch.core.settings import Cell, Settings
 from stabsearch.core.trial import Kind, Outcome, Trial, TrialSpec
 from stabsearch.judging.tally import distinct, tally
+from stabsearch.mapping.late_breaks import late_break
 from stabsearch.sweep.context import Sweep
 from stabsearch.sweep.policy import PLANNING
 from stabsearch.sweep.race import learning_length, longest_race
@@ -40,7 +42,30 @@ def confirm(sweep: Sweep, settings: Settings, kind: Kind, steps: int = 0) -> lis
     longer = min(plan.steps_of_job(cell), PLANNING.longer * telling_length(sweep, cell))
     if plan.share and steps < longer and tally(trials, sweep.evidence.judgements).stalled:
         return _again(sweep, settings, kind, longer) or trials
-    return trials
+    return [*trials, *_follow_growth(sweep, settings)]
+
+
+def _follow_growth(sweep: Sweep, settings: Settings) -> list[Trial]:
+    """Run further while a break may be coming, and the runs so far are too short to tell.
+
+    Gives a run that broke, if one did.
+    """
+    plan, budget = sweep.plan, sweep.budget
+    while (coming := late_break(sweep.evidence, settings)) and coming.earliest_step:
+        spec = coming.trial.spec
+        if coming.latest_step and coming.latest_step <= PLANNING.trusted_reach * spec.steps:
+            break
+        steps = min(plan.steps_of_job(settings.cell), PLANNING.longer * spec.steps)
+        if not plan.share and spec.steps > confirming_length(sweep, settings.cell):
+            break
+        longer = replace(plan.run(settings, Kind.LONGER, steps), seed=spec.seed)
+        sweep.meter.begin("Following what grows", steps)
+        with budget.on_top(), budget.keeping(max(0.0, budget.left / 2) if plan.share else 0.0):
+            if not sweep.run_affordable([longer]):
+                break
+        if broke := [trial for trial in sweep.evidence.failures if trial.spec == longer]:
+            return broke
+    return []
 
 
 def _again(sweep: Sweep, settings: Settings, kind: Kind, steps: int) -> list[Trial]:

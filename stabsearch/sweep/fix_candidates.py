@@ -4,18 +4,13 @@ import itertools
 import math
 from typing import Any
 
-import numpy as np
-
-from stabsearch.core.settings import (
-    OPTIMIZER_PREFIX,
-    PARAM_PREFIX,
-    PRECISIONS,
-    Settings,
-    nested,
-    round_down,
-)
-from stabsearch.core.summary import BaselineVerdict
-from stabsearch.mapping.evidence import Evidence
+from stabsearch.core.settings import OPTIMIZER_PREFIX, PARAM_PREFIX, Settings, nested
+from stabsearch.core.summary import BaselineVerdict, Diagnosis
+from stabsearch.core.trial import TrialResult
+from stabsearch.diagnosis.causes.growth_faults import coming_break
+from stabsearch.diagnosis.cures import CURES, Cure, pointed_to_by
+from stabsearch.diagnosis.symptoms import Symptoms
+from stabsearch.mapping.late_breaks import late_break
 from stabsearch.sweep.context import Sweep
 
 # Each warmup that is tried is this many times the last.
@@ -26,20 +21,13 @@ def candidates(sweep: Sweep, baseline: Settings, verdict: BaselineVerdict) -> di
     """Each axis's values, from the smallest change."""
     if verdict.verdict != "no_go":
         return {}
-    plan, facts, cell, evidence = sweep.plan, sweep.facts, baseline.cell, sweep.evidence
+    plan, facts, cell = sweep.plan, sweep.facts, baseline.cell
     listed = {name: values for name, values in plan.axes.items() if len(values) > 1}
     if plan.scale:  # a smaller model is no fix
         del listed[plan.scale.axis]
-    precisions = listed.get("precision", ["bf16-mixed", "fp32"])
-    ladders: dict[str, list[Any]] = {
-        # The most like the baseline's first: a half precision keeps most of its speed.
-        "precision": [
-            name
-            for name in sorted(precisions, key=PRECISIONS.index, reverse=True)
-            if name != cell.precision and facts.can_test(name)
-            if "precision" in listed or cell.precision != "fp32"
-        ]
-    }
+    symptoms = _symptoms(sweep, baseline, verdict)
+    values = {cure.axis: cure.values(symptoms) for cure in CURES}
+    ladders = {"precision": values["precision"]}
     own = cell.axes()
     options = {
         name: _nearest_first(values, own.get(name))
@@ -48,6 +36,9 @@ def candidates(sweep: Sweep, baseline: Settings, verdict: BaselineVerdict) -> di
     }
     if verdict.stalled and not verdict.failures:
         return ladders | options
+    pointed = {each.axis: values[each.axis] for each in _pointed_to(sweep, baseline)}
+    if not verdict.failures and pointed:  # nothing else stops what grows
+        return pointed | ladders | options
     warmups = {*_doubled_warmups(sweep, baseline, verdict), *listed.get("warmup_steps", [])}
     sizes = listed.get("batch_size", [cell.batch_size * 2, cell.batch_size * 4])
     # A fault of chance grows rarer with the batch, and a size that is just enough only hides it.
@@ -61,7 +52,7 @@ def candidates(sweep: Sweep, baseline: Settings, verdict: BaselineVerdict) -> di
             (size for size in sizes if size != cell.batch_size),
             key=lambda size: (size < cell.batch_size, abs(math.log(size / cell.batch_size))),
         ),
-        "max_grad_norm": _clipping_levels(evidence, baseline, listed.get("max_grad_norm", [])),
+        "max_grad_norm": values["max_grad_norm"],
         "warmup_start": [float(f"{cell.warmup_start / 3:.2g}"), 0.0]
         if cell.warmup_start and cell.warmup_steps and not facts.own_scheduler
         else [],
@@ -69,7 +60,44 @@ def candidates(sweep: Sweep, baseline: Settings, verdict: BaselineVerdict) -> di
     for name, value in own.items():
         if name.startswith(PARAM_PREFIX):
             ladders[name] = [other for other in listed.get(name, []) if other != value]
-    return ladders | options
+    return pointed | ladders | options
+
+
+def _own_diagnoses(sweep: Sweep, baseline: Settings) -> list[Diagnosis]:
+    evidence = sweep.evidence
+    if (coming := late_break(evidence, baseline)) and coming.step:
+        return [coming_break(coming, sweep.plan.steps_of_job(baseline.cell))]
+    own = {trial.number for trial in evidence.failures if trial.cell == baseline.cell}
+    return [each for each in sweep.triage.diagnoses if each.trial in own]
+
+
+def _pointed_to(sweep: Sweep, baseline: Settings) -> list[Cure]:
+    """The rate has a search of its own, and so have the failures that are only its doing."""
+    if sweep.plan.has_only_curves:
+        return []
+    causes = {each.cause for each in _own_diagnoses(sweep, baseline)}
+    return [cure for cure in pointed_to_by(causes - {"learning_rate", "warmup"}) if not cure.slows]
+
+
+def _symptoms(sweep: Sweep, baseline: Settings, verdict: BaselineVerdict) -> Symptoms:
+    evidence, found = sweep.evidence, _own_diagnoses(sweep, baseline)
+    own = [trial.result for trial in evidence.trials if trial.spec.settings == baseline]
+    healthy = [trial.result for trial in evidence.survivors if trial.cell == baseline.cell]
+    # Only an fp16 value's place is a module: the others may be lines of a loss.
+    modules = [
+        each.where if each.evidence.get("quantity") == "fp16_value" else each.evidence.get("module")
+        for each in found
+    ]
+    steps = [*verdict.failed_steps, *(each.step for each in found if each.step)]
+    return Symptoms(
+        space=evidence.space,
+        settings=baseline,
+        run=own[0] if own else TrialResult(),
+        step=min(steps, default=verdict.steps),
+        healthy_norms=[x for run in healthy for x in run.curves.get("grad_norm", []) if x],
+        module=next(filter(None, modules), None),
+        carries_state=any(each.cause == "stale_state" for each in found),
+    )
 
 
 def _nearest_first(values: list[float], own: Any) -> list[float]:
@@ -104,13 +132,3 @@ def axes_that_may_help(
 
 def change_of(axis: str, value: Any) -> dict[str, Any]:
     return nested({axis: value})
-
-
-def _clipping_levels(evidence: Evidence, baseline: Settings, listed: list[Any]) -> list[float]:
-    """Downwards: those listed, or else from the 90th percentile of healthy gradient norms."""
-    own = [trial.result for trial in evidence.survivors if trial.cell == baseline.cell]
-    norms = [norm for result in own for norm in result.curves.get("grad_norm", []) if norm]
-    usual = float(np.percentile(norms, 90)) if norms else 1.0
-    levels = [round_down(usual / factor) for factor in (1, 3, 10)]
-    levels = sorted(filter(None, listed), reverse=True) or levels
-    return [level for level in levels if level < (baseline.cell.max_grad_norm or math.inf)]

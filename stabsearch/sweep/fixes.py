@@ -9,7 +9,9 @@ from stabsearch.core.errors import OutOfBudget
 from stabsearch.core.settings import Settings
 from stabsearch.core.summary import BaselineVerdict, Conclusion, Fix, Tally
 from stabsearch.core.trial import Kind, Trial
+from stabsearch.diagnosis.cures import cure_on
 from stabsearch.judging.tally import distinct, tally
+from stabsearch.mapping.late_breaks import late_break
 from stabsearch.mapping.outlook import Outlook
 from stabsearch.mapping.policy import FORECAST
 from stabsearch.sweep.confirm import (
@@ -29,13 +31,20 @@ from stabsearch.sweep.verdict import failures_of, verdict_on
 
 
 def find_fixes(sweep: Sweep, baseline: Settings, conclusion: Conclusion) -> BaselineVerdict:
-    """The baseline's verdict with its fixes. A lower rate cures most, so it is sought first."""
+    """The baseline's verdict with its fixes.
+
+    A lower rate cures most, so it is sought first. It comes last where a value grows until it
+    overflows, since the job must then be slowed so much that it never gets there.
+    """
     assert conclusion.baseline
     verdict = conclusion.baseline.model_copy(deep=True)
     if not _needs_fixes(sweep, baseline, verdict):
         return verdict
     fixer, ladders = _Fixer(sweep, baseline), candidates(sweep, baseline, verdict)
-    axes = sorted(axes_that_may_help(sweep, baseline, ladders), key="lr".__ne__)
+    axes = axes_that_may_help(sweep, baseline, ladders)
+    coming = late_break(sweep.evidence, baseline)
+    if not (coming and coming.step and coming.danger.cause == "overflow"):
+        axes.sort(key="lr".__ne__)
     with sweep.budget.on_top(), sweep.budget.keeping(_price_of_replays(sweep, verdict)):
         for axis in axes:
             sweep.meter.begin(f"Looking for a fix: {axis}")
@@ -191,4 +200,6 @@ class _Fixer:
     def _fix(self, axis: str, value: Any, runs: Tally, shortfall: str | None = None) -> Fix:
         counts = {name: getattr(runs, name) for name in Tally.model_fields}
         change = change_of(axis, value)
-        return Fix(**counts, change=change, retried=len(self._failed), shortfall=shortfall)
+        cure, retried = cure_on(axis), len(self._failed)
+        code = cure.code(value) if cure and axis != "lr" else ""
+        return Fix(**counts, change=change, retried=retried, shortfall=shortfall, code=code)

@@ -1,6 +1,7 @@
 """The planner, stage by stage. Each fills in the conclusion, so a sweep that is cut off keeps it.
 
-`run` and `check` differ in their candidates: every cell of the space, or the user's own config.
+`run`, `check` and `rescue` differ in their candidates: every cell of the space, the user's own
+config, or that config with each cure.
 """
 
 from stabsearch.core.settings import PRECISIONS, Cell
@@ -19,11 +20,15 @@ from stabsearch.sweep.fixes import find_fixes
 from stabsearch.sweep.limit_runs import look_for_a_delayed_break, place_limit
 from stabsearch.sweep.race import length_that_learns, race_for_job
 from stabsearch.sweep.recommend import recommend, why_not_to_try
+from stabsearch.sweep.rescue import rescue
 from stabsearch.sweep.search import draw_map, scan_data, screen_seeds
 
 
 def answer(sweep: Sweep, conclusion: Conclusion) -> None:
     plan = sweep.plan
+    if plan.within:
+        rescue(sweep, conclusion)
+        return
     try:
         scan_data(sweep, conclusion)
         screen_seeds(sweep)

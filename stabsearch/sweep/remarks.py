@@ -10,8 +10,8 @@ from stabsearch.core.settings import format_rate
 from stabsearch.core.summary import Conclusion, RegionEntry
 from stabsearch.core.torch_warnings import once_each
 from stabsearch.core.trial import Outcome, Trial
+from stabsearch.judging.dangers import FP16_MAX
 from stabsearch.judging.policy import JUDGING
-from stabsearch.judging.trends import FP16_MAX
 from stabsearch.mapping.evidence import Evidence
 
 

@@ -54,7 +54,7 @@ def _summary_of(journal: Journal) -> Summary:
     job_steps = plan.steps_of_job(Settings.from_dict(launched).cell) if launched else plan.job_steps
     return Summary(
         **dict(conclusion),
-        command="check" if plan.check else "run",
+        command="rescue" if plan.within else "check" if plan.check else "run",
         workload=plan.label,
         name=journal.name,
         date=last_ending(journal.study.get_trials(deepcopy=False)),

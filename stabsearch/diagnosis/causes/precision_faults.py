@@ -15,7 +15,7 @@ from stabsearch.diagnosis.findings import (
     name_samples,
     swallowed_finding,
 )
-from stabsearch.judging.trends import FP16_MAX
+from stabsearch.judging.dangers import FP16_MAX
 
 FP32 = {"precision": "fp32"}
 FP16_SMALLEST = 6e-8

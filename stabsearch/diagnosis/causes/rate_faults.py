@@ -32,8 +32,8 @@ def attention_growth(case: Case) -> Diagnosis | None:
         "attention_growth",
         f"Attention logits in {layer or 'the model'} grew from {trend[0][2]:.3g} to {peak:.3g} by "
         f"step {step}. The same seed stays finite at a tiny learning rate.",
-        "Lower the learning rate. Normalising queries and keys (QK-norm) may allow a higher one; "
-        "that was not tried.",
+        f"Lower the learning rate. Normalising the queries and keys in {layer or 'each layer'} "
+        "(QK-norm) may allow a higher one; that was not tried.",
         where=layer or "attention",
     )
 

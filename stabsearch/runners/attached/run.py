@@ -53,8 +53,10 @@ class Run(Listener):
         self._knows_model = False
         # What the run has patched or hooked.
         self.changes = ExitStack()
-        self.close = self.changes.close
         tap.listener = self
+
+    def close(self) -> None:
+        self.changes.close()
 
     @cached_property
     def modules(self) -> Modules:

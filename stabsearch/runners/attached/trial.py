@@ -19,10 +19,11 @@ from stabsearch.instrument.movement import Movement
 from stabsearch.instrument.readings import Readings
 from stabsearch.instrument.tap import Tap
 from stabsearch.instrument.tensors import extremes, holds_values, is_finite, joint_norm
+from stabsearch.instrument.updates import UpdateNotes
 from stabsearch.instrument.watcher import TensorWatcher, first_nonfinite, weights_of
 from stabsearch.judging.alarm import Alarm, collapsed_scale
 from stabsearch.judging.curves import PART_PREFIX
-from stabsearch.judging.detector import Detector, Patience
+from stabsearch.judging.trial_judge import TrialJudge
 from stabsearch.runners.attached.ablation import Ablation
 from stabsearch.runners.attached.aftermath import Aftermath
 from stabsearch.runners.attached.probes import probe_for
@@ -42,7 +43,8 @@ class TrialRun(Run):
         self._probe = probe_for(self)
         self._scope = StepScope()
         self.changes.callback(self._scope.close)
-        self._detector = Detector(patience=Patience.TRIAL)
+        self._judge = TrialJudge(spec)
+        self._notes = UpdateNotes(spec, self.result)
         self._movement: Movement | None = None
         self._is_ablating = False
         self._has_ended = False
@@ -51,6 +53,7 @@ class TrialRun(Run):
         # The first gradient that was not finite, before any clipping spread it.
         self._bad_gradient: tuple[str, Tensor] | None = None
         self._values: dict[str, float] = {}
+        self._rate: dict[str, float] = {}
         self._skipped_step = spec.experiment.without_step if spec.experiment else None
         self._buffers: list[tuple[Tensor, Tensor]] = []
 
@@ -132,9 +135,10 @@ class TrialRun(Run):
     def _is_routine(self) -> bool:
         """Whether a step's gradients can go unread. Bad ones still show in the next loss."""
         step = self._step
-        if step <= WEIGHTS_EVERY or step % CPU_NORM_EVERY == 0 or self.spec.experiment:
+        is_watched = self.spec.experiment or self.spec.is_rescue
+        if step <= WEIGHTS_EVERY or step % CPU_NORM_EVERY == 0 or is_watched:
             return False
-        return self._detector.rise is None and self.tap.scaler is None
+        return self._judge.detector.rise is None and self.tap.scaler is None
 
     def _first_bad_gradient(self) -> tuple[str, Tensor] | None:
         named = {name: w.grad for name, w in self.parameters.items() if w.grad is not None}
@@ -146,8 +150,9 @@ class TrialRun(Run):
             self._movement = Movement(self.tap.optimizers)
             self._probe.before_first_update()
         number = self.tap.number_of(optimizer)
-        if self.tap.skips_updates or number not in self.tap.losses:
+        if self.tap.skips_updates or self.tap.is_skipped or number not in self.tap.losses:
             return
+        self._rate = self._notes.rate_of(self.tap.optimizers)
         losses, readings = self.tap.losses[number], Readings()
         for loss in losses:
             readings.add(f"{PART_PREFIX}{number}", loss, 1 / self.tap.loss_scale)
@@ -165,6 +170,8 @@ class TrialRun(Run):
         if is_suspect and (still_bad := self._first_bad_gradient()):
             self._check_weights(steps_ago=1)
             self._fail("backward", *(self._bad_gradient or still_bad))
+        if math.isfinite(values.get(_NORM, 0.0)):
+            self._notes.before_update(self.tap.optimizers)
         if self._is_ablating:
             self._ablation.before_update()
 
@@ -183,7 +190,7 @@ class TrialRun(Run):
         self._scope.close()
         alarm = alarm or ranks.first(self._probe.alarm)[0]
         if is_last and not alarm:
-            alarm = self._detector.ends_blown_up()
+            alarm = self._judge.finish(result)
         if alarm:
             result.outcome, result.detail = alarm.outcome, alarm.detail
             result.loss_scale_collapsed = alarm.loss_scale_collapsed
@@ -197,19 +204,21 @@ class TrialRun(Run):
     def _record(self, step: int) -> Alarm | None:
         values, self._values = self._values, {}
         parts = {name: value for name, value in values.items() if name != _NORM}
-        if not parts:
+        result = self.result
+        if self.tap.is_skipped:
+            result.leave_out(step)
+        if self.tap.is_skipped or not parts:
             return None
-        loss, result = sum(parts.values()), self.result
-        position = len(result.curves.get("loss", ()))
-        result.record("loss", position, loss)
+        loss = sum(parts.values())
+        recorded = {"loss": loss} | self._rate
         if _NORM in values:
-            result.record(_NORM, position, float(f"{values[_NORM]:.7g}"))
+            recorded[_NORM] = float(f"{values[_NORM]:.7g}")
         if len(parts) > 1:
-            self._detector.may_rise = True
-            for name, value in parts.items():
-                result.record(name, position, value)
+            self._judge.detector.may_rise = True
+            recorded |= parts
+        result.record_step(step, recorded)
         result.skipped_updates += self.tap.overflowed
-        return self._detector.see_step(step, loss) or collapsed_scale(self.tap.loss_scale)
+        return self._judge.see_step(step, loss) or collapsed_scale(self.tap.loss_scale)
 
     def _check_weights(self, *, steps_ago: int, has_updated: bool = False) -> None:
         """Before an update, this step's own forward pass may have spoilt a buffer."""

@@ -1,19 +1,21 @@
 """Call the factory for one trial, and put what it returns on the device."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from stabsearch.core.attachment import Steering
 from stabsearch.core.errors import StabsearchError
 from stabsearch.core.trial import TrialSpec
 from stabsearch.hook.install import discard_writes, phase
 from stabsearch.hook.optimizer import Overrides, options_of
 from stabsearch.instrument import ranks
 from stabsearch.instrument.randomness import seed_everything, seed_of_rank
+from stabsearch.instrument.steering import Steerer
 from stabsearch.instrument.watcher import named_parameters
 from stabsearch.runners.factory import memory, tf32
 from stabsearch.runners.factory.data import MicroBatch, steps_of
@@ -38,6 +40,8 @@ class Assembly:
     # The options that the optimizers had as they were built, and the cell's values for them.
     options: list[str]
     overrides: Overrides
+    # It applies the cell's cures.
+    steerer: Steerer
     schedule: Schedule
     parameters: dict[str, torch.Tensor]
     replicas: Replicas
@@ -52,7 +56,9 @@ class Assembly:
 
     def steps(self, workload: Workload, seed: int) -> Iterator[list[MicroBatch]]:
         """The steps to train on."""
-        return self.prefetcher.over(steps_of(workload, self.spec.settings.cell.batch_size, seed))
+        size = self.spec.settings.cell.batch_size
+        taken = workload.start_step if self.spec.is_rescue else 0
+        return self.prefetcher.over(steps_of(workload, size, seed, taken))
 
 
 @contextmanager
@@ -124,7 +130,9 @@ def assemble(
     placement = Placement(precision, fallbacks.has_frozen_half and not fallbacks.widen_frozen)
     if ranks.rank():  # each has its own dropout and noise
         seed_everything(seed_of_rank(spec.seed, ranks.rank()))
-    with placement.model(model, parameters.values()):
+    steerer = Steerer(Steering(cures=dict(spec.settings.cell.cures)))
+    with placement.model(model, parameters.values()), closing(steerer.cures):
+        steerer.cures.attach(model)
         for optimizer in optimizers:
             if optimizer.state:
                 # Loading casts the state to match the weights; copying spares the checkpoint.
@@ -145,6 +153,7 @@ def assemble(
             optimizers=optimizers,
             options=options,
             overrides=overrides,
+            steerer=steerer,
             schedule=schedule,
             parameters=parameters,
             replicas=Replicas(workload, parameters.values()),

@@ -36,11 +36,16 @@ def is_map_style(data: Any) -> bool:
     return indexable and not isinstance(data, IterableDataset)
 
 
-def steps_of(workload: Workload, batch_size: int, seed: int) -> Iterator[list[MicroBatch]]:
-    """An endless supply of steps: this rank's part of each `batch_size` samples."""
+def steps_of(
+    workload: Workload, batch_size: int, seed: int, taken: int = 0
+) -> Iterator[list[MicroBatch]]:
+    """An endless supply of steps: this rank's part of each `batch_size` samples.
+
+    Samples go on from where `taken` steps left their order. Ready batches are in the user's own.
+    """
     if workload.data is None:
         return _from_ready(workload, batch_size // ranks.world_size())
-    return _from_samples(workload, batch_size, seed)
+    return _from_samples(workload, batch_size, seed, taken)
 
 
 def pass_size(workload: Workload, batch_size: int) -> int:
@@ -66,7 +71,9 @@ def collated(workload: Workload, samples: list[Any], indices: Sequence[int]) -> 
     )
 
 
-def _from_samples(workload: Workload, batch_size: int, seed: int) -> Iterator[list[MicroBatch]]:
+def _from_samples(
+    workload: Workload, batch_size: int, seed: int, taken: int
+) -> Iterator[list[MicroBatch]]:
     data, generator = workload.data, torch.Generator().manual_seed(seed)
     micro = workload.micro_batch_size or batch_size
     indexed = is_map_style(data)
@@ -82,6 +89,9 @@ def _from_samples(workload: Workload, batch_size: int, seed: int) -> Iterator[li
             if workload.drop_last and len(chosen) < batch_size:
                 break
             served = True
+            if taken:
+                taken -= 1
+                continue
             yield [
                 fetch(workload, part)
                 if indexed

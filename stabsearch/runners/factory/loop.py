@@ -15,11 +15,12 @@ from stabsearch.instrument.failures import Failure, failure_of, skip_earlier_ass
 from stabsearch.instrument.movement import Movement
 from stabsearch.instrument.peaks import Peaks, is_trend_step
 from stabsearch.instrument.tensors import holds_values
+from stabsearch.instrument.updates import UpdateNotes
 from stabsearch.judging.alarm import Alarm, collapsed_scale
 from stabsearch.judging.curves import PART_PREFIX
-from stabsearch.judging.detector import Detector, Patience
 from stabsearch.judging.output import OutputSpread
 from stabsearch.judging.policy import JUDGING
+from stabsearch.judging.trial_judge import TrialJudge
 from stabsearch.runners.attached.trial import TrialRun
 from stabsearch.runners.factory import memory, tf32
 from stabsearch.runners.factory.assembly import Assembly, call_factory, ready
@@ -241,10 +242,12 @@ def _take_steps(
     on_step: OnStep,
 ) -> Alarm | None:
     assembly = stepper.assembly
-    detector = Detector(patience=Patience.TRIAL)
-    output = OutputSpread()
-    durations = []
     spec = assembly.spec
+    judge = TrialJudge(spec)
+    output = OutputSpread()
+    notes = UpdateNotes(spec, result)
+    stepper.before_update = notes.before_update
+    durations = []
     for step in range(1, spec.steps + 1):
         began = time.perf_counter()
         result.steps = step
@@ -252,27 +255,30 @@ def _take_steps(
         peaks = Peaks(assembly.workload.model) if is_trend_step(spec, step) else None
         with peaks.watching() if peaks else observer.around(step, stepper):
             values = stepper.step(micro_batches, spread=_reads_spread(step, stepper, output))
+        values |= notes.rate_of(assembly.optimizers)
         assembly.schedule.advance(values["loss"])
         durations.append(time.perf_counter() - began)
+        if stepper.is_skipped:
+            result.leave_out(step)
+            on_step(step)
+            continue
 
         spread = values.pop("output_spread", None)
         result.skipped_updates += stepper.overflowed
-        for name, value in values.items():
-            result.record(name, step - 1, float(f"{value:.7g}"))
+        result.record_step(step, {name: float(f"{value:.7g}") for name, value in values.items()})
         if peaks:
             _record_trends(step, peaks, stepper, result)
         # The first step runs eagerly, so compiling comes after it and still counts as setting up.
         if step > 1 or not stepper.head.compiled_layers:
             on_step(step)
 
-        detector.may_rise |= sum(name.startswith(PART_PREFIX) for name in values) > 1
-        alarm = detector.see_step(step, values["loss"]) or collapsed_scale(stepper.scale.value)
+        judge.detector.may_rise |= sum(name.startswith(PART_PREFIX) for name in values) > 1
+        alarm = judge.see_step(step, values["loss"]) or collapsed_scale(stepper.scale.value)
         if alarm or (spread is not None and (alarm := output.see(spread))):
             return alarm
     stepper.checks.check_weights()
     result.step_seconds = median(durations)
-    # Any lesser rise is left to the final verdict, for which the model is about to be measured.
-    return detector.ends_blown_up()
+    return judge.finish(result)
 
 
 def _record_trends(step: int, peaks: Peaks, stepper: Stepper, result: TrialResult) -> None:

@@ -78,18 +78,21 @@ class OwnLoop:
     @contextmanager
     def tapped(self) -> Iterator[Tap]:
         cell = self.spec.settings.cell
-        tap = Tap(Steering(max_grad_norm=cell.max_grad_norm, options=dict(cell.optimizer)))
+        options, cures = dict(cell.optimizer), dict(cell.cures)
+        tap = Tap(Steering(max_grad_norm=cell.max_grad_norm, options=options, cures=cures))
+        tap.model = self.workload.model
         warnings.filterwarnings("ignore", r".*`optimizer\.step\(\)` has been overridden")
         patches.activate(tap)
         try:
             yield tap
         finally:
             patches.activate(None)
+            tap.close()
 
     def run(self, kind: Callable[[Tap, TrialSpec, Channel], AnyRun], result: TrialResult) -> AnyRun:
         """Train as far as that kind of run goes, and put what it found in `result`."""
         began = time.perf_counter()
-        with ExitStack() as stack, self.tapped() as tap:
+        with self.tapped() as tap, ExitStack() as stack:
             run = kind(tap, self.spec, _InProcess(self.on_step))
             run.adopt_model(self.workload.model)
             stack.callback(run.close)

@@ -58,6 +58,12 @@ class Stepper:
         self.checks = FiniteChecks(assembly)
         self.scale = LossScale(enabled=assembly.precision.name == "fp16-mixed")
         self.overflowed = False
+        # The steps so far, those of them that a rewind has undone, and whether a cure left the
+        # latest out.
+        self.steps = 0
+        self.steps_undone = 0
+        self.is_skipped = False
+        self.before_update: Callable[[Sequence[torch.optim.Optimizer]], None] | None = None
         self.readings = Readings()
         # A custom step is being run only for its loss.
         self.is_dry = False
@@ -78,6 +84,8 @@ class Stepper:
         """Train on one batch. Gives its loss, its gradient norm and whatever else is watched."""
         self._micro_batches, self._values, self.overflowed = micro_batches, {}, False
         self._updated, self._spread_wanted = False, spread
+        self.steps += 1
+        self.is_skipped = False
         self._step_size = self._step_size or sum(each.size for each in micro_batches)
         self.assembly.overrides.apply(self.assembly.optimizers)
         if self.assembly.workload.step is None:
@@ -87,10 +95,13 @@ class Stepper:
             with self._recording(micro_batches[0]):
                 self._custom_step(micro_batches[0])
             self._read(ends_step=True)
+            self._check_losses()
             parts = (value for name, value in self._values.items() if name.startswith(PART_PREFIX))
             self._values.setdefault("loss", sum(parts))
         self.scale.end_step(overflowed=self.overflowed)
         self.head.output, self.readings = None, Readings()
+        if self.assembly.steerer.cures:
+            self.assembly.steerer.cures.end_step(was_skipped=self.is_skipped)
         self.assembly.replicas.broadcast_buffers()
         self._checksum = self.checks.end_step()
         return self._values
@@ -168,6 +179,9 @@ class Stepper:
         self.assembly.prefetcher.fetch()
         norm = self._read(ends_step=len(optimizers) == len(self.assembly.optimizers))
         self._pending = [each for each in self._pending if each not in optimizers]
+        if self._skips(optimizers, norm):
+            return
+        self._check_losses()
         # With those of this step's other updates.
         self._values["grad_norm"] = math.hypot(self._values.get("grad_norm", 0.0), norm)
         # Checked before clipping, which would spread one NaN to every gradient.
@@ -177,12 +191,31 @@ class Stepper:
                 raise NonFinite("backward", name)
             self.overflowed = True
             return
+        if self.before_update:
+            self.before_update(self.assembly.optimizers)
         if (limit := self.assembly.max_grad_norm) is not None and norm > limit:
             _multiply(gradients, limit / (norm + 1e-6))
         self.assembly.overrides.apply(optimizers)  # a custom step may have changed the groups
+        steerer, step = self.assembly.steerer, self.steps - self.steps_undone
         for optimizer in optimizers:
-            optimizer.step()
+            if steerer.cures:
+                steerer.cured_update(optimizer.step, optimizer, self.assembly.optimizers, step)
+            else:
+                optimizer.step()
         self._updated = True
+
+    def _skips(self, optimizers: Sequence[torch.optim.Optimizer], norm: float) -> bool:
+        cures = self.assembly.steerer.cures
+        if not cures.may_skip:
+            return False
+        loss = sum(self._losses().values())
+        if self.scale.enabled and math.isfinite(loss) and not math.isfinite(norm):
+            return self.is_skipped  # an overflow, which lowers the loss scale
+        number = self.assembly.optimizers.index(optimizers[0])
+        self.is_skipped = self.is_skipped or cures.skips(self.steps, number, loss, norm)
+        for optimizer in optimizers if self.is_skipped else ():
+            optimizer.zero_grad()
+        return self.is_skipped
 
     def _recording(self, micro_batch: MicroBatch) -> AbstractContextManager[Any]:
         if self.head.is_compiled and not self._spread_wanted:
@@ -253,11 +286,18 @@ class Stepper:
             found = [part[name] for part in parts if name in part]
             value, is_part = sum(found) / len(found), name.startswith(PART_PREFIX)
             self._values[name] = value + (self._values.get(name, 0.0) if is_part else 0.0)
-            if (is_part or name == "loss") and not math.isfinite(value):
+        return norm
+
+    def _losses(self) -> dict[str, float]:
+        named = self._values.items()
+        return {name: x for name, x in named if name == "loss" or name.startswith(PART_PREFIX)}
+
+    def _check_losses(self) -> None:
+        for name, value in self._losses().items():
+            if not (math.isfinite(value) or self.is_skipped):
                 self._check_last_update()
                 losses = self.readings.tensors().get(name, [])
                 raise self.checks.bad_loss(losses, self._micro_batches, self.head)
-        return norm
 
     def _check_last_update(self) -> None:
         """A bad loss or gradient may only follow from weights that the last step broke."""

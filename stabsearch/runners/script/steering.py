@@ -1,17 +1,14 @@
 """From a run's settings to what the instrument must change in the script."""
 
 from stabsearch.core.attachment import Steering
-from stabsearch.core.seeds import seed_for
-from stabsearch.core.trial import Kind, TrialSpec
-
-# The runs of a race, and so the baseline's, are on the script's own seed.
-_OWN_SEED = seed_for(0, Kind.LONGER, "race")
+from stabsearch.core.seeds import OWN_SEED
+from stabsearch.core.trial import TrialSpec
 
 
 def steering_for(spec: TrialSpec, placeholders: set[str]) -> Steering:
     """What the command passes as an argument is left to the script."""
     cell, own = spec.settings.cell, spec.own
-    seed_offset = 0 if "seed" in placeholders else (spec.seed - _OWN_SEED) % 2**31
+    seed_offset = 0 if "seed" in placeholders else (spec.seed - OWN_SEED) % 2**31
     if own is None:
         return Steering(options=dict(cell.optimizer), seed_offset=seed_offset)
     sets_warmup = "warmup_steps" not in placeholders
@@ -23,6 +20,7 @@ def steering_for(spec: TrialSpec, placeholders: set[str]) -> Steering:
         peaks=own.peaks,
         max_grad_norm=cell.max_grad_norm,
         options=dict(cell.optimizer),
+        cures=dict(cell.cures),
         precision=cell.precision if sets_precision else None,
         seed_offset=seed_offset,
     )

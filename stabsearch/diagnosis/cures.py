@@ -1,0 +1,311 @@
+"""The cures that need no edit to the model. `check` and `rescue` both take theirs from here.
+
+A cure is one value on one axis of a setting, so it is tested and launched like any other setting.
+Those under `cures.` are applied by `instrument/cures.py`.
+"""
+
+import math
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from statistics import median
+from typing import Any
+
+import numpy as np
+
+from stabsearch.core.settings import PRECISIONS, format_rate, round_down
+from stabsearch.core.stretches import stretches_in, text_of
+from stabsearch.diagnosis.symptoms import Symptoms
+
+LOWER_RATES = (3, 10, 30)
+# A rate has risen once it is this many times its earlier self.
+RISEN_RATE = 1.5
+# A spike is this many times the highest healthy gradient norm, and at least this many medians.
+SPIKE_ROOM, LEAST_SPIKE = 1.5, 3.0
+WARMUP_STEPS = 50
+# Added weight decay forgets in this share of the steps to the break. It is no stronger than this.
+DECAY_TIME_SHARE, STRONGEST_DECAY = 0.1, 0.3
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cure:
+    axis: str
+    # The causes that point to it.
+    causes: tuple[str, ...]
+    # The values to try, from the mildest. There are none where it does not apply.
+    values: Callable[[Symptoms], list[Any]]
+    # What it does, and the lines that would do it in a loop of one's own.
+    words: Callable[[Any], str]
+    code: Callable[[Any], str]
+    # Whether it slows the weights down, and so may only put a break off.
+    slows: bool = False
+
+
+def cure_on(axis: str) -> Cure | None:
+    return next((cure for cure in CURES if cure.axis == axis), None)
+
+
+def pointed_to_by(causes: Collection[str]) -> list[Cure]:
+    return [cure for cure in CURES if set(cure.causes).intersection(causes)]
+
+
+def _spike_factors(symptoms: Symptoms) -> list[float]:
+    norms = symptoms.healthy_norms or [1.0]
+    return [float(math.ceil(max(LEAST_SPIKE, SPIKE_ROOM * max(norms) / median(norms))))]
+
+
+def _bad_steps(symptoms: Symptoms) -> list[str]:
+    return [text_of(symptoms.odd_steps)] if symptoms.odd_steps else []
+
+
+def _fresh_states(symptoms: Symptoms) -> list[int]:
+    """The value is the warmup that follows. One of a single step is none."""
+    return [1, WARMUP_STEPS] if symptoms.carries_state else []
+
+
+def _precisions(symptoms: Symptoms) -> list[str]:
+    """The most like its own first: a half precision keeps most of its speed."""
+    own, listed = symptoms.settings.cell.precision, symptoms.listed("precision")
+    if not listed and own in ("fp32", "tf32"):
+        return []
+    names = sorted(listed or ["bf16-mixed", "fp32"], key=PRECISIONS.index, reverse=True)
+    return [name for name in names if name != own and symptoms.facts.can_test(name)]
+
+
+def _modules(symptoms: Symptoms) -> list[str]:
+    is_mixed = symptoms.settings.cell.precision.endswith("-mixed")
+    return [symptoms.module] if is_mixed and symptoms.module else []
+
+
+def _caps(symptoms: Symptoms) -> list[float]:
+    """The rate that held, where it has risen since. Or lower ones, where `lr` has no effect."""
+    if not symptoms.rates:
+        return []
+    held, highest = symptoms.held_rate, max(symptoms.rates)
+    if highest > RISEN_RATE * held > 0:
+        return [round_down(held), round_down(held / LOWER_RATES[0])]
+    if "lr" in symptoms.facts.ignored and highest > 0:
+        return [round_down(highest / factor) for factor in LOWER_RATES]
+    return []
+
+
+def _lower_rates(symptoms: Symptoms) -> list[float]:
+    if "lr" in symptoms.facts.ignored:
+        return []
+    return [round_down(symptoms.settings.lr / factor) for factor in LOWER_RATES]
+
+
+def _warmups(symptoms: Symptoms) -> list[int]:
+    return [WARMUP_STEPS] if symptoms.is_early else []
+
+
+def _clipping_levels(symptoms: Symptoms) -> list[float]:
+    """Downwards: those listed, or else from the 90th percentile of healthy gradient norms."""
+    usual = float(np.percentile(symptoms.healthy_norms or [1.0], 90))
+    levels = [round_down(usual / factor) for factor in (1, 3, 10)]
+    levels = sorted(filter(None, symptoms.listed("max_grad_norm")), reverse=True) or levels
+    return [each for each in levels if each < (symptoms.settings.cell.max_grad_norm or math.inf)]
+
+
+def _update_limits(symptoms: Symptoms) -> list[float]:
+    return [1.0] if {"beta2", "eps"} <= symptoms.options.keys() else []
+
+
+def _below(option: str, *values: float) -> Callable[[Symptoms], list[float]]:
+    return lambda symptoms: [each for each in values if each < symptoms.options.get(option, 0.0)]
+
+
+def _larger_eps(symptoms: Symptoms) -> list[float]:
+    return [eps for eps in (1e-6, 1e-4) if eps > symptoms.options.get("eps", math.inf)]
+
+
+def _weight_decays(symptoms: Symptoms) -> list[float]:
+    steps = max(DECAY_TIME_SHARE * symptoms.step, WARMUP_STEPS)
+    decay = float(f"{min(1 / (symptoms.held_rate * steps), STRONGEST_DECAY):.1g}")
+    return [decay, round_down(3 * decay)]
+
+
+def _skipping_words(text: str) -> str:
+    return f"skip step{'s' if '-' in text or ',' in text else ''} {text.replace(',', ', ')}"
+
+
+def _skipping_code(text: str) -> str:
+    tests = [f"{each[0]} <= step <= {each[-1]}" for each in stretches_in(text)]
+    return (
+        "# The first step from here is step 1. Draw the batch and step the schedule as usual.\n"
+        f"if {' or '.join(tests)}:\n"
+        "    continue"
+    )
+
+
+def _spike_code(factor: float) -> str:
+    return (
+        "norms = collections.deque(maxlen=100)  # once; the rest after backward, before clipping\n"
+        "norm = float(torch.nn.utils.clip_grad_norm_(model.parameters(), math.inf))\n"
+        f"if norm < ({factor:g} * statistics.median(norms) if len(norms) > 4 else math.inf):\n"
+        "    norms.append(norm)\n"
+        "    optimizer.step()  # otherwise put back any BatchNorm statistics"
+    )
+
+
+def _warmup_code(steps: int) -> str:
+    return (
+        "for group in optimizer.param_groups:  # for this update only; the first step is step 1\n"
+        f'    group["lr"] *= min(1, step / {steps})'
+    )
+
+
+def _reset_code(warmup: int) -> str:
+    lines = "optimizer.state.clear()  # once, after loading the checkpoint"
+    return lines if warmup == 1 else f"{lines}\n{_warmup_code(warmup)}"
+
+
+def _reset_words(warmup: int) -> str:
+    words = "reset the optimizer's state"
+    return words if warmup == 1 else f"{words}, and warm up for {warmup} steps"
+
+
+def _precision_code(name: str) -> str:
+    if name != "bf16-mixed":
+        return f"# Train in {name}."
+    return "with torch.autocast(device.type, dtype=torch.bfloat16):  # it needs no GradScaler"
+
+
+def _fp32_code(name: str) -> str:
+    return (
+        f"module = model.get_submodule({name!r})\n"
+        "forward = torch.autocast(device.type, enabled=False)(module.forward)\n"
+        "module.forward = lambda x, *rest, **named: forward(x.float(), *rest, **named)"
+    )
+
+
+def _cap_code(cap: float) -> str:
+    return (
+        'highest = max(group["lr"] for group in optimizer.param_groups)\n'
+        "for group in optimizer.param_groups:  # for this update only\n"
+        f'    group["lr"] *= {cap:g} / max(highest, {cap:g})'
+    )
+
+
+def _update_clipping_code(limit: float) -> str:
+    return (
+        "before = {p: p.detach().clone() for p in optimizer.state}\n"
+        "optimizer.step()\n"
+        "for p, old in before.items():\n"
+        '    v = optimizer.state[p]["exp_avg_sq"] / (1 - beta2 ** optimizer.state[p]["step"])\n'
+        "    rms = (p.grad.square() / v.clamp_min(eps**2)).mean().sqrt()\n"
+        f"    p.data.lerp_(old, 1 - min(1.0, {limit:g} / float(rms)))"
+    )
+
+
+def _decay_code(decay: float) -> str:
+    return (
+        "for group in optimizer.param_groups:  # before each update\n"
+        '    for p in filter(lambda p: p.dim() > 1, group["params"]):\n'
+        f'        p.data.mul_(1 - group["lr"] * {decay:g})'
+    )
+
+
+def _option(name: str, values: Callable[[Symptoms], list[float]], line: str, *causes: str) -> Cure:
+    return Cure(
+        axis=f"optimizer.{name}",
+        causes=causes,
+        values=values,
+        words=lambda value: f"use {name} {value:g}",
+        code=lambda value: (
+            "for group in optimizer.param_groups:  # after loading any checkpoint\n"
+            f"    {line.format(value)}"
+        ),
+    )
+
+
+_RATE = ("learning_rate", "attention_growth", "output_growth")
+# In the order in which they are tried: those that remove a cause come before those that resist it.
+CURES = [
+    Cure(
+        axis="cures.skip_spikes",
+        causes=("bad_batch", "unsafe_operation"),
+        values=_spike_factors,
+        words=lambda factor: f"skip any step whose gradient is NaN or {factor:g} times the usual",
+        code=_spike_code,
+    ),
+    Cure(
+        axis="cures.skip_steps",
+        causes=("bad_batch",),
+        values=_bad_steps,
+        words=_skipping_words,
+        code=_skipping_code,
+    ),
+    Cure(
+        axis="cures.reset_optimizer",
+        causes=("stale_state",),
+        values=_fresh_states,
+        words=_reset_words,
+        code=_reset_code,
+    ),
+    Cure(
+        axis="precision",
+        causes=("overflow", "loss_scale", "optimizer_underflow", "output_growth"),
+        values=_precisions,
+        words=lambda name: f"use {name}",
+        code=_precision_code,
+    ),
+    Cure(
+        axis="cures.max_lr",
+        causes=_RATE,
+        values=_caps,
+        words=lambda cap: f"cap the learning rate at {format_rate(cap)}",
+        code=_cap_code,
+        slows=True,
+    ),
+    Cure(
+        axis="cures.new_warmup",
+        causes=("warmup", "stale_state"),
+        values=_warmups,
+        words=lambda steps: f"warm up again for {steps} steps",
+        code=_warmup_code,
+    ),
+    Cure(
+        axis="lr",
+        causes=(*_RATE, "warmup"),
+        values=_lower_rates,
+        words=lambda lr: f"lower lr to {format_rate(lr)}",
+        code=lambda lr: (
+            f"# Set lr to {format_rate(lr)}, after loading any checkpoint, and keep the schedule."
+        ),
+        slows=True,
+    ),
+    Cure(
+        axis="cures.weight_decay",
+        causes=("overflow", "attention_growth", "output_growth"),
+        values=_weight_decays,
+        words=lambda decay: f"add a weight decay of {decay:g} on the weight matrices",
+        code=_decay_code,
+    ),
+    Cure(
+        axis="cures.fp32_module",
+        causes=("overflow", "loss_scale"),
+        values=_modules,
+        words=lambda name: f"run the module `{name}` in fp32",
+        code=_fp32_code,
+    ),
+    Cure(
+        axis="cures.clip_update",
+        causes=("learning_rate", "stale_state"),
+        values=_update_limits,
+        words=lambda limit: "clip Adam's updates, as StableAdamW does",
+        code=_update_clipping_code,
+    ),
+    Cure(
+        axis="max_grad_norm",
+        causes=("learning_rate", "bad_batch"),
+        values=_clipping_levels,
+        words=lambda norm: f"clip gradients at norm {norm}",
+        code=lambda norm: (
+            f"torch.nn.utils.clip_grad_norm_(model.parameters(), {norm})  # before each update"
+        ),
+    ),
+    _option("beta2", _below("beta2", 0.95), 'group["betas"] = (group["betas"][0], {})', *_RATE[:1]),
+    _option("eps", _larger_eps, 'group["eps"] = {}', "optimizer_underflow", "learning_rate"),
+    _option("beta1", _below("beta1", 0.8), 'group["betas"] = ({}, group["betas"][1])'),
+    _option("momentum", _below("momentum", 0.9, 0.5), 'group["momentum"] = {}', "learning_rate"),
+]

@@ -1,0 +1,67 @@
+"""Notice a loss that leaves its healthy level and stays away, in a job that is known to break.
+
+A rescue is told that a break is coming. So it needs none of the guard's patience with a rise.
+"""
+
+import math
+from collections.abc import Sequence
+from statistics import median
+
+from stabsearch.core.trial import Outcome
+from stabsearch.judging.alarm import Alarm
+from stabsearch.judging.noise import noise_of
+
+# A loss is high while the median of this many is, and has broken once that lasts as many again.
+WINDOW = 20
+# The healthy level is read from this many losses.
+CALM_LOSSES = 50
+# A rise is this many deviations of the noise, and this share of the level. A loss under 1 must
+# also rise by that share of 1, or by this many times itself.
+NOISES, RISE_SHARE, SMALL_LOSS_RISE = 4.0, 0.15, 3.0
+
+
+def bar_over(healthy: Sequence[float]) -> float:
+    """The level above which a loss is no longer like these."""
+    level = median(healthy)
+    size = max(abs(level), min(1.0, SMALL_LOSS_RISE * abs(level) / RISE_SHARE))
+    return level + max(NOISES * noise_of(healthy), RISE_SHARE * size)
+
+
+class Relapse:
+    def __init__(self, bar: float = math.inf) -> None:
+        """`bar` is that of the checkpoint's loss. It is lowered as the run improves."""
+        self.bar = bar
+        self._steps: list[int] = []
+        self._losses: list[float] = []
+        self._high_readings = 0
+
+    def see_step(self, step: int, loss: float) -> Alarm | None:
+        self._steps.append(step)
+        self._losses.append(loss)
+        if len(self._losses) < WINDOW:
+            return None
+        if median(self._losses[-WINDOW:]) > self.bar:
+            self._high_readings += 1
+            return self.finish() if self._high_readings >= WINDOW else None
+        self._high_readings = 0
+        if len(self._losses) >= CALM_LOSSES and len(self._losses) % (WINDOW // 2) == 0:
+            self.bar = min(self.bar, bar_over(self._losses[-CALM_LOSSES:]))
+        return None
+
+    def finish(self) -> Alarm | None:
+        """A run that ends while its loss is high has not shown that it recovers."""
+        if not self._high_readings:
+            return None
+        level = median(self._losses[-WINDOW:])
+        detail = f"the loss rose to {level:.3g}, where a healthy one stays under {self.bar:.3g}"
+        return Alarm(Outcome.DIVERGED, detail, self.onset)
+
+    @property
+    def onset(self) -> int | None:
+        """The first step of the last stretch in which most losses were high, if it reaches now."""
+        lead, most, onset = 0, 0, None
+        for step, loss in zip(reversed(self._steps), reversed(self._losses), strict=True):
+            lead += 1 if loss > self.bar else -1
+            if lead > most:
+                most, onset = lead, step
+        return onset

@@ -1,0 +1,25 @@
+"""Decide, step by step, whether a trial is to be stopped for its loss."""
+
+from stabsearch.core.trial import Outcome, TrialResult, TrialSpec
+from stabsearch.judging.alarm import Alarm
+from stabsearch.judging.detector import Detector, Patience
+from stabsearch.judging.relapse import Relapse
+
+
+class TrialJudge:
+    def __init__(self, spec: TrialSpec) -> None:
+        self.detector = Detector(patience=Patience.TRIAL)
+        self._relapse = None if spec.loss_bar is None else Relapse(spec.loss_bar)
+
+    def see_step(self, step: int, loss: float) -> Alarm | None:
+        alarm = self.detector.see_step(step, loss)
+        if self._relapse and not self.detector.may_rise:
+            return alarm or self._relapse.see_step(step, loss)
+        return alarm
+
+    def finish(self, result: TrialResult) -> Alarm | None:
+        """Any lesser rise is left to the final verdict, which sets runs beside each other."""
+        if result.skipped_steps and not result.losses:
+            return Alarm(Outcome.NONFINITE, "every step had to be skipped")
+        alarm = self.detector.ends_blown_up()
+        return alarm or (self._relapse.finish() if self._relapse else None)

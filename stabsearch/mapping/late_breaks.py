@@ -1,0 +1,139 @@
+"""Follow what grows in a run to the job's end, and say where and when the job will break."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from stabsearch.core.settings import Cell, Settings
+from stabsearch.core.trial import Trial, TrialSpec
+from stabsearch.judging.dangers import Danger, trends_of
+from stabsearch.mapping.evidence import Evidence
+from stabsearch.mapping.space import Space
+from stabsearch.stats.growth import Array, crossing
+
+# The first part of a run grows by other laws.
+EARLY_SHARE = 0.25
+# A forecast counts towards the limit if it puts that within this factor above the run's own rate.
+NEAR_LIMIT = 4.0
+_SCHEDULE_POINTS = 2000
+
+
+@dataclass(frozen=True, kw_only=True)
+class LateBreak:
+    """What one run's growth comes to. The steps are None where they lie beyond the job."""
+
+    trial: Trial
+    danger: Danger
+    place: str
+    # The first and the last sample, as a step and a magnitude.
+    first: tuple[int, float]
+    last: tuple[int, float]
+    step: int | None
+    earliest_step: int | None
+    latest_step: int | None
+    # The rate at which the break would come at the job's last step.
+    lr_limit: float
+
+
+# A finished trial never changes.
+_FORECASTS = WeakKeyDictionary[Trial, LateBreak | None]()
+
+
+def forecast_of_run(space: Space, trial: Trial) -> LateBreak | None:
+    """The first harm that its growth comes to, in the job or after it."""
+    if trial not in _FORECASTS:
+        found = _forecasts(space, trial) if trial.result.outcome.survived else ()
+        _FORECASTS[trial] = min(found, key=_urgency, default=None)
+    return _FORECASTS[trial]
+
+
+def late_break(evidence: Evidence, settings: Settings) -> LateBreak | None:
+    """By the setting's longest runs: the middle one, since a single run may mislead."""
+    own = [t for t in evidence.survivors if t.spec.settings == settings and t.result.trends]
+    longest = max((trial.result.steps for trial in own), default=0)
+    found = [forecast_of_run(evidence.space, t) for t in own if t.result.steps == longest]
+    growing = sorted(filter(None, found), key=_urgency)
+    middle = (len(found) - 1) // 2
+    return growing[middle] if middle in range(len(growing)) else None
+
+
+def growth_limit(evidence: Evidence, cell: Cell) -> float:
+    """The log rate above which growth breaks the job.
+
+    A lower rate is taken only to put the break off, unless a run at such a rate shows no danger.
+    """
+    rates = {t.lr for t in evidence.survivors if t.cell == cell and t.result.trends}
+    found = {lr: late_break(evidence, cell.at(lr)) for lr in rates}
+    limits = {lr: each.lr_limit for lr, each in found.items() if each}
+    limits = {lr: limit for lr, limit in limits.items() if limit < NEAR_LIMIT * lr}
+    clear = [
+        lr for lr, each in found.items() if lr not in limits and not (each and each.earliest_step)
+    ]
+    bounds = []
+    for lr, limit in limits.items():
+        highest_clear = max((each for each in clear if each < lr), default=0.0)
+        bounds.append(max(limit, min(lr, NEAR_LIMIT * highest_clear)))
+    return math.log2(min(bounds, default=math.inf))
+
+
+def _urgency(found: LateBreak) -> tuple[float, float, float]:
+    return found.step or math.inf, found.earliest_step or math.inf, found.lr_limit
+
+
+def _forecasts(space: Space, trial: Trial) -> Iterator[LateBreak]:
+    plan, spec, ran = space.plan, trial.spec, trial.result.steps
+    job_steps = plan.steps_of_job(trial.cell)
+    if ran >= job_steps:
+        return
+    steps, sums = _sums_of_rates(space, spec, ran)
+    job, job_sums = _sums_of_rates(space, plan.spec(spec.settings, spec.kind, 1), job_steps)
+
+    def step_at(total: float, reach: float) -> int | None:
+        if total > min(job_sums[-1], reach * sums[-1]):
+            return None
+        return max(ran + 1, round(float(np.interp(total, job_sums, job))))
+
+    for danger, samples in trends_of(trial):
+        later = np.array([each for each in samples if each[0] > EARLY_SHARE * ran and each[1] > 0])
+        if not len(later) or samples[0][1] >= danger.level:  # a mask, or a level that does no harm
+            continue
+        seen = np.interp(later[:, 0], steps, sums).tolist()
+        found = crossing(
+            seen, later[:, 1].tolist(), danger.level, _decay(space, trial), tail=danger.tail
+        )
+        if found and found.earliest <= danger.reach * sums[-1]:
+            is_trusted = found.likely <= danger.reach * sums[-1]
+            yield LateBreak(
+                trial=trial,
+                danger=danger,
+                place=trial.result.trend_layers.get(danger.name, ""),
+                first=(int(samples[0][0]), samples[0][1]),
+                last=(int(samples[-1][0]), samples[-1][1]),
+                step=step_at(found.likely, danger.reach),
+                earliest_step=step_at(found.earliest, danger.reach),
+                latest_step=step_at(found.latest, danger.reach),
+                lr_limit=trial.lr * found.likely / job_sums[-1] if is_trusted else math.inf,
+            )
+
+
+def _sums_of_rates(space: Space, spec: TrialSpec, length: int) -> tuple[Array, Array]:
+    """Steps through the run, and the sum of its rates up to each."""
+    steps = np.linspace(0, length, _SCHEDULE_POINTS)
+    shape = space.facts.schedule or [1.0]
+    shares = np.interp(steps, np.linspace(0, spec.job_steps, len(shape)), shape)
+    shares *= np.minimum(1.0, steps / max(1, space.plan.warmup_of(spec)))
+    rates = spec.settings.lr * np.maximum(shares, 1e-6)
+    return steps, np.cumsum(rates) * steps[1]
+
+
+def _decay(space: Space, trial: Trial) -> float:
+    """A script's `lr` is the rate that it is built with, which its schedule may multiply."""
+    own, cell = space.plan.own, trial.cell
+    to_peak = own.peak_ratio if own else 1.0
+    decay = space.facts.shrinkage
+    if "weight_decay" in dict(cell.optimizer) and decay:
+        decay = dict(cell.optimizer)["weight_decay"] * to_peak
+    return decay + float(dict(cell.cures).get("weight_decay") or 0.0) * to_peak

@@ -1,0 +1,204 @@
+"""Run cures through and beyond a break, and rank those that hold by the loss that they reach."""
+
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from stabsearch.core.errors import OutOfBudget
+from stabsearch.core.settings import nested
+from stabsearch.core.summary import BaselineVerdict, Fix
+from stabsearch.core.trial import Kind, Trial
+from stabsearch.diagnosis.causes.breaks import Break
+from stabsearch.diagnosis.causes.growth_faults import forecast
+from stabsearch.diagnosis.cures import Cure
+from stabsearch.judging.curves import margin_of_error
+from stabsearch.judging.held_out import are_comparable, paired_error
+from stabsearch.judging.policy import JUDGING
+from stabsearch.judging.relapse import WINDOW
+from stabsearch.judging.tally import tally
+from stabsearch.mapping.late_breaks import forecast_of_run
+from stabsearch.sweep.context import Sweep
+
+# A cure runs to this many times the steps to the break, and at least this many steps.
+BEYOND, SHORTEST_RUN = 1.4, 80
+# One that slows the weights runs to this many, where they may only have to get far enough.
+BEYOND_IF_SLOWED = 3.5
+# The best cure is run again, if that can be this many times as long. So much is kept for it.
+WORTHWHILE_LENGTH = 1.5
+# A cure that skips more than this share of the steps is no way to train.
+MOST_SKIPPED = 0.2
+# Cures are ranked on this share of their last steps.
+RANKED_SHARE = 0.2
+
+
+@dataclass
+class _Attempt:
+    cure: Cure
+    value: Any
+    trial: Trial
+    # A longer run, if there was one.
+    confirmation: Trial | None = None
+
+
+class CureTrials:
+    def __init__(self, sweep: Sweep, found: Break) -> None:
+        self._sweep = sweep
+        self._break = found
+        self._attempts: list[_Attempt] = []
+        self._unpaid: list[str] = []
+        onset = found.symptoms.step
+        ends = [found.trial.result.steps, *(each.stop for each in found.symptoms.odd_steps)]
+        last_bad_step = max(each for each in ends if each <= max(ends[0], found.control.steps))
+        self.length = max(math.ceil(BEYOND * onset), last_bad_step + 2 * WINDOW, SHORTEST_RUN)
+
+    def try_cure(self, cure: Cure) -> bool:
+        """Its values in turn, until one holds."""
+        values = cure.values(self._break.symptoms)
+        return any(self._try(cure, value) for value in values)
+
+    def try_all(self, cures: Sequence[Cure], *, until: int) -> None:
+        """The mildest value of each first, until that many cures hold."""
+        ladders = [(cure, cure.values(self._break.symptoms)) for cure in cures]
+        for position in range(max((len(values) for _, values in ladders), default=0)):
+            for cure, values in ladders:
+                holding = self._ranked()
+                if len(holding) >= until:
+                    return
+                if position < len(values) and all(each.cure is not cure for each in holding):
+                    with self._sweep.budget.keeping(self._kept_for_the_best() if holding else 0):
+                        self._try(cure, values[position])
+
+    def confirm_the_best(self) -> None:
+        """What is left of the budget runs it further. If it breaks there, the next one is run."""
+        sweep = self._sweep
+        while holding := self._ranked():
+            best = holding[0]
+            steps = self._affordable_steps(best.trial)
+            if best.confirmation or steps < min(
+                WORTHWHILE_LENGTH * best.trial.spec.steps, sweep.plan.job_steps
+            ):
+                return
+            sweep.meter.begin("Running the best cure further", steps)
+            with suppress(OutOfBudget):
+                best.confirmation = self._run(best.cure, best.value, steps)
+            if not best.confirmation:
+                return
+
+    def fill_in(self, verdict: BaselineVerdict) -> None:
+        holding = self._ranked()
+        verdict.fixes = [self._fix(each, holding[0]) for each in holding]
+        cured = {each.cure.axis for each in holding}
+        for attempt in self._attempts:
+            run = attempt.confirmation or attempt.trial
+            if attempt.cure.axis in cured:
+                continue
+            if self._survived(run):
+                verdict.partial_fixes.append(self._fix(attempt, attempt))
+            elif attempt.cure.axis not in verdict.no_fix:
+                verdict.no_fix.append(attempt.cure.axis)
+        tried = {each.cure.axis for each in self._attempts}
+        verdict.untried = [] if holding else sorted(set(self._unpaid) - tried)
+
+    def _try(self, cure: Cure, value: Any) -> bool:
+        attempt = next((a for a in self._attempts if (a.cure, a.value) == (cure, value)), None)
+        if not attempt:
+            steps = self.length
+            if cure.slows and self._break.may_be_put_off:
+                further = math.ceil(BEYOND_IF_SLOWED * self._break.symptoms.step)
+                steps = max(steps, min(further, self._affordable_steps(self._break.trial)))
+            self._sweep.meter.begin(f"Trying a cure: {cure.words(value)}", steps)
+            self._unpaid.append(cure.axis)
+            attempt = _Attempt(cure, value, self._run(cure, value, steps))
+            self._attempts.append(attempt)
+        return self._holds(attempt)
+
+    def _run(self, cure: Cure, value: Any, steps: int) -> Trial:
+        plan = self._sweep.plan
+        settings = self._break.symptoms.settings.changed({cure.axis: value})
+        spec = plan.spec(settings, Kind.FIX, min(steps, plan.job_steps))
+        return self._sweep.runner.run([replace(spec, loss_bar=self._break.bar)])[0]
+
+    def _affordable_steps(self, trial: Trial) -> int:
+        """Of one more run, with its evaluation."""
+        plan, budget = self._sweep.plan, self._sweep.budget
+        steps = max(1, int(min(budget.steps_left(trial.cell), plan.job_steps)))
+        on_top = budget.most_steps(plan.spec(trial.spec.settings, Kind.FIX, steps)) - steps
+        return int(min(steps, budget.steps_left(trial.cell) - on_top))
+
+    def _kept_for_the_best(self) -> float:
+        best, plan = self._ranked()[0].trial, self._sweep.plan
+        steps = min(math.ceil(WORTHWHILE_LENGTH * self.length) + 1, plan.job_steps)
+        if steps <= best.spec.steps:
+            return 0.0
+        return self._sweep.budget.price([plan.spec(best.spec.settings, Kind.FIX, steps)])
+
+    def _survived(self, trial: Trial) -> bool:
+        judged = self._sweep.evidence.judgements[trial]
+        return judged.outcome.survived and self._break.ends_well(trial)
+
+    def _holds(self, attempt: _Attempt) -> bool:
+        run = attempt.confirmation or attempt.trial
+        return self._survived(run) and not self._shortfall(attempt)
+
+    def _shortfall(self, attempt: _Attempt) -> str | None:
+        run = attempt.confirmation or attempt.trial
+        coming = forecast_of_run(self._sweep.evidence.space, run)
+        if coming and coming.step:
+            return f"it only puts the break off. {forecast(coming).removesuffix('.')}"
+        odd = {step for stretch in self._break.symptoms.odd_steps for step in stretch}
+        skipped = set(run.result.skipped_steps) - odd
+        if len(skipped) > MOST_SKIPPED * run.result.steps or run.result.steps in skipped:
+            return f"it skips {len(skipped):,} of {run.result.steps:,} steps whose data is sound"
+        return None
+
+    def _ranked(self) -> list[_Attempt]:
+        """Those that hold. One comes before an earlier one only if it is clearly better."""
+        ranked: list[_Attempt] = []
+        for attempt in filter(self._holds, self._attempts):
+            beaten = (at for at, each in enumerate(ranked) if self._beats(attempt, each))
+            ranked.insert(next(beaten, len(ranked)), attempt)
+        return ranked
+
+    def _beats(self, attempt: _Attempt, other: _Attempt) -> bool:
+        own, theirs = attempt.trial.result, other.trial.result
+        if are_comparable(own, theirs):
+            level = theirs.held_out_loss or 0.0
+            gap, error = level - (own.held_out_loss or 0.0), paired_error(own, theirs)
+        else:
+            mine, others = self._last_losses(attempt), self._last_losses(other)
+            gaps = [others[step] - loss for step, loss in mine.items() if step in others]
+            if len(gaps) < 3:
+                return False
+            level = fmean(others.values())
+            gap, error = fmean(gaps), float(np.std(gaps, ddof=1)) / len(gaps) ** 0.5
+        return gap > max(margin_of_error(error), JUDGING.equal_held_out * abs(level))
+
+    def _last_losses(self, attempt: _Attempt) -> dict[int, float]:
+        """On the same batches for every cure, however far it ran."""
+        last = min(self.length, attempt.trial.result.steps)
+        points = [(s, x) for s, x in attempt.trial.result.points("loss") if x is not None]
+        points = [(step, loss) for step, loss in points if step <= last]
+        return dict(points[-max(WINDOW, math.ceil(RANKED_SHARE * last)) :])
+
+    def _fix(self, attempt: _Attempt, best: _Attempt) -> Fix:
+        """Its loss is the held-out one where every cure that holds has one to compare."""
+        results = [each.trial.result for each in [attempt, *self._ranked()]]
+        is_held_out = all(are_comparable(best.trial.result, each) for each in results)
+        loss = attempt.trial.result.held_out_loss if is_held_out else None
+        loss = fmean(self._last_losses(attempt).values()) if loss is None else loss
+        run = attempt.confirmation or attempt.trial
+        return Fix(
+            **dict(tally([run], self._sweep.evidence.judgements)),
+            change=nested({attempt.cure.axis: attempt.value}),
+            retried=1,
+            shortfall=self._shortfall(attempt),
+            code=attempt.cure.code(attempt.value),
+            loss=float(f"{loss:.4g}"),
+            held_out=is_held_out,
+            trial=run.number,
+        )

@@ -1,0 +1,223 @@
+"""The planner's stages for a job that has broken: reproduce it, find what is to blame, cure it.
+
+Every run starts from the checkpoint, in the job's own order of data, and differs from the run that
+broke in one thing. So a cure that holds is also the contrast that shows the cause.
+"""
+
+import math
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from stabsearch.config.lengths import RESCUE_RUNS, SHORTEST_BREAK
+from stabsearch.core.errors import OutOfBudget
+from stabsearch.core.experiment import Experiment
+from stabsearch.core.settings import Settings, flattened
+from stabsearch.core.summary import BaselineVerdict, Conclusion
+from stabsearch.core.trial import Kind, Trial, TrialResult, TrialSpec
+from stabsearch.diagnosis.case import TINY_RATE, Case, is_nonfinite
+from stabsearch.diagnosis.causes.breaks import Break, explain_break, suspects
+from stabsearch.diagnosis.causes.growth_faults import coming_break, growth_behind
+from stabsearch.diagnosis.cures import CURES, pointed_to_by
+from stabsearch.diagnosis.odd_batches import ODD_GRADIENT, odd_stretches
+from stabsearch.diagnosis.symptoms import Symptoms
+from stabsearch.judging.relapse import WINDOW, Relapse, bar_over
+from stabsearch.judging.tally import tally
+from stabsearch.mapping.late_breaks import forecast_of_run
+from stabsearch.sweep.context import Sweep
+from stabsearch.sweep.cure_trials import CureTrials
+
+# A break is given this many steps to show that it lasts.
+GRACE_STEPS = 2 * WINDOW
+# The control runs to this many times the steps to the break. If the odd data has not ended by
+# then, it is run again this many times as long.
+CONTROL_REACH, LONGER_CONTROL = 1.2, 2
+# Cures are sought until this many hold.
+ENOUGH_CURES = 3
+_NOT_REPRODUCED = (
+    "The break did not come again in {steps:,} steps. So it is not in the checkpoint and this "
+    "order of data. Look for a faulty device, a nondeterministic kernel, or a loader or random "
+    "state that the checkpoint does not restore. If it came later, raise --within. Otherwise go "
+    "on as it is, under the guard."
+)
+
+
+def rescue(sweep: Sweep, conclusion: Conclusion) -> None:
+    plan, baseline = sweep.plan, sweep.plan.baseline
+    assert baseline and plan.within
+    sweep.meter.begin("Reproducing the break", plan.within)
+    bar = _bar_at_the_checkpoint(sweep, baseline)
+    steps = min(plan.job_steps, plan.within + GRACE_STEPS)
+    (trial,) = sweep.runner.run([rescue_spec(sweep, baseline, Kind.BASELINE, steps, bar)])
+    conclusion.baseline = _verdict(sweep, trial)
+    try:
+        if sweep.evidence.judgements[trial].failed:
+            _cure(sweep, trial, conclusion)
+        elif (coming := forecast_of_run(sweep.evidence.space, trial)) and coming.step:
+            conclusion.diagnoses = [coming_break(coming, plan.job_steps)]
+    finally:
+        conclusion.reason = conclusion.baseline.reason
+        conclusion.diagnoses += sweep.triage.diagnoses
+        conclusion.warnings += sweep.triage.warnings
+
+
+def rescue_spec(
+    sweep: Sweep, settings: Settings, kind: Kind, steps: int, bar: float | None
+) -> TrialSpec:
+    """The journal cannot hold an infinite bar, so the largest float stands in for it."""
+    spec = sweep.plan.spec(settings, kind, min(steps, sweep.plan.job_steps))
+    return replace(spec, loss_bar=None if bar is None else min(bar, 1e300))
+
+
+def _cure(sweep: Sweep, trial: Trial, conclusion: Conclusion) -> None:
+    verdict = conclusion.baseline
+    assert verdict
+    onset = _onset(sweep, trial)
+    verdict.failed_steps = [onset]
+    if trial.result.phase == "init":
+        sweep.triage.diagnose(trial, sweep.evidence)
+        return
+    with sweep.budget.keeping(_beyond_the_default(sweep, trial, onset)):
+        found = _look_at_the_data(sweep, trial, onset)
+        if found.data_changes and _learns_past_the_change(sweep, found, conclusion):
+            return
+        trials = CureTrials(sweep, found)
+        with suppress(OutOfBudget):
+            _find_the_cause(sweep, found, trials)
+        case = Case(sweep.probe, sweep.evidence, found.trial)
+        diagnosis = explain_break(case, found)
+        with suppress(OutOfBudget):
+            trials.try_all(pointed_to_by([diagnosis.cause]), until=ENOUGH_CURES)
+            trials.try_all(CURES, until=1)
+        trials.confirm_the_best()
+    trials.fill_in(verdict)
+    conclusion.diagnoses = [explain_break(case, found)]
+
+
+def _find_the_cause(sweep: Sweep, found: Break, trials: "CureTrials") -> None:
+    """Change one suspect at a time, until a run holds."""
+    for suspect, cures in suspects(found):
+        sweep.meter.begin(f"Testing {suspect.value}", trials.length)
+        found.contrasts[suspect] = any(trials.try_cure(cure) for cure in cures)
+        if found.contrasts[suspect]:
+            break
+        with suppress(OutOfBudget):
+            _trace(sweep, found)
+
+
+def _trace(sweep: Sweep, found: Break) -> None:
+    """Follow a NaN to its operation, where nothing else has said where it arises."""
+    trial = found.trial
+    if found.replay or found.growth or not is_nonfinite(trial.result):
+        return
+    experiment = Experiment(trace_step=trial.result.steps)
+    spec = rescue_spec(sweep, trial.spec.settings, Kind.DIAGNOSIS, trial.result.steps, None)
+    (found.replay,) = sweep.probe([replace(spec, experiment=experiment)])
+
+
+def _beyond_the_default(sweep: Sweep, trial: Trial, onset: int) -> float:
+    """The default budget was priced from `within`, and the break may have come sooner."""
+    if sweep.plan.budget_share:
+        return 0.0
+    steps = RESCUE_RUNS * max(onset, SHORTEST_BREAK)
+    spent_waiting = max(0, trial.result.steps - 2 * max(onset, SHORTEST_BREAK))
+    cost = (steps + spent_waiting) * sweep.budget.prices.of_step(trial.cell)
+    return max(0.0, sweep.budget.total() - cost)
+
+
+def _control(sweep: Sweep, settings: Settings, steps: int) -> TrialResult:
+    """The checkpoint's weights on the job's batches: whatever changes there is the data's doing."""
+    cures = {"max_lr": TINY_RATE, "reset_optimizer": 1, "skip_spikes": ODD_GRADIENT}
+    change: dict[str, Any] = flattened({"cures": cures})
+    if settings.cell.precision == "fp16-mixed" and sweep.facts.can_test("bf16-mixed"):
+        change |= {"precision": "bf16-mixed"}
+    return sweep.probe([rescue_spec(sweep, settings.changed(change), Kind.DIAGNOSIS, steps, None)])[
+        0
+    ]
+
+
+def _bar_at_the_checkpoint(sweep: Sweep, settings: Settings) -> float:
+    """A run that breaks at once has no healthy losses of its own."""
+    losses = _control(sweep, settings, WINDOW).losses
+    return bar_over(losses) if len(losses) >= WINDOW // 2 else math.inf
+
+
+def _onset(sweep: Sweep, trial: Trial) -> int:
+    """The step at which the loss left its healthy level, or else at which the run failed."""
+    relapse = Relapse(trial.spec.loss_bar or math.inf)
+    for step, loss in trial.result.points("loss"):
+        if loss is not None:
+            relapse.see_step(step, loss)
+    return relapse.onset or sweep.evidence.judgements[trial].failed_step or trial.result.steps
+
+
+def _look_at_the_data(sweep: Sweep, trial: Trial, onset: int) -> Break:
+    settings, result, job_steps = trial.spec.settings, trial.result, sweep.plan.job_steps
+    steps = min(job_steps, max(math.ceil(CONTROL_REACH * onset), onset + GRACE_STEPS))
+    sweep.meter.begin("Looking at the data", steps)
+    control = _control(sweep, settings, steps)
+    odd = odd_stretches(control, steps, onset)
+    if _is_open_ended(odd, steps) and steps < job_steps and not control.failed:
+        steps = min(job_steps, LONGER_CONTROL * steps)
+        control = _control(sweep, settings, steps)
+        odd = odd_stretches(control, steps, onset)
+    growth = growth_behind(trial, onset)
+    first_odd = min([onset, *(stretch.start for stretch in odd)])
+    symptoms = Symptoms(
+        space=sweep.evidence.space,
+        settings=settings,
+        run=result,
+        step=onset,
+        healthy_norms=_norms_before(result, first_odd) or _norms_before(control, first_odd),
+        odd_steps=odd,
+        module=result.trend_layers.get("fp16_value") if growth else None,
+        carries_state=result.state_mismatch is not None,
+    )
+    return Break(
+        trial=trial,
+        symptoms=symptoms,
+        control=control,
+        growth=growth,
+        bar=trial.spec.loss_bar,
+        data_changes=_is_open_ended(odd, steps) and steps < job_steps and not control.failed,
+    )
+
+
+def _norms_before(result: TrialResult, last_step: int) -> list[float]:
+    norms = [norm for step, norm in result.points("grad_norm") if norm and step < last_step]
+    return norms if len(norms) >= WINDOW // 2 else []
+
+
+def _is_open_ended(odd: list[range], steps: int) -> bool:
+    return bool(odd) and len(odd[-1]) >= WINDOW // 2 and odd[-1].stop > steps - WINDOW // 4
+
+
+def _learns_past_the_change(sweep: Sweep, found: Break, conclusion: Conclusion) -> bool:
+    """Harder data raises any model's loss. So the job is run on, and judged by how it ends."""
+    plan, settings = sweep.plan, found.trial.spec.settings
+    assert plan.within and conclusion.baseline
+    steps = max(plan.within, found.control.steps)
+    (trial,) = sweep.runner.run([rescue_spec(sweep, settings, Kind.BASELINE, steps, None)])
+    found.trial, found.bar = trial, None
+    if sweep.evidence.judgements[trial].failed or not found.ends_well(trial):
+        return False
+    conclusion.baseline = _verdict(sweep, trial)
+    conclusion.baseline.reason = "The loss rises because the data changes, and training goes on."
+    conclusion.diagnoses = [explain_break(Case(sweep.probe, sweep.evidence, trial), found)]
+    return True
+
+
+def _verdict(sweep: Sweep, trial: Trial) -> BaselineVerdict:
+    judged = sweep.evidence.judgements[trial]
+    if not judged.is_evidence:
+        reason = f"It could not be run ({judged.outcome}: {trial.result.headline})."
+    elif judged.failed:
+        reason = f"It broke again: {judged.detail.rpartition(chr(10))[2]}."
+    else:
+        reason = _NOT_REPRODUCED.format(steps=trial.result.steps)
+    return BaselineVerdict(
+        **dict(tally([trial], sweep.evidence.judgements)),
+        settings=trial.spec.settings.to_dict(),
+        verdict="no_go" if judged.failed else "marginal",
+        reason=reason,
+    )
