@@ -185,7 +185,7 @@ def recheck(journal: Journal, request: Request) -> str | None:
         _workers(request, plan, Journal(Path(folder), writable=True)) as pool,
     ):
         pool.meter.begin("Checking that nothing has changed")
-        return changed_behaviour(journal, pool.run_uncounted)
+        return changed_behaviour(journal, pool.run_uncounted, for_launch=True)
 
 
 def stored_request(journal: Journal, target: Target, command: Sequence[str] = ()) -> Request:

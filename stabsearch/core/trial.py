@@ -171,6 +171,8 @@ class TrialResult(Ending):
     optimizer_options: dict[str, float] = field(default_factory=dict)
     # In a rescue whose optimizer starts with a state: how many times too large its update is.
     state_mismatch: float | None = None
+    # And the last step at which a weight had its first update with no state.
+    fresh_state_step: int | None = None
     # What passes outside the loop cost, in steps. One without gradients counts a third.
     extra_steps: float = 0.0
     parameters: int | None = None

@@ -14,14 +14,14 @@ import numpy as np
 
 from stabsearch.core.settings import PRECISIONS, format_rate, round_down
 from stabsearch.core.stretches import stretches_in, text_of
-from stabsearch.diagnosis.symptoms import Symptoms
+from stabsearch.diagnosis.symptoms import EARLY_STEPS, Symptoms
 
 LOWER_RATES = (3, 10, 30)
 # A rate has risen once it is this many times its earlier self.
 RISEN_RATE = 1.5
 # A spike is this many times the highest healthy gradient norm, and at least this many medians.
 SPIKE_ROOM, LEAST_SPIKE = 1.5, 3.0
-WARMUP_STEPS = 50
+WARMUP_STEPS, LONG_WARMUP_STEPS = 50, 200
 # Added weight decay forgets in this share of the steps to the break. It is no stronger than this.
 DECAY_TIME_SHARE, STRONGEST_DECAY = 0.1, 0.3
 
@@ -94,8 +94,12 @@ def _lower_rates(symptoms: Symptoms) -> list[float]:
     return [round_down(symptoms.settings.lr / factor) for factor in LOWER_RATES]
 
 
-def _warmups(symptoms: Symptoms) -> list[int]:
-    return [WARMUP_STEPS] if symptoms.is_early else []
+def _warmups(symptoms: Symptoms) -> list[str]:
+    """From the checkpoint, or from where a layer begins to train, if the break soon follows."""
+    start = symptoms.run.fresh_state_step or 1
+    if not 0 <= symptoms.step - start < EARLY_STEPS:
+        return []
+    return [text_of([range(start, start + steps)]) for steps in (WARMUP_STEPS, LONG_WARMUP_STEPS)]
 
 
 def _clipping_levels(symptoms: Symptoms) -> list[float]:
@@ -147,16 +151,18 @@ def _spike_code(factor: float) -> str:
     )
 
 
-def _warmup_code(steps: int) -> str:
+def _warmup_code(text: str) -> str:
+    (steps,) = stretches_in(text)
     return (
         "for group in optimizer.param_groups:  # for this update only; the first step is step 1\n"
-        f'    group["lr"] *= min(1, step / {steps})'
+        f"    if {steps[0]} <= step <= {steps[-1]}:\n"
+        f'        group["lr"] *= (step - {steps[0] - 1}) / {len(steps)}'
     )
 
 
 def _reset_code(warmup: int) -> str:
     lines = "optimizer.state.clear()  # once, after loading the checkpoint"
-    return lines if warmup == 1 else f"{lines}\n{_warmup_code(warmup)}"
+    return lines if warmup == 1 else f"{lines}\n{_warmup_code(f'1-{warmup}')}"
 
 
 def _reset_words(warmup: int) -> str:
@@ -261,7 +267,7 @@ CURES = [
         axis="cures.new_warmup",
         causes=("warmup", "stale_state"),
         values=_warmups,
-        words=lambda steps: f"warm up again for {steps} steps",
+        words=lambda steps: f"warm up again over steps {steps}",
         code=_warmup_code,
     ),
     Cure(

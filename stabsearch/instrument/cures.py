@@ -30,6 +30,7 @@ class Cures:
     def __init__(self, values: Mapping[str, Any]) -> None:
         self._values = values
         self._stretches = stretches_in(values.get("skip_steps", ""))
+        self._warmups = stretches_in(values.get("new_warmup", ""))
         self.skips_spikes = "skip_spikes" in values
         self.may_skip = self.skips_spikes or bool(self._stretches)
         self.needs_model = self.may_skip or "fp32_module" in values
@@ -91,10 +92,12 @@ class Cures:
 
     def rate_factor(self, step: int, highest_rate: float) -> float:
         """The factor on every group's rate. `highest_rate` is the highest of any group."""
-        warmup = max(self._values.get("new_warmup", 1), self._values.get("reset_optimizer", 1))
+        factor = min(1.0, step / self._values.get("reset_optimizer", 1))
+        for warmup in self._warmups:
+            if step in warmup:
+                factor *= (warmup.index(step) + 1) / len(warmup)
         cap = self._values.get("max_lr", math.inf)
-        capped = cap / highest_rate if highest_rate > cap else 1.0
-        return float(capped * min(1.0, step / warmup))
+        return float(factor * cap / highest_rate if highest_rate > cap else factor)
 
     @contextmanager
     def around_update(self, optimizer: Optimizer, step: int) -> Iterator[None]:

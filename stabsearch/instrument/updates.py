@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from torch import Tensor
 from torch.optim import Optimizer
 
-from stabsearch.core.trial import RATE, TrialResult, TrialSpec
+from stabsearch.core.trial import RATE, Kind, TrialResult, TrialSpec
 from stabsearch.hook.optimizer import values_of
 from stabsearch.instrument.rates import highest_rate
 from stabsearch.instrument.tensors import joint_norm
@@ -21,37 +21,47 @@ class UpdateNotes:
         self._spec = spec
         self._result = result
         self._is_first = True
+        self._updated: set[Tensor] = set()
 
-    def before_update(self, optimizers: Sequence[Optimizer]) -> None:
+    def before_update(self, optimizers: Sequence[Optimizer], step: int) -> None:
         """The gradients must carry no loss scale but a fused optimizer's."""
         if self._is_first:
             self._is_first = False
             self._result.optimizer_options = values_of(optimizers)
-            if self._spec.is_rescue and any(optimizer.state for optimizer in optimizers):
-                self._result.state_mismatch = max(map(_state_mismatch, optimizers))
+        if self._spec.is_rescue and self._spec.kind is Kind.BASELINE:
+            for optimizer in optimizers:
+                self._note_first_updates(optimizer, step)
+
+    def _note_first_updates(self, optimizer: Optimizer, step: int) -> None:
+        """A layer that is frozen at the checkpoint meets its state only later."""
+        result = self._result
+        for weight in weights_of(optimizer):
+            if weight.grad is None or weight in self._updated:
+                continue
+            self._updated.add(weight)
+            if optimizer.state.get(weight):
+                mismatch = min(_state_mismatch(optimizer, weight, weight.grad), BROKEN_STATE)
+                result.state_mismatch = max(result.state_mismatch or 0.0, mismatch)
+            else:
+                result.fresh_state_step = step
 
     def rate_of(self, optimizers: Sequence[Optimizer]) -> dict[str, float]:
         """For a rescue's curves: the job's own rate, before any cure."""
         return {RATE: highest_rate(optimizers)} if self._spec.is_rescue else {}
 
 
-def _state_mismatch(optimizer: Optimizer) -> float:
-    """How many times too large the worst tensor's next update is. A state that fits gives 1."""
-    scale = float(getattr(optimizer, "grad_scale", None) or 1.0)
-    ratios = [0.0]
-    for weight in weights_of(optimizer):
-        state = optimizer.state.get(weight, {})
-        moments = [value for value in state.values() if isinstance(value, Tensor)]
-        if not math.isfinite(joint_norm(moments)):
-            return BROKEN_STATE
-        gradient = 0.0 if weight.grad is None else float(joint_norm([weight.grad])) / scale
-        if not 0 < gradient < math.inf:
-            continue
-        if "exp_avg_sq" in state and "exp_avg" in state:
-            usual = float(joint_norm([state["exp_avg_sq"].abs().sqrt()]))
-            largest = max(gradient, float(joint_norm([state["exp_avg"]])))
-            ratios.append(largest / (usual + 1e-6))
-        elif state.get("momentum_buffer") is not None:
-            momentum = optimizer.param_groups[0].get("momentum", 0.0)
-            ratios.append((1 - momentum) * float(joint_norm([state["momentum_buffer"]])) / gradient)
-    return min(max(ratios), BROKEN_STATE)
+def _state_mismatch(optimizer: Optimizer, weight: Tensor, gradient: Tensor) -> float:
+    """How many times too large the weight's next update is. A state that fits gives about 1."""
+    state = optimizer.state[weight]
+    sizes = {name: float(joint_norm([x])) for name, x in state.items() if isinstance(x, Tensor)}
+    if not all(map(math.isfinite, sizes.values())):
+        return math.inf
+    norm = float(joint_norm([gradient])) / float(getattr(optimizer, "grad_scale", None) or 1.0)
+    if not 0 < norm < math.inf:
+        return 0.0
+    second_moment = state.get("exp_avg_sq", state.get("square_avg"))
+    if second_moment is not None:
+        usual = float(joint_norm([second_moment.abs().sqrt()]))
+        return max(norm, sizes.get("exp_avg", 0.0)) / (usual + 1e-6)
+    momentum: float = optimizer.param_groups[0].get("momentum", 0.0)
+    return (1 - momentum) * sizes.get("momentum_buffer", 0.0) / norm

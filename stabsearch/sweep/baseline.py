@@ -72,9 +72,10 @@ def judge_baseline(sweep: Sweep, baseline: Settings) -> BaselineVerdict:
         return _by_forecast_alone(sweep, baseline, why)
     sweep.meter.begin("Confirming your config")
     trials = [] if failures_of(sweep.evidence, baseline) else _confirmed(sweep, baseline)
+    coming = late_break(sweep.evidence, baseline)
     if failures := failures_of(sweep.evidence, baseline):
         _count_failures(sweep, failures[0])
-    else:
+    elif not (coming and coming.step):
         with sweep.budget.on_top():  # or else its fixes would be sought
             place_limit(sweep, baseline.cell, baseline.lr, telling_length(sweep, baseline.cell))
     sweep.look_into_suspects()
@@ -84,7 +85,6 @@ def judge_baseline(sweep: Sweep, baseline: Settings) -> BaselineVerdict:
         why = f"The budget cannot pay to run it. budget.share: {share:g} would do."
         return _by_forecast_alone(sweep, baseline, why)
     verdict = verdict_on(sweep.evidence, baseline, trials)
-    coming = late_break(sweep.evidence, baseline)
     if coming and coming.step and verdict.verdict != "no_go":
         verdict.verdict, verdict.better = "no_go", None
         verdict.reason = f"Its runs passed, but it will break later. {forecast(coming)}"

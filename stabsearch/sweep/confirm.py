@@ -51,12 +51,15 @@ def _follow_growth(sweep: Sweep, settings: Settings) -> list[Trial]:
     Gives a run that broke, if one did.
     """
     plan, budget = sweep.plan, sweep.budget
+    first_steps = max(
+        (t.spec.steps for t in sweep.evidence.trials if t.spec.settings == settings), default=0
+    )
     while (coming := late_break(sweep.evidence, settings)) and coming.earliest_step:
         spec = coming.trial.spec
-        if coming.latest_step and coming.latest_step <= PLANNING.trusted_reach * spec.steps:
-            break
         steps = min(plan.steps_of_job(settings.cell), PLANNING.longer * spec.steps)
-        if not plan.share and spec.steps > confirming_length(sweep, settings.cell):
+        # Early growth often ends by itself, so the first runs are never believed alone.
+        is_sure = coming.latest_step and coming.latest_step <= steps
+        if spec.steps > first_steps and (is_sure or not plan.share):
             break
         longer = replace(plan.run(settings, Kind.LONGER, steps), seed=spec.seed)
         sweep.meter.begin("Following what grows", steps)

@@ -92,6 +92,7 @@ class CureTrials:
     def fill_in(self, verdict: BaselineVerdict) -> None:
         holding = self._ranked()
         verdict.fixes = [self._fix(each, holding[0]) for each in holding]
+        self._break.cured_by = holding[0].cure.axis if holding else None
         cured = {each.cure.axis for each in holding}
         for attempt in self._attempts:
             run = attempt.confirmation or attempt.trial

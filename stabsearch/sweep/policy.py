@@ -41,8 +41,6 @@ class PlanningPolicy:
     # While nothing learns, rates this much lower and higher are tried, then runs this much longer.
     start_gap: float = 2.5
     longer: int = 3
-    # A break is believed without a longer run if it is forecast within this many of a run's length.
-    trusted_reach: float = 10.0
     # With `scale`, the small sizes take this share of what the search has left.
     small_sizes_share: float = 0.4
 

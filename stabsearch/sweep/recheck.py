@@ -28,7 +28,9 @@ class _CannotRun(Exception):
     pass
 
 
-def changed_behaviour(journal: Journal, run: Callable[[TrialSpec], TrialResult]) -> str | None:
+def changed_behaviour(
+    journal: Journal, run: Callable[[TrialSpec], TrialResult], *, for_launch: bool = False
+) -> str | None:
     """How the workload differs from the one whose trials are stored, if it does."""
     plan = journal.plan
     trials = [t for t in journal.trials if t.number >= journal.changed_at and t.result.is_evidence]
@@ -46,7 +48,10 @@ def changed_behaviour(journal: Journal, run: Callable[[TrialSpec], TrialResult])
     recommended = [each.conclusion.recommended for each in journal.answers]
     settings = [Settings.from_dict(each) for each in recommended if each]
     try:
-        changed = _changed_trial(trials, settings, again)
+        if plan.within:
+            changed = _changed_rescue(trials[0], again, is_brief=for_launch)
+        else:
+            changed = _changed_trial(trials, settings, again)
     except _CannotRun as error:
         return str(error)
     if changed is None:
@@ -55,6 +60,17 @@ def changed_behaviour(journal: Journal, run: Callable[[TrialSpec], TrialResult])
         f"trial {changed.number} now gives other losses, so the code, its settings or the data "
         "have changed"
     )
+
+
+def _changed_rescue(
+    broken: Trial, again: Callable[[Trial], TrialResult], *, is_brief: bool
+) -> Trial | None:
+    """Each of its runs is long. A launch only has to start from the same checkpoint and batches."""
+    steps = min(FIRST_LOSSES, broken.spec.steps) if is_brief else broken.spec.steps
+    now = again(replace(broken, spec=replace(broken.spec, steps=steps)))
+    first = broken.result.losses[:FIRST_LOSSES]
+    has_moved = bool(first or now.losses) and _relative_gap(first, now.losses) > SIMILAR_CURVE
+    return broken if has_moved or not (is_brief or now.failed == broken.result.failed) else None
 
 
 def _changed_trial(

@@ -42,7 +42,7 @@ def _summary_of(journal: Journal) -> Summary:
         if trial.spec.kind is Kind.CONFIRM:
             attempts[trial.spec.settings, trial.spec.steps].append(trial)
     outcomes = Counter(judged.outcome.value for judged in evidence.judgements.values())
-    conclusion.notes += remarks.notes(evidence, conclusion)
+    conclusion.notes += facts.notes if plan.within else remarks.notes(evidence, conclusion)
     conclusion.warnings += remarks.warnings(evidence, conclusion)
     unswept = facts.ignored if plan.command else []
     earlier = earlier_recommendation(journal, evidence)

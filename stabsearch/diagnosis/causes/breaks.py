@@ -58,6 +58,8 @@ class Break:
     data_changes: bool
     # For each suspect that was changed, whether the job then held.
     contrasts: dict[Suspect, bool] = field(default_factory=dict)
+    # The axis of the best cure.
+    cured_by: str | None = None
     # The run again, with its last step traced.
     replay: TrialResult | None = None
 
@@ -70,6 +72,12 @@ class Break:
     @property
     def rate_rose(self) -> bool:
         return max(self.symptoms.rates, default=0.0) > RISEN_RATE * self.symptoms.held_rate
+
+    @property
+    def follows_a_late_start(self) -> bool:
+        """Whether it broke just after a layer that was frozen began to train, with no state."""
+        start = self.trial.result.fresh_state_step or 1
+        return start > 1 and 0 <= self.symptoms.step - start < WINDOW and not self.rate_rose
 
     @property
     def has_mismatched_state(self) -> bool:
@@ -91,7 +99,7 @@ def suspects(found: Break) -> Iterator[tuple[Suspect, list[Cure]]]:
         Suspect.DATA: has_odd_data and not found.data_changes,
         Suspect.STATE: found.has_mismatched_state,
         Suspect.PRECISION: is_nonfinite(result) or is_fp16 or not found.rate_rose,
-        Suspect.WARMUP: not symptoms.carries_state,
+        Suspect.WARMUP: result.fresh_state_step is not None and not found.rate_rose,
         Suspect.RATE: True,
     }
     if symptoms.is_early and not found.rate_rose:
@@ -112,8 +120,8 @@ def explain_break(case: Case, found: Break) -> Diagnosis:
         diagnosis = _bad_data(case, found)
     elif guilty is Suspect.STATE:
         diagnosis = _bad_state(case, found)
-    elif guilty is Suspect.WARMUP:
-        diagnosis = _no_warmup(case)
+    elif guilty is Suspect.WARMUP or (guilty is Suspect.RATE and found.follows_a_late_start):
+        diagnosis = _no_warmup(case, found)
     elif guilty is Suspect.RATE and found.rate_rose:
         diagnosis = _high_rate(case, found)
     else:
@@ -174,10 +182,11 @@ def _bad_state(case: Case, found: Break) -> Diagnosis:
     )
 
 
-def _no_warmup(case: Case) -> Diagnosis:
+def _no_warmup(case: Case, found: Break) -> Diagnosis:
     return case.diagnosis(
         "warmup",
-        "The optimizer starts with no state, at the full learning rate. With a warmup it holds.",
+        f"At step {found.trial.result.fresh_state_step:,}, weights begin to train with no optimizer "
+        "state, at the full learning rate. The job holds if they begin more gently.",
         "Restore the optimizer's state from the checkpoint, or warm up again.",
     )
 
@@ -190,6 +199,9 @@ def _high_rate(case: Case, found: Break) -> Diagnosis:
         held, highest = format_rate(symptoms.held_rate), format_rate(max(symptoms.rates))
         finding = f"The schedule takes the learning rate from {held} to {highest}. {finding}"
         advice = "Cap the learning rate. If that rise is not meant, check the scheduler's state."
+    elif found.cured_by in ("optimizer.beta2", "cures.clip_update"):
+        finding += " They do better still if Adam's updates are kept from outgrowing the rate."
+        advice = "Adam's second moment lags behind the gradients. Lower beta2, or clip its updates."
     return case.diagnosis("learning_rate", finding, advice)
 
 

@@ -171,7 +171,7 @@ class TrialRun(Run):
             self._check_weights(steps_ago=1)
             self._fail("backward", *(self._bad_gradient or still_bad))
         if math.isfinite(values.get(_NORM, 0.0)):
-            self._notes.before_update(self.tap.optimizers)
+            self._notes.before_update(self.tap.optimizers, self._step)
         if self._is_ablating:
             self._ablation.before_update()
 

@@ -63,7 +63,7 @@ class Stepper:
         self.steps = 0
         self.steps_undone = 0
         self.is_skipped = False
-        self.before_update: Callable[[Sequence[torch.optim.Optimizer]], None] | None = None
+        self.before_update: Callable[[Sequence[torch.optim.Optimizer], int], None] | None = None
         self.readings = Readings()
         # A custom step is being run only for its loss.
         self.is_dry = False
@@ -192,7 +192,7 @@ class Stepper:
             self.overflowed = True
             return
         if self.before_update:
-            self.before_update(self.assembly.optimizers)
+            self.before_update(self.assembly.optimizers, self.steps)
         if (limit := self.assembly.max_grad_norm) is not None and norm > limit:
             _multiply(gradients, limit / (norm + 1e-6))
         self.assembly.overrides.apply(optimizers)  # a custom step may have changed the groups
