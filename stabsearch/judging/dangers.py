@@ -16,6 +16,8 @@ _COARSE_LOGITS = {"bf16": 2.0**8, "fp16": 2.0**11}
 # One batch in the job is enough to overflow, and the worst lies this many deviations up.
 _WORST_BATCH = 3.0
 _NORM_SAMPLES = 16
+# A symptom is unusual from this share of its harmful level.
+_USUAL_SYMPTOM = 0.03
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +29,8 @@ class Danger:
     subject: str
     harm: str
     level: float
+    # Healthy training takes it up to here, often steeply, so growth below this proves nothing.
+    usual: float
     tail: float = 0.0
     # A mere symptom is followed only for this many times the length that it was seen over.
     reach: float = math.inf
@@ -62,6 +66,7 @@ def _dangers(precision: str) -> list[Danger]:
             subject="The arguments of exp",
             harm=f"its result overflows {dtype}, at {math.log(largest):.3g}",
             level=math.log(largest),
+            usual=5.0,
             tail=_WORST_BATCH,
         )
         for name, dtype, largest in [
@@ -77,6 +82,7 @@ def _dangers(precision: str) -> list[Danger]:
             subject="Activations",
             harm=f"they overflow fp16, at {FP16_MAX:,.0f}",
             level=FP16_MAX,
+            usual=100.0,
             tail=_WORST_BATCH,
         ),
         *exponentials,
@@ -86,6 +92,7 @@ def _dangers(precision: str) -> list[Danger]:
             subject="Attention logits",
             harm=f"attention collapses, near {JUDGING.attention_danger:,.0f}",
             level=JUDGING.attention_danger,
+            usual=100.0,
         ),
         Danger(
             name="output_logit",
@@ -93,6 +100,7 @@ def _dangers(precision: str) -> list[Danger]:
             subject="The output's logits",
             harm=f"{precision} no longer trains them well, near {coarse:,.0f}",
             level=coarse,
+            usual=40.0,
         ),
         _symptom("loss_scale", 1 / JUDGING.min_loss_scale),
     ]
@@ -105,5 +113,6 @@ def _symptom(name: str, level: float) -> Danger:
         subject="The gradients",
         harm="no loss scale holds them" if name == "loss_scale" else "training diverges",
         level=level,
+        usual=level * _USUAL_SYMPTOM,
         reach=JUDGING.trend_reach,
     )

@@ -3,13 +3,14 @@
 import math
 from dataclasses import replace
 from functools import cached_property
+from statistics import NormalDist
 
 from stabsearch.core.settings import Cell
 from stabsearch.core.summary import Horizon
 from stabsearch.core.trial import Kind, Outcome, Trial, TrialSpec
 from stabsearch.judging.tally import distinct
-from stabsearch.mapping.evidence import Evidence
-from stabsearch.mapping.late_breaks import growth_limit
+from stabsearch.mapping.evidence import Z_95, Evidence
+from stabsearch.mapping.late_breaks import GROWTH_LIMIT_SD, growth_limit
 from stabsearch.mapping.policy import FORECAST, SEARCH
 from stabsearch.mapping.region import as_printed
 from stabsearch.stats.horizon import HorizonModel, LongRun, Span
@@ -81,18 +82,21 @@ class Limits:
         return self.model.log_rate_at(risk, self.span_of(spec)) + below_peak
 
     def at(self, steps: int) -> float:
+        """The log limit for that many steps. Growth is forecast for the whole job alone."""
+        limit = self._by_failures(steps)
+        return min(limit, self._growth_limit) if steps == self._job_steps else limit
+
+    def _by_failures(self, steps: int) -> float:
         """The map's own at a trial's length. Later it is never above a failure by then."""
         evidence, cell = self._evidence, self._cell
         if steps <= self._length and not self._unseen:
             return evidence.limit(cell)[0]
         modelled = self.model.limit(self.span_at(steps)) - self._untested * (steps > self.reached)
         bounds = [modelled, evidence.ceiling(cell, steps), self._where_rates_add_up(steps)]
-        if steps == self._job_steps:
-            bounds.append(self._growth_limit)
         if steps > self.reached > self._length:
-            bounds.append(self.at(self.reached))
+            bounds.append(self._by_failures(self.reached))
         elif not (self._unseen or self._plan.trial(cell.at(1.0), Kind.SEARCH).is_shortened):
-            bounds.append(self.at(self._length))
+            bounds.append(self._by_failures(self._length))
         return min(bounds)
 
     def sum_of_rates(self, trial: Trial) -> float:
@@ -130,10 +134,12 @@ class Limits:
         low, high = self._job_limit(0.05), self._job_limit(0.95)
         if lowest and self._evidence.judgements[lowest].outcome is Outcome.COLLAPSED:
             high += FORECAST.recovery if lowest.spec.steps < self._job_steps else 0.0
-        return low, high
+        spread = Z_95 * GROWTH_LIMIT_SD
+        return min(low, self._growth_limit - spread), min(high, self._growth_limit + spread)
 
     def job_risk(self, lr: float) -> float:
-        return self.model.risk(math.log2(lr) - self._shift, self.job)
+        of_growth = NormalDist().cdf((math.log2(lr) - self._growth_limit) / GROWTH_LIMIT_SD)
+        return max(self.model.risk(math.log2(lr) - self._shift, self.job), of_growth)
 
     def _job_limit(self, quantile: float) -> float:
         return self.model.limit(self.job, quantile) + self._shift
@@ -141,14 +147,14 @@ class Limits:
     @cached_property
     def _shift(self) -> float:
         """How far failures, and a rise that no run met, hold the limit below the model's."""
-        return self.at(self._job_steps) - self.model.limit(self.job)
+        return self._by_failures(self._job_steps) - self.model.limit(self.job)
 
     @cached_property
     def safe(self) -> float:
         """The highest log rate whose risk in the job is small, and that keeps a margin."""
         unlikely = self.model.log_rate_at(FORECAST.accepted_risk, self.job)
         margin = self._job_limit(FORECAST.margin_quantile) - math.log2(FORECAST.min_margin)
-        safe = min(unlikely + self._shift, margin)
+        safe = min(unlikely + self._shift, margin, self._growth_limit - Z_95 * GROWTH_LIMIT_SD)
         if self.is_bounded or not self.trials:
             return safe
         # With no failure the limit is only a guess, and may lie just above the highest survivor.

@@ -12,12 +12,20 @@ from stabsearch.core.trial import Trial, TrialSpec
 from stabsearch.judging.dangers import Danger, trends_of
 from stabsearch.mapping.evidence import Evidence
 from stabsearch.mapping.space import Space
-from stabsearch.stats.growth import Array, crossing
+from stabsearch.stats.growth import Array, Crossing, crossing
 
 # The first part of a run grows by other laws.
 EARLY_SHARE = 0.25
 # A forecast counts towards the limit if it puts that within this factor above the run's own rate.
 NEAR_LIMIT = 4.0
+# The error of that limit, in octaves.
+GROWTH_LIMIT_SD = 0.6
+# Of a setting's seeds, this share may be worse than the one that speaks for it.
+UNLUCKY_SHARE = 0.25
+# Growth is looked into from this many times below the top of what is usual.
+WORTH_A_LOOK = 4.0
+# A value has begun to grow at this many times its first sample.
+BEGUN_GROWTH = 3.0
 _SCHEDULE_POINTS = 2000
 
 
@@ -31,11 +39,17 @@ class LateBreak:
     # The first and the last sample, as a step and a magnitude.
     first: tuple[int, float]
     last: tuple[int, float]
+    is_unusual: bool
+    # The likely step, and the ends of its 80% interval.
     step: int | None
     earliest_step: int | None
     latest_step: int | None
     # The rate at which the break would come at the job's last step.
     lr_limit: float
+
+    @property
+    def is_possible(self) -> bool:
+        return self.is_unusual and self.earliest_step is not None
 
 
 # A finished trial never changes.
@@ -51,13 +65,31 @@ def forecast_of_run(space: Space, trial: Trial) -> LateBreak | None:
 
 
 def late_break(evidence: Evidence, settings: Settings) -> LateBreak | None:
-    """By the setting's longest runs: the middle one, since a single run may mislead."""
+    """By each seed's longest run. Seeds differ widely, so an unlucky one speaks for the setting."""
     own = [t for t in evidence.survivors if t.spec.settings == settings and t.result.trends]
-    longest = max((trial.result.steps for trial in own), default=0)
-    found = [forecast_of_run(evidence.space, t) for t in own if t.result.steps == longest]
+    by_seed = {t.spec.seed: t for t in sorted(own, key=lambda trial: trial.result.steps)}
+    found = (forecast_of_run(evidence.space, trial) for trial in by_seed.values())
     growing = sorted(filter(None, found), key=_urgency)
-    middle = (len(found) - 1) // 2
-    return growing[middle] if middle in range(len(growing)) else None
+    longest = max((trial.result.steps for trial in own), default=0)
+    followed = [each for each in growing if each.step and each.trial.result.steps == longest]
+    if followed and len(by_seed) < len(own):
+        return followed[0]
+    unlucky = int(UNLUCKY_SHARE * len(by_seed))
+    return growing[unlucky] if unlucky < len(growing) else None
+
+
+def may_yet_overflow(space: Space, trial: Trial) -> bool:
+    """Whether a value has begun to grow, and would overflow in the job if it grew as a square.
+
+    Such growth often gathers pace only after a short run has ended.
+    """
+    further = space.plan.steps_of_job(trial.cell) / trial.result.steps
+    for danger, samples in trends_of(trial):
+        latest = max(value for _, value in samples[-len(samples) // 3 :])
+        has_begun = latest > max(BEGUN_GROWTH * samples[0][1], danger.usual / BEGUN_GROWTH**2)
+        if danger.cause == "overflow" and has_begun and latest * further**2 > danger.level / 2:
+            return True
+    return False
 
 
 def growth_limit(evidence: Evidence, cell: Cell) -> float:
@@ -70,7 +102,7 @@ def growth_limit(evidence: Evidence, cell: Cell) -> float:
     limits = {lr: each.lr_limit for lr, each in found.items() if each}
     limits = {lr: limit for lr, limit in limits.items() if limit < NEAR_LIMIT * lr}
     clear = [
-        lr for lr, each in found.items() if lr not in limits and not (each and each.earliest_step)
+        lr for lr, each in found.items() if lr not in limits and not (each and each.is_possible)
     ]
     bounds = []
     for lr, limit in limits.items():
@@ -104,19 +136,26 @@ def _forecasts(space: Space, trial: Trial) -> Iterator[LateBreak]:
         found = crossing(
             seen, later[:, 1].tolist(), danger.level, _decay(space, trial), tail=danger.tail
         )
-        if found and found.earliest <= danger.reach * sums[-1]:
-            is_trusted = found.likely <= danger.reach * sums[-1]
-            yield LateBreak(
-                trial=trial,
-                danger=danger,
-                place=trial.result.trend_layers.get(danger.name, ""),
-                first=(int(samples[0][0]), samples[0][1]),
-                last=(int(samples[-1][0]), samples[-1][1]),
-                step=step_at(found.likely, danger.reach),
-                earliest_step=step_at(found.earliest, danger.reach),
-                latest_step=step_at(found.latest, danger.reach),
-                lr_limit=trial.lr * found.likely / job_sums[-1] if is_trusted else math.inf,
-            )
+        if not found or found.earliest > danger.reach * sums[-1]:
+            continue
+        is_unusual = later[-3:, 1].max() > danger.usual
+        if later[-3:, 1].max() < danger.usual / WORTH_A_LOOK:
+            continue
+        if not is_unusual:  # at most a reason to run further
+            found = Crossing(earliest=found.likely, likely=math.inf, latest=math.inf)
+        is_in_reach = found.likely <= danger.reach * sums[-1]
+        yield LateBreak(
+            trial=trial,
+            danger=danger,
+            place=trial.result.trend_layers.get(danger.name, ""),
+            first=(int(samples[0][0]), samples[0][1]),
+            last=(int(samples[-1][0]), samples[-1][1]),
+            is_unusual=bool(is_unusual),
+            step=step_at(found.likely, danger.reach),
+            earliest_step=step_at(found.earliest, danger.reach),
+            latest_step=step_at(found.latest, danger.reach),
+            lr_limit=trial.lr * found.likely / job_sums[-1] if is_in_reach else math.inf,
+        )
 
 
 def _sums_of_rates(space: Space, spec: TrialSpec, length: int) -> tuple[Array, Array]:

@@ -63,7 +63,7 @@ def _name_growth(sweep: Sweep, conclusion: Conclusion) -> None:
             break
     for settings in dict.fromkeys([*own, *chosen]):
         coming = late_break(evidence, settings)
-        if coming and coming.earliest_step and not coming.step:
+        if coming and coming.is_possible and not coming.step:
             conclusion.warnings.append(
                 f"At lr {format_rate(settings.lr)} a late break is unlikely, but not ruled out. "
                 f"At the worst likely pace: {forecast(coming)}"

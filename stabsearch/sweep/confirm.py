@@ -10,7 +10,7 @@ from stabsearch.core.errors import OutOfBudget
 from stabsearch.core.settings import Cell, Settings
 from stabsearch.core.trial import Kind, Outcome, Trial, TrialSpec
 from stabsearch.judging.tally import distinct, tally
-from stabsearch.mapping.late_breaks import late_break
+from stabsearch.mapping.late_breaks import late_break, may_yet_overflow
 from stabsearch.sweep.context import Sweep
 from stabsearch.sweep.policy import PLANNING
 from stabsearch.sweep.race import learning_length, longest_race
@@ -42,6 +42,8 @@ def confirm(sweep: Sweep, settings: Settings, kind: Kind, steps: int = 0) -> lis
     longer = min(plan.steps_of_job(cell), PLANNING.longer * telling_length(sweep, cell))
     if plan.share and steps < longer and tally(trials, sweep.evidence.judgements).stalled:
         return _again(sweep, settings, kind, longer) or trials
+    if not all(is_stable(sweep, trial) for trial in trials):
+        return trials
     return [*trials, *_follow_growth(sweep, settings)]
 
 
@@ -51,16 +53,11 @@ def _follow_growth(sweep: Sweep, settings: Settings) -> list[Trial]:
     Gives a run that broke, if one did.
     """
     plan, budget = sweep.plan, sweep.budget
-    first_steps = max(
-        (t.spec.steps for t in sweep.evidence.trials if t.spec.settings == settings), default=0
-    )
-    while (coming := late_break(sweep.evidence, settings)) and coming.earliest_step:
-        spec = coming.trial.spec
-        steps = min(plan.steps_of_job(settings.cell), PLANNING.longer * spec.steps)
-        # Early growth often ends by itself, so the first runs are never believed alone.
-        is_sure = coming.latest_step and coming.latest_step <= steps
-        if spec.steps > first_steps and (is_sure or not plan.share):
+    first_steps = max(t.spec.steps for t in sweep.evidence.trials if t.spec.settings == settings)
+    for _ in range(PLANNING.most_attempts):
+        if not (spec := _run_to_follow(sweep, settings, first_steps)):
             break
+        steps = min(plan.steps_of_job(settings.cell), PLANNING.longer * spec.steps)
         longer = replace(plan.run(settings, Kind.LONGER, steps), seed=spec.seed)
         sweep.meter.begin("Following what grows", steps)
         with budget.on_top(), budget.keeping(max(0.0, budget.left / 2) if plan.share else 0.0):
@@ -69,6 +66,21 @@ def _follow_growth(sweep: Sweep, settings: Settings) -> list[Trial]:
         if broke := [trial for trial in sweep.evidence.failures if trial.spec == longer]:
             return broke
     return []
+
+
+def _run_to_follow(sweep: Sweep, settings: Settings, first_steps: int) -> TrialSpec | None:
+    """Early growth often ends by itself, so the first runs are never believed alone."""
+    evidence = sweep.evidence
+    coming = late_break(evidence, settings)
+    if coming and coming.earliest_step:
+        spec = coming.trial.spec
+        is_sure = coming.latest_step and coming.latest_step <= PLANNING.longer * spec.steps
+        is_open = sweep.plan.share and coming.is_unusual and not is_sure
+        return spec if spec.steps <= first_steps or is_open else None
+    own = [trial for trial in evidence.survivors if trial.spec.settings == settings]
+    if any(trial.spec.steps > first_steps for trial in own):
+        return None
+    return next((t.spec for t in own if may_yet_overflow(evidence.space, t)), None)
 
 
 def _again(sweep: Sweep, settings: Settings, kind: Kind, steps: int) -> list[Trial]:
