@@ -60,6 +60,16 @@ def _inline(command):
 search, check = _inline(ss.search), _inline(ss.check)
 
 
+def rescue(factory, out, **config):
+    with mock.patch("stabsearch.driver.open_executor", InlineExecutor):
+        return ss.rescue(factory, out=out, device="cpu", **config)
+
+
+def train(result, **options):
+    with mock.patch("stabsearch.driver.open_executor", InlineExecutor):
+        return ss.train(result, **options)
+
+
 def diagnose(folder, **options):
     with mock.patch("stabsearch.driver.open_executor", InlineExecutor):
         return ss.diagnose(folder, **options)

@@ -64,7 +64,7 @@ def _dangers(precision: str) -> list[Danger]:
             name=name,
             cause="overflow",
             subject="The arguments of exp",
-            harm=f"its result overflows {dtype}, at {math.log(largest):.3g}",
+            harm=f"exp overflows {dtype}, at {math.log(largest):.3g}",
             level=math.log(largest),
             usual=5.0,
             tail=_WORST_BATCH,

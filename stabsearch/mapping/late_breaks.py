@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -12,7 +12,7 @@ from stabsearch.core.trial import Trial, TrialSpec
 from stabsearch.judging.dangers import Danger, trends_of
 from stabsearch.mapping.evidence import Evidence
 from stabsearch.mapping.space import Space
-from stabsearch.stats.growth import Array, Crossing, crossing
+from stabsearch.stats.growth import Array, crossing
 
 # The first part of a run grows by other laws.
 EARLY_SHARE = 0.25
@@ -39,7 +39,8 @@ class LateBreak:
     # The first and the last sample, as a step and a magnitude.
     first: tuple[int, float]
     last: tuple[int, float]
-    is_unusual: bool
+    # The largest of the last few.
+    size: float
     # The likely step, and the ends of its 80% interval.
     step: int | None
     earliest_step: int | None
@@ -48,19 +49,38 @@ class LateBreak:
     lr_limit: float
 
     @property
+    def is_unusual(self) -> bool:
+        return self.size > self.danger.usual
+
+    @property
     def is_possible(self) -> bool:
         return self.is_unusual and self.earliest_step is not None
 
 
 # A finished trial never changes.
-_FORECASTS = WeakKeyDictionary[Trial, LateBreak | None]()
+_FORECASTS = WeakKeyDictionary[Trial, list[LateBreak]]()
 
 
 def forecast_of_run(space: Space, trial: Trial) -> LateBreak | None:
-    """The first harm that its growth comes to, in the job or after it."""
+    """The first harm that its growth comes to, in the job or after it.
+
+    Growth within the usual sizes proves nothing. It is at most a reason to run further.
+    """
+    found = [
+        each if each.is_unusual else _as_a_doubt(each)
+        for each in _forecasts_of(space, trial)
+        if each.size > each.danger.usual / WORTH_A_LOOK
+    ]
+    return min(found, key=_urgency, default=None)
+
+
+def _as_a_doubt(found: LateBreak) -> LateBreak:
+    return replace(found, step=None, earliest_step=found.step, latest_step=None, lr_limit=math.inf)
+
+
+def _forecasts_of(space: Space, trial: Trial) -> list[LateBreak]:
     if trial not in _FORECASTS:
-        found = _forecasts(space, trial) if trial.result.outcome.survived else ()
-        _FORECASTS[trial] = min(found, key=_urgency, default=None)
+        _FORECASTS[trial] = list(_forecasts(space, trial)) if trial.result.outcome.survived else []
     return _FORECASTS[trial]
 
 
@@ -95,20 +115,24 @@ def may_yet_overflow(space: Space, trial: Trial) -> bool:
 def growth_limit(evidence: Evidence, cell: Cell) -> float:
     """The log rate above which growth breaks the job.
 
-    A lower rate is taken only to put the break off, unless a run at such a rate shows no danger.
+    A lower rate is taken only to put the break off, unless its own runs grow otherwise.
     """
-    rates = {t.lr for t in evidence.survivors if t.cell == cell and t.result.trends}
-    found = {lr: late_break(evidence, cell.at(lr)) for lr in rates}
-    limits = {lr: each.lr_limit for lr, each in found.items() if each}
-    limits = {lr: limit for lr, limit in limits.items() if limit < NEAR_LIMIT * lr}
-    clear = [
-        lr for lr, each in found.items() if lr not in limits and not (each and each.is_possible)
-    ]
+    runs = [t for t in evidence.survivors if t.cell == cell and t.result.trends]
     bounds = []
-    for lr, limit in limits.items():
-        highest_clear = max((each for each in clear if each < lr), default=0.0)
-        bounds.append(max(limit, min(lr, NEAR_LIMIT * highest_clear)))
+    for lr in {trial.lr for trial in runs}:
+        found = late_break(evidence, cell.at(lr))
+        if found and found.lr_limit < NEAR_LIMIT * lr:
+            lower = [trial for trial in runs if trial.lr < lr]
+            alike = [t.lr for t in lower if _comes_to_the_same(evidence.space, t, found)]
+            clear = [t.lr for t in lower if t.lr < min(alike, default=math.inf)]
+            escape = NEAR_LIMIT * max(clear, default=0.0) if len(set(alike)) < 2 else 0.0
+            bounds.append(max(found.lr_limit, min(lr, escape)))
     return math.log2(min(bounds, default=math.inf))
+
+
+def _comes_to_the_same(space: Space, trial: Trial, found: LateBreak) -> bool:
+    own = (each for each in _forecasts_of(space, trial) if each.danger.name == found.danger.name)
+    return any(each.lr_limit < NEAR_LIMIT * found.lr_limit for each in own)
 
 
 def _urgency(found: LateBreak) -> tuple[float, float, float]:
@@ -138,11 +162,6 @@ def _forecasts(space: Space, trial: Trial) -> Iterator[LateBreak]:
         )
         if not found or found.earliest > danger.reach * sums[-1]:
             continue
-        is_unusual = later[-3:, 1].max() > danger.usual
-        if later[-3:, 1].max() < danger.usual / WORTH_A_LOOK:
-            continue
-        if not is_unusual:  # at most a reason to run further
-            found = Crossing(earliest=found.likely, likely=math.inf, latest=math.inf)
         is_in_reach = found.likely <= danger.reach * sums[-1]
         yield LateBreak(
             trial=trial,
@@ -150,7 +169,7 @@ def _forecasts(space: Space, trial: Trial) -> Iterator[LateBreak]:
             place=trial.result.trend_layers.get(danger.name, ""),
             first=(int(samples[0][0]), samples[0][1]),
             last=(int(samples[-1][0]), samples[-1][1]),
-            is_unusual=bool(is_unusual),
+            size=float(later[-3:, 1].max()),
             step=step_at(found.likely, danger.reach),
             earliest_step=step_at(found.earliest, danger.reach),
             latest_step=step_at(found.latest, danger.reach),

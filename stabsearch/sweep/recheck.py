@@ -49,7 +49,9 @@ def changed_behaviour(
     settings = [Settings.from_dict(each) for each in recommended if each]
     try:
         if plan.within:
-            changed = _changed_rescue(trials[0], again, is_brief=for_launch)
+            # A run that failed has only the losses of the rank that failed first.
+            held = (trial for trial in trials if for_launch and trial.result.outcome.survived)
+            changed = _changed_rescue(next(held, trials[0]), again, is_brief=for_launch)
         else:
             changed = _changed_trial(trials, settings, again)
     except _CannotRun as error:
@@ -63,14 +65,14 @@ def changed_behaviour(
 
 
 def _changed_rescue(
-    broken: Trial, again: Callable[[Trial], TrialResult], *, is_brief: bool
+    stored: Trial, again: Callable[[Trial], TrialResult], *, is_brief: bool
 ) -> Trial | None:
     """Each of its runs is long. A launch only has to start from the same checkpoint and batches."""
-    steps = min(FIRST_LOSSES, broken.spec.steps) if is_brief else broken.spec.steps
-    now = again(replace(broken, spec=replace(broken.spec, steps=steps)))
-    first = broken.result.losses[:FIRST_LOSSES]
+    steps = min(FIRST_LOSSES, stored.spec.steps) if is_brief else stored.spec.steps
+    now = again(replace(stored, spec=replace(stored.spec, steps=steps)))
+    first = stored.result.losses[:FIRST_LOSSES]
     has_moved = bool(first or now.losses) and _relative_gap(first, now.losses) > SIMILAR_CURVE
-    return broken if has_moved or not (is_brief or now.failed == broken.result.failed) else None
+    return stored if has_moved or not (is_brief or now.failed == stored.result.failed) else None
 
 
 def _changed_trial(

@@ -82,6 +82,6 @@ def growth_behind(trial: Trial, until: int) -> Danger | None:
 
 
 def _growth(danger: Danger, place: str, first: tuple[int, float], last: tuple[int, float]) -> str:
-    where = f" in {place}" if place else ""
+    where = f" ({place})" if place else ""
     sizes = [f"{float(f'{value:.3g}'):,g} at step {step:,}" for step, value in (first, last)]
     return f"{danger.subject}{where} grow from {sizes[0]} to {sizes[1]}."

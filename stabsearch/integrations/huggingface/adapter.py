@@ -1,8 +1,10 @@
 """A Hugging Face `Trainer` as a workload. A trial is its own `train`, with the trial's settings."""
 
 import copy
+import json
 import math
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -73,9 +75,15 @@ def _problems(trainer: Any, trial: TrialContext, transformers: Any) -> dict[str,
         f"`optim={optim!r}`, which updates during the backward pass: {as_a_command}, with {{lr}}": (
             trainer.optimizer is None and optim.endswith(("lomo", "layerwise"))
         ),
-        f"`resume_from_checkpoint`: {as_a_command}": args.resume_from_checkpoint,
+        "a `resume_from_checkpoint` that is not a checkpoint's folder: give its path": (
+            args.resume_from_checkpoint and not _state_file(args).is_file()
+        ),
         "`auto_find_batch_size`: switch it off in the factory": args.auto_find_batch_size,
     }
+
+
+def _state_file(args: Any) -> Path:
+    return Path(str(args.resume_from_checkpoint), "trainer_state.json")
 
 
 class _TrainerLoop:
@@ -91,6 +99,9 @@ class _TrainerLoop:
         self._has_own_optimizer = bool(trainer.optimizer or trainer.optimizer_cls_and_kwargs)
         self.evaluates = trainer.eval_dataset is not None
         self.has_scheduler = True
+        self._checkpoint = args.resume_from_checkpoint
+        state = json.loads(_state_file(args).read_bytes()) if self._checkpoint else {}
+        self._steps_taken: int = state.get("global_step", 0)
 
     def launch(self) -> dict[str, Any]:
         trainer, args = self._trainer, self._trainer.args
@@ -125,12 +136,13 @@ class _TrainerLoop:
                 steps = math.ceil(args.num_train_epochs * epoch)
         has_rate = not (self._has_own_optimizer or args.learning_rate is self._trial.lr)
         has_warmup = args.lr_scheduler_type != "constant" and self._trainer.lr_scheduler is None
+        has_warmup = has_warmup and not self._checkpoint
         return Declared(
             lr=args.learning_rate if has_rate else None,
             warmup_steps=args.get_warmup_steps(steps or 0) if has_warmup else 0,
             precision=self.precision,
             batch_size=micro * args.gradient_accumulation_steps,
-            job_steps=steps,
+            job_steps=steps and steps - self._steps_taken,
         )
 
     def samples(self) -> Workload | None:
@@ -148,15 +160,29 @@ class _TrainerLoop:
 
     def fit(self, tap: Tap, spec: TrialSpec, *, is_trial: bool) -> None:
         trainer = self._trainer
+        problem = (
+            "`resume_from_checkpoint`, outside a rescue: sweep the script as a command instead"
+        )
+        refuse("from_trainer", {problem: self._checkpoint and not spec.is_rescue})
         self._take_settings()
         if is_trial:
             self._only_train()
         adopt(tap, filter(None, [trainer.optimizer]))
         # Making the Trainer seeded everything with `args.seed`, which is the same in every trial.
         seed_everything(self._trial.seed)
-        trainer.train()
+        trainer.train(resume_from_checkpoint=self._checkpoint)
 
     def _take_settings(self) -> None:
+        """A job that resumes keeps its own schedule, batches and seed."""
+        trial, args = self._trial, self._trainer.args
+        if not self._checkpoint:
+            self._take_schedule_and_data()
+        if trial.precision != self.precision:
+            args.bf16, args.fp16 = trial.precision == "bf16-mixed", trial.precision == "fp16-mixed"
+            args.mixed_precision = "bf16" if args.bf16 else "fp16" if args.fp16 else "no"
+        self._renew_accelerator()
+
+    def _take_schedule_and_data(self) -> None:
         trainer, trial, args = self._trainer, self._trial, self._trainer.args
         if args.lr_scheduler_type == "constant":  # which would ignore the warmup
             args.lr_scheduler_type = self._transformers.SchedulerType.CONSTANT_WITH_WARMUP
@@ -168,10 +194,6 @@ class _TrainerLoop:
         args.learning_rate, args.warmup_steps, args.warmup_ratio = trial.lr, trial.warmup_steps, 0.0
         args.max_steps = trial.job_steps
         args.seed = args.data_seed = trial.seed
-        if trial.precision != self.precision:
-            args.bf16, args.fp16 = trial.precision == "bf16-mixed", trial.precision == "fp16-mixed"
-            args.mixed_precision = "bf16" if args.bf16 else "fp16" if args.fp16 else "no"
-        self._renew_accelerator()
 
     def _stale_parts(self, *, is_resized: bool) -> dict[str, Any]:
         """What TRL's trainers settle as they are built, before a trial's settings reach them."""

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -44,6 +45,7 @@ def from_lightning(
     *,
     trainer: Any = None,
     validation: Any = None,
+    ckpt_path: str | os.PathLike[str] | None = None,
 ) -> Workload:
     """The workload that runs `trainer.fit(module, data)`, with the trial's settings and seed.
 
@@ -53,13 +55,14 @@ def from_lightning(
         data: A loader or a DataModule. Without it, the module's `train_dataloader` is used.
         trainer: Your `Trainer`, for its length, precision, clipping, accumulation and callbacks.
         validation: A loader, in place of their `val_dataloader`.
+        ckpt_path: A checkpoint that `fit` resumes from, as in a rescue.
     """
     pl = _package_of(module)
     if trainer is not None and not isinstance(trainer, pl.Trainer):
         kind = f"{type(trainer).__module__}.{type(trainer).__name__}"
         raise StabsearchError(f"`trainer` must be a {pl.__name__}.Trainer, not {kind}.")
     refuse("from_lightning", _problems(pl, module, data, trainer, trial))
-    loop = _FitLoop(pl, module, trial, data, trainer, validation)
+    loop = _FitLoop(pl, module, trial, data, trainer, validation, ckpt_path)
     return FrameworkWorkload(model=module, loop=loop, launch=loop.launch)
 
 
@@ -99,7 +102,14 @@ def _problems(pl: Any, module: Any, data: Any, trainer: Any, trial: TrialContext
 
 class _FitLoop:
     def __init__(
-        self, pl: Any, module: Any, trial: TrialContext, data: Any, like: Any, validation: Any
+        self,
+        pl: Any,
+        module: Any,
+        trial: TrialContext,
+        data: Any,
+        like: Any,
+        validation: Any,
+        checkpoint: Any,
     ) -> None:
         self._pl = pl
         self._module = module
@@ -107,6 +117,9 @@ class _FitLoop:
         self._data = data
         self._like = like
         self._validation = validation
+        self._checkpoint = checkpoint
+        saved = torch.load(checkpoint, "meta", weights_only=False) if checkpoint else {}
+        self._steps_taken: int = saved.get("global_step", 0)
         self._trainer: Any = None
         self._loader: Any = None
         self._was_given_rate = was_given(module, trial.lr)
@@ -140,7 +153,7 @@ class _FitLoop:
             lr=None if self._was_given_rate else float(own_rate) or None,
             precision=self.precision,
             batch_size=size and size * trial.world_size,
-            job_steps=int(steps) if has_length else None,
+            job_steps=int(steps) - self._steps_taken if has_length else None,
         )
 
     def _attribute(self, name: str) -> float:
@@ -189,7 +202,7 @@ class _FitLoop:
 
     def _take_length(self) -> None:
         """Schedules read it from the Trainer, in steps or in epochs."""
-        trainer, steps = self._trainer, self._trial.job_steps
+        trainer, steps = self._trainer, self._steps_taken + self._trial.job_steps
         loop = trainer.fit_loop
         loop.epoch_loop.max_steps, loop.max_epochs = steps, -1
         loop.setup_data()
@@ -197,6 +210,8 @@ class _FitLoop:
             epoch = groups_in(trainer.num_training_batches, trainer.accumulate_grad_batches)
             loop.max_epochs = groups_in(steps, epoch)
             self.data_size = epoch * self._trial.batch_size
+        if self._checkpoint and self._like:  # its epochs may have been of another length
+            loop.max_epochs = self._like.max_epochs or -1
         if not self._module.automatic_optimization:  # then every update counts towards max_steps
             loop.epoch_loop.max_steps = -1 if loop.max_epochs > 0 else steps
 
@@ -214,7 +229,8 @@ class _FitLoop:
             self.launch |= {"micro_batch_size": micro, "samples": samples}
             self.launch["drop_last"] = loader.drop_last
         trainer.accumulate_grad_batches = count
-        reseed(loader, trial.seed)
+        if not self._checkpoint:  # a job that resumes keeps its own order
+            reseed(loader, trial.seed)
         return loader
 
     def _begin(self, tap: Tap, spec: TrialSpec, *, is_trial: bool) -> None:
@@ -265,7 +281,8 @@ class _FitLoop:
         # The factory may have seeded everything with a number of its own.
         seed_everything(self._trial.seed)
         try:
-            self._trainer.fit(module, datamodule=data if is_datamodule else None)
+            datamodule = data if is_datamodule else None
+            self._trainer.fit(module, datamodule=datamodule, ckpt_path=self._checkpoint)
         finally:  # a DataModule may serve every trial
             for name in loaders:
                 del vars(owner)[name]
