@@ -10,7 +10,13 @@ from stabsearch.diagnosis.causes.growth_faults import forecast
 from stabsearch.mapping.horizon import margin_of
 from stabsearch.mapping.late_breaks import late_break
 from stabsearch.mapping.outlook import Outlook
-from stabsearch.sweep.confirm import confirm, fresh_seeds, price_of_confirmation, telling_length
+from stabsearch.sweep.confirm import (
+    confirm,
+    follow_growth,
+    fresh_seeds,
+    price_of_confirmation,
+    telling_length,
+)
 from stabsearch.sweep.context import Sweep
 from stabsearch.sweep.limit_runs import place_limit
 from stabsearch.sweep.policy import PLANNING
@@ -101,7 +107,7 @@ def _confirmed(sweep: Sweep, baseline: Settings) -> list[Trial]:
         steps = max(plan.trial_steps, plan.past_warmup(baseline.cell))
         specs = fresh_seeds(sweep, baseline, Kind.BASELINE, PLANNING.short_seeds, steps)
         return sweep.runner.run(specs)
-    return []
+    return follow_growth(sweep, baseline)
 
 
 def _count_failures(sweep: Sweep, failure: Trial) -> None:

@@ -61,7 +61,7 @@ def _name_growth(sweep: Sweep, conclusion: Conclusion) -> None:
             if is_own or len(others) == len(conclusion.diagnoses):
                 conclusion.diagnoses = [found, *others] if is_own else [*others, found]
             break
-    for settings in dict.fromkeys([*own, *chosen]):
+    for settings in chosen:
         coming = late_break(evidence, settings)
         if coming and coming.is_possible and not coming.step:
             conclusion.warnings.append(

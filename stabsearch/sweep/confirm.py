@@ -44,16 +44,17 @@ def confirm(sweep: Sweep, settings: Settings, kind: Kind, steps: int = 0) -> lis
         return _again(sweep, settings, kind, longer) or trials
     if not all(is_stable(sweep, trial) for trial in trials):
         return trials
-    return [*trials, *_follow_growth(sweep, settings)]
+    return [*trials, *follow_growth(sweep, settings)]
 
 
-def _follow_growth(sweep: Sweep, settings: Settings) -> list[Trial]:
+def follow_growth(sweep: Sweep, settings: Settings) -> list[Trial]:
     """Run further while a break may be coming, and the runs so far are too short to tell.
 
     Gives a run that broke, if one did.
     """
     plan, budget = sweep.plan, sweep.budget
-    first_steps = max(t.spec.steps for t in sweep.evidence.trials if t.spec.settings == settings)
+    own = [trial for trial in sweep.evidence.trials if trial.spec.settings == settings]
+    first_steps = max((trial.spec.steps for trial in own), default=0)
     for _ in range(PLANNING.most_attempts):
         if not (spec := _run_to_follow(sweep, settings, first_steps)):
             break
