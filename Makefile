@@ -5,7 +5,7 @@ PINS := requirements-dev.txt
 INSTALL := $(BIN)/pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-gpu wheels lint benchmark gate scale guard speed
+.PHONY: demo test test-slow test-gpu wheels lint benchmark gate scale guard rescue speed
 
 demo: .venv/.runs
 	$(BIN)/stabsearch demo
@@ -47,6 +47,9 @@ scale: .venv/.develops
 guard: .venv/.develops
 	$(BIN)/python experiments/guard/detection.py
 	$(BIN)/python experiments/guard/recovery.py
+
+rescue: .venv/.develops
+	$(BIN)/python experiments/rescue/run.py --held-out --cache "$$(mktemp -d)"
 
 speed: .venv/.develops
 	for script in experiments/speed/*.py; do $(BIN)/python $$script || exit; done

@@ -185,8 +185,8 @@ def _bad_state(case: Case, found: Break) -> Diagnosis:
 def _no_warmup(case: Case, found: Break) -> Diagnosis:
     return case.diagnosis(
         "warmup",
-        f"At step {found.trial.result.fresh_state_step:,}, weights begin to train with no optimizer "
-        "state, at the full learning rate. The job holds if they begin more gently.",
+        f"At step {found.trial.result.fresh_state_step:,}, weights begin to train with no "
+        "optimizer state, at the full learning rate. The job holds if they begin more gently.",
         "Restore the optimizer's state from the checkpoint, or warm up again.",
     )
 
