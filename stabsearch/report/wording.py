@@ -294,7 +294,7 @@ def _rescue(summary: Summary, verdict: BaselineVerdict) -> list[Answer]:
     lines += _other_changes(summary, verdict)
     found = [Answer("The break", own, "bad", lines)]
     for rank, fix in enumerate(verdict.fixes, 1):
-        loss = f"{'held-out' if fix.held_out else 'training'} loss of {fix.loss:.4g}"
+        loss = f"{'held-out' if fix.held_out else 'training'} loss of {fix.loss:.3g}"
         line = f"It held for {fix.steps:,} steps. Past the break it reached a {loss}."
         change = _change(fix.change, verdict.settings)
         found.append(Answer(f"Cure {rank}", change, "good", [line], fix.code))

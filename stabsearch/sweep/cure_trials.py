@@ -7,8 +7,6 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
 
-import numpy as np
-
 from stabsearch.core.errors import OutOfBudget
 from stabsearch.core.settings import nested
 from stabsearch.core.summary import BaselineVerdict, Fix
@@ -16,9 +14,7 @@ from stabsearch.core.trial import Kind, Trial
 from stabsearch.diagnosis.causes.breaks import Break
 from stabsearch.diagnosis.causes.growth_faults import forecast
 from stabsearch.diagnosis.cures import Cure
-from stabsearch.judging.curves import margin_of_error
-from stabsearch.judging.held_out import are_comparable, paired_error
-from stabsearch.judging.policy import JUDGING
+from stabsearch.judging.held_out import are_comparable
 from stabsearch.judging.relapse import WINDOW
 from stabsearch.judging.tally import tally
 from stabsearch.mapping.late_breaks import forecast_of_run
@@ -91,7 +87,7 @@ class CureTrials:
 
     def fill_in(self, verdict: BaselineVerdict) -> None:
         holding = self._ranked()
-        verdict.fixes = [self._fix(each, holding[0]) for each in holding]
+        verdict.fixes = [self._fix(each) for each in holding]
         self._break.cured_by = holding[0].cure.axis if holding else None
         cured = {each.cure.axis for each in holding}
         for attempt in self._attempts:
@@ -99,7 +95,7 @@ class CureTrials:
             if attempt.cure.axis in cured:
                 continue
             if self._survived(run):
-                verdict.partial_fixes.append(self._fix(attempt, attempt))
+                verdict.partial_fixes.append(self._fix(attempt))
             elif attempt.cure.axis not in verdict.no_fix:
                 verdict.no_fix.append(attempt.cure.axis)
         tried = {each.cure.axis for each in self._attempts}
@@ -158,40 +154,26 @@ class CureTrials:
         return None
 
     def _ranked(self) -> list[_Attempt]:
-        """Those that hold. One comes before an earlier one only if it is clearly better."""
-        ranked: list[_Attempt] = []
-        for attempt in filter(self._holds, self._attempts):
-            beaten = (at for at, each in enumerate(ranked) if self._beats(attempt, each))
-            ranked.insert(next(beaten, len(ranked)), attempt)
-        return ranked
+        """Those that hold, by their loss. Of equals, the one that was tried first leads."""
+        return sorted(filter(self._holds, self._attempts), key=self._loss)
 
-    def _beats(self, attempt: _Attempt, other: _Attempt) -> bool:
-        own, theirs = attempt.trial.result, other.trial.result
-        if are_comparable(own, theirs):
-            level = theirs.held_out_loss or 0.0
-            gap, error = level - (own.held_out_loss or 0.0), paired_error(own, theirs)
-        else:
-            mine, others = self._last_losses(attempt), self._last_losses(other)
-            gaps = [others[step] - loss for step, loss in mine.items() if step in others]
-            if len(gaps) < 3:
-                return False
-            level = fmean(others.values())
-            gap, error = fmean(gaps), float(np.std(gaps, ddof=1)) / len(gaps) ** 0.5
-        return gap > max(margin_of_error(error), JUDGING.equal_held_out * abs(level))
+    @property
+    def _has_held_out_losses(self) -> bool:
+        """Whether every cure that holds has one, after the same steps."""
+        results = [each.trial.result for each in self._attempts if self._holds(each)]
+        return bool(results) and all(are_comparable(results[0], each) for each in results)
 
-    def _last_losses(self, attempt: _Attempt) -> dict[int, float]:
-        """On the same batches for every cure, however far it ran."""
-        last = min(self.length, attempt.trial.result.steps)
-        points = [(s, x) for s, x in attempt.trial.result.points("loss") if x is not None]
-        points = [(step, loss) for step, loss in points if step <= last]
-        return dict(points[-max(WINDOW, math.ceil(RANKED_SHARE * last)) :])
+    def _loss(self, attempt: _Attempt) -> float:
+        """A training loss is of the same batches for every cure, however far it ran."""
+        result = attempt.trial.result
+        loss = result.held_out_loss if self._has_held_out_losses else None
+        if loss is None:
+            last = min(self.length, result.steps)
+            losses = [x for step, x in result.points("loss") if x is not None and step <= last]
+            loss = fmean(losses[-max(WINDOW, math.ceil(RANKED_SHARE * last)) :] or result.losses)
+        return float(f"{loss:.3g}")
 
-    def _fix(self, attempt: _Attempt, best: _Attempt) -> Fix:
-        """Its loss is the held-out one where every cure that holds has one to compare."""
-        results = [each.trial.result for each in [attempt, *self._ranked()]]
-        is_held_out = all(are_comparable(best.trial.result, each) for each in results)
-        loss = attempt.trial.result.held_out_loss if is_held_out else None
-        loss = fmean(self._last_losses(attempt).values()) if loss is None else loss
+    def _fix(self, attempt: _Attempt) -> Fix:
         run = attempt.confirmation or attempt.trial
         return Fix(
             **dict(tally([run], self._sweep.evidence.judgements)),
@@ -199,7 +181,7 @@ class CureTrials:
             retried=1,
             shortfall=self._shortfall(attempt),
             code=attempt.cure.code(attempt.value),
-            loss=float(f"{loss:.4g}"),
-            held_out=is_held_out,
+            loss=self._loss(attempt),
+            held_out=self._has_held_out_losses,
             trial=run.number,
         )
