@@ -172,6 +172,8 @@ class TrialResult(Ending):
     ended_early: bool = False
     counted_losses_as_steps: bool = False
     competing_losses: bool = False
+    # Its loss is a policy gradient's, whose value says nothing of the model's quality.
+    surrogate_loss: bool = False
     # It said that it was stopping early on purpose.
     stopped_early: bool = False
     # The rest is not stored. Its worker died or must be replaced: a CUDA error may spoil its
