@@ -3,7 +3,7 @@
 import math
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Any
 
@@ -19,6 +19,9 @@ KEPT_WHOLE = 2**16
 SAMPLED_OUTPUTS = 512
 # The ablation's effect is large where there is one, so it takes few samples.
 ABLATED_SAMPLES, ABLATED_BATCHES = 32, 4
+
+# What a layer's output is replaced with, given that output and the batch's size.
+Change = Callable[[torch.Tensor, int], torch.Tensor]
 
 
 class Head:
@@ -111,23 +114,28 @@ def layers_of(model: torch.nn.Module) -> list[torch.nn.Module]:
     return [module for module in model.modules() if module._parameters and not module._modules]
 
 
-def input_ablated(
-    layer: torch.nn.Module, batch_size: int, fired: list[bool]
+def output_changed(
+    layer: torch.nn.Module, change: Change, batch_size: int, fired: list[bool]
 ) -> AbstractContextManager[Any]:
-    """Give each sample the mean output of the others: at the head, a constant guess in effect."""
-
     def ablate(module: torch.nn.Module, inputs: Any, output: torch.Tensor) -> torch.Tensor:
         fired.append(True)
-        return others_mean(output, batch_size)
+        return change(output, batch_size)
 
     return layer.register_forward_hook(ablate)
 
 
 def others_mean(output: torch.Tensor, batch_size: int) -> torch.Tensor:
+    """Give each sample the mean output of the others: at the head, a constant guess in effect."""
     dim = _batch_dim(output, batch_size)
     wide = output.float()
     others = (wide.sum(dim, keepdim=True) - wide) / (output.shape[dim] - 1)
     return others.to(output.dtype)
+
+
+def scrambled(output: torch.Tensor, batch_size: int) -> torch.Tensor:
+    """Noise that is larger than the output, and still a part of its graph."""
+    size = 1 + 2 * float(output.detach().float().abs().mean())
+    return 0 * output + size * torch.randn_like(output)
 
 
 def ablated_count(batch_size: int) -> int:

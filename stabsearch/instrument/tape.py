@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 from torch.utils.weak import WeakIdKeyDictionary
 
-from stabsearch.instrument.head import others_mean
+from stabsearch.instrument.head import Change, others_mean
 from stabsearch.instrument.randomness import borrowed_randomness
 
 _IN_PLACE = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__")
@@ -65,7 +65,7 @@ class Tape(TorchFunctionMode):
             self._is_on = False
             self._loss = self._slots.get(loss)
 
-    def loss(self, ablated: nn.Module | None = None) -> float:
+    def loss(self, ablated: nn.Module | None = None, change: Change = others_mean) -> float:
         """NaN where the calls cannot be repeated, or do not lead to the loss."""
         has_run = ablated is None or any(call.function is ablated for call in self._calls)
         if self._loss is None or not has_run:
@@ -74,27 +74,27 @@ class Tape(TorchFunctionMode):
         try:
             with borrowed_randomness(0), torch.no_grad():
                 for call in self._calls:
-                    results = tree_leaves(self._repeat(call, values, ablated))
+                    results = tree_leaves(self._repeat(call, values, ablated, change))
                     values |= {s: v for s, v in zip(call.results, results, strict=True) if s}
             return float(values[self._loss])
         except Exception:
             return math.nan
 
-    def _repeat(self, call: _Call, values: dict[_Slot, Any], ablated: nn.Module | None) -> Any:
+    def _repeat(
+        self, call: _Call, values: dict[_Slot, Any], ablated: nn.Module | None, change: Change
+    ) -> Any:
         arguments = [values[each] if type(each) is _Slot else each for each in call.arguments]
         if isinstance(call.function, nn.Module):
             is_ablated = call.function is ablated
-            return (
-                others_mean(arguments[0], self._batch_size) if is_ablated else arguments[0].clone()
-            )
-        is_in_place = _is_in_place(call.function)
-        if is_in_place and type(call.arguments[0]) is not _Slot:
+            return change(arguments[0], self._batch_size) if is_ablated else arguments[0].clone()
+        in_place = is_in_place(call.function)
+        if in_place and type(call.arguments[0]) is not _Slot:
             arguments[0] = arguments[0].clone()
         args, kwargs = tree_unflatten(arguments, call.structure)
         device, dtype = call.autocast or ("cpu", None)
         with torch.autocast(device, dtype, enabled=call.autocast is not None):
             result = call.function(*args, **kwargs)
-        return args[0] if is_in_place else result
+        return args[0] if in_place else result
 
     def _mark(self, layer: nn.Module, inputs: Any, output: Any) -> None:
         if self._is_on and isinstance(output, Tensor):
@@ -113,11 +113,11 @@ class Tape(TorchFunctionMode):
         if not any(map(self._is_followed, tensors)):
             return func(*args, **kwargs)
         arguments = [self._slots.get(e, e) if isinstance(e, Tensor) else e for e in given]
-        is_in_place = _is_in_place(func)
-        if is_in_place and isinstance(arguments[0], Tensor):
+        in_place = is_in_place(func)
+        if in_place and isinstance(arguments[0], Tensor):
             arguments[0] = arguments[0].detach().clone()
         result = func(*args, **kwargs)
-        made = tree_leaves(args[0] if is_in_place else result)
+        made = tree_leaves(args[0] if in_place else result)
         slots = [self._new_slot(each) if isinstance(each, Tensor) else None for each in made]
         if any(slots):
             device = tensors[0].device.type
@@ -135,6 +135,6 @@ class Tape(TorchFunctionMode):
         return slot
 
 
-def _is_in_place(function: Any) -> bool:
+def is_in_place(function: Any) -> bool:
     name = getattr(function, "__name__", "")
     return name in _IN_PLACE or (name.endswith("_") and not name.startswith("_"))
