@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 # An ablation's batches, and the layers that it tries besides the first and the last.
 ABLATION_BATCHES, ABLATED_LAYERS = 16, 8
+# Of those batches, this many are also run with noise in place of a layer's output.
+SCRAMBLED_BATCHES = 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +35,7 @@ class Experiment:
     fresh_optimizer: bool = False
     eps: float | None = None
     device: str | None = None
-    # At the end, ablate each layer in turn, to see whether the loss depends on the input.
+    # At the end, change each layer's output in turn, to see what the loss depends on.
     ablate_layers: bool = False
     # In place of a replay.
     scan: ScanRequest | None = None

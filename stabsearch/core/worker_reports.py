@@ -109,6 +109,15 @@ class Remainder:
     error: str | None = None
 
 
+@dataclass(frozen=True, kw_only=True)
+class LayerSpread:
+    """How a layer's output differs over a batch, as a share of its size: untrained, and trained."""
+
+    layer: str
+    before: float
+    after: float
+
+
 @dataclass(kw_only=True)
 class Replay:
     carries_state: bool = False
@@ -128,6 +137,13 @@ class Replay:
     swallowed: Origin | None = None
     # How much ablating a layer raises the loss, at most.
     input_use: InputUse | None = None
+    # Whether noise in place of a layer's output changes the loss at all.
+    loss_responds: bool | None = None
+    # Whether batches have the same loss once a layer treats all samples alike: it has no targets.
+    loss_is_self_made: bool = False
+    spreads: list[LayerSpread] = field(default_factory=list)
+    # The highest learning rate of any group, at the end.
+    last_rate: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -167,6 +183,10 @@ class WeightReport:
     unused: list[str] = field(default_factory=list)
     # The lines that use weights which get a gradient, and that neither model nor optimizer holds.
     outside: list[str] = field(default_factory=list)
+    # They have a gradient after the backward pass, and none of their optimizer's has at its step.
+    zeroed: list[str] = field(default_factory=list)
+    # Their gradient from the loss's main term cancels, and another term trains them.
+    side_terms_only: list[str] = field(default_factory=list)
     behind_checkpoint: bool = False
     # The optimizer holds this many tensors that are not the model's, and that nothing uses.
     strays: int = 0
@@ -191,6 +211,8 @@ class ScheduleReport:
     warm_step: int = 1
     peak_share: float = 1.0
     peak_rate: float = 0.0
+    # The highest rate that its optimizers were built with, where that is known.
+    built_rate: float = 0.0
     # The rate at even steps through the job, as a share of its peak; 1 until the warmup ends.
     shape: list[float] = field(default_factory=lambda: [1.0])
 

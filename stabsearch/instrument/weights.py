@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from stabsearch.core.worker_reports import WeightReport
 from stabsearch.instrument import ranks
+from stabsearch.instrument.gradients import UpdateWatcher, reached_only_by_side_terms
 from stabsearch.instrument.hooks import hooked
 from stabsearch.instrument.sources import users_line
 from stabsearch.instrument.tensors import graph_of, local_shard, named_tensors
@@ -49,6 +50,8 @@ class WeightWatcher(TorchFunctionMode):
         self._start: dict[torch.Tensor, float] = {}
         # Weights in no optimizer, whose module's input came from weights that are in one.
         self._after_trained: set[torch.Tensor] = set()
+        self._updates = UpdateWatcher(optimizers)
+        self._side_terms_only: list[str] = []
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -58,7 +61,7 @@ class WeightWatcher(TorchFunctionMode):
             for weight in {*self._names, *self._optimised}
             if weight.requires_grad and weight.is_leaf and not is_lazy(weight)
         ]
-        with hooked(self._model, self._enter, lambda *_: None), self:
+        with hooked(self._model, self._enter, lambda *_: None), self._updates.watching(), self:
             yield
         for hook in hooks:
             hook.remove()
@@ -98,11 +101,16 @@ class WeightWatcher(TorchFunctionMode):
             cut_off = detached
         report.cut_off = self._named(cut_off)
         report.unused = [name for name in self._named(starved) if name not in report.cut_off]
+        zeroed = [w for each in self._updates.starved() for w in weights_of(each)]
+        report.zeroed = self._named([weight for weight in zeroed if weight in self._names])
+        report.side_terms_only = self._side_terms_only
         places = (line for weight, line in self._outside.items() if weight.grad is not None)
         report.outside = list(dict.fromkeys(filter(None, places)))
         return report
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.backward and args[0].numel() == 1:
+            self._side_terms_only = reached_only_by_side_terms(args[0], self._names)
         for each in args:
             is_weight = isinstance(each, nn.Parameter) and each.requires_grad
             if is_weight and not any(

@@ -1,20 +1,67 @@
 """Signs, in one run, of a fault that the learning rate may be innocent of."""
 
+import math
 from collections.abc import Iterable
 from statistics import fmean, median, stdev
 
+import numpy as np
+
 from stabsearch.core.trial import TrialResult
 from stabsearch.core.worker_reports import InputUse
-from stabsearch.judging.curves import margin_of_error
+from stabsearch.judging.curves import margin_of_error, noise, window_for
 from stabsearch.judging.policy import JUDGING
+from stabsearch.judging.rewards import ROUNDING
 
 # A gain that is this many times less than a slight one is none.
 SOME_GAIN = 3
+FLAT_STEPS = 10
+# A loss has levelled at this share of its first step-to-step noise.
+LEVELLED = 0.1
+# A loss has no targets if an ablation leaves this share of its noise.
+SELF_MADE = 0.4
 
 
 def never_had_a_gradient(result: TrialResult) -> bool:
     norms = result.curves.get("grad_norm", [])
     return len(norms) > 1 and all(norm == 0 for norm in norms) and any(result.losses)
+
+
+def loss_never_moved(result: TrialResult) -> bool:
+    """By more than rounding, from one batch to another or through training."""
+    losses = result.losses
+    return len(losses) >= FLAT_STEPS and is_rounding(max(losses) - min(losses), losses[0])
+
+
+def loss_has_levelled(result: TrialResult) -> bool:
+    """Whether it no longer differs between batches, as it did at first."""
+    losses = np.array(result.losses)
+    window = window_for(len(losses))
+    return noise(losses[-window:]) < LEVELLED * noise(losses[: min(window, FLAT_STEPS)])
+
+
+def is_rounding(change: float, loss: float) -> bool:
+    return abs(change) <= ROUNDING * max(1.0, abs(loss))
+
+
+def loss_responds(pairs: Iterable[tuple[float, float]]) -> bool | None:
+    """From a batch's loss as it is, and with a layer's output scrambled. None with no such pair."""
+    responds = None
+    for loss, other in pairs:
+        if math.isfinite(loss) and math.isfinite(other):
+            if not is_rounding(other - loss, loss):
+                return True
+            responds = False
+    return responds
+
+
+def is_self_made(intact: list[float], ablated_by_layer: Iterable[list[float]]) -> bool:
+    """Whether batches' losses stop differing as a layer is ablated. Targets keep them apart."""
+
+    def spread(losses: list[float]) -> float:
+        finite = [*filter(math.isfinite, losses)]
+        return noise(np.array(finite)) if len(finite) > 3 else math.nan
+
+    return any(spread(each) <= SELF_MADE * spread(intact) for each in ablated_by_layer)
 
 
 def depth_of(result: TrialResult) -> float:

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -100,7 +101,9 @@ class Auditor(Observer):
             return ScheduleReport(raises_after=len(extremes), error=first_line(error))
         if len(extremes) == len(self._rates):
             return ScheduleReport()
-        return describe_schedule(extremes, assembly.spec.job_steps, self._tested_steps)
+        report = describe_schedule(extremes, assembly.spec.job_steps, self._tested_steps)
+        groups = [group for each in assembly.optimizers for group in each.param_groups]
+        return replace(report, built_rate=max(float(g.get("initial_lr", 0.0)) for g in groups))
 
 
 def _read_schedule(

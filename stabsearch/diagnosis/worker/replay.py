@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from stabsearch.core.experiment import Experiment
-from stabsearch.core.trial import TrialResult, TrialSpec
+from stabsearch.core.trial import Outcome, TrialResult, TrialSpec
 from stabsearch.core.worker_reports import BadBatch, Origin, Remainder, Replay
-from stabsearch.diagnosis.worker.ablation import use_of_input
+from stabsearch.diagnosis.worker.ablation import ablate_layers
 from stabsearch.diagnosis.worker.auditor import Auditor
 from stabsearch.diagnosis.worker.bad_batch import bad_batch
 from stabsearch.diagnosis.worker.indices import users_indices
@@ -19,6 +19,7 @@ from stabsearch.diagnosis.worker.own_loop import replay_own_loop
 from stabsearch.diagnosis.worker.scanner import Scanner
 from stabsearch.diagnosis.worker.shrink import BatchTester
 from stabsearch.instrument import ranks
+from stabsearch.instrument.features import Features
 from stabsearch.instrument.peaks import Peaks, is_replay_sample
 from stabsearch.instrument.replays import change_optimizers, replay_of
 from stabsearch.instrument.tracer import Tracer
@@ -47,6 +48,7 @@ class _Replayer(Observer):
     def __init__(self, experiment: Experiment, on_step: OnStep) -> None:
         self._experiment, self._on_step = experiment, on_step
         self._report = Replay()
+        self._features = Features()
         self._traced: tuple[int, Tracer, BatchTester] | None = None
         self._peaks: tuple[int, Peaks] | None = None
         self._batches: list[list[MicroBatch]] = []
@@ -91,6 +93,8 @@ class _Replayer(Observer):
         if self._experiment.peaks and is_replay_sample(assembly.spec, step):
             self._peaks = step, Peaks(assembly.workload.model)
             return self._peaks[1].watching()
+        if self._experiment.ablate_layers and step == 1:
+            return self._features.watching(assembly.workload.model, self._batches[-1][0].size)
         return nullcontext()
 
     @contextmanager
@@ -108,8 +112,9 @@ class _Replayer(Observer):
             self._follow_up(stepper, result, *self._traced[1:])
         self._keep_peaks()
         report.samples_seen.update(*ranks.gather(report.samples_seen))
-        if self._experiment.ablate_layers and result.outcome.survived:
-            report.input_use = use_of_input(stepper, result)
+        has_weights = result.outcome.survived or result.outcome is Outcome.COLLAPSED
+        if self._experiment.ablate_layers and has_weights:
+            ablate_layers(stepper, self._features, result)
 
     def _follow_up(
         self, stepper: Stepper, result: TrialResult, tracer: Tracer, tester: BatchTester

@@ -5,13 +5,20 @@ from contextlib import AbstractContextManager
 from statistics import fmean
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
-from stabsearch.core.experiment import ABLATION_BATCHES
-from stabsearch.instrument.head import ABLATED_BATCHES, Head, ablated_count, layers_to_ablate
+from stabsearch.core.experiment import ABLATION_BATCHES, SCRAMBLED_BATCHES
+from stabsearch.instrument.head import (
+    ABLATED_BATCHES,
+    Head,
+    ablated_count,
+    layers_to_ablate,
+    scrambled,
+)
 from stabsearch.instrument.passes import batch_size_of
 from stabsearch.instrument.tape import Tape
-from stabsearch.judging.signs import input_use
+from stabsearch.judging.signs import input_use, is_self_made, loss_responds
 from stabsearch.runners.attached.run import Run
 
 
@@ -26,6 +33,9 @@ class Ablation:
         self._layers: list[nn.Module] = []
         # For each batch, the rise in the loss as each layer is ablated.
         self._gains: list[list[float]] = []
+        self._intact: list[float] = []
+        # A batch's loss as it is, and with one layer's output scrambled.
+        self._scrambled: list[tuple[float, float]] = []
 
     @property
     def steps_wanted(self) -> int:
@@ -51,9 +61,12 @@ class Ablation:
         if tape:
             passes = sum(map(len, tap.losses.values())) / tap.loss_scale
             intact = tape.loss()
+            self._intact.append(passes * intact)
             self._gains.append([passes * (tape.loss(each) - intact) for each in self._layers])
             if self._tries_layers:
                 self._run.result.extra_steps += len(self._layers) / 3
+            if self._tries_layers and len(self._gains) <= SCRAMBLED_BATCHES:
+                self._scrambled += [(intact, tape.loss(each, scrambled)) for each in self._layers]
 
     def sum_up(self) -> None:
         result = self._run.result
@@ -62,3 +75,8 @@ class Ablation:
             result.input_gain = fmean(by_layer[0])
         if self._tries_layers and result.replay:
             result.replay.input_use = input_use(by_layer, result)
+            result.replay.loss_responds = loss_responds(self._scrambled)
+            ablated = (
+                np.add(self._intact, gains).tolist() for gains in zip(*self._gains, strict=False)
+            )
+            result.replay.loss_is_self_made = is_self_made(self._intact, ablated)

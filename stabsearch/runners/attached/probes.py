@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -10,10 +11,14 @@ from torch import Tensor
 
 from stabsearch.core.experiment import Experiment
 from stabsearch.core.worker_reports import Audit
+from stabsearch.instrument import ranks
+from stabsearch.instrument.features import Features
 from stabsearch.instrument.head import Head
 from stabsearch.instrument.hooks import anything_is_compiled
+from stabsearch.instrument.objective import ObjectiveWatcher
 from stabsearch.instrument.passes import batch_size_of
 from stabsearch.instrument.peaks import Peaks, is_replay_sample, is_trend_step
+from stabsearch.instrument.rates import rate_of
 from stabsearch.instrument.replays import change_optimizers, replay_of
 from stabsearch.instrument.tape import Tape
 from stabsearch.instrument.targets import TargetWatcher
@@ -25,6 +30,9 @@ from stabsearch.runners.attached.run import Run
 
 # The output's spread is read this often, and at the second pace once it looks dead.
 SPREAD_EVERY, DEAD_SPREAD_EVERY = 32, 4
+# The kind of loss is read in this many steps. Draws are followed in one, once it is known whether
+# anything is compiled.
+OBJECTIVE_STEPS, FOLLOWED_STEP = 8, 2
 
 
 class Probe:
@@ -34,10 +42,20 @@ class Probe:
         self.run = run
         self.alarm: Alarm | None = None
         self._output = OutputSpread()
+        self._objective = ObjectiveWatcher()
+        self._following = run.changes.enter_context(ExitStack())
 
     @cached_property
     def head(self) -> Head:
         return Head(self.run.model)
+
+    def before_step(self, step: int) -> None:
+        """A rollout may come before the step's first pass that has gradients on."""
+        self._following.close()
+        if step == FOLLOWED_STEP and not anything_is_compiled():
+            self._following.enter_context(self._objective)
+        if 1 < step <= OBJECTIVE_STEPS + 1:
+            self.run.result.surrogate_loss = any(ranks.gather(self._objective.is_surrogate))
 
     def wants(self, step: int) -> bool:
         """Whether `around` is to be entered at the step's first forward pass."""
@@ -67,12 +85,15 @@ class Probe:
     def traces(self, step: int) -> bool:
         return False
 
-    def see_loss(self, loss: Tensor) -> None: ...
+    def see_loss(self, loss: Tensor) -> None:
+        if self.run.tap.steps < OBJECTIVE_STEPS:
+            self._objective.see_loss(loss)
 
     def before_first_update(self) -> None: ...
 
     def ended(self, culprit: Tensor | None) -> None:
         """`culprit` is the tensor that was not finite, if that ended the run."""
+        self._following.close()
 
 
 class ReplayProbe(Probe):
@@ -81,13 +102,19 @@ class ReplayProbe(Probe):
         self._experiment = experiment
         self._traced: tuple[int, Tracer] | None = None
         self._peaks: list[tuple[int, Peaks]] = []
+        self._features = Features()
 
     def traces(self, step: int) -> bool:
         wanted = self._experiment.trace_step
         return wanted is not None and abs(step - wanted) <= self._experiment.trace_around
 
     def wants(self, step: int) -> bool:
-        return self.traces(step) or self._samples(step) or super().wants(step)
+        looks = self.traces(step) or self._samples(step) or self._reads_features(step)
+        return looks or super().wants(step)
+
+    def _reads_features(self, step: int) -> bool:
+        is_an_end = step in (1, self.run.spec.steps) or self._output.looks_dead
+        return self._experiment.ablate_layers and is_an_end
 
     def _samples(self, step: int) -> bool:
         return self._experiment.peaks and is_replay_sample(self.run.spec, step)
@@ -101,6 +128,8 @@ class ReplayProbe(Probe):
             elif self._samples(step):
                 self._peaks.append((step, Peaks(self.run.model)))
                 stack.enter_context(self._peaks[-1][1].watching())
+            if self._reads_features(step):
+                stack.enter_context(self._features.watching(self.run.model, batch_size_of(inputs)))
             if super().wants(step):
                 stack.enter_context(super().around(step, inputs))
             yield
@@ -113,10 +142,14 @@ class ReplayProbe(Probe):
         change_optimizers(optimizers, self._experiment)
 
     def ended(self, culprit: Tensor | None) -> None:
+        super().ended(culprit)
         result = self.run.result
         if result.replay is None:
             self.before_first_update()
         assert result.replay
+        result.replay.spreads = self._features.report()
+        groups = [group for each in self.run.tap.optimizers for group in each.param_groups]
+        result.replay.last_rate = max(map(rate_of, groups), default=None)
         for step, peaks in self._peaks:
             peaks.record_in_replay(step, result.replay)
         if self._traced and self._traced[0] == result.steps:
@@ -167,11 +200,12 @@ class AuditProbe(Probe):
             self._tape.end_at(loss)
 
     def ended(self, culprit: Tensor | None) -> None:
+        super().ended(culprit)
         result, own = self.run.result, self.run.spec.own
         result.audit = audit = self._audit
         audit.bad_target, audit.squashed_twice = self._targets.found, self._targets.squashed_twice
         if own:
-            audit.schedule = own.schedule
+            audit.schedule = replace(own.schedule, built_rate=own.lr)
         if result.outcome.survived and self._tape:
             with torch.no_grad():
                 audit.weights = self._weights.report(self._tape.loss)

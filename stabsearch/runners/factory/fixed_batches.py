@@ -14,12 +14,14 @@ import torch
 
 from stabsearch.core.trial import TrialResult, TrialSpec
 from stabsearch.instrument import ranks
-from stabsearch.instrument.head import ablated_count, input_ablated
+from stabsearch.instrument.head import Change, ablated_count, others_mean, output_changed
 from stabsearch.instrument.hooks import uncompiled
 from stabsearch.instrument.randomness import borrowed_randomness, seed_of_rank
 from stabsearch.judging.curves import read
+from stabsearch.judging.rewards import has_surrogate_loss, rewards_of
 from stabsearch.runners.factory.assembly import built
 from stabsearch.runners.factory.data import MicroBatch, pass_size
+from stabsearch.runners.factory.held_out import evaluations
 from stabsearch.runners.factory.loading import Factory
 from stabsearch.runners.factory.stepper import Stepper
 
@@ -33,6 +35,9 @@ def measure_trained(
 
     Gives the batches of that loss, for `measure_untrained`.
     """
+    result.surrogate_loss = has_surrogate_loss(result)
+    if result.surrogate_loss:
+        return _evaluate_trained(stepper, steps, result)
     assembly, head, noisy = stepper.assembly, stepper.head.module, read(result).is_too_noisy
     size = pass_size(assembly.workload, assembly.spec.settings.cell.batch_size)
     ablated = 0 if any(ranks.gather(head is None)) else ablated_count(size * ranks.world_size())
@@ -45,6 +50,20 @@ def measure_trained(
         result.input_gain = fmean(worse - loss for loss, worse in pairs)
     result.losses_after = intact if noisy else []
     return batches if noisy else []
+
+
+def _evaluate_trained(
+    stepper: Stepper, steps: Iterator[list[MicroBatch]], result: TrialResult
+) -> list[MicroBatch]:
+    """With no reward, `evaluate` takes the place of a loss that says nothing."""
+    if stepper.assembly.workload.evaluate is None or rewards_of(result):
+        return []
+    try:
+        batches = draw(steps, 1)
+        result.losses_after = evaluations(stepper)
+    except (Exception, SystemExit):
+        return []
+    return batches
 
 
 def measure_untrained(
@@ -63,7 +82,8 @@ def measure_untrained(
         built(factory, spec, device) as assembly,
     ):
         stepper = Stepper(assembly, on_pass=lambda: on_step(spec.steps))
-        pairs = finite_pairs(losses_of(stepper, batches), after)
+        before = evaluations(stepper) if result.surrogate_loss else losses_of(stepper, batches)
+        pairs = finite_pairs(before, after)
         result.extra_steps += stepper.extra_steps
         result.losses_before = [loss for loss, _ in pairs]
         result.losses_after = [loss for _, loss in pairs]
@@ -75,12 +95,17 @@ def draw(steps: Iterator[list[MicroBatch]], count: int) -> list[MicroBatch]:
 
 
 def losses_of(
-    stepper: Stepper, batches: Sequence[MicroBatch], ablated: torch.nn.Module | None = None
+    stepper: Stepper,
+    batches: Sequence[MicroBatch],
+    ablated: torch.nn.Module | None = None,
+    change: Change = others_mean,
 ) -> list[float]:
     """NaN for a batch that cannot be run: the trial went well, and can be judged without it."""
     losses, fired = [], list[bool]()
     for seed, batch in enumerate(batches, stepper.assembly.spec.seed):
-        with nullcontext() if ablated is None else input_ablated(ablated, batch.size, fired):
+        with (
+            nullcontext() if ablated is None else output_changed(ablated, change, batch.size, fired)
+        ):
             loss = loss_of(stepper, batch, seed, gradients=False)
             # A gradient penalty, or a physics loss, differentiates inside its forward pass.
             losses.append(

@@ -11,21 +11,39 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler, SequentialSampler
 
 from stabsearch.core.errors import StabsearchError
+from stabsearch.core.trial import TrialResult
 from stabsearch.instrument import ranks
 from stabsearch.instrument.hooks import uncompiled
 from stabsearch.instrument.randomness import borrowed_randomness
 from stabsearch.instrument.readings import scalars_in
+from stabsearch.judging.rewards import has_surrogate_loss
 from stabsearch.runners.factory.assembly import Assembly
 from stabsearch.runners.factory.data import MicroBatch, is_map_style, pass_size, steps_of
 from stabsearch.runners.factory.layout import Layout
 from stabsearch.runners.factory.stepper import Stepper
 
+# Where only `evaluate` can judge a run, it is given this many batches.
+JUDGING_BATCHES = 8
 
-def held_out_losses(stepper: Stepper) -> list[float | None]:
-    """Each batch's loss, scaled by its size so that their plain mean is that of the samples."""
+
+def held_out_losses(stepper: Stepper, result: TrialResult) -> list[float | None]:
+    """A loss that says nothing of the training data says nothing of other data either."""
     workload, wanted = stepper.assembly.workload, stepper.assembly.spec.validation
-    if workload.validation is None or not wanted:
+    is_telling = workload.evaluate is not None or not has_surrogate_loss(result)
+    if workload.validation is None or not (wanted and is_telling):
         return []
+    return _batch_losses(stepper, wanted)
+
+
+def evaluations(stepper: Stepper) -> list[float]:
+    """What `evaluate` gives for the same few batches in every run. NaN where it is not finite."""
+    wanted = JUDGING_BATCHES, stepper.assembly.spec.settings.cell.batch_size
+    return [math.nan if value is None else value for value in _batch_losses(stepper, wanted)]
+
+
+def _batch_losses(stepper: Stepper, wanted: tuple[int, int]) -> list[float | None]:
+    """Each batch's loss, scaled by its size so that their plain mean is that of the samples."""
+    workload = stepper.assembly.workload
     losses, sizes = [], []
     with _evaluating(workload.model):
         for loss, size in _losses(stepper, *wanted):
