@@ -71,6 +71,7 @@ class TrialRun(Run):
 
     def _prepare_step(self) -> None:
         step = self._step
+        self._probe.before_step(step)
         self.tap.skips_updates = step == self._skipped_step
         if self.tap.skips_updates and self.tap.steps:
             self._buffers = [(each, each.clone()) for each in self.model.buffers()]
@@ -209,7 +210,8 @@ class TrialRun(Run):
             for name, value in parts.items():
                 result.record(name, position, value)
         result.skipped_updates += self.tap.overflowed
-        return self._detector.see_step(step, loss) or collapsed_scale(self.tap.loss_scale)
+        alarm = None if result.surrogate_loss else self._detector.see_step(step, loss)
+        return alarm or collapsed_scale(self.tap.loss_scale)
 
     def _check_weights(self, *, steps_ago: int, has_updated: bool = False) -> None:
         """Before an update, this step's own forward pass may have spoilt a buffer."""

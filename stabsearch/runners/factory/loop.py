@@ -13,6 +13,7 @@ from stabsearch.core.trial import SETTING_UP, TRIAL_RUNNING, Kind, Outcome, Tria
 from stabsearch.instrument import ranks
 from stabsearch.instrument.failures import Failure, failure_of, skip_earlier_assertions
 from stabsearch.instrument.movement import Movement
+from stabsearch.instrument.objective import ObjectiveWatcher
 from stabsearch.instrument.peaks import Peaks, is_trend_step
 from stabsearch.instrument.tensors import holds_values
 from stabsearch.judging.alarm import Alarm, collapsed_scale
@@ -175,7 +176,7 @@ def _run(
                 refresh_batch_norm(stepper, steps)
                 # The preflight has reported what raises here.
                 with suppress(Exception, SystemExit):
-                    result.held_out_losses = held_out_losses(stepper)
+                    result.held_out_losses = held_out_losses(stepper, result)
         result.parameters = sum(w.numel() for w in assembly.parameters.values() if holds_values(w))
         observer.ended(stepper, result)
         result.extra_steps = stepper.extra_steps
@@ -248,10 +249,11 @@ def _take_steps(
     for step in range(1, spec.steps + 1):
         began = time.perf_counter()
         result.steps = step
-        micro_batches = next(steps)
-        peaks = Peaks(assembly.workload.model) if is_trend_step(spec, step) else None
-        with peaks.watching() if peaks else observer.around(step, stepper):
-            values = stepper.step(micro_batches, spread=_reads_spread(step, stepper, output))
+        with _watching_objective(result) if step == 1 else nullcontext():
+            micro_batches = next(steps)
+            peaks = Peaks(assembly.workload.model) if is_trend_step(spec, step) else None
+            with peaks.watching() if peaks else observer.around(step, stepper):
+                values = stepper.step(micro_batches, spread=_reads_spread(step, stepper, output))
         assembly.schedule.advance(values["loss"])
         durations.append(time.perf_counter() - began)
 
@@ -266,13 +268,22 @@ def _take_steps(
             on_step(step)
 
         detector.may_rise |= sum(name.startswith(PART_PREFIX) for name in values) > 1
-        alarm = detector.see_step(step, values["loss"]) or collapsed_scale(stepper.scale.value)
+        alarm = None if result.surrogate_loss else detector.see_step(step, values["loss"])
+        alarm = alarm or collapsed_scale(stepper.scale.value)
         if alarm or (spread is not None and (alarm := output.see(spread))):
             return alarm
     stepper.checks.check_weights()
     result.step_seconds = median(durations)
     # Any lesser rise is left to the final verdict, for which the model is about to be measured.
     return detector.ends_blown_up()
+
+
+@contextmanager
+def _watching_objective(result: TrialResult) -> Iterator[None]:
+    watcher = ObjectiveWatcher()
+    with watcher:
+        yield
+    result.surrogate_loss = any(ranks.gather(watcher.is_surrogate))
 
 
 def _record_trends(step: int, peaks: Peaks, stepper: Stepper, result: TrialResult) -> None:
