@@ -120,7 +120,7 @@ class Forecast(BaseModel):
     lr_best: float | None = None
     lr_best_low: float | None = None
     lr_best_high: float | None = None
-    judged_by: Literal["held_out", "training"] | None = None
+    judged_by: Literal["held_out", "training", "reward"] | None = None
     # Null where no run failed.
     lr_limit: float | None = None
     lr_limit_low: float | None = None
@@ -158,6 +158,8 @@ class BetterRate(BaseModel):
     own_loss: float
     steps: int
     held_out: bool = False
+    # The two losses are then rewards, negated.
+    by_reward: bool = False
 
 
 class BaselineVerdict(Tally):

@@ -26,7 +26,7 @@ def forecast_of(outlook: Outlook, lr: float | None, *, passed: bool = False) -> 
         forecast.modelled_risk = lr and round(limits.job_risk(lr), 4)
     if best := rates.for_job:
         forecast = forecast.model_copy(update=interval("lr_best", best))
-        forecast.judged_by = "held_out" if rates.held_out else "training"
+        forecast.judged_by = rates.judged_by
         if rates.unseen_passes:
             forecast.epochs = round(space.epochs(cell, plan.steps_of_job(cell)), 1)
     forecast.lengths = [

@@ -43,10 +43,11 @@ def _best_rate(forecast: Forecast) -> list[str]:
     if not (forecast.lr_best and forecast.lr_best_low and forecast.lr_best_high):
         return []
     rates = with_interval(forecast.lr_best, forecast.lr_best_low, forecast.lr_best_high)
-    loss = "held-out" if forecast.judged_by == "held_out" else "training"
+    names = {"held_out": "held-out loss", "reward": "reward"}
+    loss = names.get(forecast.judged_by or "", "training loss")
     first, last = (end(point.steps for point in forecast.lengths) for end in (min, max))
     steps = f"{first:,}" + f" to {last:,}" * (last > first)
-    return [f"Forecast best rate for the job: {rates}, by {loss} loss in runs of {steps} steps."]
+    return [f"Forecast best rate for the job: {rates}, by {loss} in runs of {steps} steps."]
 
 
 def _limit(forecast: Forecast, lr: float) -> str:

@@ -254,11 +254,12 @@ def _baseline(summary: Summary, verdict: BaselineVerdict) -> Answer:
             *[_passed(verdict)] * bool(verdict.runs and verdict.verdict != "no_go"),
         ]
     if (better := verdict.better) and better.lr < verdict.settings["lr"]:
+        what, sign = ("reward", -1) if better.by_reward else ("loss", 1)
         lines.insert(
             1,
-            f"After {better.steps:,} steps its {'held-out ' * better.held_out}loss is "
-            f"{better.own_loss:.3g}, where lr "
-            f"{format_rate(better.lr)} reaches {better.loss:.3g}.",
+            f"After {better.steps:,} steps its {'held-out ' * better.held_out}{what} is "
+            f"{sign * better.own_loss:.3g}, where lr "
+            f"{format_rate(better.lr)} reaches {sign * better.loss:.3g}.",
         )
     if (verdict.runs or verdict.horizon) and (
         verdict.verdict != "no_go" or (verdict.margin or 1) < 0.9
