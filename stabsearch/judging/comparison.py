@@ -7,66 +7,28 @@ explains the rules.
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from statistics import median, stdev
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from stabsearch.core.settings import format_rate
-from stabsearch.core.trial import Ending, Outcome, Trial
+from stabsearch.core.trial import Outcome, Trial
+from stabsearch.judging.by_reward import judge_by_reward
 from stabsearch.judging.curves import Reading, margin_of_error, read
 from stabsearch.judging.held_out import are_comparable
+from stabsearch.judging.judgement import Judgement as Judgement
 from stabsearch.judging.paired import sharpened
 from stabsearch.judging.policy import JUDGING
 from stabsearch.judging.reference import Reference
+from stabsearch.judging.rewards import loss_says_nothing
 from stabsearch.judging.run import Run
-from stabsearch.judging.signs import owes_much_to_its_input
-
-
-@dataclass(frozen=True, kw_only=True)
-class Judgement(Ending):
-    outcome: Outcome
-    crashed: bool = False
-    detail: str = ""
-    # The step by which a failed run had failed.
-    failed_step: int | None = None
-    # Of a finished run: its reading, and the runs that are most like it.
-    run: Run | None = None
-    reference: Reference | None = None
-    # Whether others can be judged by it: its loss fell, and it is known to use its input.
-    learns: bool = False
-    # Whether some comparable run's loss fell, so that not learning means something.
-    progress_judged: bool = False
-    # A run at a lower rate that did clearly better, which makes this one degraded.
-    outdone_by: Trial | None = None
-    # Whether runs of its length end alike at any rate, so that all may be at a constant guess.
-    on_plateau: bool = False
-
-    @property
-    def final_loss(self) -> float | None:
-        return self.run.reading.final if self.run else None
-
-    @property
-    def ranked_loss(self) -> float | None:
-        """The held-out loss where there is one."""
-        held_out = self.run.reading.held_out if self.run else None
-        return self.final_loss if held_out is None else held_out
-
-    @property
-    def final_error(self) -> float:
-        return self.run.reading.error if self.run else 0.0
-
-    @property
-    def adversarial(self) -> bool:
-        """Whether its losses compete, as a GAN's do, so that lower is not better."""
-        return self.run is not None and self.run.reading.adversarial
-
-    def outdoes(self, other: "Judgement") -> bool:
-        if not (self.run and other.run and other.reference):
-            return False
-        return other.reference.outdoes(self.run, other.run)
-
+from stabsearch.judging.signs import (
+    loss_has_levelled,
+    owes_much_to_its_input,
+    owes_something_to_its_input,
+)
 
 # A finished trial's curve never changes, so judging again is cheap.
 _READINGS = WeakKeyDictionary[Trial, Reading]()
@@ -93,6 +55,8 @@ def judge(trials: Sequence[Trial], *, has_sizes: bool = False) -> dict[Trial, Ju
                 detail=result.detail,
                 failed_step=result.steps if result.failed else None,
             )
+    if loss_says_nothing(trials):
+        return judgements | judge_by_reward(finished)
     finished = sharpened(finished)
     peers = _Peers(finished, [t for t in trials if t.result.outcome is Outcome.COLLAPSED])
     typical = _pooled(finished)
@@ -105,6 +69,8 @@ def judge(trials: Sequence[Trial], *, has_sizes: bool = False) -> dict[Trial, Ju
                 judged = _on_the_plateau(judged, run, references[-1])
         judgements[run.trial] = judged
     _mark_shorter_runs_on_plateaus(judgements)
+    _allow_for_the_seed(judgements)
+    _mark_collapsed_features(judgements)
     return judgements
 
 
@@ -117,6 +83,41 @@ def _mark_shorter_runs_on_plateaus(judgements: dict[Trial, Judgement]) -> None:
     for trial, judged in judgements.items():
         if judged.run and trial.spec.steps < longest[trial.cell.params]:
             judgements[trial] = replace(judged, on_plateau=True)
+
+
+def _allow_for_the_seed(judgements: dict[Trial, Judgement]) -> None:
+    """A run is not degraded if its setting keeps up on the rival's own seed, and it ends nearby."""
+    keeping_up = {
+        (trial.spec.settings, trial.spec.steps, trial.spec.seed): judged
+        for trial, judged in judgements.items()
+        if judged.learns and not judged.outdone_by
+    }
+    for trial, judged in judgements.items():
+        if judged.outdone_by:
+            twin = keeping_up.get(
+                (trial.spec.settings, trial.spec.steps, judged.outdone_by.spec.seed)
+            )
+            if twin and not twin.outdoes(judged):
+                judgements[trial] = replace(judged, outdone_by=None, detail="")
+
+
+def _mark_collapsed_features(judgements: dict[Trial, Judgement]) -> None:
+    """Where a constant output has the lowest loss, it is the runs with a higher one that learn."""
+    alive = [
+        t for t, judged in judgements.items() if judged.learns and surely_uses_input(t, judged)
+    ]
+    for trial, judged in judgements.items():
+        result = trial.result
+        if judged.outcome is not Outcome.STABLE or result.input_gain is None:
+            continue
+        if owes_something_to_its_input(result) or not loss_has_levelled(result):
+            continue
+        peers = [peer for peer in alive if peer.cell == trial.cell]
+        if not any(peer.lr * peer.result.steps >= trial.lr * result.steps for peer in peers):
+            continue  # they may only be on their way to where it is
+        if all((judged.final_loss or 0.0) < (judgements[p].final_loss or 0.0) for p in peers):
+            detail = "the features collapsed: the loss is low, and owes nothing to the input"
+            judgements[trial] = _collapsed(judged, detail)
 
 
 def _pooled(runs: Sequence[Run]) -> dict[Run, Run]:

@@ -4,11 +4,13 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Literal
 
 import numpy as np
 
 from stabsearch.core.settings import Cell
 from stabsearch.core.trial import Trial, TrialSpec
+from stabsearch.judging.rewards import rewards_of
 from stabsearch.mapping.evidence import Evidence
 from stabsearch.mapping.horizon import Limits
 from stabsearch.mapping.policy import FORECAST
@@ -38,10 +40,20 @@ class BestRates:
         self._job_steps = self._plan.steps_of_job(cell)
         self._law = priors.law_for(has_traits=self._space.facts.normalised is not None)
         points = [point for runs in self._ranked_runs() for point in self._points_of(runs)]
+        if all(point.ranking.is_noise for point in points):
+            points = []
         self.held_out = any(point.ranking.held_out for point in points)
         if not (self.held_out or evidence.progress_judged):
             points = []  # where no loss falls, the lowest is only the luckiest
         self.points = sorted(points, key=lambda each: (each.seen.job.size, each.seen.job.steps))
+
+    @property
+    def judged_by(self) -> Literal["held_out", "training", "reward"]:
+        if self.held_out:
+            return "held_out"
+        if not self._evidence.loss_says_nothing:
+            return "training"
+        return "reward" if rewards_of(self.points[0].ranking.lowest.result) else "held_out"
 
     @property
     def job(self) -> Job:
@@ -78,7 +90,7 @@ class BestRates:
 
     @cached_property
     def for_job(self) -> Estimate | None:
-        if not self.points:
+        if not (self.points and self._evidence.shows_learning):
             return None
         whole = (point.seen for point in self.points if point.seen.job == self.job)
         best = next(whole, None) or self._extrapolated()

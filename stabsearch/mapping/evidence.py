@@ -21,6 +21,7 @@ from stabsearch.judging.comparison import (
     judge,
     surely_uses_input,
 )
+from stabsearch.judging.rewards import loss_says_nothing
 from stabsearch.judging.tally import distinct
 from stabsearch.mapping.exclusions import (
     TF32_ON_A_CPU,
@@ -67,6 +68,11 @@ class Evidence:
         return judge(others, has_sizes=bool(self.space.plan.scale)) | alone
 
     @cached_property
+    def loss_says_nothing(self) -> bool:
+        """Runs are then judged by their reward or by `evaluate`, if they have either."""
+        return loss_says_nothing((self.whole or self).trials)
+
+    @cached_property
     def short_trials(self) -> "Evidence":
         """Without the longer runs."""
         short = [trial for trial in self.trials if not self.is_long(trial)]
@@ -89,6 +95,8 @@ class Evidence:
         """The runs that got beyond a constant guess, which a falling loss alone does not show."""
         if self.whole:
             return self.whole.seen_to_learn
+        if self.loss_says_nothing:
+            return self.learners
         return [t for t in self.learners if is_beyond_a_constant_guess(t, self.judgements[t])]
 
     @cached_property

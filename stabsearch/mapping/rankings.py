@@ -14,6 +14,9 @@ from stabsearch.mapping.evidence import Evidence
 from stabsearch.mapping.policy import FORECAST
 from stabsearch.stats import best_rate
 
+# The highest and the lowest of a few equal losses lie up to this many standard errors apart.
+NOISE_Z = 3.0
+
 
 @dataclass(frozen=True)
 class Ranking:
@@ -29,6 +32,12 @@ class Ranking:
     @property
     def lowest(self) -> Trial:
         return min(self.losses, key=self.losses.__getitem__)
+
+    @property
+    def is_noise(self) -> bool:
+        """Whether the runs that survived differ by no more than chance would have them."""
+        finite = [loss for loss in self.losses.values() if math.isfinite(loss)]
+        return len(finite) > 1 and max(finite) - min(finite) <= NOISE_Z * self.error
 
     def best(self, expected: float) -> tuple[float, float]:
         """The mean and the sd of the log rate with the lowest loss."""
@@ -70,10 +79,10 @@ def by_held_out_loss(evidence: Evidence, runs: Sequence[Trial]) -> Ranking | Non
 def by_training_loss(evidence: Evidence, runs: Sequence[Trial]) -> Iterator[Ranking]:
     """At the runs' end. Runs of one seed saw the same batches, so they rank earlier steps too."""
     spec, judged = runs[0].spec, evidence.judgements
-    if len({trial.spec.seed for trial in runs}) > 1:
+    if evidence.loss_says_nothing or len({trial.spec.seed for trial in runs}) > 1:
         finals = {t: judged[t].final_loss for t in runs if judged[t].outcome.survived}
         losses = {t: math.inf if (loss := finals.get(t)) is None else loss for t in runs}
-        if finals:
+        if finals and None not in finals.values():
             error = judged[min(losses, key=losses.__getitem__)].final_error
             yield Ranking(spec.steps, losses, error, best_rate.SHORT_RUNS)
         return

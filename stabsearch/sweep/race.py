@@ -11,6 +11,7 @@ from stabsearch.sweep.budget import ABLATION_STEPS, most_steps
 from stabsearch.sweep.context import Sweep
 from stabsearch.sweep.policy import PLANNING
 from stabsearch.sweep.target import why_target_cannot_run
+from stabsearch.sweep.unjudged import lacks_a_measure
 
 
 def race_spec(sweep: Sweep, settings: Settings, steps: int) -> TrialSpec:
@@ -169,6 +170,7 @@ def shortest_race(sweep: Sweep) -> float:
 def _can_race(sweep: Sweep, cell: Cell) -> bool:
     evidence = sweep.evidence
     is_open = not evidence.diagnosed_in(cell) and sweep.facts.can_test(cell.precision)
+    is_open = is_open and not lacks_a_measure(evidence)
     return is_open and bool(evidence.survivors) and "lr" not in sweep.facts.ignored
 
 

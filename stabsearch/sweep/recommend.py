@@ -15,6 +15,7 @@ from stabsearch.sweep.policy import PLANNING
 from stabsearch.sweep.price import say_budget_is_too_small
 from stabsearch.sweep.race import raced, shortest_race
 from stabsearch.sweep.target import why_target_cannot_run
+from stabsearch.sweep.unjudged import why_we_cannot_tell
 from stabsearch.sweep.verdict import verdict_on
 
 
@@ -24,7 +25,8 @@ def recommend(sweep: Sweep, cell: Cell, conclusion: Conclusion, *, has_fallback:
     conclusion.forecast = forecast_of(outlook, None)
     if reason := why_target_cannot_run(sweep, cell) or why_not_to_try(sweep):
         conclusion.reason = reason
-        if sweep.plan.budget_share and not sweep.evidence.shows_learning:
+        may_be_slow = not (sweep.evidence.shows_learning or sweep.evidence.loss_says_nothing)
+        if sweep.plan.budget_share and may_be_slow:
             conclusion.needed_share = PLANNING.longer * sweep.plan.budget_share
         return
     if _is_too_short(sweep, outlook):
@@ -102,6 +104,8 @@ def why_not_to_try(sweep: Sweep) -> str | None:
         )
     if not plan.confirm_runs:
         return "Confirmation is switched off, so this is the map alone."
+    if unjudged := why_we_cannot_tell(evidence, evidence.survivors):
+        return unjudged
     if not evidence.shows_learning:
         steps = max(trial.result.steps for trial in evidence.survivors)
         more = "budget.share" if plan.share else "confirm.steps"

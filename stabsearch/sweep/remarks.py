@@ -11,13 +11,23 @@ from stabsearch.core.summary import Conclusion, RegionEntry
 from stabsearch.core.torch_warnings import once_each
 from stabsearch.core.trial import Outcome, Trial
 from stabsearch.judging.policy import JUDGING
+from stabsearch.judging.rewards import rewards_of
 from stabsearch.judging.trends import FP16_MAX
 from stabsearch.mapping.evidence import Evidence
+from stabsearch.sweep.unjudged import why_we_cannot_tell
 
 
 def notes(evidence: Evidence, conclusion: Conclusion) -> list[str]:
     found, verdict = list(evidence.space.facts.notes), conclusion.baseline
     stable = any(each.outcome is Outcome.STABLE for each in evidence.judgements.values())
+    if evidence.loss_says_nothing:
+        if any(each.run for each in evidence.judgements.values()):
+            has_reward = any(rewards_of(trial.result) for trial in evidence.trials)
+            found.append(
+                "The loss says nothing of the model's quality, so runs were judged by "
+                f"{'their reward' if has_reward else '`evaluate`'}."
+            )
+        return found + _planning_notes(evidence, conclusion)
     if evidence.by_cell and stable and not (evidence.progress_judged or evidence.diagnosed):
         found.append(
             "Progress was not judged: no setting's loss fell, so this rests on stability alone."
@@ -97,7 +107,17 @@ def warnings(evidence: Evidence, conclusion: Conclusion) -> list[str]:
         *_growth_warnings(conclusion),
         *_held_out_warnings(evidence),
         *_plateau_warnings(evidence),
+        *_reward_warnings(evidence, conclusion),
     ]
+
+
+def _reward_warnings(evidence: Evidence, conclusion: Conclusion) -> list[str]:
+    """A config that fails is told so, and should not be left to think that a lower rate learns."""
+    verdict = conclusion.baseline
+    if not (verdict and verdict.failures) or evidence.shows_learning:
+        return []
+    unjudged = why_we_cannot_tell(evidence, evidence.survivors)
+    return [unjudged] if unjudged else []
 
 
 def _held_out_warnings(evidence: Evidence) -> list[str]:

@@ -5,10 +5,12 @@ from statistics import median
 from stabsearch.core.settings import Settings, format_rate
 from stabsearch.core.summary import BaselineVerdict, BetterRate, Tally, Verdict
 from stabsearch.core.trial import Outcome, Trial
+from stabsearch.judging.rewards import rewards_of
 from stabsearch.judging.tally import assess, is_degraded, tally
 from stabsearch.mapping.evidence import Evidence
 from stabsearch.mapping.horizon import margin_of
 from stabsearch.mapping.outlook import Outlook
+from stabsearch.sweep.unjudged import why_we_cannot_tell
 
 
 def verdict_on(
@@ -82,6 +84,8 @@ def _verdict(
         reason = "It is degraded: a lower learning rate learns clearly better."
     elif not attempt.passed:
         reason = f"{attempt.reason[0].upper()}{attempt.reason[1:]}."
+    elif unjudged := why_we_cannot_tell(evidence, longest):
+        reason = unjudged
     elif not evidence.shows_learning:
         reason = "No run was seen to learn, so it may be dead although it stayed finite."
     elif not plan.confirm_runs:
@@ -123,10 +127,12 @@ def _better_rate(outlook: Outlook, runs: list[Trial]) -> BetterRate | None:
     if not rivals or own not in losses:
         return None
     best = min(rivals, key=losses.__getitem__)
+    by_reward = outlook.evidence.loss_says_nothing and bool(rewards_of(own.result))
     return BetterRate(
         lr=best.lr,
         loss=float(f"{losses[best]:.4g}"),
         own_loss=float(f"{median(losses[t] for t in runs if t in losses):.4g}"),
         steps=own.result.steps,
-        held_out=own.result.held_out_loss is not None,
+        held_out=own.result.held_out_loss is not None and not by_reward,
+        by_reward=by_reward,
     )
