@@ -18,6 +18,7 @@ from stabsearch.instrument import patches
 from stabsearch.instrument.tap import Tap
 from stabsearch.runners.attached.order import ORDER, PROGRESS, REPORT, Order, Report
 from stabsearch.runners.attached.run import Channel, Run
+from stabsearch.runners.attached.skipped import LoopVariables
 from stabsearch.runners.attached.survey import SurveyRun
 from stabsearch.runners.attached.trial import TrialRun
 
@@ -53,6 +54,7 @@ class _FolderChannel(Channel):
         self._tap = tap
         self._imports = imports
         self._place = (0, 1)
+        self._loop = LoopVariables()
 
     def begin(self) -> None:
         progress = os.open(self._folder / f"{PROGRESS}{os.getpid()}", os.O_WRONLY | os.O_CREAT)
@@ -75,12 +77,16 @@ class _FolderChannel(Channel):
             os.pwrite(progress, b"%d %d " % (self._tap.steps, moves), 0)
             time.sleep(HEARTBEAT_SECONDS)
 
+    def on_step(self, step: int) -> None:
+        self._loop.see_step(step)
+
     def seconds_without_imports(self) -> float:
         return time.monotonic() - self._imports.began - self._imports.seconds
 
     def deliver(self, report: Report) -> None:
         if dist.is_available() and dist.is_initialized():
             self._place = dist.get_rank(), dist.get_world_size()
+        report.left_a_bad_loss = report.has_exited and self._loop.hold_a_bad_loss()
         report.rank, report.world_size = self._place
         report.python, report.imports = sys.executable, self._imports.imports
         unfinished = self._folder / f"unfinished-{os.getpid()}"

@@ -29,5 +29,7 @@ class Report:
     awaits_evaluation: bool = False
     # The script ended first, and it may have raised.
     has_exited: bool = False
+    # And the last loss that it computed was not finite.
+    left_a_bad_loss: bool = False
     python: str = ""
     imports: Imports = field(default_factory=list)
