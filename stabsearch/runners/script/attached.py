@@ -5,6 +5,7 @@ import pickle
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -14,6 +15,7 @@ from stabsearch.core.attachment import REFUSED
 from stabsearch.core.command import Command
 from stabsearch.core.trial import Outcome, TrialResult, TrialSpec
 from stabsearch.hook import attach
+from stabsearch.judging.rewards import has_surrogate_loss
 from stabsearch.processes.isolation import Protection, confined
 from stabsearch.processes.job import Job
 from stabsearch.runners.attached.order import ORDER, Order, Report
@@ -23,6 +25,8 @@ from stabsearch.runners.script.sandbox import Sandbox, sandbox_for
 from stabsearch.runners.script.steering import steering_for
 
 _ENTRY = "stabsearch.runners.attached.entry"
+# A script may skip this share of its steps, and still be said to have trained.
+SKIPPED_SHARE = 0.05
 
 
 class AttachedRunner:
@@ -96,14 +100,17 @@ def _result_of(
         _note_exit(result, follower, spec, exit_code)
     result.device = spec.own.environment["device"] if spec.own else ""
     result.warnings = said.warnings
-    if result.outcome.survived and follower.held_out is not None and not is_survey:
+    _note_rewards(result, said.rewards)
+    has_held_out = result.outcome.survived and not (is_survey or has_surrogate_loss(result))
+    if has_held_out and follower.held_out is not None:
         result.held_out_losses = [follower.held_out if math.isfinite(follower.held_out) else None]
     if result.held_out_losses and spec.validation:
         result.extra_steps += spec.validation[0] / 3
     result.seconds = time.monotonic() - began
     result.startup_seconds = max(0.0, result.seconds - result.steps * (result.step_seconds or 0.0))
     if survey := result.survey:
-        has_ended_well = not (exit_code or said.stopped_early) or survey.length_source != "its loop"
+        was_cut_short = exit_code or said.stopped_early or follower.ended_on_nans
+        has_ended_well = not was_cut_short or survey.length_source != "its loop"
         result.survey = replace(
             survey,
             job_steps=survey.job_steps if has_ended_well else None,
@@ -111,6 +118,16 @@ def _result_of(
             or (survey.longest_wait > 0 and follower.held_out is not None),
         )
     return result
+
+
+def _note_rewards(result: TrialResult, rewards: list[float]) -> None:
+    """They are taken to have been printed at even steps. Those of one step are averaged."""
+    steps = len(result.curves.get("loss", ()))
+    by_position = defaultdict(list)
+    for number, reward in enumerate(rewards if steps else ()):
+        by_position[int((number + 0.5) * steps / len(rewards))].append(reward)
+    for position, values in by_position.items():
+        result.record("reward", position, fmean(values))
 
 
 def _merged(reports: list[Report]) -> TrialResult:
@@ -138,7 +155,14 @@ def _note_exit(
     result: TrialResult, follower: Follower, spec: TrialSpec, exit_code: int | None
 ) -> None:
     said = follower.said
-    if exit_code:
+    own_steps = (spec.own and spec.own.job_steps) or spec.job_steps
+    is_short = 0 < result.steps < min(spec.steps, (1 - SKIPPED_SHARE) * own_steps)
+    # One that raised says why, and its message may hold the word.
+    if is_short and follower.ended_on_nans and not said.exception[0]:
+        result.outcome, result.phase, result.where = Outcome.NONFINITE, "loss", "the loss"
+        result.steps += 1
+        result.detail = "NaN or Inf in the loss: the script took no update from there to its end"
+    elif exit_code:
         said.note_failure(result, exit_code, has_trained=result.steps > 0)
     elif not result.losses:
         result.outcome = Outcome.ERROR

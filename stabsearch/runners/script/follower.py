@@ -60,6 +60,11 @@ class Follower:
         self._heard_at = time.monotonic()
         self._failed_at = math.inf
 
+    @property
+    def ended_on_nans(self) -> bool:
+        """By its variables, or else by what it printed."""
+        return any(each.left_a_bad_loss for each in self.reports) or self.said.ended_on_nans
+
     def follow(self, job: Job) -> None:
         """Until there is nothing more to learn from it."""
         while (output := job.read(POLL_SECONDS)) is not None:

@@ -1,10 +1,11 @@
-"""What a script said beside its losses: its warnings, and how it ended."""
+"""What a script said beside its losses: its warnings, its rewards, and how it ended."""
 
 import re
 from pathlib import PurePath
 
 from stabsearch.core.torch_warnings import once_each, warning_line
 from stabsearch.core.trial import Outcome, TrialResult
+from stabsearch.judging.rewards import is_reward
 from stabsearch.processes.supervisor import OUTSIDE_SIGNALS
 
 TAIL_BYTES = 16_000
@@ -18,12 +19,26 @@ _DENIED = re.compile(
     r"Permission denied|PermissionDenied|readonly database|unable to open database"
 )
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
+_NOT_FINITE = re.compile(
+    r"\bloss\W+(\w+\W+)?(nan|inf|not finite)\b|\b(nan|inf|non-?finite)\W+(\w+\W+){0,2}loss",
+    re.IGNORECASE,
+)
+# A name and its number, as in "mean reward: 0.5", "'reward': 0.5" or "| ep_rew_mean | 21 |".
+_FIELD = re.compile(
+    r"((?:(?i:chosen|rejected|best|max|min|std|target) )?[A-Za-z][\w/]{0,40}(?: mean| avg)?)"
+    r"[\"']? *[:=| \t] *[\"']?(?:tensor\(|np\.float\d+\()?"
+    r"([-+]?\d+\.?\d*(?:[eE][-+]?\d+)?)"
+)
+_HAS_REWARD = re.compile(rb"rew|return", re.IGNORECASE)
+_LINE_END = re.compile(rb"[\r\n]")
 
 
 class Output:
     def __init__(self) -> None:
         self._tail = b""
         self.warnings: list[str] = []
+        self._unfinished = b""
+        self._rewards: dict[str, list[float]] = {}
 
     def feed(self, chunk: bytes) -> None:
         unfinished = self._tail.rpartition(b"\n")[2]
@@ -32,6 +47,27 @@ class Output:
             found = _WARNING.findall(_text(lines))
             new = [warning_line(text, _place(path, line)) for path, line, text in found]
             self.warnings = once_each([*self.warnings, *new])
+        self._read_rewards(chunk)
+
+    def _read_rewards(self, chunk: bytes) -> None:
+        *lines, unfinished = _LINE_END.split(self._unfinished + chunk)
+        self._unfinished = unfinished[-TAIL_BYTES:]
+        for line in filter(_HAS_REWARD.search, lines):
+            fields = _FIELD.findall(_text(line[:TAIL_BYTES]))
+            if found := next((field for field in fields if is_reward(field[0])), None):
+                self._rewards.setdefault(found[0], []).append(float(found[1]))
+
+    @property
+    def rewards(self) -> list[float]:
+        """Under the name that was printed most often."""
+        return max(self._rewards.values(), key=len, default=[])
+
+    @property
+    def ended_on_nans(self) -> bool:
+        """Whether most of its last lines tell of a loss that is not finite."""
+        lines = self.last_lines.splitlines()
+        told = [bool(_NOT_FINITE.search(line)) for line in lines]
+        return any(told[-1:]) or 2 * sum(told) > len(told)
 
     @property
     def last_lines(self) -> str:
