@@ -67,6 +67,7 @@ class Audits:
         )
         found = [
             silent_faults.untrained_weights(report.weights),
+            silent_faults.zeroed_gradients(report.weights),
             silent_faults.bad_schedule(report.schedule, self._plan.steps_of_job(settings.cell)),
             silent_faults.bad_target(report.bad_target),
             silent_faults.swallowed_overflow(report, in_fp32) if in_fp32 else None,

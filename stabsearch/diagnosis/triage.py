@@ -20,7 +20,7 @@ from stabsearch.diagnosis.causes.precision_faults import LOST_SHARE, lost_update
 from stabsearch.diagnosis.causes.rate_faults import RATE_CAUSES, with_limit
 from stabsearch.diagnosis.investigate import investigate
 from stabsearch.diagnosis.scan import Scan, scan_data
-from stabsearch.judging.signs import never_had_a_gradient, ran_away
+from stabsearch.judging.signs import loss_never_moved, never_had_a_gradient, ran_away
 from stabsearch.mapping.evidence import Evidence, History
 from stabsearch.mapping.exclusions import excluded_by
 
@@ -122,7 +122,7 @@ class Triage:
         evidence = self._history.evidence
         judged = evidence.judgements
         open_runs = [trial for trial in evidence.survivors if not evidence.diagnosed_in(trial.cell)]
-        is_known = evidence.seen_to_learn or evidence.uses_input
+        is_known = evidence.seen_to_learn or evidence.uses_input or evidence.loss_says_nothing
         if open_runs and not (is_known or any(each.adversarial for each in judged.values())):
             longest = max(trial.spec.steps for trial in open_runs)
             runs = [trial for trial in open_runs if trial.spec.steps == longest]
@@ -178,7 +178,10 @@ class Triage:
         try:
             diagnosis = test(case)
         except (OutOfBudget, NoEvidence):
-            self.undiagnosed.append(trial)
+            is_a_sign = test is _sign_of(trial, evidence) or test is learning_faults.nothing_learns
+            diagnosis = None if is_a_sign else learning_faults.collapse_at_a_high_rate(case)
+            if not diagnosis:
+                self.undiagnosed.append(trial)
         if case.uses_input:
             self._history.note_use_of_input()
         if case.cut_off_note and not diagnosis:
@@ -231,9 +234,13 @@ def _sign_of(trial: Trial, evidence: Evidence) -> Test | None:
     result = trial.result
     if broadcast_warning(result.warnings):
         return learning_faults.broadcast_loss
-    if never_had_a_gradient(result) and not evidence.space.plan.has_only_curves:
+    has_instrument = not evidence.space.plan.has_only_curves
+    if never_had_a_gradient(result) and has_instrument:
         return learning_faults.no_gradient
-    if ran_away(result) and not evidence.judgements[trial].adversarial:
+    if loss_never_moved(result) and has_instrument and not evidence.loss_says_nothing:
+        return learning_faults.flat_loss
+    may_go_anywhere = evidence.judgements[trial].adversarial or evidence.loss_says_nothing
+    if ran_away(result) and not may_go_anywhere:
         return learning_faults.unbounded_loss
     return learning_faults.dead_seed if trial in evidence.out_of_order else None
 

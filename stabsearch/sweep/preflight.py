@@ -16,6 +16,7 @@ from stabsearch.core.torch_warnings import once_each
 from stabsearch.core.trial import Kind, Outcome, TrialResult
 from stabsearch.core.worker_reports import Rehearsal, ScheduleReport
 from stabsearch.diagnosis.case import Probe
+from stabsearch.diagnosis.causes.silent_faults import is_spent_from_the_start
 from stabsearch.sweep.budget import Prices
 from stabsearch.sweep.optimizer_preflight import (
     refuse_idle_option,
@@ -24,7 +25,7 @@ from stabsearch.sweep.optimizer_preflight import (
 )
 
 REHEARSAL_STEPS = 3
-GENTLE_RATE = 1e-5
+GENTLE_RATE, USUAL_RATE = 1e-5, 1e-3
 # At the gentle rate, weight decay may be lost to rounding.
 BRISK_RATE = 1e-2
 # A param that leaves the numbers alone is still an axis if it changes the speed this much.
@@ -85,6 +86,8 @@ def preflight(plan: Plan, probe: Probe, *, asks_what_is_declared: bool = False) 
             "Leave it out, or make the starting learning rate one of the factory's params."
         )
     ignored = [name for name in _FIXES if rehearsals.ignores(base, name, axes.get(name, []))]
+    if "lr" in ignored and seen.own_scheduler and _is_spent(plan, probe, base):
+        ignored = [name for name in ignored if name == "batch_size"]  # the audit names the fault
     ignored += rehearsals.idle_params(base, axes)
     for name in ignored:
         swept = plan.rates.is_swept if name == "lr" else name in plan.chosen and len(axes[name]) > 1
@@ -210,6 +213,14 @@ def _schedule(plan: Plan, probe: Probe, base: Settings, *, follows_warmup: bool)
     }
 
 
+def _is_spent(plan: Plan, probe: Probe, base: Settings) -> bool:
+    """Whether the schedule leaves nothing of the rate, so that changing that changes nothing."""
+    settings = base.changed({"lr": plan.baseline.lr if plan.baseline else USUAL_RATE})
+    spec = plan.spec(settings, Kind.PREFLIGHT, 1)
+    (result,) = probe([replace(spec, experiment=Experiment(audit_for=1))])
+    return result.audit is not None and is_spent_from_the_start(result.audit.schedule)
+
+
 def _target(plan: Plan, probe: Probe, base: Settings) -> dict[str, Any]:
     if not (plan.scale and plan.runs_job):
         return {}
@@ -291,7 +302,7 @@ class _Rehearsals:
                 return False
         # It may act only later, or at a real rate. Before refusing, give it a whole trial.
         low, high = self._plan.rates.bounds
-        change = {"lr": min(max(1e-3, low), high)}
+        change = {"lr": min(max(USUAL_RATE, low), high)}
         ends = [variants[0].changed(change), variants[-1].changed(change)]
         results = self._rehearse(ends, self._plan.trial_steps)
         speeds = [result.step_seconds or 1.0 for result in results]

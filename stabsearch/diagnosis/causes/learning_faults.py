@@ -10,12 +10,22 @@ from stabsearch.core.summary import Diagnosis
 from stabsearch.core.torch_warnings import broadcast_warning
 from stabsearch.core.trial import Outcome, TrialResult
 from stabsearch.diagnosis.case import Case, NoEvidence, Scope
+from stabsearch.diagnosis.causes.broken_links import (
+    SUSPECTS,
+    Fault,
+    features_collapse,
+    ignores_input,
+    loss_cannot_move,
+    weights_are_still,
+)
 from stabsearch.diagnosis.causes.precision_faults import FP32, learns_only_in_fp32
 from stabsearch.diagnosis.causes.scope import params_of, scope_text, scope_where
 from stabsearch.judging.comparison import surely_uses_input
 from stabsearch.judging.policy import JUDGING
 from stabsearch.judging.signs import (
+    FLAT_STEPS,
     depth_of,
+    loss_never_moved,
     never_had_a_gradient,
     owes_much_to_its_input,
     owes_something_to_its_input,
@@ -29,10 +39,8 @@ USUAL_SHARES = (1 / 8, 1, 1 / 64)
 LEAST_RATES = 2
 HIGHER_RATES = (10, 100, 1000, 10_000)
 LOWER_RATE = 4
-_SUSPECTS = (
-    "inputs that do not match their targets or are scaled to nothing, a loss or a reshape over the "
-    "wrong dimension, or a layer that passes nothing on"
-)
+# A model is still on its way if a constant output would save it this share of its loss.
+FAR_WORSE = 0.5
 
 
 class _End(NamedTuple):
@@ -40,6 +48,7 @@ class _End(NamedTuple):
     uses_input: bool
     lr: float
     steps: int
+    result: TrialResult
 
 
 def broadcast_loss(case: Case) -> Diagnosis | None:
@@ -84,6 +93,22 @@ def unbounded_loss(case: Case) -> Diagnosis | None:
     )
 
 
+def flat_loss(case: Case) -> Diagnosis | None:
+    """A loss may also be flat for a model that starts dead, or at its best."""
+    (result,) = case.run(case.spec(steps=FLAT_STEPS, ablate_layers=True))
+    if not (fault := loss_cannot_move(result)):
+        return None
+    scope = scope_where(case, lambda other: loss_never_moved(other) or never_had_a_gradient(other))
+    case.ruled_out.append("the learning rate (no weights would give another loss)")
+    return _diagnosis(case, fault, scope_text(scope), scope)
+
+
+def _diagnosis(case: Case, fault: Fault, reach: str, scope: Scope) -> Diagnosis:
+    """`reach` says which settings have the fault."""
+    advice = f"{reach} {fault.advice}"
+    return case.diagnosis(fault.cause, fault.finding, advice, scope, where=fault.where)
+
+
 def no_gradient(case: Case) -> Diagnosis | None:
     precision, scope = case.cell.precision, Scope()
     if precision not in ("fp32", "tf32"):
@@ -91,6 +116,8 @@ def no_gradient(case: Case) -> Diagnosis | None:
             scope["precision"] = precision
         else:
             case.ruled_out.append("the precision (it is so in fp32 too)")
+    if not scope and (found := flat_loss(case)):
+        return found
     others = case.run(*(case.spec(steps=2, seed=seed) for seed in range(1, COUNTED_SEEDS)))
     dead = 1 + sum(map(never_had_a_gradient, others))
     seeds = 1 + sum(result.is_evidence for result in others)
@@ -102,8 +129,8 @@ def no_gradient(case: Case) -> Diagnosis | None:
         "not_learning",
         f"On {dead} of {seeds} seeds every gradient is exactly zero from the first step, "
         f"so the model never learns.{follows}",
-        f"{scope_text(scope)} Look for a ReLU, clamp or saturated activation on the output, or "
-        "for weights that start at zero.",
+        f"{scope_text(scope)} Look for a ReLU, clamp or saturated activation on the output, a "
+        "`round`, `sign` or threshold before the loss, or weights that start at zero.",
         scope,
     )
 
@@ -143,6 +170,29 @@ def dead_seed(case: Case) -> Diagnosis | None:
     )
 
 
+def collapse_at_a_high_rate(case: Case) -> Diagnosis | None:
+    """With no replay to be had, the trials may show it: far lower rates learn on the same seed."""
+    evidence, judged = case.evidence, case.evidence.judgements[case.trial]
+    if judged.outcome is not Outcome.COLLAPSED or case.cut_off_note:
+        return None
+    lower = [
+        trial
+        for trial in evidence.seen_to_learn
+        if (trial.cell, trial.spec.seed) == (case.cell, case.trial.spec.seed)
+        and LOWER_RATE * trial.lr <= case.settings.lr
+        and trial.result.steps >= case.step
+    ]
+    if not lower:
+        return None
+    return case.diagnosis(
+        "learning_rate",
+        f"lr {format_rate(case.settings.lr)} fails, and the same seed learns at lr "
+        f"{format_rate(max(trial.lr for trial in lower))}. "
+        f"{judged.detail[:1].upper()}{judged.detail[1:]}.",
+        "Lower the learning rate.",
+    )
+
+
 def nothing_learns(case: Case) -> Diagnosis | None:
     """For the best run of a sweep in which none was seen to learn much.
 
@@ -166,45 +216,55 @@ def nothing_learns(case: Case) -> Diagnosis | None:
     ):
         case.uses_input = result.input_gain is not None
         return None
-    return _ignores_input(case, rates, FP32 if is_half else {})
+    return _why_nothing_is_learnt(case, rates, FP32 if is_half else {})
 
 
-def _ignores_input(case: Case, rates: list[float], change: dict[str, str]) -> Diagnosis | None:
+def _why_nothing_is_learnt(
+    case: Case, rates: list[float], change: dict[str, str]
+) -> Diagnosis | None:
     ends: list[_End] = []
     unpaid = cut_off = False
-    for lr, steps in _chances(case, rates):
+    collapse: Fault | None = None
+    for number, (lr, steps) in enumerate(_chances(case, rates)):
         try:
             (result,) = case.run(case.spec({"lr": lr} | change, steps=steps, ablate_layers=True))
         except OutOfBudget:
             unpaid = True
             continue
         cut_off |= not result.is_evidence
+        if result.outcome is Outcome.COLLAPSED:
+            collapse = collapse or features_collapse(result)
         if not result.outcome.survived:
             continue
         use = result.replay.input_use if result.replay else None
+        fault = _collapse_that_pays(result) if number == 0 else None
+        if fault:
+            case.ruled_out.append("the learning rate (the collapse gives the lowest loss of all)")
+            return _diagnosis(case, fault, "No setting that was tried will help.", {})
         if use is None and not owes_much_to_its_input(result):
             use = "slight"
         case.uses_input |= use != "none"
         if use is None or use == "clear":
             return None
-        ends.append(_End(median(result.losses[-10:]), use == "slight", lr, steps))
+        ends.append(_End(median(result.losses[-10:]), use == "slight", lr, steps, result))
         # That is no fault whatever other rates do, and the forecast needs the rest of the share.
         if use == "slight" and case.plan.share:
             case.warnings.append(
                 f"After {steps:,} steps at lr {format_rate(lr)} the model is barely better than a "
                 f"constant guess. If it is only slow to start, a larger budget.share gives a surer "
-                f"forecast. Otherwise look for {_SUSPECTS}."
+                f"forecast. Otherwise look for {SUSPECTS}."
             )
             return None
     if unpaid and owes_something_to_its_input(case.trial.result):
         # Shorter runs cannot speak against what the longest showed.
         case.uses_input = True
-        ends = [_End(median(case.trial.result.losses[-10:]), True, case.settings.lr, case.step)]
+        own = case.trial.result
+        ends = [_End(median(own.losses[-10:]), True, case.settings.lr, case.step, own)]
     elif unpaid and len(ends) < LEAST_RATES:
         raise OutOfBudget
     if not ends or (cut_off and len(ends) < LEAST_RATES):
         return None
-    best, steps = min(ends), max(end.steps for end in ends)
+    best, steps = min(ends, key=lambda end: end.loss), max(end.steps for end in ends)
     more = "budget.share" if case.plan.share else "confirm.steps"
     longer = f" If it is known to start slowly, raise {more}." * (
         steps < case.plan.steps_of_job(case.cell)
@@ -212,19 +272,41 @@ def _ignores_input(case: Case, rates: list[float], change: dict[str, str]) -> Di
     if best.uses_input:
         case.warnings.append(
             f"After {steps:,} steps the model is barely better than a constant guess, at any "
-            f"learning rate. Look for {_SUSPECTS}.{longer}"
+            f"learning rate. Look for {SUSPECTS}.{longer}"
         )
         return None
     listed = ", ".join(map(format_rate, sorted({end.lr for end in ends})))
     case.ruled_out += [f"the learning rate ({listed})", "the precision (it is so in fp32)"]
-    said = "".join(f" Torch warned: {line}" for line in case.trial.result.warnings)
-    return case.diagnosis(
-        "not_learning",
-        f"After {steps:,} steps the model ignores its input: the loss, {best.loss:.3g} at best, "
-        f"does not rise when samples are given each other's activations.{said}",
-        f"No setting that was tried will help. Look for {_SUSPECTS}.{longer}",
-        {},
-    )
+    fault = _broken_link(ends, best, collapse)
+    if fault is None and (best.result.input_gain or 0.0) < -FAR_WORSE * abs(best.loss):
+        case.warnings.append(
+            f"After {steps:,} steps the model's output depends on its input, and is still far "
+            f"worse than its own mean. Look for targets that are far from its first outputs.{longer}"
+        )
+        return None
+    if fault is None:
+        fault = ignores_input(best.result, best.loss)
+        said = "".join(f" Torch warned: {line}" for line in case.trial.result.warnings)
+        fault = replace(fault, finding=fault.finding + said, advice=fault.advice + longer)
+    return _diagnosis(case, fault, "No setting that was tried will help.", {})
+
+
+def _collapse_that_pays(result: TrialResult) -> Fault | None:
+    """For the run with the lowest loss. A slower rate is then only on its way to the same end."""
+    is_self_made = result.replay and result.replay.loss_is_self_made
+    if not is_self_made or owes_something_to_its_input(result):
+        return None
+    # A classifier's uniform guess has one loss for all batches too, but it starts near that.
+    first, final = result.losses[0], median(result.losses[-10:])
+    has_paid = final < 0 or final < JUDGING.no_progress * first
+    return features_collapse(result) if has_paid else None
+
+
+def _broken_link(ends: list[_End], best: _End, collapse: Fault | None) -> Fault | None:
+    """`collapse` is that of a replay which was stopped for its constant output."""
+    fastest = max(ends, key=lambda end: end.lr).result
+    fault = loss_cannot_move(best.result) or weights_are_still(fastest)
+    return fault or features_collapse(best.result) or collapse
 
 
 def _chances(case: Case, rates: list[float]) -> list[tuple[float, int]]:

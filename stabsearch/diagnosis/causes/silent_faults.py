@@ -13,6 +13,8 @@ from stabsearch.diagnosis.findings import facts_of, place_of, some, swallowed_fi
 # held for most of it at a useless share of its peak. A low one gets a warning.
 SPENT_SHARE, LEVEL_SHARE = 0.25, 0.75
 USELESS_FLOOR, LOW_FLOOR = 0.02, 0.11
+# A schedule that still moves is spent if its peak is this share of the rate that it was built with.
+NO_RATE = 1e-5
 NOTED_RISE = 1.1
 # An overflow does harm if it moves the output by this share of its largest value.
 OUTPUT_CHANGE = 0.1
@@ -43,7 +45,42 @@ def untrained_weights(report: WeightReport) -> Diagnosis | None:
     return _found("untrained_weights", finding, advice, where=names[0], evidence={"weights": names})
 
 
+def zeroed_gradients(report: WeightReport) -> Diagnosis | None:
+    if not (names := report.zeroed):
+        return None
+    return _found(
+        "not_learning",
+        "The gradients are zero at the update, although the backward pass computed them. So these "
+        f"weights learn nothing: {some(names)}.",
+        "Look between `backward()` and `step()`: for a `zero_grad()`, a clipping norm or value of "
+        "0, which does not mean 'off', or a hook that clears the gradients.",
+        phase="update",
+        step=1,
+        where=names[0],
+        evidence={"weights": names},
+    )
+
+
+def is_spent_from_the_start(report: ScheduleReport) -> bool:
+    """It gives 0 throughout, or next to none of the rate that it was built with."""
+    if report.spent_after is None:
+        return False
+    share = USELESS_FLOOR if report.level_after == 0 else NO_RATE
+    return report.peak_rate <= share * report.built_rate
+
+
 def bad_schedule(report: ScheduleReport, job_steps: int) -> Diagnosis | None:
+    if is_spent_from_the_start(report):
+        rate = f"at most {report.peak_rate:.2g}" if report.peak_rate else "0"
+        return _found(
+            "bad_schedule",
+            f"The schedule gives a learning rate of {rate} throughout the job's {job_steps:,} "
+            "steps: it is spent before the first.",
+            "A scheduler that is loaded from a checkpoint may already be past its end. Build a new "
+            "one for this job, and check its total steps.",
+            step=0,
+            where="the scheduler",
+        )
     if (step := report.negative_after) is not None:
         what = "turns the learning rate negative"
     elif (step := report.raises_after) is not None:
@@ -107,6 +144,12 @@ def warnings_of(report: Audit, job_steps: int) -> list[str]:
         )
     if names := report.weights.unused:
         found.append(f"These weights got no gradient in the first steps: {some(names)}.")
+    if names := report.weights.side_terms_only:
+        found.append(
+            f"Only an auxiliary term of the loss, such as a balancing loss, reaches these weights: "
+            f"{some(names)}. The main term's gradient cancels on its way to them, as it does where "
+            "a router's top-1 weight is divided by itself."
+        )
     if schedule.untested_rise > NOTED_RISE:
         found.append(
             f"The schedule peaks at step {schedule.peak_step:,}, {schedule.untested_rise:.3g}x "
