@@ -161,7 +161,8 @@ def subject(summary: Summary, settings: dict[str, Any]) -> str:
 
 def _best_trial(summary: Summary) -> TrialRow | None:
     stable = (trial for trial in summary.trials if trial.outcome is Outcome.STABLE)
-    return min(stable, key=lambda trial: trial.final_loss or 0.0, default=None)
+    ranked = (trial for trial in stable if trial.final_loss is not None)
+    return min(ranked, key=lambda trial: trial.final_loss or 0.0, default=None)
 
 
 def entry_in_focus(summary: Summary) -> RegionEntry | None:
