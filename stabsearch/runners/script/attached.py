@@ -5,7 +5,6 @@ import pickle
 import sys
 import tempfile
 import time
-from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -100,7 +99,7 @@ def _result_of(
         _note_exit(result, follower, spec, exit_code)
     result.device = spec.own.environment["device"] if spec.own else ""
     result.warnings = said.warnings
-    _note_rewards(result, said.rewards)
+    said.note_rewards(result)
     has_held_out = result.outcome.survived and not (is_survey or has_surrogate_loss(result))
     if has_held_out and follower.held_out is not None:
         result.held_out_losses = [follower.held_out if math.isfinite(follower.held_out) else None]
@@ -118,16 +117,6 @@ def _result_of(
             or (survey.longest_wait > 0 and follower.held_out is not None),
         )
     return result
-
-
-def _note_rewards(result: TrialResult, rewards: list[float]) -> None:
-    """They are taken to have been printed at even steps. Those of one step are averaged."""
-    steps = len(result.curves.get("loss", ()))
-    by_position = defaultdict(list)
-    for number, reward in enumerate(rewards if steps else ()):
-        by_position[int((number + 0.5) * steps / len(rewards))].append(reward)
-    for position, values in by_position.items():
-        result.record("reward", position, fmean(values))
 
 
 def _merged(reports: list[Report]) -> TrialResult:

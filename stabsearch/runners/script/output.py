@@ -1,7 +1,9 @@
 """What a script said beside its losses: its warnings, its rewards, and how it ended."""
 
 import re
+from collections import defaultdict
 from pathlib import PurePath
+from statistics import fmean
 
 from stabsearch.core.torch_warnings import once_each, warning_line
 from stabsearch.core.trial import Outcome, TrialResult
@@ -57,10 +59,15 @@ class Output:
             if found := next((field for field in fields if is_reward(field[0])), None):
                 self._rewards.setdefault(found[0], []).append(float(found[1]))
 
-    @property
-    def rewards(self) -> list[float]:
-        """Under the name that was printed most often."""
-        return max(self._rewards.values(), key=len, default=[])
+    def note_rewards(self, result: TrialResult) -> None:
+        """Those under the name that was printed most often, which is taken to be at even steps."""
+        rewards = max(self._rewards.values(), key=len, default=[])
+        positions = len(result.curves.get("loss", ()))
+        by_position = defaultdict(list)
+        for number, reward in enumerate(rewards if positions else ()):
+            by_position[int((number + 0.5) * positions / len(rewards))].append(reward)
+        for position, values in by_position.items():
+            result.record("reward", position, fmean(values))
 
     @property
     def ended_on_nans(self) -> bool:

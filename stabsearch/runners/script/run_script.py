@@ -177,6 +177,7 @@ def _result(reader: _Reader, spec: TrialSpec, exit_code: int | None, said: Outpu
         result.step_seconds = (ended - began) / (last - first) or None
     last_lines, result.warnings = said.last_lines, said.warnings
     result.competing_losses = any(_COMPETING.search(name) for name in {e.loss_name for e in events})
+    said.note_rewards(result)
     problem = None
     if alarm := reader.judge.finish():
         result.outcome, result.detail = alarm.outcome, alarm.detail
