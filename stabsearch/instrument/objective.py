@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
@@ -36,7 +37,7 @@ _RANDOM = {
     *("rand", "rand_like", "randn", "randn_like", "normal_", "uniform_", "exponential_"),
 }
 # These take only the shape or the type of their first tensor.
-_BLANK = ("_like", "new_zeros", "new_ones", "new_full", "new_empty")
+_BLANK = ("_like", "new_zeros", "new_ones", "new_full", "new_empty", "new_tensor")
 
 
 class _Source(Flag):
@@ -96,12 +97,16 @@ class ObjectiveWatcher(TorchFunctionMode):
         return result
 
     def _follow(self, name: str, given: list[Tensor], made: list[Tensor]) -> None:
+        if name.endswith(_BLANK):
+            given = []
+        elif name == "to" or name.endswith("_as"):
+            given = given[:1]
         source = _Source.NONE
-        for tensor in () if name.endswith(_BLANK) else given:
+        for tensor in given:
             source |= self._source_of(tensor)
         if name in _RANDOM:
             source |= _Source.CHANCE
-        elif any(isinstance(each, nn.Parameter) and each.dim() > 1 for each in given):
+        elif any(map(_is_a_layers_weight, given)):
             source &= ~_Source.CHANCE  # noise that has been through a layer is only an input
         has_draw = any(not t.requires_grad and self._source_of(t) == _Source.DRAWN for t in given)
         for tensor in made:
@@ -119,6 +124,10 @@ class ObjectiveWatcher(TorchFunctionMode):
 def kind_of(node: Any) -> str:
     """The operation that a node of the graph differentiates, such as "Mul"."""
     return str(node.name().partition("Backward")[0])
+
+
+def _is_a_layers_weight(tensor: Tensor) -> bool:
+    return isinstance(tensor, nn.Parameter) and not is_lazy(tensor) and tensor.dim() > 1
 
 
 def _tensors(value: Any) -> list[Tensor]:

@@ -10,6 +10,7 @@ import numpy as np
 
 from stabsearch.core.trial import Trial
 from stabsearch.judging.held_out import paired_error
+from stabsearch.judging.rewards import rewards_of
 from stabsearch.mapping.evidence import Evidence
 from stabsearch.mapping.policy import FORECAST
 from stabsearch.stats import best_rate
@@ -65,7 +66,8 @@ def comparable_runs(evidence: Evidence, trials: Sequence[Trial]) -> list[list[Tr
 
 def by_held_out_loss(evidence: Evidence, runs: Sequence[Trial]) -> Ranking | None:
     alive = [trial for trial in runs if evidence.judgements[trial].outcome.survived]
-    if not all(trial.result.held_out_losses for trial in alive):
+    has_reward = evidence.loss_says_nothing and any(rewards_of(trial.result) for trial in alive)
+    if has_reward or not all(trial.result.held_out_losses for trial in alive):
         return None
     finals = {t: loss for t in alive if (loss := t.result.held_out_loss) is not None}
     if not finals:

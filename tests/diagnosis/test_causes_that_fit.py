@@ -169,6 +169,11 @@ def _cosine_to_a_teacher(model, batch):
     return -(direction * (batch[0][:, 20:30] - 0.5)).sum(1).mean()
 
 
+def _weighted_by_a_random_time(model, batch):
+    output = model(batch[0])
+    return (torch.rand(len(output), 1).type_as(output) * (output - 1) ** 2).mean()
+
+
 def _pseudo_labels(model, batch):
     sure, labels = model(batch[0] + torch.randn_like(batch[0])).detach().softmax(1).max(1)
     return (F.cross_entropy(model(batch[0]), labels, reduction="none") * (sure > 0.12)).mean()
@@ -183,6 +188,7 @@ def _pseudo_labels(model, batch):
         (_weighted_and_masked, False),
         (_variational, False),
         (_cosine_to_a_teacher, False),
+        (_weighted_by_a_random_time, False),
         (_pseudo_labels, False),
     ],
     ids=named,
