@@ -281,7 +281,7 @@ def _why_nothing_is_learnt(
     if fault is None and (best.result.input_gain or 0.0) < -FAR_WORSE * abs(best.loss):
         case.warnings.append(
             f"After {steps:,} steps the model's output depends on its input, and is still far "
-            f"worse than its own mean. Look for targets that are far from its first outputs.{longer}"
+            f"worse than its own mean. Look for targets far from its first outputs.{longer}"
         )
         return None
     if fault is None:
