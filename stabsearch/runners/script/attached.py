@@ -110,6 +110,9 @@ def _result_of(
     if survey := result.survey:
         was_cut_short = exit_code or said.stopped_early or follower.ended_on_nans
         has_ended_well = not was_cut_short or survey.length_source != "its loop"
+        if not has_ended_well:  # its schedule was seen only as far as it got
+            schedule = replace(survey.schedule, spent_after=None, level_after=None)
+            survey = replace(survey, schedule=schedule)
         result.survey = replace(
             survey,
             job_steps=survey.job_steps if has_ended_well else None,
