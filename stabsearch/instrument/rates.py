@@ -31,4 +31,5 @@ def rate_of(group: Group) -> float:
 
 
 def highest_rate(optimizers: Iterable[Any]) -> float:
-    return max(rate_of(group) for optimizer in optimizers for group in optimizer.param_groups)
+    groups = (group for optimizer in optimizers for group in optimizer.param_groups)
+    return max(map(rate_of, groups), default=0.0)

@@ -7,19 +7,22 @@ from stabsearch.judging.relapse import Relapse
 
 
 class TrialJudge:
-    def __init__(self, spec: TrialSpec) -> None:
+    def __init__(self, spec: TrialSpec, result: TrialResult) -> None:
+        self._result = result
         self.detector = Detector(patience=Patience.TRIAL)
         self._relapse = None if spec.loss_bar is None else Relapse(spec.loss_bar)
 
     def see_step(self, step: int, loss: float) -> Alarm | None:
+        if self._result.surrogate_loss:  # its value says nothing
+            return None
         alarm = self.detector.see_step(step, loss)
         if self._relapse and not self.detector.may_rise:
             return alarm or self._relapse.see_step(step, loss)
         return alarm
 
-    def finish(self, result: TrialResult) -> Alarm | None:
+    def finish(self) -> Alarm | None:
         """Any lesser rise is left to the final verdict, which sets runs beside each other."""
-        if result.skipped_steps and not result.losses:
+        if self._result.skipped_steps and not self._result.losses:
             return Alarm(Outcome.NONFINITE, "every step had to be skipped")
         alarm = self.detector.ends_blown_up()
         return alarm or (self._relapse.finish() if self._relapse else None)

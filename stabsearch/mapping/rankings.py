@@ -10,9 +10,13 @@ import numpy as np
 
 from stabsearch.core.trial import Trial
 from stabsearch.judging.held_out import paired_error
+from stabsearch.judging.rewards import rewards_of
 from stabsearch.mapping.evidence import Evidence
 from stabsearch.mapping.policy import FORECAST
 from stabsearch.stats import best_rate
+
+# The highest and the lowest of a few equal losses lie up to this many standard errors apart.
+NOISE_Z = 3.0
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,12 @@ class Ranking:
     @property
     def lowest(self) -> Trial:
         return min(self.losses, key=self.losses.__getitem__)
+
+    @property
+    def is_noise(self) -> bool:
+        """Whether the runs that survived differ by no more than chance would have them."""
+        finite = [loss for loss in self.losses.values() if math.isfinite(loss)]
+        return len(finite) > 1 and max(finite) - min(finite) <= NOISE_Z * self.error
 
     def best(self, expected: float) -> tuple[float, float]:
         """The mean and the sd of the log rate with the lowest loss."""
@@ -56,7 +66,8 @@ def comparable_runs(evidence: Evidence, trials: Sequence[Trial]) -> list[list[Tr
 
 def by_held_out_loss(evidence: Evidence, runs: Sequence[Trial]) -> Ranking | None:
     alive = [trial for trial in runs if evidence.judgements[trial].outcome.survived]
-    if not all(trial.result.held_out_losses for trial in alive):
+    has_reward = evidence.loss_says_nothing and any(rewards_of(trial.result) for trial in alive)
+    if has_reward or not all(trial.result.held_out_losses for trial in alive):
         return None
     finals = {t: loss for t in alive if (loss := t.result.held_out_loss) is not None}
     if not finals:
@@ -70,10 +81,10 @@ def by_held_out_loss(evidence: Evidence, runs: Sequence[Trial]) -> Ranking | Non
 def by_training_loss(evidence: Evidence, runs: Sequence[Trial]) -> Iterator[Ranking]:
     """At the runs' end. Runs of one seed saw the same batches, so they rank earlier steps too."""
     spec, judged = runs[0].spec, evidence.judgements
-    if len({trial.spec.seed for trial in runs}) > 1:
+    if evidence.loss_says_nothing or len({trial.spec.seed for trial in runs}) > 1:
         finals = {t: judged[t].final_loss for t in runs if judged[t].outcome.survived}
         losses = {t: math.inf if (loss := finals.get(t)) is None else loss for t in runs}
-        if finals:
+        if finals and None not in finals.values():
             error = judged[min(losses, key=losses.__getitem__)].final_error
             yield Ranking(spec.steps, losses, error, best_rate.SHORT_RUNS)
         return

@@ -43,7 +43,7 @@ class TrialRun(Run):
         self._probe = probe_for(self)
         self._scope = StepScope()
         self.changes.callback(self._scope.close)
-        self._judge = TrialJudge(spec)
+        self._judge = TrialJudge(spec, self.result)
         self._notes = UpdateNotes(spec, self.result)
         self._movement: Movement | None = None
         self._is_ablating = False
@@ -74,6 +74,7 @@ class TrialRun(Run):
 
     def _prepare_step(self) -> None:
         step = self._step
+        self._probe.before_step(step)
         self.tap.skips_updates = step == self._skipped_step
         if self.tap.skips_updates and self.tap.steps:
             self._buffers = [(each, each.clone()) for each in self.model.buffers()]
@@ -190,7 +191,7 @@ class TrialRun(Run):
         self._scope.close()
         alarm = alarm or ranks.first(self._probe.alarm)[0]
         if is_last and not alarm:
-            alarm = self._judge.finish(result)
+            alarm = self._judge.finish()
         if alarm:
             result.outcome, result.detail = alarm.outcome, alarm.detail
             result.loss_scale_collapsed = alarm.loss_scale_collapsed
