@@ -29,11 +29,8 @@ class Experiment:
     peaks: bool = False
     order_seed: int | None = None
     without_samples: tuple[int, ...] = ()
-    without_step: int | None = None
     first_batch: tuple[int, ...] = ()
     drop_last: bool = False
-    fresh_optimizer: bool = False
-    eps: float | None = None
     device: str | None = None
     # At the end, change each layer's output in turn, to see what the loss depends on.
     ablate_layers: bool = False

@@ -153,6 +153,8 @@ class Fix(Tally):
     # In a rescue: the loss that it reached on the same batches as the others, and its longest run.
     loss: float | None = None
     held_out: bool = False
+    # The loss is then the reward, negated.
+    by_reward: bool = False
     trial: int | None = None
 
 

@@ -21,7 +21,7 @@ Scope = dict[str, Any]
 
 # The control: too low to harm anything, so that what still fails is not the learning rate's fault.
 TINY_RATE = 1e-9
-TINY = {"lr": TINY_RATE}
+TINY: dict[str, Any] = {"lr": TINY_RATE}
 # A gradient norm has risen when it is this many times its usual size.
 NORM_RISE = 30
 # A GPU's kernels round differently from run to run, so a replay may fail this many steps away, or

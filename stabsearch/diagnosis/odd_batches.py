@@ -5,6 +5,7 @@ from statistics import median
 from stabsearch.core.stretches import joined
 from stabsearch.core.trial import TrialResult
 from stabsearch.judging.relapse import WINDOW, bar_over
+from stabsearch.judging.rewards import has_surrogate_loss
 
 # The control skips a step whose gradient is not finite, or is this many times the usual.
 ODD_GRADIENT = 10.0
@@ -21,7 +22,7 @@ def odd_stretches(control: TrialResult, planned_steps: int, onset: int) -> list[
     if control.failed:
         plain.update(range(control.steps, planned_steps + 1))
     high: set[int] = set()
-    if points:
+    if points and not has_surrogate_loss(control):
         before = [loss for step, loss in points if step < onset]
         usual = before if len(before) >= WINDOW // 2 else [loss for _, loss in points]
         level, bar = median(usual), bar_over(usual)

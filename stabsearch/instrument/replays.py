@@ -1,4 +1,4 @@
-"""What a replay notes and changes before its first update."""
+"""What a replay notes before its first update."""
 
 from collections.abc import Mapping, Sequence
 from operator import itemgetter
@@ -6,7 +6,6 @@ from operator import itemgetter
 from torch import Tensor
 from torch.optim import Optimizer
 
-from stabsearch.core.experiment import Experiment
 from stabsearch.core.worker_reports import Replay
 from stabsearch.instrument import ranks
 from stabsearch.instrument.tensors import extremes, is_checkable
@@ -25,12 +24,3 @@ def replay_of(optimizers: Sequence[Optimizer], parameters: Mapping[str, Tensor])
         largest_weight=max(ranks.gather(largest), key=itemgetter(1)),
         eps=eps if isinstance(eps, float) else None,
     )
-
-
-def change_optimizers(optimizers: Sequence[Optimizer], experiment: Experiment) -> None:
-    for optimizer in optimizers:
-        if experiment.fresh_optimizer:
-            optimizer.state.clear()
-        for group in optimizer.param_groups:
-            if experiment.eps and isinstance(group.get("eps"), float):
-                group["eps"] = experiment.eps

@@ -63,7 +63,8 @@ class Evidence:
         if self.whole:
             return {trial: self.whole.judgements[trial] for trial in self.trials}
         # A cure that holds the checkpoint's loss has not failed because a gentler one lowers it.
-        alone = {trial: judge([trial])[trial] for trial in self.trials if trial.spec.is_rescue}
+        rescues = [t for t in self.trials if t.spec.is_rescue and not self.loss_says_nothing]
+        alone = {trial: judge([trial])[trial] for trial in rescues}
         others = [trial for trial in self.trials if trial not in alone]
         return judge(others, has_sizes=bool(self.space.plan.scale)) | alone
 

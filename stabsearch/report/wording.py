@@ -297,6 +297,8 @@ def _rescue(summary: Summary, verdict: BaselineVerdict) -> list[Answer]:
     found = [Answer("The break", own, "bad", lines)]
     for rank, fix in enumerate(verdict.fixes, 1):
         loss = f"{'held-out' if fix.held_out else 'training'} loss of {fix.loss:.3g}"
+        if fix.by_reward:
+            loss = f"reward of {-(fix.loss or 0.0):.3g}"
         line = f"It held for {fix.steps:,} steps. Past the break it reached a {loss}."
         change = _change(fix.change, verdict.settings)
         found.append(Answer(f"Cure {rank}", change, "good", [line], fix.code))

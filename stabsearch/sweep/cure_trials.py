@@ -16,6 +16,7 @@ from stabsearch.diagnosis.causes.growth_faults import forecast
 from stabsearch.diagnosis.cures import Cure
 from stabsearch.judging.held_out import are_comparable
 from stabsearch.judging.relapse import WINDOW
+from stabsearch.judging.rewards import rewards_of
 from stabsearch.judging.tally import tally
 from stabsearch.mapping.late_breaks import forecast_of_run
 from stabsearch.sweep.context import Sweep
@@ -147,6 +148,8 @@ class CureTrials:
         coming = forecast_of_run(self._sweep.evidence.space, run)
         if coming and coming.step:
             return f"it only puts the break off. {forecast(coming).removesuffix('.')}"
+        if self._sweep.evidence.judgements[run].run is None:
+            return "its loss says nothing of its quality, and it has no reward to be judged by"
         odd = {step for stretch in self._break.symptoms.odd_steps for step in stretch}
         skipped = set(run.result.skipped_steps) - odd
         if len(skipped) > MOST_SKIPPED * run.result.steps or run.result.steps in skipped:
@@ -167,6 +170,8 @@ class CureTrials:
         """A training loss is of the same batches for every cure, however far it ran."""
         result = attempt.trial.result
         loss = result.held_out_loss if self._has_held_out_losses else None
+        if self._sweep.evidence.loss_says_nothing:  # it is then the reward, negated
+            loss = self._sweep.evidence.judgements[attempt.trial].final_loss
         if loss is None:
             last = min(self.length, result.steps)
             losses = [x for step, x in result.points("loss") if x is not None and step <= last]
@@ -183,5 +188,6 @@ class CureTrials:
             code=attempt.cure.code(attempt.value),
             loss=self._loss(attempt),
             held_out=self._has_held_out_losses,
+            by_reward=self._sweep.evidence.loss_says_nothing and bool(rewards_of(run.result)),
             trial=run.number,
         )

@@ -26,6 +26,7 @@ from stabsearch.judging.tally import tally
 from stabsearch.mapping.late_breaks import forecast_of_run
 from stabsearch.sweep.context import Sweep
 from stabsearch.sweep.cure_trials import CureTrials
+from stabsearch.sweep.unjudged import why_we_cannot_tell
 
 # A break is given this many steps to show that it lasts.
 GRACE_STEPS = 2 * WINDOW
@@ -146,7 +147,7 @@ def _onset(sweep: Sweep, trial: Trial) -> int:
     """The step at which the loss left its healthy level, or else at which the run failed."""
     relapse = Relapse(trial.spec.loss_bar or math.inf)
     for step, loss in trial.result.points("loss"):
-        if loss is not None:
+        if loss is not None and not sweep.evidence.loss_says_nothing:
             relapse.see_step(step, loss)
     return relapse.onset or sweep.evidence.judgements[trial].failed_step or trial.result.steps
 
@@ -213,6 +214,8 @@ def _verdict(sweep: Sweep, trial: Trial) -> BaselineVerdict:
         reason = f"It could not be run ({judged.outcome}: {trial.result.headline})."
     elif judged.failed:
         reason = f"It broke again: {judged.detail.rpartition(chr(10))[2]}."
+    elif judged.run is None:
+        reason = why_we_cannot_tell(sweep.evidence, [trial]) or judged.detail
     else:
         reason = _NOT_REPRODUCED.format(steps=trial.result.steps)
     return BaselineVerdict(

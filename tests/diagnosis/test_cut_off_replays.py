@@ -89,7 +89,7 @@ def test_cells_that_could_not_be_tried_are_not_excluded(cut_off):
 @pytest.mark.parametrize(
     ("seen", "experiment", "claim"),
     [
-        (Replay(carries_state=True), "fresh_optimizer", "optimizer state"),
+        (Replay(carries_state=True), "reset_optimizer", "optimizer state"),
         (Replay(samples_seen={1}), "order_seed", "order of the data"),
         (Replay(remainder=Remainder(1, 32, 33, Origin())), "drop_last", "still failed"),
         (
@@ -97,15 +97,18 @@ def test_cells_that_could_not_be_tried_are_not_excluded(cut_off):
             "without_samples",
             "more than these",
         ),
-        (Replay(origin=Origin(phase="input")), "without_step", "later batches fail"),
+        (Replay(origin=Origin(phase="input")), "skip_steps", "later batches fail"),
     ],
 )
 def test_a_cure_is_not_said_to_have_failed(cut_off, seen, experiment, claim):
     failure = replace(SUDDEN, replay=seen)
     assert claim in repr(diagnosed(SUDDEN, lambda spec: failure))
-    found = diagnosed(
-        SUDDEN, lambda spec: cut_off if getattr(spec.experiment, experiment) else failure
-    )
+
+    def answer(spec):
+        changes = vars(spec.experiment) | dict(spec.settings.cell.cures)
+        return cut_off if changes.get(experiment) else failure
+
+    found = diagnosed(SUDDEN, answer)
     assert claim not in repr(found)
 
 

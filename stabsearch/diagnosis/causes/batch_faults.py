@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from stabsearch.core.summary import Diagnosis
+from stabsearch.core.trial import TrialSpec
 from stabsearch.core.worker_reports import BadBatch, ScanReport
 from stabsearch.diagnosis import findings
 from stabsearch.diagnosis.case import TINY, Case
@@ -53,7 +54,7 @@ def bad_samples(case: Case, scan: ScanReport) -> Diagnosis | None:
             spec, "without them the same trial was stable", "there are more than these"
         )
     else:
-        spec = case.spec(TINY, without_step=case.step)
+        spec = _without_its_step(case)
         tried = case.tried(
             spec, "without that batch the same trial was stable", "later batches fail too"
         )
@@ -82,7 +83,7 @@ def bad_batch(case: Case) -> Diagnosis | None:
     flaw = findings.known_flaw(origin)
     if findings.is_unsafe(origin) and not flaw:
         return None
-    survived = case.survives(case.spec(TINY, without_step=case.step))
+    survived = case.survives(_without_its_step(case))
     if not (survived or flaw):
         return None
     tried = "without that step the same trial was stable" if survived else "later ones fail too"
@@ -99,13 +100,17 @@ def bad_batch(case: Case) -> Diagnosis | None:
     )
 
 
+def _without_its_step(case: Case) -> TrialSpec:
+    return case.spec(TINY | {"cures.skip_steps": str(case.step)})
+
+
 def _belongs_to_samples(case: Case) -> bool:
     """A few samples fail, and still do under other initial weights."""
     batch, origin = case.replay.batch, case.replay.origin
     if not findings.points_at_samples(batch, origin):
         return False
     if case.replay.data_size is None:
-        without_it = case.spec(TINY, without_step=case.step)
+        without_it = _without_its_step(case)
         return not findings.is_unsafe(origin) or bool(case.survives(without_it))
     again = [
         case.spec(TINY, steps=1, seed=s, first_batch=batch.indices, trace_step=1) for s in (1, 2)

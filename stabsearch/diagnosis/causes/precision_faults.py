@@ -108,7 +108,7 @@ def _cured_by_fp32(
         why, eps = "The optimizer's arithmetic underflows in fp16", case.replay.eps
         if eps is not None and eps < FP16_SMALLEST:
             why = f"The optimizer's eps of {eps:g} is zero in fp16, so it divides by zero"
-            spec = case.spec(control, eps=LARGER_EPS)
+            spec = case.spec(control | {"optimizer.eps": LARGER_EPS})
             effect = case.tried(spec, "it also stayed finite", "it did not help")
             advice += f" An eps of {LARGER_EPS:g} was tried: {effect}."
         finding = f"Update {case.step} made the weights NaN from finite gradients. {why}."

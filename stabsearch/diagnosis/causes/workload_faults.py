@@ -33,7 +33,8 @@ def garbage_weights(case: Case) -> Diagnosis | None:
 def stale_state(case: Case, control: dict[str, Any]) -> Diagnosis | None:
     if not case.replay.carries_state:
         return None
-    survived = case.survives(case.spec(control, steps=case.trial.spec.steps, fresh_optimizer=True))
+    fresh = control | {"cures.reset_optimizer": 1}
+    survived = case.survives(case.spec(fresh, steps=case.trial.spec.steps))
     if survived is False:
         case.ruled_out.append("carried-over optimizer state (it fails with fresh state too)")
     if not survived:

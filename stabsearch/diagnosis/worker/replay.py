@@ -21,7 +21,7 @@ from stabsearch.diagnosis.worker.shrink import BatchTester
 from stabsearch.instrument import ranks
 from stabsearch.instrument.features import Features
 from stabsearch.instrument.peaks import Peaks, is_replay_sample
-from stabsearch.instrument.replays import change_optimizers, replay_of
+from stabsearch.instrument.replays import replay_of
 from stabsearch.instrument.tracer import Tracer
 from stabsearch.runners.factory.assembly import Assembly
 from stabsearch.runners.factory.data import MicroBatch, fetch, is_map_style
@@ -54,12 +54,9 @@ class _Replayer(Observer):
         self._batches: list[list[MicroBatch]] = []
 
     def assembled(self, assembly: Assembly) -> None:
-        data, experiment = assembly.workload.data, self._experiment
+        data = assembly.workload.data
         self._report = replay_of(assembly.optimizers, assembly.parameters)
         self._report.data_size = len(data) if is_map_style(data) else None
-        if experiment.eps:
-            assembly.overrides.values.pop("eps", None)
-        change_optimizers(assembly.optimizers, experiment)
 
     def steps(self, assembly: Assembly) -> Iterator[list[MicroBatch]]:
         experiment, workload, spec = self._experiment, assembly.workload, assembly.spec
@@ -72,10 +69,10 @@ class _Replayer(Observer):
         if experiment.first_batch:
             steps = itertools.chain([[fetch(workload, experiment.first_batch)]], steps)
         full = 0
-        for number, micro_batches in enumerate(steps, 1):
+        for micro_batches in steps:
             count = sum(each.size for each in micro_batches)
             full = max(full, count)
-            if number != experiment.without_step and not (experiment.drop_last and count < full):
+            if not (experiment.drop_last and count < full):
                 self._batches = [*self._batches[-1:], micro_batches]
                 drawn = (at for each in micro_batches for at in each.samples or ())
                 self._report.samples_seen.update(users_indices(workload.data, drawn))

@@ -19,7 +19,7 @@ from stabsearch.instrument.objective import ObjectiveWatcher
 from stabsearch.instrument.passes import batch_size_of
 from stabsearch.instrument.peaks import Peaks, is_replay_sample, is_trend_step
 from stabsearch.instrument.rates import highest_rate
-from stabsearch.instrument.replays import change_optimizers, replay_of
+from stabsearch.instrument.replays import replay_of
 from stabsearch.instrument.tape import Tape
 from stabsearch.instrument.targets import TargetWatcher
 from stabsearch.instrument.tracer import Tracer
@@ -137,9 +137,6 @@ class ReplayProbe(Probe):
     def before_first_update(self) -> None:
         optimizers = self.run.tap.optimizers
         self.run.result.replay = replay_of(optimizers, self.run.parameters)
-        if self._experiment.eps:
-            self.run.tap.steerer.overrides.values.pop("eps", None)
-        change_optimizers(optimizers, self._experiment)
 
     def ended(self, culprit: Tensor | None) -> None:
         super().ended(culprit)

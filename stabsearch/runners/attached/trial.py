@@ -54,8 +54,6 @@ class TrialRun(Run):
         self._bad_gradient: tuple[str, Tensor] | None = None
         self._values: dict[str, float] = {}
         self._rate: dict[str, float] = {}
-        self._skipped_step = spec.experiment.without_step if spec.experiment else None
-        self._buffers: list[tuple[Tensor, Tensor]] = []
 
     @cached_property
     def _watcher(self) -> TensorWatcher:
@@ -75,9 +73,6 @@ class TrialRun(Run):
     def _prepare_step(self) -> None:
         step = self._step
         self._probe.before_step(step)
-        self.tap.skips_updates = step == self._skipped_step
-        if self.tap.skips_updates and self.tap.steps:
-            self._buffers = [(each, each.clone()) for each in self.model.buffers()]
         if self.looks_at(step):
             self._scope.open_at_next_pass(self.around_step, eager=bool(self.spec.experiment))
 
@@ -151,7 +146,7 @@ class TrialRun(Run):
             self._movement = Movement(self.tap.optimizers)
             self._probe.before_first_update()
         number = self.tap.number_of(optimizer)
-        if self.tap.skips_updates or self.tap.is_skipped or number not in self.tap.losses:
+        if self.tap.is_skipped or number not in self.tap.losses:
             return
         self._rate = self._notes.rate_of(self.tap.optimizers)
         losses, readings = self.tap.losses[number], Readings()
@@ -180,9 +175,6 @@ class TrialRun(Run):
         tap, result = self.tap, self.result
         self.time_step()
         result.steps = step = tap.steps
-        for buffer, values in self._buffers:
-            buffer.copy_(values)
-        self._buffers = []
         alarm = self._record(step)
         is_last = step >= self.spec.steps
         is_due = step < WEIGHTS_EVERY or not step % WEIGHTS_EVERY or self._probe.traces(step)
