@@ -4,15 +4,17 @@ Trials, scripts, studies, logs and the guard all use this. An alarm is for what 
 What a new stage, a GAN or reinforcement learning could also do is a concern, and stops nothing.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from statistics import median
 
 from stabsearch.core.trial import Outcome
 from stabsearch.judging.alarm import Alarm, ceiling_over
+from stabsearch.judging.jumps import far_above, stays_up
 from stabsearch.judging.noise import noise_of
 from stabsearch.judging.policy import JUDGING, LONG_JOB
-from stabsearch.judging.rise import MEDIAN_ERROR, Rise
+from stabsearch.judging.recoveries import Recoveries
+from stabsearch.judging.rise import MEDIAN_ERROR, Rise, Risen
 
 _RECENT, _LEVEL = 30, 20
 # In a curve that has every step, the rules are applied to one reading in this many.
@@ -36,23 +38,6 @@ class Expectation:
     first_loss: float
     final_loss: float
     steps: int
-
-
-@dataclass(kw_only=True)
-class Risen:
-    """A rise that was given its time and did not stop the job. It is the new level."""
-
-    base: float
-    bar: float
-    level: float
-    since: int
-    until: int
-
-    def describe(self) -> str:
-        return (
-            f"the loss rose from {self.base:.3g} at step {self.since:,} to {self.level:.3g}, and "
-            "has not come back"
-        )
 
 
 @dataclass(kw_only=True)
@@ -90,6 +75,7 @@ class Detector:
     fell_to_zero: bool = False
     # The loss above where a sweep's runs had got to by now.
     behind: Rise | None = None
+    recoveries: Recoveries = field(default_factory=Recoveries)
 
     def see_step(self, step: int, loss: float) -> Alarm | None:
         """`loss` is finite. Steps may be skipped, as in a log."""
@@ -112,6 +98,8 @@ class Detector:
         del self.recent[:-_RECENT]
         if self.rise:
             self.rise.add(step, loss)
+            if loss > ceiling_over(max(self.start, self.base)):
+                self.recoveries.see_blow_up(step)
             if self.rise.score <= 0:
                 self._note_swing(self.rise, came_back=True)
                 self.rise = None
@@ -122,7 +110,10 @@ class Detector:
         self.exploded = _extended(self.exploded, step) if is_out else None
         alarm = self._explosion(readings=3) if self.exploded else None
         alarm = alarm or (self._behind_the_sweep(loss) if self.expected else None)
-        return alarm or (self._judge_rise(ended=False) if is_due and self.rise else None)
+        alarm = alarm or (self._judge_rise(ended=False) if is_due and self.rise else None)
+        if is_due:
+            self._follow_recovery()
+        return alarm
 
     def finish(self) -> Alarm | None:
         """A job that has ended gets no more time."""
@@ -162,13 +153,30 @@ class Detector:
         run = self.exploded or (self.zeros if self.fell_to_zero else None)
         return run[0] if run else None
 
+    def standing_rise(self, *, ended: bool = False) -> Risen | None:
+        """The latest rise that has lasted, from the lowest level before it to the loss now."""
+        found = self.risen
+        if self.rise and self._deserves_a_warning(self.rise, ended):
+            found = self._as_risen(self.rise)
+        if found is None:
+            return None
+        base = min(found.base, (self.risen or found).base)
+        level = self.rise.level if self.rise and found is not self.risen else self.level
+        return replace(found, base=base, level=level)
+
+    @property
+    def level(self) -> float:
+        """The loss of late: over the last 20 steps, or at the last reading of a sparse log."""
+        gap = (self.last_step - self.first_step) / max(self.readings - 1, 1)
+        count = max(1, round(_LEVEL / max(gap, 1)))
+        return median(self.recent[-count:] or [0.0])
+
     def concerns(self, *, ended: bool = False) -> dict[str, str]:
         """What stands now, by its kind."""
         found = {}
-        if self.risen:
-            found["rise"] = self.risen.describe()
-        elif (rise := self.rise) and self._deserves_a_warning(rise, ended):
-            found["rise"] = self._as_risen(rise).describe()
+        rise = self.standing_rise(ended=ended)
+        if rise and not self.recoveries.expects_an_end(self.last_step, rise, ended=ended):
+            found["rise"] = (self.risen or rise).describe()
         if self.zeros and self.zeros[1] >= LONG_JOB.few_readings:
             if self.fell_to_zero or not self.readings:
                 found["zero"] = f"the loss has been exactly 0 since step {self.zeros[0]:,}"
@@ -212,6 +220,12 @@ class Detector:
             self.fall_steps = self.last_step - self.first_step
         if self.risen and max(median(window), median(recent[-5:])) <= self.risen.bar and not afresh:
             self.risen = None
+
+    def _follow_recovery(self) -> None:
+        if self.rise or self.risen:
+            self.recoveries.see_rise(self.last_step, self.level, self.standing_rise(), self.start)
+        else:
+            self.recoveries.see_calm(self.last_step)
 
     def _set_base(self, base: float) -> None:
         least = max(LONG_JOB.rise_share * abs(base), LONG_JOB.fall_share * (self.start - base))
@@ -265,7 +279,15 @@ class Detector:
             if len(rise.steps) - arrived < readings:
                 return None
             held = self.last_step - rise.steps[arrived]
-            is_broken = self._stays_up(rise, arrived, held, ended)
+            is_broken = stays_up(
+                rise,
+                arrived,
+                held,
+                start=self.start,
+                fall_steps=self.fall_steps,
+                may_rise=self.may_rise,
+                ended=ended,
+            )
             if is_broken:
                 detail = f"the loss rose from {rise.base:.3g} to {level:.3g} and stayed up"
                 return Alarm(Outcome.DIVERGED, detail, rise.steps[left])
@@ -312,44 +334,14 @@ class Detector:
         top = max(self.start, base)
         if self.may_rise:
             return ceiling_over(top)
-        bars = [_far_above(top)]
+        bars = [far_above(top)]
         if base >= 0:
             bars += [ceiling_over(base), LONG_JOB.small_loss_factor * top]
         if 0 <= base < self.start / 2:
-            bars.append(max((self.start + base) / 2, min(_far_above(base), base + 3)))
+            bars.append(max((self.start + base) / 2, min(far_above(base), base + 3)))
             if (self.first_step <= 1 and self.counts_steps) or self.expected:
                 bars.append(base + LONG_JOB.lost_share * (self.start - base))  # as if untrained
         return min(bars)
-
-    def _stays_up(self, rise: Rise, arrived: int, held: int, ended: bool) -> bool | None:
-        """True if it is flat up there, False if it is learning or only noisy, None if unknown."""
-        top = max(self.start, rise.base)
-        blown_up = rise.level > ceiling_over(top)
-        if rise.level > _far_above(top):
-            is_urgent = blown_up and not self.may_rise
-            patience = (
-                0 if ended else JUDGING.patience - 1 if is_urgent else LONG_JOB.patience_steps
-            )
-        elif ended:
-            patience = max(LONG_JOB.final_patience_steps, self.fall_steps or 0)
-        else:
-            patience = max(LONG_JOB.patience_steps, 2 * (self.fall_steps or 0))
-        if held < patience:
-            return None
-        fall, error = rise.fall_since(arrived)
-        low, spread = rise.spread_since(arrived)
-        # A first reading or two may have been low by luck.
-        luck = 1 if rise.calm_readings >= LONG_JOB.level_readings else JUDGING.blow_up_factor
-        if spread > LONG_JOB.steady_share and low < luck * ceiling_over(top):
-            return None if blown_up and held < LONG_JOB.patience_steps else False
-        if fall - error > LONG_JOB.healing_share:
-            return None if blown_up else False
-        is_flat = fall < LONG_JOB.flat_share and fall + 2 * error < LONG_JOB.healing_share
-        out_of_time = ended or held >= 3 * max(patience, LONG_JOB.patience_steps)
-        is_falling = fall > max(LONG_JOB.flat_share, 2 * error)
-        if is_flat or (out_of_time and not is_falling):
-            return True
-        return False if out_of_time and not blown_up else None
 
     def _accept(self, rise: Rise) -> None:
         """The new level is the one to judge by from here on."""
@@ -403,10 +395,6 @@ class Detector:
             return None
         detail = f"the loss stays at {behind.level:.3g}, where the sweep's runs reached {final:.3g}"
         return Alarm(Outcome.DIVERGED, detail, behind.steps[0])
-
-
-def _far_above(level: float) -> float:
-    return level + abs(level) + 1.5
 
 
 def _extended(run: tuple[int, int] | None, step: int) -> tuple[int, int]:

@@ -131,6 +131,10 @@ class LongJobPolicy:
     healing_share: float = 0.1
     flat_share: float = 0.02
     steady_share: float = 0.7
+    # A rise's fall counts from this many steps after it began.
+    settling_steps: int = 50
+    # A rise has a precedent if it is at most this many times as high and long as one that ended.
+    precedent_factor: float = 1.5
     # A model is as if untrained when it has lost this share of its progress.
     lost_share: float = 0.9
     # A loss far below 1 is wrecked at this many times its start.
@@ -154,6 +158,21 @@ class LongJobPolicy:
     narrow_share: float = 0.125
     dead_spread: float = 1e-5
     dead_steps: int = 20
+    # A rise is costly when it takes back this share of the loss's fall.
+    costly_share: float = 0.25
+    # Shares of the output's variation that a rise leaves: in a sound model, in one that is worth
+    # rewinding, and in a constant guess under noisy updates.
+    sound_share: float = 0.75
+    declined_share: float = 0.6
+    noisy_guess_share: float = 0.4
+    # Training caused a rise if the rate is this many times the highest at which the loss fell, or
+    # if the weights' norm changed by this factor within so many steps.
+    climbed_factor: float = 1.5
+    weight_factor: float = 2.0
+    weight_steps: int = 400
+    # A loss need not fall if it rose within so many steps, and the output grew by this factor.
+    early_steps: int = 300
+    grown_factor: float = 1.5
     # Reasons to rewind a job that might heal: one batch left the optimizer's state this many times
     # the largest that it had been, or the learning rate is this many times the highest that held.
     jolt_factor: float = 10.0

@@ -106,3 +106,20 @@ class Rise:
         has_lasted = self.steps[-1] - self.steps[jump[1]] >= LONG_JOB.patience_steps // 2
         is_steady = self.spread_since(jump[1])[1] <= LONG_JOB.steady_share
         return has_lasted and is_steady and self.fall_since(jump[1])[0] < LONG_JOB.healing_share
+
+
+@dataclass(kw_only=True)
+class Risen:
+    """A rise that was given its time and did not stop the job. It is the new level."""
+
+    base: float
+    bar: float
+    level: float
+    since: int
+    until: int
+
+    def describe(self) -> str:
+        return (
+            f"the loss rose from {self.base:.3g} at step {self.since:,} to {self.level:.3g}, and "
+            "has not come back"
+        )
