@@ -5,11 +5,14 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from stabsearch.core.trial import Outcome
 from stabsearch.guard.output_probe import OutputProbe
+from stabsearch.guard.rise_review import Look, RiseReview
 from stabsearch.instrument.hooks import anything_is_compiled
-from stabsearch.instrument.tensors import is_checkable, local_values
+from stabsearch.instrument.rates import rate_of
+from stabsearch.instrument.tensors import is_checkable, joint_norm, local_values
 from stabsearch.instrument.watcher import TensorWatcher
 from stabsearch.judging.alarm import Alarm
 from stabsearch.judging.detector import Detector
@@ -17,7 +20,7 @@ from stabsearch.judging.policy import JUDGING, LONG_JOB
 
 # Hooks stay on the model from one step to the next, so round steps, which save it, are avoided.
 _FIRST_LOOKS, _OFFSET = (3, 53, 503), 13
-_NOTHING = [0.0] * 5
+_NOTHING = [0.0] * 9
 
 
 class ModelMonitor:
@@ -31,6 +34,10 @@ class ModelMonitor:
         self._shares: tuple[float, float] | None = None
         self._steps = 0
         self._widest = 0.0
+        # The weights that were trained at the first look. Any unfrozen later would swell the norm.
+        self._weighed: list[str] = []
+        self._rate = 0.0
+        self._is_listening = self._is_routine = False
         self.forget()
 
     def forget(self) -> None:
@@ -41,10 +48,18 @@ class ModelMonitor:
         self.unhook()
 
     def unhook(self) -> None:
+        self._is_listening = False
         if self._probe:
             self._probe.take()
 
-    def measure_gradients(self) -> None:
+    def see_update(self, optimizer: Optimizer) -> None:
+        """Called while the gradients, and the rate that was used, are still in place."""
+        if self.wants_gradients:
+            self._measure_gradients()
+        if self._is_listening:
+            self._rate = max([self._rate, *map(rate_of, optimizer.param_groups)])
+
+    def _measure_gradients(self) -> None:
         """The shares of the weights whose gradient is now exactly zero, and nearly so."""
         gradients = self._watcher.gradients().items()
         values = {name: local_values(each) for name, each in gradients if is_checkable(each)}
@@ -69,17 +84,26 @@ class ModelMonitor:
         self._shares = (zero / total, tiny / total) if total else None
 
     def read(self) -> list[float]:
-        """Whether gradients were measured, and their two shares; the same for the output."""
+        """Return the numbers of the gradients, the output and a look, each after a flag."""
         if self._steps < self._idle_until:
             return _NOTHING
         if self.wants_gradients and self._shares is None:
-            self.measure_gradients()
+            self._measure_gradients()
         shares, self._shares = self._shares, None
-        spread = self._probe.take() if self._probe else None
-        return [shares is not None, *(shares or (0, 0)), spread is not None, spread or 0]
+        output = self._probe.take() if self._probe else None
+        of_gradients = [1.0, *shares] if shares else [0.0] * 3
+        of_output = [1.0, output.spread] if output and not self._is_routine else [0.0] * 2
+        of_look = [0.0] * 4
+        if output and output.variation is not None:
+            of_look = [1.0, output.variation, self._weight_norm(), self._rate]
+        self._is_listening = False
+        self._rate = 0.0
+        return of_gradients + of_output + of_look
 
-    def judge(self, step: int, means: list[float], monitor: Detector) -> Alarm | None:
-        measured, zero, tiny, probed, spread = means
+    def judge(
+        self, step: int, means: list[float], monitor: Detector, review: RiseReview
+    ) -> Alarm | None:
+        measured, zero, tiny, probed, spread, looked, *of_look = means
         self._steps += 1
         if self._steps < self._idle_until:
             return None
@@ -98,15 +122,31 @@ class ModelMonitor:
             )
             constant = self._was_alive and spread < LONG_JOB.dead_spread
             self.constant_since = (self.constant_since or step) if constant else None
+        collapse = None
+        # An output that is constant is read at every step, which would crowd out the earlier looks.
+        is_spaced = (
+            self.constant_since in (None, step)
+            or self._steps % LONG_JOB.gradient_steps == _OFFSET + 1
+        )
+        if looked and is_spaced and monitor.recent and all(map(math.isfinite, of_look)):
+            variation, norm, rate = (each / looked for each in of_look)
+            look = Look(
+                step=step, loss=monitor.level, variation=variation, weight_norm=norm, rate=rate
+            )
+            review.see(look, monitor)
+            collapse = review.collapse(step, monitor)
         is_suspect = has_risen or self.vanished_since is not None
         self.wants_gradients = (self._steps + 1) % (
             LONG_JOB.gradient_steps * (1 if is_suspect else 4)
         ) == 0
-        if self._probe and self._is_worth_a_look(monitor) and not anything_is_compiled():
-            self._probe.listen()
+        self._is_routine = not self._is_worth_a_look(monitor)
+        is_due = not self._is_routine or self._is_due_a_routine_look(step, monitor, review)
+        if self._probe and is_due and not anything_is_compiled():
+            self._probe.listen(only_head=self._is_routine)
+            self._is_listening = True
         elif not self.wants_gradients and self.constant_since is None:
             self._idle_until = self._steps + self._steps_to_next_look()
-        return None if monitor.may_rise else self._alarm(step, monitor)
+        return None if monitor.may_rise else self._alarm(step, monitor) or collapse
 
     def damage(self, step: int, monitor: Detector) -> Alarm | None:
         """Too little to stop a job for, and enough to rewind it."""
@@ -141,6 +181,20 @@ class ModelMonitor:
             return True
         signs = (monitor.suspect_since, self.vanished_since, self.constant_since)
         return self._steps % LONG_JOB.gradient_steps == _OFFSET and signs != (None,) * 3
+
+    def _is_due_a_routine_look(self, step: int, monitor: Detector, review: RiseReview) -> bool:
+        """These only show the review what the model is like, and hook one layer."""
+        period = LONG_JOB.gradient_steps
+        if not review.wants_looks(step, monitor) and self._steps > 4 * period:
+            period *= 4
+        return self._was_alive and self._steps % period == _OFFSET
+
+    def _weight_norm(self) -> float:
+        weights = self._watcher.weights
+        self._weighed = self._weighed or list(weights)
+        return float(
+            joint_norm(weights[name].detach() for name in self._weighed if name in weights)
+        )
 
     @property
     def _was_alive(self) -> bool:

@@ -24,7 +24,7 @@ class Rates:
 
     @property
     def is_lowered(self) -> bool:
-        return self.factor < 1 or bool(self.caps)
+        return self.factor < 1 or bool(self.caps or self.ceilings)
 
     @property
     def exist(self) -> bool:
@@ -52,6 +52,17 @@ class Rates:
         pairs = list(zip(earlier, self.scheduled(), strict=False))
         if any(now > 1.2 * then for then, now in pairs):
             self.ceilings = [max(then, now / 2) for then, now in pairs]
+
+    def hold(self, earlier: list[float], held: float) -> None:
+        """Keep each rate to what it was `earlier`, or to its share of `held` if that is more.
+
+        `held` is a rate that the fastest group has trained at, after the factor.
+        """
+        rates = self.scheduled()
+        highest = max(rates, default=0.0)
+        shares = [rate / highest if rate else 1.0 for rate in rates]
+        pairs = zip(earlier, shares, strict=False)
+        self.ceilings = [max(then, share * held / self.factor) for then, share in pairs]
 
     def stop_lowering(self) -> None:
         self.factor = 1.0

@@ -72,6 +72,10 @@ class Judge(Protocol):
     def risen_since(self) -> int | None:
         """Where a rise began that was only warned of, and has not come back."""
 
+    @property
+    def sliding_since(self) -> int | None:
+        """Where a rise began that may be harming the model, however long ago."""
+
     def rules(self) -> dict[str, Any]:
         """What they remember, which goes back with the weights."""
 
@@ -244,7 +248,7 @@ class Rewinder:
         every = self._options.snapshot_every or min(max(trained // PARTS, SHORTEST), LONGEST)
         reach = max(REPEAT_STEPS, 8 * every)
         notes = {"monitor": self._judge.rules(), "rates": self._rates.scheduled()}
-        spared = self._before_the_rise(step)
+        spared = self._before_the_slide() or self._before_the_rise(step)
         problem = self._snapshots.take(step, trained, notes, reach=reach, spared=spared)
         if problem and not self._is_failing_to_write:
             self._judge.warn(f"a snapshot could not be written, and the job goes on: {problem}")
@@ -254,12 +258,13 @@ class Rewinder:
         self._due = step + every
 
     def go_back(
-        self, step: int, alarm: Alarm, *, is_sudden: bool, is_fatal: bool
+        self, step: int, alarm: Alarm, *, is_sudden: bool, is_fatal: bool, held_rate: float | None
     ) -> dict[str, Any] | str:
         """What the rules remembered back there, or the reason to give up.
 
         `is_sudden` is for a break out of a calm loss, which a bad batch would explain. What is not
-        fatal and keeps coming back may be meant, and is soon let go.
+        fatal and keeps coming back may be meant, and is soon let go. `held_rate` is given where the
+        job broke because its rate climbed past that.
         """
         lost = self._snapshots.drop_unusable()
         if is_fatal and self._has_reached_a_copy(is_sudden):
@@ -287,6 +292,8 @@ class Rewinder:
             snapshot = trusted[-1]
         if can_lower and self._rate_spike.since is not None:
             self._rates.caps = list(self._rate_spike.held)
+        elif can_lower and held_rate is not None and not is_lowered:
+            self._rates.hold(self._snapshots.load(snapshot)["rates"], held_rate)
         elif can_lower and is_lowered:
             self._rates.factor /= 2
             if not is_sudden:  # or two bad batches could end a warmup
@@ -332,6 +339,11 @@ class Rewinder:
     def _before_the_rise(self, step: int) -> Snapshot | None:
         since = self._judge.risen_since
         trusted = self._trusted(since) if since and step - since <= REPEAT_STEPS else []
+        return trusted[-1] if trusted else None
+
+    def _before_the_slide(self) -> Snapshot | None:
+        since = self._judge.sliding_since
+        trusted = self._trusted(since) if since else []
         return trusted[-1] if trusted else None
 
     def _trusted(self, first_bad: int) -> list[Snapshot]:

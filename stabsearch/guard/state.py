@@ -5,15 +5,18 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from stabsearch.core.errors import refuse_newer_format
-from stabsearch.judging.detector import Detector, Expectation, Risen
+from stabsearch.guard.rise_review import Look, RiseReview
+from stabsearch.judging.detector import Detector, Expectation
 from stabsearch.judging.overflows import Overflows
-from stabsearch.judging.rise import Rise
+from stabsearch.judging.recoveries import Recoveries
+from stabsearch.judging.rise import Rise, Risen
 
-FORMAT = 2
+FORMAT = 3
 # The monitor's fields in this format. To change them, raise FORMAT and convert in `restored`.
 _RULES = (
     *("may_rise", "readings", "first_step", "last_step", "recent", "start", "base", "noise"),
     *("bar", "fall_steps", "rise", "risen", "swing", "exploded", "zeros", "fell_to_zero"),
+    "recoveries",
 )
 
 
@@ -22,8 +25,14 @@ class GuardState:
     steps: int
     monitor: Detector
     overflows: Overflows = field(default_factory=Overflows)
+    review: RiseReview = field(default_factory=RiseReview)
     warnings: list[str] = field(default_factory=list)
     rewinding: dict[str, Any] | None = None
+
+    @property
+    def lowers_the_rate(self) -> bool:
+        held = self.rewinding
+        return bool(held and (held["lr_factor"] < 1 or held["lr_caps"] or held["lr_ceilings"]))
 
 
 def saved(state: GuardState) -> dict[str, Any]:
@@ -32,6 +41,7 @@ def saved(state: GuardState) -> dict[str, Any]:
         "steps": state.steps,
         "rules": saved_rules(state.monitor),
         "overflows": asdict(state.overflows),
+        "review": asdict(state.review),
         "warnings": list(state.warnings),
         "rewinding": state.rewinding,
     }
@@ -42,7 +52,7 @@ def saved_rules(monitor: Detector) -> dict[str, Any]:
     for name, value in rules.items():
         if isinstance(value, list | tuple):
             rules[name] = list(value)
-        elif isinstance(value, Rise | Risen):
+        elif isinstance(value, Rise | Risen | Recoveries):
             fields = vars(value).items()
             rules[name] = {
                 key: list(each) if isinstance(each, list) else each for key, each in fields
@@ -59,6 +69,7 @@ def restored(state: Mapping[str, Any], expected: Expectation | None) -> GuardSta
         steps=int(state["steps"]),
         monitor=restored_rules(state["rules"], expected),
         overflows=Overflows(**state["overflows"]),
+        review=RiseReview() if state["format"] == 2 else _restored_review(state["review"]),
         warnings=list(state["warnings"]),
         rewinding=state["rewinding"],
     )
@@ -66,7 +77,10 @@ def restored(state: Mapping[str, Any], expected: Expectation | None) -> GuardSta
 
 def restored_rules(rules: Mapping[str, Any], expected: Expectation | None) -> Detector:
     """A sweep's thresholds are the resumed job's own choice, so they are not in the state."""
+    # Format 2, in a checkpoint or a snapshot, had warned of every rise that stood.
+    rules = {"recoveries": {"is_overdue": rules["risen"] is not None}, **rules}
     monitor = Detector(expected=expected, **{name: rules[name] for name in _RULES})
+    monitor.recoveries = Recoveries(**rules["recoveries"])
     monitor.recent = list(monitor.recent)
     if rise := rules["rise"]:
         monitor.rise = Rise(
@@ -74,6 +88,14 @@ def restored_rules(rules: Mapping[str, Any], expected: Expectation | None) -> De
         )
     monitor.risen = Risen(**rules["risen"]) if rules["risen"] else None
     return monitor
+
+
+def _restored_review(fields: Mapping[str, Any]) -> RiseReview:
+    review = RiseReview(**fields)
+    review.looks = [Look(**each) for each in fields["looks"]]
+    review.learnt = Look(**fields["learnt"]) if fields["learnt"] else None
+    review.stuck = Look(**fields["stuck"]) if fields["stuck"] else None
+    return review
 
 
 def _from_format_1(steps: int, old: Mapping[str, Any], expected: Expectation | None) -> GuardState:

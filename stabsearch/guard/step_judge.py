@@ -86,6 +86,7 @@ class StepJudge:
                 steps=self.steps,
                 monitor=self._monitor,
                 overflows=self._overflows,
+                review=self._review,
                 warnings=self.warnings,
                 rewinding=self._rewinder.state_dict() if self._rewinder else None,
             )
@@ -103,11 +104,12 @@ class StepJudge:
     def _adopt(self, found: state.GuardState) -> None:
         if self._rewinder:
             self._rewinder.load_state_dict(found.rewinding)
-        elif found.rewinding and (found.rewinding["lr_factor"] < 1 or found.rewinding["lr_caps"]):
+        elif found.lowers_the_rate:
             log.warning("stabsearch: warning: without rewind=True, the rate is no longer lowered.")
         self.steps, self._monitor, self._overflows = found.steps, found.monitor, found.overflows
+        self._review = found.review
         self.warnings[:] = found.warnings
-        self._warned = set(self._monitor.concerns())
+        self._warned = set(self._concerns_of_loss())
         if self._model_monitor:  # what it saw was of other weights
             self._model_monitor.forget()
 
@@ -180,6 +182,10 @@ class StepJudge:
     def risen_since(self) -> int | None:
         return self._monitor.risen.since if self._monitor.risen else None
 
+    @property
+    def sliding_since(self) -> int | None:
+        return self._review.since if self._review.is_in_doubt else None
+
     def rules(self) -> dict[str, Any]:
         return state.saved_rules(self._monitor)
 
@@ -247,7 +253,10 @@ class StepJudge:
         if shared is not None and math.isfinite(shared) and self._on.divergence:
             alarm = self._monitor.see_step(self.steps, shared)
         if self._model_monitor:
-            alarm = self._model_monitor.judge(self.steps, of_model, self._monitor) or alarm
+            alarm = (
+                self._model_monitor.judge(self.steps, of_model, self._monitor, self._review)
+                or alarm
+            )
         return shared, alarm
 
     def _is_calm(self) -> bool:
@@ -271,9 +280,16 @@ class StepJudge:
                 was_calm = True
             elif step % _WARN_EVERY == 0:
                 alarm = self._model_monitor.damage(step, self._monitor)
+                alarm = alarm or self._review.decline(self._monitor)
+        held_rate = None
+        if alarm and alarm.step is not None and alarm.step == self.sliding_since:
+            was_calm = False
+            held_rate = self._review.held_rate if self._review.rate_climbed else None
         if alarm and alarm.step is None and not was_calm:  # a NaN is often the end of a blow-up
             alarm = replace(alarm, step=self._monitor.suspect_since or self._overflows.since)
-        found = alarm and rewinder.go_back(step, alarm, is_sudden=was_calm, is_fatal=is_fatal)
+        found = alarm and rewinder.go_back(
+            step, alarm, is_sudden=was_calm, is_fatal=is_fatal, held_rate=held_rate
+        )
         if alarm and is_fatal and isinstance(found, str):
             return replace(alarm, detail=f"{alarm.detail}, and {found}")
         if not isinstance(found, dict):
@@ -284,6 +300,7 @@ class StepJudge:
         self._monitor.may_rise, self._monitor.rise = may_rise, None
         self._monitor.last_step, self._overflows = self.steps, Overflows()
         self._scale = self._loss_scale()
+        self._review.forget_after(rewinder.rewinds[-1].to_step)
         if self._model_monitor:
             self._model_monitor.forget()
         return self._unmended(alarm)
@@ -306,19 +323,24 @@ class StepJudge:
 
     def _warn_of_concerns(self, *, ended: bool = False) -> None:
         """Once for each concern, and again only if it went away in between."""
-        concerns = self._monitor.concerns(ended=ended)
+        concerns = self._concerns_of_loss(ended=ended)
         concerns |= self._model_monitor.concerns(self.steps) if self._model_monitor else {}
         for kind in sorted(concerns.keys() - self._warned):
             self.warn(concerns[kind])
         self._warned = set(concerns)
+
+    def _concerns_of_loss(self, *, ended: bool = False) -> dict[str, str]:
+        concerns = self._monitor.concerns(ended=ended)
+        rise = self._review.warning(self.steps, self._monitor, concerns.pop("rise", None))
+        return concerns | {"rise": rise} if rise else concerns
 
     def _after_update(self, optimizer: Optimizer, *arguments: object) -> None:
         if is_capturing():
             return
         # Under a scaler, a fused optimizer is stepped even when it must skip the update.
         self._updated = getattr(optimizer, "found_inf", None) is None
-        if self._model_monitor and self._model_monitor.wants_gradients:
-            self._model_monitor.measure_gradients()
+        if self._model_monitor:
+            self._model_monitor.see_update(optimizer)
         if self._trial_file:
             rates = (group.get("lr") for group in optimizer.param_groups)  # Adafactor's may be None
             self._lr = max((float(rate) for rate in rates if rate is not None), default=self._lr)
