@@ -1,6 +1,8 @@
 """What the guard says of broken jobs and of odd but healthy ones: live, and from their logs.
 
-python experiments/guard/detection.py [FIRST_SEED SEEDS]
+python experiments/guard/detection.py [--gradual] [FIRST_SEED SEEDS]
+
+`--gradual` runs the jobs of gradual.py in place of those of broken.py and healthy.py.
 """
 
 import logging
@@ -15,6 +17,7 @@ from pathlib import Path
 from statistics import median
 
 import broken
+import gradual
 import healthy
 import torch
 from training import MODELS, STEPS, Job, supervised, train, write_rows
@@ -23,12 +26,12 @@ import stabsearch as ss
 from stabsearch.logs.health import LogJudge
 from stabsearch.logs.stream import LogStream
 
-RESULTS = Path(__file__).parent / "results" / "detection.csv"
+RESULTS = Path(__file__).parent / "results"
 INTERVALS = (1, 10, 100, 500)
 # A fault has broken its job if the held-out loss ends this many times the clean job's.
 BROKEN_RATIO = 1.1
-FAULTS = {fault.__name__: fault for fault in broken.FAULTS}
-ODD = {build.__name__: build for build in healthy.ODD}
+FAULTS = {fault.__name__: fault for fault in (*broken.FAULTS, *gradual.FAULTS)}
+ODD = {build.__name__: build for build in (*healthy.ODD, *gradual.ODD)}
 
 
 def build(kind: str, model: str, seed: int) -> Job:
@@ -116,14 +119,22 @@ def summarise(rows: list[dict]) -> None:
     print("healthy jobs that were rewound:", rewound)
 
 
+def kinds_of(*, is_gradual: bool) -> list[tuple[str, str]]:
+    faults, odd = (gradual.FAULTS, gradual.ODD) if is_gradual else (broken.FAULTS, healthy.ODD)
+    names = ["clean", *(fault.__name__ for fault in faults)]
+    kinds = [(name, model) for model in MODELS for name in names]
+    return kinds + [(each.__name__, "") for each in odd]
+
+
 def main() -> None:
-    first, count = map(int, sys.argv[1:] or (6, 3))
-    kinds = [(kind, model) for model in MODELS for kind in ("clean", *FAULTS)]
-    kinds += [(kind, "") for kind in ODD]
+    is_gradual = "--gradual" in sys.argv
+    numbers = [int(each) for each in sys.argv[1:] if each != "--gradual"]
+    first, count = numbers or (6, 3)
+    kinds = kinds_of(is_gradual=is_gradual)
     cases = [(*kind, seed) for seed in range(first, first + count) for kind in kinds]
     with ProcessPoolExecutor(2) as pool:
         rows = [row for found in pool.map(run, *zip(*cases, strict=True)) for row in found]
-    write_rows(RESULTS, rows)
+    write_rows(RESULTS / ("gradual.csv" if is_gradual else "detection.csv"), rows)
     summarise(rows)
 
 
