@@ -38,6 +38,8 @@ class RiseReview:
     # The rise under review: its first step, and the output's variation before it.
     since: int | None = None
     variation_before: float = 0.0
+    # The job has gone on to learn at its new level. Until then, a further rise is part of this one.
+    is_settled: bool = False
     # The loss rose from the job's first steps while the output grew, as a generator's does.
     grows_with_output: bool = False
     # What training did to the model, and whether the output or the loss lost too much.
@@ -74,8 +76,9 @@ class RiseReview:
 
     def see(self, look: Look, detector: Detector) -> None:
         if detector.suspect_since is None:
+            self._settle(look, detector)
             self._note_progress(look, detector)
-        if detector.suspect_since is not None and detector.rise:
+        elif detector.rise:
             self.flat_jump_at = look.step if _never_fell(detector.rise) else None
         self.looks.append(look)
         del self.looks[:-_KEPT]
@@ -91,8 +94,9 @@ class RiseReview:
         if rise is None:
             self._close()
             return None
-        if self.since is None or (self.since != rise.since and not self.is_in_doubt):
+        if self.since is None or (self.is_settled and step - rise.until <= LONG_JOB.patience_steps):
             self.since = rise.since
+            self.is_settled = False
             earlier = [look for look in self.looks if look.step < rise.since]
             self.variation_before = _variation(earlier)
         if self.variation_before > 0 and step - rise.until <= LONG_JOB.patience_steps:
@@ -136,7 +140,20 @@ class RiseReview:
 
     def _close(self) -> None:
         self.since = self.cause = self.stuck = None
-        self.rate_climbed = self.has_narrowed = self.is_large = False
+        self.is_settled = self.rate_climbed = self.has_narrowed = self.is_large = False
+
+    def _settle(self, look: Look, detector: Detector) -> None:
+        """A stage that was warned of must not be blamed for what happens long after it."""
+        risen = detector.risen
+        if risen is None or self.stuck or look.step - risen.until <= LONG_JOB.patience_steps:
+            return
+        if self.is_in_doubt and not detector.recoveries.is_overdue:
+            return  # its warning may yet come
+        least_fall = max(LONG_JOB.healing_share * (risen.level - risen.base), detector.noise)
+        if look.loss < min(risen.level - least_fall, (detector.start + risen.base) / 2):
+            self.is_settled = True
+            self.cause = None
+            self.rate_climbed = self.has_narrowed = self.is_large = False
 
     @property
     def _kept(self) -> float:
@@ -146,9 +163,10 @@ class RiseReview:
         return _variation(self.looks) / self.variation_before
 
     def _note_progress(self, look: Look, detector: Detector) -> None:
-        if self.since is not None and self.is_in_doubt:
+        if self.since is not None and not self.is_settled:
             return
-        if not self.looks or look.loss < min(each.loss for each in self.looks[-_POOLED:]):
+        looks = [each for each in self.looks if each.step >= (self.since or 0)]
+        if all(look.loss < each.loss for each in looks):
             self.held_rate = max(self.held_rate, look.rate)
         least_gain = LONG_JOB.rise_share * abs(detector.start - look.loss)
         if self.learnt is None or self.learnt.loss - look.loss > least_gain:
