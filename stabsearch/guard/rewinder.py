@@ -74,7 +74,7 @@ class Judge(Protocol):
 
     @property
     def sliding_since(self) -> int | None:
-        """Where a rise began that may be harming the model, however long ago."""
+        """Where a rise began that the job has not learnt from since, however long ago."""
 
     def rules(self) -> dict[str, Any]:
         """What they remember, which goes back with the weights."""

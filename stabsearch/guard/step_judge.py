@@ -184,7 +184,7 @@ class StepJudge:
 
     @property
     def sliding_since(self) -> int | None:
-        return self._review.since if self._review.is_in_doubt else None
+        return None if self._review.is_settled else self._review.since
 
     def rules(self) -> dict[str, Any]:
         return state.saved_rules(self._monitor)
