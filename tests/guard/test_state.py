@@ -61,11 +61,42 @@ def test_a_state_in_format_2_loads_whole():
     model, optimizer = make()
     guard = ss.Guard(model, optimizer, rewind=True)
     guard.load_state_dict(json.loads(FORMAT_2))
-    assert guard.state_dict() == json.loads(FORMAT_2)
+    state = guard.state_dict()
+    del state["review"], state["rules"]["recoveries"]
+    assert state == json.loads(FORMAT_2) | {"format": 3}
     rates = []
     optimizer.register_step_pre_hook(lambda *_: rates.append(optimizer.param_groups[0]["lr"]))
     train(model, optimizer, guard, steps=1)
     assert rates == [0.005]
+
+
+def test_a_rise_that_format_2_had_warned_of_is_not_warned_of_again():
+    guard = ss.Guard()
+    guard.load_state_dict(json.loads(FORMAT_2))
+    for _ in range(100):
+        guard.step(1.2)
+    assert guard.warnings == json.loads(FORMAT_2)["warnings"]
+
+
+FORMAT_3 = """{"format": 3, "steps": 332, "rules": {"may_rise": false, "readings": 288,
+"first_step": 1, "last_step": 332, "recent": [1.2, 1.2, 1.2, 1.2, 2.0, 2.0], "start": 2.3,
+"base": 1.2, "noise": 0.0, "bar": 1.32, "fall_steps": 46, "rise": null, "risen": {"base": 0.4,
+"bar": 0.44, "level": 1.2, "since": 101, "until": 305}, "swing": [305, 0.8], "exploded": null,
+"zeros": null, "fell_to_zero": false, "recoveries": {"count": 0, "highest": 0.0, "longest": 0,
+"since": 101, "level": 1.2, "checked_at": 305, "checked_level": 1.2, "is_falling": false,
+"is_overdue": true, "last_high_step": null, "blew_up_at": null}}, "overflows": {"since": null,
+"count": 0}, "warnings": [], "rewinding": null, "review": {"looks": [{"step": 314, "loss": 1.2,
+"variation": 0.1, "weight_norm": 9.0, "rate": 0.1}], "held_rate": 0.1, "learnt": {"step": 54,
+"loss": 0.4, "variation": 1.5, "weight_norm": 8.0, "rate": 0.1}, "since": 101,
+"variation_before": 1.5, "is_settled": false, "grows_with_output": false, "cause": null,
+"rate_climbed": false, "has_narrowed": true, "is_large": true, "flat_jump_at": null,
+"stuck": {"step": 314, "loss": 1.2, "variation": 0.1, "weight_norm": 9.0, "rate": 0.1}}}"""
+
+
+def test_a_state_in_format_3_loads_whole():
+    guard = ss.Guard()
+    guard.load_state_dict(json.loads(FORMAT_3))
+    assert guard.state_dict() == json.loads(FORMAT_3)
 
 
 def test_the_state_holds_all_that_the_rules_remember():
@@ -84,7 +115,7 @@ def test_the_state_holds_all_that_the_rules_remember():
 @pytest.mark.parametrize(
     ("state", "words"),
     [
-        ({"format": 3}, "in format 3, .* Upgrade"),
+        ({"format": 4}, "in format 4, .* Upgrade"),
         ({}, "not a state"),
         (None, "not a state"),
         ({"format": 1, "steps": 3, "rules": {"first": 1.0}}, "not a state"),

@@ -125,3 +125,35 @@ def test_a_sweeps_runs_show_up_a_job_that_never_learns():
         in first_alarm([2.3] * 2000, Detector(expected=expected)).detail
     )
     assert first_alarm(falling(2000, pace=100), Detector(expected=expected)) is None
+
+
+def first_warning(losses):
+    monitor = Detector()
+    noise = np.random.default_rng(0).lognormal(0, 0.04, len(losses))
+    for step, loss in enumerate(losses * noise, 1):
+        assert monitor.see_step(step, float(loss)) is None
+        if monitor.concerns(ended=step == len(losses)):
+            return step
+    return None
+
+
+def test_a_rise_that_keeps_falling_is_given_time():
+    assert first_warning(np.r_[falling(500), falling(1500, 1.2, pace=150)]) is None
+
+
+def test_a_rise_that_stops_falling_is_warned_of():
+    assert 700 < first_warning(np.r_[falling(500), falling(1500, 1.2, 0.6, 100)]) < 1200
+
+
+def test_a_log_that_ends_before_its_loss_is_back_is_warned_of():
+    assert first_warning(np.r_[falling(500), falling(300, 1.2, pace=150)]) == 800
+
+
+def test_a_rise_that_began_with_a_blow_up_is_given_no_more_time():
+    assert first_warning(np.r_[falling(500), 90, falling(1500, 1.2, pace=150)]) <= 710
+
+
+def test_a_rise_like_those_that_came_back_is_warned_of_only_if_it_outlasts_them():
+    habit = np.r_[falling(500), np.tile(np.r_[falling(350, 1.2, 0.5, 100), [0.2] * 300], 2)]
+    assert first_warning(np.r_[habit, [0.6] * 300]) is None
+    assert len(habit) + 500 < first_warning(np.r_[habit, [0.6] * 900]) < len(habit) + 600
