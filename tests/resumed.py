@@ -26,11 +26,14 @@ def batch_at(step, fault=""):
     inputs, labels = samples()
     rows = torch.randint(3584, (BATCH,), generator=torch.Generator().manual_seed(step + 1000))
     inputs, labels = inputs[rows], labels[rows]
-    if fault == "nan" and step in (BAD_STEP, 3 * BAD_STEP):
+    nan_steps = {"nan": (BAD_STEP, 3 * BAD_STEP), "harder, nan": (3 * BAD_STEP,)}.get(fault, ())
+    if step in nan_steps or (fault == "nan for good" and step >= BAD_STEP):
         inputs[3, 2] = math.nan
+    if fault == "raises" and step == BAD_STEP:
+        labels[0] = 99
     if fault == "labels" and BAD_STEP <= step < BAD_STEP + 45:
         labels = (labels + 1) % 4
-    if fault == "harder" and step >= BAD_STEP:
+    if fault.startswith("harder") and step >= BAD_STEP:
         labels = torch.where(torch.arange(BATCH) % 2 == 0, labels, rows % 4)
     return inputs, labels
 
@@ -61,6 +64,8 @@ def restored(fault=""):
     weights, state = copy.deepcopy(checkpoint())
     model = network()
     model.load_state_dict(weights)
+    if fault == "dead":
+        model[3].bias.data -= 100
     optimizer = torch.optim.Adam(model.parameters())
     for moments in state["state"].values() if fault == "state" else ():
         moments["exp_avg"] *= 1e5

@@ -143,20 +143,33 @@ def _skipping_code(text: str) -> str:
 
 def _spike_code(factor: float) -> str:
     return (
-        "norms = collections.deque(maxlen=100)  # once; the rest after backward, before clipping\n"
+        "norms, skips = collections.deque(maxlen=100), 0  # once; the rest before any clipping\n"
         "norm = float(torch.nn.utils.clip_grad_norm_(model.parameters(), math.inf))\n"
-        f"if norm < ({factor:g} * statistics.median(norms) if len(norms) > 4 else math.inf):\n"
+        f"usual = norm < ({factor:g} * statistics.median(norms) if len(norms) > 4 else math.inf)\n"
+        "skips = 0 if usual else skips + 1\n"
+        'assert skips <= 100, "every step is being skipped"\n'
+        "if usual:\n"
         "    norms.append(norm)\n"
         "    optimizer.step()  # otherwise put back any BatchNorm statistics"
     )
 
 
+def _scaled_update_code(factor: str) -> str:
+    return (
+        'rates = [group["lr"] for group in optimizer.param_groups]  # in place of the update\n'
+        "for group in optimizer.param_groups:\n"
+        f'    group["lr"] *= {factor}\n'
+        "optimizer.step()\n"
+        "for group, rate in zip(optimizer.param_groups, rates):\n"
+        '    group["lr"] = rate'
+    )
+
+
 def _warmup_code(text: str) -> str:
     (steps,) = stretches_in(text)
-    return (
-        "for group in optimizer.param_groups:  # for this update only; the first step is step 1\n"
-        f"    if {steps[0]} <= step <= {steps[-1]}:\n"
-        f'        group["lr"] *= (step - {steps[0] - 1}) / {len(steps)}'
+    share = f"(step - {steps[0] - 1}) / {len(steps)}"
+    return _scaled_update_code(
+        f"{share} if {steps[0]} <= step <= {steps[-1]} else 1  # from step 1"
     )
 
 
@@ -185,11 +198,7 @@ def _fp32_code(name: str) -> str:
 
 
 def _cap_code(cap: float) -> str:
-    return (
-        'highest = max(group["lr"] for group in optimizer.param_groups)\n'
-        "for group in optimizer.param_groups:  # for this update only\n"
-        f'    group["lr"] *= {cap:g} / max(highest, {cap:g})'
-    )
+    return _scaled_update_code(f"{cap:g} / max(*rates, {cap:g})")
 
 
 def _update_clipping_code(limit: float) -> str:

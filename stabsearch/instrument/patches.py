@@ -154,6 +154,8 @@ def _scaled_step(
 
 
 def _update_scale(tap: Tap, original: Function, scaler: Any, *args: Any, **kwargs: Any) -> None:
+    if scaler is tap.scaler and tap.is_skipped:  # a bad batch says nothing of the scale
+        args, kwargs = (tap.loss_scale,), {}
     original(scaler, *args, **kwargs)
     if scaler is tap.scaler:
         tap.scale_updated()

@@ -24,6 +24,9 @@ CUT_OFF_SHARE = 0.1
 # Prompt tuning, BitFit and the like leave at least this share out of the optimizer on purpose.
 FROZEN_SHARE = 0.6
 NUDGE = 0.1
+# A nudge matters if it moves the loss by this share. Behind a layer that began at zero, gradients
+# are zero for some steps and a nudge does little. So weights with such gradients need more.
+MATTERS, MATTERS_WITH_ZEROS = 1e-5, 1e-2
 _TORCHS_OWN = vars(nn.Module()).keys()
 
 
@@ -44,6 +47,7 @@ class WeightWatcher(TorchFunctionMode):
         self._optimised_in_pass = set(self._optimised)
         self._all = list(dict.fromkeys([*named_parameters([model], optimizers).values(), *hidden]))
         self._with_gradient: set[torch.Tensor] = set()
+        self._with_nonzero_gradient: set[torch.Tensor] = set()
         self._under_no_grad: set[torch.Tensor] = set()
         self._behind_checkpoint: set[torch.Tensor] = set()
         self._outside: dict[torch.Tensor, str | None] = {}
@@ -57,7 +61,7 @@ class WeightWatcher(TorchFunctionMode):
     def watching(self) -> Iterator[None]:
         """Gradients are noted as they arrive, since a step may clear them before it ends."""
         hooks = [
-            weight.register_post_accumulate_grad_hook(self._with_gradient.add)
+            weight.register_post_accumulate_grad_hook(self._see_gradient)
             for weight in {*self._names, *self._optimised}
             if weight.requires_grad and weight.is_leaf and not is_lazy(weight)
         ]
@@ -71,6 +75,7 @@ class WeightWatcher(TorchFunctionMode):
         """`loss_again` gives one batch's loss under the present weights, with the same noise."""
         for seen in (
             self._with_gradient,
+            self._with_nonzero_gradient,
             self._under_no_grad,
             self._behind_checkpoint,
             self._after_trained,
@@ -96,9 +101,12 @@ class WeightWatcher(TorchFunctionMode):
         cut_off = [weight for weight in starved if weight in self._behind_checkpoint]
         report.behind_checkpoint = bool(cut_off)
         detached = [weight for weight in starved if weight not in self._under_no_grad]
-        sizeable = _count(detached) > CUT_OFF_SHARE * _count(list(optimised))
-        if not cut_off and sizeable and _affect_the_loss(detached, loss_again):
-            cut_off = detached
+        flat = (optimised & with_gradient) - self._with_nonzero_gradient
+        zeros = [w for w in self._names if w in flat] if self._with_nonzero_gradient else []
+        for weights, least in ((detached, MATTERS), (zeros, MATTERS_WITH_ZEROS)):
+            sizeable = _count(weights) > CUT_OFF_SHARE * _count(list(optimised))
+            if not cut_off and sizeable and _affect_the_loss(weights, loss_again, least):
+                cut_off = weights
         report.cut_off = self._named(cut_off)
         report.unused = [name for name in self._named(starved) if name not in report.cut_off]
         zeroed = [w for each in self._updates.starved() for w in weights_of(each)]
@@ -118,6 +126,11 @@ class WeightWatcher(TorchFunctionMode):
             ):
                 self._outside[each] = users_line(traceback.extract_stack())
         return func(*args, **(kwargs or {}))
+
+    def _see_gradient(self, weight: torch.Tensor) -> None:
+        self._with_gradient.add(weight)
+        if weight.grad is None or weight.grad.is_sparse or local_shard(weight.grad).any():
+            self._with_nonzero_gradient.add(weight)
 
     def _on_any_rank(self, weights: set[torch.Tensor]) -> set[torch.Tensor]:
         """A router, or a shard, gives each rank its own view."""
@@ -151,7 +164,9 @@ def _count(weights: Sequence[torch.Tensor]) -> int:
     return sum(weight.numel() for weight in weights if not is_lazy(weight))
 
 
-def _affect_the_loss(weights: Sequence[torch.Tensor], loss_again: Callable[[], float]) -> bool:
+def _affect_the_loss(
+    weights: Sequence[torch.Tensor], loss_again: Callable[[], float], share: float
+) -> bool:
     loss, again = loss_again(), loss_again()
     shards = [local_shard(weight).data for weight in weights if not is_lazy(weight)]
     originals = [shard.to("cpu", copy=True) for shard in shards]
@@ -160,7 +175,7 @@ def _affect_the_loss(weights: Sequence[torch.Tensor], loss_again: Callable[[], f
     nudged = loss_again()
     for shard, values in zip(shards, originals, strict=True):
         shard.copy_(values)
-    return abs(nudged - loss) > 10 * abs(again - loss) + 1e-5 * abs(loss)
+    return abs(nudged - loss) > 10 * abs(again - loss) + share * abs(loss)
 
 
 def _in_plain_containers(model: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:

@@ -6,8 +6,9 @@ from stabsearch.judging.policy import JUDGING
 
 
 class OutputSpread:
-    def __init__(self) -> None:
-        self._was_alive = False
+    def __init__(self, *, is_trained: bool) -> None:
+        """An untrained model may begin with a constant output."""
+        self._was_alive = is_trained
         self._dead_readings = 0
 
     @property

@@ -16,9 +16,7 @@ class TrialJudge:
         if self._result.surrogate_loss:  # its value says nothing
             return None
         alarm = self.detector.see_step(step, loss)
-        if self._relapse and not self.detector.may_rise:
-            return alarm or self._relapse.see_step(step, loss)
-        return alarm
+        return alarm or (self._relapse.see_step(step, loss) if self._relapse else None)
 
     def finish(self) -> Alarm | None:
         """Any lesser rise is left to the final verdict, which sets runs beside each other."""

@@ -111,6 +111,8 @@ def next_command(summary: Summary, folder: Path) -> str:
     ):
         return "mend the cause above, and run the same command again"
     if summary.command == "rescue":
+        if not summary.diagnoses or (summary.baseline and summary.baseline.untried):
+            return f"the same command, with --out {where} and a larger budget"
         return "mend the cause above, or rescue the job from an earlier checkpoint"
     if summary.command == "check":
         return "the same command, with `run` in place of `check`, for a recommendation"
@@ -290,7 +292,10 @@ def _baseline(summary: Summary, verdict: BaselineVerdict) -> Answer:
 def _rescue(summary: Summary, verdict: BaselineVerdict) -> list[Answer]:
     own = subject(summary, verdict.settings)
     if verdict.verdict != "no_go":
-        return [Answer("No break", own, "unsure", [verdict.reason])]
+        title = "The data changes" if summary.diagnoses else "No break"
+        return [Answer(title if verdict.runs else "Not run", own, "unsure", [verdict.reason])]
+    if not verdict.failed_steps:
+        return [Answer("A break is coming", own, "bad", [verdict.reason])]
     step = verdict.failed_steps[0]
     lines = [f"{verdict.reason} It began {step:,} steps after the checkpoint."]
     lines += _other_changes(summary, verdict)
@@ -302,7 +307,7 @@ def _rescue(summary: Summary, verdict: BaselineVerdict) -> list[Answer]:
         line = f"It held for {fix.steps:,} steps. Past the break it reached a {loss}."
         change = _change(fix.change, verdict.settings)
         found.append(Answer(f"Cure {rank}", change, "good", [line], fix.code))
-    if not verdict.fixes:
+    if not verdict.fixes and (verdict.no_fix or verdict.partial_fixes):
         lines.append("No cure that was tried holds.")
     return found
 

@@ -8,9 +8,10 @@ from statistics import fmean
 from typing import Any
 
 from stabsearch.core.errors import OutOfBudget
-from stabsearch.core.settings import nested
+from stabsearch.core.settings import flattened, nested
 from stabsearch.core.summary import BaselineVerdict, Fix
 from stabsearch.core.trial import Kind, Trial
+from stabsearch.diagnosis.case import is_nonfinite
 from stabsearch.diagnosis.causes.breaks import Break
 from stabsearch.diagnosis.causes.growth_faults import forecast
 from stabsearch.diagnosis.cures import Cure
@@ -23,8 +24,11 @@ from stabsearch.sweep.context import Sweep
 
 # A cure runs to this many times the steps to the break, and at least this many steps.
 BEYOND, SHORTEST_RUN = 1.4, 80
-# One that slows the weights runs to this many, where they may only have to get far enough.
-BEYOND_IF_SLOWED = 3.5
+# Slowed weights may only have to get as far. Their rates must sum to this many times those that
+# broke. Where a growth can be forecast instead, the run is at most this many times as long.
+AS_FAR, BEYOND_IF_FORECAST = 1.2, 3.5
+# A lower rate is too high still if its loss is this share above the checkpoint's.
+DEGRADED_SHARE = 0.1
 # The best cure is run again, if that can be this many times as long. So much is kept for it.
 WORTHWHILE_LENGTH = 1.5
 # A cure that skips more than this share of the steps is no way to train.
@@ -50,13 +54,27 @@ class CureTrials:
         self._unpaid: list[str] = []
         onset = found.symptoms.step
         ends = [found.trial.result.steps, *(each.stop for each in found.symptoms.odd_steps)]
-        last_bad_step = max(each for each in ends if each <= max(ends[0], found.control.steps))
-        self.length = max(math.ceil(BEYOND * onset), last_bad_step + 2 * WINDOW, SHORTEST_RUN)
+        self.length = max(math.ceil(BEYOND * onset), max(ends) + 2 * WINDOW, SHORTEST_RUN)
 
-    def try_cure(self, cure: Cure) -> bool:
-        """Its values in turn, until one holds."""
-        values = cure.values(self._break.symptoms)
-        return any(self._try(cure, value) for value in values)
+    def try_cure(self, cure: Cure) -> None:
+        """Its values in turn, until one holds. A rate is lowered until its loss is whole, too."""
+        for value in cure.values(self._break.symptoms):
+            attempt = self._try(cure, value)
+            if self._holds(attempt) and not (cure.slows and self._is_degraded(attempt)):
+                return
+
+    def has_cured(self, cures: Sequence[Cure]) -> bool | None:
+        """None if none of them has been run."""
+        attempts = [each for each in self._attempts if each.cure in cures]
+        return any(map(self._holds, attempts)) if attempts else None
+
+    @property
+    def only_put_it_off(self) -> bool:
+        """Whether a lower rate met the same NaN, only later."""
+        own = self._break.trial.result
+        slowed = ((a.confirmation or a.trial).result for a in self._attempts if a.cure.slows)
+        later = (result for result in slowed if result.steps > BEYOND * own.steps)
+        return is_nonfinite(own) and any(map(is_nonfinite, later))
 
     def try_all(self, cures: Sequence[Cure], *, until: int) -> None:
         """The mildest value of each first, until that many cures hold."""
@@ -99,21 +117,42 @@ class CureTrials:
                 verdict.partial_fixes.append(self._fix(attempt))
             elif attempt.cure.axis not in verdict.no_fix:
                 verdict.no_fix.append(attempt.cure.axis)
+        partial = {axis for fix in verdict.partial_fixes for axis in flattened(fix.change)}
+        verdict.no_fix = [axis for axis in verdict.no_fix if axis not in partial]
         tried = {each.cure.axis for each in self._attempts}
         verdict.untried = [] if holding else sorted(set(self._unpaid) - tried)
 
-    def _try(self, cure: Cure, value: Any) -> bool:
+    def _try(self, cure: Cure, value: Any) -> _Attempt:
         attempt = next((a for a in self._attempts if (a.cure, a.value) == (cure, value)), None)
         if not attempt:
-            steps = self.length
-            if cure.slows and self._break.may_be_put_off:
-                further = math.ceil(BEYOND_IF_SLOWED * self._break.symptoms.step)
-                steps = max(steps, min(further, self._affordable_steps(self._break.trial)))
+            affordable = self._affordable_steps(self._break.trial)
+            further = self._steps_to_get_as_far(cure, value)
+            if cure.slows and self._break.growth and not self._break.rate_rose:
+                further = min(math.ceil(BEYOND_IF_FORECAST * self._break.symptoms.step), affordable)
+            steps = max(self.length, further if further <= affordable else 0)
             self._sweep.meter.begin(f"Trying a cure: {cure.words(value)}", steps)
             self._unpaid.append(cure.axis)
             attempt = _Attempt(cure, value, self._run(cure, value, steps))
             self._attempts.append(attempt)
-        return self._holds(attempt)
+        return attempt
+
+    def _steps_to_get_as_far(self, cure: Cure, value: Any) -> int:
+        """0 where the break does not wait for that, or where the job ends well before."""
+        found, job_steps = self._break, self._sweep.plan.job_steps
+        waits = found.may_be_put_off or self.only_put_it_off
+        if not (cure.slows and waits) or found.growth:
+            return 0
+        symptoms = found.symptoms
+        own = symptoms.settings.lr if cure.axis == "lr" else symptoms.held_rate
+        steps = symptoms.step * own / value
+        return 0 if steps > BEYOND * job_steps else min(math.ceil(AS_FAR * steps), job_steps)
+
+    def _is_degraded(self, attempt: _Attempt) -> bool:
+        losses, healthy = attempt.trial.result.losses, self._break.control.losses
+        if self._sweep.evidence.loss_says_nothing or not (losses and healthy):
+            return False
+        level = fmean(healthy)
+        return fmean(losses[-len(losses) // 2 :]) > level + DEGRADED_SHARE * abs(level)
 
     def _run(self, cure: Cure, value: Any, steps: int) -> Trial:
         plan = self._sweep.plan
@@ -148,17 +187,25 @@ class CureTrials:
         coming = forecast_of_run(self._sweep.evidence.space, run)
         if coming and coming.step:
             return f"it only puts the break off. {forecast(coming).removesuffix('.')}"
+        needed = self._steps_to_get_as_far(attempt.cure, attempt.value)
+        if run.spec.steps < needed:
+            return f"it may only put the break off, and {needed:,} steps would be needed to tell"
         if self._sweep.evidence.judgements[run].run is None:
             return "its loss says nothing of its quality, and it has no reward to be judged by"
         odd = {step for stretch in self._break.symptoms.odd_steps for step in stretch}
         skipped = set(run.result.skipped_steps) - odd
-        if len(skipped) > MOST_SKIPPED * run.result.steps or run.result.steps in skipped:
+        if run.result.steps in run.result.skipped_steps and run.spec.steps < run.spec.job_steps:
+            return "it was still skipping steps when its run ended"
+        if len(skipped) > MOST_SKIPPED * run.result.steps:
             return f"it skips {len(skipped):,} of {run.result.steps:,} steps whose data is sound"
         return None
 
     def _ranked(self) -> list[_Attempt]:
-        """Those that hold, by their loss. Of equals, the one that was tried first leads."""
-        return sorted(filter(self._holds, self._attempts), key=self._loss)
+        """The best value of each cure that holds. Of equals, the one tried first leads."""
+        best: dict[str, _Attempt] = {}
+        for attempt in sorted(filter(self._holds, self._attempts), key=self._loss):
+            best.setdefault(attempt.cure.axis, attempt)
+        return list(best.values())
 
     @property
     def _has_held_out_losses(self) -> bool:

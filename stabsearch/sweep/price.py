@@ -47,7 +47,7 @@ def price_of(
     return Price(
         job_steps=plan.job_steps,
         budget_share=plan.budget_share,
-        default_share=plan.default_share,
+        default_share=None if plan.within else plan.default_share,
         stages=stages,
         steps=steps,
         steps_on_top=round(plan.steps_on_top),

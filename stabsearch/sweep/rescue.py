@@ -7,6 +7,7 @@ broke in one thing. So a cure that holds is also the contrast that shows the cau
 import math
 from contextlib import suppress
 from dataclasses import replace
+from statistics import median
 from typing import Any
 
 from stabsearch.config.lengths import RESCUE_RUNS, SHORTEST_BREAK
@@ -17,7 +18,7 @@ from stabsearch.core.summary import BaselineVerdict, Conclusion
 from stabsearch.core.trial import Kind, Trial, TrialResult, TrialSpec
 from stabsearch.diagnosis.case import TINY_RATE, Case, is_nonfinite
 from stabsearch.diagnosis.causes.breaks import Break, explain_break, suspects
-from stabsearch.diagnosis.causes.growth_faults import coming_break, growth_behind
+from stabsearch.diagnosis.causes.growth_faults import coming_break, forecast, growth_behind
 from stabsearch.diagnosis.cures import CURES, pointed_to_by
 from stabsearch.diagnosis.odd_batches import ODD_GRADIENT, odd_stretches
 from stabsearch.diagnosis.symptoms import Symptoms
@@ -36,10 +37,11 @@ CONTROL_REACH, LONGER_CONTROL = 1.2, 2
 # Cures are sought until this many hold.
 ENOUGH_CURES = 3
 _NOT_REPRODUCED = (
-    "The break did not come again in {steps:,} steps. So it is not in the checkpoint and this "
-    "order of data. Look for a faulty device, a nondeterministic kernel, or a loader or random "
-    "state that the checkpoint does not restore. If it came later, raise --within. Otherwise go "
-    "on as it is, under the guard."
+    "The break did not come again in {steps:,} steps, in which the loss went from {first:.3g} to "
+    "{last:.3g}. If the job's healthy loss was lower, it broke before: use an earlier checkpoint. "
+    "If it broke later, raise --within. Otherwise look for a faulty device, a nondeterministic "
+    "kernel, or a loader or random state that the checkpoint does not restore, and go on as it "
+    "is, under the guard."
 )
 
 
@@ -56,6 +58,11 @@ def rescue(sweep: Sweep, conclusion: Conclusion) -> None:
             _cure(sweep, trial, conclusion)
         elif (coming := forecast_of_run(sweep.evidence.space, trial)) and coming.step:
             conclusion.diagnoses = [coming_break(coming, plan.job_steps)]
+            conclusion.baseline.verdict = "no_go"
+            conclusion.baseline.reason = (
+                f"It did not break in {trial.result.steps:,} steps, but it will. "
+                f"{forecast(coming)} Raise --within past that step, for cures to be tried."
+            )
     finally:
         conclusion.reason = conclusion.baseline.reason
         conclusion.diagnoses += sweep.triage.diagnoses
@@ -73,37 +80,54 @@ def rescue_spec(
 def _cure(sweep: Sweep, trial: Trial, conclusion: Conclusion) -> None:
     verdict = conclusion.baseline
     assert verdict
-    onset = _onset(sweep, trial)
-    verdict.failed_steps = [onset]
+    verdict.failed_steps = [_onset(sweep, trial)]
     if trial.result.phase == "init":
         sweep.triage.diagnose(trial, sweep.evidence)
         return
-    with sweep.budget.keeping(_beyond_the_default(sweep, trial, onset)):
-        found = _look_at_the_data(sweep, trial, onset)
-        if found.data_changes and _learns_past_the_change(sweep, found, conclusion):
-            return
-        trials = CureTrials(sweep, found)
-        with suppress(OutOfBudget):
-            _find_the_cause(sweep, found, trials)
-        case = Case(sweep.probe, sweep.evidence, found.trial)
-        diagnosis = explain_break(case, found)
-        with suppress(OutOfBudget):
-            trials.try_all(pointed_to_by([diagnosis.cause]), until=ENOUGH_CURES)
-            trials.try_all(CURES, until=1)
-        trials.confirm_the_best()
-    trials.fill_in(verdict)
+    found = _look_at_the_data(sweep, trial)
+    if found.data_changes and not found.rate_rose:
+        found = _past_the_change(sweep, found)
+        verdict = conclusion.baseline = _verdict(sweep, found.trial)
+    case = Case(sweep.probe, sweep.evidence, found.trial)
+    if verdict.verdict != "no_go" and found.ends_well(found.trial):
+        verdict.reason = "The loss rises because the data changes, and training goes on."
+    else:
+        if verdict.verdict != "no_go":
+            verdict.verdict, verdict.reason = "no_go", "Its loss rises, and does not come back."
+        verdict.failed_steps = [found.symptoms.step]
+        with sweep.budget.keeping(_beyond_the_default(sweep, found)):
+            _seek_cures(sweep, case, found).fill_in(verdict)
     conclusion.diagnoses = [explain_break(case, found)]
 
 
-def _find_the_cause(sweep: Sweep, found: Break, trials: "CureTrials") -> None:
-    """Change one suspect at a time, until a run holds."""
-    for suspect, cures in suspects(found):
-        sweep.meter.begin(f"Testing {suspect.value}", trials.length)
-        found.contrasts[suspect] = any(trials.try_cure(cure) for cure in cures)
-        if found.contrasts[suspect]:
-            break
-        with suppress(OutOfBudget):
+def _seek_cures(sweep: Sweep, case: Case, found: Break) -> CureTrials:
+    trials = CureTrials(sweep, found)
+    with suppress(OutOfBudget):
+        for suspect, cures in suspects(found):
+            sweep.meter.begin(f"Testing {suspect.value}", trials.length)
+            for cure in cures:
+                if not trials.has_cured(cures):
+                    trials.try_cure(cure)
+            if trials.has_cured(cures):
+                break
             _trace(sweep, found)
+    _note_contrasts(found, trials)
+    with suppress(OutOfBudget):
+        if found.may_be_put_off or found.was_put_off:
+            _trace(sweep, found)
+        if not found.fails_untrained:
+            cause = explain_break(case, found).cause
+            trials.try_all(pointed_to_by([cause]), until=ENOUGH_CURES)
+            trials.try_all(CURES, until=1)
+    trials.confirm_the_best()
+    _note_contrasts(found, trials)
+    return trials
+
+
+def _note_contrasts(found: Break, trials: CureTrials) -> None:
+    tested = ((suspect, trials.has_cured(cures)) for suspect, cures in suspects(found))
+    found.contrasts = {suspect: held for suspect, held in tested if held is not None}
+    found.was_put_off = trials.only_put_it_off
 
 
 def _trace(sweep: Sweep, found: Break) -> None:
@@ -116,10 +140,11 @@ def _trace(sweep: Sweep, found: Break) -> None:
     (found.replay,) = sweep.probe([replace(spec, experiment=experiment)])
 
 
-def _beyond_the_default(sweep: Sweep, trial: Trial, onset: int) -> float:
+def _beyond_the_default(sweep: Sweep, found: Break) -> float:
     """The default budget was priced from `within`, and the break may have come sooner."""
-    if sweep.plan.budget_share:
+    if sweep.plan.budget_share or found.bar is None:  # a change of data has cost a second look
         return 0.0
+    trial, onset = found.trial, found.symptoms.step
     steps = RESCUE_RUNS * max(onset, SHORTEST_BREAK)
     spent_waiting = max(0, trial.result.steps - 2 * max(onset, SHORTEST_BREAK))
     cost = (steps + spent_waiting) * sweep.budget.prices.of_step(trial.cell)
@@ -132,9 +157,8 @@ def _control(sweep: Sweep, settings: Settings, steps: int) -> TrialResult:
     change: dict[str, Any] = flattened({"cures": cures})
     if settings.cell.precision == "fp16-mixed" and sweep.facts.can_test("bf16-mixed"):
         change |= {"precision": "bf16-mixed"}
-    return sweep.probe([rescue_spec(sweep, settings.changed(change), Kind.DIAGNOSIS, steps, None)])[
-        0
-    ]
+    spec = rescue_spec(sweep, settings.changed(change), Kind.DIAGNOSIS, steps, None)
+    return sweep.probe([spec])[0]
 
 
 def _bar_at_the_checkpoint(sweep: Sweep, settings: Settings) -> float:
@@ -147,12 +171,17 @@ def _onset(sweep: Sweep, trial: Trial) -> int:
     """The step at which the loss left its healthy level, or else at which the run failed."""
     relapse = Relapse(trial.spec.loss_bar or math.inf)
     for step, loss in trial.result.points("loss"):
-        if loss is not None and not sweep.evidence.loss_says_nothing:
+        if (
+            loss is not None
+            and trial.spec.loss_bar is not None
+            and not sweep.evidence.loss_says_nothing
+        ):
             relapse.see_step(step, loss)
     return relapse.onset or sweep.evidence.judgements[trial].failed_step or trial.result.steps
 
 
-def _look_at_the_data(sweep: Sweep, trial: Trial, onset: int) -> Break:
+def _look_at_the_data(sweep: Sweep, trial: Trial) -> Break:
+    onset = _onset(sweep, trial)
     settings, result, job_steps = trial.spec.settings, trial.result, sweep.plan.job_steps
     steps = min(job_steps, max(math.ceil(CONTROL_REACH * onset), onset + GRACE_STEPS))
     sweep.meter.begin("Looking at the data", steps)
@@ -174,13 +203,14 @@ def _look_at_the_data(sweep: Sweep, trial: Trial, onset: int) -> Break:
         module=result.trend_layers.get("fp16_value") if growth else None,
         carries_state=result.state_mismatch is not None,
     )
+    data_changes = _is_open_ended(odd, steps) and steps < job_steps and not control.failed
     return Break(
         trial=trial,
         symptoms=symptoms,
         control=control,
         growth=growth,
-        bar=trial.spec.loss_bar,
-        data_changes=_is_open_ended(odd, steps) and steps < job_steps and not control.failed,
+        bar=None if data_changes else trial.spec.loss_bar,
+        data_changes=data_changes,
     )
 
 
@@ -193,19 +223,15 @@ def _is_open_ended(odd: list[range], steps: int) -> bool:
     return bool(odd) and len(odd[-1]) >= WINDOW // 2 and odd[-1].stop > steps - WINDOW // 4
 
 
-def _learns_past_the_change(sweep: Sweep, found: Break, conclusion: Conclusion) -> bool:
-    """Harder data raises any model's loss. So the job is run on, and judged by how it ends."""
+def _past_the_change(sweep: Sweep, found: Break) -> Break:
+    """Harder data raises any model's loss. So the job is run on, and may yet meet its break."""
     plan, settings = sweep.plan, found.trial.spec.settings
-    assert plan.within and conclusion.baseline
-    steps = max(plan.within, found.control.steps)
+    assert plan.within
+    steps = max(plan.within + GRACE_STEPS, found.control.steps)
     (trial,) = sweep.runner.run([rescue_spec(sweep, settings, Kind.BASELINE, steps, None)])
-    found.trial, found.bar = trial, None
-    if sweep.evidence.judgements[trial].failed or not found.ends_well(trial):
-        return False
-    conclusion.baseline = _verdict(sweep, trial)
-    conclusion.baseline.reason = "The loss rises because the data changes, and training goes on."
-    conclusion.diagnoses = [explain_break(Case(sweep.probe, sweep.evidence, trial), found)]
-    return True
+    if trial.result.failed and trial.result.steps > found.trial.result.steps:
+        return _look_at_the_data(sweep, trial)
+    return replace(found, trial=trial)
 
 
 def _verdict(sweep: Sweep, trial: Trial) -> BaselineVerdict:
@@ -213,11 +239,13 @@ def _verdict(sweep: Sweep, trial: Trial) -> BaselineVerdict:
     if not judged.is_evidence:
         reason = f"It could not be run ({judged.outcome}: {trial.result.headline})."
     elif judged.failed:
-        reason = f"It broke again: {judged.detail.rpartition(chr(10))[2]}."
+        reason = f"It broke again: {judged.detail.rpartition(chr(10))[2].rstrip('.')}."
     elif judged.run is None:
         reason = why_we_cannot_tell(sweep.evidence, [trial]) or judged.detail
     else:
-        reason = _NOT_REPRODUCED.format(steps=trial.result.steps)
+        losses = trial.result.losses
+        first, last = median(losses[:WINDOW]), median(losses[-WINDOW:])
+        reason = _NOT_REPRODUCED.format(steps=trial.result.steps, first=first, last=last)
     return BaselineVerdict(
         **dict(tally([trial], sweep.evidence.judgements)),
         settings=trial.spec.settings.to_dict(),

@@ -64,7 +64,6 @@ def in_a_plain_loop(precision, lines=None):
 {slots["once"]}
 for step in range(1, {STEPS + 1}):
 {indented["first"]}
-    optimizer.param_groups[0]["lr"] = {resumed.RATE}
     optimizer.zero_grad()
     with torch.autocast("cpu", enabled={precision != "fp32"}):
         loss = loss_of(model, batch_at(step))
@@ -98,10 +97,10 @@ def printed(name):
     return {
         "skip_spikes": {"once": first, "update": rest},
         "skip_steps": {"first": code},
-        "reset_optimizer": {"once": first, "before": rest},
-        "clip_update": {"update": code},
+        "reset_optimizer": {"once": first, "update": rest},
+        "weight_decay": {"before": code},
         "fp32_module": {"once": code},
-    }.get(name, {"before": code})
+    }.get(name, {"update": code})
 
 
 def test_every_cure_of_the_instrument_is_tested_here():
@@ -143,3 +142,20 @@ def test_skipping_does_not_go_on_for_ever():
 
     result = inline.trial_of(build, steps=300, cures=(("skip_spikes", 3.0),))
     assert (result.outcome, result.steps) == ("nonfinite", 11 + MOST_SKIPS_IN_A_ROW)
+
+
+def test_a_skipped_step_leaves_a_loss_scale_as_it_was():
+    model, optimizer = resumed.restored()
+    tap = Tap(Steering(cures={"skip_spikes": 4.0}))
+    patches.activate(tap)
+    try:
+        scaler = torch.amp.GradScaler("cpu", init_scale=1024.0)
+        for step in range(resumed.BAD_STEP - 3, resumed.BAD_STEP + 3):
+            optimizer.zero_grad()
+            scaler.scale(resumed.classify(model, resumed.batch_at(step, "nan"))).backward()
+            scaler.step(optimizer)
+            scaler.update()
+    finally:
+        patches.activate(None)
+        tap.close()
+    assert scaler.get_scale() == 1024

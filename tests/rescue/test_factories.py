@@ -1,3 +1,4 @@
+from dataclasses import replace
 from functools import partial
 
 import inline
@@ -78,6 +79,82 @@ def test_data_that_gets_harder_for_good_is_not_skipped(tmp_path):
     assert "the data changes" in result.baseline.reason
     assert result.diagnoses[0].step == pytest.approx(BAD_STEP, abs=3)
     assert not result.baseline.fixes
+
+
+def test_a_break_is_found_beyond_a_change_of_data(tmp_path):
+    result = rescue(tmp_path, "harder, nan", within=320)
+    assert (result.diagnoses[0].cause, result.diagnoses[0].step) == ("bad_batch", 3 * BAD_STEP)
+    assert result.baseline.fixes
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause", "words"),
+    [
+        ("nan for good", "bad_batch", "from step 100"),
+        ("raises", "exception", "from step 100"),
+        ("dead", "not_learning", "earlier checkpoint"),
+    ],
+)
+def test_what_fails_without_training_has_no_cure(tmp_path, fault, cause, words):
+    result = rescue(tmp_path, fault)
+    assert (result.baseline.verdict, result.baseline.fixes) == ("no_go", [])
+    assert (result.diagnoses[0].cause, result.diagnoses[0].ruled_out) == (cause, [])
+    assert words in repr(result)
+
+
+def test_a_rise_is_seen_in_a_step_with_two_losses(tmp_path):
+    def build(trial):
+        workload = resumed.build(trial, fault="labels")
+        model = workload.model
+        optimizers = [torch.optim.Adam(part.parameters(), RATE) for part in (model[:3], model[3:])]
+
+        def step(context, batch):
+            for optimizer in optimizers:
+                context.backward(resumed.classify(model, batch), optimizer)
+                context.update(optimizer)
+
+        return ss.Workload(model=model, batches=workload.batches, step=step, optimizer=optimizers)
+
+    result = inline.rescue(build, tmp_path, within=150, job_steps=200, baseline={"lr": RATE})
+    assert (result.baseline.verdict, result.diagnoses[0].cause) == ("no_go", "bad_batch")
+
+
+def climbing(trial, operation, start):
+    """One weight rises by the learning rate at every step, until `operation` overflows."""
+    model = resumed.restored()[0]
+    model.power = torch.nn.Parameter(torch.tensor(start))
+
+    def loss(model, batch):
+        scale = operation(model.power)
+        return resumed.classify(model, batch) - 1e-3 * (scale / scale.detach() - 1)
+
+    optimizer = torch.optim.Adam(model.parameters(), trial.lr)
+    data = torch.utils.data.TensorDataset(*resumed.samples())
+    return ss.Workload(model=model, data=data, loss=loss, optimizer=optimizer)
+
+
+def test_a_rate_is_a_cure_only_if_the_job_ends_before_it_gets_as_far(tmp_path):
+    factory = partial(climbing, operation=lambda power: 2**power, start=127.0)
+    result = inline.rescue(factory, tmp_path, within=150, job_steps=1500, baseline={"lr": 0.01})
+    assert result.diagnoses[0].where == "pow"
+    assert 127 + 1500 * result.baseline.fixes[0].change.lr < 128
+
+
+def test_a_break_that_is_forecast_beyond_the_run_is_no_go(tmp_path):
+    factory = partial(climbing, operation=torch.exp, start=80.0)
+    result = inline.rescue(factory, tmp_path, within=150, job_steps=1200, baseline={"lr": 0.01})
+    assert (result.baseline.verdict, result.diagnoses[0].cause) == ("no_go", "overflow")
+    assert "stabsearch launch" not in repr(result)
+
+
+def test_the_rate_is_lowered_beyond_the_first_that_holds(tmp_path, clean_loss):
+    def build(trial):
+        workload = resumed.build(trial)
+        optimizer = torch.optim.SGD(workload.model.parameters(), trial.lr, momentum=0.9)
+        return replace(workload, optimizer=optimizer, scheduler=None)
+
+    result = inline.rescue(build, tmp_path, within=150, job_steps=JOB_STEPS, baseline={"lr": 3.0})
+    assert resumed.held_out_loss(inline.train(result).model) < 1.4 * clean_loss
 
 
 def test_a_budget_that_is_set_is_kept_and_the_report_says_what_was_not_tried(tmp_path):

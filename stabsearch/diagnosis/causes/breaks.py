@@ -8,7 +8,7 @@ from statistics import median
 from stabsearch.core.settings import format_rate
 from stabsearch.core.stretches import text_of
 from stabsearch.core.summary import Diagnosis
-from stabsearch.core.trial import Trial, TrialResult
+from stabsearch.core.trial import Outcome, Trial, TrialResult
 from stabsearch.diagnosis.case import Case, is_nonfinite, is_sudden
 from stabsearch.diagnosis.causes.growth_faults import grew_until_it_broke
 from stabsearch.diagnosis.cures import CURES, RISEN_RATE, Cure
@@ -58,6 +58,8 @@ class Break:
     data_changes: bool
     # For each suspect that was changed, whether the job then held.
     contrasts: dict[Suspect, bool] = field(default_factory=dict)
+    # A lower rate met the same NaN, only later.
+    was_put_off: bool = False
     # The axis of the best cure.
     cured_by: str | None = None
     # The run again, with its last step traced.
@@ -68,6 +70,19 @@ class Break:
         """With no blow-up, the weights may have got somewhere that any rate reaches in time."""
         result = self.trial.result
         return not self.rate_rose and bool(self.growth or result.crashed or is_sudden(result))
+
+    @property
+    def fails_untrained(self) -> bool:
+        """The checkpoint's weights fail too, held still. So no change to training can help."""
+        return self.control.failed and bool(self.control.losses) and self.has_odd_data
+
+    @property
+    def was_dead(self) -> bool:
+        return self.control.outcome is Outcome.COLLAPSED
+
+    @property
+    def has_odd_data(self) -> bool:
+        return any(each.start <= self.trial.result.steps for each in self.symptoms.odd_steps)
 
     @property
     def rate_rose(self) -> bool:
@@ -93,10 +108,9 @@ class Break:
 def suspects(found: Break) -> Iterator[tuple[Suspect, list[Cure]]]:
     """Each with the cures that change it alone. A lower rate helps with most, so it comes last."""
     symptoms, result = found.symptoms, found.trial.result
-    has_odd_data = any(each.start <= result.steps for each in symptoms.odd_steps)
     is_fp16 = symptoms.settings.cell.precision.startswith("fp16")
     order = {
-        Suspect.DATA: has_odd_data and not found.data_changes,
+        Suspect.DATA: found.has_odd_data and not found.data_changes,
         Suspect.STATE: found.has_mismatched_state,
         Suspect.PRECISION: is_nonfinite(result) or is_fp16 or not found.rate_rose,
         Suspect.WARMUP: result.fresh_state_step is not None and not found.rate_rose,
@@ -104,6 +118,8 @@ def suspects(found: Break) -> Iterator[tuple[Suspect, list[Cure]]]:
     }
     if symptoms.is_early and not found.rate_rose:
         order[Suspect.STATE] = True
+    if found.fails_untrained:  # a skipped step is still run, and would still raise
+        order = {Suspect.DATA: not (found.control.crashed or found.was_dead)}
     for suspect, is_suspect in order.items():
         cures = [each for each in CURES if each.axis in _AXES[suspect] and each.values(symptoms)]
         if is_suspect and cures:
@@ -116,7 +132,9 @@ def explain_break(case: Case, found: Break) -> Diagnosis:
     case.reproduced = case.replays = 1
     case.ruled_out[:] = _ruled_out(found)
     guilty = next((suspect for suspect, held in found.contrasts.items() if held), None)
-    if guilty is Suspect.DATA or (found.data_changes and not found.contrasts):
+    if found.fails_untrained and not guilty:
+        diagnosis = _untrained_cause(case, found)
+    elif guilty is Suspect.DATA or (found.data_changes and not (guilty or found.rate_rose)):
         diagnosis = _bad_data(case, found)
     elif guilty is Suspect.STATE:
         diagnosis = _bad_state(case, found)
@@ -134,14 +152,34 @@ def explain_break(case: Case, found: Break) -> Diagnosis:
 
 
 def _ruled_out(found: Break) -> list[str]:
+    if found.fails_untrained:
+        return []
     cleared = [
         f"{suspect.value} ({_STILL_BREAKS[suspect]})"
         for suspect, held in found.contrasts.items()
         if not held
     ]
-    if not any(each.start <= found.trial.result.steps for each in found.symptoms.odd_steps):
+    if not found.has_odd_data:
         cleared.insert(0, "the data (the checkpoint's weights find nothing odd in those batches)")
     return cleared
+
+
+def _untrained_cause(case: Case, found: Break) -> Diagnosis:
+    control, first = found.control, found.symptoms.odd_steps[-1].start
+    if found.was_dead:
+        finding = "The checkpoint is already broken: it gives the same output for every input."
+        advice = "Rescue the job from an earlier checkpoint."
+        return case.diagnosis("not_learning", finding, advice, fixable_by_settings=False)
+    finding = f"The checkpoint's own weights, held still, fail from step {first:,} too"
+    if control.crashed:
+        finding += f": {control.headline.rstrip('.')}"
+    return case.diagnosis(
+        "bad_batch" if is_nonfinite(found.trial.result) else "exception",
+        f"{finding}. So training is not to blame.",
+        "Repair the data of that step, or any code that only runs then.",
+        step=first,
+        fixable_by_settings=False,
+    )
 
 
 def _bad_data(case: Case, found: Break) -> Diagnosis:
@@ -216,14 +254,18 @@ def _sudden_cause(case: Case, found: Break, guilty: Suspect | None) -> Diagnosis
             f"It breaks in {precision}, and the same steps hold in a wider precision. {what}",
             "Use the wider precision.",
         )
-    if is_unsafe(origin) and is_sudden(result):
+    if found.was_put_off:
+        what += " A lower learning rate meets it too, only later."
+    if is_unsafe(origin) and (is_sudden(result) or found.was_put_off):
         advice = (
             "Keep that operation's input away from its singularity, with an epsilon or a clamp."
         )
         return case.diagnosis("unsafe_operation", what, advice)
+    if found.was_put_off and origin.operation:
+        return case.diagnosis("overflow", what, "Bound that operation's input, as with a clamp.")
     if result.crashed:
         return case.diagnosis("exception", result.headline, "Fix that error.", where=result.where)
     if guilty is Suspect.RATE:
         return _high_rate(case, found)
-    advice = "No single suspect explains it. Any cure that is listed held all the same."
+    advice = "No single suspect explains it."
     return case.diagnosis("unknown", what or f"{result.detail.capitalize()}.", advice)

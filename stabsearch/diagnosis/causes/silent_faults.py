@@ -35,7 +35,8 @@ def untrained_weights(report: WeightReport) -> Diagnosis | None:
     elif names := report.cut_off:
         finding = f"The loss depends on these weights, but no gradient reaches them: {some(names)}."
         advice = (
-            f"Look for a `.detach()`, `.data` or new tensor between them and the loss. {_IF_MEANT}"
+            "Look for a `.detach()`, `.data`, a new tensor, or a step with no slope such as "
+            f"`round()`, between them and the loss. {_IF_MEANT}"
         )
         if report.behind_checkpoint:
             finding += " They run inside a re-entrant checkpoint whose inputs need no gradient."

@@ -41,7 +41,7 @@ class Probe:
     def __init__(self, run: Run) -> None:
         self.run = run
         self.alarm: Alarm | None = None
-        self._output = OutputSpread()
+        self._output = OutputSpread(is_trained=run.spec.is_rescue)
         self._objective = ObjectiveWatcher()
         self._following = run.changes.enter_context(ExitStack())
 

@@ -245,7 +245,7 @@ def _take_steps(
     assembly = stepper.assembly
     spec = assembly.spec
     judge = TrialJudge(spec, result)
-    output = OutputSpread()
+    output = OutputSpread(is_trained=spec.is_rescue)
     notes = UpdateNotes(spec, result)
     stepper.before_update = notes.before_update
     durations = []
