@@ -59,6 +59,22 @@ def detached_body(trial: ss.TrialContext, *, cured: bool = False) -> ss.Workload
     return workload(Stack() if cured else Stack(lambda body, inputs: body(inputs).data))
 
 
+def rounded_code(trial: ss.TrialContext, *, cured: bool = False) -> ss.Workload:
+    def through(body: nn.Module, inputs: torch.Tensor) -> torch.Tensor:
+        soft = 4 * body(inputs)
+        return soft + (soft.round() - soft).detach() if cured else soft.round()
+
+    return workload(Stack(through))
+
+
+def zeroed_layers(trial: ss.TrialContext) -> ss.Workload:
+    """Sound: the body has no gradient until the two gates after it have opened, one by one."""
+    model = Stack(lambda body, inputs: model.skip(inputs) + model.gate * body(inputs))
+    model.skip, model.gate = nn.Linear(8, 32), nn.Parameter(torch.zeros(32))
+    nn.init.zeros_(model.head.weight)
+    return workload(model)
+
+
 def layers_in_a_list(trial: ss.TrialContext, *, cured: bool = False) -> ss.Workload:
     model = Stack(lambda body, inputs: body(model.blocks[0](inputs)))
     model.blocks = (nn.ModuleList if cured else list)([nn.Linear(8, 8)])
