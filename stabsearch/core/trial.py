@@ -169,6 +169,8 @@ class TrialResult(Ending):
     skipped_steps: list[int] = field(default_factory=list)
     # The optimizer's weight decay, betas and the like, at its first update.
     optimizer_options: dict[str, float] = field(default_factory=dict)
+    # In a rescue, the same at its last update.
+    last_optimizer_options: dict[str, float] = field(default_factory=dict)
     # In a rescue whose optimizer starts with a state: how many times too large its update is.
     state_mismatch: float | None = None
     # And the last step at which a weight had its first update with no state.

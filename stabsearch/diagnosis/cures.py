@@ -221,14 +221,17 @@ def _decay_code(decay: float) -> str:
 
 
 def _option(name: str, values: Callable[[Symptoms], list[float]], line: str, *causes: str) -> Cure:
+    def held_first(symptoms: Symptoms) -> list[float]:
+        held = [symptoms.options[name]] if name in symptoms.changed_options else []
+        return [*held, *values(symptoms)]
+
     return Cure(
         axis=f"optimizer.{name}",
         causes=causes,
-        values=values,
+        values=held_first,
         words=lambda value: f"use {name} {value:g}",
         code=lambda value: (
-            "for group in optimizer.param_groups:  # after loading any checkpoint\n"
-            f"    {line.format(value)}"
+            f"for group in optimizer.param_groups:  # before each update\n    {line.format(value)}"
         ),
     )
 

@@ -4,13 +4,13 @@ from statistics import median
 
 from stabsearch.core.stretches import joined
 from stabsearch.core.trial import TrialResult
-from stabsearch.judging.relapse import WINDOW, bar_over
+from stabsearch.judging.relapse import FAR_ABOVE, WINDOW, bar_over
 from stabsearch.judging.rewards import has_surrogate_loss
 
 # The control skips a step whose gradient is not finite, or is this many times the usual.
 ODD_GRADIENT = 10.0
-# A loss counts by itself at this many times a rise. Lesser ones count in this number together.
-FAR_ABOVE, FEWEST_TOGETHER = 3.0, 4
+# A spike counts by itself. Lesser losses count in this number together.
+FEWEST_TOGETHER = 4
 # Odd steps this near each other are one stretch.
 WIDEST_GAP = 3
 

@@ -37,6 +37,12 @@ class Symptoms:
         return self.run.optimizer_options
 
     @property
+    def changed_options(self) -> dict[str, float]:
+        """Those that the job had changed by the break, with their new values."""
+        last = self.run.last_optimizer_options
+        return {name: x for name, x in last.items() if x != self.options.get(name, x)}
+
+    @property
     def is_early(self) -> bool:
         return self.step <= EARLY_STEPS
 

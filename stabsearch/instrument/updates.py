@@ -29,6 +29,7 @@ class UpdateNotes:
             self._is_first = False
             self._result.optimizer_options = values_of(optimizers)
         if self._spec.is_rescue and self._spec.kind is Kind.BASELINE:
+            self._result.last_optimizer_options = values_of(optimizers)
             for optimizer in optimizers:
                 self._note_first_updates(optimizer, step)
 

@@ -18,6 +18,8 @@ CALM_LOSSES = 50
 # A rise is this many deviations of the noise, and this share of the level. A loss under 1 must
 # also rise by that share of 1, or by this many times itself.
 NOISES, RISE_SHARE, SMALL_LOSS_RISE = 4.0, 0.15, 3.0
+# A single loss at this many times a rise is a spike. For a while after one, half a rise is enough.
+FAR_ABOVE = 3.0
 
 
 def bar_over(healthy: Sequence[float]) -> float:
@@ -30,14 +32,24 @@ def bar_over(healthy: Sequence[float]) -> float:
 class Relapse:
     def __init__(self, bar: float = math.inf) -> None:
         """`bar` is that of the checkpoint's loss. It is lowered as the run improves."""
-        self.bar = bar
-        self._steps: list[int] = []
+        self._bar = bar
+        self._level: float | None = None
         self._losses: list[float] = []
+        # Each step, and whether its loss was high by the bar of its time.
+        self._was_high: list[tuple[int, bool]] = []
         self._high_readings = 0
 
+    @property
+    def bar(self) -> float:
+        if self._level is None:
+            return self._bar
+        rise = self._bar - self._level
+        has_spiked = max(self._losses[-CALM_LOSSES:]) > self._level + FAR_ABOVE * rise
+        return self._level + rise / 2 if has_spiked else self._bar
+
     def see_step(self, step: int, loss: float) -> Alarm | None:
-        self._steps.append(step)
         self._losses.append(loss)
+        self._was_high.append((step, loss > self.bar))
         if len(self._losses) < WINDOW:
             return None
         if median(self._losses[-WINDOW:]) > self.bar:
@@ -45,7 +57,9 @@ class Relapse:
             return self.finish() if self._high_readings >= WINDOW else None
         self._high_readings = 0
         if len(self._losses) >= CALM_LOSSES and len(self._losses) % (WINDOW // 2) == 0:
-            self.bar = min(self.bar, bar_over(self._losses[-CALM_LOSSES:]))
+            calm = self._losses[-CALM_LOSSES:]
+            self._bar = min(self._bar, bar_over(calm))
+            self._level = min(median(calm), math.inf if self._level is None else self._level)
         return None
 
     def finish(self) -> Alarm | None:
@@ -60,8 +74,8 @@ class Relapse:
     def onset(self) -> int | None:
         """The first step of the last stretch in which most losses were high, if it reaches now."""
         lead, most, onset = 0, 0, None
-        for step, loss in zip(reversed(self._steps), reversed(self._losses), strict=True):
-            lead += 1 if loss > self.bar else -1
+        for step, was_high in reversed(self._was_high):
+            lead += 1 if was_high else -1
             if lead > most:
                 most, onset = lead, step
         return onset

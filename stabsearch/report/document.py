@@ -10,6 +10,7 @@ from stabsearch.report.plots.chart import Plot
 from stabsearch.report.plots.curves import curves_plot
 from stabsearch.report.plots.forecast import forecast_plot
 from stabsearch.report.plots.loss_by_rate import loss_by_rate_plot
+from stabsearch.report.plots.rescue import rescue_plot
 from stabsearch.report.plots.stability_map import map_plot
 from stabsearch.report.tables import Table
 from stabsearch.report.wording import Answer
@@ -54,7 +55,10 @@ class Document:
         return _filled([Section("", [*self._safe_rates]), self._other_failures])
 
     @property
-    def map(self) -> Section:
+    def main_plot(self) -> Section:
+        if self._summary.command == "rescue":
+            plot = rescue_plot(self._summary)
+            return Section("The loss from the checkpoint", [plot] if plot else [])
         parts = [map_plot(self._summary), *self._safe_rates, tables.region(self._summary)]
         return Section("Where training is stable", [*filter(None, parts)])
 
@@ -63,20 +67,25 @@ class Document:
         summary = self._summary
         forecast = [] if self._is_running else [forecast_plot(summary), tables.horizon(summary)]
         versions = ", ".join(f"{name} {value}" for name, value in summary.environment.items())
+        last = [
+            Section("Trials", [wording.trials_line(summary), tables.trials(summary), versions]),
+            Section("Next", [*self._next]),
+        ]
+        if summary.command == "rescue":
+            return _filled([self.main_plot, *last])
         return _filled(
             [
                 Section(
                     "Loss against learning rate", [*filter(None, [loss_by_rate_plot(summary)])]
                 ),
-                self.map,
+                self.main_plot,
                 Section("The forecast for the job", [*filter(None, forecast)]),
                 self._other_failures,
                 Section(
                     "Every attempt at confirmation", [*filter(None, [tables.attempts(summary)])]
                 ),
                 Section("Loss curves", [*filter(None, [curves_plot(summary)])]),
-                Section("Trials", [wording.trials_line(summary), tables.trials(summary), versions]),
-                Section("Next", [*self._next]),
+                *last,
             ]
         )
 

@@ -53,7 +53,7 @@ def render_cell(summary: Summary, folder: Path | None) -> str:
     document = Document(summary)
     rest = [f"The whole report: {folder / 'report.html'}"] if folder else []
     return _styled(
-        render_sections([Section("", [*document.lead]), document.map, Section("", [*rest])])
+        render_sections([Section("", [*document.lead]), document.main_plot, Section("", [*rest])])
     )
 
 

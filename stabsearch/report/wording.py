@@ -276,7 +276,7 @@ def _baseline(summary: Summary, verdict: BaselineVerdict) -> Answer:
     if summary.command == "check" and summary.forecast and summary.forecast.lr_unconfirmed:
         lines.append(f"The forecast offers lr {format_rate(summary.forecast.lr_unconfirmed)}.")
     lines += [
-        f"Fix: {_change(fix.change, verdict.settings)} "
+        f"Fix: {change_words(fix.change, verdict.settings)} "
         f"({fix.failures} of {fix.runs} failed in {fix.steps:,} steps)."
         for fix in verdict.fixes
     ]
@@ -297,7 +297,7 @@ def _rescue(summary: Summary, verdict: BaselineVerdict) -> list[Answer]:
     if not verdict.failed_steps:
         return [Answer("A break is coming", own, "bad", [verdict.reason])]
     step = verdict.failed_steps[0]
-    lines = [f"{verdict.reason} It began {step:,} steps after the checkpoint."]
+    lines = [f"{verdict.reason} It began at step {step:,} from the checkpoint."]
     lines += _other_changes(summary, verdict)
     found = [Answer("The break", own, "bad", lines)]
     for rank, fix in enumerate(verdict.fixes, 1):
@@ -305,7 +305,7 @@ def _rescue(summary: Summary, verdict: BaselineVerdict) -> list[Answer]:
         if fix.by_reward:
             loss = f"reward of {-(fix.loss or 0.0):.3g}"
         line = f"It held for {fix.steps:,} steps. Past the break it reached a {loss}."
-        change = _change(fix.change, verdict.settings)
+        change = change_words(fix.change, verdict.settings)
         found.append(Answer(f"Cure {rank}", change, "good", [line], fix.code))
     if not verdict.fixes and (verdict.no_fix or verdict.partial_fixes):
         lines.append("No cure that was tried holds.")
@@ -315,7 +315,7 @@ def _rescue(summary: Summary, verdict: BaselineVerdict) -> list[Answer]:
 def _other_changes(summary: Summary, verdict: BaselineVerdict) -> list[str]:
     """Those that are no fix."""
     lines = [
-        f"Partial fix: {_change(fix.change, verdict.settings)} ({fix.failures} of {fix.runs} "
+        f"Partial fix: {change_words(fix.change, verdict.settings)} ({fix.failures} of {fix.runs} "
         f"failed in {fix.steps:,} steps). But {fix.shortfall}."
         for fix in verdict.partial_fixes
     ]
@@ -386,7 +386,7 @@ def _outlook(
     return [f"{distance(margin)} the limit for the job (lr {limit}{source})."]
 
 
-def _change(change: dict[str, Any], settings: dict[str, Any]) -> str:
+def change_words(change: dict[str, Any], settings: dict[str, Any]) -> str:
     ((axis, value),) = change.items()
     if axis == "lr":
         return f"{'lower' if value < settings['lr'] else 'raise'} lr to {format_rate(value)}"

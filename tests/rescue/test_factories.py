@@ -61,6 +61,9 @@ def test_a_cure_is_launched_exactly_as_it_was_tested(tmp_path):
     launched = {}
     inline.train(result, on_step=lambda step, loss, _: launched.update({step: loss}))
     assert BAD_STEP not in launched
+    page = (tmp_path / "report.html").read_text()
+    assert "cure 1: skip any step" in page
+    assert "Where training is stable" not in page
     for step, loss in tested.result.points("loss"):
         assert launched[step] == pytest.approx(loss, rel=1e-6)
 
@@ -117,6 +120,25 @@ def test_a_rise_is_seen_in_a_step_with_two_losses(tmp_path):
 
     result = inline.rescue(build, tmp_path, within=150, job_steps=200, baseline={"lr": RATE})
     assert (result.baseline.verdict, result.diagnoses[0].cause) == ("no_go", "bad_batch")
+
+
+def test_an_option_that_the_job_changes_is_held_where_it_was(tmp_path):
+    def build(trial):
+        workload = resumed.build(trial)
+        optimizer = torch.optim.SGD(workload.model.parameters(), trial.lr, momentum=0.5)
+
+        def schedule(step):
+            if step == BAD_STEP:
+                optimizer.param_groups[0]["momentum"] = 1.2
+            return 1.0
+
+        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, schedule)
+        return replace(workload, optimizer=optimizer, scheduler=scheduler)
+
+    result = inline.rescue(build, tmp_path, within=200, job_steps=400, baseline={"lr": 0.01})
+    assert result.diagnoses[0].cause == "bad_schedule"
+    assert "momentum from 0.5 to 1.2" in result.diagnoses[0].finding
+    assert result.baseline.fixes[0].change.optimizer == {"momentum": 0.5}
 
 
 def climbing(trial, operation, start):

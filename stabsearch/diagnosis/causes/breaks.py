@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from statistics import median
 
-from stabsearch.core.settings import format_rate
+from stabsearch.core.settings import OPTIMIZER_PREFIX, format_rate
 from stabsearch.core.stretches import text_of
 from stabsearch.core.summary import Diagnosis
 from stabsearch.core.trial import Outcome, Trial, TrialResult
@@ -26,6 +26,7 @@ class Suspect(Enum):
     STATE = "the optimizer's state"
     PRECISION = "the precision"
     WARMUP = "the lack of a warmup"
+    OPTIONS = "the options that the job changes"
     RATE = "the learning rate"
 
 
@@ -41,6 +42,7 @@ _STILL_BREAKS = {
     Suspect.STATE: "it breaks with a fresh one too",
     Suspect.PRECISION: "it breaks in a wider one too",
     Suspect.WARMUP: "it breaks with one too",
+    Suspect.OPTIONS: "it breaks with those held too",
     Suspect.RATE: "a lower one did not hold",
 }
 
@@ -114,14 +116,17 @@ def suspects(found: Break) -> Iterator[tuple[Suspect, list[Cure]]]:
         Suspect.STATE: found.has_mismatched_state,
         Suspect.PRECISION: is_nonfinite(result) or is_fp16 or not found.rate_rose,
         Suspect.WARMUP: result.fresh_state_step is not None and not found.rate_rose,
+        Suspect.OPTIONS: not found.rate_rose,
         Suspect.RATE: True,
     }
     if symptoms.is_early and not found.rate_rose:
         order[Suspect.STATE] = True
     if found.fails_untrained:  # a skipped step is still run, and would still raise
         order = {Suspect.DATA: not (found.control.crashed or found.was_dead)}
+    changed = tuple(OPTIMIZER_PREFIX + name for name in symptoms.changed_options)
+    axes = _AXES | {Suspect.OPTIONS: changed}
     for suspect, is_suspect in order.items():
-        cures = [each for each in CURES if each.axis in _AXES[suspect] and each.values(symptoms)]
+        cures = [each for each in CURES if each.axis in axes[suspect] and each.values(symptoms)]
         if is_suspect and cures:
             yield suspect, cures
 
@@ -138,6 +143,8 @@ def explain_break(case: Case, found: Break) -> Diagnosis:
         diagnosis = _bad_data(case, found)
     elif guilty is Suspect.STATE:
         diagnosis = _bad_state(case, found)
+    elif guilty is Suspect.OPTIONS:
+        diagnosis = _changed_options(case, found.symptoms)
     elif guilty is Suspect.WARMUP or (guilty is Suspect.RATE and found.follows_a_late_start):
         diagnosis = _no_warmup(case, found)
     elif guilty is Suspect.RATE and found.rate_rose:
@@ -220,6 +227,18 @@ def _bad_state(case: Case, found: Break) -> Diagnosis:
     )
 
 
+def _changed_options(case: Case, symptoms: Symptoms) -> Diagnosis:
+    changes = [
+        f"{name} from {symptoms.options[name]:g} to {value:g}"
+        for name, value in symptoms.changed_options.items()
+    ]
+    return case.diagnosis(
+        "bad_schedule",
+        f"The job takes {' and '.join(changes)}. The same steps hold without that.",
+        "Look at the code that schedules the optimizer's options.",
+    )
+
+
 def _no_warmup(case: Case, found: Break) -> Diagnosis:
     return case.diagnosis(
         "warmup",
@@ -249,6 +268,8 @@ def _sudden_cause(case: Case, found: Break, guilty: Suspect | None) -> Diagnosis
     if guilty is Suspect.PRECISION:
         precision = case.cell.precision
         cause = "overflow" if precision.startswith("fp16") else "lost_updates"
+        if is_nonfinite(result):
+            cause = "unsafe_operation" if is_unsafe(origin) and is_sudden(result) else "overflow"
         return case.diagnosis(
             "loss_scale" if result.loss_scale_collapsed else cause,
             f"It breaks in {precision}, and the same steps hold in a wider precision. {what}",
@@ -268,4 +289,6 @@ def _sudden_cause(case: Case, found: Break, guilty: Suspect | None) -> Diagnosis
     if guilty is Suspect.RATE:
         return _high_rate(case, found)
     advice = "No single suspect explains it."
-    return case.diagnosis("unknown", what or f"{result.detail.capitalize()}.", advice)
+    return case.diagnosis(
+        "unknown", what or f"{result.detail[:1].upper()}{result.detail[1:]}.", advice
+    )
