@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass, field
 from statistics import median
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from stabsearch.core.facts import Facts
 from stabsearch.core.settings import Settings
 from stabsearch.core.trial import RATE, TrialResult
-from stabsearch.mapping.space import Space
+
+if TYPE_CHECKING:  # it imports SciPy, which a report need not wait for
+    from stabsearch.mapping.space import Space
 
 # An optimizer has forgotten the state that it started with after about this many steps.
 EARLY_STEPS = 100
@@ -15,7 +17,7 @@ EARLY_STEPS = 100
 
 @dataclass(frozen=True, kw_only=True)
 class Symptoms:
-    space: Space
+    space: "Space"
     settings: Settings
     # A run of the setting, and the step at which it broke or is forecast to.
     run: TrialResult
