@@ -60,7 +60,7 @@ def rescue(sweep: Sweep, conclusion: Conclusion) -> None:
             conclusion.diagnoses = [coming_break(coming, plan.job_steps)]
             conclusion.baseline.verdict = "no_go"
             conclusion.baseline.reason = (
-                f"It did not break in {trial.result.steps:,} steps, but it will. "
+                f"It did not break in {trial.result.steps:,} steps, but is forecast to. "
                 f"{forecast(coming)} Raise --within past that step, for cures to be tried."
             )
     finally:
