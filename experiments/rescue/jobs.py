@@ -78,5 +78,23 @@ OPEN = (
         1000,
         ("stale_state", "learning_rate"),
     ),
+    Job(
+        "rising_beta1",
+        "epochs.py",
+        "beta1 is raised past the root of beta2",
+        900,
+        500,
+        900,
+        ("stale_state", "bad_schedule", "learning_rate"),
+    ),
+    Job(
+        "rounded_sigmoid",
+        "epochs.py",
+        "a bf16 sigmoid rounds to 1, under a log",
+        900,
+        400,
+        900,
+        ("unsafe_operation", "overflow"),
+    ),
 )
 JOBS = {job.name: job for job in OPEN}
