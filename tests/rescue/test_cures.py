@@ -51,9 +51,11 @@ def in_our_loop(cures, precision):
     return result.losses[-1]
 
 
-def in_a_plain_loop(precision, lines=None):
+def in_a_plain_loop(precision, lines=None, tap=None):
     """`lines` stand in a slot of the loop. Gives the last loss."""
     model, optimizer = resumed.restored()
+    if tap:  # or it would also find the models that other tests have left in this process
+        tap.model = model
     names = {"model": model, "optimizer": optimizer, "batch_at": batch_at, "loss_of": loss_of}
     names |= {module.__name__: module for module in (torch, math, statistics, collections)}
     names |= {"beta2": 0.999, "eps": 1e-8, "device": torch.device("cpu")}
@@ -85,7 +87,7 @@ def under_the_tap(cures, precision):
     resumed.checkpoint()
     patches.activate(tap)
     try:
-        return in_a_plain_loop(precision)
+        return in_a_plain_loop(precision, tap=tap)
     finally:
         patches.activate(None)
         tap.close()
