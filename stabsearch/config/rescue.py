@@ -9,14 +9,14 @@ from stabsearch.core.command import Command
 from stabsearch.core.errors import StabsearchError
 
 
-def for_rescue(
+def check_rescue(
     config: Config,
     within: int | None,
     command: Command | None,
     *,
     own: Survey | None,
     declared: Declared | None,
-) -> Config:
+) -> None:
     """Refuse what a rescue cannot do. `own` and `declared` are as for `make_plan`."""
     if command and not command.is_attached:
         raise StabsearchError(
@@ -39,7 +39,6 @@ def for_rescue(
             f"--within ({within:,}) is more than the steps that remain (job_steps: "
             f"{config.job_steps:,}). Both count from the checkpoint. Correct one of them.",
         )
-    return config
 
 
 def as_rescue(plan: Plan, within: int | None) -> Plan:

@@ -20,7 +20,7 @@ from stabsearch.config.own_settings import PROVISIONAL
 from stabsearch.config.placeholders import command_of, scripts_in, templates_of
 from stabsearch.config.plan import Plan
 from stabsearch.config.reading import read_config
-from stabsearch.config.rescue import as_rescue, for_rescue
+from stabsearch.config.rescue import as_rescue, check_rescue
 from stabsearch.config.schema import Config, validate
 from stabsearch.config.script_warmup import stated_warmup
 from stabsearch.config.sizes import check_size
@@ -67,11 +67,10 @@ class Request:
         self, *, check: bool, own: Survey | None = None, declared: Declared | None = None
     ) -> Plan:
         command = self.factory if isinstance(self.factory, Command) else None
-        config = self.config
         if self.is_rescue:
-            config = for_rescue(config, self.within, command, own=own, declared=declared)
+            check_rescue(self.config, self.within, command, own=own, declared=declared)
         plan = make_plan(
-            config,
+            self.config,
             self.label,
             check=check,
             templates=self.templates,

@@ -17,8 +17,6 @@ from stabsearch.core.stretches import stretches_in, text_of
 from stabsearch.diagnosis.symptoms import EARLY_STEPS, Symptoms
 
 LOWER_RATES = (3, 10, 30)
-# A rate has risen once it is this many times its earlier self.
-RISEN_RATE = 1.5
 # A spike is this many times the highest healthy gradient norm, and at least this many medians.
 SPIKE_ROOM, LEAST_SPIKE = 1.5, 3.0
 WARMUP_STEPS, LONG_WARMUP_STEPS = 50, 200
@@ -81,7 +79,7 @@ def _caps(symptoms: Symptoms) -> list[float]:
     if not symptoms.rates:
         return []
     held, highest = symptoms.held_rate, max(symptoms.rates)
-    if highest > RISEN_RATE * held > 0:
+    if symptoms.rate_rose:
         return [round_down(held), round_down(held / LOWER_RATES[0])]
     if "lr" in symptoms.facts.ignored and highest > 0:
         return [round_down(highest / factor) for factor in LOWER_RATES]
@@ -322,7 +320,9 @@ CURES = [
             f"torch.nn.utils.clip_grad_norm_(model.parameters(), {norm})  # before each update"
         ),
     ),
-    _option("beta2", _below("beta2", 0.95), 'group["betas"] = (group["betas"][0], {})', *_RATE[:1]),
+    _option(
+        "beta2", _below("beta2", 0.95), 'group["betas"] = (group["betas"][0], {})', "learning_rate"
+    ),
     _option("eps", _larger_eps, 'group["eps"] = {}', "optimizer_underflow", "learning_rate"),
     _option("beta1", _below("beta1", 0.8), 'group["betas"] = ({}, group["betas"][1])'),
     _option("momentum", _below("momentum", 0.9, 0.5), 'group["momentum"] = {}', "learning_rate"),

@@ -13,6 +13,8 @@ if TYPE_CHECKING:  # it imports SciPy, which a report need not wait for
 
 # An optimizer has forgotten the state that it started with after about this many steps.
 EARLY_STEPS = 100
+# A rate has risen once it is this many times its earlier self.
+RISEN_RATE = 1.5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,6 +62,10 @@ class Symptoms:
             return median(self.rates[: max(1, len(self.rates) // 3)])
         own = self.space.plan.own
         return self.settings.lr * (own.peak_ratio if own else 1.0)
+
+    @property
+    def rate_rose(self) -> bool:
+        return max(self.rates, default=0.0) > RISEN_RATE * self.held_rate
 
     def listed(self, axis: str) -> list[Any]:
         """The values that the user gave an axis to choose among."""

@@ -13,8 +13,8 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from stabsearch.instrument import ranks
-from stabsearch.instrument.objective import kind_of
-from stabsearch.instrument.tensors import local_shard
+from stabsearch.instrument.objective import inputs_of, kind_of
+from stabsearch.instrument.tensors import local_shard, nodes_under
 from stabsearch.instrument.watcher import weights_of
 
 # A gradient that is this share of another, or less, is what rounding left of one that cancels.
@@ -79,7 +79,7 @@ def reached_only_by_side_terms(loss: Tensor, names: Mapping[Tensor, str]) -> lis
     The main term is the one with the largest graph. It takes two more backward passes, before the
     loss's own.
     """
-    terms = {term: _nodes_under(term) for term in _terms(loss.grad_fn)}
+    terms = {term: nodes_under([term]) for term in _terms(loss.grad_fn)}
     if len(terms) < 2 or (dist.is_available() and dist.is_initialized()):
         return []
     main = max(terms, key=lambda term: len(terms[term]))
@@ -109,21 +109,11 @@ def _terms(node: Any) -> list[Any]:
     """The nodes that are scaled and added up to give this one."""
     if node is None:
         return []
-    inputs = [each for each, _ in node.next_functions if each is not None]
+    inputs = list(inputs_of(node))
     kind = kind_of(node)
     if kind in ("Add", "Sub") or (kind in ("Mul", "Div", "ToCopy") and len(inputs) == 1):
         return [term for each in inputs for term in _terms(each)]
     return [node]
-
-
-def _nodes_under(top: Any) -> set[Any]:
-    nodes, waiting = set(), [top]
-    while waiting:
-        node = waiting.pop()
-        if node is not None and node not in nodes:
-            nodes.add(node)
-            waiting += [each for each, _ in node.next_functions]
-    return nodes
 
 
 def _gradient_norms(loss: Tensor, weights: list[Tensor], without: list[Any]) -> list[float]:

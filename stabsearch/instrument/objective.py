@@ -134,13 +134,13 @@ def _tensors(value: Any) -> list[Tensor]:
     return [each for each in tree_leaves(value) if isinstance(each, Tensor)]
 
 
-def _inputs(node: Any) -> Iterator[Any]:
+def inputs_of(node: Any) -> Iterator[Any]:
     return (each for each, _ in node.next_functions if each is not None)
 
 
 def _linear_inputs(node: Any) -> Iterable[Any]:
     """Not a divisor, nor either of two factors that both have a gradient."""
-    kind, inputs = kind_of(node), list(_inputs(node))
+    kind, inputs = kind_of(node), list(inputs_of(node))
     if kind == "Div":
         return [node.next_functions[0][0]]
     return [] if kind in ("Mul", "Dot") and len(inputs) > 1 else inputs
@@ -149,13 +149,13 @@ def _linear_inputs(node: Any) -> Iterable[Any]:
 def _is_log_probability(node: Any) -> bool:
     """A chosen action's probability counts too, since a ratio may be taken without logarithms."""
     kind = kind_of(node)
-    is_picked = kind in _PICKS and any(kind_of(each) == "Softmax" for each in _inputs(node))
+    is_picked = kind in _PICKS and any(kind_of(each) == "Softmax" for each in inputs_of(node))
     return is_picked or kind in _LOG_PROBABILITIES
 
 
 def _has_weights_of_both_signs(node: Any) -> bool:
     """A product saves only the factor that the other's gradient needs."""
-    if len(list(_inputs(node))) > 1:
+    if len(list(inputs_of(node))) > 1:
         return False
     for name in ("_saved_self", "_saved_other", "_saved_tensor"):
         with suppress(AttributeError, RuntimeError):

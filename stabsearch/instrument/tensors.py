@@ -64,8 +64,12 @@ def named_tensors(value: Any, name: str = "batch") -> Iterator[tuple[str, torch.
 
 def graph_of(tensors: Iterable[torch.Tensor]) -> set[Any]:
     """The nodes that a backward pass from these tensors would reach."""
+    return nodes_under(tensor.grad_fn for tensor in tensors)
+
+
+def nodes_under(tops: Iterable[Any]) -> set[Any]:
     nodes: set[Any] = set()
-    waiting: list[Any] = [tensor.grad_fn for tensor in tensors]
+    waiting = list(tops)
     while waiting:
         node = waiting.pop()
         if node is not None and node not in nodes:

@@ -101,9 +101,8 @@ class JudgingPolicy:
     attention_danger: float = 1e4
     # Or once the gradient norm is this many times what it was early on.
     gradient_growth: float = 1e3
-    # A trend is followed for this many times the length that it was seen over, if it is this steep.
+    # A trend is followed for this many times the length that it was seen over.
     trend_reach: int = 10
-    min_trend_exponent: float = 0.1
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ from statistics import fmean
 from typing import Any
 
 from stabsearch.core.errors import OutOfBudget
-from stabsearch.core.settings import flattened, nested
+from stabsearch.core.settings import Settings, flattened, nested
 from stabsearch.core.summary import BaselineVerdict, Fix
-from stabsearch.core.trial import Kind, Trial
+from stabsearch.core.trial import Kind, Trial, TrialSpec
 from stabsearch.diagnosis.case import is_nonfinite
 from stabsearch.diagnosis.causes.breaks import Break
 from stabsearch.diagnosis.causes.growth_faults import forecast
@@ -37,6 +37,14 @@ MOST_SKIPPED = 0.2
 RANKED_SHARE = 0.2
 
 
+def rescue_spec(
+    sweep: Sweep, settings: Settings, kind: Kind, steps: int, bar: float | None
+) -> TrialSpec:
+    """The journal cannot hold an infinite bar, so the largest float stands in for it."""
+    spec = sweep.plan.spec(settings, kind, min(steps, sweep.plan.job_steps))
+    return replace(spec, loss_bar=None if bar is None else min(bar, 1e300))
+
+
 @dataclass
 class _Attempt:
     cure: Cure
@@ -44,6 +52,10 @@ class _Attempt:
     trial: Trial
     # A longer run, if there was one.
     confirmation: Trial | None = None
+
+    @property
+    def longest(self) -> Trial:
+        return self.confirmation or self.trial
 
 
 class CureTrials:
@@ -72,7 +84,7 @@ class CureTrials:
     def only_put_it_off(self) -> bool:
         """Whether a lower rate met the same NaN, only later."""
         own = self._break.trial.result
-        slowed = ((a.confirmation or a.trial).result for a in self._attempts if a.cure.slows)
+        slowed = (a.longest.result for a in self._attempts if a.cure.slows)
         later = (result for result in slowed if result.steps > BEYOND * own.steps)
         return is_nonfinite(own) and any(map(is_nonfinite, later))
 
@@ -110,7 +122,7 @@ class CureTrials:
         self._break.cured_by = holding[0].cure.axis if holding else None
         cured = {each.cure.axis for each in holding}
         for attempt in self._attempts:
-            run = attempt.confirmation or attempt.trial
+            run = attempt.longest
             if attempt.cure.axis in cured:
                 continue
             if self._survived(run):
@@ -155,10 +167,9 @@ class CureTrials:
         return fmean(losses[-len(losses) // 2 :]) > level + DEGRADED_SHARE * abs(level)
 
     def _run(self, cure: Cure, value: Any, steps: int) -> Trial:
-        plan = self._sweep.plan
         settings = self._break.symptoms.settings.changed({cure.axis: value})
-        spec = plan.spec(settings, Kind.FIX, min(steps, plan.job_steps))
-        return self._sweep.runner.run([replace(spec, loss_bar=self._break.bar)])[0]
+        spec = rescue_spec(self._sweep, settings, Kind.FIX, steps, self._break.bar)
+        return self._sweep.runner.run([spec])[0]
 
     def _affordable_steps(self, trial: Trial) -> int:
         """Of one more run, with its evaluation."""
@@ -179,11 +190,10 @@ class CureTrials:
         return judged.outcome.survived and self._break.ends_well(trial)
 
     def _holds(self, attempt: _Attempt) -> bool:
-        run = attempt.confirmation or attempt.trial
-        return self._survived(run) and not self._shortfall(attempt)
+        return self._survived(attempt.longest) and not self._shortfall(attempt)
 
     def _shortfall(self, attempt: _Attempt) -> str | None:
-        run = attempt.confirmation or attempt.trial
+        run = attempt.longest
         coming = forecast_of_run(self._sweep.evidence.space, run)
         if coming and coming.step:
             return f"it only puts the break off. {forecast(coming).removesuffix('.')}"
@@ -226,7 +236,7 @@ class CureTrials:
         return float(f"{loss:.3g}")
 
     def _fix(self, attempt: _Attempt) -> Fix:
-        run = attempt.confirmation or attempt.trial
+        run = attempt.longest
         return Fix(
             **dict(tally([run], self._sweep.evidence.judgements)),
             change=nested({attempt.cure.axis: attempt.value}),

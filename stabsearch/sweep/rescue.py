@@ -15,7 +15,7 @@ from stabsearch.core.errors import OutOfBudget
 from stabsearch.core.experiment import Experiment
 from stabsearch.core.settings import Settings, flattened
 from stabsearch.core.summary import BaselineVerdict, Conclusion
-from stabsearch.core.trial import Kind, Trial, TrialResult, TrialSpec
+from stabsearch.core.trial import Kind, Trial, TrialResult
 from stabsearch.diagnosis.case import TINY_RATE, Case, is_nonfinite
 from stabsearch.diagnosis.causes.breaks import Break, explain_break, suspects
 from stabsearch.diagnosis.causes.growth_faults import coming_break, forecast, growth_behind
@@ -26,7 +26,7 @@ from stabsearch.judging.relapse import WINDOW, Relapse, bar_over
 from stabsearch.judging.tally import tally
 from stabsearch.mapping.late_breaks import forecast_of_run
 from stabsearch.sweep.context import Sweep
-from stabsearch.sweep.cure_trials import CureTrials
+from stabsearch.sweep.cure_trials import CureTrials, rescue_spec
 from stabsearch.sweep.unjudged import why_we_cannot_tell
 
 # A break is given this many steps to show that it lasts.
@@ -50,7 +50,7 @@ def rescue(sweep: Sweep, conclusion: Conclusion) -> None:
     assert baseline and plan.within
     sweep.meter.begin("Reproducing the break", plan.within)
     bar = _bar_at_the_checkpoint(sweep, baseline)
-    steps = min(plan.job_steps, plan.within + GRACE_STEPS)
+    steps = plan.within + GRACE_STEPS
     (trial,) = sweep.runner.run([rescue_spec(sweep, baseline, Kind.BASELINE, steps, bar)])
     conclusion.baseline = _verdict(sweep, trial)
     try:
@@ -67,14 +67,6 @@ def rescue(sweep: Sweep, conclusion: Conclusion) -> None:
         conclusion.reason = conclusion.baseline.reason
         conclusion.diagnoses += sweep.triage.diagnoses
         conclusion.warnings += sweep.triage.warnings
-
-
-def rescue_spec(
-    sweep: Sweep, settings: Settings, kind: Kind, steps: int, bar: float | None
-) -> TrialSpec:
-    """The journal cannot hold an infinite bar, so the largest float stands in for it."""
-    spec = sweep.plan.spec(settings, kind, min(steps, sweep.plan.job_steps))
-    return replace(spec, loss_bar=None if bar is None else min(bar, 1e300))
 
 
 def _cure(sweep: Sweep, trial: Trial, conclusion: Conclusion) -> None:
@@ -187,7 +179,7 @@ def _look_at_the_data(sweep: Sweep, trial: Trial) -> Break:
     sweep.meter.begin("Looking at the data", steps)
     control = _control(sweep, settings, steps)
     odd = odd_stretches(control, steps, onset)
-    if _is_open_ended(odd, steps) and steps < job_steps and not control.failed:
+    if _goes_on(odd, control, steps, job_steps):
         steps = min(job_steps, LONGER_CONTROL * steps)
         control = _control(sweep, settings, steps)
         odd = odd_stretches(control, steps, onset)
@@ -203,7 +195,7 @@ def _look_at_the_data(sweep: Sweep, trial: Trial) -> Break:
         module=result.trend_layers.get("fp16_value") if growth else None,
         carries_state=result.state_mismatch is not None,
     )
-    data_changes = _is_open_ended(odd, steps) and steps < job_steps and not control.failed
+    data_changes = _goes_on(odd, control, steps, job_steps)
     return Break(
         trial=trial,
         symptoms=symptoms,
@@ -219,8 +211,11 @@ def _norms_before(result: TrialResult, last_step: int) -> list[float]:
     return norms if len(norms) >= WINDOW // 2 else []
 
 
-def _is_open_ended(odd: list[range], steps: int) -> bool:
-    return bool(odd) and len(odd[-1]) >= WINDOW // 2 and odd[-1].stop > steps - WINDOW // 4
+def _goes_on(odd: list[range], control: TrialResult, steps: int, job_steps: int) -> bool:
+    """Whether the odd data had not ended when a sound control of that many steps did."""
+    if not odd or control.failed or steps >= job_steps:
+        return False
+    return len(odd[-1]) >= WINDOW // 2 and odd[-1].stop > steps - WINDOW // 4
 
 
 def _past_the_change(sweep: Sweep, found: Break) -> Break:

@@ -11,7 +11,7 @@ from stabsearch.core.summary import Diagnosis
 from stabsearch.core.trial import Outcome, Trial, TrialResult
 from stabsearch.diagnosis.case import Case, is_nonfinite, is_sudden
 from stabsearch.diagnosis.causes.growth_faults import grew_until_it_broke
-from stabsearch.diagnosis.cures import CURES, RISEN_RATE, Cure
+from stabsearch.diagnosis.cures import CURES, Cure
 from stabsearch.diagnosis.findings import first_bad_value, is_unsafe
 from stabsearch.diagnosis.symptoms import Symptoms
 from stabsearch.judging.dangers import Danger
@@ -88,7 +88,7 @@ class Break:
 
     @property
     def rate_rose(self) -> bool:
-        return max(self.symptoms.rates, default=0.0) > RISEN_RATE * self.symptoms.held_rate
+        return self.symptoms.rate_rose
 
     @property
     def follows_a_late_start(self) -> bool:
