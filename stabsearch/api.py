@@ -7,6 +7,7 @@ from stabsearch import driver
 from stabsearch.config.target import Target
 from stabsearch.core.secrets import masked_fields
 from stabsearch.driver import Folder
+from stabsearch.report.page import render_comparison_page
 from stabsearch.result import ComparisonResult, Record, Result
 
 if TYPE_CHECKING:
@@ -76,7 +77,7 @@ def compare(
     names = str(before.folder or before.workload), str(after.folder or after.workload)
     found = shifts.compare(before._summary, after._summary, names)
     if out:
-        driver.write_comparison(found, Path(out).expanduser())
+        driver.write_plot(render_comparison_page(found), Path(out).expanduser())
     return ComparisonResult(found)
 
 

@@ -14,7 +14,6 @@ from threadpoolctl import threadpool_limits
 
 from stabsearch.config.plan import Plan
 from stabsearch.config.target import Request, Target, resolve
-from stabsearch.core.comparison import Comparison
 from stabsearch.core.errors import StabsearchError
 from stabsearch.core.price import Price
 from stabsearch.core.secrets import MASK
@@ -23,7 +22,6 @@ from stabsearch.executors.base import WorkerSetup
 from stabsearch.executors.choose import open_executor
 from stabsearch.processes.isolation import Protection
 from stabsearch.report.files import render_files
-from stabsearch.report.page import render_comparison_page
 from stabsearch.report.price import price_line
 from stabsearch.report.progress_bar import progress_display
 from stabsearch.store.definition import check_resumable, workload_changes
@@ -59,7 +57,7 @@ def _summarise(journal: Journal) -> Summary:
 
 
 def write_reports(summary: Summary, folder: Path) -> None:
-    files = render_files(summary)
+    files = render_files(summary, folder)
     # Removals come first: they work on a full disk, and an old recommendation must not linger.
     for name, text in sorted(files.items(), key=lambda file: file[1] is not None):
         if text is None:
@@ -77,12 +75,12 @@ def write_study_reports(summary: Summary, folder: Path) -> None:
         write_reports(summary, folder)
 
 
-def write_comparison(comparison: Comparison, path: Path) -> None:
+def write_plot(page: str, path: Path) -> None:
     if path.suffix.lower() not in (".html", ".htm"):
         raise StabsearchError(f"The plot is a web page, so {path} must end in .html.")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, render_comparison_page(comparison))
+        write_atomically(path, page)
     except OSError as error:
         raise StabsearchError(
             f"Cannot write {path}: {error.strerror}. Give another --out."

@@ -76,6 +76,10 @@ class Result(_Fields):
         """The contents of `report.json`."""
         return report_fields(self._summary)
 
+    def verbose(self) -> str:
+        """The report as `--verbose` prints it, with every fix, cause, interval and note."""
+        return render_text(self._summary, self.folder, verbose=True).plain
+
     def __repr__(self) -> str:
         return render_text(self._summary, self.folder).plain
 

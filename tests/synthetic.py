@@ -65,13 +65,13 @@ def bracketing(limit, **cell):
     return [trial(lr, result, **cell) for lr, result in zip(rates, results, strict=True)]
 
 
-def plan_of(space=None, **config):
+def plan_of(space=None, check=False, **config):
     config = {
         "space": {"warmup_steps": 0} | (space or {}),
         "job_steps": 1000,
         "trial_steps": 100,
     } | config
-    return make_plan(validate(config, "test"), "test", check=False)
+    return make_plan(validate(config, "test"), "test", check=check)
 
 
 def evidence_of(trials, space=None, **config):

@@ -25,13 +25,15 @@ def compare(old: Path, new: Path, out: Path | None, as_json: bool) -> None:
     """
     from rich.console import Console
 
-    from stabsearch.driver import read_summary, write_comparison
+    from stabsearch.driver import read_summary, write_plot
     from stabsearch.mapping import shifts
     from stabsearch.report.comparison import comparison_answer
+    from stabsearch.report.page import render_comparison_page
     from stabsearch.report.terminal import render_answers
 
     found = shifts.compare(read_summary(old), read_summary(new), (str(old), str(new)))
-    write_comparison(found, out := out or new / "comparison.html")
+    out = out or new / "comparison.html"
+    write_plot(render_comparison_page(found), out)
     if as_json:
         click.echo(found.model_dump_json(indent=2))
     else:

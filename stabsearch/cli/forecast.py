@@ -16,15 +16,24 @@ from stabsearch.core.finished_run import COORDINATES
 @click.option(
     "--column", multiple=True, metavar="NAME=YOURS", help="Your name for a column: size=d_model."
 )
+@click.option(
+    "--out",
+    metavar="FILE",
+    type=click.Path(path_type=Path, dir_okay=False),
+    help="Write the plot there, as a web page.",
+)
 @json_option
-def forecast(table: Path, at: Sequence[str], column: Sequence[str], as_json: bool) -> None:
+def forecast(
+    table: Path, at: Sequence[str], column: Sequence[str], out: Path | None, as_json: bool
+) -> None:
     """Forecast a job's best rate and limit from a table of finished runs.
 
     The table has the columns lr and loss, and any of size, steps, batch_size and status.
     """
     from stabsearch.logs.run_table import COLUMNS, read_number, read_runs
     from stabsearch.mapping.table import forecast_from
-    from stabsearch.report.forecast import table_text
+    from stabsearch.report.forecast import table_answer
+    from stabsearch.report.terminal import render_answers
 
     renamed = _pairs("--column", column, COLUMNS)
     ours = {theirs.lower(): name for name, theirs in renamed.items() if name in COORDINATES}
@@ -36,7 +45,15 @@ def forecast(table: Path, at: Sequence[str], column: Sequence[str], as_json: boo
     runs, warnings = read_runs(table, renamed)
     found = forecast_from(runs, job)
     found.warnings += warnings
-    click.echo(found.model_dump_json(indent=2) if as_json else table_text(found))
+    if out:
+        from stabsearch.driver import write_plot
+        from stabsearch.report.page import render_forecast_page
+
+        write_plot(render_forecast_page(found), out)
+    if as_json:
+        click.echo(found.model_dump_json(indent=2))
+    else:
+        click.echo(render_answers([table_answer(found)]).plain.rstrip())
 
 
 def _pairs(flag: str, assignments: Sequence[str], names: Sequence[str]) -> dict[str, str]:

@@ -17,6 +17,9 @@ _SIZE = re.compile(r"\s*(space|job.steps|trial.steps|confirm|budget\.(steps|tria
 json_option = click.option(
     "--json", "as_json", is_flag=True, help="Print one JSON document and nothing else."
 )
+verbose_option = click.option(
+    "--verbose", "-v", is_flag=True, help="Also print every fix, cause, interval and note."
+)
 set_option = partial(click.option, "--set", "assignments", multiple=True, metavar="KEY=VALUE")
 
 
@@ -25,12 +28,12 @@ def _sweep_options(command: Callable[..., None]) -> Callable[..., None]:
         "--out", metavar="DIR", help="The sweep's folder; give it again to resume. [runs/NAME]"
     )
     overrides = set_option(help="Override a config key, as in budget.share=0.1. Repeatable.")
-    return out(overrides(json_option(command)))
+    return out(overrides(json_option(verbose_option(command))))
 
 
 @click.command()
 @_sweep_options
-def demo(out: str | None, assignments: Sequence[str], as_json: bool) -> None:
+def demo(out: str | None, assignments: Sequence[str], as_json: bool, verbose: bool) -> None:
     """Sweep a small handwriting recogniser that needs a warmup.
 
     Its job has 100,000 steps, and the sweep a tenth of that. A --set of the space, a length, the
@@ -38,19 +41,21 @@ def demo(out: str | None, assignments: Sequence[str], as_json: bool) -> None:
     """
     folder = Path(__file__).parents[1] / "demo"
     config = folder / ("short" if any(map(_SIZE.match, assignments)) else "") / "demo.yaml"
-    _sweep([str(config)], out, assignments, as_json, check=False)
+    _sweep([str(config)], out, assignments, as_json, verbose, check=False)
 
 
 @click.command()
 @click.argument("words", metavar="TARGET | -- COMMAND...", nargs=-1, required=True)
 @_sweep_options
-def run(words: Sequence[str], out: str | None, assignments: Sequence[str], as_json: bool) -> None:
+def run(
+    words: Sequence[str], out: str | None, assignments: Sequence[str], as_json: bool, verbose: bool
+) -> None:
     """Map the stable region and recommend a setting.
 
     TARGET is a config file, or file.py:function. An unchanged script goes after --, as in
     `stabsearch run -- python train.py`.
     """
-    _sweep(words, out, assignments, as_json, check=False)
+    _sweep(words, out, assignments, as_json, verbose, check=False)
 
 
 @click.command()
@@ -67,6 +72,7 @@ def check(
     out: str | None,
     assignments: Sequence[str],
     as_json: bool,
+    verbose: bool,
     **flags: str | None,
 ) -> None:
     """Judge one config, and find its smallest fixes.
@@ -74,7 +80,7 @@ def check(
     TARGET is a config file, or file.py:function. The flags override its baseline.
     """
     baseline = [f"baseline.{name}={value}" for name, value in flags.items() if value is not None]
-    _sweep(words, out, [*assignments, *baseline], as_json, check=True)
+    _sweep(words, out, [*assignments, *baseline], as_json, verbose, check=True)
 
 
 @click.command()
@@ -92,6 +98,7 @@ def rescue(
     out: str | None,
     assignments: Sequence[str],
     as_json: bool,
+    verbose: bool,
 ) -> None:
     """Reproduce a break from a checkpoint, find its cause, and rank the cures that hold.
 
@@ -102,7 +109,7 @@ def rescue(
 
     target, config = _request(words, assignments)
     summary, folder = driver.rescue(target, out, config, within)
-    _show(summary, folder, as_json)
+    _show(summary, folder, as_json, verbose)
     sys.exit(summary.exit_code)
 
 
@@ -126,13 +133,14 @@ def plan(words: Sequence[str], of_check: bool, assignments: Sequence[str], as_js
 @click.command()
 @click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
 @json_option
-def report(folder: Path, as_json: bool) -> None:
+@verbose_option
+def report(folder: Path, as_json: bool, verbose: bool) -> None:
     """Render a sweep's reports again, without training."""
     from stabsearch.driver import read_summary, write_reports
 
     summary = read_summary(folder)
     write_reports(summary, folder)
-    _show(summary, folder, as_json)
+    _show(summary, folder, as_json, verbose)
 
 
 @click.command()
@@ -148,13 +156,14 @@ def diagnose(
     from rich.console import Console
 
     from stabsearch import driver
-    from stabsearch.report.diagnosis import diagnoses_as_json, diagnoses_as_text
+    from stabsearch.report.diagnosis import diagnoses_as_json
+    from stabsearch.report.terminal import render_diagnoses
 
     found = driver.diagnose(folder, trial, target, command)
     if as_json:
         click.echo(diagnoses_as_json(found))
     else:
-        Console(soft_wrap=True).print(diagnoses_as_text(found))
+        Console(soft_wrap=True).print(render_diagnoses(found))
 
 
 @click.command()
@@ -174,13 +183,19 @@ def launch(folder: Path, command: Sequence[str], target: str | None) -> None:
 
 
 def _sweep(
-    words: Sequence[str], out: str | None, assignments: Sequence[str], as_json: bool, *, check: bool
+    words: Sequence[str],
+    out: str | None,
+    assignments: Sequence[str],
+    as_json: bool,
+    verbose: bool,
+    *,
+    check: bool,
 ) -> None:
     from stabsearch.driver import execute
 
     target, config = _request(words, assignments)
     summary, folder = execute(target, out, config, check=check)
-    _show(summary, folder, as_json)
+    _show(summary, folder, as_json, verbose)
     sys.exit(summary.exit_code)
 
 
@@ -204,7 +219,7 @@ def _is_a_command(word: str) -> bool:
     return sys.argv[-2:] == ["--", word] and not is_target
 
 
-def _show(summary: "Summary", folder: Path, as_json: bool) -> None:
+def _show(summary: "Summary", folder: Path, as_json: bool, verbose: bool) -> None:
     from rich.console import Console
 
     from stabsearch.report.files import render_json
@@ -213,7 +228,9 @@ def _show(summary: "Summary", folder: Path, as_json: bool) -> None:
     if as_json:
         click.echo(render_json(summary), nl=False)
     else:
-        Console(soft_wrap=True).print(render_text(summary, folder))
+        console = Console(soft_wrap=True)
+        width = console.width if console.is_terminal else sys.maxsize
+        console.print(render_text(summary, folder, verbose=verbose, width=width))
 
 
 COMMANDS = [demo, run, check, rescue, plan, launch, report, diagnose]

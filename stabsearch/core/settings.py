@@ -90,6 +90,12 @@ class Cell:
         named = {field: tuple(sorted(fields.get(field, {}).items())) for field in NAMED_FIELDS}
         return cls(**{**fields, **named})
 
+    @classmethod
+    def of(cls, record: Any) -> Self:
+        """The cell of an object that has a cell's fields among its attributes."""
+        names = (name for name in cls.__dataclass_fields__ if hasattr(record, name))
+        return cls.from_dict({name: getattr(record, name) for name in names})
+
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
@@ -125,9 +131,8 @@ def round_down(value: float) -> float:
 
 
 def format_rate(lr: float) -> str:
-    if lr >= 0.01:
-        return f"{lr:.3g}" if lr < 1000 else f"{lr:.0f}"
-    return format_scientific(lr)
+    """Write a learning rate in the one notation of all reports: 3e-4, 4.5e-2, and 2 for 2e0."""
+    return format_scientific(lr).removesuffix("e0")
 
 
 def format_scientific(value: float) -> str:

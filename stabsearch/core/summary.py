@@ -1,5 +1,6 @@
 """Everything that a report says. Every format renders this, and `report.json` is its fields."""
 
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, Field, InstanceOf
@@ -49,7 +50,8 @@ class Horizon(BaseModel):
     lr_limit: float | None
     lr_limit_tested: float | None
     lr_limit_job: float | None
-    lr_safe_job: float
+    # Null where no run was seen to learn.
+    lr_safe_job: float | None
     octaves_per_doubling: float
     extrapolated: bool
 
@@ -148,6 +150,9 @@ class Fix(Tally):
     retried: int = 0
     # Where it is no fix: what it lacks.
     shortfall: str | None = None
+    # The limits of its own cell, and the chance that the job fails with it.
+    horizon: Horizon | None = None
+    modelled_risk: float | None = None
     # The lines that make the change in a loop of one's own.
     code: str = ""
     # In a rescue: the loss that it reached on the same batches as the others, and its longest run.
@@ -186,6 +191,9 @@ class BaselineVerdict(Tally):
     no_fix: list[str] = []
     # Axes that `budget.share` could not pay to try.
     untried: list[str] = []
+
+    def with_fix(self, fix: Fix) -> Settings:
+        return Settings.from_dict(self.settings).changed(flattened(fix.change))
 
 
 class Diagnosis(BaseModel):
@@ -253,6 +261,14 @@ class Conclusion(BaseModel):
     warnings: list[str] = []
     notes: list[str] = []
 
+    @property
+    def horizons(self) -> dict[Cell, Horizon]:
+        """Those of the recommendation, the user's config and its fixes."""
+        verdict = self.baseline
+        parts: list[Any] = [self, verdict, *verdict.fixes] if verdict else [self]
+        stated = (part.horizon for part in parts)
+        return {Cell.from_dict(each.cell): each for each in stated if each}
+
     def recommend(
         self, settings: dict[str, Any], runs: Tally, margin: float | None, horizon: Horizon | None
     ) -> None:
@@ -271,12 +287,14 @@ class RegionEntry(BaseModel):
     params: dict[str, Any]
     optimizer: OptimizerValues = {}
     max_grad_norm: float | None = None
+    warmup_start: float = 0.0
     steps: int
     lr_limit: float | None = None
     lr_limit_low: float | None = None
     lr_limit_high: float | None = None
     lr_safe: float | None = None
     lr_safe_job: float | None = None
+    lr_limit_job: float | None = None
     job_extrapolated: bool | None = None
     # The band of rates that learn well, and the rate from which runs are degraded.
     lr_good_low: float | None = None
@@ -288,6 +306,10 @@ class RegionEntry(BaseModel):
     failures: int = 0
     state: Literal["mapped", "none_failed", "no_rate_works", "oom", "error", "untested"] = "mapped"
     reason: str | None = None
+
+    @property
+    def cell(self) -> Cell:
+        return Cell.of(self)
 
 
 class TrialRow(BaseModel, Ending):
@@ -327,12 +349,15 @@ class TrialRow(BaseModel, Ending):
 
     @property
     def settings(self) -> dict[str, Any]:
-        cell = Cell.from_dict({name: getattr(self, name) for name in Cell.__dataclass_fields__})
-        return cell.at(self.lr).to_dict()
+        return Cell.of(self).at(self.lr).to_dict()
+
+    @property
+    def job_cell(self) -> Cell:
+        return replace(Cell.of(self), warmup_steps=self.job_warmup_steps)
 
     @property
     def job_settings(self) -> dict[str, Any]:
-        return self.settings | {"warmup_steps": self.job_warmup_steps}
+        return self.job_cell.at(self.lr).to_dict()
 
 
 class Cost(BaseModel):
@@ -373,11 +398,16 @@ class Summary(Conclusion):
     launch_style: dict[str, Any] | None = Field(default=None, exclude=True)
     trial_steps: int
     job_steps: int
+    job_samples: int | None = None
+    # The longest run that passed with the settings to launch; failing those, the longest of all.
+    tested_steps: int = 0
+    # The loss says nothing of the model's quality, and the runs have a reward that does.
+    by_reward: bool = Field(default=False, exclude=True)
     budget_share: float | None = None
     attempts: list[Attempt]
     progress_judged: bool
     outcomes: dict[str, int]
-    not_tested: list[str]
+    not_tested: list[str] = []
     environment: dict[str, str]
     cost: Cost
     region: list[RegionEntry]
@@ -398,13 +428,7 @@ class Summary(Conclusion):
             return self.baseline.settings if is_sound else None
         if self.to_launch or not (self.baseline and self.baseline.fixes):
             return self.to_launch
-        own = Settings.from_dict(self.baseline.settings)
-        return own.changed(flattened(self.baseline.fixes[0].change)).to_dict()
-
-    @property
-    def shown_horizon(self) -> Horizon | None:
-        """The recommendation's, or else the baseline's."""
-        return self.horizon or (self.baseline.horizon if self.baseline else None)
+        return self.baseline.with_fix(self.baseline.fixes[0]).to_dict()
 
     @property
     def exit_code(self) -> int:

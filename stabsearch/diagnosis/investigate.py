@@ -1,5 +1,6 @@
 """Establish why one trial failed, by running it again with one thing changed at a time."""
 
+from stabsearch.core.settings import format_rate
 from stabsearch.core.summary import Diagnosis, Fix
 from stabsearch.core.trial import Outcome
 from stabsearch.core.worker_reports import Replay, ScanReport
@@ -44,7 +45,7 @@ def investigate(case: Case, scan: ScanReport, fixes: list[Fix] | None = None) ->
     if case.reproduced < case.replays and (sudden or broke):
         return workload_faults.nondeterministic(case, control_failed=broke)
     if broke:
-        case.ruled_out.append(f"the learning rate (it fails at lr {TINY_RATE:g} too)")
+        case.ruled_out.append(f"the learning rate (it fails at lr {format_rate(TINY_RATE)} too)")
         return (
             precision_faults.at_any_rate(case)
             or workload_faults.garbage_weights(case)

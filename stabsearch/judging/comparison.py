@@ -204,7 +204,7 @@ def _judge(run: Run, typical: Run, references: Sequence[Reference]) -> Judgement
     if (run.trial.result.unmoved_share or 0.0) > JUDGING.unmoved_share:
         return replace(stable, outcome=Outcome.STALLED, detail="the weights did not move")
     if better := own.better_lower_rate(typical):
-        what, mine, theirs = "loss", reading.final, better.reading.final
+        what, mine, theirs = reading.final_name, reading.final, better.reading.final
         if are_comparable(run.trial.result, better.trial.result):
             what, mine, theirs = (
                 "held-out loss",
@@ -250,8 +250,8 @@ def _on_the_plateau(judged: Judgement, run: Run, reference: Reference) -> Judgem
 
 def _dead(judged: Judgement, run: Run, reference: Reference) -> Judgement:
     detail = (
-        f"the loss ended at {run.reading.final:.3g}, little better than a constant guess or its "
-        f"start, where trial {reference.best.trial.number} reached "
+        f"the {run.reading.final_name} ended at {run.reading.final:.3g}, little better than a "
+        f"constant guess or its start, where trial {reference.best.trial.number} reached "
         f"{reference.best.reading.final:.3g}"
     )
     return _collapsed(judged, detail)

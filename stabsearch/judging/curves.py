@@ -44,6 +44,11 @@ class Reading:
     held_out: float | None = None
 
     @property
+    def final_name(self) -> str:
+        """What `final` is called, so that it is not taken for the curve's own last level."""
+        return "loss on fixed batches" if self.paired else "loss"
+
+    @property
     def was_jolted(self) -> bool:
         """It spiked, or it fell and then stopped. A run that is merely slow does neither."""
         fall, late = self.first - self.final, self.middle - self.final

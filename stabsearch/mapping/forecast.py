@@ -1,6 +1,6 @@
 """The forecast for the whole job in one cell: its best rate and its limit, with their intervals."""
 
-from stabsearch.core.summary import Forecast, ForecastPoint, ScaleForecast
+from stabsearch.core.summary import Forecast, ForecastPoint, Horizon, ScaleForecast
 from stabsearch.mapping.evidence import Z_95
 from stabsearch.mapping.growth import dangerous_growth
 from stabsearch.mapping.horizon import Limits
@@ -10,8 +10,8 @@ from stabsearch.mapping.sizes import interval, scale_forecast
 from stabsearch.stats.scaling import Estimate
 
 
-def forecast_of(outlook: Outlook, lr: float | None, *, passed: bool = False) -> Forecast:
-    """`lr` is the rate whose risk is wanted. It has `passed` if it is recommended, or a go."""
+def forecast_of(outlook: Outlook, lr: float | None, horizon: Horizon | None = None) -> Forecast:
+    """`lr` is the rate whose risk is wanted, and `horizon` the cell's, if it has been stated."""
     cell, limits, rates = outlook.cell, outlook.limits, outlook.best_rates
     space = outlook.evidence.space
     plan = space.plan
@@ -19,11 +19,11 @@ def forecast_of(outlook: Outlook, lr: float | None, *, passed: bool = False) -> 
         steps=plan.steps_of_job(cell), params=dict(cell.params), cell=cell.to_dict()
     )
     if outlook.evidence.shows_learning:
-        forecast.lr_safe = outlook.horizon(lr if passed else None).lr_safe_job
+        forecast.lr_safe = (horizon or outlook.horizon()).lr_safe_job
     if limits.is_bounded:
         forecast.lr_limit = as_printed(limits.at(plan.steps_of_job(cell)))
         forecast.lr_limit_low, forecast.lr_limit_high = map(as_printed, limits.job_interval())
-        forecast.modelled_risk = lr and round(limits.job_risk(lr), 4)
+        forecast.modelled_risk = lr and outlook.risk(lr)
     if best := rates.for_job:
         forecast = forecast.model_copy(update=interval("lr_best", best))
         forecast.judged_by = rates.judged_by

@@ -58,10 +58,13 @@ class Outlook:
         highest = best.mean + FORECAST.sure_z * best.sd + math.log2(FORECAST.plateau)
         return round_down(2**best.mean) if math.log2(lr) > highest else None
 
-    def horizon(self, lr: float | None = None) -> Horizon:
-        """`lr` is a rate that passed its own runs, and so needs no room."""
-        passed = [lr] if lr and self.accepts(lr) else []
-        return self.limits.horizon(lr_safe=max([self.lr_safe, *passed]))
+    def horizon(self, *passed: float) -> Horizon:
+        """`passed` are rates that passed their own runs, and so need no room."""
+        return self.limits.horizon(lr_safe=max([self.lr_safe, *filter(self.accepts, passed)]))
+
+    def risk(self, lr: float) -> float | None:
+        """The chance that the job fails at this rate. None where no run has failed."""
+        return round(self.limits.job_risk(lr), 4) if self.limits.is_bounded else None
 
     def _candidates(self) -> list[float]:
         rates = self._plan.rates

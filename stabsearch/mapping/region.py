@@ -19,6 +19,7 @@ def region_of(evidence: Evidence) -> dict[Cell, RegionEntry]:
             params=dict(cell.params),
             optimizer=dict(cell.optimizer),
             max_grad_norm=cell.max_grad_norm,
+            warmup_start=cell.warmup_start,
             steps=evidence.space.plan.trial_length(cell),
             trials=len(evidence.by_cell.get(cell, [])),
             failures=len(evidence.rates_in(cell, failed=True)),
@@ -39,7 +40,7 @@ def _figures(evidence: Evidence, cell: Cell, seen: set[bool]) -> dict[str, Any]:
         if failures:
             reason = f"every trial failed, down to lr {format_rate(min(failures))}"
             return {"state": "no_rate_works", "reason": reason}
-        return {"state": "untested", "reason": "no trial has survived in any cell"}
+        return {"state": "untested", "reason": "no run has passed a whole trial"}
     mean, limit_sd = evidence.limit(cell)
     low, high = evidence.space.plan.rates.bounds
     if 2**mean < low and not any(lr >= low for lr in survivors):
@@ -76,7 +77,7 @@ def _doubted_levels(evidence: Evidence, cell: Cell) -> list[Level]:
 
 
 def _unproven(levels: list[Level]) -> str:
-    return f"no full trial with {describe(dict(levels))} has survived, so nothing is called safe"
+    return f"too few runs with {describe(dict(levels))} have passed to call a rate safe"
 
 
 def as_printed(log_rate: float) -> float:

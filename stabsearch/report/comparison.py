@@ -2,7 +2,7 @@
 
 from stabsearch.core.comparison import Comparison, Figure, Shift
 from stabsearch.core.settings import PARAM_PREFIX, describe, format_rate
-from stabsearch.report.wording import Answer
+from stabsearch.report.answer import Answer
 
 MAX_CELLS = 12
 _QUANTITIES = {

@@ -4,14 +4,15 @@ import csv
 import io
 import json
 import re
+from pathlib import Path
 from typing import Any
 
 from stabsearch.config.yaml_format import write_yaml
 from stabsearch.core.settings import NAMED_FIELDS, flattened
 from stabsearch.core.summary import Summary, TrialRow
-from stabsearch.report.launch import filled_templates
+from stabsearch.report.launch import filled_templates, launch_text
 from stabsearch.report.page import render_page
-from stabsearch.report.wording import launch_of, with_scale
+from stabsearch.report.wording import with_scale
 
 _FIRST_FIELDS = ("format", "status")
 # Spreadsheets may trim white space first, and some take the full-width signs too.
@@ -24,7 +25,9 @@ def report_fields(summary: Summary) -> dict[str, Any]:
         fields[name] = fields[name] and with_scale(summary, fields[name])
     for part in [*fields["attempts"], *filter(None, [fields["baseline"]])]:
         part["settings"] = with_scale(summary, part["settings"])
-    return {name: fields[name] for name in _FIRST_FIELDS} | fields | {"launch": launch_of(summary)}
+    style, settings = summary.launch_style, summary.recommended
+    fields["launch"] = launch_text(style, settings) if style and settings else None
+    return {name: fields[name] for name in _FIRST_FIELDS} | fields
 
 
 def render_json(summary: Summary) -> str:
@@ -43,7 +46,7 @@ def trial_rows(summary: Summary) -> tuple[list[str], list[dict[str, Any]]]:
     return columns, rows
 
 
-def render_files(summary: Summary) -> dict[str, str | None]:
+def render_files(summary: Summary, folder: Path) -> dict[str, str | None]:
     """Each file's text by its name; None for one that must not exist."""
     settings = summary.to_launch and with_scale(summary, summary.to_launch)
     return {
@@ -51,7 +54,7 @@ def render_files(summary: Summary) -> dict[str, str | None]:
         "trials.csv": render_csv(summary),
         "recommended.yaml": write_yaml(settings) if settings else None,
         **filled_templates(summary.launch_style or {}, summary.to_launch),
-        "report.html": render_page(summary),
+        "report.html": render_page(summary, folder),
     }
 
 

@@ -1,25 +1,26 @@
 """The report's tables."""
 
-from dataclasses import dataclass
-
 from stabsearch.core.settings import format_rate
 from stabsearch.core.summary import RegionEntry, Summary
+from stabsearch.report.answer import Table
+from stabsearch.report.focus import rates_for_job
 from stabsearch.report.plots.chart import format_number
 from stabsearch.report.plots.panels import panels_of
-from stabsearch.report.wording import INFERRED_MARK, outcome_of, safe_rate, subject
+from stabsearch.report.wording import outcome_of, subject
 
 MAX_SAFE_ROWS, MAX_TRIAL_ROWS = 12, 500
+INFERRED_MARK = "?"
+INFERRED_NOTE = f"A rate with {INFERRED_MARK} is inferred from the settings around it."
+_STATES = {"mapped": "unproven", "no_rate_works": "none", "none_failed": "no failure"}
 
 
-@dataclass(frozen=True)
-class Table:
-    heads: list[str]
-    rows: list[list[str]]
-    caption: str = ""
-    # A long table is folded away, under these words.
-    fold: str = ""
-    # Whether each row is a trial, which its first cell numbers.
-    of_trials: bool = False
+def safe_rate(summary: Summary, entry: RegionEntry) -> str:
+    """A cell's highest safe rate, marked if it had no run; or a word for why it has none."""
+    safe, _ = rates_for_job(summary, entry.cell)
+    if not safe:
+        return _STATES.get(entry.state, entry.state)
+    is_inferred = entry.lr_safe and entry.reason
+    return format_rate(safe) + (INFERRED_MARK if is_inferred else "")
 
 
 def safe_rates(summary: Summary) -> Table | None:
@@ -31,82 +32,53 @@ def safe_rates(summary: Summary) -> Table | None:
     first, *others = (f"{entry.warmup_steps}" for entry in panels[0].entries)
     if len({tuple(entry.warmup_steps for entry in panel.entries) for panel in panels}) > 1:
         first, *others = (f"no. {n}" for n in range(1, len(others) + 2))  # percentages of the job
-    where = "in a trial" if summary.source == "study" else "for the job, modelled"
+    where = "in a trial" if summary.source == "study" else "for the job"
     notes = [f"And {hidden:,} more rows in report.json."] if hidden else []
     if any(entry.lr_safe and entry.reason for panel in panels for entry in panel.entries):
-        notes.append(f"A rate with {INFERRED_MARK} is inferred: its cell had no run.")
+        notes.append(INFERRED_NOTE)
     return Table(
         [
             f"Highest safe lr {where}",
             "lr" if "warmup_steps" in summary.unswept else f"warmup {first}",
             *others,
         ],
-        [[p.title, *(safe_rate(entry) for entry in p.entries)] for p in panels],
+        [[p.title, *(safe_rate(summary, entry) for entry in p.entries)] for p in panels],
         caption=" ".join(notes),
     )
 
 
-def region(summary: Summary) -> Table:
+def region(summary: Summary) -> Table | None:
+    if summary.command == "rescue":
+        return None
     rows = [
-        {"Cell": panel.title}
-        | ({} if "warmup_steps" in summary.unswept else {"Warmup": f"{entry.warmup_steps:,}"})
-        | _figures(entry)
+        {"Settings": subject(summary, entry.cell.to_dict())} | _figures(summary, entry)
         for panel in panels_of(summary)[0]
         for entry in panel.entries
     ]
     heads = [head for head in rows[0] if any(row[head] for row in rows)]
-    return Table(heads, [[row[head] for head in heads] for row in rows], fold="The map as a table")
+    cells = [[row[head] for head in heads] for row in rows]
+    caption = "A limit is the rate at which half of the runs fail."
+    return Table(heads, cells, caption, fold="Every combination of settings")
 
 
-def _figures(entry: RegionEntry) -> dict[str, str]:
+def _figures(summary: Summary, entry: RegionEntry) -> dict[str, str]:
+    safe, limit = rates_for_job(summary, entry.cell)
     return {
-        "Steps": f"{entry.steps:,}",
-        "Learns well": _rates(entry.lr_good_low, entry.lr_good_high)
-        + " (inferred)" * bool(entry.band_inferred and entry.lr_good_low),
-        "Degraded from": _rates(entry.lr_degraded),
-        "Safe": _rates(entry.lr_safe),
-        "Limit": _rates(entry.lr_limit),
-        "90% interval": _rates(entry.lr_limit_low, entry.lr_limit_high),
-        "Safe for the job": _rates(entry.lr_safe_job)
-        + " (extrapolated)" * bool(entry.job_extrapolated),
-        "Failed": f"{entry.failures} of {entry.trials}",
+        "Stay under": _rates(safe),
+        "Limit for the job": _rates(limit) if summary.source == "sweep" else "",
+        "Steps of a trial": f"{entry.steps:,}",
+        "Limit in a trial": _rates(entry.lr_limit),
+        "Its 90% interval": _rates(entry.lr_limit_low, entry.lr_limit_high),
+        "Failed in a trial's steps": f"{entry.failures} of {entry.trials}",
         "Remark": entry.reason or "",
     }
-
-
-def horizon(summary: Summary) -> Table | None:
-    found = summary.shown_horizon
-    if not (found and found.lr_limit):
-        return None
-    rows = [[f"{found.trial_steps:,}", _rates(found.lr_limit), "a trial"]]
-    if found.tested_steps > found.trial_steps:
-        rows.append([f"{found.tested_steps:,}", _rates(found.lr_limit_tested), "the longest run"])
-    if found.extrapolated:
-        rows.append(
-            [f"{summary.job_steps:,}", _rates(found.lr_limit_job), "the job: extrapolated, not run"]
-        )
-    caption = f"For {subject(summary, found.cell)}, from {found.long_runs} longer runs."
-    return Table(["Steps", "Limit", "The length of"], rows, caption)
-
-
-def attempts(summary: Summary) -> Table | None:
-    rows = [
-        [
-            subject(summary, each.settings),
-            f"{each.steps:,}",
-            f"{each.failures} of {each.runs}",
-            "passed" if each.passed else each.reason,
-        ]
-        for each in summary.attempts
-    ]
-    return Table(["Settings", "Steps", "Failed", "Result"], rows) if rows else None
 
 
 def trials(summary: Summary) -> Table:
     rows = [
         [
             f"{trial.number}",
-            trial.kind + ", miniature" * trial.miniature,
+            trial.kind,
             subject(summary, trial.settings),
             outcome_of(trial),
             f"{trial.steps:,}",
@@ -124,7 +96,7 @@ def trials(summary: Summary) -> Table:
         "Settings",
         "Outcome",
         "Steps",
-        "Final loss",
+        "Training loss",
         "Held-out loss",
         "Detail",
     ]

@@ -1,50 +1,76 @@
 """The report for a terminal."""
 
 import re
-from collections.abc import Iterable
+import sys
+import textwrap
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from rich.text import Text
 
-from stabsearch.core.summary import Summary
+from stabsearch.core.summary import Diagnosis, Summary
+from stabsearch.report import tables
+from stabsearch.report.answer import Answer, Table
+from stabsearch.report.details import trials_line
+from stabsearch.report.diagnosis import explain
 from stabsearch.report.document import Document
-from stabsearch.report.tables import Table
-from stabsearch.report.wording import Answer, next_command, trials_line
 
-_STYLES = {"good": "bold blue", "bad": "bold red", "unsure": "bold yellow", "plain": "bold"}
-_STYLES["warning"] = _STYLES["unsure"]
+_STYLES = {
+    "good": "bold blue",
+    "bad": "bold red",
+    "unsure": "bold yellow",
+    "warning": "bold yellow",
+    "plain": "bold",
+}
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
+_LABEL_WIDTH = 15
 
 
-def render_text(summary: Summary, folder: Path | None) -> Text:
-    document = Document(summary)
-    text = render_answers(document.lead)
-    for section in document.brief:
-        text.append(f"{section.title}:\n\n" * bool(section.title))
-        for part in section.parts:
-            if isinstance(part, Answer):
-                text.append(render_answers([part]))
-            else:
-                text.append(_plain(f"{_aligned(part) if isinstance(part, Table) else part}\n\n"))
-    ending = [f"{document.name}. {document.byline}", trials_line(summary)]
-    ending += [f"Report: {folder / 'report.html'}"] if folder else []
-    if folder and summary.source == "sweep":
-        ending.append(f"Next: {next_command(summary, folder)}")
-    return text.append(_plain("\n".join(ending)))
+def render_text(
+    summary: Summary, folder: Path | None, *, verbose: bool = False, width: int = sys.maxsize
+) -> Text:
+    """The opening, and with `verbose` the details. Its sentences are wrapped at `width`."""
+    document = Document(summary, folder)
+    rows = document.opening.rows
+    if folder:
+        rows = [*rows, Answer("Full report", "", "plain", code=str(folder / "report.html"))]
+    text = Text("\n").join(_row(row, width) for row in rows)
+    if verbose:
+        parts = [part for section in document.details for part in section.parts]
+        text.append("\n\n")
+        text.append(render_answers(part for part in parts if isinstance(part, Answer)))
+        if table := tables.safe_rates(summary):
+            text.append(_plain(f"{_aligned(table)}\n\n"))
+        text.append(_plain(f"{document.name}. {document.byline}\n{trials_line(summary)}"))
+    return text
+
+
+def _row(row: Answer, width: int) -> Text:
+    room = max(width - _LABEL_WIDTH, 2 * _LABEL_WIDTH)
+    lines = [Text(_plain(row.subject), "bold")] if row.subject else []
+    for paragraph in _plain("\n".join(row.lines)).splitlines():
+        wrapped = textwrap.wrap(paragraph, room, break_long_words=False, break_on_hyphens=False)
+        lines += map(Text, wrapped)
+    if row.code:
+        lines.append(Text(_plain(row.code)))
+    label = Text.assemble((row.title.ljust(_LABEL_WIDTH), _STYLES[row.tone]))
+    return label + Text("\n" + " " * _LABEL_WIDTH).join(lines)
 
 
 def render_answers(found: Iterable[Answer]) -> Text:
     text = Text()
     for answer in found:
-        if not answer.subject and answer.tone in ("plain", "warning") and len(answer.lines) == 1:
-            text.append(f"{answer.title}:", _STYLES[answer.tone])
-            text.append(_plain(f" {answer.lines[0]}\n\n"))
-            continue
         lines = [*answer.lines, *(f"  {line}" for line in (answer.code or "").splitlines())]
-        text.append(answer.title.ljust(20 * bool(answer.subject)), _STYLES[answer.tone])
-        text.append(_plain(f" {answer.subject}".rstrip()), "bold")
+        text.append(_plain(answer.title), _STYLES[answer.tone])
+        text.append(_plain(f"   {answer.subject}".rstrip()), "bold")
         text.append(_plain("".join(f"\n  {line}" for line in lines)) + "\n\n")
     return text
+
+
+def render_diagnoses(diagnoses: Sequence[Diagnosis]) -> Text:
+    text = render_answers(explain(each.model_copy(update={"command": None})) for each in diagnoses)
+    text.rstrip()
+    return text or Text("There is no failure to explain.")
 
 
 def _plain(text: str) -> str:
@@ -60,4 +86,6 @@ def _aligned(table: Table) -> str:
         + "".join(cell.rjust(width + 3) for cell, width in zip(row[1:], widths[1:], strict=True))
         for row in rows
     ]
-    return "\n".join(lines + [f"  {table.caption}"] * bool(table.caption))
+    if table.caption:
+        lines.append(f"  {table.caption}")
+    return "\n".join(lines)

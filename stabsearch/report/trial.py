@@ -4,7 +4,9 @@ from dataclasses import replace
 
 from stabsearch.core.summary import Diagnosis, Summary, TrialRow
 from stabsearch.core.trial import Outcome
-from stabsearch.report.wording import Answer, Tone, explain, outcome_of, subject
+from stabsearch.report.answer import Answer, Tone
+from stabsearch.report.diagnosis import applies_to, explain
+from stabsearch.report.wording import outcome_of, subject
 
 
 def trial_cards(summary: Summary, trial: TrialRow) -> list[Answer]:
@@ -13,7 +15,7 @@ def trial_cards(summary: Summary, trial: TrialRow) -> list[Answer]:
     if trial.steps < trial.planned_steps:
         ending = f"Ended at step {trial.steps:,} of {trial.planned_steps:,}."
     lines = [
-        f"{ending} Seed {trial.seed}; a {trial.kind} trial{', in miniature' * trial.miniature}.",
+        f"{ending} Seed {trial.seed}; a {trial.kind} trial.",
         f"Phase of the first bad value: {trial.phase}." if trial.phase else "",
         trial.detail,
     ]
@@ -27,14 +29,16 @@ def trial_cards(summary: Summary, trial: TrialRow) -> list[Answer]:
     return [own, *filter(None, [_cause_of(trial, summary)])]
 
 
-def diagnosis_of(trial: TrialRow, diagnoses: list[Diagnosis]) -> Diagnosis | None:
-    """Its own, or else that of a trial which failed in the same way."""
-    own = [each for each in diagnoses if each.trial == trial.number]
-    return next(iter(own or [each for each in diagnoses if trial.number in each.trials]), None)
+def diagnosis_of(trial: TrialRow, summary: Summary) -> Diagnosis | None:
+    """Its own, or else that of a trial which failed in the same way, if it holds for this one."""
+    own = [each for each in summary.diagnoses if each.trial == trial.number]
+    alike = [each for each in summary.diagnoses if trial.number in each.trials]
+    return next(iter(own or [each for each in alike if applies_to(each, trial, summary)]), None)
 
 
 def _cause_of(trial: TrialRow, summary: Summary) -> Answer | None:
-    if not (diagnosis := diagnosis_of(trial, summary.diagnoses)):
+    diagnosis = diagnosis_of(trial, summary)
+    if not diagnosis:
         advice = f"To replay it, give --trial {trial.number} to `stabsearch diagnose`."
         return Answer("It has not been replayed", "", "plain", [advice]) if trial.failed else None
     answer = explain(diagnosis)
@@ -43,6 +47,4 @@ def _cause_of(trial: TrialRow, summary: Summary) -> Answer | None:
     other = (
         f"Trial {diagnosis.trial} failed in the same way, and was replayed. What follows is of it."
     )
-    return replace(
-        answer, subject="", lines=[other, *filter(None, [answer.subject]), *answer.lines]
-    )
+    return replace(answer, lines=[other, *answer.lines])

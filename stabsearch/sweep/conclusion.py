@@ -3,8 +3,9 @@
 import math
 from typing import Any
 
-from stabsearch.core.settings import PRECISIONS, Cell, Settings, flattened, format_rate
-from stabsearch.core.summary import Conclusion, Fix
+from stabsearch.config.plan import Plan
+from stabsearch.core.settings import PRECISIONS, Cell, Settings, format_rate
+from stabsearch.core.summary import Conclusion, Horizon
 from stabsearch.core.trial import Outcome, Trial
 from stabsearch.diagnosis.causes.growth_faults import coming_break, forecast
 from stabsearch.mapping.evidence import Evidence
@@ -15,8 +16,15 @@ from stabsearch.mapping.outlook import Outlook
 from stabsearch.mapping.policy import SEARCH
 from stabsearch.mapping.region import region_of
 from stabsearch.sweep.context import Sweep
+from stabsearch.sweep.price import say_budget_is_too_small
 from stabsearch.sweep.target import why_target_cannot_run
-from stabsearch.sweep.verdict import failures_of
+from stabsearch.sweep.verdict import (
+    LOST_ITS_MARGIN,
+    TOO_CLOSE,
+    as_shortfall,
+    failures_of,
+    keeps_margin,
+)
 
 
 def _every_cell_fails(evidence: Evidence) -> bool:
@@ -34,8 +42,9 @@ def conclude(sweep: Sweep, conclusion: Conclusion) -> None:
     nothing_works = not sweep.plan.check and _every_cell_fails(sweep.evidence)
     sweep.add_stored_trials()
     conclusion.diagnoses, conclusion.warnings = sweep.triage.diagnoses, sweep.triage.warnings
+    _withdraw_unsafe(sweep.evidence, conclusion)
     if sweep.plan.check:
-        _accept_if_go(conclusion)
+        _accept_if_go(sweep.plan, conclusion)
     _apply_diagnoses(sweep, conclusion, nothing_works=nothing_works)
     _restate_limits(sweep.evidence, conclusion)
     _forecast(sweep, conclusion)
@@ -70,11 +79,31 @@ def _name_growth(sweep: Sweep, conclusion: Conclusion) -> None:
             )
 
 
-def _accept_if_go(conclusion: Conclusion) -> None:
-    if verdict := conclusion.baseline:
-        conclusion.reason = "A check judges one config. `stabsearch run` recommends one."
-        if verdict.verdict == "go":
-            conclusion.recommend(verdict.settings, verdict, verdict.margin, verdict.horizon)
+def _withdraw_unsafe(evidence: Evidence, conclusion: Conclusion) -> None:
+    """Runs that came after a setting had passed may have lowered its limit."""
+    verdict, recommended = conclusion.baseline, conclusion.recommended
+    if recommended and not keeps_margin(evidence, Settings.from_dict(recommended)):
+        conclusion.withdraw(LOST_ITS_MARGIN)
+    if not verdict:
+        return
+    if verdict.verdict == "go" and not keeps_margin(evidence, Settings.from_dict(verdict.settings)):
+        verdict.verdict, verdict.reason = "marginal", TOO_CLOSE
+    for fix in list(verdict.fixes):
+        if not keeps_margin(evidence, verdict.with_fix(fix)):
+            fix.shortfall = as_shortfall(TOO_CLOSE)
+            verdict.fixes.remove(fix)
+            verdict.partial_fixes.append(fix)
+
+
+def _accept_if_go(plan: Plan, conclusion: Conclusion) -> None:
+    if not (verdict := conclusion.baseline):
+        return
+    conclusion.reason = "A check judges one config. `stabsearch run` recommends one."
+    lacks_runs = verdict.runs + verdict.lost + verdict.repeats < plan.required_runs
+    if verdict.verdict == "go":
+        conclusion.recommend(verdict.settings, verdict, verdict.margin, verdict.horizon)
+    elif verdict.verdict == "marginal" and lacks_runs and plan.budget_share:
+        say_budget_is_too_small(conclusion, plan)
 
 
 def _forecast(sweep: Sweep, conclusion: Conclusion) -> None:
@@ -97,7 +126,7 @@ def _forecast(sweep: Sweep, conclusion: Conclusion) -> None:
     outlook = Outlook(evidence, cell)
     is_unconfirmed = why_target_cannot_run(sweep, cell) if plan.check else not lr
     guess = outlook.pick() if is_unconfirmed else None
-    conclusion.forecast = forecast_of(outlook, lr or guess, passed=bool(conclusion.recommended))
+    conclusion.forecast = forecast_of(outlook, lr or guess, conclusion.horizons.get(cell))
     conclusion.forecast.lr_unconfirmed = guess
 
 
@@ -142,25 +171,40 @@ def _is_as_safe(cell: Cell, other: Cell) -> bool:
 
 def _unexplained(trial: Trial) -> str:
     return (
-        f"Trial {trial.number} went wrong, and a replay was cut off or the budget ended before its "
-        "cause was found. Raise budget.share, or give its number to `stabsearch diagnose` as "
-        "--trial."
+        f"Trial {trial.number} may show a fault, but its replay was cut off or the budget ended "
+        "first. Raise budget.share, or give its number to `stabsearch diagnose` as --trial."
     )
 
 
 def _restate_limits(evidence: Evidence, conclusion: Conclusion) -> None:
-    """From the trials that the map is drawn from, so that a report has one limit a length."""
+    """State each cell's limits from all the trials, so that a report has one figure for each."""
     verdict = conclusion.baseline
+    passed = [Settings.from_dict(conclusion.recommended)] if conclusion.recommended else []
+    if verdict:
+        passed += map(verdict.with_fix, verdict.fixes)
+    if verdict and verdict.verdict == "go":
+        passed.append(Settings.from_dict(verdict.settings))
+
+    def horizon_of(settings: Settings) -> Horizon:
+        rates = [each.lr for each in passed if each.cell == settings.cell]
+        horizon = Outlook(evidence, settings.cell).horizon(*rates)
+        if not evidence.shows_learning:
+            horizon.lr_safe_job = None
+        return horizon
+
     for part, fields in [
         (conclusion, conclusion.recommended),
         (verdict, verdict and verdict.settings),
     ]:
         if part and fields and part.horizon:
             settings = Settings.from_dict(fields)
-            has_passed = part is conclusion or (verdict and verdict.verdict == "go")
-            outlook = Outlook(evidence, settings.cell)
-            part.horizon = outlook.horizon(settings.lr if has_passed else None)
+            part.horizon = horizon_of(settings)
             part.margin = margin_of(part.horizon, settings.lr)
+    if verdict:
+        for fix in verdict.fixes:
+            settings = verdict.with_fix(fix)
+            fix.horizon = horizon_of(settings)
+            fix.modelled_risk = Outlook(evidence, settings.cell).risk(settings.lr)
 
 
 def _apply_diagnoses(sweep: Sweep, conclusion: Conclusion, *, nothing_works: bool) -> None:
@@ -172,7 +216,7 @@ def _apply_diagnoses(sweep: Sweep, conclusion: Conclusion, *, nothing_works: boo
     verdict, baseline = conclusion.baseline, sweep.plan.baseline
     if verdict and baseline and (fault := fault_in(baseline.cell)):
         for fixes in (verdict.fixes, verdict.partial_fixes):
-            fixes[:] = [f for f in fixes if not fault_in(baseline.changed(_axes_of(f)).cell)]
+            fixes[:] = [f for f in fixes if not fault_in(verdict.with_fix(f).cell)]
         verdict.margin = verdict.horizon = verdict.better = None
         if verdict.verdict != "no_go":
             verdict.verdict = "no_go"
@@ -187,7 +231,3 @@ def _apply_diagnoses(sweep: Sweep, conclusion: Conclusion, *, nothing_works: boo
             if everywhere
             else "Every setting that could be run fails, down to the lowest learning rate allowed."
         )
-
-
-def _axes_of(fix: Fix) -> dict[str, Any]:
-    return flattened(fix.change)

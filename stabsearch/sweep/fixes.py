@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -27,7 +28,7 @@ from stabsearch.sweep.limit_runs import place_limit
 from stabsearch.sweep.policy import PLANNING
 from stabsearch.sweep.recommend import find_rate
 from stabsearch.sweep.target import why_target_cannot_run
-from stabsearch.sweep.verdict import failures_of, verdict_on
+from stabsearch.sweep.verdict import as_shortfall, failures_of, keeps_margin, verdict_on
 
 
 def find_fixes(sweep: Sweep, baseline: Settings, conclusion: Conclusion) -> BaselineVerdict:
@@ -61,6 +62,8 @@ def find_fixes(sweep: Sweep, baseline: Settings, conclusion: Conclusion) -> Base
                 unsolved.append(axis)
             for fix in found:
                 (verdict.partial_fixes if fix.shortfall else verdict.fixes).append(fix)
+        with suppress(OutOfBudget):
+            fixer.renew_rate(verdict, conclusion)
     verdict.fixes.sort(key=lambda fix: "warmup_steps" not in fix.change)
     return verdict
 
@@ -113,6 +116,12 @@ class _Fixer:
             return [self._fix("lr", found.settings["lr"], found)]
         return []
 
+    def renew_rate(self, verdict: BaselineVerdict, conclusion: Conclusion) -> None:
+        """The runs of later fixes may have lowered the limit below the rate that was found."""
+        for position, fix in enumerate(list(verdict.fixes)):
+            if "lr" in fix.change and not keeps_margin(self._sweep.evidence, verdict.with_fix(fix)):
+                verdict.fixes[position : position + 1] = self.by_rate(verdict, conclusion)
+
     def along(self, axis: str, values: Sequence[Any], found: list[Fix]) -> None:
         """Add the first value that stops the failures, and the first that is a go, to `found`."""
         sweep, setbacks, least_warmup = self._sweep, 0, 0.0
@@ -135,8 +144,7 @@ class _Fixer:
                 found.append(self._fix(axis, value, verdict))
                 return
             if verdict and verdict.verdict == "marginal" and not (found or verdict.failures):
-                shortfall = verdict.reason[0].lower() + verdict.reason[1:].removesuffix(".")
-                found.append(self._fix(axis, value, verdict, shortfall))
+                found.append(self._fix(axis, value, verdict, as_shortfall(verdict.reason)))
             setbacks += 1
             outlook = Outlook(sweep.evidence, settings.cell)
             if setbacks == PLANNING.most_attempts or outlook.far_better_rate(settings.lr):

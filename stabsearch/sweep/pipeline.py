@@ -4,7 +4,7 @@
 config, or that config with each cure.
 """
 
-from stabsearch.core.settings import PRECISIONS, Cell
+from stabsearch.core.settings import PRECISIONS, Cell, Settings
 from stabsearch.core.summary import Conclusion
 from stabsearch.sweep.baseline import (
     judge_baseline,
@@ -22,6 +22,7 @@ from stabsearch.sweep.race import length_that_learns, race_for_job
 from stabsearch.sweep.recommend import recommend, why_not_to_try
 from stabsearch.sweep.rescue import rescue
 from stabsearch.sweep.search import draw_map, scan_data, screen_seeds
+from stabsearch.sweep.verdict import LOST_ITS_MARGIN, keeps_margin
 
 
 def answer(sweep: Sweep, conclusion: Conclusion) -> None:
@@ -41,6 +42,7 @@ def answer(sweep: Sweep, conclusion: Conclusion) -> None:
         if plan.baseline:
             conclusion.baseline = judge_baseline(sweep, plan.baseline)
             conclusion.baseline = find_fixes(sweep, plan.baseline, conclusion)
+            _renew_recommendation(sweep, conclusion)
         sweep.explain(conclusion.baseline)
     finally:
         conclude(sweep, conclusion)
@@ -63,6 +65,15 @@ def _measure_and_recommend(sweep: Sweep, conclusion: Conclusion) -> None:
             return
         cells = cells if is_ruled_out else safer
         sweep.budget.start_again()
+
+
+def _renew_recommendation(sweep: Sweep, conclusion: Conclusion) -> None:
+    """The runs of the user's config and its fixes may have lowered the limit."""
+    settings = conclusion.recommended and Settings.from_dict(conclusion.recommended)
+    if settings and not keeps_margin(sweep.evidence, settings):
+        conclusion.withdraw(LOST_ITS_MARGIN)
+        with sweep.budget.on_top():
+            recommend(sweep, settings.cell, conclusion, has_fallback=False)
 
 
 def _measure(sweep: Sweep, cell: Cell, cells: list[Cell], conclusion: Conclusion) -> Cell:

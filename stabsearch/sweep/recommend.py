@@ -12,7 +12,7 @@ from stabsearch.mapping.outlook import Outlook
 from stabsearch.sweep.confirm import confirm, price_of_confirmation
 from stabsearch.sweep.context import Sweep
 from stabsearch.sweep.policy import PLANNING
-from stabsearch.sweep.price import say_budget_is_too_small
+from stabsearch.sweep.price import say_budget_is_too_small, share_that_would_do
 from stabsearch.sweep.race import raced, shortest_race
 from stabsearch.sweep.target import why_target_cannot_run
 from stabsearch.sweep.unjudged import why_we_cannot_tell
@@ -27,7 +27,8 @@ def recommend(sweep: Sweep, cell: Cell, conclusion: Conclusion, *, has_fallback:
         conclusion.reason = reason
         may_be_slow = not (sweep.evidence.shows_learning or sweep.evidence.loss_says_nothing)
         if sweep.plan.budget_share and may_be_slow:
-            conclusion.needed_share = PLANNING.longer * sweep.plan.budget_share
+            longer = PLANNING.longer * sweep.plan.budget_share
+            conclusion.needed_share = max(longer, share_that_would_do(sweep.plan))
         return
     if _is_too_short(sweep, outlook):
         say_budget_is_too_small(conclusion, sweep.plan)
@@ -97,7 +98,7 @@ def why_not_to_try(sweep: Sweep) -> str | None:
     evidence, plan = sweep.evidence, sweep.plan
     exclusions = [evidence.exclusion_of(cell) for cell in plan.mapped_cells]
     if all(exclusions) and exclusions[0]:
-        return f"Every cell is ruled out: {exclusions[0].reason}."
+        return f"Every combination of settings is ruled out: {exclusions[0].reason}."
     if not evidence.survivors:
         return (
             "The budget ended before any trial survived. Raise it, and run the same command again."

@@ -1,13 +1,11 @@
-"""What a report adds to its answer: warnings, notes, and what was not tested."""
+"""What a report adds to its answer: warnings and notes."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 from statistics import median
 
-from stabsearch.config.plan import Plan
-from stabsearch.core.facts import Facts
 from stabsearch.core.settings import format_rate
-from stabsearch.core.summary import Conclusion, RegionEntry
+from stabsearch.core.summary import Conclusion
 from stabsearch.core.torch_warnings import once_each
 from stabsearch.core.trial import Outcome, Trial
 from stabsearch.judging.dangers import FP16_MAX
@@ -51,6 +49,9 @@ def _planning_notes(evidence: Evidence, conclusion: Conclusion) -> list[str]:
             f"The budget does not reach the end of a warmup of {warmup:,} steps, so it was "
             f"shortened to {max(map(plan.warmup_of, own)):,}. That is the harder test."
         )
+    precisions = {trial.cell.precision for trial in evidence.trials}
+    if evidence.space.facts.on_cpu and precisions - {"fp32", "tf32"}:
+        found.append("Half precision followed CUDA's rules, but its speed is the CPU's.")
     if any(choice.axis == "batch_size" for choice in conclusion.choices) and not plan.job_samples:
         found.append(
             "Batch sizes were compared at equal steps, so a larger one saw more data. Give "
@@ -213,45 +214,3 @@ def _growth_warnings(conclusion: Conclusion) -> list[str]:
         f"at {scale.target:,.10g}. {words[each.quantity][1]}"
         for each in scale.growth
     ]
-
-
-def inferred_cells(region: list[RegionEntry]) -> list[str]:
-    inferred = sum(not entry.trials and entry.lr_limit is not None for entry in region)
-    return [
-        f"{inferred:,} of {len(region):,} cells had no trial of their own: their limits are "
-        "inferred from their neighbours."
-    ] * bool(inferred)
-
-
-def not_tested(
-    plan: Plan, facts: Facts, conclusion: Conclusion, region: list[RegionEntry], job_steps: int
-) -> list[str]:
-    gaps = []
-    baseline = conclusion.baseline
-    tallies = [conclusion.confirmation, *(baseline.fixes if baseline else []), baseline]
-    reached = next((tally.steps for tally in tallies if tally and tally.runs), plan.trial_steps)
-    if plan.scale and not any(tally and tally.runs for tally in tallies):
-        gaps.append(f"The job's own model, with {plan.scale.param}={plan.scale.target}.")
-    elif reached < job_steps:
-        gaps.append(f"Steps {reached + 1:,} to {job_steps:,} of the job.")
-    gaps += inferred_cells(region)
-    if (scan := conclusion.data_scan) and (scan.total is None or scan.forwarded < scan.total):
-        read = f"{scan.share:.0%}" if scan.share else f"{scan.scanned:,} samples"
-        gaps.append(
-            f"The model on every sample: the scan ran it on {scan.forwarded:,}, and read {read} "
-            "of the data for bad values."
-        )
-    precisions = {entry.precision for entry in region}
-    if facts.on_cpu:
-        if "tf32" in precisions:
-            gaps.append("tf32, which needs a GPU.")
-        rehearsed = precisions - {"fp32", "tf32"}
-        how = (
-            " Half precision followed CUDA's rules, but its speed is the CPU's."
-            if rehearsed
-            else ""
-        )
-        gaps.append(f"A GPU: this was measured on a CPU.{how}")
-    if len(precisions) == 1 and "precision" not in facts.ignored:
-        gaps.append(f"Precisions other than {min(precisions)}.")
-    return gaps

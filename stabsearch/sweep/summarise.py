@@ -9,13 +9,14 @@ from stabsearch.core.secrets import masked_fields
 from stabsearch.core.settings import Cell, Settings, describe
 from stabsearch.core.summary import Conclusion, Cost, Summary, TrialRow
 from stabsearch.core.trial import Kind, Trial
+from stabsearch.judging.rewards import rewards_of
 from stabsearch.judging.tally import assess
 from stabsearch.mapping.band import add_bands
 from stabsearch.mapping.evidence import Evidence
 from stabsearch.mapping.job_map import state_for_job
 from stabsearch.mapping.region import region_of
 from stabsearch.store.journal import FORMAT, Journal, last_ending
-from stabsearch.sweep import remarks
+from stabsearch.sweep import coverage, remarks
 from stabsearch.sweep.answers import earlier_recommendation, evidence_of
 from stabsearch.sweep.budget import Prices
 
@@ -52,7 +53,7 @@ def _summary_of(journal: Journal) -> Summary:
     where = {"templates": plan.templates, "folder": journal.folder.absolute()}
     launched = earlier or conclusion.recommended or (plan.baseline and plan.baseline.to_dict())
     job_steps = plan.steps_of_job(Settings.from_dict(launched).cell) if launched else plan.job_steps
-    return Summary(
+    summary = Summary(
         **dict(conclusion),
         command="rescue" if plan.within else "check" if plan.check else "run",
         workload=plan.label,
@@ -62,20 +63,24 @@ def _summary_of(journal: Journal) -> Summary:
         unswept=unswept,
         own_lr=plan.own.lr if plan.own else None,
         earlier_recommended=earlier,
+        by_reward=evidence.loss_says_nothing and any(rewards_of(t.result) for t in trials),
         trial_steps=plan.trial_steps,
         job_steps=job_steps,
+        job_samples=plan.job_samples,
         budget_share=plan.budget_share,
         attempts=[
             assess(runs, evidence.judgements, plan.required_runs) for runs in attempts.values()
         ],
         progress_judged=evidence.progress_judged,
         outcomes=dict(outcomes.most_common()),
-        not_tested=remarks.not_tested(plan, facts, conclusion, list(region.values()), job_steps),
         environment=facts.environment,
         cost=_cost(journal, plan, conclusion),
         region=list(region.values()),
         trials=[trial_row(trial, evidence) for trial in trials],
     )
+    summary.tested_steps = coverage.tested_steps(summary, plan)
+    summary.not_tested = coverage.not_tested(summary, plan, facts)
+    return summary
 
 
 def _with_length(launch: dict[str, Any], job_steps: int) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 from statistics import median
 
-from stabsearch.core.settings import Settings, format_rate
+from stabsearch.core.settings import Settings
 from stabsearch.core.summary import BaselineVerdict, BetterRate, Tally, Verdict
 from stabsearch.core.trial import Outcome, Trial
 from stabsearch.judging.rewards import rewards_of
@@ -11,6 +11,9 @@ from stabsearch.mapping.evidence import Evidence
 from stabsearch.mapping.horizon import margin_of
 from stabsearch.mapping.outlook import Outlook
 from stabsearch.sweep.unjudged import why_we_cannot_tell
+
+TOO_CLOSE = "It is too close to the rate at which a job of this length would break."
+LOST_ITS_MARGIN = "A setting passed, but later runs put it too close to the rate that breaks it."
 
 
 def verdict_on(
@@ -42,6 +45,18 @@ def verdict_on(
         horizon=horizon,
         better=_better_rate(outlook, longest) if longest and verdict != "no_go" else None,
     )
+
+
+def keeps_margin(evidence: Evidence, settings: Settings) -> bool:
+    """False only where its rate is what makes it unsafe for the job."""
+    if "lr" in evidence.space.facts.ignored or evidence.diagnosed_in(settings.cell):
+        return True
+    return Outlook(evidence, settings.cell).accepts(settings.lr)
+
+
+def as_shortfall(reason: str) -> str:
+    """A verdict's reason, as a clause."""
+    return reason[0].lower() + reason[1:].removesuffix(".")
 
 
 def failures_of(evidence: Evidence, settings: Settings) -> list[Trial]:
@@ -81,7 +96,7 @@ def _verdict(
     if attempt.failures:
         reason = "It failed with a shortened warmup, and the budget cannot pay for its own."
     elif is_degraded(tally(longest, evidence.judgements)):
-        reason = "It is degraded: a lower learning rate learns clearly better."
+        reason = "A lower learning rate learns clearly better."
     elif not attempt.passed:
         reason = f"{attempt.reason[0].upper()}{attempt.reason[1:]}."
     elif unjudged := why_we_cannot_tell(evidence, longest):
@@ -91,14 +106,11 @@ def _verdict(
     elif not plan.confirm_runs:
         reason = "It passed short trials, but confirmation is switched off."
     elif takes_rate and not is_safe:
-        reason = (
-            "It is too close to the limit for a job of this length: stay under lr "
-            f"{format_rate(outlook.lr_safe)}."
-        )
-    elif takes_rate and (best := outlook.far_better_rate(settings.lr)):
-        reason = f"A job of this length is forecast to end better near lr {format_rate(best)}."
+        reason = TOO_CLOSE
+    elif takes_rate and outlook.far_better_rate(settings.lr):
+        reason = "A job of this length is forecast to end better at a far lower rate."
     else:
-        return "go", "It passed its confirmation, and keeps a margin."
+        return "go", "It passed, well below the rate at which the job would break."
     return "marginal", reason
 
 

@@ -47,36 +47,38 @@ def short_warmup(case: Case, fixes: list[Fix] | None) -> Diagnosis | None:
         fix = next((fix for fix in fixes if "warmup_steps" in fix.change), None)
         if fix is None:
             if failing := _failing_warmups(case):
-                _not_the_warmup(case, f"it fails with {max(failing)} steps too")
+                _not_the_warmup(case, max(failing), "it fails too")
             return None
-        longer, runs = fix.change["warmup_steps"], fix.runs
+        longer = fix.change["warmup_steps"]
+        is_a_cure = not fix.shortfall
     else:
-        longer, runs = (
-            min(max(4 * cell.warmup_steps, 15), plan.trial_steps // 2),
-            case.distinct_seeds(WARMUP_SEEDS),
-        )
+        longer = min(max(4 * cell.warmup_steps, 15), plan.trial_steps // 2)
+        is_a_cure = False
+        runs = case.distinct_seeds(WARMUP_SEEDS)
         if longer < 1.5 * cell.warmup_steps or case.step > plan.trial_length(cell):
             return None
         change, steps = {"warmup_steps": longer}, plan.trial_length(cell)
         survived = case.survives(case.spec(change, steps=steps))
         if survived is False:
-            _not_the_warmup(case, f"it fails with {longer} steps too")
+            _not_the_warmup(case, longer, "it fails too")
         if not survived:
             return None
         others = [case.spec(change, steps=steps, seed=seed) for seed in range(1, runs)]
         ran = [judged for judged, _ in case.judged(*others) if judged.is_evidence]
         if any(judged.outcome is not Outcome.STABLE for judged in ran):
-            _not_the_warmup(case, f"other seeds fail with {longer} steps")
+            _not_the_warmup(case, longer, "other seeds fail with it")
             return None
         if len(ran) < len(others):
             return None
-    failed, seeds = case.failing_seeds(WARMUP_SEEDS)
     case.figures["warmup_that_clears"] = longer
+    advice = "Lengthen the warmup, or lower the learning rate."
+    if is_a_cure:
+        advice = f"Lengthen the warmup to {longer} steps, or lower the learning rate."
     return case.diagnosis(
         "warmup",
-        f"At lr {format_rate(case.settings.lr)}, {failed} of {seeds} seeds fail with warmup "
-        f"{cell.warmup_steps}, and 0 of {runs} with warmup {longer}.",
-        f"Lengthen the warmup to {longer} steps, or lower the learning rate.",
+        f"At lr {format_rate(case.settings.lr)}, it fails with a warmup of {cell.warmup_steps} "
+        f"steps, and not with one of {longer}.",
+        advice,
     )
 
 
@@ -102,8 +104,8 @@ def _failing_warmups(case: Case) -> list[int]:
     ]
 
 
-def _not_the_warmup(case: Case, why: str) -> None:
-    case.ruled_out.append(f"the warmup alone ({why})")
+def _not_the_warmup(case: Case, steps: int, why: str) -> None:
+    case.ruled_out.append(f"a warmup of {steps} steps as the cure ({why})")
 
 
 def with_limit(diagnosis: Diagnosis, evidence: Evidence, cell: Cell) -> Diagnosis:

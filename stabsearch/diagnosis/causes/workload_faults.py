@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from stabsearch.core.settings import format_rate
 from stabsearch.core.summary import Diagnosis
 from stabsearch.diagnosis.case import TINY, TINY_RATE, Case, Scope, is_sudden
 from stabsearch.diagnosis.causes.scope import NO_SETTING, larger_batch_helps, scope_of, scope_text
@@ -84,7 +85,7 @@ def exception(case: Case) -> Diagnosis:
     case.figures |= {"message": message, "traceback": result.detail}
     scope, finding = None, f"{message.rstrip('.:')}. {failed} of {seeds} seeds failed."
     if control.crashed:
-        case.ruled_out.append(f"the learning rate (it happens at lr {TINY_RATE:g} too)")
+        case.ruled_out.append(f"the learning rate (it happens at lr {format_rate(TINY_RATE)} too)")
         scope = scope_of(case)
         advice = f"{scope_text(scope)} Fix that error; that was not tried."
         finding += " It follows the seed." * (failed < seeds)
@@ -127,9 +128,8 @@ def nondeterministic(case: Case, *, control_failed: bool) -> Diagnosis:
         case.replays = len(failed)
     at_tiny_rate = sum(controls) + control_failed
     if at_tiny_rate:
-        case.ruled_out.append(
-            f"the learning rate ({at_tiny_rate} of {len(controls) + 1} fail at lr {TINY_RATE:g})"
-        )
+        count = f"{at_tiny_rate} of {len(controls) + 1} fail at lr {format_rate(TINY_RATE)}"
+        case.ruled_out.append(f"the learning rate ({count})")
     verdict = "it did not reproduce" if not case.reproduced else "not all alike"
     count = f"{case.reproduced} of {case.replays} replays failed ({verdict})."
     sentences = count, first_bad_value(case.replay.origin), _on_the_cpu(case)

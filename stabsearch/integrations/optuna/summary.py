@@ -27,7 +27,7 @@ from stabsearch.mapping.evidence import Evidence
 from stabsearch.mapping.policy import SEARCH
 from stabsearch.mapping.region import region_of
 from stabsearch.store.journal import Journal, last_ending
-from stabsearch.sweep import remarks
+from stabsearch.sweep.coverage import inferred_cells
 from stabsearch.sweep.summarise import summarise, trial_row
 
 _ENDINGS = {
@@ -69,9 +69,9 @@ def summarise_study(study: optuna.Study, lr: str | None) -> Summary:
         warnings=list(_warnings(read)),
         notes=list(_notes(read, trials, study)),
         not_tested=[
-            "Any run longer than these trials: limits fall as runs get longer.",
-            *remarks.inferred_cells(list(region.values())),
-            "The data and the weights. Only the reported values were read, so no cause is named.",
+            "Longer runs, which break at lower rates.",
+            *inferred_cells(list(region.values())),
+            "The data and the weights, so no cause is named.",
         ],
         environment={
             "stabsearch": stabsearch.__version__,

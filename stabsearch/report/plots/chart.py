@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from stabsearch.core.settings import format_rate, format_scientific
 
@@ -10,12 +10,13 @@ from stabsearch.core.settings import format_rate, format_scientific
 LOG_RATIO, WIDEST_RATIO = 30.0, 1e18
 # So that the difference of two losses is finite.
 _LARGEST = 1e300
+RATE = "learning rate"
 
 
 def format_number(value: float) -> str:
     size = abs(value)
     if not size or 0.01 <= size < 1e6:
-        return f"{value:,.10g}" if size >= 1000 and value == round(value) else f"{value:.4g}"
+        return f"{value:,.0f}" if size >= 1000 else f"{value:.4g}"
     return format_scientific(value)
 
 
@@ -43,6 +44,8 @@ class Scale:
         return {value: self._name(value) for value in (values if values[1:] else self._steps())}
 
     def _name(self, value: float) -> str:
+        if self.label == RATE:
+            return format_rate(value)
         is_narrow = self.high - self.low < abs(self.high) / 200
         return f"{value:.8g}" if is_narrow else format_number(value)
 
@@ -65,6 +68,10 @@ class Scale:
 def ratio_scale(label: str, values: Sequence[float]) -> Scale:
     """One that holds them all."""
     return Scale(label, min(values) / 1.4, max(values) * 1.4, log=True)
+
+
+def rate_scale(rates: Sequence[float]) -> Scale:
+    return ratio_scale(RATE, rates)
 
 
 def value_scale(label: str, values: Sequence[float], widest: float = WIDEST_RATIO) -> Scale:
@@ -95,7 +102,7 @@ class Mark(Item):
     x: float
     # None for a run that left no value. It is drawn in a row of its own.
     y: float | None
-    # On an axis of categories: how far it may step aside for others.
+    # Where the rows are categories: how far it may step up or down for others.
     room: float = 0.0
 
 
@@ -145,7 +152,7 @@ class Chart:
         """What lies beyond the vertical axis. The horizontal one always holds everything."""
         values = list(self.heights())
         low, high = min(values, default=self.y.low), max(values, default=self.y.high)
-        name = format_rate if self.y.label == "learning rate" else format_number
+        name = format_rate if self.y.label == RATE else format_number
         ends = [f"up to {name(high)}"] * (high > self.y.high)
         ends += [f"down to {name(low)}"] * (low < self.y.low)
         return f"Off the scale: {' and '.join(ends)}." if ends else ""
@@ -158,12 +165,10 @@ class Plot:
     name: str
     charts: Sequence[Chart]
     caption: str = ""
-    # The legend's entries for colours that no one item stands for.
-    keys: Sequence[Item] = field(default=())
 
     @property
     def legend(self) -> list[Item]:
-        items = [*self.keys, *(item for chart in self.charts for item in chart.items)]
+        items = [item for chart in self.charts for item in chart.items]
         found = {item.label: item for item in items if item.label}
         order: list[type[Item]] = [Band, Line, Mark]
         return sorted(found.values(), key=lambda item: order.index(type(item)))

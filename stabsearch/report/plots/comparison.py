@@ -14,7 +14,7 @@ from stabsearch.report.plots.chart import (
     Plot,
     Scale,
     Text,
-    ratio_scale,
+    rate_scale,
 )
 
 ROW_HEIGHT = 46
@@ -26,7 +26,7 @@ def comparison_plot(comparison: Comparison) -> Plot:
     figures = [figure for shift in shifts for figure in (shift.old, shift.new)]
     rates = [lr for each in figures for lr in (each.lr, each.low, each.high) if lr]
     rates += [edge for i in items if isinstance(i, Band) for edge in (i.left, i.right) if edge]
-    x, y = ratio_scale("learning rate", rates or [1e-5, 1.0]), Scale("", -len(shifts), 0, names={})
+    x, y = rate_scale(rates or [1e-5, 1.0]), Scale("", -len(shifts), 0, names={})
     chart = Chart("Old and new", x, y, items, height=ROW_HEIGHT * len(shifts))
     return Plot("comparison", [chart], "Each bar is a 90% interval.")
 

@@ -1,22 +1,34 @@
-"""Losses step by step: of many trials together, and all that one trial recorded."""
+"""Losses step by step: of several trials together, and all that one trial recorded."""
 
+import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
 
 from stabsearch.core.summary import Summary, TrialRow
 from stabsearch.core.trial import Outcome
 from stabsearch.judging.alarm import ceiling_over
+from stabsearch.judging.rewards import rewards_of
 from stabsearch.report.plots.chart import Chart, Item, Line, Mark, Plot, Scale, value_scale
-from stabsearch.report.plots.trials import is_in, launched, mark_of, title_of
+from stabsearch.report.plots.trials import mark_of, title_of
 
-MAX_CURVES = 30
-# For each of many curves, and for one alone.
-FEW_POINTS, CURVE_POINTS = 150, 1000
+CURVE_POINTS = 1000
+# Curves side by side are averaged over this many stretches, and this share may be off the scale.
+STRETCHES, FIRST_FALL = 30, 0.08
 MAX_CROSSES = 100
 _NAMES = {"grad_norm": "gradient norm"}
 
 Points = list[tuple[int, float | None]]
+
+
+@dataclass(frozen=True)
+class Curve:
+    """A run on a chart of several: its name in the legend, and its style or its colour."""
+
+    trial: TrialRow
+    name: str
+    style: str = ""
+    series: int | None = None
 
 
 def thinned(points: Points, most: int = CURVE_POINTS) -> Points:
@@ -32,39 +44,57 @@ def thinned(points: Points, most: int = CURVE_POINTS) -> Points:
     return sorted(kept, key=lambda point: point[0])
 
 
-def curves_plot(summary: Summary) -> Plot | None:
-    ran = [trial for trial in summary.trials if trial.is_evidence and trial.result.losses]
-    groups = {"The search": [trial for trial in ran if trial.kind in ("search", "scout")]}
-    for _, label, settings in launched(summary):
-        groups[label.capitalize()] = [t for t in ran if is_in(t, settings) and not t.miniature]
-    charts = [_together(summary, title, trials) for title, trials in groups.items() if trials]
-    is_thinned = any(trial.steps > FEW_POINTS for trial in ran)
-    caption = "A long curve shows the lowest and the highest loss of each stretch." * is_thinned
-    return Plot("curves", charts, caption) if charts else None
-
-
-def _together(summary: Summary, title: str, trials: Sequence[TrialRow]) -> Chart:
-    shown = trials[:: math.ceil(len(trials) / MAX_CURVES)]
-    title += f": {len(shown)} of {len(trials):,} runs" * (len(shown) < len(trials))
-    items, in_view = list[Item](), [trial.result.losses[0] for trial in shown]
-    for trial in sorted(shown, key=lambda trial: not trial.failed):
-        points = thinned(trial.result.points("loss"), FEW_POINTS)
-        style = "failed" if trial.failed else trial.outcome.value
-        names: dict[str, Any] = {"label": f"a {style} run", "title": title_of(summary, trial)}
-        items.append(Line(style=f"curve {style}", trial=trial.number, points=points, **names))
+def curves_chart(summary: Summary, title: str, x_label: str, curves: Sequence[Curve]) -> Chart:
+    """Runs side by side, smoothed alike, on a scale that tells their ends apart."""
+    x = _steps([curve.trial for curve in curves], x_label)
+    smoothed = [(curve, _smoothed(_readings(summary, curve.trial), x.high)) for curve in curves]
+    smoothed = [(curve, points) for curve, points in smoothed if points]
+    name = "reward" if summary.by_reward else "training loss"
+    y = value_scale(name, _in_view([points for _, points in smoothed], x.high))
+    items: list[Item] = []
+    for curve, points in smoothed:
+        trial = curve.trial
+        # Its first fall needs no arrow.
+        points = list(itertools.dropwhile(lambda point: point[1] > y.high, points)) or points
+        line = Line(
+            style=f"curve {curve.style}",
+            label=curve.name,
+            title=title_of(summary, trial),
+            trial=trial.number,
+            series=curve.series,
+            points=points,
+        )
+        items.append(line)
         if trial.outcome is Outcome.NONFINITE:
             items.append(mark_of(summary, trial, trial.steps, None))
         elif trial.failed:
             items.append(mark_of(summary, trial, *points[-1]))
-        if not trial.failed:
-            losses = sorted(trial.result.losses)
-            in_view += [losses[0], losses[int(0.99 * (len(losses) - 1))]]
-        in_view.append(min(trial.result.losses))
-    if all(trial.failed for trial in shown):
-        in_view += [min(max(t.result.losses), ceiling_over(t.result.losses[0])) for t in shown]
-    low, high = min(in_view), max(in_view)
-    y = value_scale("loss", [low, high + (high - low or abs(high)) / 3])
-    return Chart(title, _steps(shown), y, items, no_value="NaN")
+    return Chart(title, x, y, items, no_value="NaN")
+
+
+def _readings(summary: Summary, trial: TrialRow) -> list[tuple[int, float]]:
+    if summary.by_reward:
+        return rewards_of(trial.result)
+    return [(step, loss) for step, loss in trial.result.points("loss") if loss is not None]
+
+
+def _in_view(curves: Sequence[list[tuple[int, float]]], steps: float) -> list[float]:
+    """Every value that has not blown up, but for the steep fall of the first steps."""
+    sane = [point for each in curves for point in each if point[1] <= ceiling_over(each[0][1])]
+    later = [value for step, value in sane if step >= FIRST_FALL * steps]
+    return later or [value for _, value in sane]
+
+
+def _smoothed(points: list[tuple[int, float]], steps: float) -> list[tuple[int, float]]:
+    """The first value, and then each stretch's mean at its end. A chart has that many `steps`."""
+    if not points:
+        return []
+    found = [points[0]]
+    length = max(1, min(steps, 4 * points[-1][0]) / STRETCHES)
+    for _, group in itertools.groupby(points[1:], key=lambda point: point[0] // length):
+        stretch = list(group)
+        found.append((stretch[-1][0], sum(value / len(stretch) for _, value in stretch)))
+    return found
 
 
 def trial_plot(trial: TrialRow) -> Plot | None:
@@ -87,6 +117,6 @@ def trial_plot(trial: TrialRow) -> Plot | None:
     return Plot("trial", charts) if charts else None
 
 
-def _steps(trials: Sequence[TrialRow]) -> Scale:
+def _steps(trials: Sequence[TrialRow], label: str = "step") -> Scale:
     last = max(max([trial.steps, *trial.result.logged_steps[-1:]]) for trial in trials)
-    return Scale("step", 0, max(5, last) * 1.02)
+    return Scale(label, 0, max(5, last) * 1.02)

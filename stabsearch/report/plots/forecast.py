@@ -1,64 +1,71 @@
-"""The forecast for the job, beside the lengths or the sizes that it was made from."""
+"""A forecast for the job, beside the sizes or the lengths that it was made from."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from stabsearch.core.settings import Cell, Settings
 from stabsearch.core.summary import Forecast, ScaleForecast, Summary
 from stabsearch.report.forecast import with_interval
-from stabsearch.report.plots.chart import Chart, Item, Line, Mark, Plot, ratio_scale
-from stabsearch.report.plots.trials import is_in, launched, mark_of
+from stabsearch.report.plots.chart import Chart, Item, Line, Mark, Plot, rate_scale, ratio_scale
+from stabsearch.report.plots.trials import launched
 from stabsearch.report.wording import subject
 
-MAX_MARKS = 200
-_NAMES = {"best": "best rate", "limit": "limit"}
+_NAMES = {"best": "best rate", "limit": "rate at which half break"}
 
 
-def forecast_plot(summary: Summary) -> Plot | None:
+def sizes_plot(summary: Summary) -> Plot | None:
+    """A sweep's forecast across sizes, with the settings of its own cell marked."""
     forecast = summary.forecast
-    if not (forecast and (forecast.lr_best or forecast.lr_limit)):
-        return None
-    scale, steps = forecast.scale, summary.job_steps
-    job = scale.target if scale else steps
-    items = list(_by_size(scale, forecast) if scale else _by_length(summary, forecast))
-    for name in _NAMES:
-        items += _estimate(job, forecast, name, f"forecast {_NAMES[name]}")
+    assert forecast and forecast.scale
+    marks = []
     for style, label, settings in launched(summary):
-        if all(settings.get(name) == value for name, value in forecast.cell.items()):
+        if Settings.from_dict(settings).cell == Cell.from_dict(forecast.cell):
             title = f"{label}: {subject(summary, settings)}"
-            items.append(Mark(x=job, y=settings["lr"], style=style, label=label, title=title))
-    marks = [item for item in items if isinstance(item, Mark)]
-    x = ratio_scale(f"steps (the job has {steps:,})", [steps / 10, *(mark.x for mark in marks)])
-    caption = "Each bar is a 90% interval. A run is drawn at the step where it ended."
-    if scale:
-        sizes = [*(point.size for point in scale.sizes), job]
-        x = ratio_scale(f"{scale.param} (the target is {job:,.10g})", sizes)
-        x = replace(x, names={size: f"{size:,.10g}" for size in sizes})
-        caption = f"Each bar is a 90% interval, for a job of {steps:,} steps at that size."
-    chart = Chart(subject(summary, forecast.cell), x, ratio_scale("", [1.0]), items)
-    y = ratio_scale("learning rate", list(chart.heights()))
-    return Plot("forecast", [replace(chart, y=y)], caption)
+            place = {"x": forecast.scale.target, "y": settings["lr"]}
+            marks.append(Mark(**place, style=style, label=label, title=title))
+    return forecast_plot(forecast, subject(summary, forecast.cell), marks)
 
 
-def _by_length(summary: Summary, forecast: Forecast) -> Iterator[Item]:
-    own = [trial for trial in summary.trials if trial.is_evidence and is_in(trial, forecast.cell)]
-    yield from (mark_of(summary, t, max(1, t.steps), t.lr) for t in own[-MAX_MARKS:])
-    for point in forecast.lengths:
-        yield from _estimate(point.steps, point, "best", "best rate at that length", "hollow")
-    if forecast.lengths and forecast.lr_best:
-        last = forecast.lengths[-1]
-        ends = [(last.steps, last.lr_best), (summary.job_steps, forecast.lr_best)]
-        yield Line(style="best inferred", points=ends)
+def forecast_plot(forecast: Forecast, title: str = "", marks: Sequence[Mark] = ()) -> Plot | None:
+    """Against the size where there are several, and otherwise against the steps or the batch."""
+    if not (forecast.lr_best or forecast.lr_limit):
+        return None
+    if scale := forecast.scale:
+        name, job, items = scale.param, scale.target, list(_by_size(scale, forecast))
+    else:
+        name, job, items = _by_length(forecast)
+    for quantity, words in _NAMES.items():
+        items += _estimate(job, forecast, quantity, f"{words}, forecast")
+    places = sorted({item.x for item in items if isinstance(item, Mark)})
+    x = ratio_scale(f"{name} (the job has {job:,.10g})", places)
+    if len(places) <= 4 and job < 1e6:
+        x = replace(x, names={place: f"{place:,.10g}" for place in places})
+    chart = Chart(title, x, x, [*items, *marks])
+    y = rate_scale(list(chart.heights()))
+    return Plot("forecast", [replace(chart, y=y)], "Each bar is a 90% interval.")
+
+
+def _by_length(forecast: Forecast) -> tuple[str, float, list[Item]]:
+    """The axis on which the runs differ, the job's place on it, and the runs' best rates."""
+    points = forecast.lengths
+    name, job, places = "steps", forecast.steps or 1, [point.steps or 1 for point in points]
+    batches = [point.batch_size or 1 for point in points]
+    if len(set(places)) == 1 and len(set(batches)) > 1:
+        name, job, places = "batch size", forecast.cell["batch_size"], batches
+    items: list[Item] = []
+    for place, point in zip(places, points, strict=True):
+        items += _estimate(place, point, "best", "best rate, by the runs", "hollow")
+    return name, job, items
 
 
 def _by_size(scale: ScaleForecast, forecast: Forecast) -> Iterator[Item]:
-    for name in _NAMES:
-        label = f"{_NAMES[name]}, by that size's own runs"
+    for quantity, words in _NAMES.items():
         for point in scale.sizes:
-            yield from _estimate(point.size, point, name, label, "hollow")
-        rates = [(point.size, getattr(point, f"lr_{name}")) for point in scale.sizes]
-        rates.append((scale.target, getattr(forecast, f"lr_{name}")))
-        yield Line(style=f"{name} bar inferred", points=[each for each in rates if each[1]])
+            yield from _estimate(point.size, point, quantity, f"{words}, by the runs", "hollow")
+        rates = [(point.size, getattr(point, f"lr_{quantity}")) for point in scale.sizes]
+        rates.append((scale.target, getattr(forecast, f"lr_{quantity}")))
+        yield Line(style=f"{quantity} bar inferred", points=[each for each in rates if each[1]])
 
 
 def _estimate(x: float, source: Any, name: str, label: str, style: str = "") -> Iterator[Item]:

@@ -18,7 +18,6 @@ _SHAPES = {
     "nonfinite": "M-3-3l6 6m0-6l-6 6",
     "broke": _SQUARE,
     "crashed": "M-4 0h8m-4-4v8",
-    "late": "M-2-3.5l6 3.5l-6 3.5z",
     "yours": "M0-7l7 7l-7 7l-7-7z",
     "recommended": "M0-8l2 5.5h5.6l-4.5 3.5l1.6 5.5l-4.7-3.2l-4.7 3.2l1.6-5.5l-4.5-3.5h5.6z",
     "best": _SQUARE,
@@ -70,8 +69,10 @@ def draw(chart: Chart, name: str, address: str) -> Markup:
 class _Canvas:
     def __init__(self, chart: Chart, name: str, address: str) -> None:
         self._chart, self._name, self._address = chart, name, address
-        self._top, self._bottom = 2 * ROW + 2.0, 2 * ROW + 2.0 + chart.height
         is_above = any(y > chart.y.high for y in chart.heights())
+        has_no_value = any(isinstance(item, Mark) and item.y is None for item in chart.items)
+        self._top = ROW * sum([is_above, has_no_value]) + 4.0
+        self._bottom = self._top + chart.height
         self._rows = {
             "above": self._top - 0.6 * ROW,
             chart.no_value: self._top - (0.6 + is_above) * ROW,
@@ -86,8 +87,9 @@ class _Canvas:
         parts = [self._line(item) for item in self._chart.items if isinstance(item, Line)]
         parts += [self._mark(item) for item in self._chart.items if isinstance(item, Mark)]
         parts += [self._text(item) for item in self._chart.items if isinstance(item, Text)]
-        box = f"0 0 {WIDTH} {self._bottom + ROW + 32:.0f}"
-        content = Markup("").join([*bands, *self._axes(), *parts])
+        foot = self._bottom + (ROW if "below" in self._used_rows else 0)
+        box = f"0 0 {WIDTH} {foot + 34:.0f}"
+        content = Markup("").join([*bands, *self._axes(foot), *parts])
         return _element("svg", content, viewBox=box, role="group", aria_label=self._chart.title)
 
     def _x(self, value: float) -> float:
@@ -103,11 +105,12 @@ class _Canvas:
         self._used_rows.add(name)
         return self._rows[name]
 
-    def _axes(self) -> Iterator[Markup]:
-        x, y, foot = self._chart.x, self._chart.y, self._bottom + ROW * ("below" in self._used_rows)
+    def _axes(self, foot: float) -> Iterator[Markup]:
+        x, y = self._chart.x, self._chart.y
         yield _element("path", d=f"M{LEFT} {self._top}V{self._bottom}H{RIGHT}", class_="axis")
         for value, text in y.ticks.items():
-            yield _element("path", d=f"M{LEFT} {self._y(value):.1f}H{RIGHT}", class_="grid")
+            if y.log or y.names is None:  # a row of a category needs no line
+                yield _element("path", d=f"M{LEFT} {self._y(value):.1f}H{RIGHT}", class_="grid")
             at = min(max(self._y(value), self._top + 3), self._bottom - 3) + 3.5
             yield _element("text", text, x=LEFT - 4, y=at, class_="tick y")
         for value, text in x.ticks.items():
@@ -138,7 +141,8 @@ class _Canvas:
     def _mark(self, mark: Mark) -> Markup:
         arrow, title = "" if mark.y is None else self._side(mark.y), mark.title
         y = self._row(arrow or self._chart.no_value) if arrow or mark.y is None else self._y(mark.y)
-        x = self._aside(self._x(mark.x), y, self._x(mark.x + mark.room) - self._x(mark.x))
+        x = self._x(mark.x)
+        y = self._aside(x, y, self._y(0) - self._y(mark.room) if mark.room else 0.0)
         if arrow:
             title = f"{title} (off the scale)".strip()
         target = _element("circle", cx=x, cy=y, r=APART / 2) if mark.trial is not None else ""
@@ -147,12 +151,12 @@ class _Canvas:
     def _aside(self, x: float, y: float, room: float) -> float:
         """The nearest place that is clear of the marks so far, or else the clearest."""
         if not room:
-            return x
-        near = [place for place in self._placed if abs(place[1] - y) < APART]
-        places = (x + n * room / 8 for n in sorted(range(-8, 9), key=abs))
-        x = max(places, key=lambda at: min([APART, *(math.dist((at, y), each) for each in near)]))
+            return y
+        near = [place for place in self._placed if abs(place[0] - x) < APART]
+        places = (y + n * room / 4 for n in sorted(range(-4, 5), key=abs))
+        y = max(places, key=lambda at: min([APART, *(math.dist((x, at), each) for each in near)]))
         self._placed.append((x, y))
-        return x
+        return y
 
     def _line(self, line: Line) -> Markup:
         path, arrows, pen = "", Markup(), None

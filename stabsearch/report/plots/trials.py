@@ -1,6 +1,6 @@
-"""Trials as marks, and the runs that belong to a setting."""
+"""Trials as marks, and the settings that a plot points out."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 from stabsearch.core.summary import Summary, TrialRow
@@ -9,13 +9,12 @@ from stabsearch.report.plots.chart import Mark
 from stabsearch.report.wording import outcome_of, subject
 
 _LABELS = {
-    "stable": "stable",
-    "degraded": "degraded",
-    "stalled": "stalled (too slow)",
-    "nonfinite": "NaN or Inf",
-    "broke": "diverged or collapsed",
-    "crashed": "raised or exited",
-    "late": "failed after a trial's length",
+    "stable": "passed",
+    "degraded": "passed, but a lower rate did better",
+    "stalled": "too slow to learn",
+    "nonfinite": "went NaN",
+    "broke": "diverged or stopped learning",
+    "crashed": "raised an error or exited",
 }
 
 
@@ -31,24 +30,17 @@ def title_of(summary: Summary, trial: TrialRow) -> str:
     return f"Trial {trial.number}: {subject(summary, trial.settings)}; {outcome_of(trial)}"
 
 
-def mark_of(
-    summary: Summary, trial: TrialRow, x: float, y: float | None, style: str = "", **more: Any
-) -> Mark:
-    style = style or style_of(trial)
-    title, label = title_of(summary, trial), _LABELS[style]
-    return Mark(x=x, y=y, style=style, label=label, title=title, trial=trial.number, **more)
-
-
-def is_in(trial: TrialRow, settings: Mapping[str, Any]) -> bool:
-    """With an `lr`, of that setting; without, of that cell. A miniature stands for its job's."""
-    wanted = {"max_grad_norm": None, "warmup_start": 0.0, "optimizer": {}, **settings}
-    wanted["job_warmup_steps"] = wanted.pop("warmup_steps")
-    return all(getattr(trial, name) == value for name, value in wanted.items())
+def mark_of(summary: Summary, trial: TrialRow, x: float, y: float | None, room: float = 0) -> Mark:
+    style, title = style_of(trial), title_of(summary, trial)
+    return Mark(
+        x=x, y=y, room=room, style=style, label=_LABELS[style], title=title, trial=trial.number
+    )
 
 
 def launched(summary: Summary) -> Iterator[tuple[str, str, dict[str, Any]]]:
     """The settings that a plot points out, each with its style and its label."""
-    if summary.baseline:
-        yield "yours", "your config", summary.baseline.settings
-    if summary.recommended and summary.command == "run":
-        yield "recommended", "recommended", summary.recommended
+    own = summary.baseline.settings if summary.baseline else None
+    if own:
+        yield "yours", "your config", own
+    if summary.to_launch_or_fix not in (None, own) and summary.to_launch_or_fix:
+        yield "recommended", "recommended", summary.to_launch_or_fix

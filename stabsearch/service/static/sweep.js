@@ -59,13 +59,12 @@ function controls(id, { state, files, earlier, extension }, alert, refresh) {
 
 export async function showSweep(view, id, signal) {
   const title = html("h1", { tabindex: -1 }, "Sweep");
-  const byline = html("p", { class: "quiet" });
   const [state, answer, buttons, sections] = Array.from({ length: 4 }, () => html("div"));
   const alert = alertLine();
   const logText = html("pre", { tabindex: 0 });
   const log = html("details", {}, html("summary", {}, "Log"), logText);
   const comparing = compareFold(id);
-  const body = html("div", { hidden: true }, byline, state, answer, buttons, alert, comparing, sections, log);
+  const body = html("div", { hidden: true }, state, answer, buttons, alert, comparing, sections, log);
   view.append(title, body);
   guideToTrials(view, sections);
   let [shown, turns] = [null, 0];
@@ -85,7 +84,6 @@ export async function showSweep(view, id, signal) {
     const page = await json(`page/sweeps/${id}`, { signal });
     if (turn !== turns) return;
     shown = JSON.stringify(sweep);
-    byline.textContent = page.byline;
     redraw(answer, page.answer, report);
     redraw(sections, page.report, report);
     const { files, earlier, extension } = page;
