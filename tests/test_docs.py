@@ -38,7 +38,7 @@ def test_getting_started_runs_from_top_to_bottom(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     sweep, check = blocks("getting-started.md", "sh")
     done = shell(sweep, tmp_path)
-    assert done.returncode == 0 and done.stdout.count("Recommended") == 1, done
+    assert done.returncode == 0 and done.stdout.count("Launch with") == 1, done
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delitem(sys.modules, "workload", raising=False)
     names = {}

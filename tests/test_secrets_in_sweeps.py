@@ -70,7 +70,7 @@ def sweep_script(project, suffix=""):
 def test_a_scripts_secrets_are_not_stored_and_new_ones_carry_the_sweep_on(project):
     result, command = sweep_script(project)
     assert result.status == "recommended" and result.trials.detail.str.contains(MASK).any()
-    assert leaks(contents(project / "out"), repr(result), result.to_dict()) == []
+    assert leaks(contents(project / "out"), result.verbose(), result.to_dict()) == []
     assert json.loads((project / "out/recommended-settings.json").read_text())["hub_token"] == MASK
     assert sweep_script(project, "-renewed")[0].cost.trials == result.cost.trials
     diagnose = [sys.executable, "-m", "stabsearch", "diagnose", "out"]

@@ -7,6 +7,7 @@ from stabsearch.report.answer import Answer
 from stabsearch.report.focus import launch_of
 from stabsearch.report.forecast import forecast_lines
 from stabsearch.report.launch import launch_text
+from stabsearch.report.next_step import filled_command
 from stabsearch.report.wording import axis_words, capitalised, change_words, subject
 
 # A count of runs that bounds the risk no better than this proves too little to state.
@@ -16,7 +17,7 @@ USEFUL_BOUND = 1 / 3
 def by_hand(summary: Summary) -> Answer | None:
     """The settings to launch, as the user's own framework or script takes them."""
     launch, style = launch_of(summary), summary.launch_style
-    if not launch or summary.command == "rescue":
+    if not launch or summary.command == "rescue" or filled_command(summary):
         return None
     parts = [launch_text(style, launch.settings)] if style else []
     if launch.fix and "cures" in launch.fix.change:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from stabsearch.core.summary import Summary
 from stabsearch.report.answer import Answer
+from stabsearch.report.launch import launch_text
 
 
 def next_step(summary: Summary, folder: Path | None) -> Answer:
@@ -14,6 +15,14 @@ def next_step(summary: Summary, folder: Path | None) -> Answer:
     if folder and summary.to_launch_or_fix:
         return Answer("Next", "", "plain", code=f"stabsearch launch {shlex.quote(str(folder))}")
     return Answer("Next", "", "plain", [_in_words(summary, folder)])
+
+
+def filled_command(summary: Summary) -> Answer | None:
+    """A command that takes its settings as arguments is also given whole, to be copied."""
+    style, settings = summary.launch_style, summary.to_launch_or_fix
+    if not (style and settings and style["style"] == "command") or "cures" in settings:
+        return None
+    return Answer("Or by hand", "", "plain", code=launch_text(style, settings))
 
 
 def _in_words(summary: Summary, folder: Path | None) -> str:

@@ -20,7 +20,7 @@ from stabsearch.report.focus import (
     rates_for_job,
 )
 from stabsearch.report.forecast import risk_words
-from stabsearch.report.next_step import next_step
+from stabsearch.report.next_step import filled_command, next_step
 from stabsearch.report.wording import (
     MEASURES,
     VERDICTS,
@@ -44,6 +44,7 @@ def opening_of(summary: Summary, folder: Path | None) -> Opening:
         _tested(summary),
         _row("Not tested", " ".join(summary.not_tested)),
         next_step(summary, folder),
+        filled_command(summary),
     ]
     return Opening([row for row in rows if row])
 

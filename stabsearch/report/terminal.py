@@ -33,7 +33,8 @@ def render_text(
     document = Document(summary, folder)
     rows = document.opening.rows
     if folder:
-        rows = [*rows, Answer("Full report", "", "plain", code=str(folder / "report.html"))]
+        before_next = [row.title for row in rows].index("Next")
+        rows.insert(before_next, Answer("Full report", "", "plain", code=f"{folder}/report.html"))
     text = Text("\n").join(_row(row, width) for row in rows)
     if verbose:
         parts = [part for section in document.details for part in section.parts]

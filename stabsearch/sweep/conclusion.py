@@ -42,13 +42,13 @@ def conclude(sweep: Sweep, conclusion: Conclusion) -> None:
     nothing_works = not sweep.plan.check and _every_cell_fails(sweep.evidence)
     sweep.add_stored_trials()
     conclusion.diagnoses, conclusion.warnings = sweep.triage.diagnoses, sweep.triage.warnings
-    _withdraw_unsafe(sweep.evidence, conclusion)
     if sweep.plan.check:
         _accept_if_go(sweep.plan, conclusion)
     _apply_diagnoses(sweep, conclusion, nothing_works=nothing_works)
+    _own_up_to_undiagnosed(sweep, conclusion)
+    _withdraw_unsafe(sweep.evidence, conclusion)
     _restate_limits(sweep.evidence, conclusion)
     _forecast(sweep, conclusion)
-    _own_up_to_undiagnosed(sweep, conclusion)
     _name_growth(sweep, conclusion)
 
 

@@ -23,7 +23,7 @@ def test_a_sweep_needs_no_flag_and_its_launch_is_the_job_that_it_tested(scripts)
     assert f"by {best['lr_scale']:.3g}" in report["launch"]
     assert not (scripts.folder / "job-0.json").exists()
     shown = scripts.stabsearch("report", "swept").stdout
-    assert shown.splitlines()[-1] == "Next: stabsearch launch swept"
+    assert shown.splitlines()[-1].split() == ["Next", "stabsearch", "launch", "swept"]
     assert scripts.sweep("run", "swept", FLAGS)["cost"]["trials"] == report["cost"]["trials"]
 
     done = scripts.stabsearch("launch", "swept")

@@ -4,6 +4,7 @@ import json
 import math
 
 import pytest
+from bs4 import BeautifulSoup
 from click.testing import CliRunner
 
 from stabsearch.cli.main import commands
@@ -49,7 +50,26 @@ def test_the_best_rate_and_the_limit_are_forecast_with_intervals(forecast):
     assert found["lr_best_low"] < truth < found["lr_best_high"]
     assert found["lr_limit_low"] < 6 * truth < found["lr_limit_high"]
     text = forecast(table(), *AT).stdout
-    assert "Forecast for size 2,048, steps 100,000" in text and "Backtest: " in text
+    assert "size 2,048, steps 100,000" in text and "Backtest: " in text
+
+
+@pytest.mark.parametrize("sizes", [(64, 128, 256), (256,)])
+def test_the_plot_is_written_against_the_sizes_or_the_lengths(forecast, tmp_path, sizes):
+    rows = [
+        f"{lr},{2 + math.log2(lr / best(size, steps)) ** 2 / 50},{size},{steps}"
+        for size in sizes
+        for steps in (1000, 4000)
+        for lr in (best(size, steps) * 2**octaves for octaves in range(-2, 3))
+    ]
+    at = ["--at", "steps=100000", *(["--at", "size=2048"] if sizes[1:] else [])]
+    text, page = "\n".join(["lr,loss,size,steps", *rows]), tmp_path / "plots/forecast.html"
+    assert forecast(text, *at, "--out", str(page)).exit_code == 0
+    figure = BeautifulSoup(page.read_text(), "html.parser").select_one("#plot-forecast figure")
+    assert len(figure.select(".mark.best.hollow")) == (3 if sizes[1:] else 2)
+    assert (
+        "size (the job has 2,048)" if sizes[1:] else "steps (the job has 100,000)"
+    ) in figure.text
+    assert "must end in .html" in forecast(text, *at, "--out", "plot.png").output
 
 
 @pytest.mark.parametrize(

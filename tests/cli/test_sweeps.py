@@ -56,7 +56,7 @@ def test_report_renders_the_same_files_again(starter):
     before = page.read_text()
     page.unlink()
     done = stabsearch("report", "sweep", cwd=folder)
-    assert done.stdout.startswith("Recommended")
+    assert done.stdout.startswith("Launch with")
     assert page.read_text() == before
 
 

@@ -57,7 +57,7 @@ def test_a_fault_that_no_setting_cures_is_named_within_ten_trials(
     found = result.diagnoses[0]
     assert (found.cause, found.phase, found.where, found.samples) == (cause, phase, where, samples)
     assert (result.status, found.fixable_by_settings) == ("no_stable_setting", False)
-    assert words in repr(result)
+    assert words in result.verbose()
     assert result.cost.trials <= 10
     assert result.cost.diagnosis_steps <= 10 * 40
     assert not (tmp_path / "recommended.yaml").exists()
@@ -152,7 +152,7 @@ def test_a_fault_of_the_settings_is_named(
     found = result.diagnoses[0]
     assert (found.cause, found.phase, found.where) == (cause, phase, where)
     assert (result.baseline.verdict, found.fixable_by_settings) == ("no_go", True)
-    assert words in repr(result)
+    assert words in result.verbose()
 
 
 @pytest.mark.parametrize(
@@ -225,7 +225,7 @@ def test_the_worked_examples(tmp_path, monkeypatch, command, name, cause, words)
     monkeypatch.setattr(sys, "path", list(sys.path))
     result = command(ROOT / "configs" / f"{name}.yaml", tmp_path)
     assert result.diagnoses[0].cause == cause
-    assert words in repr(result)
+    assert words in result.verbose()
     assert name != "onetrainer" or "digit_207.tiff" in result.diagnoses[0].finding
 
 

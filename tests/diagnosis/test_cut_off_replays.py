@@ -126,7 +126,7 @@ def test_a_warmup_that_was_never_run_is_not_ruled_out():
     longer = trial(0.01, goes_nan(30), warmup_steps=20)
     case = Case(None, evidence_of([case.trial, longer], {"warmup_steps": [0, 20]}), case.trial)
     rate_faults.short_warmup(case, [lower])
-    assert case.ruled_out == ["the warmup alone (it fails with 20 steps too)"]
+    assert case.ruled_out == ["a warmup of 20 steps as the cure (it fails too)"]
 
 
 def test_only_seeds_that_ran_are_counted(cut_off):

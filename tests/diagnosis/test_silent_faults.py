@@ -150,7 +150,7 @@ def test_a_loss_that_needs_company_is_cured_by_a_larger_batch(tmp_path):
     result = checked(silent.lonely_anchor, tmp_path, {})
     assert (result.baseline.verdict, result.diagnoses[0].fixable_by_settings) == ("no_go", True)
     assert [fix.change for fix in result.baseline.fixes] == [{"batch_size": 128}]
-    assert "No setting will help" not in repr(result)
+    assert "No setting will help" not in result.verbose()
     space = {"warmup_steps": 0, "batch_size": [32, 128]}
     assert search(silent.lonely_anchor, tmp_path / "run", space=space).recommended.batch_size == 128
 

@@ -11,9 +11,8 @@ from torch.optim.lr_scheduler import OneCycleLR
 import stabsearch as ss
 from stabsearch.config.yaml_format import read_yaml
 from stabsearch.driver import read_summary
+from stabsearch.report.focus import cell_in_focus
 from stabsearch.report.plots.panels import panels_of
-from stabsearch.report.plots.trials import is_in
-from stabsearch.report.wording import entry_in_focus
 from stabsearch.store.expectation import read_expectation
 
 QUICK = {"budget": {"trials": 2}, "confirm": False, "scan": False}
@@ -144,13 +143,14 @@ def test_the_axis_is_in_every_report_and_in_the_job(tmp_path, monkeypatch):
     assert result.region["optimizer.weight_decay"].tolist() == [0.03, 0.3]
     with (tmp_path / "trials.csv").open() as file:
         assert {row["optimizer.weight_decay"] for row in csv.DictReader(file)} == {"0.03", "0.3"}
-    for text in (repr(result), (tmp_path / "report.html").read_text()):
+    for text in (result.verbose(), (tmp_path / "report.html").read_text()):
         assert "weight_decay 0.03" in text and "weight_decay 0.3" in text
 
     summary = read_summary(tmp_path)
-    assert entry_in_focus(summary).optimizer == chosen
-    assert [panel.holds(summary.recommended) for panel in panels_of(summary)[0]].count(True) == 1
-    assert any(is_in(trial, summary.recommended) for trial in summary.trials)
+    cell = cell_in_focus(summary)
+    assert dict(cell.optimizer) == chosen
+    assert [panel.holds(cell) for panel in panels_of(summary)[0]].count(True) == 1
+    assert any(trial.job_settings == summary.recommended for trial in summary.trials)
     assert read_expectation(tmp_path).steps == 120
     cells = [shift.cell for shift in ss.compare(tmp_path, tmp_path).shifts]
     assert {"optimizer.weight_decay": 0.3} in cells
@@ -173,4 +173,4 @@ def test_a_larger_eps_is_the_scope_and_the_fix_of_an_underflow(tmp_path):
     assert diagnosis.rules_out == {"precision": "fp16-true", "optimizer.eps": 1e-8}
     assert "it also stayed finite" in diagnosis.advice
     assert {"optimizer": {"eps": 1e-2}} in [fix.change for fix in result.baseline.fixes]
-    assert "Fix: use eps 0.01" in repr(result)
+    assert "Fix: use eps 0.01" in result.verbose()

@@ -28,9 +28,7 @@ def workload(draw):
         steps = np.arange(1, spec.steps + 1)
         over = (steps >= 8) & (lr > own * np.maximum(steps / 30, 1) ** -fall)
         floor = 0.3 + 0.03 * math.log2(lr / best) ** 2
-        losses = (
-            floor + (START - floor) * np.exp(-steps / 10) if floor < START else START + 0 * steps
-        )
+        losses = np.minimum(START, floor + (START - floor) * np.exp(-steps / 10))
         if over.any() and not stays_finite:
             return goes_nan(int(steps[over][0]), spec.seed)
         losses = np.where(over, START, losses) + generator.normal(0, 0.02, len(steps))

@@ -39,17 +39,10 @@ def test_the_json_is_strict_and_has_the_contracts_fields(result):
 
 def test_the_page_leads_with_the_answer_and_loads_nothing(result):
     page = (result.folder / "report.html").read_text()
-    parts = [
-        "Recommended",
-        "Not tested",
-        "Loss against",
-        "Where training",
-        "The forecast",
-        "Loss curves",
-    ]
+    parts = ["Launch with", "Not tested", "How each learning rate", "Where the job is", "The runs"]
     starts = [page.index(part) for part in parts]
     assert sorted(starts) == starts
-    assert all("<svg" in page[start:end] for start, end in pairwise([*starts[2:], None]))
+    assert all("<svg" in page[start:end] for start, end in pairwise(starts[2:]))
     assert not re.search(r'(src|href)="(?!#)|url\((?!#)|@import', page)
 
 
@@ -57,7 +50,7 @@ def test_users_text_stays_text(result):
     page = (result.folder / "report.html").read_text()
     assert "<script" not in page
     assert "&lt;script&gt;" in page
-    assert "\x1b" not in repr(result)
+    assert "\x1b" not in result.verbose()
     with (result.folder / "trials.csv").open(newline="") as file:
         labels = {row["params.label"] for row in csv.DictReader(file)}
     assert labels == {"'" + HOSTILE[0], HOSTILE[1]}

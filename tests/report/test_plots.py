@@ -8,7 +8,7 @@ import pytest
 from bs4 import BeautifulSoup
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from synthetic import bracketing, curve, finished, goes_nan, learns, plan_of, trial
+from synthetic import bracketing, curve, finished, goes_nan, plan_of, trial
 
 from stabsearch.core.command import COMMAND_DEVICE
 from stabsearch.core.facts import Facts
@@ -16,9 +16,9 @@ from stabsearch.core.summary import BaselineVerdict, Conclusion, Diagnosis
 from stabsearch.core.trial import Outcome, TrialResult
 from stabsearch.report.document import Section
 from stabsearch.report.page import render_page, render_sections, render_trial
-from stabsearch.report.plots.chart import Band, Chart, Line, Mark, Plot, Scale, value_scale
+from stabsearch.report.plots.chart import Chart, Line, Mark, Plot, Scale, value_scale
 from stabsearch.report.plots.curves import CURVE_POINTS, thinned
-from stabsearch.report.plots.loss_by_rate import loss_by_rate_plot
+from stabsearch.report.plots.race import race_plot
 from stabsearch.report.terminal import render_text
 from stabsearch.service.models import Sweep
 from stabsearch.service.views import sweep_view, trial_view
@@ -30,9 +30,9 @@ from stabsearch.sweep.summarise import summarise
 
 @pytest.fixture
 def summary_of(tmp_path):
-    def store(trials, **conclusion):
+    def store(trials, space=None, **conclusion):
         journal = Journal(tmp_path, writable=True)
-        journal.plan, journal.facts = plan_of(), Facts(notes=["A note."])
+        journal.plan, journal.facts = plan_of(space), Facts(notes=["A note."])
         journal.conclusion = Conclusion(**conclusion)
         for each in trials:
             journal.finish(journal.start(each.spec), each.result)
@@ -57,31 +57,32 @@ def frame_of(figure):
 
 def test_what_lies_off_the_scale_is_drawn_beyond_it_and_named(summary_of):
     blown = replace(finished([2.3, 40, *[2.6e15] * 5]), outcome=Outcome.DIVERGED)
-    page = soup(
-        render_page(summary_of([*bracketing(0.02), trial(4e-6, learns()), trial(0.05, blown)]))
-    )
-
-    (figure,) = page.select("#plot-map figure")
-    (arrow,) = figure.select(".arrow")
-    assert height_of(arrow) > frame_of(figure)[1]
-    assert "lr 4e-6" in arrow.parent.title.text and "off the scale" in arrow.parent.title.text
-    assert figure.select_one(".off-scale").text == "Off the scale: down to 4e-6."
-
+    page = soup(render_page(summary_of([*bracketing(0.02), trial(0.05, blown)])))
     figure = page.select_one("#plot-curves figure")
     assert "up to 2.6e15" in figure.select_one(".off-scale").text
     top = frame_of(figure)[0]
+    assert [height_of(arrow) < top for arrow in figure.select(".arrow")] == [True] * 3
     for line in figure.select(".line"):
         heights = [float(y) for y in re.findall(r" ([\d.]+)", line["d"])]
-        assert min(heights) >= top and heights.count(top) <= 1  # it leaves, and no plateau is drawn
-    assert len(figure.select(".mark.nonfinite")) == 6
+        assert min(heights, default=top) >= top and heights.count(top) <= 1  # no plateau is drawn
 
 
-def test_the_good_zone_holds_only_safe_rates_that_learnt_nearly_as_well_as_any(summary_of):
-    slow = trial(1e-4, finished(curve(2.3, 1.6)))
-    summary = summary_of([*bracketing(0.02), slow])
-    good, failing = (i for i in loss_by_rate_plot(summary).charts[0].items if isinstance(i, Band))
-    assert (good.left, good.right) == (0.0025, summary.region[0].lr_safe)
-    assert (failing.left, failing.right) == (summary.region[0].lr_limit, None)
+def test_the_race_shows_the_pick_and_the_failures_and_says_why_a_leader_was_passed_over(summary_of):
+    pick = trial(0.001, finished(curve(2.3, 1.0, 0.8)))
+    counts = {"runs": 1, "failures": 0, "steps": 100, "risk_upper_95": 0.95}
+    answer = {"status": "recommended", "recommended": pick.spec.settings.to_dict()}
+    plot = race_plot(summary_of([*bracketing(0.02), pick], **answer, confirmation=counts))
+    lines = {i.label: i.style for i in plot.charts[0].items if isinstance(i, Line)}
+    assert lines["the pick: lr 1e-3"] == "curve pick"
+    assert [name for name in lines if "failed" in lines[name]] == ["lr 2.38e-2", "lr 4e-2"]
+    assert len(lines) == 7 and "A higher rate leads in runs this short" in plot.caption
+
+
+def test_every_warmup_has_its_label(summary_of):
+    warmups = [0, 2, 4, 8, 16, 24, 32, 40]
+    summary = summary_of(bracketing(0.02), space={"warmup_steps": warmups})
+    labels = soup(render_page(summary)).select("#plot-map figure .tick.y")
+    assert [int(label.text) for label in labels] == warmups
 
 
 FINITE = st.floats(allow_nan=False, allow_infinity=False)
@@ -143,20 +144,27 @@ def test_your_config_is_marked_though_it_is_off_the_grid(summary_of, change):
     page = soup(render_page(summary_of([*bracketing(0.02), own], baseline=verdict)))
     (mark,) = page.select("#plot-map .mark.yours")
     figure = mark.find_parent("figure")
-    assert "not mapped" in figure.text and figure.select('a[href="#trial-14"]')
+    assert "unproven" in figure.text and figure.select('a[href="#trial-14"]')
 
 
-def test_a_trial_shows_its_clipping_and_never_takes_another_trials_step_for_its_own(summary_of):
-    trials = [trial(1.0, goes_nan(step), max_grad_norm=2.0) for step in (5, 9, 12)]
+def test_a_trial_shows_its_clipping_and_only_advice_that_holds_for_it(summary_of):
+    trials = [trial(1.0, goes_nan(step), max_grad_norm=2.0) for step in (5, 9)]
+    trials.append(trial(1.0, goes_nan(12), max_grad_norm=2.0, warmup_steps=20))
     shared = Diagnosis(
-        cause="warmup", fixable_by_settings=True, advice="", step=5, trial=0, trials=[0, 1]
+        cause="warmup",
+        fixable_by_settings=True,
+        advice="Lengthen the warmup to 15 steps.",
+        phase="loss",
+        step=5,
+        trial=0,
+        trials=[0, 1, 2],
     )
     summary = summary_of(trials, diagnoses=[shared])
-    own, alike, other = (soup(render_trial(summary, row)) for row in summary.trials)
-    assert own.select(".subject")[1].text == "trial 0, step 5"
-    assert [each.text for each in alike.select(".subject")] == [own.select_one(".subject").text]
-    assert "Ended at step 9" in alike.text and "Trial 0 failed in the same way" in alike.text
-    assert "has not been replayed" in other.text and "max_grad_norm 2.0" in other.text
+    own, alike, longer = (soup(render_trial(summary, row)).text for row in summary.trials)
+    assert "Seen in trial 0, at step 5, in the loss." in own and "to 15 steps" in own
+    assert "Ended at step 9" in alike and "Trial 0 failed in the same way" in alike
+    assert "has not been replayed" in longer and "to 15 steps" not in longer
+    assert "max_grad_norm 2.0" in longer
     assert "max_grad_norm 2.0" in soup(render_page(summary)).select_one("#trial-2").text
 
 
@@ -169,12 +177,11 @@ def test_the_terminal_the_file_and_the_page_say_the_same(summary_of):
     )
     file, text = soup(render_page(summary)), render_text(summary, None).plain
     page = sweep_view(Sweep.model_construct(id="a", state="done"), summary, None)
-    assert file.body.text.split() == [
-        *f"{summary.name} {page['byline']}".split(),
-        *soup(page["answer"] + page["report"]).text.split(),
-    ]
-    assert "stabsearch launch FOLDER" in file.select("p")[-2].text
-    said = [each.text for each in file.select(".answer :is(h3, .subject, li)")]
-    assert {"Recommended", "Cost", "Not tested", "A note.", "A <b>warning."} <= set(said)
-    assert [line for line in said if line not in text] == []
-    assert re.search(r"for a job of 1,000 steps\. 20\d\d-\d\d-\d\d", page["byline"])
+    on_page = soup(page["answer"] + page["report"]).text.split()
+    assert file.body.text.split() == [summary.name, *on_page]
+    assert soup(page["answer"]).get_text(" ").replace(" ,", ",").split() == text.split()
+    assert text.startswith("Launch with    lr 2.5e-3, warmup 0, fp32, batch 32\n")
+    assert "A <b>warning." in text and "A note." not in text
+    verbose = render_text(summary, None, verbose=True).plain
+    assert verbose.startswith(text) and "A note." in verbose and "A note." in file.text
+    assert re.search(r"for a job of 1,000 steps\. 20\d\d-\d\d-\d\d", verbose)

@@ -47,7 +47,7 @@ def test_the_cause_is_found_and_the_cured_job_ends_like_a_clean_one(
     assert set(result.baseline.fixes[0].change.cures) <= cures
     assert result.baseline.fixes[0].steps > 1.3 * step
     assert result.cost.steps <= 10 * max(result.baseline.failed_steps[0], 60)
-    assert result.baseline.fixes[0].code in repr(result).replace("\n    ", "\n")
+    assert result.baseline.fixes[0].code in result.verbose().replace("\n    ", "\n")
 
     steps = []
     trained = inline.train(result, on_step=lambda step, *_: steps.append(step))

@@ -182,7 +182,7 @@ def test_settings_that_the_script_keeps_to_itself_are_not_shown_as_if_known(desc
     result = sweep(descent(), tmp_path)
     assert {"warmup_steps", "precision", "batch_size"} <= set(result.unswept)
     served = trial_view(read_summary(result.folder), 0)["settings"]
-    for text in (repr(result), (result.folder / "report.html").read_text(), served):
+    for text in (result.verbose(), (result.folder / "report.html").read_text(), served):
         assert [word for word in ("fp32", "batch 32", "warmup 0") if word in text] == []
 
 

@@ -91,7 +91,7 @@ def test_settings_that_were_never_passed_are_neither_recommended_nor_judged(scri
         == report["baseline"]["settings"]
         == {"lr": 0.01, "params": {}}
     )
-    assert "neither recommended nor judged: warmup_steps, precision, batch_size" in repr(result)
+    assert "neither recommended nor judged: warmup_steps, precision, batch_size" in result.verbose()
     ss.Guard(None, None, sweep=tmp_path / "out")
 
 

@@ -61,7 +61,7 @@ def test_all_that_the_model_ran_is_within_the_share_and_is_reported(swept):
     result, counted = swept
     assert 0.05 < counted <= 0.1
     assert result.cost.share_of_job == pytest.approx(counted, rel=0.03)
-    assert f"Cost: {result.cost.share_of_job:.1%} of the job" in repr(result)
+    assert f"{result.cost.share_of_job:.1%} of the job's cost" in repr(result)
 
 
 def test_the_forecast_holds_the_true_limit_and_the_recommendation_follows_it(swept):
@@ -84,14 +84,15 @@ def test_only_runs_of_the_real_schedule_past_its_warmup_are_counted(swept):
     assert runs.steps.min() == counted.steps > 200 and counted.runs == len(runs)
     assert counted.risk_upper_95 == pytest.approx(1 - 0.05 ** (1 / len(runs)), abs=1e-3)
     assert result.forecast.modelled_risk < 0.05
-    assert f"Steps {counted.steps + 1:,} to 20,000 of the job." in result.not_tested
+    tested = result.trials.query("lr == @result.recommended.lr and warmup_steps == 200").steps.max()
+    assert f"Steps {tested + 1:,} to 20,000." in result.not_tested
 
 
-def test_the_report_plots_the_forecast_and_says_what_to_stay_under(swept):
+def test_the_report_plots_the_race_and_says_what_to_stay_under(swept):
     result = swept[0]
-    page, forecast = (result.folder / "report.html").read_text(), result.forecast
-    assert "<h2>The forecast for the job</h2>" in page and "Forecast limit for the job" in page
-    assert f"Stay under lr {format_rate(forecast.lr_safe)}." in page
+    page = (result.folder / "report.html").read_text()
+    assert f"the pick: lr {format_rate(result.recommended.lr)}" in page
+    assert f"Stay under     lr {format_rate(result.forecast.lr_safe)}\n" in repr(result)
 
 
 def test_the_same_command_again_adds_no_trial_and_says_the_same(swept):
@@ -179,7 +180,7 @@ def test_a_share_too_small_gives_a_best_guess_and_one_that_would_do(tmp_path):
     small = search(quadratic, tmp_path / "small", share=0.01, **config)
     assert (small.status, small.recommended, small.needed_share) == ("inconclusive", None, 0.1)
     assert small.cost.share_of_job <= 0.01 and 0 < small.forecast.lr_unconfirmed < LIMIT
-    assert "budget.share: 0.1 would do" in repr(small) and "The best guess" in repr(small)
+    assert "budget.share: 0.1 would do" in repr(small) and "Best guess: lr" in repr(small)
     assert search(quadratic, tmp_path / "enough", share=0.1, **config).status == "recommended"
 
 
@@ -283,7 +284,7 @@ def test_the_rate_to_stay_under_and_each_fix_pass_a_check_of_their_own(swept, tm
         return check(quadratic, tmp_path / name, share="default", **config).baseline
 
     at_most = checked("safe", lr=swept[0].forecast.lr_safe)
-    assert at_most.verdict == "go" or at_most.better or "end better near" in at_most.reason
+    assert at_most.verdict == "go" or at_most.better or "end better at" in at_most.reason
     fixes = checked("high", lr=3).fixes
     assert [checked("fix", **{"lr": 3} | dict(fix.change)).verdict for fix in fixes] == ["go"]
 

@@ -40,7 +40,7 @@ def test_the_better_value_wins_in_whatever_order_they_are_listed(tmp_path, order
     assert result.recommended.optimizer == {"weight_decay": 0.001}
     compared = result.trials.query("kind == 'longer'").groupby(["seed", "lr", "planned_steps"])
     assert compared["optimizer.weight_decay"].nunique().max() == 2
-    assert "Compared: " in repr(result) and "0.001 beat 0.1." in repr(result)
+    assert "Compared " in repr(result) and "0.001 beat 0.1." in repr(result)
 
 
 def test_values_that_end_alike_are_a_tie(tmp_path):
@@ -53,7 +53,7 @@ def test_an_axis_that_the_budget_cannot_compare_is_said_not_to_have_been(tmp_pat
     space = {"warmup_steps": [500, 1000]}
     result = search(far_from_zero, tmp_path, share=0.1, job_steps=20_000, space=space)
     assert [(c.value, c.basis) for c in result.choices] == [(1000, "not_compared")]
-    assert "Chosen without a comparison on one seed: warmup 1000." in repr(result)
+    assert "Chosen without a comparison: warmup 1000." in repr(result)
 
 
 def test_batch_sizes_at_equal_steps_are_said_to_see_unequal_data(tmp_path):

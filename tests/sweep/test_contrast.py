@@ -49,18 +49,18 @@ def test_a_degraded_config_is_marginal_with_the_better_rate_and_its_gain(tmp_pat
     assert (verdict.verdict, verdict.failures, verdict.degraded) == ("marginal", 0, 3)
     assert verdict.better.lr <= 0.1 and verdict.better.loss < verdict.better.own_loss - 2
     assert [fix.change.lr <= 0.1 for fix in verdict.fixes] == [True]
-    assert "degraded" in repr(result) and result.recommended is None
+    assert "learns clearly better" in repr(result) and result.recommended is None
     assert result.region.lr_good_high[0] <= result.region.lr_degraded[0] < 0.4
 
 
-def test_a_sweep_recommends_inside_the_band_and_draws_the_degraded_zone(tmp_path):
+def test_a_sweep_recommends_inside_the_band_and_marks_the_degraded_runs(tmp_path):
     result = search(noisy_mean, tmp_path, space={"warmup_steps": [0, 5]}, budget={"trials": 14})
     cell = result.region.set_index("warmup_steps").loc[result.recommended.warmup_steps]
     assert cell.lr_good_low <= result.recommended.lr <= cell.lr_good_high
     assert cell.lr_good_high <= cell.lr_degraded < cell.lr_limit
     assert set(result.trials.query("degraded").outcome) == {"stable"}
     page = (tmp_path / "report.html").read_text()
-    assert "degraded zone" in page and "learns well" in page
+    assert "passed, but a lower rate did better" in page
 
 
 @pytest.mark.parametrize(("lr", "job_steps"), [(1e-3, 120), (1e-4, 100_000)])
@@ -104,4 +104,4 @@ def test_a_factory_that_fixes_its_own_seed_gets_one_run_counted(tmp_path):
 
     result = check(build, tmp_path, baseline={"lr": 0.01})
     assert (result.confirmation.runs, result.confirmation.repeats) == (1, 2)
-    assert "count as one run" in repr(result)
+    assert "count as one run" in result.verbose()

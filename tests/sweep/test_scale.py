@@ -73,7 +73,7 @@ def test_the_target_runs_at_the_recommendation_and_above_it_within_the_share(swe
 def test_the_report_draws_each_size_and_marks_the_target(swept):
     page = (swept[0].folder / "report.html").read_text()
     assert all(
-        words in page for words in ("width 2, ", "width 8, ", "the target is 32", "Backtest: ")
+        words in page for words in (">2</text>", ">8</text>", "the job has 32", "Backtest: ")
     )
 
 
@@ -84,7 +84,7 @@ def test_a_flat_slope_is_found_and_the_target_is_never_built_if_so_asked(tmp_pat
     assert (result.status, result.recommended, Log.built) == ("inconclusive", None, {2, 4, 8})
     assert abs(forecast.scale.limit_slope) < 0.2 and abs(forecast.scale.best_slope) < 0.35
     assert forecast.lr_limit_low <= 1 <= forecast.lr_limit_high and Log.cost <= 0.04 * ONE_JOB
-    assert "Forecast alone" in repr(result) and forecast.lr_unconfirmed <= 0.5
+    assert "Best guess: lr" in repr(result) and forecast.lr_unconfirmed <= 0.5
 
 
 @pytest.mark.slow

@@ -142,7 +142,7 @@ def test_listed_rates_are_kept_to_and_not_repeated_without_end(tmp_path):
 def test_a_gan_is_recommended_on_stability_alone(tmp_path):
     result = search(faults.gan, tmp_path, space={"warmup_steps": 0}, budget={"trials": 10})
     assert (result.status, result.progress_judged) == ("recommended", False)
-    assert "Progress was not judged" in repr(result)
+    assert "Progress was not judged" in result.verbose()
 
 
 def test_cells_that_break_the_pattern_are_set_apart(tmp_path):
@@ -185,7 +185,7 @@ def test_a_cell_with_no_run_of_its_own_says_so(tmp_path):
     result = search(quadratic, tmp_path, space=space, budget={"trials": 9}, confirm=False)
     inferred = result.region.query("trials == 0 and lr_safe > 0")
     assert len(inferred) and inferred.reason.str.contains("no run of its own").all()
-    assert repr(result).count("?") == len(inferred) + 1
+    assert result.verbose().count("?") == len(inferred) + 1
 
 
 @pytest.mark.slow
@@ -245,10 +245,9 @@ def test_between_warmups_that_learn_alike_the_clock_does_not_choose(noisy):
 
 def test_a_recommendation_far_below_the_limit_says_why_and_is_not_blamed(noisy):
     assert noisy.margin > 4
-    answer, _, others = repr(noisy).partition("Why other settings failed:")
-    assert "Forecast best rate for the job" in answer
+    assert "we expect this one to end with the best" in repr(noisy)
     assert noisy.forecast.lr_best_high < noisy.forecast.lr_limit_low
-    assert "Cause: " in others and "Cause: " not in answer
+    assert "Cause: " in noisy.verbose() and "Cause" not in repr(noisy)
 
 
 def test_a_limit_far_above_the_usual_is_reached_in_a_few_trials(tmp_path):

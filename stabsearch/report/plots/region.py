@@ -16,7 +16,7 @@ MAX_MARKS = 60
 ROW_HEIGHT = 26
 # Half of a row's band, in rows.
 _HALF = 0.44
-# Runs this many times beyond every zone's edge would squeeze the plot, and are left out.
+# Runs this many times beyond every zone's edge and marked setting would squeeze the plot.
 _FURTHEST = 30
 
 
@@ -32,12 +32,13 @@ def region_plot(summary: Summary) -> Plot | None:
     edges = [lr for rates in zones.values() for lr in rates if lr]
     if summary.status == "no_stable_setting" or not (edges or summary.trials):
         return None
+    edges += [settings.lr for settings in marked]
     runs = defaultdict(list)
     for trial in summary.trials:
         is_near = not edges or min(edges) / _FURTHEST <= trial.lr <= max(edges) * _FURTHEST
         if is_near and _is_of_its_cell(trial) and trial.job_cell in zones:
             runs[trial.job_cell].append(trial)
-    rates = [*edges, *(each.lr for each in marked), *(t.lr for own in runs.values() for t in own)]
+    rates = [*edges, *(trial.lr for own in runs.values() for trial in own)]
     lowest, highest = min(rates, default=1e-5), max(rates, default=1.0)
     room_for_words = max(2.0, (highest / lowest) ** 0.25)
     x = rate_scale([lowest / room_for_words, highest])
