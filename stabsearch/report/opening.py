@@ -53,7 +53,7 @@ def _answer(summary: Summary) -> list[Answer | None]:
     """A sweep leads with what to launch. A check or a rescue was asked about the user's own job."""
     verdict, causes = summary.baseline, causes_in_brief(summary)
     if summary.source == "study":
-        return [_stay_under(summary), _best_of_study(summary)]
+        return [_limit_of_study(summary), _best_of_study(summary)]
     if verdict and summary.command == "rescue":
         return [_break(summary, verdict), *causes, _cure(summary, verdict)]
     own = _own_config(summary, verdict) if verdict else None
@@ -118,17 +118,12 @@ def _nothing_to_launch(summary: Summary) -> Answer:
 def _stay_under(summary: Summary) -> Answer | None:
     cell = cell_in_focus(summary)
     safe, limit = rates_for_job(summary, cell)
-    if summary.source == "study" and not safe:
-        reasons = [entry.reason for entry in summary.region if entry.cell == cell and entry.reason]
-        return Answer("No safe rate", "", "unsure", [f"{capitalised(why)}." for why in reasons])
     if not safe or summary.status == "no_stable_setting" or "lr" in summary.unswept:
         return None
-    if summary.source == "study":
-        line = f"That holds for {subject(summary, cell.to_dict())}, in runs as long as its trials."
-    elif summary.to_launch_or_fix or guess_of(summary):
+    if summary.to_launch_or_fix or guess_of(summary):
         line = "That holds for the whole job, with the other settings as above."
     else:
-        line = "That holds for the whole job, with your other settings."
+        line = f"That holds for the whole job, with {subject(summary, cell.to_dict())}."
     failures = [t for t in summary.trials if t.failed and t.job_cell == cell and t.lr > safe]
     if failures and not _own_config_names_two_rates(summary):
         lowest = min(failures, key=lambda trial: trial.lr)
@@ -215,6 +210,18 @@ def _cure(summary: Summary, verdict: BaselineVerdict) -> Answer:
     )
 
 
+def _limit_of_study(summary: Summary) -> Answer:
+    cell = cell_in_focus(summary)
+    entry = next((each for each in summary.region if each.cell == cell), summary.region[0])
+    lines = [f"{capitalised(entry.reason)}."] if entry.reason else []
+    if entry.lr_limit:
+        lines.append(f"Half of the trials fail at lr {format_rate(entry.lr_limit)}.")
+    if not entry.lr_safe:
+        return Answer("No safe rate", "", "unsure", lines)
+    scope = f"That holds for {subject(summary, entry.cell.to_dict())}, in runs as long as these."
+    return Answer("Stay under", f"lr {format_rate(entry.lr_safe)}", "plain", [scope, *lines])
+
+
 def _best_of_study(summary: Summary) -> Answer | None:
     best = best_trial(summary)
     if not best:
@@ -252,6 +259,9 @@ def _tested(summary: Summary) -> Answer | None:
     runs = counted(cost.trials, "run")
     if rates and summary.command != "rescue":
         runs += f" at {counted(rates, 'learning rate')}"
+    if summary.forecast and (scale := summary.forecast.scale) and scale.sizes:
+        sizes = f"{scale.sizes[0].size:,.10g} to {scale.sizes[-1].size:,.10g}"
+        runs += f", {'most' if steps else 'all'} with {scale.param} {sizes},"
     if cost.share_of_job is None:
         return _row("Tested", f"{runs}.")
     share = cost.share_of_job

@@ -9,6 +9,7 @@ from pathlib import Path
 from rich.text import Text
 
 from stabsearch.core.summary import Diagnosis, Summary
+from stabsearch.core.words import counted
 from stabsearch.report import tables
 from stabsearch.report.answer import Answer, Table
 from stabsearch.report.details import trials_line
@@ -34,7 +35,7 @@ def render_text(
     rows = document.opening.rows
     if folder:
         before_next = [row.title for row in rows].index("Next")
-        rows.insert(before_next, Answer("Full report", "", "plain", code=f"{folder}/report.html"))
+        rows.insert(before_next, _full_report(summary, folder))
     text = Text("\n").join(_row(row, width) for row in rows)
     if verbose:
         parts = [part for section in document.details for part in section.parts]
@@ -44,6 +45,11 @@ def render_text(
             text.append(_plain(f"{_aligned(table)}\n\n"))
         text.append(_plain(f"{document.name}. {document.byline}\n{trials_line(summary)}"))
     return text
+
+
+def _full_report(summary: Summary, folder: Path) -> Answer:
+    notes = f", with {counted(len(summary.notes), 'note')}" if summary.notes else ""
+    return Answer("Full report", "", "plain", [f"{folder / 'report.html'}{notes}"])
 
 
 def _row(row: Answer, width: int) -> Text:

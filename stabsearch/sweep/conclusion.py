@@ -150,6 +150,8 @@ def _own_up_to_undiagnosed(sweep: Sweep, conclusion: Conclusion) -> None:
         verdict.verdict, verdict.reason = "marginal", doubt
     if conclusion.recommended and (doubt := doubt_of(conclusion.recommended)):
         conclusion.withdraw(doubt)
+    elif conclusion.needed_share and not verdict:
+        return  # nothing is offered, and the reason already asks for a larger budget
     elif odd or not (conclusion.recommended or conclusion.diagnoses):
         conclusion.warnings += map(_unexplained, (odd or unpaid)[:1])
 

@@ -22,10 +22,15 @@ def not_tested(summary: Summary, plan: Plan, facts: Facts) -> list[str]:
         gaps.append(f"The job's own model, with {plan.scale.param}={plan.scale.target}.")
     elif summary.tested_steps < summary.job_steps:
         gaps.append(f"Steps {summary.tested_steps + 1:,} to {summary.job_steps:,}.")
+    own = [trial for trial in summary.trials if trial.job_settings == summary.to_launch_or_fix]
+    if own and all(trial.warmup_steps < trial.job_warmup_steps for trial in own):
+        gaps.append("The warmup at its full length.")
     gaps += inferred_cells(summary.region)
     if summary.data_scan:
         gaps += _unscanned(summary.data_scan)
-    if summary.recommended and all(trial.held_out_loss is None for trial in summary.trials):
+    if summary.forecast and (epochs := summary.forecast.epochs):
+        gaps.append(f"Overfitting, in the job's {epochs:,.0f} epochs.")
+    elif summary.recommended and all(trial.held_out_loss is None for trial in summary.trials):
         gaps.append("Overfitting.")
     listed = {entry.precision for entry in summary.region}
     if facts.on_cpu:
@@ -45,6 +50,6 @@ def _unscanned(scan: DataScan) -> list[str]:
     if scan.total is not None and scan.forwarded >= scan.total:
         return []
     if scan.share == 1:
-        return ["The model on every sample."]
+        return ["Samples that no run reached."]
     read = f"{scan.share:.0%}" if scan.share else f"{scan.scanned:,} samples"
     return [f"Bad values beyond {read} of the data."]
