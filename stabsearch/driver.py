@@ -39,7 +39,7 @@ from stabsearch.store.inputs import InputWatch
 from stabsearch.store.journal import Journal
 from stabsearch.store.records import Source
 from stabsearch.store.upgrade import upgraded_journal
-from stabsearch.sweep.meter import Meter
+from stabsearch.sweep.meter import WHOLE_TIME_VARIABLE, Meter
 from stabsearch.sweep.pool import Pool
 
 Folder = str | os.PathLike[str]
@@ -236,13 +236,14 @@ def _workers(
         secret_params=request.secret_params,
     )
     inputs = InputWatch(journal, request.base_dir, allows_changes=config.allow_changed)
+    earlier_seconds = journal.spent.seconds if WHOLE_TIME_VARIABLE in os.environ else 0.0
     try:
         with closing(open_executor(config, setup)) as executor:
             import_module(_SLOW_MODULE)
             # The driver's small matrices gain nothing from threads, and the cores are the workers'.
             with threadpool_limits(1), progress_display() as display:
                 watchers = [display, progress_file(folder)]
-                meter = Meter(plan, executor, watchers, len(journal.trials))
+                meter = Meter(plan, executor, watchers, len(journal.trials), earlier_seconds)
                 yield Pool(plan, executor, meter, inputs.see if watches_inputs else None)
     finally:
         (folder / PROGRESS).unlink(missing_ok=True)

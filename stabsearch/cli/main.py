@@ -12,7 +12,7 @@ import click
 
 import stabsearch
 from stabsearch.cli import compare, forecast, init, logs, service, sweeps
-from stabsearch.core.errors import StabsearchError
+from stabsearch.core.errors import StabsearchError, UnlikeTrials
 from stabsearch.core.secrets import masked, secrets_in_command, secrets_in_environment
 
 BAD_INPUT, INTERRUPTED = 2, 130
@@ -24,6 +24,8 @@ class _Commands(click.Group):
             super().invoke(ctx)
         except KeyboardInterrupt as interrupt:
             _fail(f"Interrupted. {interrupt}".strip(), INTERRUPTED, prefix="")
+        except UnlikeTrials as error:
+            _fail(str(error), BAD_INPUT, change=error.change)
         except StabsearchError as error:
             _fail(str(error), BAD_INPUT)
         except OSError as error:
@@ -35,10 +37,12 @@ class _Commands(click.Group):
             _fail(f"this is a bug in stabsearch.\n{traceback.format_exc()}", BAD_INPUT)
 
 
-def _fail(message: str, code: int, prefix: str = "Error: ") -> None:
-    message = masked(message, [*secrets_in_command(sys.argv), *secrets_in_environment()])
+def _fail(message: str, code: int, prefix: str = "Error: ", **details: str) -> None:
+    secrets = [*secrets_in_command(sys.argv), *secrets_in_environment()]
+    message = masked(message, secrets)
     if "--json" in sys.argv:
-        click.echo(json.dumps({"error": message}))
+        shown = {name: masked(text, secrets) for name, text in details.items()}
+        click.echo(json.dumps({"error": message} | shown))
     click.echo(prefix + message, err=True)
     sys.exit(code)
 

@@ -23,6 +23,14 @@ class SettingsError(StabsearchError):
         self.missing: list[str] = []
 
 
+class UnlikeTrials(StabsearchError):
+    """New trials would not be of the job that a folder's are of. `change` says why, as a clause."""
+
+    def __init__(self, message: str, *, change: str) -> None:
+        super().__init__(message)
+        self.change = masked(change)
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest choice, or else all of them."""
     names = list(choices)

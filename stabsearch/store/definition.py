@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from stabsearch.config.plan import Plan
 from stabsearch.config.target import Request, Target
-from stabsearch.core.errors import StabsearchError
+from stabsearch.core.errors import UnlikeTrials
 from stabsearch.store.inputs import changed_inputs
 from stabsearch.store.journal import Journal
 from stabsearch.store.records import Definition
@@ -21,6 +21,9 @@ def check_resumable(journal: Journal, target: Target, request: Request, plan: Pl
     stored = journal.definition if journal.trials else None
     if stored and plan.share and "trial_steps" not in plan.chosen:
         plan = replace(plan, trial_steps=stored.trial_steps)
+    if stored and journal.plan and plan.trial_steps == journal.plan.trial_steps:
+        # The definition is from before the preflight, which may have settled on another length.
+        stored = replace(stored, trial_steps=plan.trial_steps)
     definition = Definition(
         fingerprint=request.fingerprint,
         source=_source_of(target, request),
@@ -64,10 +67,11 @@ def workload_changes(journal: Journal, target: Target, request: Request) -> list
 def accept_change(journal: Journal, changes: str, *, is_allowed: bool) -> None:
     """Refuse it, or else note it and drop every answer from before it."""
     if not is_allowed:
-        raise StabsearchError(
+        raise UnlikeTrials(
             f"{journal.folder} holds a sweep whose trials cannot be pooled with new ones: "
             f"{changes}. Choose another --out. If that cannot affect stability, add "
-            "--set allow_changed=true."
+            "--set allow_changed=true.",
+            change=changes,
         )
     note = f"The map pools unlike trials, as allowed. After {len(journal.trials)}: {changes}."
     journal.clear_conclusion()

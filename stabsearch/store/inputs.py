@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from stabsearch.core.errors import StabsearchError
+from stabsearch.core.errors import UnlikeTrials
 from stabsearch.core.secrets import SETTINGS_BYTES, SETTINGS_FILE, masked
 from stabsearch.hook.opened import MOST_FILES
 from stabsearch.store.journal import Journal
@@ -50,9 +50,10 @@ class InputWatch:
             self._journal.inputs = self._stamps
         changed = _changed(self._stamps, self._base_dir, trusts_times=True)
         if changed and not self._allows_changes:
-            raise StabsearchError(
+            raise UnlikeTrials(
                 f"{changed[0]} changed while the sweep ran, so its trials would not be of one "
-                "job. Put it back and run the same command, or choose another --out."
+                "job. Put it back and run the same command, or choose another --out.",
+                change=f"{changed[0]} changed while it ran",
             )
 
     @property

@@ -1,5 +1,6 @@
 """Count a sweep's steps and time, and tell whoever is watching."""
 
+import math
 import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -13,13 +14,21 @@ if TYPE_CHECKING:  # it needs SciPy, and the workers start before that is import
     from stabsearch.mapping.evidence import History
 
 JUDGING_REST = 30
+# The service sets this, so that `budget.time` counts the earlier commands in the folder too.
+WHOLE_TIME_VARIABLE = "STABSEARCH_TIME_IS_TOTAL"
 
 
 class Meter:
     def __init__(
-        self, plan: Plan, executor: Executor, watchers: Sequence[OnProgress], trials: int
+        self,
+        plan: Plan,
+        executor: Executor,
+        watchers: Sequence[OnProgress],
+        trials: int,
+        earlier_seconds: float = 0.0,
     ) -> None:
-        """`trials` is the number that the folder already holds."""
+        """The folder already holds `trials`, and `earlier_seconds` of the time budget are spent."""
+        self.time_limit = (plan.budget_seconds or math.inf) - earlier_seconds
         self._plan, self._executor, self._watchers, self._trials = plan, executor, watchers, trials
         self._began, self._training_seconds, self._stage = time.monotonic(), 0.0, "Starting"
         self._steps = self._forecast = self._running_steps = 0
@@ -68,8 +77,7 @@ class Meter:
         total, left = max(self._forecast, self._steps + self._running_steps, steps), None
         if self._steps >= self._plan.trial_steps:
             left = (total - steps) * self._training_seconds / self._steps / self._executor.slots
-            if self._plan.budget_seconds:
-                left = max(0.0, min(left, self._plan.budget_seconds - self.seconds))
+            left = max(0.0, min(left, self.time_limit - self.seconds))
         progress = Progress(
             stage=self._stage,
             trials=self._trials,

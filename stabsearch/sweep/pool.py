@@ -7,7 +7,7 @@ from statistics import fmean
 
 from stabsearch.config.plan import Plan
 from stabsearch.core.attachment import Libraries
-from stabsearch.core.errors import StabsearchError
+from stabsearch.core.errors import UnlikeTrials
 from stabsearch.core.trial import Kind, Outcome, TrialResult, TrialSpec
 from stabsearch.executors.base import Executor
 from stabsearch.executors.devices import device_kind
@@ -73,7 +73,7 @@ class Pool:
         """Blocks until something ends."""
         results: dict[int, TrialResult] = {}
         while not results:
-            if self.plan.budget_seconds and self.meter.seconds > self.plan.budget_seconds:
+            if self.meter.seconds > self.meter.time_limit:
                 raise OutOfTime
             for finished in self._executor.collect(POLL_SECONDS):
                 ticket, result = finished.ticket, finished.result
@@ -110,9 +110,10 @@ class Pool:
 
     def refuse_other_device(self, now: str) -> None:
         if self.device and now and device_kind(self.device) != device_kind(now):
-            raise StabsearchError(
+            raise UnlikeTrials(
                 f"This folder holds trials from {self.device}, and these would run on {now}. "
-                "Limits differ between devices: use another --out."
+                "Limits differ between devices: use another --out.",
+                change=f"its trials ran on {self.device}, and new ones would run on {now}",
             )
 
     def _refuse_short_script(self, spec: TrialSpec, result: TrialResult) -> None:

@@ -59,7 +59,7 @@ def affordable_length(sweep: Sweep, cell: Cell, runs: float) -> int:
     """Of each of that many runs, with its evaluation, in the steps and the time that are left."""
     plan, left = sweep.plan, sweep.budget.steps_left(cell)
     if plan.budget_seconds and sweep.facts.step_seconds:
-        seconds = plan.budget_seconds - sweep.meter.seconds
+        seconds = sweep.meter.time_limit - sweep.meter.seconds
         seconds -= (runs + 1) * sweep.facts.startup_seconds
         in_time = int(seconds / sweep.facts.step_seconds * runs / (runs + 2))
         left = min(left, sweep.decide(f"steps for {runs:g} runs", in_time))

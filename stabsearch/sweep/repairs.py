@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from stabsearch.core.errors import StabsearchError
+from stabsearch.core.errors import UnlikeTrials
 from stabsearch.core.experiment import Experiment
 from stabsearch.core.summary import Diagnosis
 from stabsearch.core.trial import Kind, Trial
@@ -25,10 +25,11 @@ def refuse_if_repaired(sweep: Sweep, stored: Sequence[Trial], earlier: Sequence[
             audited = fault.rules_out == {} and fault.cause not in DATA_CAUSES
             gone = audited and all(each.cause != fault.cause for each in sweep.triage.diagnoses)
         if gone:
-            raise StabsearchError(
-                f"This folder's trials met a fault ({fault.cause.replace('_', ' ')}) that is no "
-                "longer there, so the data or the code has changed. They would give a false map "
-                "beside new ones: choose another --out."
+            met = f"met a fault ({fault.cause.replace('_', ' ')}) that is no longer there"
+            raise UnlikeTrials(
+                f"This folder's trials {met}, so the data or the code has changed. They would give "
+                "a false map beside new ones: choose another --out.",
+                change=f"its trials {met}",
             )
 
 

@@ -84,7 +84,7 @@ def search(
     usual = math.inf if spends_all else about or SEARCH.usual_trials(cells)
     enough, most = about or 2 * usual, min(most, plan.budget_trials or math.inf)
     time_share = SEARCH.time_share if plan.confirm_runs else SEARCH.time_share_alone
-    max_seconds = time_share * (plan.budget_seconds or math.inf)
+    max_seconds = time_share * sweep.meter.time_limit
     steps_after = _expected_steps_after(plan)
     proposer, examined = Proposer(sweep.evidence, first_lr), None
     while True:
