@@ -19,7 +19,10 @@ from stabsearch.mapping.thresholds import threshold_gap
 Key = tuple[tuple[str, Any], ...]
 
 
-def compare(old: Summary, new: Summary, names: tuple[str, str]) -> Comparison:
+def compare(
+    old: Summary, new: Summary, names: tuple[str, str], workloads: tuple[str, str] | None = None
+) -> Comparison:
+    """`workloads` names what each one swept, in place of its factory or its command."""
     _refuse_unlike_trials(old, new, names)
     before, after = _values(old), _values(new)
     axes = list(before | after)
@@ -42,6 +45,9 @@ def compare(old: Summary, new: Summary, names: tuple[str, str]) -> Comparison:
         for name, summary in zip(names, (old, new), strict=True)
         if summary.reason == Conclusion().reason
     ]
+    workloads = workloads or (old.workload, new.workload)
+    if workloads[0] != workloads[1]:
+        warnings.insert(0, of_different_workloads(workloads))
     if gap > COMPARISON.unmodelled_sd:
         warnings.append(
             "The loss worsens slowly near the limit, so where a run counts as dead is unsure. That "
@@ -68,6 +74,13 @@ def compare(old: Summary, new: Summary, names: tuple[str, str]) -> Comparison:
         shifts=shifts,
         warnings=warnings,
         conclusive=not (lost or unsure) and any(shift.move != "unknown" for shift in cells),
+    )
+
+
+def of_different_workloads(workloads: tuple[str, str]) -> str:
+    return (
+        f"They are sweeps of different workloads, {' and '.join(workloads)}. Unless one is a "
+        "version of the other, they are unrelated, and a shift shows no effect of a change."
     )
 
 
