@@ -104,8 +104,15 @@ def serve(
 @click.command()
 @click.argument("workload")
 @click.option("--check", is_flag=True, help="Judge the baseline, as `stabsearch check` does.")
+@click.option("--rescue", is_flag=True, help="Cure its break, as `stabsearch rescue` does.")
+@click.option(
+    "--within",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="With --rescue: the job broke within N steps of where the workload starts.",
+)
 @set_option(help="Override a key that the service allows, as in baseline.lr=3e-4. Repeatable.")
-@click.option("--wait", is_flag=True, help="Wait, and exit as `run` or `check` would.")
+@click.option("--wait", is_flag=True, help="Wait, and exit as `run`, `check` or `rescue` would.")
 @click.option(
     "--out",
     metavar="DIR",
@@ -125,6 +132,8 @@ def serve(
 def submit(
     workload: str,
     check: bool,
+    rescue: bool,
+    within: int | None,
     assignments: Sequence[str],
     wait: bool,
     out: Path | None,
@@ -133,7 +142,7 @@ def submit(
     url: str,
     as_json: bool,
 ) -> None:
-    """Queue a sweep or a check on the service.
+    """Queue a sweep, a check or a rescue on the service.
 
     WORKLOAD is one of the service's names. The token is read from STABSEARCH_TOKEN.
     """
@@ -143,12 +152,13 @@ def submit(
     from stabsearch.store.folder import is_sweep
 
     client = Client(url, tokens.from_environment())
-    request = {"workload": workload, "kind": "check" if check else "run", "name": name}
+    request = {"workload": workload, "kind": _kind(check, rescue, within), "name": name}
+    options = {"within": within} if within else {}
     if out and is_sweep(out):
         raise StabsearchError(f"{out} holds a sweep, and was left as it is. Choose another --out.")
     if out:
         out.mkdir(parents=True, exist_ok=True)
-    sweep = client.submit({**request, "set": parse_overrides(assignments)}, key)
+    sweep = client.submit({**request, **options, "set": parse_overrides(assignments)}, key)
     link = f"{client.url}/#/sweeps/{sweep.id}"
     click.echo(f"Submitted: {link}", err=True)
     if not (wait or out):
@@ -170,6 +180,16 @@ def submit(
     else:
         click.echo(f"{client.fetch(sweep.id, 'answer').decode()}\nReport: {link}")
     sys.exit(sweep.exit_code)
+
+
+def _kind(check: bool, rescue: bool, within: int | None) -> str:
+    if check and rescue:
+        raise StabsearchError("--check and --rescue ask different questions. Give one of them.")
+    if within and not rescue:
+        raise StabsearchError("--within is for a rescue. Add --rescue, or leave it out.")
+    if rescue:
+        return "rescue"
+    return "check" if check else "run"
 
 
 def _wait(client: "Client", sweep: "Sweep") -> "Sweep":

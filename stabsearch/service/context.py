@@ -6,6 +6,7 @@ from typing import Annotated
 
 from fastapi import Depends, Request
 
+from stabsearch.config.plan import Plan
 from stabsearch.core.errors import suggest
 from stabsearch.core.summary import Summary
 from stabsearch.service.events import Streams
@@ -30,6 +31,9 @@ class Service:
 
     def summary(self, sweep: Sweep) -> Summary | None:
         return self.snapshots.of(self.queue.folder(sweep.id), is_running=not sweep.has_ended)
+
+    def plan(self, sweep: Sweep) -> Plan | None:
+        return self.snapshots.plan_of(self.queue.folder(sweep.id), is_running=not sweep.has_ended)
 
     def earlier_summary(self, sweep: Sweep) -> Summary | None:
         """As it was when it last finished, while an extension has not."""

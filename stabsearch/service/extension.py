@@ -1,6 +1,7 @@
 """What an extension of an ended sweep changes, and what that will add."""
 
 import json
+import math
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -23,20 +24,15 @@ class Addition:
     why_nothing: str = ""
 
 
-def budget_to_raise(workload: Workload, sweep: Sweep, seconds: float = 0.0) -> str | None:
-    """The key that the page offers, once the sweep has run for that long.
-
-    None if its overrides no longer make a plan.
-    """
-    plan = _plan_of(workload, json.dumps(sweep.set), sweep.kind)
-    if not plan:
-        return None
-    return "budget.time" if _is_out_of_time(plan, seconds) else _binding_budget(plan)
+def budget_to_raise(workload: Workload, sweep: Sweep, stored: Plan | None = None) -> str | None:
+    """The key that the page offers beside the time limit. None if the sweep has no plan."""
+    plan = stored or _plan_of(workload, json.dumps(sweep.set), sweep.kind, sweep.within)
+    return _binding_budget(plan) if plan else None
 
 
 @lru_cache(maxsize=64)  # the page polls a cancelled sweep, and vetting reads the config's files
-def _plan_of(workload: Workload, overrides: str, kind: Kind) -> Plan | None:
-    return workload.vet(json.loads(overrides), kind).plan
+def _plan_of(workload: Workload, overrides: str, kind: Kind, within: int | None) -> Plan | None:
+    return workload.vet(json.loads(overrides), kind, within).plan
 
 
 def _is_out_of_time(plan: Plan, seconds: float) -> bool:
@@ -52,9 +48,14 @@ def _binding_budget(plan: Plan) -> str:
 
 
 def extended(
-    workload: Workload, sweep: Sweep, summary: Summary | None, changes: Overrides
+    workload: Workload,
+    sweep: Sweep,
+    summary: Summary | None,
+    changes: Overrides,
+    stored: Plan | None = None,
 ) -> Addition:
-    before = workload.vet(sweep.set, sweep.kind).plan
+    """`stored` is the plan in the sweep's folder."""
+    before = workload.vet_again(sweep, stored).plan
     cost = (
         summary.cost
         if summary
@@ -64,7 +65,11 @@ def extended(
         changes = dict.fromkeys(_spent_caps(before, cost)) | changes
     # Overrides apply in order, so the new ones go last.
     kept = {key: value for key, value in sweep.set.items() if key not in changes}
-    vetting = workload.vet(kept | changes, sweep.kind)
+    vetting = workload.vet(kept | changes, sweep.kind, sweep.within, stored)
+    if stored and stored.share and vetting.plan and not vetting.plan.share:
+        # A count lifts the default budget, from which the stored trials have their length.
+        kept["trial_steps"] = stored.trial_steps
+        vetting = workload.vet(kept | changes, sweep.kind, sweep.within, stored)
     for key in changes.keys() - EXTENDABLE:
         vetting.problems[key] = (
             f"An extension may not set '{key}', only: {', '.join(EXTENDABLE)}. Submit a new sweep "
@@ -79,17 +84,29 @@ def extended(
     if vetting.problems or not (before and plan):
         return Addition(vetting)
     is_done = sweep.state == "done"
-    if is_done and summary and any(each.rules_out == {} for each in summary.diagnoses):
+    if (
+        is_done
+        and summary
+        and not plan.within
+        and any(each.rules_out == {} for each in summary.diagnoses)
+    ):
         why = "It found a fault that no setting cures. Repair that, and submit a new sweep."
         return Addition(vetting, "It adds nothing.", why)
-    if more := _more(before, plan, cost):
-        confirms = ", and then confirms an answer" if plan.confirm_runs else ""
+    if before.share and not (plan.share or plan.has_budget):
+        confirms = (
+            f", and confirms on {counted(plan.confirm_runs, 'run')}" if plan.confirm_runs else ""
+        )
+        return Addition(
+            vetting, f"It lifts the default budget: it searches until the map is sharp{confirms}."
+        )
+    if more := _more(before, plan, cost, knows_length=vetting.knows_length):
+        confirms = ", and then confirms an answer" if plan.confirm_runs and not plan.within else ""
         return Addition(vetting, f"It adds {more}{confirms}.")
     if not is_done:
         return Addition(vetting, f"It carries on from its {counted(cost.trials, 'trial')}.")
-    if changes.keys() == {"budget.time"}:
+    if (plan.budget_seconds or math.inf) > (before.budget_seconds or math.inf):
         return Addition(vetting, "It carries on within the new time limit.")
-    if changes.keys() - BUDGETS:
+    if changes.keys() - {*BUDGETS, "budget.time"}:
         runs, had = counted(plan.confirm_runs, "run"), counted(before.confirm_runs, "run")
         adds = f"It adds no trial to the search, and confirms on {runs} in all."
         if changes.keys() == {"confirm.runs"} and plan.confirm_runs <= before.confirm_runs:
@@ -100,7 +117,7 @@ def extended(
     if (key := _binding_budget(plan)) == "confirm.runs":
         return Addition(vetting, why_nothing="A check's search ends by itself. Raise confirm.runs.")
     spent = {
-        "budget.share": f"The budget is already {percent(before.share or 0)} of the job",
+        "budget.share": f"It has already had {percent(_share_had(before, cost))} of the job",
         "budget.trials": f"The search has already run {counted(cost.search_trials, 'trial')}",
         "budget.steps": f"The search has already run {counted(cost.search_steps, 'step')}",
     }
@@ -116,10 +133,17 @@ def _spent_caps(plan: Plan, cost: Cost) -> list[str]:
     return [key for key in is_spent if is_spent[key]]
 
 
-def _more(before: Plan, plan: Plan, cost: Cost) -> str:
-    spent = before.share or cost.share_of_job or 0
-    if (share := (plan.budget_share or 0) - spent) > 0:
+def _share_had(before: Plan, cost: Cost) -> float:
+    """Some costs come on top of the default budget, and a share that is set counts them too."""
+    return before.budget_share or max(before.default_share or 0, cost.share_of_job or 0)
+
+
+def _more(before: Plan, plan: Plan, cost: Cost, *, knows_length: bool) -> str:
+    share = (plan.budget_share or 0) - _share_had(before, cost)
+    if share > 0 and knows_length:
         return f"up to {of_the_job(share, plan)}"
+    if share > 0:
+        return f"up to {percent(share)} of the job"
     if plan.share or plan.check or _spent_caps(plan, cost):
         return ""
     parts = []

@@ -5,7 +5,10 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from pydantic import TypeAdapter, ValidationError
+
 from stabsearch.config.reading import parse_overrides
+from stabsearch.config.values import Count
 from stabsearch.config.yaml_format import read_yaml
 from stabsearch.core.errors import StabsearchError
 from stabsearch.core.settings import PRECISIONS
@@ -15,6 +18,7 @@ from stabsearch.service.workloads import Workload, flattened
 _PRECISIONS = ", ".join(PRECISIONS)
 # Each key's label and help. Those up to the share are shown at once.
 _FIELDS = {
+    "within": ("It broke within", "Steps from where the workload starts. Without it, all of them."),
     "baseline.lr": ("Learning rate", "The peak rate that you mean to launch, such as 3e-4."),
     "baseline.warmup_steps": ("Warmup", "In steps, or as a share of the job, such as 1%."),
     "baseline.precision": ("Precision", f"One of {_PRECISIONS}."),
@@ -23,7 +27,14 @@ _FIELDS = {
     "space.precision": ("Precisions to try", f"Any of {_PRECISIONS}."),
     "space.batch_size": ("Batch sizes to try", "Samples per step, such as 32, 128."),
     "job_steps": ("Steps of the job", "The real job's length, which the answer is for."),
-    "budget.share": ("Share of the job to spend", "All that is run, such as 10%."),
+    "budget.share": (
+        "Share of the job to spend",
+        "All that is run, such as 20%. By default 10%, or what is needed.",
+    ),
+    "job_samples": (
+        "Samples of the job",
+        "In place of its steps: batch sizes then get equal data.",
+    ),
     "budget.trials": ("Trials in the search", "At most this many, in all."),
     "budget.steps": ("Steps in the search", "At most this many, in all."),
     "budget.time": ("Time limit", "For everything, such as 10m or 1h30m."),
@@ -60,19 +71,25 @@ _FIELDS = {
     "seed": ("Seed", "Another gives other trials."),
 }
 _USUAL = list(_FIELDS)[: list(_FIELDS).index("budget.share") + 1]
-_OTHER_KIND = {"run": "baseline.", "check": "space."}
+# How the keys begin that mean nothing to each kind.
+_UNUSED = {
+    "run": ("within", "baseline."),
+    "check": ("within", "space."),
+    "rescue": ("space.", "confirm", "trial_steps", "budget.trials"),
+}
+_COUNT = TypeAdapter[int](Count)
 _UNREADABLE = "This cannot be read. Write a value such as 10, or several with commas between."
 
 
 def fields_of(workload: Workload, kind: Kind) -> list[FormField]:
-    settings = workload.info().settings
+    settings = workload.info().settings | {"within": None}
     keys = [key for key in _FIELDS if key in settings] + [
         k for k in settings if k.count(".params.") and k.count(".") == 2
     ]
     return [
         field_of(key, settings[key])
         for key in keys
-        if not key.startswith(_OTHER_KIND[kind]) and workload.takes(key.rpartition(".")[2])
+        if not key.startswith(_UNUSED[kind]) and workload.takes(key)
     ]
 
 
@@ -102,6 +119,16 @@ def read_fields(fields: Mapping[str, str]) -> tuple[Overrides, dict[str, str]]:
         if inner.startswith(f"{outer}.") and overrides[outer] is not True:
             errors[outer] = f"This cannot be set together with {inner}. Empty one of them."
     return overrides, errors
+
+
+def take_within(overrides: Overrides, errors: dict[str, str]) -> int | None:
+    """Remove it from what `read_fields` gave: it is typed as a setting is, but is none."""
+    given = overrides.pop("within", None)
+    try:
+        return None if given is None else _COUNT.validate_python(given)
+    except ValidationError:
+        errors["within"] = "Give a whole number of steps above 0, such as 1500."
+        return None
 
 
 def _is_yaml(text: str) -> bool:

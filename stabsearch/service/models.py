@@ -4,11 +4,12 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from stabsearch.config.values import Count
 from stabsearch.core.errors import StabsearchError
 from stabsearch.core.progress import Progress
 
 State = Literal["queued", "running", "done", "failed", "cancelled"]
-Kind = Literal["run", "check"]
+Kind = Literal["run", "check", "rescue"]
 Overrides = dict[str, Any]
 
 
@@ -35,6 +36,9 @@ class Extension(BaseModel):
 class Submission(Extension):
     workload: str = Field(max_length=100)
     kind: Kind = "run"
+    within: Count | None = Field(
+        default=None, description="For a rescue: the job broke within this many steps."
+    )
     name: str = Field(default="", max_length=100, description="A label for the list.")
 
 
@@ -43,6 +47,7 @@ class Sweep(BaseModel):
     name: str
     workload: str
     kind: Kind
+    within: int | None = None
     set: Overrides
     state: State
     position: int | None = Field(description="Its place in the queue, from 1, while it waits.")
@@ -50,12 +55,15 @@ class Sweep(BaseModel):
     started: str | None
     ended: str | None
     gpus: list[str]
-    answer: str | None = Field(description="Once done: a run's status, or a check's verdict.")
-    exit_code: int | None = Field(description="Once ended: what `run` or `check` would exit with.")
+    answer: str | None = Field(description="Once done: a run's status, or else the verdict.")
+    exit_code: int | None = Field(description="Once ended: what its command would exit with.")
     error: str | None
     progress: Progress | None = None
     earlier_answer: str | None = Field(
         default=None, description="Its last answer, while an extension has not given a new one."
+    )
+    extension_refused: str | None = Field(
+        default=None, description="Why its last extension was not run, which left it as it was."
     )
 
     @property

@@ -8,17 +8,19 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from stabsearch.core.errors import StabsearchError
+from stabsearch.core.errors import StabsearchError, UnlikeTrials
 from stabsearch.core.secrets import masked
 from stabsearch.executors.devices import gpu_variable
 from stabsearch.processes.supervisor import Supervised
 from stabsearch.service import tokens
+from stabsearch.service.changes import cannot_go_on
 from stabsearch.service.gpus import on_cluster
 from stabsearch.service.models import Sweep
 from stabsearch.service.queue import CANCELLED_CODE, Queue
-from stabsearch.service.workloads import Workload, assignments
-from stabsearch.store.folder import PROGRESS, is_sweep
-from stabsearch.store.journal import Journal
+from stabsearch.service.snapshots import journal_in
+from stabsearch.service.workloads import Workload, assignments, has_been_read
+from stabsearch.store.folder import PROGRESS
+from stabsearch.sweep.meter import WHOLE_TIME_VARIABLE
 
 GRACE_SECONDS = 20
 _ANSWER_CODES = (0, 1, 3)
@@ -33,15 +35,6 @@ def tail(path: Path, size: int) -> str:
         return ""
 
 
-def _time_left(sweep: Sweep, workload: Workload, folder: Path) -> dict[str, str]:
-    """A sweep's time limit is for all of it, however often it is extended or started again."""
-    plan = workload.vet(sweep.set, sweep.kind).plan if is_sweep(folder) else None
-    if not (plan and plan.budget_seconds):
-        return {}
-    left = plan.budget_seconds - Journal(folder, writable=False).spent.seconds
-    return {"budget.time": f"{max(1, round(left))}s"}
-
-
 class SweepProcess(Supervised):
     """It ends with its server, and so is never left on a GPU that the next believes to be free."""
 
@@ -49,14 +42,20 @@ class SweepProcess(Supervised):
         """The process inherits `held_lock`, and so keeps it locked for as long as it lives."""
         self.gpus, self._log_path = sweep.gpus, queue.log_path(sweep.id)
         folder, overrides = queue.folder(sweep.id), sweep.set | {"name": sweep.title}
-        overrides |= _time_left(sweep, workload, folder)
+        self._sweep = sweep
+        self._workload = workload
+        self._folder = folder
+        self._awaits_length = not workload.vet_again(sweep, None).knows_length
         environment = {key: value for key, value in os.environ.items() if key != tokens.VARIABLE}
+        environment[WHOLE_TIME_VARIABLE] = "1"
         if not on_cluster(workload.config):
             environment[gpu_variable()] = ",".join(sweep.gpus)
             if ":" in workload.config.device:
                 overrides["device"] = "cuda"  # the one GPU that it sees
         command = [sys.executable, "-m", "stabsearch", sweep.kind, workload.target]
         command += [f"--out={folder}", "--json", *(f"--set={a}" for a in assignments(overrides))]
+        if sweep.within:
+            command.append(f"--within={sweep.within}")
         (folder / PROGRESS).unlink(missing_ok=True)
         self._log_path.parent.mkdir(exist_ok=True)
         self._output = tempfile.TemporaryFile(dir=self._log_path.parent)  # noqa: SIM115
@@ -80,6 +79,15 @@ class SweepProcess(Supervised):
         super().close()
         self._output.close()
 
+    def check_limits(self) -> None:
+        """Refuse a budget that proves too large once the preflight has read the job's length."""
+        journal = journal_in(self._folder) if self._awaits_length else None
+        plan = journal.plan if journal else None
+        if not (journal and plan and (has_been_read(plan) or journal.trials)):
+            return
+        self._awaits_length = False
+        self._workload.vet_again(self._sweep, plan).accepted()
+
     def result(self) -> tuple[str, int] | None:
         """Its answer and exit code; None if it was cut off; an error if it failed."""
         code = self.wait()
@@ -92,8 +100,10 @@ class SweepProcess(Supervised):
             printed = {}
         # Python also exits with 1 when it cannot start, which must not read as a no-go.
         if code in _ANSWER_CODES and "status" in printed:
-            judged = printed["command"] == "check" and printed["baseline"]
+            judged = printed["command"] != "run" and printed["baseline"]
             return judged["verdict"] if judged else printed["status"], code
+        if "change" in printed:
+            raise UnlikeTrials(cannot_go_on(printed["change"]), change=printed["change"])
         raise StabsearchError(
             printed.get("error")
             or f"The sweep exited with code {code}.\n{tail(self._log_path, 2000)}".strip()

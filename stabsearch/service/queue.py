@@ -29,6 +29,8 @@ CREATE TABLE IF NOT EXISTS sweeps (
     state TEXT NOT NULL, submitted TEXT NOT NULL, started TEXT, ended TEXT,
     gpus TEXT NOT NULL DEFAULT '', answer TEXT, exit_code INTEGER, error TEXT
 );
+-- For each sweep that was extended: its columns from before, and why that was refused, if it was.
+CREATE TABLE IF NOT EXISTS extensions (id TEXT PRIMARY KEY, earlier TEXT NOT NULL, refusal TEXT);
 CREATE INDEX IF NOT EXISTS by_state ON sweeps (state, turn);
 PRAGMA user_version = {FORMAT};
 COMMIT;
@@ -36,12 +38,28 @@ COMMIT;
 _SELECT = """
 SELECT *, CASE state WHEN 'queued' THEN (
     SELECT count(*) FROM sweeps AS ahead WHERE ahead.state = 'queued' AND ahead.turn <= sweeps.turn
-) END AS position FROM sweeps
+) END AS position, (
+    SELECT refusal FROM extensions WHERE extensions.id = sweeps.id
+) AS extension_refused FROM sweeps
 """
+_CHANGED_BY_EXTENSION = (
+    *("state", "overrides", "started", "ended", "gpus"),
+    *("answer", "exit_code", "error"),
+)
 
 
 def _now() -> str:
     return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+def _storable(text: str) -> str:
+    return text.encode(errors="replace").decode()  # SQLite refuses half a surrogate pair
+
+
+def _copy_whole(source: str, target: str) -> None:
+    draft = Path(target).with_name(".draft")
+    shutil.copy2(source, draft)
+    draft.replace(target)
 
 
 def check_format(data: Path) -> None:
@@ -120,7 +138,7 @@ class Queue:
             if earlier := self.repeated(submission, key):
                 return earlier
             fields = {
-                **submission.model_dump(exclude={"set"}),
+                **submission.model_dump(exclude={"set", "within"}),
                 "id": (id := secrets.token_hex(6)),
                 "turn": self._next_turn(),
                 "key": key,
@@ -143,8 +161,39 @@ class Queue:
             fields |= {"turn": self._next_turn(), "overrides": json.dumps(overrides), "gpus": ""}
             if sweep.answer and self.folder(id).is_dir():
                 self._keep_answer(id, sweep.answer)
+            (row,) = self._select("WHERE id = ?", id)
+            earlier = json.dumps({name: row[name] for name in _CHANGED_BY_EXTENSION})
+            self._db.execute("REPLACE INTO extensions VALUES (?, ?, NULL)", (id, earlier))
             self._move(id, sweep.state, "queued", **fields)
             return self.get(id)
+
+    def take_back_extension(self, id: str, why: str, *, has_new_trials: bool) -> bool:
+        """Put a running sweep back as it was before it was extended. False if that cannot be."""
+        with self._transaction():
+            row = self._db.execute("SELECT earlier FROM extensions WHERE id = ?", (id,)).fetchone()
+            if not row or self.get(id).state != "running":
+                return False
+            fields = json.loads(row["earlier"])
+            state = fields.pop("state")
+            copy = self.earlier_folder(id)
+            if state == "done":
+                if has_new_trials or not copy.is_dir():
+                    return False
+                self._put_answer_back(id)
+            self._db.execute("UPDATE extensions SET refusal = ? WHERE id = ?", (_storable(why), id))
+            self._move(id, "running", state, **fields)
+            if state == "done":
+                shutil.rmtree(copy, ignore_errors=True)
+            return True
+
+    def _put_answer_back(self, id: str) -> None:
+        shutil.copytree(
+            self.earlier_folder(id),
+            self.folder(id),
+            ignore=shutil.ignore_patterns(_ANSWER),
+            copy_function=_copy_whole,
+            dirs_exist_ok=True,
+        )
 
     def _keep_answer(self, id: str, answer: str) -> None:
         shutil.rmtree(copy := self.earlier_folder(id), ignore_errors=True)
@@ -175,8 +224,7 @@ class Queue:
                 shutil.rmtree(self.earlier_folder(id), ignore_errors=True)
 
     def fail(self, id: str, error: str) -> None:
-        text = error.encode(errors="replace").decode()  # SQLite refuses half a surrogate pair
-        self._move(id, "running", "failed", ended=_now(), error=text, exit_code=2)
+        self._move(id, "running", "failed", ended=_now(), error=_storable(error), exit_code=2)
 
     @contextmanager
     def _transaction(self) -> Iterator[None]:
@@ -211,6 +259,7 @@ class Queue:
     def _sweep(self, row: sqlite3.Row) -> Sweep:
         fields = dict(zip(row.keys(), row, strict=True))
         fields["set"] = json.loads(row["overrides"])
+        fields["within"] = json.loads(row["request"]).get("within")
         fields["gpus"] = row["gpus"].split(",") if row["gpus"] else []
         fields["progress"] = self._progress(row["id"]) if row["state"] == "running" else None
         with suppress(FileNotFoundError):

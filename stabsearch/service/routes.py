@@ -13,6 +13,7 @@ from stabsearch.core.errors import StabsearchError
 from stabsearch.core.summary import Summary
 from stabsearch.report.page import render_comparison
 from stabsearch.report.terminal import render_text
+from stabsearch.service.changes import refuse_if_changed
 from stabsearch.service.context import Served, Service
 from stabsearch.service.extension import extended
 from stabsearch.service.files import find_file
@@ -69,13 +70,12 @@ def submit(
     submission: Submission,
     idempotency_key: Annotated[str | None, Header(min_length=1, max_length=200)] = None,
 ) -> Sweep:
-    """Queue a sweep or a check. The same key with the same body gives the same sweep again."""
+    """Queue a sweep, a check or a rescue. The same key and body give the same sweep again."""
     if earlier := service.queue.repeated(submission, idempotency_key):
         return earlier
-    overrides = (
-        service.workload(submission.workload).vet(submission.set, submission.kind).accepted()
-    )
-    return service.queue.add(submission, overrides, idempotency_key)
+    workload = service.workload(submission.workload)
+    vetting = workload.vet(submission.set, submission.kind, submission.within)
+    return service.queue.add(submission, vetting.accepted(), idempotency_key)
 
 
 @router.get("/sweeps")
@@ -104,8 +104,12 @@ def cancel(service: Served, id: str) -> Sweep:
 def extend(service: Served, id: str, extension: Extension | None = None) -> Extended:
     """Queue an ended sweep again, with its trials: under a larger budget, or as it was."""
     sweep, changes = service.queue.get(id), flattened(extension.set if extension else {})
-    found = extended(service.workload(sweep.workload), sweep, service.summary(sweep), changes)
-    queued = service.queue.extend(id, found.vetting.accepted())
+    workload = service.workload(sweep.workload)
+    found = extended(workload, sweep, service.summary(sweep), changes, service.plan(sweep))
+    overrides = found.vetting.accepted()
+    if sweep.has_ended:
+        refuse_if_changed(workload, sweep, service.queue.folder(id))
+    queued = service.queue.extend(id, overrides)
     return Extended(**dict(queued), adds=f"{found.adds} {found.why_nothing}".strip())
 
 
@@ -135,10 +139,12 @@ def compare(service: Served, id: str, old: str) -> Response:
 
     before, after = map(service.queue.get, (old, id))
     summaries = _finished(service, before), _finished(service, after)
+    workloads = (before.workload, after.workload) if before.workload != after.workload else None
     try:
-        found = shifts.compare(*summaries, (before.title, after.title))
+        found = shifts.compare(*summaries, (before.title, after.title), workloads)
     except StabsearchError as error:
-        raise Refusal(409, str(error)) from None
+        apart = f"{shifts.of_different_workloads(workloads)} " if workloads else ""
+        raise Refusal(409, f"{apart}{error}") from None
     return _json(found.model_dump() | {"html": str(render_comparison(found))})
 
 

@@ -7,7 +7,8 @@ from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 
-from stabsearch.core.errors import StabsearchError
+from stabsearch.core.errors import StabsearchError, UnlikeTrials
+from stabsearch.service.changes import has_new_trials
 from stabsearch.service.gpus import GpuPool
 from stabsearch.service.models import Sweep
 from stabsearch.service.process import SweepProcess
@@ -79,6 +80,15 @@ class Scheduler:
                 self._gpus.give_back(process.gpus)
             elif self._queue.get(id).state != "running":
                 process.stop()
+            else:
+                self._hold_to_limits(id, process)
+
+    def _hold_to_limits(self, id: str, process: SweepProcess) -> None:
+        try:
+            process.check_limits()
+        except StabsearchError as error:
+            self._queue.fail(id, str(error))
+            process.stop()
 
     def _record(self, id: str, process: SweepProcess) -> None:
         kills = self._kills.pop(id, 0)
@@ -93,8 +103,16 @@ class Scheduler:
                     f"The sweep's process was killed {kills + 1} times, as happens when memory "
                     "runs out. Its trials are kept: extend it to carry on."
                 )
+        except UnlikeTrials as error:
+            self._refuse(id, str(error))
         except StabsearchError as error:
             self._queue.fail(id, str(error))
+
+    def _refuse(self, id: str, why: str) -> None:
+        """A trial that an extension has run may refute the answer, and so is never thrown away."""
+        has_run = has_new_trials(self._queue.folder(id), self._queue.earlier_folder(id))
+        if not self._queue.take_back_extension(id, why, has_new_trials=has_run):
+            self._queue.fail(id, why)
 
     def _start_waiting(self) -> None:
         # Once one sweep waits for GPUs, later ones may not take them, or it could wait for ever.

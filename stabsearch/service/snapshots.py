@@ -5,13 +5,18 @@ import time
 from collections import OrderedDict
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from threadpoolctl import threadpool_limits
 
+from stabsearch.config.plan import Plan
 from stabsearch.core.errors import StabsearchError
 from stabsearch.core.summary import Summary
 from stabsearch.service.models import Refusal
 from stabsearch.store.folder import JOURNAL, is_sweep
+
+if TYPE_CHECKING:
+    from stabsearch.store.journal import Journal
 
 KEPT = 8
 # A running sweep is read again only after this many times as long as the last reading took.
@@ -21,6 +26,7 @@ REST = 4
 @dataclass(frozen=True)
 class _Snapshot:
     summary: Summary
+    plan: Plan
     journal_size: int
     fresh_until: float
 
@@ -34,6 +40,14 @@ class Snapshots:
 
     def of(self, folder: Path, *, is_running: bool = False) -> Summary | None:
         """None until the sweep has passed its preflight."""
+        snapshot = self._snapshot(folder, is_running=is_running)
+        return snapshot.summary if snapshot else None
+
+    def plan_of(self, folder: Path, *, is_running: bool = False) -> Plan | None:
+        snapshot = self._snapshot(folder, is_running=is_running)
+        return snapshot.plan if snapshot else None
+
+    def _snapshot(self, folder: Path, *, is_running: bool) -> _Snapshot | None:
         if not is_sweep(folder):
             return None
         with self._lock:
@@ -45,22 +59,28 @@ class Snapshots:
                 self._kept[folder] = kept
             if len(self._kept) > KEPT:
                 self._kept.popitem(last=False)
-            return kept.summary if kept else None
+            return kept
+
+
+def journal_in(folder: Path) -> "Journal | None":
+    # Optuna and SciPy are slow to import, and the server should be back quickly after a restart.
+    from stabsearch.store.journal import Journal
+
+    try:
+        return Journal(folder, writable=False) if is_sweep(folder) else None
+    except StabsearchError as error:
+        raise Refusal(409, str(error)) from None
 
 
 def _read(folder: Path, size: int) -> _Snapshot | None:
-    # Optuna and scipy are slow to import, and the server should be back quickly after a restart.
-    from stabsearch.store.journal import Journal
     from stabsearch.sweep.summarise import summarise
 
     began = time.monotonic()
-    try:
-        journal = Journal(folder, writable=False)
-    except StabsearchError as error:
-        raise Refusal(409, str(error)) from None
-    if journal.plan is None:
+    journal = journal_in(folder)
+    plan = journal.plan if journal else None
+    if not (journal and plan):
         return None
     with threadpool_limits(1):  # the cores are the sweeps'
         summary = summarise(journal)
     now = time.monotonic()
-    return _Snapshot(summary, size, now + REST * (now - began))
+    return _Snapshot(summary, plan, size, now + REST * (now - began))

@@ -5,21 +5,23 @@ import json
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from stabsearch.config.own_settings import PROVISIONAL
 from stabsearch.config.plan import Plan
 from stabsearch.config.reading import parse_overrides
-from stabsearch.config.schema import Config
-from stabsearch.config.target import resolve
+from stabsearch.config.target import Request, resolve
 from stabsearch.config.values import listed
 from stabsearch.core.axes import AXES
 from stabsearch.core.errors import SettingsError, StabsearchError, suggest
 from stabsearch.core.secrets import MASK
 from stabsearch.executors.devices import default_workers, usable_cores
 from stabsearch.hook.optimizer import OPTIONS
-from stabsearch.service.models import Kind, Limits, Overrides, Refusal, WorkloadInfo
+from stabsearch.service.models import Kind, Limits, Overrides, Refusal, Sweep, WorkloadInfo
+from stabsearch.service.sizes import Size, sizes_of
 
 # An allowed list, so that a key which the config gains later is closed until it is added here.
 # `scan` is left out: a pass over all the data is a cost that no limit in steps would bound.
@@ -29,11 +31,14 @@ EXTENDABLE = (
 )
 _SETTINGS = ("lr", *AXES, "max_grad_norm", "warmup_start")
 _RANGE = ("low", "high", "log")
+_LENGTHS = ("job_steps", "job_samples")
+# What the instrument sets from inside a script that is attached to.
+_SET_INSIDE = ("lr", "warmup_steps", "max_grad_norm")
 _ALLOWED = (
     *(f"{section}.{name}" for section in ("space", "baseline") for name in _SETTINGS),
     *(f"{section}.optimizer.{name}" for section in ("space", "baseline") for name in OPTIONS),
     *(f"space.optimizer.{name}.{end}" for name in OPTIONS for end in _RANGE),
-    *("space.lr.low", "space.lr.high", "trial_steps", "job_steps", "seed", "workers", "ranks"),
+    *("space.lr.low", "space.lr.high", "trial_steps", *_LENGTHS, "seed", "workers", "ranks"),
     *EXTENDABLE,
 )
 _SCALE = ("scale.sizes", "scale.target", "scale.run_target")
@@ -41,13 +46,14 @@ _SCALE = ("scale.sizes", "scale.target", "scale.run_target")
 _MAY_BE_NULL = ("budget.steps", "budget.trials", "space.max_grad_norm")
 _DEEPEST_KEY = 4
 _LONGEST_TEXT = 200
-_PREFLIGHT_TRIALS = 4
 # A config's keys are checked one by one, and then against each other, an error at a time.
 _PASSES = 6
 
 
 def assignments(overrides: Overrides) -> list[str]:
     """As `--set` takes them. These very strings are checked, and later run."""
+    if overrides.keys() & _LENGTHS:  # one takes the place of the other, if the config has that
+        overrides = dict.fromkeys(_LENGTHS) | overrides
     return [f"{key}={json.dumps(value)}" for key, value in overrides.items()]
 
 
@@ -71,6 +77,8 @@ class Vetting:
     # The settings that a check lacks. `problems` has one message for them all.
     missing: list[str] = field(default_factory=list)
     plan: Plan | None = None
+    # False while the job's length is yet to be read from a script or a Trainer.
+    knows_length: bool = True
 
     def accepted(self) -> Overrides:
         if self.problems:
@@ -84,7 +92,9 @@ class Workload:
     ) -> None:
         self.name, self.target = name, target
         self._opened, self._limits = set(opened), limits
-        self.config, self._plan = self._planned({}, "run")
+        self._request = self.request({}, "run")
+        self.config = self._request.config
+        self._plan = _plan_of(self._request, "run", None)
         gpus = 0 if self.config.device == "cpu" else gpus
         self._most_workers = self.config.workers or default_workers(self.config.device, gpus)
         self._most_ranks = max(self.config.ranks or 1, gpus or usable_cores())
@@ -101,25 +111,51 @@ class Workload:
         self._keys = [*_ALLOWED, *params, *ranges, *(_SCALE if self.config.scale else ())]
 
     def info(self) -> WorkloadInfo:
+        """A default that is yet to be read from a script or a Trainer is None."""
         plan, given = self._plan, flattened(self.config.model_dump())
-        given |= {f"space.{axis}": values for axis, values in plan.axes.items()}
-        given |= {
-            "space.lr": plan.rates.values,
-            "trial_steps": plan.trial_steps,
-            "job_steps": plan.job_steps,
-            "confirm": self.config.confirm.enabled,
-        }
+        given |= {"space.lr": plan.rates.values, "confirm": self.config.confirm.enabled}
+        if not (plan.is_attached or self._request.names_an_adapter):
+            given |= {f"space.{axis}": values for axis, values in plan.axes.items()}
+            given["trial_steps"] = plan.trial_steps
+            given["job_steps"] = None if plan.job_samples else plan.job_steps
         return WorkloadInfo(name=self.name, settings={key: given.get(key) for key in self._keys})
 
-    def takes(self, setting: str) -> bool:
-        """A script keeps to itself whatever its command does not pass."""
-        is_passed = setting not in _SETTINGS or setting in self._plan.placeholders
-        is_passed |= self._plan.is_attached and setting in ("lr", "warmup_steps", "max_grad_norm")
-        return is_passed or not self._plan.command
+    @property
+    def kinds(self) -> list[Kind]:
+        """A rescue works from inside the job, and on the job's own model."""
+        if self._plan.has_only_curves or self._plan.scale:
+            return ["run", "check"]
+        return ["run", "check", "rescue"]
 
-    def vet(self, overrides: Mapping[str, Any], kind: Kind) -> Vetting:
-        """What is wrong is set aside, so that the rest can be checked too."""
+    def takes(self, key: str) -> bool:
+        """A script keeps to itself whatever is neither passed to it nor set from inside it."""
+        plan = self._plan
+        setting = "batch_size" if key == "job_samples" else key.rpartition(".")[2]
+        if not plan.command or setting not in _SETTINGS or setting in plan.placeholders:
+            return True
+        return plan.is_attached and (setting in _SET_INSIDE or key == "baseline.precision")
+
+    def request(self, overrides: Overrides, kind: Kind, within: int | None = None) -> Request:
+        request = resolve(self.target, parse_overrides(assignments(overrides)))
+        return replace(request, is_rescue=kind == "rescue", within=within)
+
+    def vet_again(self, sweep: Sweep, stored: Plan | None) -> Vetting:
+        return self.vet(sweep.set, sweep.kind, sweep.within, stored)
+
+    def vet(
+        self,
+        overrides: Mapping[str, Any],
+        kind: Kind,
+        within: int | None = None,
+        stored: Plan | None = None,
+    ) -> Vetting:
+        """Check a request. What is wrong is set aside, so that the rest can be checked too.
+
+        `stored` is the plan in the sweep's folder, with what was read from its script or Trainer.
+        """
         found = Vetting(flattened(overrides))
+        if within and kind != "rescue":
+            found.problems["within"] = "`within` is only for a rescue. Leave it out."
         sound = dict(found.overrides)
         for key, value in itertools.islice(found.overrides.items(), len(self._keys) + 1):
             try:
@@ -129,20 +165,23 @@ class Workload:
                 del sound[key]
         for _ in range(_PASSES if len(sound) <= len(self._keys) else 0):
             try:
-                config, found.plan = self._planned(sound, kind)
+                request = self.request(sound, kind, within if kind == "rescue" else None)
+                found.plan = _plan_of(request, kind, stored)
             except SettingsError as error:
                 found.missing += [key for key in error.missing if key not in found.problems]
-                found.problems = error.problems | found.problems
+                problems = {key: _without_flags(text) for key, text in error.problems.items()}
+                found.problems = problems | found.problems
                 if sound == (sound := self._set_aside(sound, error)):
                     break
             except StabsearchError as error:
                 found.problems[""] = str(error).replace(self.target, self.name)
                 break
             else:
-                found.problems = dict(self._excesses(config, found.plan)) | found.problems
+                found.knows_length = _knows_length(request, found.plan)
+                found.problems = dict(self._excesses(request, found.plan)) | found.problems
                 # The scheduler reads these two, however they were spelt.
                 found.overrides |= {
-                    k: getattr(config, k) for k in ("workers", "ranks") if k in sound
+                    k: getattr(request.config, k) for k in ("workers", "ranks") if k in sound
                 }
                 break
         return found
@@ -157,25 +196,31 @@ class Workload:
         }
         return rest | {key: stand_ins.get(key, 1.0) for key in error.missing}
 
-    def _excesses(self, config: Config, plan: Plan) -> Iterator[tuple[str, str]]:
+    def _excesses(self, request: Request, plan: Plan) -> Iterator[tuple[str, str]]:
         """What the operator's own config asks for is within the limits."""
-        own = {what: size for _, what, size, _ in _sizes(self._plan, self._limits)}
+        config = request.config
+        own = self._own_sizes(plan)
         sizes = [
-            *_sizes(plan, self._limits),
-            ("workers", "workers", config.workers or 0, self._most_workers),
-            ("ranks", "ranks", config.ranks or 0, self._most_ranks),
+            *sizes_of(plan, self._limits, knows_length=_knows_length(request, plan)),
+            Size("workers", "workers", config.workers or 0, self._most_workers),
+            Size("ranks", "ranks", config.ranks or 0, self._most_ranks),
         ]
         if (scale := config.scale) and (offered := self.config.scale):
-            sizes.append(("scale.target", "scale.target", scale.target, offered.target))
+            sizes.append(Size("scale.target", "scale.target", scale.target, offered.target))
             if scale.run_target > offered.run_target:
                 yield "scale.run_target", "scale.run_target: this workload's target may not be run."
-        for key, what, size, limit in sizes:
-            if size > (most := max(limit, own.get(what, 0))):
-                yield key, f"{what} is over this service's limit of {most:,}. Lower it."
+        for key, name, size, limit, fix in sizes:
+            most = max(limit, own.get(name, 0))
+            if size > most:
+                yield key, f"{name} is over this service's limit of {most:,}. {fix}"
 
-    def _planned(self, overrides: Overrides, kind: Kind) -> tuple[Config, Plan]:
-        request = resolve(self.target, parse_overrides(assignments(overrides)))
-        return request.config, request.plan(check=kind == "check")
+    def _own_sizes(self, stored: Plan) -> dict[str, float]:
+        plan = self._plan
+        if has_been_read(stored):
+            with suppress(StabsearchError):  # the config may suit the script only when overridden
+                plan = _plan_of(self._request, "run", stored)
+        sizes = sizes_of(plan, self._limits, knows_length=_knows_length(self._request, plan))
+        return {each.name: each.size for each in sizes}
 
     def _check_key(self, key: str, value: Any) -> None:
         _, is_param, param = key.partition(".params.")
@@ -205,31 +250,27 @@ class Workload:
                 raise Refusal(422, f"{key} may take only the values {offered}{more}.")
 
 
-def _sizes(plan: Plan, limits: Limits) -> Iterator[tuple[str, str, float, float]]:
-    """For each thing that is limited: the key to lower, its name, its size and its limit."""
-    cells = math.prod(map(len, plan.axes.values()))
-    own: dict[str, Any] = plan.baseline.cell.axes() if plan.baseline else {}
-    axes = {name: [*values, own.get(name, values[0])] for name, values in plan.axes.items()}
-    trial = max(plan.trial_steps, 2 * max(axes["warmup_steps"]))
-    # With no budget, a search ends by itself after about this many trials at most.
-    trials = plan.budget_trials or (1 if plan.budget_steps else 40 + round(16 * cells**0.5))
-    confirmation = plan.confirm_runs * max(plan.confirm_steps, trial)
-    share_steps = round((plan.share or 0) * plan.job_steps + plan.steps_on_top)
-    seconds, part = (
-        round(min(plan.budget_seconds or 0, 1e18)),
-        "baseline" if plan.check else "space",
-    )
-    yield "space", "The number of cells in space", cells, limits.cells
-    yield "space.lr", "The number of rates in space.lr", len(plan.rates.values or []), limits.rates
-    yield f"{part}.batch_size", "batch_size", max(axes["batch_size"]), limits.batch_size
-    yield "budget.steps", "budget.steps", plan.budget_steps or 0, limits.steps
-    name = "budget.share, in steps," if plan.budget_share else "The default budget, in steps,"
-    yield "budget.share", name, share_steps, limits.steps
-    yield "budget.time", "budget.time, in seconds,", seconds, limits.seconds
-    if plan.share:  # it caps both, but not the preflight, which may run a few whole trials
-        trials, trial, confirmation = _PREFLIGHT_TRIALS, plan.trial_steps, 0
-    yield "", "The search's budget (trials times their steps)", trials * trial, limits.steps
-    yield "confirm.runs", "The confirmation (runs times their steps)", confirmation, limits.steps
+def has_been_read(plan: Plan) -> bool:
+    """Whether it has the own settings of a script or a Trainer."""
+    return bool(plan.own) or plan.declared not in (None, PROVISIONAL)
+
+
+def _plan_of(request: Request, kind: Kind, stored: Plan | None) -> Plan:
+    if stored and has_been_read(stored):
+        return request.plan(check=kind != "run", own=stored.own, declared=stored.declared)
+    return request.first_plan(check=kind != "run")
+
+
+def _knows_length(request: Request, plan: Plan) -> bool:
+    if request.config.job_steps or request.config.job_samples or has_been_read(plan):
+        return True
+    is_in_the_script = plan.is_attached and "job_steps" not in plan.placeholders
+    return not (is_in_the_script or request.names_an_adapter)
+
+
+def _without_flags(message: str) -> str:
+    """A request has no command line."""
+    return message.replace("--set ", "").replace("--within", "`within`")
 
 
 def load_workloads(

@@ -1,6 +1,7 @@
 // Calls to the service. The token is kept for this tab only, and is never put in an address.
 
 export class Refused extends Error {}
+export class Outage extends Error {}
 
 export const token = () => sessionStorage.getItem("token");
 
@@ -8,6 +9,14 @@ export function setToken(value) {
   if (value) sessionStorage.setItem("token", value);
   else sessionStorage.removeItem("token");
   dispatchEvent(new Event("tokenchange"));
+}
+
+function endOutage() {
+  document.getElementById("offline").hidden = true;
+  for (const alert of document.querySelectorAll(".outage")) {
+    alert.classList.remove("outage");
+    alert.textContent = "The service is back. Try again.";
+  }
 }
 
 export async function call(path, { body, signal, key, bearer = token() } = {}) {
@@ -19,9 +28,9 @@ export async function call(path, { body, signal, key, bearer = token() } = {}) {
   // A proxy answers in its own words, which are not JSON.
   const detail = response?.ok ? null : (await response?.json().catch(() => null))?.detail;
   if (!response || response.status >= 500) {
-    throw new Error(detail ?? "The service does not answer. Try again when it is back: nothing is lost.");
+    throw new Outage(detail ?? "The service does not answer. Try again when it is back: nothing is lost.");
   }
-  document.getElementById("offline").hidden = true;
+  endOutage();
   if (response.ok) return response;
   if (response.status === 401) {
     if (bearer === token()) setToken(null);

@@ -3,6 +3,9 @@ import { json, repeat } from "./api.js";
 import { action, alertLine, field, html, redraw, report } from "./dom.js";
 import { titleOf, when } from "./words.js";
 
+const group = (label, sweeps) => sweeps.length > 0 && html("optgroup", { label }, sweeps.map((each) =>
+  html("option", { value: each.id }, `${titleOf(each)} (${when(each.submitted)})`)));
+
 export function compareFold(id) {
   const body = html("div");
   const alert = alertLine();
@@ -10,8 +13,10 @@ export function compareFold(id) {
     if (!fold.open) return;
     const { sweeps } = await json("sweeps?limit=200");
     const others = sweeps.filter((each) => each.id !== id && (each.answer || each.earlier_answer));
-    const old = html("select", { id: "old" }, others.map((each) =>
-      html("option", { value: each.id }, `${titleOf(each)} (${when(each.submitted)})`)));
+    const { workload } = await json(`sweeps/${id}`);
+    const old = html("select", { id: "old" },
+      group(`Of ${workload}`, others.filter((each) => each.workload === workload)),
+      group("Of other workloads", others.filter((each) => each.workload !== workload)));
     const onsubmit = action(alert, () => (location.hash = `#/compare/${old.value}/${id}`));
     body.replaceChildren(others.length
       ? html("form", { class: "row", onsubmit }, field("The old sweep", old), html("button", {}, "Compare"))

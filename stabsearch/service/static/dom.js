@@ -1,4 +1,5 @@
 // Building blocks. Text enters the page as text nodes, and HTML only as the report's own, escaped.
+import { Outage } from "./api.js";
 
 function filled(node, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) {
@@ -29,8 +30,9 @@ export function redraw(parent, data, draw) {
   for (const fold of parent.querySelectorAll("details")) fold.open ||= open.includes(fold.id);
   if (!active) return;
   const same = document.getElementById(active.id || active.parentElement?.id);
-  const heir = same?.querySelector("summary") ?? same ?? parent.querySelector("button, a, input");
-  (heir ?? document.querySelector("h1")).focus({ preventScroll: true });
+  // Never another control, which a second Enter would press. Tab goes on from the parent.
+  if (!same) parent.tabIndex = -1;
+  (same?.querySelector("summary") ?? same ?? parent).focus({ preventScroll: true });
 }
 
 export function field(label, control, ...more) {
@@ -40,6 +42,12 @@ export function field(label, control, ...more) {
 export const card = (title, tone, text) =>
   html("section", { class: `answer ${tone}` }, html("h3", {}, title), html("p", { class: "text" }, text));
 
+/** What is said of an outage is taken back by the next call that is answered. */
+export function say(alert, text, isOutage = false) {
+  alert.textContent = text;
+  alert.classList.toggle("outage", isOutage);
+}
+
 /** An event handler that shows what went wrong in `alert`, and ignores a double click. */
 export function action(alert, work) {
   let busy = false;
@@ -47,11 +55,11 @@ export function action(alert, work) {
     event.preventDefault();
     if (busy) return;
     busy = true;
-    alert.textContent = "";
+    say(alert, "");
     try {
       await work();
     } catch (error) {
-      alert.textContent = error.message;
+      say(alert, error.message, error instanceof Outage);
     }
     busy = false;
   };

@@ -1,8 +1,9 @@
-// The form that starts a sweep or a check.
+// The form that starts a sweep, a check or a rescue.
 import { json } from "./api.js";
 import { field, html, redraw } from "./dom.js";
 import { settingField, settingsForm } from "./settings.js";
 
+const KINDS = [["run", "Sweep"], ["check", "Check one config"], ["rescue", "Rescue a job that broke"]];
 const randomKey = () => crypto.getRandomValues(new Uint32Array(4)).join("-");
 
 export function submitForm(forms) {
@@ -11,13 +12,15 @@ export function submitForm(forms) {
   const choice = (id, options) => html("select", { id },
     options.map(([value, text]) => html("option", { value, selected: value === typed[id] }, text)));
   const workload = choice("workload", Object.keys(forms).map((name) => [name, name]));
-  const kind = choice("kind", [["run", "Sweep"], ["check", "Check one config"]]);
+  const kind = choice("kind", KINDS);
   const name = html("input", { id: "name", maxlength: 100, value: typed.name });
   const settings = html("div");
   // Sending the same form again after a lost answer must not queue a second sweep.
   let key = randomKey();
 
   function drawSettings() {
+    for (const option of kind.options) option.disabled = !forms[workload.value][option.value];
+    if (!forms[workload.value][kind.value]) kind.value = "run";
     const fields = forms[workload.value][kind.value];
     const grid = (usual) => html("div", { class: "fields" },
       fields.filter((each) => each.usual === usual).map((each) => settingField(each, typed[each.key])));
@@ -34,13 +37,13 @@ export function submitForm(forms) {
       html("h2", {}, "Start one"),
       html("div", { class: "fields" },
         field("Workload", workload), field("Kind", kind), field("Name (optional)", name)),
-      html("p", { class: "quiet" }, "An empty field keeps the workload's own value, which is shown in grey."),
+      html("p", { class: "quiet" }, "An empty field keeps the workload's own value, which is shown in grey where it is known."),
       settings,
     ],
     button: html("button", { class: "main" }, "Start"),
     read: (fields) => json("page/drafts", { body: { ...request(), fields } }),
-    async send(set) {
-      const { id } = await json("sweeps", { body: { ...request(), name: name.value, set }, key });
+    async send({ set, within }) {
+      const { id } = await json("sweeps", { body: { ...request(), name: name.value, set, within }, key });
       location.hash = `#/sweeps/${id}`;
     },
   });

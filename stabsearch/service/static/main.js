@@ -41,11 +41,13 @@ async function route(event) {
   view.replaceChildren();
   document.title = "stabsearch";
   signOut.hidden = !token();
+  document.getElementById("offline").hidden = true;
   if (!token()) return showSignIn();
   const compared = location.hash.match(/^#\/compare\/(\w+)\/(\w+)$/)?.slice(1);
+  const cursors = location.hash.match(/^#\/older\/(\d+(?:,\d+)*)$/)?.[1].split(",") ?? [];
   try {
     const shown = id ? showSweep(view, id, signal)
-      : compared ? showComparison(view, ...compared, signal) : showList(view, signal);
+      : compared ? showComparison(view, ...compared, signal) : showList(view, cursors, signal);
     view.querySelector("h1").focus();
     current = id && { id, showTrial: trialDialog(view, id, signal) };
     await Promise.all([shown, current?.showTrial(trial, false)]);

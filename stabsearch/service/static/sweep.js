@@ -13,6 +13,7 @@ function status(sweep) {
   const facts = [
     `Submitted ${when(sweep.submitted)} as ${sweep.workload}`,
     sweep.gpus.length && `GPU ${sweep.gpus.join(", ")}`,
+    sweep.within && `within ${sweep.within} steps`,
     ...changes,
   ];
   const { steps, total_steps: total } = sweep.progress ?? {};
@@ -22,6 +23,7 @@ function status(sweep) {
     sweep.state === "running" &&
       html("progress", { "aria-label": "Progress", value: total ? steps : null, max: total || null }),
     sweep.error && card("The sweep failed", "bad", sweep.error),
+    sweep.extension_refused && card("It was not extended", "unsure", sweep.extension_refused),
   ];
 }
 
@@ -31,13 +33,13 @@ async function download(path, name) {
   setTimeout(() => URL.revokeObjectURL(href), 60_000);
 }
 
-function extendForm(id, state, setting, refresh) {
+function extendForm(id, state, settings, refresh) {
   return settingsForm({
     attributes: { class: "extend" },
-    children: settingField(setting),
+    children: html("div", { class: "fields" }, settings.map((each) => settingField(each))),
     button: html("button", { id: "extend" }, state === "done" ? "Extend" : "Carry on"),
     read: (fields) => json(`page/sweeps/${id}/drafts`, { body: { fields } }),
-    send: (set) => call(`sweeps/${id}/extend`, { body: { set } }).then(refresh),
+    send: ({ set }) => call(`sweeps/${id}/extend`, { body: { set } }).then(refresh),
   });
 }
 
