@@ -66,6 +66,7 @@ class Server:
         (folder / "tiny.py").write_text(WORKLOAD)
         (folder / "tiny.yaml").write_text(CONFIG)
         (folder / "broken.yaml").write_text("workload: tiny.py:broken\nworkers: 1\n")
+        (folder / "idle.yaml").write_text(IDLE)
         self.allow()
 
     def allow(self, trials=10**9):
@@ -141,7 +142,6 @@ def held_server(tmp_path_factory):
     """One sweep runs and gets nowhere, so that whatever is submitted stays in the queue."""
     made = Server(tmp_path_factory.mktemp("held"))
     try:
-        (made.folder / "idle.yaml").write_text(IDLE)
         made.start("--workload", "idle=idle.yaml", "--open", "tiny=width", "--max-queue", "30")
         made.held = made.submit(workload="idle")
         made.reaches(made.held, "running")

@@ -13,6 +13,8 @@ SERVE = ("serve", "--workload", "tiny=tiny.yaml")
         (("submit", "tiny"), {"STABSEARCH_TOKEN": ""}, "Set STABSEARCH_TOKEN"),
         (("submit", "tiny"), {"STABSEARCH_TOKEN": "wrong"}, "refused the token"),
         (("submit", "tiny", "--set", "budget.steps=1e9"), {}, "limit of 1,000,000"),
+        (("submit", "tiny", "--within", "5"), {}, "Add --rescue"),
+        (("submit", "tiny", "--check", "--rescue"), {}, "Give one of them"),
         ((*SERVE, "--data", "data", "--port", "0"), {}, "Another `stabsearch serve`"),
         ((*SERVE, "--data", "other", "--port", "{}"), {}, "Choose another --port"),
     ],

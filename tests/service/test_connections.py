@@ -7,7 +7,7 @@ from contextlib import ExitStack
 
 import httpx
 import pytest
-from service.conftest import IDLE, Server
+from service.conftest import Server
 
 CLIENTS, DESCRIPTORS = 1000, 256
 
@@ -23,7 +23,6 @@ def tight(tmp_path_factory):
     limit_descriptors(max(2 * CLIENTS, resource.getrlimit(resource.RLIMIT_NOFILE)[0]))
     server = Server(tmp_path_factory.mktemp("tight"))
     try:
-        (server.folder / "idle.yaml").write_text(IDLE)
         words = "--workload", "idle=idle.yaml", "--max-request-seconds", "3"
         server.start(*words, preexec_fn=lambda: limit_descriptors(DESCRIPTORS))
         server.held = server.submit(workload="idle")

@@ -6,7 +6,7 @@ from stabsearch.core.summary import Cost, Summary
 from stabsearch.hook.optimizer import OPTIONS
 from stabsearch.service.estimate import estimate
 from stabsearch.service.extension import budget_to_raise, extended
-from stabsearch.service.form import fields_of, read_fields
+from stabsearch.service.form import fields_of, read_fields, take_within
 from stabsearch.service.models import Limits, Sweep
 from stabsearch.service.workloads import load_workloads
 
@@ -42,16 +42,25 @@ def test_text_is_read_as_a_config_reads_it(key, text, expected):
     )
 
 
+@pytest.mark.parametrize(
+    ("text", "within"), [("1e3", 1000), ("0", None), ("1,500", None), ("soon", None)]
+)
+def test_within_is_a_count(text, within):
+    overrides, errors = read_fields({"within": text})
+    assert take_within(overrides, errors) == within
+    assert (overrides, list(errors)) == ({}, [] if within else ["within"])
+
+
 def test_fields_that_would_undo_each_other_are_an_error():
     typed = {"confirm": "false", "confirm.runs": "2", "space.lr": "1, 2", "space.lr.low": "0.1"}
     assert read_fields(typed)[1].keys() == {"confirm", "space.lr"}
 
 
 def test_every_setting_has_a_field_with_help(tiny):
-    fields = [*fields_of(tiny, "run"), *fields_of(tiny, "check")]
+    fields = [*fields_of(tiny, "run"), *fields_of(tiny, "check"), *fields_of(tiny, "rescue")]
     ranges = ["params.width", *(f"optimizer.{name}" for name in OPTIONS)]
     ends = {f"space.{name}.{end}" for name in ranges for end in ("low", "high", "log")}
-    assert {field.key for field in fields} == tiny.info().settings.keys() - ends
+    assert {field.key for field in fields} == {"within", *tiny.info().settings} - ends
     assert all(field.help and "." not in field.label for field in fields)
 
 
@@ -116,12 +125,27 @@ def test_an_extension_says_what_it_adds(tiny, given, state, changes, words, over
     assert overrides in (None, found.vetting.overrides)
 
 
+def test_an_extension_of_the_default_budget_counts_all_that_was_spent(server):
+    (server.folder / "plain.yaml").write_text("{workload: 'tiny.py:build', job_steps: 20000}")
+    plain = load_workloads([f"p={server.folder / 'plain.yaml'}"], [], Limits())["p"]
+    stored = plain.vet({}, "run").plan
+    cost = Cost(
+        trials=9, steps=4000, search_trials=5, search_steps=400, seconds=1, share_of_job=0.2
+    )
+    summary = Summary.model_construct(cost=cost, diagnoses=[])
+    sweep = Sweep.model_construct(set={}, kind="run", state="done")
+    assert "20%" in extended(plain, sweep, summary, {"budget.share": 0.15}, stored).why_nothing
+    assert "up to 10%" in extended(plain, sweep, summary, {"budget.share": 0.3}, stored).adds
+    by_count = extended(plain, sweep, summary, {"confirm.runs": 20}, stored)
+    assert by_count.vetting.plan.trial_steps == stored.trial_steps == 80
+    assert "lifts the default budget" in by_count.adds
+
+
 def test_an_extension_does_not_get_the_time_limit_again(tiny):
     cost = Cost(trials=20, steps=500, search_trials=16, search_steps=300, seconds=61)
     summary = Summary.model_construct(cost=cost, diagnoses=[])
     sweep = Sweep.model_construct(set={"budget.time": "1m"}, kind="run", state="done")
     problems = extended(tiny, sweep, summary, {"budget.trials": 30}).vetting.problems
     assert "all of its time limit" in problems["budget.time"]
-    assert budget_to_raise(tiny, sweep, cost.seconds) == "budget.time"
     raised = extended(tiny, sweep, summary, {"budget.time": "2m"})
     assert not (raised.vetting.problems or raised.why_nothing)

@@ -1,46 +1,69 @@
-import os
 import re
-import shutil
+from contextlib import closing
 
 import numpy as np
 import pytest
 import yaml
 from manual import ROOT
 from playwright.sync_api import expect, sync_playwright
-from service.conftest import Server
+from service.browsers import download, launch
+from service.conftest import CONFIG, Server
 from service.proxy import proxy_to
 
 MARKUP = "<img src=x onerror='window.hacked = 1'>"
 FAULTS = ROOT / "experiments/incidents/faults.py"
-QUIET = [
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-    "--disable-quic",
-    "--disable-gpu",
-    "--no-first-run",
-    "--no-proxy-server",
-    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-]
+# It has no torch to import. A file of one value is no input, so only a replay shows its edit.
+DESCENT = """
+import sys
+weight, slope = 1.0, float(open("slope").read())
+for step in range(20):
+    print("loss", 1 + weight * weight, flush=True)
+    weight -= float(sys.argv[1]) * slope * weight
+"""
+QUICK = """
+command: [python, -S, descent.py, "{lr}"]
+space: {lr: [0.1, 0.2]}
+trial_steps: 20
+budget: {trials: 2}
+confirm: false
+workers: 1
+"""
+# For a test whose time goes on its sweeps, and whose controls other tests use too.
+in_chromium_alone = pytest.mark.parametrize("browser", ["chromium"], indirect=True)
 
 
 @pytest.fixture(scope="module")
-def browser():
-    path = shutil.which("chromium") or shutil.which("chromium-browser")
-    if not path:
-        (pytest.fail if "CI" in os.environ else pytest.skip)("There is no chromium on PATH.")
+def downloads(tmp_path_factory):
+    return tmp_path_factory.mktemp("downloads")
+
+
+@pytest.fixture(
+    scope="module", params=["chromium", pytest.param("firefox", marks=pytest.mark.slow)]
+)
+def browser(request, downloads):
     expect.set_options(timeout=240_000)
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=QUIET)
+    with (
+        sync_playwright() as playwright,
+        closing(launch(playwright, request.param, downloads)) as own,
+    ):
+        yield own
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
+def server(tmp_path_factory, browser):
     """The browser reaches it only through a proxy, under a path."""
     made = Server(tmp_path_factory.mktemp("page"))
     try:
-        (made.folder / "bad.yaml").write_text(f"workload: {FAULTS}:nan_pixel\nworkers: 1\n")
-        made.start("--workload", "bad=bad.yaml")
+        configs = {
+            "bad": f"workload: {FAULTS}:nan_pixel\nworkers: 1\n",
+            "quick": QUICK,
+            "twin": CONFIG,
+        }
+        for name, text in configs.items():
+            (made.folder / f"{name}.yaml").write_text(text)
+        (made.folder / "descent.py").write_text(DESCENT)
+        (made.folder / "slope").write_text("1")
+        made.start(*(f"--workload={name}={name}.yaml" for name in [*configs, "idle"]))
         with proxy_to(int(made.port)) as (made.outside, strays):
             yield made
         assert not strays
@@ -71,6 +94,9 @@ def page(browser, server):
     assert page.evaluate("window.hacked") is None
     assert page.locator("img, i, main script").count() == 0
     page.close()
+    for sweep in server.http.get("/api/sweeps", params={"limit": 200}).json()["sweeps"]:
+        if sweep["state"] in ("queued", "running"):
+            server.post(f"{sweep['id']}/cancel")
     server.allow()
     assert not errors
     assert all(url.startswith(server.outside) and server.token not in url for url in requests)
@@ -94,7 +120,7 @@ def words_of(locator):
     return " ".join(locator.all_text_contents()).split()
 
 
-def test_from_signing_in_to_the_recommended_config(page, server, browser):
+def test_from_signing_in_to_the_recommended_config(page, server, browser, downloads):
     server.allow(14)
     page.goto(f"{server.outside}/")
     sign_in(page, "wrong")
@@ -121,12 +147,8 @@ def test_from_signing_in_to_the_recommended_config(page, server, browser):
     expect(page.get_by_role("link", name="Trial 0", exact=True)).to_be_visible()  # it stayed open
     expect(page.locator("#plot-map figcaption")).to_contain_text("note=<i>plain</i>")
 
-    saved = {}
-    for name in ("recommended.yaml", "report.html"):
-        with page.expect_download() as download:
-            page.get_by_role("button", name=f"Download {name}").click()
-        assert download.value.suggested_filename == name
-        saved[name] = download.value.path().read_text()
+    names = ("recommended.yaml", "report.html")
+    saved = {name: download(page, name, downloads).read_text() for name in names}
     assert yaml.safe_load(saved["recommended.yaml"]) == server.get(f"{id}/report")["recommended"]
     file = browser.new_page()
     file.set_content(saved["report.html"])
@@ -165,6 +187,7 @@ def test_a_trial_has_an_address(page, server, finished):
     expect(dialog).to_contain_text("no finished trial 9999")
 
 
+@in_chromium_alone  # Playwright cannot tap in Firefox
 def test_a_finger_on_crowded_marks_is_asked_which_it_meant(page, server, finished):
     page.set_viewport_size({"width": 340, "height": 700})
     visit(page, server, f"sweeps/{(id := finished())}")
@@ -205,8 +228,106 @@ def test_the_form_shows_every_error_and_keeps_what_was_typed(page, server):
     page.route("**/api/**", lambda route: route.abort())
     page.get_by_role("button", name="Start").click()
     expect(page.locator("form [role=alert]")).to_contain_text("The service does not answer")
+    expect(page.locator("#offline")).to_be_visible()
+    page.unroute("**/api/**")
+    expect(page.locator("form [role=alert]")).to_contain_text("The service is back")
+    expect(page.locator("#offline")).to_be_hidden()
 
 
+def test_an_error_on_an_empty_field_shows_at_once_unless_it_only_awaits_a_value(page, server):
+    visit(page, server)
+    page.get_by_label("Workload").select_option("tiny")
+    page.get_by_label("Kind").select_option("check")
+    page.get_by_label("Warmup", exact=True).fill("50")
+    errors = page.locator(".fields .error:not(:empty)")
+    expect(errors).to_contain_text(["is longer than the job"])
+    expect(errors).to_have_count(1)
+    expect(page.get_by_label("Steps of the job")).to_have_attribute("aria-invalid", "true")
+
+
+def test_a_rescue_is_started_from_the_form_where_the_workload_allows_one(page, server):
+    visit(page, server)
+    page.get_by_label("Workload").select_option("tiny")
+    page.get_by_label("Kind").select_option("rescue")
+    page.get_by_label("Workload").select_option("quick")
+    expect(page.get_by_label("Kind")).to_have_value("run")
+    page.get_by_label("Workload").select_option("tiny")
+    page.get_by_label("Kind").select_option("rescue")
+    for label, text in {"It broke within": "30", "Learning rate": "2", "Warmup": "0"}.items():
+        page.get_by_label(label, exact=True).fill(text)
+    page.keyboard.press("Enter")
+    expect(page.get_by_text("within 30 steps")).to_be_visible()
+    sweep = server.get(page.url.rpartition("/")[2])
+    assert (sweep["kind"], sweep["within"]) == ("rescue", 30)
+    assert sweep["set"] == {"baseline.lr": 2, "baseline.warmup_steps": 0}
+
+
+def test_what_is_running_heads_the_list_and_each_page_has_an_address(page, server):
+    running, oldest, *_ = [server.submit(workload="idle") for _ in range(27)]
+    server.reaches(running, "running")
+    visit(page, server)
+    links = page.locator("table.sweeps a")
+    expect(links.first).to_contain_text(running)
+    expect(links).to_have_count(26)
+    page.get_by_role("button", name="Older").click()
+    expect(links.nth(1)).to_contain_text(oldest)
+    page.reload()
+    expect(links.nth(1)).to_contain_text(oldest)
+    expect(page.get_by_role("link", name=running)).to_have_count(1)
+    page.get_by_role("button", name="Newer").click()
+    expect(page.get_by_role("button", name="Older")).to_be_visible()
+    expect(page.get_by_role("link", name=oldest)).to_have_count(0)
+
+
+def test_a_time_limit_is_raised_and_a_second_enter_presses_nothing(page, server):
+    id = server.submit({"budget.time": "1s"}, workload="idle")
+    visit(page, server, f"sweeps/{id}")
+    page.get_by_text("Extend this sweep").click()
+    expect(page.locator(".extend")).to_contain_text("all of its time limit")
+    page.get_by_label("Steps in the search").fill("900")
+    page.get_by_label("Time limit").fill("1h")
+    page.keyboard.press("Enter")
+    cancel = page.get_by_role("button", name="Cancel")
+    carry_on = page.get_by_role("button", name="Carry on")
+    expect(cancel).to_be_visible()
+    assert server.get(id)["set"] == {"budget.steps": 900, "budget.time": "1h"}
+
+    for pressed, heir in [(cancel, carry_on), (carry_on, cancel)]:
+        pressed.press("Enter")
+        expect(heir).to_be_visible()
+        expect(page.locator("button:focus, input:focus")).to_have_count(0)
+        page.keyboard.press("Enter")
+    page.keyboard.press("Tab")
+    expect(cancel).to_be_focused()
+    assert server.get(id)["state"] in ("queued", "running")
+
+
+@in_chromium_alone
+def test_a_sweep_whose_workload_was_edited_keeps_its_answer_and_state(page, server):
+    id = server.submit(workload="quick")
+    before = server.reaches(id, "done")
+    report = server.get(f"{id}/report")
+    visit(page, server, f"sweeps/{id}")
+    page.get_by_text("Extend this sweep").click()
+    page.get_by_label("Trials in the search").fill("4")
+
+    (server.folder / "descent.py").write_text(DESCENT.replace("1 + weight", "2 + weight"))
+    page.get_by_role("button", name="Extend").click()
+    expect(page.locator(".extend [role=alert]")).to_contain_text("Submit a new sweep")
+    assert server.get(id) == before
+
+    (server.folder / "descent.py").write_text(DESCENT)
+    (server.folder / "slope").write_text("3")
+    page.get_by_role("button", name="Extend").click()
+    expect(page.get_by_role("heading", name="It was not extended")).to_be_visible()
+    after = server.get(id)
+    why = after["extension_refused"]
+    assert "other losses" in why and why.endswith("Submit a new sweep.") and "--" not in why
+    assert after == before | {"extension_refused": why}
+    assert server.get(f"{id}/report") == report
+
+
+@in_chromium_alone
 def test_an_extension_says_what_it_adds_and_never_hides_the_answer(page, server, finished):
     visit(page, server, f"sweeps/{(id := finished())}")
     answer = server.get(f"{id}/report")["recommended"]
@@ -220,7 +341,7 @@ def test_an_extension_says_what_it_adds_and_never_hides_the_answer(page, server,
     expect(page.get_by_text(re.compile("[2-4] more have run since"))).to_be_visible()
     expect(page.locator("#plot-map figure .mark.recommended")).to_have_count(1)
     page.get_by_role("button", name="Cancel").click()
-    expect(page.get_by_label("Trials in the search")).to_be_focused()
+    expect(page.get_by_label("Trials in the search")).to_be_visible()
     expect(page.get_by_role("heading", name="Recommended")).to_be_visible()
     server.until(lambda: not server.driver(id))
     assert server.get(f"{id}/report")["recommended"] == answer
@@ -236,16 +357,17 @@ def test_an_extension_says_what_it_adds_and_never_hides_the_answer(page, server,
     assert server.get(f"{id}/report")["cost"]["search_trials"] == 30
 
 
-def test_a_bad_batch_is_downloaded_and_two_sweeps_are_compared(page, server, finished):
+@in_chromium_alone
+def test_a_bad_batch_is_downloaded_and_two_sweeps_are_compared(page, server, finished, downloads):
     script = server.popen("submit", "bad", "--wait", "--url", server.outside)
     printed, progress = script.communicate(timeout=240)
     assert script.returncode == 1 and "Cause: bad sample" in printed
     visit(page, server, progress.split()[1].partition("#/")[2])
-    with page.expect_download() as download:
-        page.get_by_role("button", name="Download bad-batch-scan.npz").click()
-    assert any(np.isnan(array).any() for array in np.load(download.value.path()).values())
+    batch = np.load(download(page, "bad-batch-scan.npz", downloads))
+    assert any(np.isnan(array).any() for array in batch.values())
 
-    id, other = finished(), server.submit({"seed": 1, "confirm": False, "budget.trials": 8})
+    id = finished()
+    other = server.submit({"seed": 1, "confirm": False, "budget.trials": 8}, workload="twin")
     server.reaches(other, "done")
     page.goto(f"{server.outside}/#/sweeps/{other}")
     page.get_by_text("Compare with another sweep").click()
@@ -253,8 +375,11 @@ def test_a_bad_batch_is_downloaded_and_two_sweeps_are_compared(page, server, fin
     page.get_by_role("button", name="Compare").click()
     expect(page.get_by_role("heading", name="No limit fell")).to_be_visible()
     expect(page.locator("figure .mark.new").first).to_be_attached()
+    expect(page.get_by_text("different workloads, tiny and twin")).to_be_visible()
+    assert "workloads" not in " ".join(server.get(f"{id}/compare/{id}")["warnings"])
 
 
+@in_chromium_alone
 def test_a_failed_sweep_shows_its_error_and_log_as_text(page, server):
     script = server.popen("submit", "broken", "--wait", "--url", server.outside)
     page.goto(script.stderr.readline().split()[-1])

@@ -1,14 +1,32 @@
 import json
-import re
 import signal
 import time
+from itertools import dropwhile, pairwise
 
 import psutil
 import pytest
 import yaml
-from executors.support import gone
+from executors.support import DESCENT, gone
+
+from stabsearch.store.journal import Journal
+from stabsearch.store.records import Spent
 
 CHECK = ("submit", "tiny", "--check", "--set", "baseline.warmup_steps=0")
+TIMED = """
+command: [python, -S, descent.py, "{lr}", "{seed}"]
+space: {lr: [0.003, 0.01, 0.03]}
+job_steps: 20000
+trial_steps: 30
+budget: {share: 0.1, time: 1h}
+workers: 1
+"""
+
+
+def stored_values(folder, name):
+    """Each value that one of the journal's attributes has had."""
+    *whole_lines, _ = (folder / "study.log").read_text().split("\n")
+    lines = map(json.loads, whole_lines)
+    return [line["user_attr"][name] for line in lines if name in line.get("user_attr", ())]
 
 
 def test_killing_the_server_loses_nothing(server):
@@ -132,12 +150,33 @@ def test_stopping_the_server_keeps_its_sweeps_and_its_token(server):
     assert "no longer offers other" in server.get(dropped)["error"]
 
 
-def test_an_extension_is_given_only_what_is_left_of_the_time_limit(server):
-    id = server.start().submit({"budget.time": "1000s", "budget.trials": 3, "confirm": False})
-    server.reaches(id, "done")
-    spent = server.get(f"{id}/files/report.json")["cost"]["seconds"]
+@pytest.mark.slow
+def test_a_sweep_that_starts_again_keeps_what_it_decided_by_the_clock(server):
+    """Its longer runs, whose length follows from the time that is left, wait at the gate."""
+    wait = "    while step == 60 and open('gate').read() == '0': time.sleep(0.02)\n"
+    (server.folder / "descent.py").write_text(f"import time{DESCENT}{wait}")
+    (server.folder / "descent.yaml").write_text(TIMED)
     server.allow(0)
-    server.post(f"{id}/extend", {"set": {"budget.trials": 5}}).raise_for_status()
-    words = server.until(lambda: server.driver(id)).cmdline()
-    (given,) = [word for word in words if "budget.time" in word]
-    assert float(re.search(r"\d+", given)[0]) == pytest.approx(1000 - spent, abs=0.6)
+    id = server.start("--workload", "descent=descent.yaml").submit(workload="descent")
+    folder = server.folder / "data/sweeps" / id
+    server.until(lambda: server.get(id)["progress"] and any(stored_values(folder, "decisions")))
+    server.close()
+    server.allow()
+    server.start("--workload", "descent=descent.yaml")
+    assert server.reaches(id, "done", "failed")["answer"] == "recommended"
+
+    *decided, at_the_end = dropwhile(lambda each: not each, stored_values(folder, "decisions"))
+    assert decided and not at_the_end
+    assert all(old.items() < new.items() for old, new in pairwise(decided))
+
+
+def test_an_extension_has_only_what_is_left_of_the_time_limit(server):
+    """Its command sleeps for longer than this test would wait."""
+    id = server.start("--workload", "idle=idle.yaml").submit({"budget.time": "1h"}, "idle")
+    server.until(lambda: server.get(id)["progress"])
+    server.post(f"{id}/cancel")
+    server.until(lambda: not server.driver(id))
+    folder = server.folder / "data/sweeps" / id
+    Journal(folder, writable=False).note_spending(Spent(seconds=3600))
+    server.post(f"{id}/extend").raise_for_status()
+    assert server.reaches(id, "done", "failed")["answer"] == "inconclusive"

@@ -34,6 +34,9 @@ def tiny(server):
         ({"ranks": 32 * 10**3, "space.batch_size": 32 * 10**3}, "ranks is over"),
         ({"job_steps": 10**8, "budget.share": 0.1}, "budget.share, in steps"),
         ({"job_steps": 10**8, "budget.share": 1e-4, "trial_steps": 10**7}, "search's budget"),
+        ({"job_samples": 10**8, "budget.share": 0.1, "space.batch_size": [1, 512]}, "in steps"),
+        ({"job_samples": 10**6, "space": {"batch_size": [1, 512], "warmup_steps": "9%"}}, "search"),
+        ({"job_samples": 3200, "job_steps": 100}, "both given"),
         ({"seed=1\nworkload": "other.py:build"}, "may not set"),
         ({"space.lr": [{"low": 1}]}, "takes a value"),
         ({"budget.step": 5}, "Did you mean 'budget.steps'"),
@@ -68,7 +71,7 @@ SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_
     database=None,
     suppress_health_check=list(HealthCheck),
 )
-@given(data=st.data(), kind=st.sampled_from(["run", "check"]))
+@given(data=st.data(), kind=st.sampled_from(["run", "check", "rescue"]))
 def test_any_value_is_refused_or_can_be_stored(tiny, data, kind):
     keys = st.sampled_from(list(tiny.info().settings))
     overrides = data.draw(st.dictionaries(keys, SCALARS | st.lists(SCALARS), max_size=2))
@@ -101,6 +104,22 @@ def test_the_new_settings_within_the_operators_sizes(server):
 def test_a_check_needs_a_baseline(tiny):
     with pytest.raises(Refusal, match=r"baseline\.lr and baseline\.warmup_steps are missing"):
         tiny.vet({}, "check").accepted()
+
+
+@pytest.mark.parametrize(
+    ("kind", "within", "job_steps", "words"),
+    [
+        ("rescue", 1000, 10**7, None),
+        ("rescue", 10**6, 10**7, "Give a smaller `within`"),
+        ("rescue", None, 10**7, "Give a smaller `within`"),
+        ("rescue", 50, 40, "`within` (50) is more than the steps that remain"),
+        ("check", 30, 40, "only for a rescue"),
+    ],
+)
+def test_a_rescue_is_held_to_the_limit_in_steps(tiny, kind, within, job_steps, words):
+    given = {"baseline.lr": 1, "baseline.warmup_steps": 0, "job_steps": job_steps}
+    problems = list(tiny.vet(given, kind, within).problems.values())
+    assert [words in each for each in problems] == ([True] if words else [])
 
 
 def test_the_operators_own_config_is_within_the_limits(server):
