@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from stabsearch.service.models import Refusal, Sweep
+from stabsearch.service.models import Overrides, Refusal
 from stabsearch.service.snapshots import journal_in
 from stabsearch.service.workloads import Workload
 
@@ -14,12 +14,12 @@ def cannot_go_on(change: str) -> str:
     )
 
 
-def refuse_if_changed(workload: Workload, sweep: Sweep, folder: Path) -> None:
+def refuse_if_changed(workload: Workload, overrides: Overrides, folder: Path) -> None:
     """For what shows in the files. The sweep's process finds the rest, by running trials again."""
     from stabsearch.store.definition import workload_changes  # it needs Optuna
 
     journal = journal_in(folder)
-    request = workload.request(sweep.set, sweep.kind, sweep.within)
+    request = workload.request(overrides, "run")
     if not (journal and journal.trials) or request.config.allow_changed:
         return
     if changes := workload_changes(journal, workload.target, request):

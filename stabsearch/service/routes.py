@@ -108,7 +108,7 @@ def extend(service: Served, id: str, extension: Extension | None = None) -> Exte
     found = extended(workload, sweep, service.summary(sweep), changes, service.plan(sweep))
     overrides = found.vetting.accepted()
     if sweep.has_ended:
-        refuse_if_changed(workload, sweep, service.queue.folder(id))
+        refuse_if_changed(workload, overrides, service.queue.folder(id))
     queued = service.queue.extend(id, overrides)
     return Extended(**dict(queued), adds=f"{found.adds} {found.why_nothing}".strip())
 
