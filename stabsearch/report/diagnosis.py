@@ -55,12 +55,12 @@ def _in_brief(diagnosis: Diagnosis, *, with_advice: bool) -> Answer:
     return Answer("Cause", capitalised(_name(diagnosis)), "bad", [*filter(None, lines)])
 
 
-def explain(diagnosis: Diagnosis) -> Answer:
+def explain(diagnosis: Diagnosis, *, with_command: bool = False) -> Answer:
     lines = [_place(diagnosis), diagnosis.finding]
     if diagnosis.ruled_out:
         lines.append(f"Ruled out: {'; '.join(diagnosis.ruled_out)}.")
     lines.append(diagnosis.advice)
-    if diagnosis.command:
+    if with_command and diagnosis.command:
         lines.append(f"Replay it: {diagnosis.command}")
     tone: Tone = "unsure" if diagnosis.fixable_by_settings else "bad"
     return Answer(f"Cause: {_name(diagnosis)}", "", tone, [*filter(None, lines)])

@@ -64,10 +64,11 @@ class Document:
         if self._is_running:
             return []
         notes = Answer("Notes", "", "plain", summary.notes) if summary.notes else None
+        causes = [explain(each, with_command=bool(self._folder)) for each in summary.diagnoses]
         return _sections(
             ("", [details.by_hand(summary)]),
             ("Changes that were tried", details.changes(summary)),
-            ("Why runs failed", map(explain, summary.diagnoses)),
+            ("Why runs failed", causes),
             ("Counts and forecasts", [*details.evidence(summary), notes]),
         )
 

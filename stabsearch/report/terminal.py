@@ -75,7 +75,7 @@ def render_answers(found: Iterable[Answer]) -> Text:
 
 
 def render_diagnoses(diagnoses: Sequence[Diagnosis]) -> Text:
-    text = render_answers(explain(each.model_copy(update={"command": None})) for each in diagnoses)
+    text = render_answers(map(explain, diagnoses))
     text.rstrip()
     return text or Text("There is no failure to explain.")
 

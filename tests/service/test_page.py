@@ -140,11 +140,15 @@ def test_from_signing_in_to_the_recommended_config(page, server, browser, downlo
     expect(page.get_by_role("progressbar")).to_be_visible()
     expect(page.get_by_text(re.compile(r"Searching: \d+ trials?, \d+ failed"))).to_be_visible()
     page.get_by_text("Every trial").click()
+    page.set_viewport_size({"width": 340, "height": 700})
+    table = page.locator("#table-trials")
+    table.evaluate("table => table.scrollTo(120, 0)")
     early = marks.count()
     server.allow()
     expect(marks.nth(early)).to_be_attached()
-    expect(page.get_by_role("heading", name="Recommended")).to_be_visible()
+    expect(page.get_by_role("heading", name="Launch with")).to_be_visible()
     expect(page.get_by_role("link", name="Trial 0", exact=True)).to_be_visible()  # it stayed open
+    assert table.evaluate("table => table.scrollLeft") == 120
     expect(page.locator("#plot-map figcaption")).to_contain_text("note=<i>plain</i>")
 
     names = ("recommended.yaml", "report.html")
@@ -152,7 +156,7 @@ def test_from_signing_in_to_the_recommended_config(page, server, browser, downlo
     assert yaml.safe_load(saved["recommended.yaml"]) == server.get(f"{id}/report")["recommended"]
     file = browser.new_page()
     file.set_content(saved["report.html"])
-    parts = "h1, h2, .answer:not([hidden]), figure, .legend, table"
+    parts = "h1, h2, .subject, figure, .legend, table"
     assert words_of(file.locator(parts)) == words_of(page.locator(parts))
     for each in (page, file):
         each.set_viewport_size({"width": 340, "height": 700})
@@ -161,6 +165,22 @@ def test_from_signing_in_to_the_recommended_config(page, server, browser, downlo
     page.get_by_role("link", name="stabsearch").click()
     expect(page.get_by_role("link", name=MARKUP)).to_be_visible()
     assert fits(page)
+
+
+@pytest.mark.parametrize(("width", "height"), [(1280, 800), (390, 760)])
+def test_the_first_screen_has_the_whole_answer_and_four_rates_at_most(
+    page, server, finished, width, height
+):
+    page.set_viewport_size({"width": width, "height": height})
+    visit(page, server, f"sweeps/{finished()}")
+    for name in ("Launch with", "Stay under", "Not tested", "Next"):
+        expect(page.get_by_role("heading", name=name)).to_be_visible()
+        assert page.get_by_role("heading", name=name).bounding_box()["y"] < height
+    in_view = page.locator("p, li, text").evaluate_all(
+        "all => all.filter(each => each.getBoundingClientRect().top < innerHeight)"
+        ".map(each => each.textContent).join(' ')"
+    )
+    assert 2 <= len(set(re.findall(r"(?:lr|at) (\d[\d.]*(?:e-\d+)?)\b(?! learning)", in_view))) <= 4
 
 
 def test_a_trial_has_an_address(page, server, finished):
@@ -182,7 +202,7 @@ def test_a_trial_has_an_address(page, server, finished):
     expect(dialog).to_contain_text(f"Seed {trial['seed']}")
     page.go_back()
     expect(dialog).to_have_count(0)
-    expect(page.get_by_role("heading", name="Recommended")).to_be_visible()
+    expect(page.get_by_role("heading", name="Launch with")).to_be_visible()
     page.goto(f"{server.outside}/#/sweeps/{id}/trials/9999")
     expect(dialog).to_contain_text("no finished trial 9999")
 
@@ -342,7 +362,7 @@ def test_an_extension_says_what_it_adds_and_never_hides_the_answer(page, server,
     expect(page.locator("#plot-map figure .mark.recommended")).to_have_count(1)
     page.get_by_role("button", name="Cancel").click()
     expect(page.get_by_label("Trials in the search")).to_be_visible()
-    expect(page.get_by_role("heading", name="Recommended")).to_be_visible()
+    expect(page.get_by_role("heading", name="Launch with")).to_be_visible()
     server.until(lambda: not server.driver(id))
     assert server.get(f"{id}/report")["recommended"] == answer
     assert (server.get(id)["state"], server.get(id)["earlier_answer"]) == (
@@ -361,7 +381,7 @@ def test_an_extension_says_what_it_adds_and_never_hides_the_answer(page, server,
 def test_a_bad_batch_is_downloaded_and_two_sweeps_are_compared(page, server, finished, downloads):
     script = server.popen("submit", "bad", "--wait", "--url", server.outside)
     printed, progress = script.communicate(timeout=240)
-    assert script.returncode == 1 and "Cause: bad sample" in printed
+    assert script.returncode == 1 and "Bad sample" in printed
     visit(page, server, progress.split()[1].partition("#/")[2])
     batch = np.load(download(page, "bad-batch-scan.npz", downloads))
     assert any(np.isnan(array).any() for array in batch.values())

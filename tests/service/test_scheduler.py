@@ -78,7 +78,7 @@ def test_killing_the_server_loses_nothing(server):
     assert report["cost"]["search_trials"] <= 16
     saved = yaml.safe_load((server.folder / "saved/recommended.yaml").read_text())
     assert saved == report["recommended"]
-    assert "Recommended" in outputs[0][0]
+    assert "Launch with" in outputs[0][0]
     assert json.loads(outputs[1][0]) == server.get(f"{ids[1]}/report")
     assert "Number 2 in the queue" in outputs[2][1]
     assert server.http.get(f"/api/sweeps/{ids[2]}/recommended.yaml").status_code == 404

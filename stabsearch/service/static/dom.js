@@ -18,16 +18,18 @@ export const report = (markup) => Object.assign(html("div"), { innerHTML: markup
 
 const drawn = new WeakMap();
 
-/** Draw again if `data` has changed. By their ids, open folds stay open and the focus stays put. */
+/** Draw again if `data` has changed. By their ids, folds, scrolled tables and the focus stay as they were. */
 export function redraw(parent, data, draw) {
   const text = JSON.stringify(data);
   if (drawn.get(parent) === text) return;
   drawn.set(parent, text);
   const active = parent.contains(document.activeElement) && document.activeElement;
   const open = [...parent.querySelectorAll("details[open]")].map(({ id }) => id);
+  const scrolled = [...parent.querySelectorAll(".scroll")].map((each) => [each.id, each.scrollLeft, each.scrollTop]);
   parent.replaceChildren();
   filled(parent, {}, [draw(data)]);
   for (const fold of parent.querySelectorAll("details")) fold.open ||= open.includes(fold.id);
+  for (const [id, left, top] of scrolled) document.getElementById(id)?.scrollTo(left, top);
   if (!active) return;
   const same = document.getElementById(active.id || active.parentElement?.id);
   // Never another control, which a second Enter would press. Tab goes on from the parent.
