@@ -262,6 +262,16 @@ class Conclusion(BaseModel):
     notes: list[str] = []
 
     @property
+    def offered(self) -> list[Settings]:
+        """Every setting that is said to be fit to launch."""
+        found = [Settings.from_dict(self.recommended)] if self.recommended else []
+        if verdict := self.baseline:
+            found += map(verdict.with_fix, verdict.fixes)
+            if verdict.verdict == "go":
+                found.append(Settings.from_dict(verdict.settings))
+        return found
+
+    @property
     def horizons(self) -> dict[Cell, Horizon]:
         """Those of the recommendation, the user's config and its fixes."""
         verdict = self.baseline
@@ -404,6 +414,9 @@ class Summary(Conclusion):
     # The loss says nothing of the model's quality, and the runs have a reward that does.
     by_reward: bool = Field(default=False, exclude=True)
     budget_share: float | None = None
+    confirms: bool = Field(default=True, exclude=True)
+    # Those of the notes that say how the job that was tested differs from the user's.
+    caveats: list[str] = Field(default=[], exclude=True)
     attempts: list[Attempt]
     progress_judged: bool
     outcomes: dict[str, int]

@@ -21,7 +21,7 @@ def state_for_job(
     if not safe:
         return
     forecast = conclusion.forecast
-    if forecast and not forecast.lr_safe:
+    if forecast and not (forecast.lr_safe or evidence.shows_learning):
         for entry in safe.values():
             entry.lr_safe, entry.reason = None, NOTHING_LEARNT
         return

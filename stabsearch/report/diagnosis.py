@@ -10,7 +10,7 @@ from stabsearch.report.wording import capitalised
 # These say it all. Their findings only add rates.
 _RATE_CAUSES = {
     "learning_rate": "The learning rate is too high",
-    "warmup": "The warmup is too short for this rate",
+    "warmup": "The rate is too high for so short a warmup",
 }
 _PHASES = {
     "init": "before the first step",

@@ -63,7 +63,8 @@ class Document:
         summary = self._summary
         if self._is_running:
             return []
-        notes = Answer("Notes", "", "plain", summary.notes) if summary.notes else None
+        lines = [note for note in summary.notes if note not in summary.caveats]
+        notes = Answer("Notes", "", "plain", lines) if lines else None
         causes = [explain(each, with_command=bool(self._folder)) for each in summary.diagnoses]
         return _sections(
             ("", [details.by_hand(summary)]),

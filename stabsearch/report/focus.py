@@ -56,10 +56,16 @@ def cell_in_focus(summary: Summary) -> Cell:
     return trial.job_cell if trial else summary.region[0].cell
 
 
+def is_of_its_cell(trial: TrialRow) -> bool:
+    """A run that failed with a shortened warmup says nothing of the job's own."""
+    is_shortened = trial.warmup_steps != trial.job_warmup_steps or trial.miniature
+    return trial.is_evidence and not (is_shortened and trial.failed)
+
+
 def rates_for_job(summary: Summary, cell: Cell) -> tuple[float | None, float | None]:
     """A cell's rate to stay under and its limit, for the whole job; in a study, for a trial."""
     forecast = summary.forecast
-    if forecast and Cell.from_dict(forecast.cell) == cell:
+    if forecast and forecast.lr_safe and Cell.from_dict(forecast.cell) == cell:
         return forecast.lr_safe, forecast.lr_limit
     if horizon := summary.horizons.get(cell):
         return horizon.lr_safe_job, horizon.lr_limit_job

@@ -41,7 +41,9 @@ def _in_words(summary: Summary, folder: Path | None) -> str:
         if not summary.diagnoses or (summary.baseline and summary.baseline.untried):
             return f"{again}, and a larger budget."
         return "Mend the cause above, or rescue the job from an earlier checkpoint."
-    if summary.command == "check":
+    if not summary.confirms:
+        return "For a setting to launch, test the job again without `confirm: false`."
+    if summary.command == "check" and summary.baseline and summary.baseline.runs:
         how = "Run the same command with `run` in place of `check`" if folder else "Start a sweep"
         return f"{how}, for a recommendation."
     return f"{again}, to carry on."

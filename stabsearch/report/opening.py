@@ -5,7 +5,7 @@ They name at most four learning rates, and say once how sure we are. The rest is
 
 from pathlib import Path
 
-from stabsearch.core.settings import describe, format_rate
+from stabsearch.core.settings import Cell, Settings, describe, format_rate
 from stabsearch.core.summary import BaselineVerdict, Choice, Summary, Tally, TrialRow
 from stabsearch.core.trial import Outcome
 from stabsearch.core.words import counted
@@ -16,6 +16,7 @@ from stabsearch.report.focus import (
     best_trial,
     cell_in_focus,
     guess_of,
+    is_of_its_cell,
     launch_of,
     rates_for_job,
 )
@@ -40,6 +41,7 @@ def opening_of(summary: Summary, folder: Path | None) -> Opening:
     rows = [
         *_answer(summary),
         *(Answer("Warning", "", "warning", [line]) for line in summary.warnings),
+        *(_row("Note", line) for line in summary.caveats),
         _compared(summary),
         _tested(summary),
         _row("Not tested", " ".join(summary.not_tested)),
@@ -84,7 +86,7 @@ def _why(summary: Summary, launch: Launch) -> str:
         change = change_words(launch.fix.change, summary.baseline.settings)
         return f"That is your config with one change: {change}."
     if not launch.runs:
-        return "That is this folder's earlier answer, which still stands."
+        return "That is this folder's earlier answer, which no run since has refuted."
     if summary.command == "check":
         return "That is your config as it is."
     measure = summary.forecast.judged_by if summary.forecast else None
@@ -116,21 +118,35 @@ def _nothing_to_launch(summary: Summary) -> Answer:
 
 
 def _stay_under(summary: Summary) -> Answer | None:
+    """An earlier answer was held to its own sweep's rate, and this command has not restated it."""
     cell = cell_in_focus(summary)
     safe, limit = rates_for_job(summary, cell)
-    if not safe or summary.status == "no_stable_setting" or "lr" in summary.unswept:
+    is_moot = summary.status == "no_stable_setting" or "lr" in summary.unswept
+    if not safe or is_moot or summary.to_launch != summary.recommended:
         return None
-    if summary.to_launch_or_fix or guess_of(summary):
-        line = "That holds for the whole job, with the other settings as above."
-    else:
-        line = f"That holds for the whole job, with {subject(summary, cell.to_dict())}."
-    failures = [t for t in summary.trials if t.failed and t.job_cell == cell and t.lr > safe]
-    if failures and not _own_config_names_two_rates(summary):
-        lowest = min(failures, key=lambda trial: trial.lr)
+    line = "We forecast that the whole job is safe up to that rate, with the settings above."
+    if not (summary.to_launch_or_fix or guess_of(summary)):
+        line = (
+            f"We forecast that the job is safe up to that, with {subject(summary, cell.to_dict())}."
+        )
+    failures = [t for t in summary.trials if t.failed and t.job_cell == cell and is_of_its_cell(t)]
+    lowest = min((t for t in failures if t.lr > safe), key=lambda t: t.lr, default=None)
+    if lowest and not _own_config_names_two_rates(summary):
         line += f" A run at {format_rate(lowest.lr)} {_ending(lowest)}."
     elif not limit:
         line += " No higher rate was shown to be safe."
-    return Answer("Stay under", f"lr {format_rate(safe)}", "plain", [line])
+    return Answer(
+        "Stay under", f"lr {format_rate(safe)}{_unlike_own(summary, cell)}", "plain", [line]
+    )
+
+
+def _unlike_own(summary: Summary, cell: Cell) -> str:
+    """Where a cell differs from the user's, so that its safe rate is not taken for theirs."""
+    if not summary.baseline:
+        return ""
+    own = Settings.from_dict(summary.baseline.settings).cell.axes()
+    changed = {axis: value for axis, value in cell.axes().items() if own.get(axis) != value}
+    return f", with {describe(changed)}" if changed else ""
 
 
 def _ending(trial: TrialRow) -> str:
@@ -155,11 +171,11 @@ def _own_config_names_two_rates(summary: Summary) -> bool:
 
 def _own_config(summary: Summary, verdict: BaselineVerdict) -> Answer:
     lines = [_failures(verdict) or verdict.reason]
+    safe, _ = rates_for_job(summary, Settings.from_dict(verdict.settings).cell)
     if verdict.fixes and summary.to_launch:
-        fix = verdict.fixes[0]
-        fixed = subject(summary, verdict.with_fix(fix).to_dict())
-        lines.append(f"To keep it, {change_words(fix.change, verdict.settings)}: {fixed}.")
-    elif verdict.better and not verdict.fixes:
+        fixed = subject(summary, verdict.with_fix(verdict.fixes[0]).to_dict())
+        lines.append(f"One change fixes it: {fixed}.")
+    elif verdict.better and not verdict.fixes and verdict.better.lr <= (safe or 0.0):
         lines.append(f"In short runs, lr {format_rate(verdict.better.lr)} learnt better.")
     headline = f"{VERDICTS[verdict.verdict]}: {subject(summary, verdict.settings)}"
     return Answer("Your config", headline, _TONES[verdict.verdict], lines)
@@ -227,6 +243,9 @@ def _best_of_study(summary: Summary) -> Answer | None:
     if not best:
         return None
     line = f"Trial {best.number} ended lowest, at {best.final_loss:.3g}."
+    safe, _ = rates_for_job(summary, best.job_cell)
+    if safe and best.lr > safe:
+        line += " On another seed, its rate may well fail."
     return Answer("Best trial", subject(summary, best.settings), "plain", [line])
 
 
@@ -236,7 +255,7 @@ def _compared(summary: Summary) -> Answer | None:
     wins = [_win(summary, choice) for choice in summary.choices if choice.beat]
     ties = [listed([_value(c), *c.tied], "or") for c in summary.choices if c.tied]
     if ties:
-        wins.append(f"No difference that we could see: {'; '.join(ties)}.")
+        wins.append(f"No difference in loss that we could see: {'; '.join(ties)}.")
     if unopposed := [_value(c) for c in summary.choices if c.basis == "not_compared"]:
         wins.append(f"Chosen without a comparison: {', '.join(unopposed)}.")
     return _row("Compared", " ".join(wins))

@@ -48,7 +48,8 @@ def render_text(
 
 
 def _full_report(summary: Summary, folder: Path) -> Answer:
-    notes = f", with {counted(len(summary.notes), 'note')}" if summary.notes else ""
+    unseen = len(summary.notes) - len(summary.caveats)
+    notes = f", with {counted(unseen, 'more note')}" if unseen else ""
     return Answer("Full report", "", "plain", [f"{folder / 'report.html'}{notes}"])
 
 

@@ -1,5 +1,6 @@
 """A folder's answers. Each stays until a later one to its question replaces it, or is refuted."""
 
+from dataclasses import replace
 from typing import Any
 
 from stabsearch.config.plan import Plan
@@ -7,10 +8,12 @@ from stabsearch.core.settings import Settings
 from stabsearch.core.summary import Conclusion
 from stabsearch.mapping.evidence import Evidence
 from stabsearch.mapping.exclusions import excluded_by
+from stabsearch.mapping.space import Space
 from stabsearch.store.journal import Journal
 from stabsearch.store.records import Answer
 from stabsearch.sweep.context import space_of
 from stabsearch.sweep.probes import has_fault
+from stabsearch.sweep.verdict import keeps_margin
 
 
 def evidence_of(journal: Journal) -> Evidence:
@@ -62,18 +65,25 @@ def _is_verdict(conclusion: Conclusion, plan: Plan) -> bool:
 
 
 def _is_refuted(answer: Answer, evidence: Evidence) -> bool:
-    """Whether its setting has since failed, at its rate or a lower one, or has a fault."""
+    """Whether its setting has a fault, or later failures lie at its rate or take its margin."""
     verdict = answer.conclusion.baseline
     is_marginal = answer.plan.check and verdict and verdict.verdict == "marginal"
     fields = verdict.settings if verdict and is_marginal else answer.conclusion.recommended
     if not fields:
         return False
     settings = Settings.from_dict(fields)
-    return bool(evidence.diagnosed_in(settings.cell)) or any(
-        trial.number >= answer.next_trial
+    if evidence.diagnosed_in(settings.cell):
+        return True
+    later = [
+        trial
+        for trial in evidence.failures
+        if trial.number >= answer.next_trial
         and trial.cell == settings.cell
-        and trial.lr <= settings.lr
         and trial.spec.warmup_steps == settings.cell.warmup_steps
-        and evidence.judgements[trial].failed
-        for trial in evidence.trials
-    )
+    ]
+    if any(trial.lr <= settings.lr for trial in later):
+        return True
+    if is_marginal or not later:
+        return False
+    as_it_was_asked = replace(evidence, space=Space(answer.plan, evidence.space.facts))
+    return not keeps_margin(as_it_was_asked, settings)

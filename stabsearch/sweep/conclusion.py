@@ -70,7 +70,7 @@ def _name_growth(sweep: Sweep, conclusion: Conclusion) -> None:
             if is_own or len(others) == len(conclusion.diagnoses):
                 conclusion.diagnoses = [found, *others] if is_own else [*others, found]
             break
-    for settings in chosen:
+    for settings in conclusion.offered[:1]:
         coming = late_break(evidence, settings)
         if coming and coming.is_possible and not coming.step:
             conclusion.warnings.append(
@@ -181,14 +181,9 @@ def _unexplained(trial: Trial) -> str:
 def _restate_limits(evidence: Evidence, conclusion: Conclusion) -> None:
     """State each cell's limits from all the trials, so that a report has one figure for each."""
     verdict = conclusion.baseline
-    passed = [Settings.from_dict(conclusion.recommended)] if conclusion.recommended else []
-    if verdict:
-        passed += map(verdict.with_fix, verdict.fixes)
-    if verdict and verdict.verdict == "go":
-        passed.append(Settings.from_dict(verdict.settings))
 
     def horizon_of(settings: Settings) -> Horizon:
-        rates = [each.lr for each in passed if each.cell == settings.cell]
+        rates = [each.lr for each in conclusion.offered if each.cell == settings.cell]
         horizon = Outlook(evidence, settings.cell).horizon(*rates)
         if not evidence.shows_learning:
             horizon.lr_safe_job = None

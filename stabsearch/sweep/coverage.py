@@ -28,9 +28,10 @@ def not_tested(summary: Summary, plan: Plan, facts: Facts) -> list[str]:
     gaps += inferred_cells(summary.region)
     if summary.data_scan:
         gaps += _unscanned(summary.data_scan)
+    is_offered = summary.to_launch_or_fix and summary.command != "rescue"
     if summary.forecast and (epochs := summary.forecast.epochs):
         gaps.append(f"Overfitting, in the job's {epochs:,.0f} epochs.")
-    elif summary.recommended and all(trial.held_out_loss is None for trial in summary.trials):
+    elif is_offered and all(trial.held_out_loss is None for trial in summary.trials):
         gaps.append("Overfitting.")
     listed = {entry.precision for entry in summary.region}
     if facts.on_cpu:

@@ -16,7 +16,7 @@ from stabsearch.sweep.unjudged import why_we_cannot_tell
 
 
 def notes(evidence: Evidence, conclusion: Conclusion) -> list[str]:
-    found, verdict = list(evidence.space.facts.notes), conclusion.baseline
+    found, verdict = [], conclusion.baseline
     stable = any(each.outcome is Outcome.STABLE for each in evidence.judgements.values())
     if evidence.loss_says_nothing:
         if any(each.run for each in evidence.judgements.values()):
@@ -175,7 +175,9 @@ def _lost_trial_warnings(evidence: Evidence) -> list[str]:
 
 def _headroom_warnings(trials: Sequence[Trial], conclusion: Conclusion) -> list[str]:
     """Finite so far, but close to fp16's limit in a setting that the user may launch."""
-    launched = [conclusion.recommended, conclusion.baseline and conclusion.baseline.settings]
+    launched = [settings.to_dict() for settings in conclusion.offered]
+    if conclusion.baseline:
+        launched.append(conclusion.baseline.settings)
     peak = max(
         (
             value

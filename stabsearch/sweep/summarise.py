@@ -43,7 +43,8 @@ def _summary_of(journal: Journal) -> Summary:
         if trial.spec.kind is Kind.CONFIRM:
             attempts[trial.spec.settings, trial.spec.steps].append(trial)
     outcomes = Counter(judged.outcome.value for judged in evidence.judgements.values())
-    conclusion.notes += facts.notes if plan.within else remarks.notes(evidence, conclusion)
+    caveats = [*conclusion.notes, *facts.notes]
+    conclusion.notes = caveats + ([] if plan.within else remarks.notes(evidence, conclusion))
     conclusion.warnings += remarks.warnings(evidence, conclusion)
     unswept = facts.ignored if plan.command else []
     earlier = earlier_recommendation(journal, evidence)
@@ -68,6 +69,8 @@ def _summary_of(journal: Journal) -> Summary:
         job_steps=job_steps,
         job_samples=plan.job_samples,
         budget_share=plan.budget_share,
+        confirms=bool(plan.confirm_runs),
+        caveats=caveats,
         attempts=[
             assess(runs, evidence.judgements, plan.required_runs) for runs in attempts.values()
         ],

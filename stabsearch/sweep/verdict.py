@@ -109,8 +109,10 @@ def _verdict(
         reason = TOO_CLOSE
     elif takes_rate and outlook.far_better_rate(settings.lr):
         reason = "A job of this length is forecast to end better at a far lower rate."
-    else:
+    elif takes_rate and outlook.limits.is_bounded:
         return "go", "It passed, well below the rate at which the job would break."
+    else:
+        return "go", "It passed."
     return "marginal", reason
 
 

@@ -15,6 +15,7 @@ from service.conftest import Server
 
 import stabsearch as ss
 from stabsearch.cli.main import commands
+from stabsearch.core.settings import format_rate
 
 RELEASE = Path(__file__).with_name("release_0_2")
 DIGEST = "a178d4ed4fcc778d676949147ad420bad53cfdad242cbfdaca10d59ded8c5802"
@@ -40,6 +41,9 @@ def test_the_release_is_as_it_was_stored():
 def test_a_sweep_opens_whole_with_its_forecast(copy, name):
     old, new = opened(copy / name)
     assert holds(new["forecast"], old["forecast"]) and old["forecast"]["lr_best"]
+    assert f"Stay under     lr {format_rate(old['horizon']['lr_safe_job'])}" in repr(
+        ss.load(copy / name)
+    )
 
 
 @each_sweep

@@ -31,16 +31,6 @@ def cells_of(summary):
     return {*(entry.cell for entry in summary.region), *summary.horizons, *own}
 
 
-def offered(summary):
-    """Every setting that the report says may be launched."""
-    found = [Settings.from_dict(summary.recommended)] if summary.recommended else []
-    if verdict := summary.baseline:
-        found += map(verdict.with_fix, verdict.fixes)
-        if verdict.verdict == "go":
-            found.append(Settings.from_dict(verdict.settings))
-    return found
-
-
 def test_a_cell_has_one_safe_rate_and_one_limit(summary):
     stated = [(e.cell, e.lr_safe, e.lr_limit_job) for e in summary.region]
     verdict = summary.baseline
@@ -78,7 +68,7 @@ def test_nothing_called_safe_lies_above_a_failure_or_the_limit(summary):
 
 
 def test_what_is_offered_keeps_under_its_own_safe_rate(summary):
-    for settings in offered(summary):
+    for settings in summary.offered:
         assert settings.lr <= rates_for_job(summary, settings.cell)[0]
 
 
@@ -105,9 +95,12 @@ def test_the_opening_gives_the_figures_of_the_json(summary):
         assert rows["Launch with"].subject.startswith(
             f"lr {format_rate(summary.recommended['lr'])},"
         )
-        assert rows["Stay under"].subject == f"lr {format_rate(summary.forecast.lr_safe)}"
+        assert (
+            rows["Stay under"].subject.split(",")[0]
+            == f"lr {format_rate(summary.forecast.lr_safe)}"
+        )
     assert ("Launch with" in rows) == (rows["Next"].code == "stabsearch launch runs/first")
-    assert ("Launch with" in rows) == bool(offered(summary)[:1] and summary.to_launch_or_fix)
+    assert ("Launch with" in rows) == bool(summary.offered[:1] and summary.to_launch_or_fix)
     if 0 < summary.tested_steps < summary.job_steps:
         assert f"The first {summary.tested_steps:,} of" in rows["Tested"].lines[0]
         assert f"Steps {summary.tested_steps + 1:,} to" in rows["Not tested"].lines[0]

@@ -8,7 +8,7 @@ import pytest
 from bs4 import BeautifulSoup
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from synthetic import bracketing, curve, finished, goes_nan, plan_of, trial
+from synthetic import CELL, bracketing, curve, finished, goes_nan, plan_of, trial
 
 from stabsearch.core.command import COMMAND_DEVICE
 from stabsearch.core.facts import Facts
@@ -61,7 +61,7 @@ def test_what_lies_off_the_scale_is_drawn_beyond_it_and_named(summary_of):
     figure = page.select_one("#plot-curves figure")
     assert "up to 2.6e15" in figure.select_one(".off-scale").text
     top = frame_of(figure)[0]
-    assert [height_of(arrow) < top for arrow in figure.select(".arrow")] == [True] * 3
+    assert {height_of(arrow) < top for arrow in figure.select(".arrow")} == {True}
     for line in figure.select(".line"):
         heights = [float(y) for y in re.findall(r" ([\d.]+)", line["d"])]
         assert min(heights, default=top) >= top and heights.count(top) <= 1  # no plateau is drawn
@@ -71,11 +71,13 @@ def test_the_race_shows_the_pick_and_the_failures_and_says_why_a_leader_was_pass
     pick = trial(0.001, finished(curve(2.3, 1.0, 0.8)))
     counts = {"runs": 1, "failures": 0, "steps": 100, "risk_upper_95": 0.95}
     answer = {"status": "recommended", "recommended": pick.spec.settings.to_dict()}
+    answer["forecast"] = {"steps": 1000, "params": {}, "cell": CELL.to_dict(), "lr_best": 0.0015}
     plot = race_plot(summary_of([*bracketing(0.02), pick], **answer, confirmation=counts))
     lines = {i.label: i.style for i in plot.charts[0].items if isinstance(i, Line)}
     assert lines["the pick: lr 1e-3"] == "curve pick"
-    assert [name for name in lines if "failed" in lines[name]] == ["lr 2.38e-2", "lr 4e-2"]
-    assert len(lines) == 7 and "A higher rate leads in runs this short" in plot.caption
+    crosses = [item.label for item in plot.legend if isinstance(item, Mark)]
+    assert crosses == ["lr 2.38e-2, NaN at step 20", "lr 4e-2, NaN at step 20"]
+    assert len(lines) == 5 and "A higher rate leads in runs this short" in plot.caption
 
 
 def test_every_warmup_has_its_label(summary_of):
@@ -181,7 +183,7 @@ def test_the_terminal_the_file_and_the_page_say_the_same(summary_of):
     assert file.body.text.split() == [summary.name, *on_page]
     assert soup(page["answer"]).get_text(" ").replace(" ,", ",").split() == text.split()
     assert text.startswith("Launch with    lr 2.5e-3, warmup 0, fp32, batch 32\n")
-    assert "A <b>warning." in text and "A note." not in text
+    assert "A <b>warning." in text and "A note." in text and "held-out data" not in text
     verbose = render_text(summary, None, verbose=True).plain
-    assert verbose.startswith(text) and "A note." in verbose and "A note." in file.text
+    assert verbose.startswith(text) and "held-out data" in verbose and "held-out data" in file.text
     assert re.search(r"for a job of 1,000 steps\. 20\d\d-\d\d-\d\d", verbose)

@@ -65,3 +65,12 @@ def test_a_later_failure_at_the_recommendation_takes_it_away(first, tmp_path):
     journal.finish(journal.start(spec), TrialResult(outcome=Outcome.NONFINITE, steps=70))
     assert ss.load(tmp_path).earlier_recommended is None
     assert search(faults.healthy, tmp_path, **JOB).recommended != first.recommended
+
+
+def test_later_failures_just_above_the_recommendation_take_it_away_too(first, tmp_path):
+    check(faults.healthy, tmp_path, **JOB, baseline={"lr": 100.0, "warmup_steps": 50})
+    journal = Journal(tmp_path, writable=True)
+    above = Settings.from_dict(first.recommended).changed({"lr": 1.3 * first.recommended.lr})
+    spec = journal.plan.spec(above, Kind.BASELINE, 600)
+    journal.finish(journal.start(spec), TrialResult(outcome=Outcome.NONFINITE, steps=500))
+    assert ss.load(tmp_path).earlier_recommended is None

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from stabsearch.core.summary import Summary, TrialRow
 from stabsearch.core.trial import Outcome
@@ -64,11 +64,16 @@ def curves_chart(summary: Summary, title: str, x_label: str, curves: Sequence[Cu
             series=curve.series,
             points=points,
         )
-        items.append(line)
         if trial.outcome is Outcome.NONFINITE:
-            items.append(mark_of(summary, trial, trial.steps, None))
+            cross = mark_of(summary, trial, trial.steps, None)
+            if points[0][1] <= y.high:
+                items += [line, cross]
+            else:  # the cross is all that there is to see
+                items.append(replace(cross, label=f"{curve.name}, NaN at step {trial.steps:,}"))
         elif trial.failed:
-            items.append(mark_of(summary, trial, *points[-1]))
+            items += [line, mark_of(summary, trial, *points[-1])]
+        else:
+            items.append(line)
     return Chart(title, x, y, items, no_value="NaN")
 
 

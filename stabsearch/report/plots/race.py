@@ -72,7 +72,7 @@ def _name(trial: TrialRow) -> str:
     name = f"lr {format_rate(trial.lr)}"
     if trial.held_out_loss is None or trial.failed:
         return name
-    return f"{name} (held-out loss {trial.held_out_loss:.3g})"
+    return f"{name} (held-out loss {trial.held_out_loss:.3g} at step {trial.steps:,})"
 
 
 def _why_not_the_lowest(summary: Summary, pick: TrialRow | None, rivals: Sequence[TrialRow]) -> str:
@@ -81,11 +81,12 @@ def _why_not_the_lowest(summary: Summary, pick: TrialRow | None, rivals: Sequenc
     leaders = [t for t in rivals if t.lr > pick.lr and (t.final_loss or 0.0) < pick.final_loss]
     if summary.by_reward or not leaders:
         return ""
-    if pick.steps >= summary.job_steps:
-        safe, _ = rates_for_job(summary, pick.job_cell)
-        are_risky = safe and all(trial.lr > safe for trial in leaders)
-        return "The rates that end lower are too close to breaking." if are_risky else ""
-    return (
-        "A higher rate leads in runs this short. A longer job does best at a lower rate, and "
-        "breaks at a lower one too, so the pick is lower."
-    )
+    best = summary.forecast.lr_best if summary.forecast and summary.recommended else None
+    if best and 2 * pick.lr >= best and pick.steps < summary.job_steps:
+        return (
+            "A higher rate leads in runs this short. A longer job does best at a lower rate, and "
+            "breaks at a lower one too, so the pick is lower."
+        )
+    safe, _ = rates_for_job(summary, pick.job_cell)
+    are_risky = safe and all(trial.lr > safe for trial in leaders)
+    return "The rates that end lower are not safe for the whole job." if are_risky else ""

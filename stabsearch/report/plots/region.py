@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from stabsearch.core.settings import Cell, Settings, format_rate
 from stabsearch.core.summary import RegionEntry, Summary, TrialRow
-from stabsearch.report.focus import rates_for_job
+from stabsearch.report.focus import is_of_its_cell, rates_for_job
 from stabsearch.report.plots.chart import Band, Chart, Item, Mark, Plot, Scale, Text, rate_scale
 from stabsearch.report.plots.panels import Panel, panel_of, panels_of
 from stabsearch.report.plots.trials import launched, mark_of
@@ -36,7 +36,7 @@ def region_plot(summary: Summary) -> Plot | None:
     runs = defaultdict(list)
     for trial in summary.trials:
         is_near = not edges or min(edges) / _FURTHEST <= trial.lr <= max(edges) * _FURTHEST
-        if is_near and _is_of_its_cell(trial) and trial.job_cell in zones:
+        if is_near and is_of_its_cell(trial) and trial.job_cell in zones:
             runs[trial.job_cell].append(trial)
     rates = [*edges, *(trial.lr for own in runs.values() for trial in own)]
     lowest, highest = min(rates, default=1e-5), max(rates, default=1.0)
@@ -51,12 +51,6 @@ def _cells(panel: Panel, marked: list[Settings]) -> dict[Cell, RegionEntry | Non
     cells: dict[Cell, RegionEntry | None] = {s.cell: None for s in marked if panel.holds(s.cell)}
     cells |= {entry.cell: entry for entry in panel.entries}
     return dict(sorted(cells.items(), key=lambda item: item[0].warmup_steps))
-
-
-def _is_of_its_cell(trial: TrialRow) -> bool:
-    """A run that failed with a shortened warmup says nothing of the job's own."""
-    is_shortened = trial.warmup_steps != trial.job_warmup_steps or trial.miniature
-    return trial.is_evidence and not (is_shortened and trial.failed)
 
 
 def _caption(summary: Summary, hidden: int) -> str:
