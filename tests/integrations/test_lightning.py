@@ -177,7 +177,7 @@ def test_hard_coded_rates_are_scaled_alike(scheduler, run):
     assert len(following.losses) == 20
     assert run(fixed, lr=0.0625, warmup_steps=4).losses == pytest.approx(following.losses, rel=1e-5)
     launch = run(fixed, preflight=True, steps=3).rehearsal.launch
-    assert "the highest to 0.05" in launch_text(launch, SETTINGS)
+    assert "the highest to 5e-2" in launch_text(launch, SETTINGS)
 
 
 def test_a_multiple_of_the_rate_that_the_module_was_given_is_kept(run):

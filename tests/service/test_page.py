@@ -302,7 +302,7 @@ def test_what_is_running_heads_the_list_and_each_page_has_an_address(page, serve
 def test_a_time_limit_is_raised_and_a_second_enter_presses_nothing(page, server):
     id = server.submit({"budget.time": "1s"}, workload="idle")
     visit(page, server, f"sweeps/{id}")
-    page.get_by_text("Extend this sweep").click()
+    page.get_by_text("Extend this sweep", exact=True).click()
     expect(page.locator(".extend")).to_contain_text("all of its time limit")
     page.get_by_label("Steps in the search").fill("900")
     page.get_by_label("Time limit").fill("1h")
@@ -328,7 +328,7 @@ def test_a_sweep_whose_workload_was_edited_keeps_its_answer_and_state(page, serv
     before = server.reaches(id, "done")
     report = server.get(f"{id}/report")
     visit(page, server, f"sweeps/{id}")
-    page.get_by_text("Extend this sweep").click()
+    page.get_by_text("Extend this sweep", exact=True).click()
     page.get_by_label("Trials in the search").fill("4")
 
     (server.folder / "descent.py").write_text(DESCENT.replace("1 + weight", "2 + weight"))
@@ -351,7 +351,7 @@ def test_a_sweep_whose_workload_was_edited_keeps_its_answer_and_state(page, serv
 def test_an_extension_says_what_it_adds_and_never_hides_the_answer(page, server, finished):
     visit(page, server, f"sweeps/{(id := finished())}")
     answer = server.get(f"{id}/report")["recommended"]
-    page.get_by_text("Extend this sweep").click()
+    page.get_by_text("Extend this sweep", exact=True).click()
     page.get_by_label("Trials in the search").fill("10")
     expect(page.locator(".extend")).to_contain_text("has already run 16 trials")
     page.get_by_label("Trials in the search").fill("30")
@@ -372,7 +372,7 @@ def test_an_extension_says_what_it_adds_and_never_hides_the_answer(page, server,
 
     server.allow()
     assert "adds up to 12 trials" in server.post(f"{id}/extend").json()["adds"]  # from elsewhere
-    expect(page.get_by_text("Extend this sweep")).to_be_visible()
+    expect(page.get_by_text("Extend this sweep", exact=True)).to_be_visible()
     expect(page.get_by_text("before the extension")).to_have_count(0)
     assert server.get(f"{id}/report")["cost"]["search_trials"] == 30
 
