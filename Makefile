@@ -16,11 +16,11 @@ test: .venv/.develops
 test-slow: .venv/.develops
 	$(BIN)/pytest -n 2 --dist loadfile -m slow
 
-# In the environment that has your torch, and nothing is installed: see docs/gpus.md.
+# In the environment that has your torch, and nothing is installed: see docs/machines.md.
 test-gpu:
 	TEST_DEVICE=cuda $(PYTHON) -m pytest tests/gpu
 
-# For a GPU node with no network, whichever Python runs this: see docs/gpus.md.
+# For a GPU node with no network, whichever Python runs this: see docs/machines.md.
 wheels:
 	rm -rf wheels
 	$(PYTHON) -m pip download --quiet --no-deps --only-binary=:all: --dest wheels \

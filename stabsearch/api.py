@@ -17,15 +17,22 @@ if TYPE_CHECKING:
 def search(target: Target = None, *, out: Folder | None = None, **config: Any) -> Result:
     """Map the stable region, and recommend a setting that is confirmed on fresh seeds.
 
-    `target` is a config file, `"file.py:function"` or the factory itself, and the keywords are
-    the config's keys. Given the same `out` again, it resumes; with none, it makes a new folder
-    under `runs/`.
+    Args:
+        target: A config file, `"file.py:function"` or the factory itself.
+        out: The sweep's folder. The same one again resumes it. By default a new one under `runs/`.
+        **config: The config's keys, which override those of a file.
     """
     return Result(*driver.execute(target, out, config, check=False), target)
 
 
 def check(target: Target = None, *, out: Folder | None = None, **config: Any) -> Result:
-    """Judge `baseline` as go, marginal or no-go, and find its smallest fixes. See `search`."""
+    """Judge `baseline` as go, marginal or no-go, and find its smallest fixes.
+
+    Args:
+        target: A config file, `"file.py:function"` or the factory itself.
+        out: The check's folder. By default a new one under `runs/`.
+        **config: The config's keys, among them `baseline`.
+    """
     return Result(*driver.execute(target, out, config, check=True), target)
 
 
@@ -44,7 +51,11 @@ def rescue(
 
 
 def load(folder: Folder) -> Result:
-    """Read a sweep's folder, finished or not, without training or writing anything."""
+    """Read a sweep's folder, finished or not, without training or writing anything.
+
+    Args:
+        folder: What was given as `out`.
+    """
     return Result(driver.read_summary(Path(folder)), Path(folder))
 
 
@@ -53,7 +64,10 @@ def from_study(
 ) -> Result:
     """The map of any Optuna study, whatever sampled it. The study is only read.
 
-    `lr` names the learning rate, if it is not "lr". With `out`, the report is written there.
+    Args:
+        study: The study.
+        lr: The name of its learning rate, if that is not "lr".
+        out: A folder to write the report in.
     """
     from stabsearch.integrations.optuna.summary import summarise_study
 
@@ -69,7 +83,10 @@ def compare(
 ) -> ComparisonResult:
     """Whether a limit or the best rate moved between two sweeps, beyond their noise.
 
-    Each is a sweep's folder or a result. With `out`, the plot is written to that HTML file.
+    Args:
+        old: The sweep from before a change, as its folder or its result.
+        new: The sweep from after it.
+        out: An HTML file to write the plot to.
     """
     from stabsearch.mapping import shifts
 
@@ -82,6 +99,12 @@ def compare(
 
 
 def diagnose(folder: Folder, *, trial: int | None = None, target: Target = None) -> list[Record]:
-    """Replay a failed trial and explain it. A factory from a notebook must be passed again."""
+    """Replay a failed trial and explain it.
+
+    Args:
+        folder: The sweep's folder.
+        trial: A number in trials.csv. By default the main failure.
+        target: The factory again, if it was given in memory or has moved.
+    """
     found = driver.diagnose(Path(folder), trial, target)
     return [Record(each.model_dump(mode="json")) for each in found]

@@ -44,7 +44,10 @@ class _Fields:
 
 
 class Result(_Fields):
-    """The fields of `report.json` as attributes, with `region` and `trials` as DataFrames."""
+    """The fields of `report.json` as attributes, with `region` and `trials` as DataFrames.
+
+    `launch` is the recommendation as a script or a framework takes it.
+    """
 
     def __init__(self, summary: Summary, folder: Path | None, target: Target = None) -> None:
         super().__init__(report_fields(summary))

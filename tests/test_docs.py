@@ -10,15 +10,18 @@ import yaml
 from executors.support import shell
 from manual import ROOT, blocks
 
+from docs import generate
 from stabsearch.cli.main import commands
 from stabsearch.config.defaults import make_plan
-from stabsearch.config.schema import Config, validate
+from stabsearch.config.schema import validate
 from stabsearch.config.target import resolve
 from stabsearch.core.trial import Outcome
 from stabsearch.logs.stream import LogStream
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
+each_page = pytest.mark.parametrize(
+    "page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda path: path.name
+)
 SCRIPT = """
 import argparse, random
 parser = argparse.ArgumentParser()
@@ -47,7 +50,7 @@ def test_getting_started_runs_from_top_to_bottom(tmp_path, monkeypatch):
     assert (tmp_path / "model.pt").exists()
     job = names["job"]
     assert job.loss(job.model, job.validation[:]) < 1  # a constant guess scores 1.39
-    exec(blocks("reports.md", "python")[0], names)
+    exec(blocks("reference.md", "python")[0], names)
     assert len(names["study"].trials) > 12
     assert shell(check, tmp_path).stdout.endswith("launching\n")
 
@@ -55,7 +58,7 @@ def test_getting_started_runs_from_top_to_bottom(tmp_path, monkeypatch):
 def test_the_factory_pages_examples_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "__main__"}
-    for block in blocks("factory.md", "python"):
+    for block in blocks("factory.md", "python")[:2]:
         exec(block, names)
     assert names["result"].status == "recommended"
     gan = inline.trial_of(names["build_gan"], precision="fp16-mixed")
@@ -66,7 +69,7 @@ def test_the_factory_pages_examples_run(tmp_path, monkeypatch):
 def test_the_scale_pages_example_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "__main__"}
-    exec(blocks("scale.md", "python")[0], names)
+    exec(blocks("factory.md", "python", "A large model")[0], names)
     assert names["result"].recommended.params == {"width": 256}
 
 
@@ -75,7 +78,7 @@ def test_the_scripts_pages_examples_run(tmp_path):
     (command,) = blocks("scripts.md", "sh")
     done = shell(command.replace(" -- ", " --set budget.trials=12 -- "), tmp_path)
     assert done.returncode == 0 and "python train.py --lr " in done.stdout, done
-    pattern = yaml.safe_load(blocks("scripts.md", "yaml")[0])["loss_pattern"]
+    pattern = yaml.safe_load(blocks("scripts.md", "yaml", "Passing the rate")[0])["loss_pattern"]
     (event,) = LogStream(pattern).feed(b"it 7 objective=0.25\n")
     assert (event.step, event.loss) == (7, 0.25)
 
@@ -86,16 +89,16 @@ def test_the_config_pages_example_runs(tmp_path):
     source = source.replace("TrialContext)", "TrialContext, qk_norm=False)")
     source = source.replace("nn.ReLU()", "nn.LayerNorm(64) if qk_norm else nn.ReLU()", 1)
     (tmp_path / "model.py").write_text(source)
-    (tmp_path / "config.yaml").write_text(blocks("config.md", "yaml")[0])
+    (tmp_path / "config.yaml").write_text(blocks("reference.md", "yaml")[0])
     result = inline.search(tmp_path / "config.yaml", tmp_path / "out", share=0.3, job_steps=20_000)
     assert (len(result.region), result.baseline.settings.lr) == (72, 0.2)
 
 
-def test_the_config_page_names_every_key():
-    page = (ROOT / "docs/config.md").read_text()
-    example = validate(yaml.safe_load(blocks("config.md", "yaml")[0]), "config.md")
-    assert example.workload
-    assert [key for key in Config.model_fields if f"`{key}" not in page] == []
+def test_the_reference_is_that_of_the_code():
+    """If not, run docs/generate.py. A key of the config with no docstring fails here too."""
+    page = (ROOT / "docs/reference.md").read_text()
+    assert generate.generated(page) == page
+    assert validate(yaml.safe_load(blocks("reference.md", "yaml")[0]), "reference.md").workload
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("configs/*.yaml")), ids=lambda path: path.name)

@@ -173,14 +173,24 @@ class OptimizerBaseline(_Section):
 
 class Space(_Section):
     lr: Annotated[Rates, BeforeValidator(_range_or_values)] = Rates()
+    """A range, `{low: 1e-5, high: 1}`, one bound, or a list. By default it is found for you."""
     warmup_steps: Annotated[list[Warmup], _ONE_OR_MANY, _DISTINCT] | None = None
+    """Steps, or percentages of the job. Any axis may be one value or a list. By default a tenth of
+    the budget, and at most 2% of the job."""
     precision: Annotated[list[PrecisionName], _ONE_OR_MANY, _DISTINCT] | None = None
+    """By default the baseline's, or fp32."""
     batch_size: Annotated[list[Count], _ONE_OR_MANY, _DISTINCT] | None = None
+    """Samples per step, over all ranks. By default the baseline's, or 32."""
     params: dict[str, Annotated[list[Param], _ONE_OR_MANY, _RANGE, _DISTINCT]] = {}
+    """The factory's keyword arguments. A range, `{low: 1e-3, high: 0.3}`, is five values spread by
+    ratio, or evenly with `log: false`."""
     optimizer: OptimizerSpace = OptimizerSpace()
-    # In a list, null is the workload's own clipping, or none.
+    """`weight_decay`, `beta1`, `beta2`, `eps` and `momentum`, set in each group that has them. A
+    group with no weight decay keeps none."""
     max_grad_norm: Annotated[list[Positive | None], _ONE_OR_MANY, _DISTINCT] | None = None
+    """Clipping norms. `null` leaves it as the workload has it."""
     warmup_start: Share = 0.0
+    """The share of the peak that the warmup starts from. By default 0."""
 
 
 class Baseline(_Section):
@@ -196,16 +206,25 @@ class Baseline(_Section):
 
 class Budget(_Section):
     share: JobShare | None = None
+    """A cap on everything, as a share of the job's cost. By default a tenth, or what a sound answer
+    needs."""
     steps: Count | None = None
+    """A cap on the steps of the search alone."""
     trials: Count | None = None
+    """A cap on its trials."""
     time: Seconds | None = None
+    """A limit on everything, such as `90s` or `1h30m`."""
 
 
 class Scale(_Section):
     param: str
+    """The keyword that sets the model's size."""
     sizes: Annotated[list[Size], _ONE_OR_MANY, _DISTINCT]
+    """3 to 12 small sizes."""
     target: Size
+    """The job's size, above all of them."""
     run_target: Boolean = True
+    """With `false`, the target is never built."""
 
     @model_validator(mode="after")
     def _extrapolates(self) -> Self:
@@ -224,22 +243,32 @@ class Scale(_Section):
 
 class Confirm(_Section):
     runs: HeldCount | None = None
+    """Fresh seeds that a recommendation must pass. By default as many as the budget allows, from 1
+    to 10."""
     steps: Count | None = None
+    """Their length. By default a tenth of the budget, and at most 1,000."""
     risk: Annotated[Positive, Field(ge=0.001, lt=1)] | None = None
+    """A bound on the risk, at 95% confidence: 0.1 takes 29 runs."""
     enabled: Boolean = True
+    """`confirm: false` gives the map alone."""
 
 
 class Scan(_Section):
     time: Seconds | None = None
+    """How long the data is scanned for. By default 10 s."""
     forward: Boolean = False
+    """Whether the model is run on every batch that is read."""
     enabled: Boolean = True
+    """`scan: false` leaves the scan out."""
 
 
 class Ray(_Section):
     address: str | None = None
-    # For each trial.
+    """A cluster's `HOST:PORT`, or `auto`. Without it, a private Ray is started."""
     cpus: Positive | None = None
+    """For each trial, or each of its ranks."""
     gpus: Annotated[Number, Field(ge=0)] | None = None
+    """Likewise, and it may be a fraction."""
 
 
 def _enabled_or_keys(given: Any) -> Any:
@@ -249,29 +278,49 @@ def _enabled_or_keys(given: Any) -> Any:
 
 class Config(_Section):
     name: Annotated[str, BeforeValidator(str), Field(max_length=200)] | None = None
+    """The report's title. By default the folder's name."""
     workload: str | None = None
+    """The factory, as `file.py:function` from the config's folder, or `package.module:function`."""
     command: Annotated[list[str], BeforeValidator(words), Field(min_length=1)] | None = None
+    """A script's command, in place of `workload`."""
     templates: dict[str, str] = {}
+    """Files of settings, by the name of their placeholder."""
     loss_pattern: str | None = None
+    """A regular expression that finds a script's `loss` and `step`."""
     space: Space = Space()
     baseline: Baseline | None = None
+    """What you meant to launch: `lr`, and one value of any other key of `space`. It is judged, and
+    fixed if it fails."""
     scale: Scale | None = None
     trial_steps: TrialSteps | None = None
+    """The length of the search's trials. By default 4% of the budget, and at most 100."""
     job_steps: Count | None = None
+    """The real job's length, which the answer is for. Without it, 10 times `trial_steps`."""
     job_samples: Count | None = None
+    """In place of `job_steps`, so that batch sizes are compared on equal data."""
     budget: Budget = Budget()
     confirm: Annotated[Confirm, BeforeValidator(_enabled_or_keys)] = Confirm()
     scan: Annotated[Scan, BeforeValidator(_enabled_or_keys)] = Scan()
     executor: Annotated[Literal["local", "ray"], BeforeValidator(lowered)] = "local"
+    """`local` or `ray`."""
     ray: Ray = Ray()
     workers: HeldCount | None = None
+    """Trials at once. By default one for each GPU, or for each core up to 4."""
     ranks: HeldCount | None = None
+    """Processes, and GPUs, for each trial."""
     device: Device = "auto"
+    """`auto`, `cpu`, `cuda` or `cuda:N`."""
     seed: Seed = 0
+    """With the same machine and up to 8 workers it fixes the answer, unless a time limit, step
+    times or a nondeterministic kernel decide."""
     allow_changed: Boolean = False
+    """Keeps a folder's trials although the workload has changed."""
     writable: Annotated[list[str], _ONE_OR_MANY] = []
+    """Folders in which a trial's writes are real."""
     allow_unprotected: Boolean = False
+    """Runs a script on a kernel without Landlock."""
     stall_timeout: Seconds | None = None
+    """How long a worker may be silent."""
     _origin: Origin = PrivateAttr(default=Origin())
 
     def error(self, key: str, message: str) -> SettingsError:

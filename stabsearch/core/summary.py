@@ -19,15 +19,18 @@ class Tally(BaseModel):
     """Runs of one setting on different seeds."""
 
     runs: int
+    """Runs on different seeds that gave evidence."""
     failures: int
     steps: int
+    """Their length."""
     risk_upper_95: float
+    """The bound on the risk that they prove, at 95% confidence."""
     stalled: int = 0
     degraded: int = 0
-    # Runs that gave no evidence (no start, a hang, no memory), which `runs` leaves out.
     lost: int = 0
-    # Runs that came out identical to another, which `runs` leaves out too.
+    """Runs that gave no evidence, as after a hang. `runs` leaves them out."""
     repeats: int = 0
+    """Runs that came out identical to another. `runs` leaves them out too."""
     nonfinite: int = 0
     crashed: int = 0
     failed_steps: list[int] = []
@@ -46,12 +49,14 @@ class Horizon(BaseModel):
     trial_steps: int
     tested_steps: int
     long_runs: int
-    # The limits are null where no run failed.
     lr_limit: float | None
+    """The limit within `trial_steps`. It is null where no run failed."""
     lr_limit_tested: float | None
+    """The limit within `tested_steps`."""
     lr_limit_job: float | None
-    # Null where no run was seen to learn.
+    """The limit for the job."""
     lr_safe_job: float | None
+    """The rate to stay under. It is null where no run was seen to learn."""
     octaves_per_doubling: float
     extrapolated: bool
 
@@ -102,61 +107,67 @@ class ScaleForecast(BaseModel):
     param: str
     target: float
     sizes: list[SizePoint]
-    # The powers of the size that the best rate and the limit follow, near the target.
+    """Each small size's best rate and limit, for the job's length."""
     best_slope: float | None = None
+    """The power of the size that the best rate follows."""
     limit_slope: float | None = None
-    # False where the points bend, and the interval is wider for it.
     on_a_line: bool = True
+    """False where the sizes bend, and the intervals are wider for it."""
     backtest: Backtest | None = None
+    """The largest small size's best rate, as predicted and as measured."""
     growth: list[Growth] = []
+    """Magnitudes that would grow dangerous at the target."""
 
 
 class Forecast(BaseModel):
     """Modelled, for the whole job in one cell. The intervals are 90% ones."""
 
-    # Null only for a table that has no column of steps.
     steps: int | None
+    """The job's length. It is null only for a table with no such column."""
     params: dict[str, Any]
     cell: dict[str, Any]
-    # Null where no loss can rank the rates, as in a GAN.
     lr_best: float | None = None
+    """The best rate. It is null where no loss ranks the rates, as in a GAN."""
     lr_best_low: float | None = None
     lr_best_high: float | None = None
     judged_by: Literal["held_out", "training", "reward"] | None = None
-    # Null where no run failed.
+    """`held_out`, `training` or `reward`."""
     lr_limit: float | None = None
+    """The limit. It is null where no run failed."""
     lr_limit_low: float | None = None
     lr_limit_high: float | None = None
-    # The rate to stay under for the whole job.
     lr_safe: float | None = None
-    # Of the recommendation, or in a check of your config.
+    """The rate to stay under. Up to it, a check says go or notes a better rate."""
     modelled_risk: float | None = None
-    # Set where the job repeats its data far more often than any run did.
+    """The chance that the job fails at the recommended rate, or in a check at yours."""
     epochs: float | None = None
+    """Set where the job repeats its data far more often than any run did."""
     # Only in answers that release 0.2 stored: a larger share, and the interval's ratio with it.
     more_share: float | None = None
     more_share_ratio: float | None = None
     lengths: list[ForecastPoint] = []
+    """The best rate at each length and size that was run."""
     scale: ScaleForecast | None = None
-    # The best guess, where no rate could be confirmed.
     lr_unconfirmed: float | None = None
+    """The best guess, where nothing was confirmed."""
     # What a table is too thin to show.
     warnings: list[str] = []
 
 
 class Fix(Tally):
     change: dict[str, Any]
-    # Seeds that had failed, and passed with it. `runs` counts the fresh ones.
+    """The one setting that it changes."""
     retried: int = 0
-    # Where it is no fix: what it lacks.
+    """Seeds that had failed, and passed with it."""
     shortfall: str | None = None
-    # The limits of its own cell, and the chance that the job fails with it.
+    """What a partial fix lacks."""
     horizon: Horizon | None = None
     modelled_risk: float | None = None
-    # The lines that make the change in a loop of one's own.
     code: str = ""
-    # In a rescue: the loss that it reached on the same batches as the others, and its longest run.
+    """The lines that make the change in a loop of your own."""
     loss: float | None = None
+    """In a rescue: what it reached on the same batches as the others. With `by_reward` it is the
+    reward, negated."""
     held_out: bool = False
     # The loss is then the reward, negated.
     by_reward: bool = False
@@ -178,19 +189,20 @@ class BetterRate(BaseModel):
 class BaselineVerdict(Tally):
     settings: dict[str, Any]
     verdict: Verdict
+    """`go`, `marginal` or `no_go`."""
     reason: str
-    # The limit at the job's length over the baseline's rate.
     margin: float | None = None
+    """The job's limit over its rate."""
     horizon: Horizon | None = None
-    # A lower rate makes the config degraded. A higher one is only a note.
     better: BetterRate | None = None
+    """Another rate that did clearly better, and the two losses."""
     fixes: list[Fix] = []
-    # Changes that stop the failures, but that we would not launch.
     partial_fixes: list[Fix] = []
-    # Axes on which no change alone was enough.
+    """Changes that stop the failures, but are no go."""
     no_fix: list[str] = []
-    # Axes that `budget.share` could not pay to try.
+    """Axes on which no change alone was enough."""
     untried: list[str] = []
+    """Axes that the budget did not reach."""
 
     def with_fix(self, fix: Fix) -> Settings:
         return Settings.from_dict(self.settings).changed(flattened(fix.change))
@@ -199,26 +211,32 @@ class BaselineVerdict(Tally):
 class Diagnosis(BaseModel):
     cause: str
     phase: Phase | None = None
+    """`init`, `input`, `forward`, `loss`, `backward`, `update` or `buffer`."""
     step: int | None = None
     where: str | None = None
-    # With `ranks`: the one on which it arose, unless it did on all.
+    """The tensor, module, operation or line."""
     rank: int | None = None
+    """The rank on which it arose, unless it did on all."""
     samples: list[int] = []
+    """Their indices in the data set."""
     fixable_by_settings: bool
     advice: str
     finding: str = ""
+    """What was seen."""
     ruled_out: list[str] = []
-    # The trial that was replayed, and all that failed in the same way.
+    """Explanations that were tested and rejected."""
     trial: int | None = None
+    """The trial that was replayed. `trials` are all that failed in the same way."""
     trials: list[int] = []
-    # How many replays of the same seed failed again, of how many.
     reproduced: int = 0
+    """How many of the `replays` failed again."""
     replays: int = 0
-    # Figures and names behind the finding: magnitudes, the source line, file names.
     evidence: dict[str, Any] = {}
-    # The cells that it excludes, whatever the learning rate: those with these values, {} for all.
+    """The figures behind the finding."""
     rules_out: dict[str, Any] | None = None
+    """The cells in which no rate works: those with these values, or with `{}` all."""
     command: str | None = None
+    """The command that replays it."""
     steps: int = 0
 
 
@@ -237,8 +255,9 @@ class Choice(BaseModel):
     axis: str
     value: Any
     basis: Literal["better", "tie", "not_compared"]
-    # The other values that ran on the same seed: those that it beat, and those that did as well.
+    """`better`, `tie` or `not_compared`."""
     beat: list[Any] = []
+    """The other values that it beat. `tied` are those that did as well."""
     tied: list[Any] = []
 
 
@@ -246,18 +265,22 @@ class Conclusion(BaseModel):
     """What a sweep decided. It is stored, and the rest of the summary is computed from trials."""
 
     status: Status = "inconclusive"
+    """`recommended`, `no_stable_setting` or `inconclusive`, for which `reason` says why."""
     reason: str = "The sweep has not finished. Run the same command again to carry on."
     recommended: dict[str, Any] | None = None
+    """The settings. For an attached script, `lr_scale` is the factor on each of its rates."""
     confirmation: Tally | None = None
     margin: float | None = None
+    """The job's limit over the recommended rate."""
     horizon: Horizon | None = None
     forecast: Forecast | None = None
     choices: list[Choice] = []
-    # Where the budget was too small: a `budget.share` that would do.
     needed_share: float | None = None
+    """Where the budget was too small: a `budget.share` that would do."""
     baseline: BaselineVerdict | None = None
     diagnoses: list[Diagnosis] = []
     data_scan: DataScan | None = None
+    """How much of the data was read, and how much the model ran on."""
     warnings: list[str] = []
     notes: list[str] = []
 
@@ -299,22 +322,30 @@ class RegionEntry(BaseModel):
     max_grad_norm: float | None = None
     warmup_start: float = 0.0
     steps: int
+    """The length of its trials."""
     lr_limit: float | None = None
+    """The limit within that length."""
     lr_limit_low: float | None = None
     lr_limit_high: float | None = None
     lr_safe: float | None = None
+    """The rate to stay under for the job; in a study, for a trial. `lr_safe_job` is the same."""
     lr_safe_job: float | None = None
     lr_limit_job: float | None = None
     job_extrapolated: bool | None = None
-    # The band of rates that learn well, and the rate from which runs are degraded.
+    """No run of this cell was as long as the job."""
     lr_good_low: float | None = None
+    """From here to `lr_good_high`, rates were seen to learn well."""
     lr_good_high: float | None = None
     lr_degraded: float | None = None
+    """From here, runs were degraded."""
     band_inferred: bool | None = None
-    # Trials in this very cell. With none, its figures are inferred from its neighbours.
+    """Those three were measured in another cell."""
     trials: int = 0
+    """Runs in this very cell. With none, its figures are inferred from its neighbours."""
     failures: int = 0
     state: Literal["mapped", "none_failed", "no_rate_works", "oom", "error", "untested"] = "mapped"
+    """`mapped`; or, with null figures, `none_failed`, `no_rate_works`, `oom`, `error` or
+    `untested`."""
     reason: str | None = None
 
     @property
@@ -382,26 +413,27 @@ class Cost(BaseModel):
     confirm_steps: int = 0
     fix_steps: int = 0
     diagnosis_steps: int = 0
-    # Of runs that a kill, Ctrl-C or the time limit cut off.
     interrupted_steps: int = 0
-    # Samples times parameters, a pass without gradients counting a third, over the job's.
-    # Null for a study, which knows no job.
+    """Of runs that a kill, Ctrl-C or the time limit cut off."""
     share_of_job: float | None = None
+    """Samples times parameters, over the job's. It is null for a study."""
     seconds: float
 
 
 class Summary(Conclusion):
     format: int = 1
     source: Literal["sweep", "study"] = "sweep"
+    """`sweep`, or `study` for a study's map."""
     command: Literal["run", "check", "rescue"]
     workload: str
-    # The config's `name`, or else the folder's; and when the last trial ended.
     name: str
+    """The config's `name`, or else the folder's."""
     date: str | None
-    # An earlier command's recommendation that still stands, and that recommended.yaml holds.
+    """When the last trial ended."""
     earlier_recommended: dict[str, Any] | None = None
-    # Settings that a script or a study does not take. Their values here are only defaults.
+    """An earlier command's settings, where `recommended.yaml` still holds them."""
     unswept: list[str] = []
+    """Settings that a script or a study does not take. Their values here are only defaults."""
     # Of a script that is attached to: the rate that it builds its first optimizer with.
     own_lr: float | None = Field(default=None, exclude=True)
     # How to write settings for the user's script or framework.
@@ -409,8 +441,8 @@ class Summary(Conclusion):
     trial_steps: int
     job_steps: int
     job_samples: int | None = None
-    # The longest run that passed with the settings to launch; failing those, the longest of all.
     tested_steps: int = 0
+    """The longest run that passed with the settings to launch, or else the longest of all."""
     # The loss says nothing of the model's quality, and the runs have a reward that does.
     by_reward: bool = Field(default=False, exclude=True)
     budget_share: float | None = None
@@ -418,7 +450,9 @@ class Summary(Conclusion):
     # Those of the notes that say how the job that was tested differs from the user's.
     caveats: list[str] = Field(default=[], exclude=True)
     attempts: list[Attempt]
+    """Every confirmation that was tried."""
     progress_judged: bool
+    """False where no setting's loss fell, so that the answer rests on stability alone."""
     outcomes: dict[str, int]
     not_tested: list[str] = []
     environment: dict[str, str]

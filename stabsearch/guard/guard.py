@@ -20,10 +20,26 @@ _FOUND_LATER = nn.Module()
 class Guard:
     """Stops a job that has broken, or rewinds it. Call `step` once an optimizer step, on each rank.
 
-    guard = ss.Guard(model, optimizer)
-    for batch in loader:
-        ...                 # backward, optimizer.step(), scheduler.step(), your logging
-        guard.step(loss)    # raises TrainingBroke; with rewind=True, only when it gives up
+    Args:
+        model: A module or a list. Without one, only the loss is watched.
+        optimizer: One or a list. A new guard on the same optimizer replaces the old one.
+        scaler: The `GradScaler`, with fp16.
+        abort_on_nan_loss: Whether a NaN loss stops the job. Each of these is true by default.
+        abort_on_inf_loss: Whether an infinite loss does.
+        abort_on_bad_gradients: Whether a non-finite gradient that is applied does, or overflows
+            without end.
+        abort_on_bad_parameters: Whether a weight or a buffer that is not finite does.
+        abort_on_divergence: Whether a finite loss that is broken does, or a dead model.
+        sweep: A sweep's folder, whose healthy runs show what the job should reach.
+        scheduler: One or a list, to be rewound with the weights.
+        averages: Moving averages of the weights: a module, or a list of modules or tensors.
+        rewind: Whether a break takes the job back to a snapshot, in place of raising.
+        max_rewinds: It gives up after this many in a row. By default 8.
+        snapshot_every: The steps between snapshots. By default a fiftieth of the steps so far,
+            from 25 to 500.
+        snapshot_gb: The most that one rank's snapshots may take. By default its part of a quarter
+            of the memory, or of half of the free disk.
+        snapshot_dir: A folder to keep them in, in place of the memory.
     """
 
     def __init__(
@@ -92,7 +108,13 @@ class Guard:
         return GuardCallback(Guard._unattached(options))
 
     def step(self, loss: Number | Mapping[str, Number], *, grad_norm: Number | None = None) -> None:
-        """Judge the step just taken. Of named losses, "loss" is the total; else they are added."""
+        """Judge the step just taken, and raise `TrainingBroke` if the job cannot go on.
+
+        Args:
+            loss: A tensor, a number, or a dict of them. Its "loss" is the total, or else they
+                are added.
+            grad_norm: The gradient's norm, if you already have it.
+        """
         if broke := self._judge.see(loss, grad_norm):
             raise broke
 

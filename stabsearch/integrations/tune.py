@@ -51,9 +51,15 @@ class _Run:
 
 
 class StabilitySearcher(Searcher):
-    """Chooses the trials that say most about where training fails, not those with the best loss.
+    """The sampler, for Ray Tune.
 
-    `lr` names the learning rate in `param_space`. Pass `study` to `ss.from_study` for the map.
+    Pass its `study` to `ss.from_study` for the map.
+
+    Args:
+        seed: Fixes its choices.
+        lr: The name of the learning rate in `param_space`.
+        metric: The name of the reported loss. By default Tune's own.
+        mode: "min" or "max". By default Tune's own.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""The numbers by which runs are judged. docs/method.md and docs/guard.md explain the rules."""
+"""The numbers by which runs are judged. docs/method.md and docs/guard.md explain the principles."""
 
 from dataclasses import dataclass
 

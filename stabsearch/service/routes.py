@@ -85,12 +85,13 @@ async def list_sweeps(
     cursor: Annotated[int | None, Query(ge=1, le=2**53)] = None,
     state: State | None = None,
 ) -> Page:
-    """Sweeps, newest first."""
+    """Sweeps, newest first. It takes `limit`, `state`, and as `cursor` the last page's `next`."""
     return service.queue.page(limit, cursor, state)
 
 
 @router.get("/sweeps/{id}")
 async def status(service: Served, id: str) -> Sweep:
+    """The sweep: its `state`, `position`, `progress`, `answer`, `exit_code` and `error`."""
     return service.queue.get(id)
 
 

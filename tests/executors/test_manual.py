@@ -1,4 +1,4 @@
-"""The examples of docs/gpus.md and docs/clusters.md."""
+"""The examples of docs/machines.md."""
 
 import re
 import subprocess
@@ -14,8 +14,8 @@ from stabsearch.config.reading import parse_overrides
 from stabsearch.config.schema import validate
 from stabsearch.runners.factory.loop import run_trial
 
-GPU_BOX = blocks("gpus.md", "sh")[0]
-SLURM = blocks("clusters.md", "sh")
+GPU_BOX = blocks("machines.md", "sh")[0]
+SLURM = blocks("machines.md", "sh", "SLURM")
 CONFIG = """
 command: [python, descent.py, "{lr}", "{seed}"]
 trial_steps: 30
@@ -57,7 +57,7 @@ def test_the_recipe_for_several_nodes_gives_up_when_its_head_dies(tmp_path):
 
 
 def test_the_ray_config_is_valid():
-    assert validate(yaml.safe_load(blocks("clusters.md", "yaml")[0]), "").ray.address
+    assert validate(yaml.safe_load(blocks("machines.md", "yaml", "Ray")[0]), "").ray.address
 
 
 def test_a_frozen_base_is_loaded_once():
@@ -75,6 +75,6 @@ def test_a_frozen_base_is_loaded_once():
         "data": torch.randn(32, 4),
         "loss": lambda model, batch: model(batch).square().mean(),
     }
-    exec(blocks("gpus.md", "python")[0], names)
+    exec(blocks("factory.md", "python", "A frozen base")[0], names)
     results = [run_trial(names["build"], spec(seed=seed), torch.device("cpu")) for seed in (0, 1)]
     assert ([each.outcome for each in results], len(bases)) == (["stable"] * 2, 1)

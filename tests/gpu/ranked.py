@@ -98,7 +98,7 @@ def build(trial, *, form="plain", fault=None, clip=0.5):
         model.blocks = [model.head]
         names = {"make_model": lambda: model, "data": TensorDataset(inputs, targets)}
         names["loss"] = lambda model, batch: F.mse_loss(model(batch[0]), batch[1])
-        exec(blocks("gpus.md", "python")[1], names)
+        exec(blocks("machines.md", "python")[0], names)
         return names["build"](trial)
     if form == "fsdp" and torch.distributed.is_initialized():
         mesh = mesh_of(trial.device.type, (trial.world_size,))

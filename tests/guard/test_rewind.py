@@ -258,5 +258,5 @@ def test_the_manuals_loop():
     loader = [(torch.randn(8, 4), torch.randint(2, (8,))) for _ in range(4)]
     loader[2][0].fill_(math.nan)
     names = vars(job) | {"ss": ss, "loader": loader, "criterion": nn.CrossEntropyLoss()}
-    exec(blocks("rewinding.md", "python")[0], names)
+    exec(blocks("guard.md", "python", "Rewinding")[0], names)
     assert [each.step for each in names["guard"].rewinds] == [3]

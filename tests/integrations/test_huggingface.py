@@ -297,7 +297,7 @@ def test_swapped_arguments_are_named(make):
 
 def test_the_manuals_factory_runs(make, run):
     names = {"make_trainer": make}
-    exec(blocks("frameworks.md", "python")[0], names)
+    exec(blocks("factory.md", "python", "Hugging Face")[0], names)
     assert run(names["build"]).outcome is Outcome.STABLE
 
 

@@ -350,7 +350,7 @@ def test_the_manuals_factory_runs(run):
             return in_order(8)
 
     names = {"MyModule": Net, "MyDataModule": Data, "make_trainer": quiet_trainer}
-    exec(blocks("frameworks.md", "python")[1], names)
+    exec(blocks("factory.md", "python", "Hugging Face")[1], names)
     assert run(names["build"]).outcome is Outcome.STABLE
 
 

@@ -1,11 +1,11 @@
-"""The commands of docs/logs.md."""
+"""The commands of docs/guard.md, for logs."""
 
 import socket
 
 from executors.support import shell
 from manual import blocks
 
-WATCH, PATTERN = blocks("logs.md", "sh")
+WATCH, PATTERN = blocks("guard.md", "sh")
 
 
 def test_watch_stops_a_torchrun(tmp_path):
@@ -18,7 +18,7 @@ def test_watch_stops_a_torchrun(tmp_path):
 
 
 def test_inspect_prints_what_is_shown(tmp_path):
-    command, shown = blocks("logs.md", "console")[0].removeprefix("$ ").split("\n", 1)
+    command, shown = blocks("guard.md", "console")[0].removeprefix("$ ").split("\n", 1)
     losses = enumerate([*[2.0] * 48, "nan"], 1)
     lines = [f"iter {10 * line}: loss {loss}, time 198.02ms\n" for line, loss in losses]
     (tmp_path / "train.log").write_text("".join(lines))

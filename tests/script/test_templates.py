@@ -102,7 +102,9 @@ def test_a_bad_template_is_refused_with_its_fix(tmp_path, name, text, config, me
 
 
 def test_the_manuals_example_is_swept_launched_and_tied_to_its_template(tmp_path):
-    for name, text in zip(["train.yaml", "ss.yaml"], blocks("scripts.md", "yaml")[1:], strict=True):
+    for name, text in zip(
+        ["train.yaml", "ss.yaml"], blocks("scripts.md", "yaml", "Placeholders"), strict=True
+    ):
         (tmp_path / name).write_text(text.replace("[python,", f"[{sys.executable}, -S,"))
     (tmp_path / "train.py").write_text(READER)
     config = {"budget": {"trials": 10}, "space": {"warmup_steps": [0, 10]}}

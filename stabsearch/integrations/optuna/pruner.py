@@ -23,7 +23,9 @@ from stabsearch.integrations.optuna.reports import (
 class DivergencePruner(BasePruner):
     """Prunes a trial whose reported value is NaN or infinite, or has blown up.
 
-    Any other trial is left to `pruner`, if there is one. `lr` names the learning rate.
+    Args:
+        pruner: Another pruner, which decides on all other trials.
+        lr: The name of the learning rate.
     """
 
     def __init__(self, pruner: BasePruner | None = None, *, lr: str | None = None) -> None:

@@ -40,7 +40,11 @@ _CHOOSING = threading.Lock()
 class StabilitySampler(BaseSampler):
     """Chooses the trials that say most about where training fails, not those with the best loss.
 
-    `lr` names the learning rate. Every choice follows from the study, so it keeps no state.
+    Every choice follows from the study, so it keeps no state.
+
+    Args:
+        seed: Fixes its choices.
+        lr: The name of the learning rate.
     """
 
     def __init__(self, *, seed: int | None = None, lr: str = "lr") -> None:

@@ -34,23 +34,40 @@ class TrialContext:
 
 @dataclass(kw_only=True)
 class Workload:
-    """A model with its data, loss and optimizer. docs/factory.md describes each field."""
+    """A model with its data, loss and optimizer."""
 
     model: torch.nn.Module
+    """An `nn.Module`. It and each batch are moved to the device and precision for you."""
     data: Any = None
+    """Samples, map-style or iterable. They are shuffled by the seed, and batched."""
     collate: Callable[[list[Any]], Any] | None = None
+    """Makes a batch of a list of those samples."""
     drop_last: bool = False
+    """Leaves out an epoch's last, short batch."""
     batches: Iterable[Any] | Callable[[], Iterable[Any]] | None = None
+    """In place of `data`: a `DataLoader`, another iterable, or a function that returns one. Build
+    it with `trial.batch_size`."""
     loss: Callable[[Any, Any], Any] | None = None
+    """`loss(model, batch)` gives a scalar, or a dict in which `loss` is optimised and the rest are
+    recorded. It runs under autocast."""
     step: Callable[[Any, Any], Any] | None = None
+    """In place of `loss`: `step(ctx, batch)`, for several losses or optimizers."""
     optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None = None
+    """One or a list, built from `trial.lr`. By default AdamW."""
     scheduler: Any = None
+    """One or a list, stepped after every step. It must then do the warmup itself."""
     max_grad_norm: float | None = None
+    """Clips the gradients. The config's own value overrides it."""
     micro_batch_size: int | None = None
+    """Accumulates gradients over passes of this size."""
     batch_dim: int | None = None
+    """The axis of the samples in `batches`, where their shapes leave it open."""
     start_step: int = 0
+    """For a job that resumes: the schedule starts after this step."""
     validation: Any = None
+    """Held-out data, in any form that `data` or `batches` takes."""
     evaluate: Callable[[Any, Any], Any] | None = None
+    """`evaluate(model, batch)` scores a held-out batch, lower being better. By default `loss`."""
 
     def __post_init__(self) -> None:
         micro = self.micro_batch_size
