@@ -25,8 +25,9 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path.name != "test_second_device.py")
 
 
-def pytest_collection_finish():
-    gc.freeze()  # or every full collection walks torch, transformers and Ray
+def pytest_runtest_setup():
+    """Or every full collection, and every search of the heap, walks torch, transformers and Ray."""
+    gc.freeze()
 
 
 @pytest.fixture

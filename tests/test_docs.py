@@ -37,6 +37,7 @@ for step in range(1, 10**6):
 """
 
 
+@pytest.mark.slow
 def test_getting_started_runs_from_top_to_bottom(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     sweep, check = blocks("getting-started.md", "sh")
@@ -55,6 +56,7 @@ def test_getting_started_runs_from_top_to_bottom(tmp_path, monkeypatch):
     assert shell(check, tmp_path).stdout.endswith("launching\n")
 
 
+@pytest.mark.slow
 def test_the_factory_pages_examples_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "__main__"}
@@ -73,6 +75,7 @@ def test_the_scale_pages_example_runs(tmp_path, monkeypatch):
     assert names["result"].recommended.params == {"width": 256}
 
 
+@pytest.mark.slow
 def test_the_scripts_pages_examples_run(tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
     (command,) = blocks("scripts.md", "sh")

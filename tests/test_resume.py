@@ -13,6 +13,8 @@ import stabsearch as ss
 from experiments.faults.kills import WORKLOAD, Audit, Sweep, fault_run, stored
 from stabsearch.core.errors import StabsearchError
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def sweep(tmp_path):
@@ -27,7 +29,6 @@ def assert_nothing_lost(audit):
     assert audit.reported == len(audit.trials) > 0
 
 
-@pytest.mark.slow
 def test_kills_at_random_moments_lose_no_trial_and_leave_no_process(sweep):
     audit = fault_run(sweep, ["worker", "SIGKILL", "worker", "SIGKILL"], random.Random(0))
     assert_nothing_lost(audit)

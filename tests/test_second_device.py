@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 import torch
 
+pytestmark = pytest.mark.slow
+
 START = """
 import sys
 sys.modules.update(dict.fromkeys(["ray", "fastapi", "uvicorn"]))  # importing one now raises

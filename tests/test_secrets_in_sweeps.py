@@ -13,6 +13,8 @@ from service.conftest import Server
 import stabsearch as ss
 from stabsearch.core.secrets import MASK
 
+pytestmark = pytest.mark.slow
+
 FLAG, IN_TEMPLATE, IN_ENVIRONMENT, PASSWORD = "opensesame", "letmein-now", "abracadabra", "hunter2x"
 SECRETS = FLAG, IN_TEMPLATE, IN_ENVIRONMENT, PASSWORD
 SCRIPT = """

@@ -27,6 +27,7 @@ def build(trial, *, width=8):
     return faults.workload(model, optimizer=optimizer, scheduler=scheduler, max_grad_norm=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["fp32", "fp16-mixed"])
 def test_its_losses_are_a_trials_with_the_params_clipping_and_schedule(
     tmp_path, monkeypatch, precision

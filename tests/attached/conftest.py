@@ -1,4 +1,5 @@
 import json
+import multiprocessing
 import os
 import shutil
 import socket
@@ -19,6 +20,15 @@ from stabsearch.runners.script.attached import AttachedRunner
 
 HERE = Path(__file__).parent
 OWN_SEED = seed_for(0, Kind.LONGER, "race")
+# Forks of a process that has imported torch, which is most of a small script's time.
+WITH_TORCH = multiprocessing.get_context("forkserver")
+WITH_TORCH.set_forkserver_preload(["torch", "torch._dynamo"])
+AS_MAIN = """
+import os, runpy, sys
+os.chdir(folder)
+sys.argv = argv
+runpy.run_path(argv[0], run_name="__main__")
+"""
 
 
 class Scripts:
@@ -38,7 +48,14 @@ class Scripts:
     def alone(self, flags, rank=0, **how):
         """What the script itself saw."""
         command = self.command(f"{flags} --out alone", **how)
-        subprocess.run(command, cwd=self.folder, check=True, capture_output=True)
+        if how:
+            subprocess.run(command, cwd=self.folder, check=True, capture_output=True)
+        else:
+            names = {"folder": self.folder, "argv": command[1:]}
+            process = WITH_TORCH.Process(target=exec, args=(AS_MAIN, names))
+            process.start()
+            process.join()
+            assert process.exitcode == 0
         return self.saved("alone", rank)
 
     def saved(self, name, rank=0):

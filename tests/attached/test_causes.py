@@ -2,6 +2,8 @@
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 
 def cause_of(scripts, fault, flags=""):
     report = scripts.sweep("check", fault, f"--fault {fault} --steps 400 {flags}")

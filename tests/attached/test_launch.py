@@ -14,6 +14,7 @@ from stabsearch.instrument.tap import Tap
 FLAGS = "--steps 500 --evaluate 100 --lr 1e-4 --out job"
 
 
+@pytest.mark.slow
 def test_a_sweep_needs_no_flag_and_its_launch_is_the_job_that_it_tested(scripts):
     report = scripts.sweep("run", "swept", FLAGS)
     best = report["recommended"]
@@ -42,6 +43,7 @@ def test_a_sweep_needs_no_flag_and_its_launch_is_the_job_that_it_tested(scripts)
     assert refused.returncode == 2 and "not the job that was tested" in refused.stderr
 
 
+@pytest.mark.slow
 def test_after_a_check_that_is_no_go_the_first_fix_is_launched(scripts):
     report = scripts.sweep("check", "checked", "--steps 400 --optimizer sgd --lr 50 --out fixed")
     assert report["baseline"]["verdict"] == "no_go" and report["baseline"]["fixes"]
@@ -50,6 +52,7 @@ def test_after_a_check_that_is_no_go_the_first_fix_is_launched(scripts):
     assert median(losses[-20:]) < losses[0] / 2
 
 
+@pytest.mark.slow
 def test_a_launch_finds_its_python_spares_an_old_output_and_outlasts_a_saliency_map(
     scripts, monkeypatch
 ):
@@ -64,6 +67,7 @@ def test_a_launch_finds_its_python_spares_an_old_output_and_outlasts_a_saliency_
     assert len(scripts.saved("output-2/job")["losses"]) == 300
 
 
+@pytest.mark.slow
 def test_a_later_stage_at_a_far_higher_rate_gets_no_go_ahead(scripts):
     flags = "--steps 900 --optimizer sgd --lr 0.03 --fault stage --at 850"
     report = scripts.sweep("check", "staged", flags)
@@ -99,27 +103,32 @@ def test_a_job_is_rewound_past_a_bad_batch_with_no_edit(scripts, flags):
     assert losses[:89] == scripts.saved("alone")["losses"][:89] and losses[-1] < losses[0] / 2
 
 
+@pytest.mark.slow
 def test_every_rank_is_rewound(scripts, torchrun):
     done = watched(scripts, "--steps 150 --fault batch --at 90 --out ranks", launcher=torchrun)
     assert done.returncode == 0 and "rewound from step 90" in done.stderr
     assert all(math.isfinite(scripts.saved("ranks", rank)["losses"][-1]) for rank in (0, 1))
 
 
+@pytest.mark.slow
 def test_a_job_that_cannot_be_saved_exits_with_86(scripts):
     done = watched(scripts, "--fault log")
     assert done.returncode == 86 and "Training broke at step" in done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps", [60, 10**9])
 def test_a_job_that_skips_its_nan_losses_for_good_exits_with_86(scripts, steps):
     done = watched(scripts, f"--steps {steps} --fault skipped --at 50")
     assert done.returncode == 86 and "were NaN or Inf" in done.stderr
 
 
+@pytest.mark.slow
 def test_the_jobs_own_exit_code_passes_through(scripts):
     assert watched(scripts, "--fault raise").returncode == 1
 
 
+@pytest.mark.slow
 def test_a_job_that_is_out_of_reach_runs_on_and_is_said_to(scripts):
     done = watched(scripts, "--steps 50 --optimizer by_hand")
     assert done.returncode == 0 and "cannot be rewound" in done.stderr

@@ -7,6 +7,7 @@ import pytest
 SCRIPT = "train_resumed.py"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_ranks", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_script_is_rescued_and_launched_with_no_edit(scripts, torchrun, has_ranks):
     how = {"script": SCRIPT, "launcher": torchrun if has_ranks else (sys.executable,)}

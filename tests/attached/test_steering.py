@@ -25,6 +25,7 @@ def test_at_a_factor_of_one_the_losses_are_the_scripts_own(scripts, flags):
     assert result.points("grad_norm")[-1][0] == STEPS and result.input_gain is not None
 
 
+@pytest.mark.slow
 def test_a_forked_run_gives_the_losses_of_one_that_imports_for_itself(scripts):
     own = scripts.look("").survey
     forked = scripts.trial("", STEPS, own=own, seed=5)
@@ -59,6 +60,7 @@ def test_an_option_of_the_optimizer_is_set(scripts):
     assert decayed.losses[-1] > scripts.trial("", STEPS, own=own).losses[-1] + 0.1
 
 
+@pytest.mark.slow
 def test_the_held_out_loss_is_that_of_the_runs_last_step(scripts):
     """The script evaluates only at step 100, and its weights are held still until then."""
     at_each_step = scripts.alone("--steps 100 --evaluate 1")["held_out"]
@@ -67,6 +69,7 @@ def test_the_held_out_loss_is_that_of_the_runs_last_step(scripts):
     assert result.held_out_loss > at_each_step["100"] + 0.1
 
 
+@pytest.mark.slow
 def test_under_torchrun_the_loss_is_the_mean_of_the_ranks(scripts, torchrun):
     first = scripts.alone("--steps 60", launcher=torchrun)["losses"]
     second = scripts.saved("alone", rank=1)["losses"]
@@ -75,6 +78,7 @@ def test_under_torchrun_the_loss_is_the_mean_of_the_ranks(scripts, torchrun):
     assert first != second
 
 
+@pytest.mark.slow
 def test_a_nan_on_one_rank_ends_the_trial_and_names_the_rank(scripts, torchrun):
     result = scripts.trial("--fault batch --at 20", STEPS, how={"launcher": torchrun})
     assert (result.outcome, result.steps, result.phase) == (Outcome.NONFINITE, 20, "loss")

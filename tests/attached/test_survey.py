@@ -8,6 +8,7 @@ from stabsearch.core.attachment import REFUSED
 from stabsearch.runners.attached import survey
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("schedule", ["hand", "lambda"])
 def test_the_real_warmup_and_the_decay_are_read(scripts, schedule):
     own = scripts.look(f"--schedule {schedule} --warmup 70 --steps 200 --lr 0.02", 200).survey
@@ -16,12 +17,14 @@ def test_the_real_warmup_and_the_decay_are_read(scripts, schedule):
     assert own.steps == survey.TINY_UPDATES
 
 
+@pytest.mark.slow
 def test_a_long_schedule_that_is_set_by_hand_is_followed_to_its_peak(scripts):
     steps = 10_000_000
     own = scripts.look(f"--schedule hand --warmup 300 --steps {steps}").survey
     assert own.warmup_steps == 300 and own.job_steps is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "steps", "source"),
     [
@@ -40,6 +43,7 @@ def test_the_first_optimizer_gives_the_rate(scripts):
     assert own.precision == "bf16-mixed" and not own.evaluates
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("optimizer", "reason"),
     [
@@ -54,6 +58,7 @@ def test_a_rate_that_would_not_take_effect_is_refused(scripts, optimizer, reason
     assert result.message == REFUSED and reason in result.detail and "{lr}" in result.detail
 
 
+@pytest.mark.slow
 def test_a_python_that_ignores_the_hook_is_refused(scripts):
     result = scripts.look("--steps 20", launcher=[sys.executable, "-I"])
     assert result.message == REFUSED and "python -I" in result.detail
@@ -65,6 +70,7 @@ def test_a_program_that_is_not_pytorch_is_refused_while_it_runs(scripts):
     assert "may not be PyTorch" in scripts.look("", script="endless.py").detail
 
 
+@pytest.mark.slow
 def test_deepspeeds_engine_is_refused(scripts):
     source = (scripts.folder / "train.py").read_text()
     engine = "class DeepSpeedEngine(nn.Module): ...\nengine = DeepSpeedEngine()\nnet = Net()"

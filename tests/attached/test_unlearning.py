@@ -21,6 +21,7 @@ def run(scripts, kind, steps, **how):
     return scripts.trial(kind, steps, own=survey(scripts), how=HOW, experiment=experiment)
 
 
+@pytest.mark.slow
 def test_a_policy_gradient_is_recognised_and_its_reward_is_read(scripts):
     result = run(scripts, "policy", 200)
     steps, rewards = zip(*rewards_of(result), strict=True)

@@ -118,6 +118,7 @@ def test_watch_passes_on_signals(number):
         assert job.wait(120) == 42
 
 
+@pytest.mark.slow
 def test_a_real_trainer_that_logs_a_loss_of_zero(tmp_path):
     # With SIGTERM ignored it runs to its normal end, so one run serves both commands.
     script = f"import signal; signal.signal(15, signal.SIG_IGN)\n{FP16_TRAINER}"

@@ -35,6 +35,7 @@ def test_the_starter_runs_and_json_is_all_that_is_printed(starter):
     assert "a chatty module" in (folder / "sweep/workers.log").read_text()
 
 
+@pytest.mark.slow
 def test_plan_prints_the_price_that_the_sweep_began_with_and_stores_nothing(starter):
     folder, swept = starter
     before = set(folder.iterdir())
@@ -45,6 +46,7 @@ def test_plan_prints_the_price_that_the_sweep_began_with_and_stores_nothing(star
     assert json.loads(swept.stdout)["cost"]["share_of_job"] <= 0.14
 
 
+@pytest.mark.slow
 def test_a_high_price_says_how_to_cap_it(starter):
     words = ["plan", "workload.py:build", "--set=job_steps=20000", "--set=trial_steps=100"]
     assert "--set budget.share=0.1" in stabsearch(*words, cwd=starter[0]).stdout
@@ -60,6 +62,7 @@ def test_report_renders_the_same_files_again(starter):
     assert page.read_text() == before
 
 
+@pytest.mark.slow
 def test_check_exits_by_its_verdict_and_its_diagnosis_can_be_replayed(starter):
     folder, _ = starter
     flags = ["--lr=300", "--out=checked", "--json", *SMALL[:-1], "--set=confirm=false"]
@@ -91,6 +94,7 @@ def test_bad_input_exits_2_with_a_short_message(starter, words, message):
     assert not (folder / "study.log").exists()
 
 
+@pytest.mark.slow
 def test_a_script_with_no_main_guard_sweeps_its_own_factory_once(tmp_path):
     source = """
 import sys

@@ -46,6 +46,7 @@ def test_the_factories():
     assert inline.trial_of(names["build_gan"]).outcome == "stable"
 
 
+@pytest.mark.slow
 def test_the_script_and_the_logs(tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
     (command,) = blocks("scripts.md", "sh")

@@ -44,6 +44,7 @@ def test_its_reports_are_rendered_again(copy):
     assert rows(RELEASE / "sweep")[0].keys() <= rows(copy / "sweep")[0].keys()
 
 
+@pytest.mark.slow
 def test_its_config_carries_it_on_in_another_place_and_a_failure_replays(copy):
     lengths = {"trial_steps": 20, "job_steps": 40, "confirm": {"runs": 2}}
     result = inline.search("config.yaml", "sweep", budget={"trials": 20}, **lengths)
@@ -54,6 +55,7 @@ def test_its_config_carries_it_on_in_another_place_and_a_failure_replays(copy):
     assert found.cause in ("learning_rate", "warmup")
 
 
+@pytest.mark.slow
 def test_the_users_program_runs(copy):
     done = subprocess.run([sys.executable, "program.py"], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
@@ -61,6 +63,7 @@ def test_the_users_program_runs(copy):
     assert "broke: nonfinite 33 33" in done.stdout
 
 
+@pytest.mark.slow
 def test_the_services_data_opens(copy):
     server = Server(copy)
     try:

@@ -59,6 +59,7 @@ def test_its_reports_are_rendered_again(copy, name):
         assert again == stored if file.startswith("recommended") else again
 
 
+@pytest.mark.slow
 @each_sweep
 def test_its_config_carries_it_on_with_a_larger_share(copy, name):
     config, lengths = SWEEPS[name]
@@ -71,6 +72,7 @@ def test_its_config_carries_it_on_with_a_larger_share(copy, name):
     assert result.status == "recommended"
 
 
+@pytest.mark.slow
 def test_the_users_program_runs(copy):
     done = subprocess.run([sys.executable, "program.py"], capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, "limit: 2\n"), done.stderr
@@ -82,6 +84,7 @@ def test_a_table_of_runs_is_forecast(copy):
     assert forecast["lr_best_low"] < 0.5 / 2048 < forecast["lr_best_high"]
 
 
+@pytest.mark.slow
 def test_a_guard_keeps_its_rewinds_and_goes_back_to_a_stored_snapshot(copy):
     train = runpy.run_path("job.py")["train"]
     guard, _ = train(range(300, 310), [300], torch.load("checkpoint.pt", weights_only=True))
@@ -97,6 +100,7 @@ def test_a_searcher_is_restored_with_its_trials(copy):
     assert 1e-4 < searcher.suggest("next")["lr"] < 10
 
 
+@pytest.mark.slow
 def test_the_services_data_keeps_an_earlier_answer(copy):
     server = Server(copy)
     try:

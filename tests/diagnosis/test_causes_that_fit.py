@@ -59,6 +59,7 @@ def test_a_fault_of_the_first_steps_is_named(
     assert found.cause == cause and finding in found.finding and advice in found.advice
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("factory", "finding", "where"),
     [
@@ -91,6 +92,7 @@ def test_a_router_that_only_its_balancing_loss_reaches_is_warned_of(tmp_path, co
     assert "balancing loss" in warning and "router.weight, router.bias." in warning
 
 
+@pytest.mark.slow
 @MOSTLY_CHECK
 def test_a_policy_that_collapses_is_no_go_by_its_reward(tmp_path, command):
     result = answer(command, jobs.grpo, tmp_path)
@@ -101,6 +103,7 @@ def test_a_policy_that_collapses_is_no_go_by_its_reward(tmp_path, command):
     assert ss.load(tmp_path).outcomes == result.outcomes
 
 
+@pytest.mark.slow
 @MOSTLY_CHECK
 @pytest.mark.parametrize("factory", [*REPORTED, pytest.param(jobs.siamese, marks=SLOW)], ids=named)
 def test_its_cure_is_a_go(tmp_path, command, factory):

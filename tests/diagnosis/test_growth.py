@@ -12,6 +12,8 @@ from torch.utils.data import TensorDataset
 
 import stabsearch as ss
 
+pytestmark = pytest.mark.slow
+
 
 class Residual(nn.Module):
     """The last norm hides the size of the stream, so nothing holds it down."""

@@ -16,6 +16,7 @@ def checked(name, folder):
     return check(getattr(reported, name), folder, baseline=BASELINES[name], **lengths)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     ["attention_across_batch", "lora_all_zero", "rescaled_twice", "summed_kl", "unsorted_masks"],

@@ -50,6 +50,7 @@ def factory(value, fields):
     return build
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "scan"), [*((name, True) for name in SPLITS), ("random_split", False)]
 )

@@ -136,6 +136,7 @@ def test_when_nothing_learns_in_half_precision_fp32_is_tried(tmp_path):
     assert "the same seed does in fp32" in result.diagnoses[0].finding
 
 
+@pytest.mark.slow
 def test_an_exception_in_mid_training_is_a_failure_with_its_first_line_and_place(tmp_path):
     result = checked(silent.shrinking_scale, tmp_path, {"lr": 0.05})
     verdict, found = result.baseline, result.diagnoses[0]
@@ -219,6 +220,7 @@ def test_a_head_outside_the_model_is_warned_of(tmp_path):
     assert "neither the model nor an optimizer" in checked(build, tmp_path, {}).warnings[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [0, 10, 18])  # on the last two, the search meets too few crashes
 def test_a_lower_rate_that_only_delays_a_crash_is_not_recommended(tmp_path, seed):
     """Adam moves the scale by about the rate at each step, from 3.5 to 0."""

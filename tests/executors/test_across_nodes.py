@@ -33,6 +33,7 @@ def setup_of(folder, ranks):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux answers at all of 127/8")
 def test_they_train_with_no_store_left_open(tmp_path):
     setup, port, workers = setup_of(tmp_path, 2), 0, []

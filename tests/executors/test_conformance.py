@@ -57,6 +57,7 @@ def executor(kind, folder):
     assert not [process for process in started if process.is_running()]
 
 
+@pytest.mark.slow
 def test_a_notebooks_factory_gives_the_curve_that_it_gives_here(executor, tmp_path):
     here = run_trial(misbehaving_factory(tmp_path), spec(seed=3), torch.device("cpu"))
     for result in run(executor, spec(seed=3), spec(seed=3)):
@@ -110,6 +111,7 @@ def test_errors_and_lack_of_memory_are_results_that_spoil_no_later_trial(executo
     assert notes(folder, "loads") == loads
 
 
+@pytest.mark.slow
 def test_a_crash_and_a_hang_are_results_and_take_their_children_with_them(executor, folder):
     crash, hang = run(executor, spec(fault="segfault"), spec(fault="freeze"))
     assert (crash.outcome, hang.outcome) == (Outcome.ERROR, Outcome.TIMEOUT)
@@ -121,6 +123,7 @@ def test_a_crash_and_a_hang_are_results_and_take_their_children_with_them(execut
     assert [each.outcome for each in run(executor, spec(), spec())] == [Outcome.STABLE] * 2
 
 
+@pytest.mark.slow
 def test_a_worker_is_replaced_after_a_cuda_error_or_a_death_while_idle(executor, folder):
     (error,) = run(executor, spec(fault="CUDA error: an illegal memory access was encountered"))
     assert error.outcome is Outcome.ERROR
@@ -131,6 +134,7 @@ def test_a_worker_is_replaced_after_a_cuda_error_or_a_death_while_idle(executor,
     assert [each.outcome for each in run(executor, spec(), spec())] == [Outcome.STABLE] * 2
 
 
+@pytest.mark.slow
 def test_a_factory_that_cannot_load_is_refused_with_its_own_error(executor, folder):
     """Last, since a refusal ends the executor's work."""
     (folder / "broken").touch()
@@ -151,6 +155,7 @@ ss.search(
 """
 
 
+@pytest.mark.slow
 def test_nothing_outlives_a_killed_driver(kind, tmp_path):
     search_path = os.pathsep.join([os.environ["PYTHONPATH"], str(Path(__file__).parents[1])])
     environment = os.environ | {"MARK": str(tmp_path), "PYTHONPATH": search_path}

@@ -30,6 +30,7 @@ print(os.environ.get("CUDA_VISIBLE_DEVICES"), file=open("gpus", "a"), flush=True
 INCONCLUSIVE = 3
 
 
+@pytest.mark.slow
 def test_workers_share_the_listed_gpus(tmp_path):
     (tmp_path / "descent.py").write_text(WITNESS + DESCENT)
     (tmp_path / "sweep.yaml").write_text(CONFIG)

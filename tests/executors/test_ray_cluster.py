@@ -144,6 +144,7 @@ def test_ranks_span_nodes_and_a_sweep_loses_nothing_when_one_is_killed(cluster, 
     assert list(result.trials.seed).count(held["seed"]) == 1
 
 
+@pytest.mark.slow
 def test_a_script_travels_with_what_it_imports(cluster, project, tmp_path, monkeypatch):
     for name in ("configs", "scripts"):
         (project / name).mkdir()
@@ -168,6 +169,7 @@ def test_a_script_travels_with_what_it_imports(cluster, project, tmp_path, monke
     assert result.recommended["lr"] < 0.25
 
 
+@pytest.mark.slow
 def test_a_sweep_outlasts_a_node_and_agrees_with_the_local_executor(cluster, project, tmp_path):
     (nodes, address), mortal = cluster, "mortal"
     config = {

@@ -1,6 +1,10 @@
 """A large frozen base is read once, and every trial finds it as it was read."""
 
+import pytest
+
 from experiments.speed.memory import sweep
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_frozen_base_is_neither_copied_nor_changed_by_any_trial(tmp_path):

@@ -39,6 +39,7 @@ def slow(trial, *, form):
     return faults.workload(model, optimizer=optimizer, **fields)
 
 
+@pytest.mark.slow
 def test_a_slow_factory_may_be_called_again_within_a_trial(tmp_path):
     setup = WorkerSetup(
         factory=f"{__file__}:slow",

@@ -103,6 +103,7 @@ class Float8(nn.Module):
         return F.linear(inputs, self.weight.to(inputs.dtype)) * scale
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["fp32", "fp16-mixed"])
 @pytest.mark.parametrize("base", [packed, Float8])
 def test_a_job_on_a_quantized_base_is_checked_and_diagnosed(

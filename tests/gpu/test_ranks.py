@@ -86,6 +86,7 @@ FORMS = [
 FRAMEWORKS = ["trainer", "trainer in order", "lightning", "lightning in order"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS + FRAMEWORKS)
 def test_two_ranks_give_the_curves_of_one_process(executor, place, form):
     if form in FRAMEWORKS:
@@ -199,6 +200,7 @@ def test_a_diagnosis_names_the_rank_and_the_sample(executor, tmp_path, form, fau
     assert "on rank 1" in found.finding
 
 
+@pytest.mark.slow
 def test_the_audit_sees_into_a_sharded_model(executor, tmp_path):
     baseline = BASELINE | {"params": {"form": "fsdp", "fault": "left out"}}
     found = on_ranks(ss.check, executor, tmp_path, baseline=baseline, **SHORT).diagnoses[0]

@@ -42,6 +42,7 @@ def test_trainer_logs_the_broken_step_and_does_not_save_it(tmp_path):
     assert not list(tmp_path.glob("checkpoint-*"))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.__version__ < "2.6", reason="a Trainer resumes only on torch 2.6")
 def test_trainers_own_losses_are_seen_and_the_state_is_resumed(tmp_path, trial_file):
     options = {"gradient_accumulation_steps": 2, "logging_steps": 1, "save_steps": 2}
@@ -64,6 +65,7 @@ def test_a_loss_made_outside_the_model_is_still_guarded(tmp_path):
         trainer.train()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.__version__ < "2.6", reason="a Trainer resumes only on torch 2.6")
 def test_trainer_rewinds_and_its_checkpoints_remember(tmp_path):
     def trainer_with_guard(steps):

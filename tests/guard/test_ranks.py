@@ -6,8 +6,11 @@ import socket
 import sys
 
 import psutil
+import pytest
 
 from stabsearch.processes.job import Job
+
+pytestmark = pytest.mark.slow
 
 RANKS = """
 import os, pathlib, torch, torch.distributed as dist, stabsearch as ss

@@ -102,6 +102,7 @@ def test_a_slide_to_a_constant_guess_is_stopped_and_dated(steps):
     assert AT - 20 < caught.value.first_bad_step < AT + steps / 4
 
 
+@pytest.mark.slow
 def test_a_slide_that_the_rate_caused_is_rewound_and_the_rate_is_held():
     job = Job(rate_climbs, rewind=True).train(1800)
     (rewind,) = job.guard.rewinds
@@ -109,6 +110,7 @@ def test_a_slide_that_the_rate_caused_is_rewound_and_the_rate_is_held():
     assert rewind.lr_factor == 1 and 0.1 <= rewind.lr_cap < 0.2 and job.loss() < 0.1
 
 
+@pytest.mark.slow
 def test_a_long_slide_keeps_a_snapshot_from_before_it():
     job = Job(lambda job: targets_fade(job, 3000), rewind=True)
     while not job.guard.rewinds and job.step < 4000:

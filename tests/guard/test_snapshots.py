@@ -52,6 +52,7 @@ def test_snapshots_that_outgrow_their_allowance_do_not_end_the_job():
     assert "Raise snapshot_gb" in job.train(60).guard.warnings[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("checkpoints", [False, True])
 def test_fresh_starts_leave_no_stale_files(tmp_path, checkpoints):
     others = {"notes.txt", "snapshot-best.pt", "snapshot-0123abcd-rank0of1-step5.pt"}
@@ -66,6 +67,7 @@ def test_fresh_starts_leave_no_stale_files(tmp_path, checkpoints):
     assert {name for name in files(tmp_path) if last not in name} == others
 
 
+@pytest.mark.slow
 def test_a_job_that_saved_no_checkpoint_leaves_nothing_when_it_exits(tmp_path):
     code = (
         "import os, sys; from guard.rewinding_job import Job\n"
@@ -83,6 +85,7 @@ def test_a_running_jobs_files_are_left(tmp_path):
     assert running.train(70, nan=[70]).guard.rewinds[0].to_step == 50
 
 
+@pytest.mark.slow
 def test_the_files_that_a_checkpoint_names_outlast_other_jobs(tmp_path, monkeypatch):
     resumed = Job(snapshot_dir=tmp_path).train(69).restarted(snapshot_dir=tmp_path)
     Job(snapshot_dir=tmp_path).train(5)

@@ -8,6 +8,8 @@ from compat.stored import contents
 
 import stabsearch as ss
 
+pytestmark = pytest.mark.slow
+
 TRACKER = """
 import os
 def init(mode=None):

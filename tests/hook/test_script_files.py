@@ -148,6 +148,7 @@ def test_a_trial_sees_what_the_script_would_see_by_itself(tmp_path, place, conta
     assert tree(real) == before
 
 
+@pytest.mark.slow
 def test_what_libraries_write_from_native_code_is_redirected_too(tmp_path):
     (tmp_path / "project").mkdir()
     before = tree(results_in(tmp_path / "elsewhere"))

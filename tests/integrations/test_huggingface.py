@@ -171,6 +171,8 @@ def test_a_training_step_of_its_own_gives_the_very_same_weights(make, run):
     torch.testing.assert_close(made[0].model.state_dict(), own.model.state_dict(), rtol=0, atol=0)
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("unfixed")
 def test_the_job_and_the_baseline_are_the_trainers(make, tmp_path):
     factory = factory_of(make, num_train_epochs=20, learning_rate=0.003, warmup_steps=7, bf16=True)
     result = inline.check(factory, tmp_path / "out", job_steps=None, baseline=None)
@@ -186,6 +188,7 @@ def test_a_model_in_bf16_stays_in_it(make, run):
     assert {each.dtype for each in model.parameters()} == {torch.bfloat16}
 
 
+@pytest.mark.slow
 def test_the_recommended_job_is_trained_by_the_trainer(make, tmp_path):
     trainers = []
 
@@ -193,7 +196,8 @@ def test_the_recommended_job_is_trained_by_the_trainer(make, tmp_path):
         trainers.append(make(max_steps=100))
         return ss.from_trainer(trainers[-1], trial)
 
-    result, losses = inline.search(build, tmp_path / "out", job_steps=100), []
+    small = {"space": {"warmup_steps": 5}, "budget": {"trials": 4}, "confirm": {"runs": 1}}
+    result, losses = inline.search(build, tmp_path / "out", job_steps=100, **small), []
     ss.train(result.folder, target=build, on_step=lambda step, loss, _: losses.append(loss))
     assert trainers[-1].state.global_step == len(losses) == 100
     assert trainers[-1].args.learning_rate == result.recommended["lr"]
@@ -301,6 +305,7 @@ def test_the_manuals_factory_runs(make, run):
     assert run(names["build"]).outcome is Outcome.STABLE
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reentrant", [True, False])
 def test_adapters_behind_a_reentrant_checkpoint_are_found(make, tmp_path, reentrant):
     def case():

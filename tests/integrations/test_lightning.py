@@ -202,6 +202,8 @@ def test_the_preflight_sees_which_axes_act(run):
     assert rehearsal(own, warmup_steps=9).rates == rehearsal(own).rates
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("unfixed")
 def test_the_job_and_the_baseline_are_the_trainers(tmp_path):
     factory = factory_of(lambda: Net(lr=0.02), max_epochs=15, **ACCUMULATING)
     result = inline.check(factory, tmp_path, job_steps=None, baseline=None)
@@ -209,6 +211,8 @@ def test_the_job_and_the_baseline_are_the_trainers(tmp_path):
     assert {"lr": 0.02, "batch_size": 6}.items() <= result.baseline.settings.items()
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("unfixed")
 def test_a_rate_derived_from_the_modules_own_is_checked_at_its_real_size(tmp_path):
     def module():
         return Net(0.5, lambda self: SGD(self.parameters(), 64 * self.hparams.lr))

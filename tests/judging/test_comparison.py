@@ -66,6 +66,7 @@ def test_a_wrecked_run_has_collapsed_however_the_processor_rounds(nudge):
     assert outcomes(build, [1e-6, 0.02, 2.0])[2] is Outcome.COLLAPSED
 
 
+@pytest.mark.slow
 def test_long_tailed_noise_raises_no_alarm_on_any_of_many_seeds():
     rates = [1e-5, 1e-4, 1e-3, 3e-3, 1e-2] * 12
     assert not any(each.failed for each in outcomes(faults.noisy_loss, rates))

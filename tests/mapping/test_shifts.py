@@ -129,6 +129,7 @@ def build(trial):
 """
 
 
+@pytest.mark.slow
 def test_the_manuals_gate_passes_another_seed_and_stops_a_model_that_lost_its_norm(
     tmp_path, monkeypatch
 ):

@@ -161,6 +161,7 @@ def test_the_axis_is_in_every_report_and_in_the_job(tmp_path, monkeypatch):
     assert groups[0]["betas"] == (0.9, 0.95)
 
 
+@pytest.mark.slow
 def test_a_larger_eps_is_the_scope_and_the_fix_of_an_underflow(tmp_path):
     result = check(
         two_groups,

@@ -41,6 +41,7 @@ def command_of(text, folder):
     return [sys.executable, str(folder / "train.py"), "{lr}"]
 
 
+@pytest.mark.slow
 def test_a_script_trains_as_if_it_had_been_edited(tmp_path):
     argv = command_of(SCRIPT, tmp_path)
 
@@ -54,6 +55,7 @@ def test_a_script_trains_as_if_it_had_been_edited(tmp_path):
     assert result.optimizers.rewritten == ["momentum"]
 
 
+@pytest.mark.slow
 def test_a_sweep_maps_the_values(tmp_path):
     space = {"lr": 0.1, "optimizer": {"weight_decay": [0.01, 0.3]}}
     result = search(
@@ -62,6 +64,7 @@ def test_a_sweep_maps_the_values(tmp_path):
     assert result.region["optimizer.weight_decay"].tolist() == [0.01, 0.3]
 
 
+@pytest.mark.slow
 def test_one_value_of_an_option_that_its_optimizer_lacks_is_refused(tmp_path):
     space = {"optimizer": {"beta2": 0.95}}
     with pytest.raises(ss.StabsearchError, match="no group of SGD has a number for beta2"):

@@ -28,6 +28,7 @@ def clean_loss(healthy):
     return resumed.held_out_loss(inline.train(healthy).model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "cause", "step", "cures"),
     [
@@ -55,6 +56,7 @@ def test_the_cause_is_found_and_the_cured_job_ends_like_a_clean_one(
     assert resumed.held_out_loss(trained.model) < 1.05 * clean_loss
 
 
+@pytest.mark.slow
 def test_a_cure_is_launched_exactly_as_it_was_tested(tmp_path):
     result = rescue(tmp_path, "nan")
     tested = next(t for t in result._summary.trials if t.number == result.baseline.fixes[0].trial)
@@ -76,6 +78,7 @@ def test_a_break_that_does_not_come_again_is_said_to_lie_elsewhere(healthy):
     assert healthy.cost.steps < 2 * 150
 
 
+@pytest.mark.slow
 def test_data_that_gets_harder_for_good_is_not_skipped(tmp_path):
     result = rescue(tmp_path, "harder")
     assert result.baseline.verdict == "marginal"
@@ -84,6 +87,7 @@ def test_data_that_gets_harder_for_good_is_not_skipped(tmp_path):
     assert not result.baseline.fixes
 
 
+@pytest.mark.slow
 def test_a_break_is_found_beyond_a_change_of_data(tmp_path):
     result = rescue(tmp_path, "harder, nan", within=320)
     assert (result.diagnoses[0].cause, result.diagnoses[0].step) == ("bad_batch", 3 * BAD_STEP)
@@ -105,6 +109,7 @@ def test_what_fails_without_training_has_no_cure(tmp_path, fault, cause, words):
     assert words in repr(result)
 
 
+@pytest.mark.slow
 def test_a_rise_is_seen_in_a_step_with_two_losses(tmp_path):
     def build(trial):
         workload = resumed.build(trial, fault="labels")
@@ -122,6 +127,7 @@ def test_a_rise_is_seen_in_a_step_with_two_losses(tmp_path):
     assert (result.baseline.verdict, result.diagnoses[0].cause) == ("no_go", "bad_batch")
 
 
+@pytest.mark.slow
 def test_an_option_that_the_job_changes_is_held_where_it_was(tmp_path):
     def build(trial):
         workload = resumed.build(trial)
@@ -169,6 +175,7 @@ def test_a_break_that_is_forecast_beyond_the_run_is_no_go(tmp_path):
     assert "stabsearch launch" not in repr(result)
 
 
+@pytest.mark.slow
 def test_the_rate_is_lowered_beyond_the_first_that_holds(tmp_path, clean_loss):
     def build(trial):
         workload = resumed.build(trial)
@@ -179,6 +186,7 @@ def test_the_rate_is_lowered_beyond_the_first_that_holds(tmp_path, clean_loss):
     assert resumed.held_out_loss(inline.train(result).model) < 1.4 * clean_loss
 
 
+@pytest.mark.slow
 def test_a_budget_that_is_set_is_kept_and_the_report_says_what_was_not_tried(tmp_path):
     result = rescue(tmp_path, "nan", budget={"steps": 400})
     assert result.cost.steps <= 400
@@ -187,6 +195,7 @@ def test_a_budget_that_is_set_is_kept_and_the_report_says_what_was_not_tried(tmp
     assert "budget" in repr(result)
 
 
+@pytest.mark.slow
 def test_the_same_command_again_trains_nothing_new(tmp_path):
     first, again = rescue(tmp_path, "leap"), rescue(tmp_path, "leap")
     assert again.baseline == first.baseline

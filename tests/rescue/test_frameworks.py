@@ -97,6 +97,7 @@ def lightning(folder):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("saved_job", [huggingface, lightning])
 def test_it_is_rescued_from_its_own_checkpoint(tmp_path, saved_job):
     result = inline.rescue(saved_job(tmp_path), tmp_path / "out", within=100, baseline={"lr": 3e-3})

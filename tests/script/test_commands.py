@@ -68,6 +68,7 @@ def sweep(command, tmp_path, **config):
     return search(None, tmp_path / "out", command=command, **{"budget": {"trials": 12}} | config)
 
 
+@pytest.mark.slow
 def test_an_endless_script_is_swept_from_the_command_line(descent, tmp_path):
     words = [
         "run",
@@ -89,11 +90,13 @@ def test_an_endless_script_is_swept_from_the_command_line(descent, tmp_path):
     assert shlex.split(report["launch"])[3] == str(report["recommended"]["lr"])
 
 
+@pytest.mark.slow
 def test_identical_repeats_count_as_one_run(descent, tmp_path):
     result = sweep(descent(seed="0"), tmp_path)
     assert (result.confirmation.runs, result.confirmation.risk_upper_95) == (1, 0.95)
 
 
+@pytest.mark.slow
 def test_an_unknown_format_is_an_error_until_it_has_a_pattern(descent, tmp_path):
     command = descent(form="@%d objective -> %.6g")
     script = tmp_path / "descent.py"
@@ -128,6 +131,7 @@ def test_a_script_that_would_give_a_false_map_is_refused(
     assert message in str(error.value)
 
 
+@pytest.mark.slow
 def test_a_guards_raw_values_replace_the_log(tmp_path):
     source = """
 import stabsearch as ss
@@ -142,12 +146,14 @@ for step in range(1, 100):
     assert (result.outcome, result.steps, result.losses[1]) == (Outcome.NONFINITE, 9, 0.5)
 
 
+@pytest.mark.slow
 def test_a_trainer_that_hides_its_nan_fails_its_trial(tmp_path):
     command = Command(argv=(sys.executable, "-c", TRAINER, "{lr}", "{trial_dir}"))
     result = run_script_trial(command, tmp_path, spec_of(lr=1e-4, steps=20), print)
     assert (result.outcome, result.steps) == (Outcome.NONFINITE, 2)
 
 
+@pytest.mark.slow
 def test_a_nan_on_one_rank_stops_every_rank(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
     (tmp_path / "ranks.py").write_text(RANKS)
@@ -178,6 +184,7 @@ for step in range(10**9):
         assert (result.steps, result.losses[-1]) == (200, 1 / 200)
 
 
+@pytest.mark.slow
 def test_settings_that_the_script_keeps_to_itself_are_not_shown_as_if_known(descent, tmp_path):
     result = sweep(descent(), tmp_path)
     assert {"warmup_steps", "precision", "batch_size"} <= set(result.unswept)

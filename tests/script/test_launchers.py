@@ -142,6 +142,7 @@ def test_a_script_that_names_gpus_gets_the_trials(launch, line, before, gpus):
     assert launch(line, before)[1]["CUDA_VISIBLE_DEVICES"] == gpus
 
 
+@pytest.mark.slow
 def test_accelerates_config_does_not_choose_the_gpus_or_the_port(launch, tmp_path, jobs_port):
     pytest.importorskip("accelerate")
     config = {

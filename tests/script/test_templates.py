@@ -101,6 +101,7 @@ def test_a_bad_template_is_refused_with_its_fix(tmp_path, name, text, config, me
         resolve(None, config, tmp_path)
 
 
+@pytest.mark.slow
 def test_the_manuals_example_is_swept_launched_and_tied_to_its_template(tmp_path):
     for name, text in zip(
         ["train.yaml", "ss.yaml"], blocks("scripts.md", "yaml", "Placeholders"), strict=True

@@ -39,6 +39,7 @@ def checked(command, tmp_path, lr=0.01, **baseline):
     return check(None, tmp_path / "out", command=command, baseline={"lr": lr} | baseline)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("action", "words", "where"),
     [
@@ -55,6 +56,7 @@ def test_an_exit_on_some_seeds_is_a_no_go(script, tmp_path, action, words, where
     assert words in found.finding
 
 
+@pytest.mark.slow
 def test_a_kill_from_outside_earns_another_try_on_the_same_seed(script, tmp_path):
     once = f"if step == 70 and not os.path.exists(mark := {str(tmp_path / 'mark')!r}):"
     command = script(f"{once} os.mkdir(mark); os.kill(os.getpid(), 9)")
@@ -64,6 +66,7 @@ def test_a_kill_from_outside_earns_another_try_on_the_same_seed(script, tmp_path
     assert (result.baseline.verdict, result.baseline.runs, result.warnings) == ("go", 3, [])
 
 
+@pytest.mark.slow
 def test_a_script_that_dies_before_its_first_loss_at_high_rates_is_still_reported(script, tmp_path):
     command = script("if 0.1 < lr < 100: sys.exit(1)")
     for _ in range(2):
@@ -81,6 +84,7 @@ def test_a_resumed_script_is_credited_with_the_steps_that_it_ran(script, tmp_pat
     assert (result.steps, result.ended_early) == (ran, ran < 1000)
 
 
+@pytest.mark.slow
 def test_settings_that_were_never_passed_are_neither_recommended_nor_judged(script, tmp_path):
     result = checked(script(), tmp_path, batch_size=4096, warmup_steps=5)
     written = yaml.safe_load((tmp_path / "out/recommended.yaml").read_text())
@@ -95,6 +99,7 @@ def test_settings_that_were_never_passed_are_neither_recommended_nor_judged(scri
     ss.Guard(None, None, sweep=tmp_path / "out")
 
 
+@pytest.mark.slow
 def test_its_warnings_are_shown_and_a_broadcast_loss_is_a_fault(script, tmp_path):
     def warning(shape):
         return (
@@ -123,6 +128,7 @@ def test_another_loss_pattern_is_another_sweep(script, tmp_path):
         search(None, tmp_path / "out", loss_pattern=r"step (?P<loss>\d+)", **config)
 
 
+@pytest.mark.slow
 def test_early_stopping_is_no_failure_and_only_its_steps_count(script, tmp_path):
     line = "if step == 60 + 30 * (seed % 2): print('Early stopping'); break"
     result = checked(script(line), tmp_path)

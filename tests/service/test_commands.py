@@ -7,6 +7,7 @@ from stabsearch.service.client import Client, Unreachable
 SERVE = ("serve", "--workload", "tiny=tiny.yaml")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "env", "words"),
     [

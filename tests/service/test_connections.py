@@ -9,6 +9,8 @@ import httpx
 import pytest
 from service.conftest import Server
 
+pytestmark = pytest.mark.slow
+
 CLIENTS, DESCRIPTORS = 1000, 256
 
 

@@ -8,7 +8,10 @@ import torch
 from manual import ROOT
 from service.conftest import Server
 
-pytestmark = pytest.mark.skipif(torch.__version__ < "2.10", reason="the stand-in needs it newer")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(torch.__version__ < "2.10", reason="the stand-in needs it newer"),
+]
 
 STAND_IN = """
 import os, sys

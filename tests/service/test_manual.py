@@ -8,6 +8,8 @@ import pytest
 from executors.support import DESCENT, shell
 from manual import blocks
 
+pytestmark = pytest.mark.slow
+
 SERVE, LAUNCH, CURL = blocks("service.md", "sh")
 CONFIG = """
 command: [python, descent.py, "{lr}", "{seed}"]

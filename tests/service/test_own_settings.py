@@ -95,6 +95,7 @@ def test_a_share_that_proves_too_large_is_stopped_and_can_be_lowered(served):
     served.post(f"{id}/cancel")
 
 
+@pytest.mark.slow
 def test_a_script_is_rescued_with_its_own_rate_and_length(served):
     script = served.popen("submit", "script", "--rescue", "--within", "50", "--wait", "--json")
     printed, progress = script.communicate(timeout=240)

@@ -183,6 +183,7 @@ def test_the_first_screen_has_the_whole_answer_and_four_rates_at_most(
     assert 2 <= len(set(re.findall(r"(?:lr|at) (\d[\d.]*(?:e-\d+)?)\b(?! learning)", in_view))) <= 4
 
 
+@pytest.mark.slow
 def test_a_trial_has_an_address(page, server, finished):
     visit(page, server, f"sweeps/{(id := finished())}")
     failed = page.locator("#plot-map .trial:has(.nonfinite, .broke)").last
@@ -207,6 +208,7 @@ def test_a_trial_has_an_address(page, server, finished):
     expect(dialog).to_contain_text("no finished trial 9999")
 
 
+@pytest.mark.slow
 @in_chromium_alone  # Playwright cannot tap in Firefox
 def test_a_finger_on_crowded_marks_is_asked_which_it_meant(page, server, finished):
     page.set_viewport_size({"width": 340, "height": 700})
@@ -220,6 +222,7 @@ def test_a_finger_on_crowded_marks_is_asked_which_it_meant(page, server, finishe
     expect(page.get_by_role("dialog", name=f"Trial {number}")).to_contain_text("a confirm trial")
 
 
+@pytest.mark.slow
 def test_the_form_shows_every_error_and_keeps_what_was_typed(page, server):
     visit(page, server)
     page.get_by_label("Workload").select_option("tiny")
@@ -265,6 +268,7 @@ def test_an_error_on_an_empty_field_shows_at_once_unless_it_only_awaits_a_value(
     expect(page.get_by_label("Steps of the job")).to_have_attribute("aria-invalid", "true")
 
 
+@pytest.mark.slow
 def test_a_rescue_is_started_from_the_form_where_the_workload_allows_one(page, server):
     visit(page, server)
     page.get_by_label("Workload").select_option("tiny")
@@ -282,6 +286,7 @@ def test_a_rescue_is_started_from_the_form_where_the_workload_allows_one(page, s
     assert sweep["set"] == {"baseline.lr": 2, "baseline.warmup_steps": 0}
 
 
+@pytest.mark.slow
 def test_what_is_running_heads_the_list_and_each_page_has_an_address(page, server):
     running, oldest, *_ = [server.submit(workload="idle") for _ in range(27)]
     server.reaches(running, "running")
@@ -299,6 +304,7 @@ def test_what_is_running_heads_the_list_and_each_page_has_an_address(page, serve
     expect(page.get_by_role("link", name=oldest)).to_have_count(0)
 
 
+@pytest.mark.slow
 def test_a_time_limit_is_raised_and_a_second_enter_presses_nothing(page, server):
     id = server.submit({"budget.time": "1s"}, workload="idle")
     visit(page, server, f"sweeps/{id}")
@@ -322,6 +328,7 @@ def test_a_time_limit_is_raised_and_a_second_enter_presses_nothing(page, server)
     assert server.get(id)["state"] in ("queued", "running")
 
 
+@pytest.mark.slow
 @in_chromium_alone
 def test_a_sweep_whose_workload_was_edited_keeps_its_answer_and_state(page, server):
     id = server.submit(workload="quick")
@@ -347,6 +354,7 @@ def test_a_sweep_whose_workload_was_edited_keeps_its_answer_and_state(page, serv
     assert server.get(f"{id}/report") == report
 
 
+@pytest.mark.slow
 @in_chromium_alone
 def test_an_extension_says_what_it_adds_and_never_hides_the_answer(page, server, finished):
     visit(page, server, f"sweeps/{(id := finished())}")
@@ -377,6 +385,7 @@ def test_an_extension_says_what_it_adds_and_never_hides_the_answer(page, server,
     assert server.get(f"{id}/report")["cost"]["search_trials"] == 30
 
 
+@pytest.mark.slow
 @in_chromium_alone
 def test_a_bad_batch_is_downloaded_and_two_sweeps_are_compared(page, server, finished, downloads):
     script = server.popen("submit", "bad", "--wait", "--url", server.outside)
@@ -399,6 +408,7 @@ def test_a_bad_batch_is_downloaded_and_two_sweeps_are_compared(page, server, fin
     assert "workloads" not in " ".join(server.get(f"{id}/compare/{id}")["warnings"])
 
 
+@pytest.mark.slow
 @in_chromium_alone
 def test_a_failed_sweep_shows_its_error_and_log_as_text(page, server):
     script = server.popen("submit", "broken", "--wait", "--url", server.outside)

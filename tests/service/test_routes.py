@@ -178,6 +178,7 @@ def test_the_schema_promises_every_field_of_the_progress(api):
     assert progress["required"] == list(progress["properties"])
 
 
+@pytest.mark.slow
 def test_schemathesis_finds_no_server_error(api, tmp_path):
     # Real names and ids let its requests get past the look-ups. The events of an ended sweep end.
     id = api.submit()

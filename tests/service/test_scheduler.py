@@ -29,6 +29,7 @@ def stored_values(folder, name):
     return [line["user_attr"][name] for line in lines if name in line.get("user_attr", ())]
 
 
+@pytest.mark.slow
 def test_killing_the_server_loses_nothing(server):
     """One sweep runs and two wait, each with a launch script that outlasts the restart."""
     server.allow(14)
@@ -123,6 +124,7 @@ def test_a_killed_sweep_starts_again_but_not_for_ever(server):
     assert "killed 4 times" in server.reaches(id, "failed")["error"]
 
 
+@pytest.mark.slow
 def test_stopping_the_server_keeps_its_sweeps_and_its_token(server):
     server.allow(0)
     (server.folder / "other.yaml").write_text("workload: tiny.py:build\n")
@@ -170,6 +172,7 @@ def test_a_sweep_that_starts_again_keeps_what_it_decided_by_the_clock(server):
     assert all(old.items() < new.items() for old, new in pairwise(decided))
 
 
+@pytest.mark.slow
 def test_an_extension_has_only_what_is_left_of_the_time_limit(server):
     """Its command sleeps for longer than this test would wait."""
     id = server.start("--workload", "idle=idle.yaml").submit({"budget.time": "1h"}, "idle")

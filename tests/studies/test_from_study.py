@@ -203,6 +203,7 @@ def test_what_is_no_study_of_rates_is_refused_with_the_fix():
             ss.from_study(study, **options)
 
 
+@pytest.mark.slow
 def test_a_real_models_map_agrees_with_a_sweeps(tmp_path):
     from stabsearch.demo.reader import build
 

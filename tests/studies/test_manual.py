@@ -3,11 +3,14 @@
 import re
 
 import nbformat
+import pytest
 import torch
 from manual import ROOT, blocks
 from nbclient import NotebookClient
 from studies.descent import miss
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
+
+pytestmark = pytest.mark.slow
 
 PLAIN, TRAINER = blocks("optuna.md", "python")[:2]
 STARTER = (ROOT / "stabsearch/cli/starter/workload.py").read_text()

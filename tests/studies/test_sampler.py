@@ -103,6 +103,7 @@ def test_rates_that_are_listed_far_apart_and_choices_that_are_lists():
     assert ss.from_study(study).region.lr_limit.between(0.1, 1).all()
 
 
+@pytest.mark.slow
 def test_threads_share_a_database_and_do_not_repeat_each_other(tmp_path):
     study = our_study(storage=f"sqlite:///{tmp_path / 'study.db'}")
 
@@ -114,6 +115,7 @@ def test_threads_share_a_database_and_do_not_repeat_each_other(tmp_path):
     assert miss(ss.from_study(study)) < 1
 
 
+@pytest.mark.slow
 def test_processes_share_a_journal(tmp_path):
     storage = optuna.storages.JournalStorage(JournalFileBackend(str(tmp_path / "log")))
     study = optuna.create_study(study_name="shared", storage=storage)

@@ -32,6 +32,7 @@ def studies():
         return pickle.loads(Path(scratch, "found").read_bytes())
 
 
+@pytest.mark.slow
 def test_the_manuals_tuner_finds_the_limit_in_twenty_trials(studies):
     study = studies["manual"]
     assert len(study.trials) == 20

@@ -116,6 +116,7 @@ def test_a_rate_over_the_limit_is_a_no_go_with_a_lower_one_as_its_fix(tmp_path):
     assert len(rates) == 1 and rates[0] <= LIMIT / 2
 
 
+@pytest.mark.slow
 def test_check_finds_that_a_warmup_of_500_must_be_longer(tmp_path):
     baseline = {"lr": 0.15, "warmup_steps": "0.5%"}
     result = check(sharp_start, tmp_path, share=0.1, job_steps=100_000, baseline=baseline)
@@ -125,6 +126,7 @@ def test_check_finds_that_a_warmup_of_500_must_be_longer(tmp_path):
     assert result.diagnoses[0].cause == "warmup" and result.cost.share_of_job <= 0.1
 
 
+@pytest.mark.slow
 def test_24_cells_of_a_long_job_stay_within_the_share(tmp_path):
     space = {
         "warmup_steps": ["0.1%", "0.2%", "0.5%", "1%"],
@@ -137,6 +139,7 @@ def test_24_cells_of_a_long_job_stay_within_the_share(tmp_path):
     assert counter.samples <= 0.05 * 100_000 * result.recommended.batch_size
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "config",
     [{"confirm": {"runs": 5}}, {"space": {"batch_size": [16, 128]}}],
@@ -148,6 +151,7 @@ def test_runs_are_shortened_to_pay_for_what_is_asked(tmp_path, config):
     assert result.cost.share_of_job <= 0.1
 
 
+@pytest.mark.slow
 def test_a_larger_share_adds_to_the_trials_that_the_folder_holds(tmp_path):
     first, more = (search(quadratic, tmp_path, share=share) for share in (0.1, 0.2))
     assert (more.trial_steps, more.forecast.cell) == (first.trial_steps, first.forecast.cell)
@@ -175,6 +179,7 @@ def test_a_share_is_never_exceeded_and_never_refused(tmp_path, factory, config):
     assert result.status == "recommended" or result.needed_share > config["share"]
 
 
+@pytest.mark.slow
 def test_a_share_too_small_gives_a_best_guess_and_one_that_would_do(tmp_path):
     config = {"space": {"warmup_steps": 100}, "job_steps": 20_000}
     small = search(quadratic, tmp_path / "small", share=0.01, **config)
@@ -184,6 +189,7 @@ def test_a_share_too_small_gives_a_best_guess_and_one_that_would_do(tmp_path):
     assert search(quadratic, tmp_path / "enough", share=0.1, **config).status == "recommended"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("job_steps", "most"), [(100, 1.5), (300, 1.5), (3000, 1), (30_000, 0.1)])
 def test_a_job_of_any_length_is_answered_with_no_budget_given(tmp_path, job_steps, most, capsys):
     counter.samples = 0
@@ -194,11 +200,13 @@ def test_a_job_of_any_length_is_answered_with_no_budget_given(tmp_path, job_step
     assert (says_so in capsys.readouterr().err) == (most > 0.1)
 
 
+@pytest.mark.slow
 def test_a_large_share_is_not_spent_once_more_would_change_nothing(tmp_path):
     result = search(quadratic, tmp_path, share=200, job_steps=200, space={"warmup_steps": 0})
     assert result.status == "recommended" and result.cost.share_of_job < 50
 
 
+@pytest.mark.slow
 def test_a_warmup_that_the_budget_cannot_reach_is_shortened_and_said_to_be(tmp_path):
     config = {"job_steps": 20_000, "space": {"warmup_steps": "20%"}}
     result = search(quadratic, tmp_path, share="default", **config)
@@ -207,6 +215,7 @@ def test_a_warmup_that_the_budget_cannot_reach_is_shortened_and_said_to_be(tmp_p
     assert ss.Guard(sweep=tmp_path)
 
 
+@pytest.mark.slow
 def test_a_failure_with_a_shortened_warmup_is_tried_again_with_the_real_one(tmp_path):
     baseline = {"lr": 0.1, "warmup_steps": 2000}
     result = check(sharp_start, tmp_path, share="default", job_steps=20_000, baseline=baseline)
@@ -229,6 +238,7 @@ def one_cycle(trial):
     return replace(work, scheduler=schedule)
 
 
+@pytest.mark.slow
 def test_a_one_cycle_schedule_is_raced_past_its_own_warmup_within_a_tenth(tmp_path):
     counter.peaks = {}
 
@@ -239,6 +249,7 @@ def test_a_one_cycle_schedule_is_raced_past_its_own_warmup_within_a_tenth(tmp_pa
     assert result.forecast.lr_safe < LIMIT
 
 
+@pytest.mark.slow
 def test_a_resumed_job_trains_at_its_own_rates_and_is_answered(tmp_path):
     def resumed(trial):
         work = quadratic(trial)
@@ -266,6 +277,7 @@ def slow_to_start(steps):
     return build
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("plateau", "most"), [(150, 0.1), (500, 0.5)])
 def test_runs_are_lengthened_until_one_learns_and_the_pick_is_seen_to(tmp_path, plateau, most):
     result = search(slow_to_start(plateau), tmp_path, share="default", job_steps=20_000)
@@ -278,6 +290,7 @@ def test_nothing_is_recommended_that_was_not_seen_to_learn(tmp_path):
     assert result.recommended is None and 0.07 < result.cost.share_of_job <= 0.1
 
 
+@pytest.mark.slow
 def test_the_rate_to_stay_under_and_each_fix_pass_a_check_of_their_own(swept, tmp_path):
     def checked(name, **baseline):
         config = {"job_steps": 20_000, "baseline": {"warmup_steps": 200} | baseline, "seed": 1}
@@ -337,6 +350,7 @@ def test_no_rate_is_recommended_from_inside_a_scripts_own_warmup(tmp_path, words
     assert result.cost.share_of_job <= 0.1
 
 
+@pytest.mark.slow
 def test_a_warmup_that_a_script_keeps_to_itself_is_read_from_inside(tmp_path):
     (tmp_path / "train.py").write_text("""
 import sys, torch
@@ -352,11 +366,12 @@ for step in range(1, 20_001):
     print("step", step, "loss", loss.item())
 """)
     command = [sys.executable, str(tmp_path / "train.py"), "{lr}"]
-    result = search(None, tmp_path / "out", share=0.02, job_steps=20_000, command=command)
+    result = search(None, tmp_path / "out", share=0.004, job_steps=20_000, command=command)
     assert Journal(result.folder, writable=False).facts.own_warmup == 4000
     assert result.status == "inconclusive"
 
 
+@pytest.mark.slow
 def test_a_script_is_forecast_by_the_held_out_loss_in_its_log(tmp_path):
     often = SCRIPT.replace('print("val', '    if not step % 20: print("val')
     result = sweep_script(tmp_path, source=often)
@@ -365,12 +380,14 @@ def test_a_script_is_forecast_by_the_held_out_loss_in_its_log(tmp_path):
     assert result.recommended.lr <= LIMIT / 2
 
 
+@pytest.mark.slow
 def test_a_script_that_logs_seldom_gets_longer_trials_and_no_refusal(tmp_path):
     seldom = SCRIPT.replace('    print("step"', '    if not step % 50: print("step"')
     result = sweep_script(tmp_path, source=seldom, share="default")
     assert (result.status, result.trial_steps) == ("recommended", 200)
 
 
+@pytest.mark.slow
 def test_a_script_whose_loss_stops_at_one_level_at_every_rate_gets_no_recommendation(tmp_path):
     level = SCRIPT.replace(
         '"loss", sum(', '"loss", 12 + random.gauss(0, 0.1) + 0 * x[1] + x[0]**2 + 0 * sum('

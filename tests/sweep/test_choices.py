@@ -61,6 +61,7 @@ def test_batch_sizes_at_equal_steps_are_said_to_see_unequal_data(tmp_path):
     assert "compared at equal steps" in " ".join(result.notes)
 
 
+@pytest.mark.slow
 def test_under_job_samples_batch_sizes_are_compared_on_equal_data(tmp_path):
     built.clear()
     space = {"batch_size": [16, 64], "warmup_steps": "0.5%"}

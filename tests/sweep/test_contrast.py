@@ -36,6 +36,7 @@ def hidden_by_noise(trial):
     return faults.workload(faults.Attention(), loss=loss)
 
 
+@pytest.mark.slow
 def test_a_transformer_that_is_dead_on_every_seed_is_a_no_go(tmp_path, transformer, unfixed):
     config = {"trial_steps": 100, "job_steps": 100, "confirm": False}
     result = check(transformer, tmp_path, baseline={"lr": 0.15, "batch_size": 16}, **config)
@@ -78,6 +79,7 @@ def test_fixed_batches_tell_what_a_noisy_curve_hides(tmp_path, lr, verdict, unfi
     assert (result.baseline.verdict, result.progress_judged) == (verdict, True)
 
 
+@pytest.mark.slow
 def test_the_training_loss_does_not_choose_between_params(tmp_path):
     def build(trial, *, smoothing=0.0):
         """The smoothed loss is higher, and its steps are the quicker."""
@@ -95,6 +97,7 @@ def test_the_training_loss_does_not_choose_between_params(tmp_path):
     assert any("cannot rank them" in note for note in result.notes)
 
 
+@pytest.mark.slow
 def test_a_factory_that_fixes_its_own_seed_gets_one_run_counted(tmp_path):
     def build(trial):
         torch.manual_seed(0)

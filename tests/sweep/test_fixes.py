@@ -45,6 +45,7 @@ def test_a_rate_fix_keeps_its_margin_where_the_limit_falls(tmp_path, slope):
     assert fix.retried == 3
 
 
+@pytest.mark.slow
 def test_the_rate_fix_for_a_long_job_lies_below_the_limit_that_is_printed(tmp_path):
     result = check(starter.build, tmp_path, baseline={"lr": 1}, job_steps=100_000)
     verdict = result.baseline
@@ -54,6 +55,7 @@ def test_the_rate_fix_for_a_long_job_lies_below_the_limit_that_is_printed(tmp_pa
     assert verdict.horizon.lr_limit == limit == result.diagnoses[0].evidence["lr_limit"]
 
 
+@pytest.mark.slow
 def test_an_interrupt_during_the_fixes_keeps_the_recommendation(tmp_path, monkeypatch):
     def interrupt(*args):
         raise KeyboardInterrupt

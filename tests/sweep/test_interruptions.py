@@ -15,6 +15,8 @@ from stabsearch.executors.trial_runner import HEARTBEAT_SECONDS
 from stabsearch.store.folder import SPENDING
 from stabsearch.sweep.meter import Meter
 
+pytestmark = pytest.mark.slow
+
 # While the file `hold` is there, a run that reaches step 150 waits. A worker reports only a new
 # step, and none too soon after the last, so the last ten are slow enough to be reported.
 JOB = f"""

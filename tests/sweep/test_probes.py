@@ -21,6 +21,7 @@ def ran(monkeypatch):
     return specs
 
 
+@pytest.mark.slow
 def test_a_finished_sweep_runs_a_few_trials_and_its_scan_again_and_costs_no_more(tmp_path, ran):
     first = inline.search(build, tmp_path, share=0.1).to_dict()
     assert {"preflight", "diagnosis"} <= {spec.kind for spec in ran}

@@ -39,6 +39,7 @@ def script(tmp_path, monkeypatch):
     return verdict
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "text"),
     [("layers.py", LAYERS.replace("4", "4 if step < 100 else 400")), ("gain.json", "100")],
@@ -52,7 +53,9 @@ def test_a_changed_module_or_file_of_a_script_is_named(script, tmp_path, name, t
         script()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("unseeded", ["", "yes"])
+@pytest.mark.usefixtures("unfixed")
 def test_a_setting_in_the_environment_shows_in_the_curve(script, monkeypatch, unseeded):
     monkeypatch.setenv("UNSEEDED", unseeded)
     script()
@@ -62,6 +65,7 @@ def test_a_setting_in_the_environment_shows_in_the_curve(script, monkeypatch, un
     assert script(allow_changed=True) == "no_go"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "value"), [("CLIP", "0.7"), ("LATE", "100")])
 def test_so_does_one_that_acts_only_at_high_rates_or_late(script, monkeypatch, name, value):
     assert script() == "go"
@@ -70,6 +74,7 @@ def test_so_does_one_that_acts_only_at_high_rates_or_late(script, monkeypatch, n
         script()
 
 
+@pytest.mark.slow
 def test_a_file_that_a_shell_sources_counts_and_a_log_does_not(script, tmp_path):
     (tmp_path / "run.sh").write_text(f'. ./settings.sh\nexec {sys.executable} -B train.py "$@"')
     (tmp_path / "settings.sh").write_text("export LATE=1000")
@@ -83,6 +88,7 @@ def test_a_file_that_a_shell_sources_counts_and_a_log_does_not(script, tmp_path)
         check(None, "out", **config)
 
 
+@pytest.mark.slow
 def test_a_file_that_a_job_polls_is_judged_by_what_it_does(script, tmp_path):
     polling = SCRIPT.replace('json.load(open("gain.json"))', 'len(open("pause").read()) ** 4')
     (tmp_path / "train.py").write_text(polling)
@@ -94,6 +100,7 @@ def test_a_file_that_a_job_polls_is_judged_by_what_it_does(script, tmp_path):
         script()
 
 
+@pytest.mark.slow
 def test_a_large_file_is_known_by_its_contents(script, tmp_path):
     data = tmp_path / "gain.json"
     data.write_text("1" + " " * 9_000_000)
@@ -105,6 +112,7 @@ def test_a_large_file_is_known_by_its_contents(script, tmp_path):
         script()
 
 
+@pytest.mark.slow
 def test_a_module_that_is_edited_during_the_sweep_stops_it(script, tmp_path, monkeypatch):
     submit = inline.InlineExecutor.submit
 

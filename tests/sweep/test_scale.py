@@ -50,6 +50,7 @@ def swept(tmp_path_factory):
     return search(family(), tmp_path_factory.mktemp("sweep"), scale=SCALE, **JOB), Log.cost
 
 
+@pytest.mark.slow
 def test_the_targets_limit_and_its_slope_are_forecast(swept):
     forecast = swept[0].forecast
     assert (forecast.params, forecast.steps) == ({"width": 32}, 3000)
@@ -77,6 +78,7 @@ def test_the_report_draws_each_size_and_marks_the_target(swept):
     )
 
 
+@pytest.mark.slow
 def test_a_flat_slope_is_found_and_the_target_is_never_built_if_so_asked(tmp_path):
     Log.cost, Log.built, scale = 0.0, frozenset(), SCALE | {"run_target": False}
     result = search(family(lambda width: 1.0), tmp_path, scale=scale, **JOB | {"share": 0.04})
@@ -119,6 +121,7 @@ def test_check_judges_the_config_at_the_target(tmp_path, lr, run_target, verdict
     assert [rate < 0.125 for rate in rates] == [True] * (run_target and verdict == "no_go")
 
 
+@pytest.mark.slow
 def test_activations_that_would_overflow_at_the_target_are_named_and_avoided(tmp_path):
     def build(trial, *, width):
         return faults.large_activations(trial, gain=30.0 * width**2)
@@ -132,6 +135,7 @@ def test_activations_that_would_overflow_at_the_target_are_named_and_avoided(tmp
     assert "Activations in wide grow with width" in " ".join(result.warnings)
 
 
+@pytest.mark.slow
 def test_a_model_that_is_slow_to_use_its_input_is_no_false_alarm(tmp_path):
     def build(trial, *, width):
         model, steps = torch.nn.Linear(8, width), []
@@ -160,6 +164,7 @@ for step in range(1, int(sys.argv[4]) + 1):
 """
 
 
+@pytest.mark.slow
 def test_a_script_takes_its_size_as_a_placeholder_and_needs_no_share(tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
     words = ["{lr}", "{width}", "{seed}", "{job_steps}"]

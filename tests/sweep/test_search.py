@@ -53,6 +53,7 @@ def test_a_limit_that_seeds_blur_gets_a_wide_berth_and_no_endless_search(tmp_pat
     assert cell.lr_safe < cell.lr_limit / 2
 
 
+@pytest.mark.slow
 def test_what_passes_100_steps_and_fails_by_1000_is_not_recommended_for_1000(tmp_path):
     space = {"warmup_steps": 0, "params": {"later_curvature": 160.0}}
     result = search(
@@ -169,6 +170,7 @@ def test_cells_that_break_the_pattern_are_set_apart(tmp_path):
     assert cells.lr_safe.notna().sum() == 1
 
 
+@pytest.mark.slow
 def test_a_long_warmup_is_shortened_in_trials_and_confirmed_only_on_the_real_schedule(tmp_path):
     result = search(
         quadratic, tmp_path, space={"warmup_steps": 300}, job_steps=600, budget={"trials": 12}
@@ -256,6 +258,7 @@ def test_a_limit_far_above_the_usual_is_reached_in_a_few_trials(tmp_path):
     assert octaves(result.region.lr_limit[0], 2 / 0.004) < 1
 
 
+@pytest.mark.slow
 def test_a_rate_that_spoils_a_fragile_checkpoint_is_not_called_safe(tmp_path):
     inputs = 1000 * torch.randn(512, 64, generator=torch.Generator().manual_seed(0))
     noise = torch.randn(512, 1, generator=torch.Generator().manual_seed(1))

@@ -51,6 +51,7 @@ def launched_loss(result):
         return work.loss(work.model, work.validation.tensors).item()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("factory", "job_steps"), [(shallow, 20), (deep, 50), (deep, 100), (deep_sgd, 600)]
 )
@@ -65,6 +66,7 @@ def test_a_rate_at_which_the_whole_job_learns_nothing_is_no_go(tmp_path):
     assert result.baseline.verdict == "no_go"
 
 
+@pytest.mark.slow
 def test_a_job_that_learns_only_above_the_usual_rates_is_not_called_broken(tmp_path):
     def slow(trial):
         return mlp(5, lambda parameters, lr: sgd(parameters, lr / 8))(trial)
@@ -80,6 +82,7 @@ def test_a_range_that_ends_below_the_best_rate_gets_a_pick_near_its_top(tmp_path
     assert result.trials.query("kind == 'longer'").lr.nunique() > 1
 
 
+@pytest.mark.slow
 def test_a_config_that_collapses_gets_its_cause_before_its_last_fixes(tmp_path):
     baseline = {"lr": 1.0, "warmup_steps": 0}
     result = check(shallow, tmp_path, share="default", job_steps=1000, baseline=baseline)
@@ -87,6 +90,7 @@ def test_a_config_that_collapses_gets_its_cause_before_its_last_fixes(tmp_path):
     assert result.diagnoses[0].cause in ("learning_rate", "warmup")
 
 
+@pytest.mark.slow
 def test_a_sweep_with_a_baseline_that_carries_on_gives_the_answer_of_an_unbroken_one(tmp_path):
     def sweep(name):
         baseline = {"lr": 0.5, "warmup_steps": 8}

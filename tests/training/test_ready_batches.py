@@ -158,6 +158,7 @@ def test_micro_batches_are_gathered_into_the_batch_size_or_refused():
     assert "not a multiple" in refused.detail
 
 
+@pytest.mark.slow
 def test_a_sequence_as_long_as_batch_size_is_not_taken_for_a_fixed_batchs_size(tmp_path):
     def build(trial):
         batches = (torch.randn(16, 32) for _ in itertools.count())
