@@ -248,7 +248,8 @@ def _workers(
 
 
 def _new_folder(name: str) -> Path:
-    folder, count = Path("runs", name), 1
+    folder = Path("runs", name)
+    count = 1
     while folder.exists():
         count += 1
         folder = Path("runs", f"{name}-{count}")

@@ -53,7 +53,8 @@ class Result(_Fields):
         super().__init__(report_fields(summary))
         # One from a notebook is not stored in the folder.
         self._factory = target if callable(target) else None
-        self._summary, self.folder = summary, folder
+        self._summary = summary
+        self.folder = folder
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_factory": None}  # which may not be picklable

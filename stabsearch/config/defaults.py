@@ -40,7 +40,9 @@ def make_plan(
     elif declared:
         config = with_declared(config, declared, check=check)
     config = _with_job_steps(config)
-    space, confirm, scale = config.space, config.confirm, _scale(config)
+    space = config.space
+    confirm = config.confirm
+    scale = _scale(config)
     if config.budget.share or scale:
         _job_steps(config, "budget.share" if config.budget.share else "scale")
     default_share = _default_share(config)
@@ -157,7 +159,8 @@ def _with_job_steps(config: Config) -> Config:
 
 def _default_share(config: Config) -> float | None:
     """Before the preflight. A config that sets lengths or counts gets what those need instead."""
-    budget, confirm = config.budget, config.confirm
+    budget = config.budget
+    confirm = config.confirm
     if budget.share or not config.job_steps:
         return None
     sets_lengths = config.trial_steps or confirm.steps

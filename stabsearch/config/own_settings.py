@@ -15,7 +15,8 @@ def with_own_settings(
     config: Config, placeholders: set[str], own: Survey | None, *, check: bool
 ) -> Config:
     """They are its baseline and its length, wherever the config gives none."""
-    space, given = config.space, config.baseline
+    space = config.space
+    given = config.baseline
     update: dict[str, Any] = {}
     if not (config.job_steps or config.job_samples) and "job_steps" not in placeholders:
         update["job_steps"] = own.job_steps if own else _PROVISIONAL_STEPS
@@ -38,11 +39,13 @@ def with_own_settings(
 
 def with_declared(config: Config, declared: Declared, *, check: bool) -> Config:
     """A Trainer's settings are its baseline and its length, wherever the config gives none."""
-    space, given = config.space, config.baseline
+    space = config.space
+    given = config.baseline
     update: dict[str, Any] = {}
     warmups = [each for each in space.warmup_steps or () if isinstance(each, int)]
     shortest = max(config.trial_steps or 0, *warmups, 0)
-    steps, size = declared.job_steps, declared.batch_size
+    steps = declared.job_steps
+    size = declared.batch_size
     if not (config.job_steps or config.job_samples) and steps and steps >= shortest:
         is_resized = size and space.batch_size and space.batch_size != [size]
         update = {"job_samples": steps * size} if size and is_resized else {"job_steps": steps}
@@ -63,9 +66,11 @@ def with_declared(config: Config, declared: Declared, *, check: bool) -> Config:
 
 
 def _precision(config: Config, own: Survey) -> str:
-    key, wanted = "baseline.precision", config.baseline.precision if config.baseline else None
+    key = "baseline.precision"
+    wanted = config.baseline.precision if config.baseline else None
     if not wanted and config.space.precision:
-        key, wanted = "space.precision", config.space.precision[0]
+        key = "space.precision"
+        wanted = config.space.precision[0]
     if wanted and not own.can_run_in(wanted):
         raise config.error(
             key,

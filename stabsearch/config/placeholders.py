@@ -40,7 +40,8 @@ def command_of(config: Config, templates: tuple[Template, ...]) -> Command:
             f"The command has no {{{name}}}, so the script would never see that template. Put it "
             "where the file's path belongs."
         )
-    space, baseline = config.space, config.baseline
+    space = config.space
+    baseline = config.baseline
     sizes = {config.scale.param: config.scale.sizes} if config.scale else {}
     params = [*space.params, *sizes, *(baseline.params if baseline else ()), *config.templates]
     for name in sorted(command.placeholders - {*BUILT_IN, *params}):

@@ -247,7 +247,8 @@ class Plan:
             if not own.evaluates or own.evaluation_steps > steps:
                 return None
             wanted = 3 * own.evaluation_steps or wanted
-        size, unit = self._held_out_batch, self.held_out_unit
+        size = self._held_out_batch
+        unit = self.held_out_unit
         return math.ceil(math.ceil(math.ceil(wanted) * size / unit) * unit / size), size
 
     @property

@@ -349,7 +349,8 @@ def _described(problem: Mapping[str, Any]) -> tuple[KeyPath, str]:
     path: KeyPath = problem["loc"]
     if path[:3] == ("space", "lr", "values"):  # a key that the user seldom writes
         path = path[:2] + path[3:]
-    context, complaint = problem.get("ctx", {}), problem["msg"].removeprefix("Input ")
+    context = problem.get("ctx", {})
+    complaint = problem["msg"].removeprefix("Input ")
     if problem["type"] == "less_than_equal":
         complaint = f"is over the limit of {int(context['le']):,}"
     cause = context.get("error")

@@ -35,7 +35,8 @@ def read_toml(text: str) -> tuple[Any, list[Entry]]:
         return _read(text, tomllib.loads)
     except tomllib.TOMLDecodeError as error:
         problem, _, place = str(error).rpartition(" (at ")
-        at, shown = len(text.rstrip()), ""
+        at = len(text.rstrip())
+        shown = ""
         if numbers := re.findall(r"\d+", place):
             *before, line = text.split("\n")[: int(numbers[0])]
             at = sum(len(each) + 1 for each in before) + int(numbers[1]) - 1

@@ -96,7 +96,9 @@ class Request:
 def resolve(target: Target, overrides: Mapping[str, Any], base_dir: Path | None = None) -> Request:
     """With no `target`, `overrides` are the whole config."""
     given: Any = {}
-    base_dir, origin, name = base_dir or Path.cwd(), Origin(), None
+    base_dir = base_dir or Path.cwd()
+    origin = Origin()
+    name = None
     file = None
     if target is not None and not callable(target):
         text = os.fspath(target)
@@ -139,7 +141,9 @@ def resolve(target: Target, overrides: Mapping[str, Any], base_dir: Path | None 
         stem = scripts[0].stem if scripts else "command"
     elif callable(target):
         label = getattr(target, "__name__", "workload")
-        factory, code, stem = _pickled(target), _source_of(target), label.strip("<>")
+        factory = _pickled(target)
+        code = _source_of(target)
+        stem = label.strip("<>")
     elif config.workload is None:
         raise config.error("workload", "`workload` is missing. Add `workload: model.py:build`.")
     else:

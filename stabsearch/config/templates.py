@@ -50,7 +50,8 @@ def read_template(name: str, path: Path, values: Mapping[str, Sequence[Any]]) ->
 def _template(name: str, path: Path, text: str, values: Mapping[str, Sequence[Any]]) -> Template:
     suffix = next((each for each in map(str.lower, path.suffixes[::-1]) if each in _SYNTAXES), "")
     find, parse = _SYNTAXES.get(suffix, (_plain_spans, str))
-    parts, position = [], 0
+    parts = []
+    position = 0
     for start, end, value in find(text, values.keys()):
         parts += [text[position:start], value]
         position = end
@@ -92,7 +93,8 @@ def _yaml_spans(text: str, known: Collection[str]) -> Iterator[Span]:
     for before, token, after in zip(tokens, tokens[1:], tokens[2:], strict=False):
         if not isinstance(token, ScalarToken):
             continue
-        start, value = token.start_mark.index, token.value
+        start = token.start_mark.index
+        value = token.value
         if _OPEN in value:
             # A block of lines takes in the breaks after it.
             end = start + len(text[start : token.end_mark.index].rstrip())

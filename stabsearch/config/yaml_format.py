@@ -32,7 +32,8 @@ class _Composer(Composer):
 
     def __init__(self, loader: YAML) -> None:
         super().__init__(loader)
-        self._allowance, self.warn_double_anchors = Allowance(), False
+        self._allowance = Allowance()
+        self.warn_double_anchors = False
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         self._allowance.spend(self.depth)
@@ -42,7 +43,8 @@ class _Composer(Composer):
 def read_yaml(text: str, path: KeyPath = ()) -> tuple[Any, list[Entry]]:
     """`path` says where in a config the text belongs."""
     yaml: Any = YAML(typ="safe", pure=True)
-    yaml.Resolver, yaml.Composer = _Resolver, _Composer
+    yaml.Resolver = _Resolver
+    yaml.Composer = _Composer
     try:
         # A version line is passed over, since YAML 1.1 has octals and base 60.
         root = yaml.compose(re.sub(r"(?m)^%YAML ", "#YAML ", text))
@@ -67,7 +69,8 @@ class _Builder:
     """Turns nodes into values. The library's own would not know their paths, or count aliases."""
 
     def __init__(self, yaml: YAML) -> None:
-        self._constructor, self._allowance = yaml.constructor, Allowance()
+        self._constructor = yaml.constructor
+        self._allowance = Allowance()
 
     def build(self, node: Node, path: KeyPath, entries: list[Entry], depth: int) -> Any:
         self._allowance.spend(depth, node.value)
@@ -80,7 +83,8 @@ class _Builder:
             return self._mapping(node, path, entries, depth)
         items = []
         for index, item in enumerate(node.value):
-            at, flows = item.start_mark.index, getattr(node, "flow_style", False)
+            at = item.start_mark.index
+            flows = getattr(node, "flow_style", False)
             # The items in [ ] are searched for separators as a whole.
             entries.append(Entry((*path, index), at, item.end_mark.index if flows else at))
             items.append(self.build(item, (*path, index), entries, depth + 1))
@@ -116,7 +120,8 @@ class _Builder:
         return inherited | own
 
     def _scalar(self, node: ScalarNode, path: KeyPath) -> Any:
-        text, at = node.value, node.start_mark.index
+        text = node.value
+        at = node.start_mark.index
         if len(path) == 2 and path[0] == "command":
             return text  # a script gets its arguments as they were typed
         if is_param(path) and not node.style and (fix := _fix_for_param(text)):

@@ -106,7 +106,8 @@ def masked(text: str, known: Iterable[str] = ()) -> str:
     for value in values:
         if len(value) >= MIN_LENGTH:
             spans += [found.span() for found in re.finditer(re.escape(value), text)]
-    parts, position = [], 0
+    parts = []
+    position = 0
     for start, end in sorted(spans):
         if start >= position:
             parts += [text[position:start], MASK]

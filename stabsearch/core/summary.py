@@ -305,11 +305,16 @@ class Conclusion(BaseModel):
     def recommend(
         self, settings: dict[str, Any], runs: Tally, margin: float | None, horizon: Horizon | None
     ) -> None:
-        self.status, self.reason, self.recommended = "recommended", "", settings
-        self.confirmation, self.margin, self.horizon = runs, margin, horizon
+        self.status = "recommended"
+        self.reason = ""
+        self.recommended = settings
+        self.confirmation = runs
+        self.margin = margin
+        self.horizon = horizon
 
     def withdraw(self, reason: str) -> None:
-        self.status, self.reason = "inconclusive", reason
+        self.status = "inconclusive"
+        self.reason = reason
         self.recommended = self.confirmation = self.margin = self.horizon = None
 
 

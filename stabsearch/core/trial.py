@@ -230,7 +230,8 @@ class TrialResult(Ending):
 
     def points(self, name: str) -> list[tuple[int, float | None]]:
         """The steps at which it was logged, with its values. None is not finite."""
-        curve, bad = self.curves.get(name, []), set(self.nonfinite.get(name, ()))
+        curve = self.curves.get(name, [])
+        bad = set(self.nonfinite.get(name, ()))
         steps = self.logged_steps or range(1, len(curve) + 1)
         logged = (n for n, v in enumerate(curve) if v is not None or name == "loss" or n in bad)
         return [(steps[position], curve[position]) for position in logged]

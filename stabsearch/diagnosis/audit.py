@@ -20,7 +20,8 @@ class Audits:
     """Each cell is audited once."""
 
     def __init__(self, plan: Plan, probe: Probe) -> None:
-        self._plan, self._probe = plan, probe
+        self._plan = plan
+        self._probe = probe
         self._results: dict[Cell, TrialResult] = {}
 
     def of(self, settings: Settings) -> tuple[list[Diagnosis], list[str]]:

@@ -56,9 +56,14 @@ def is_sudden(result: TrialResult) -> bool:
 
 class Case:
     def __init__(self, probe: Probe, evidence: Evidence, trial: Trial) -> None:
-        self._probe, self.evidence, self.trial = probe, evidence, trial
-        self.plan, self.facts = evidence.space.plan, evidence.space.facts
-        self.settings, self.cell, self.step = trial.spec.settings, trial.cell, trial.result.steps
+        self._probe = probe
+        self.evidence = evidence
+        self.trial = trial
+        self.plan = evidence.space.plan
+        self.facts = evidence.space.facts
+        self.settings = trial.spec.settings
+        self.cell = trial.cell
+        self.step = trial.result.steps
         # Long enough to fail again, and to show that a cure did not merely put the failure off.
         self.length = min(trial.spec.steps, max(2 * self.step, self.step + 10))
         # Rounding needs some steps to grow. A run that was judged at its end has no step to miss.
@@ -81,7 +86,8 @@ class Case:
         self, change: dict[str, Any] | None = None, *, steps: int = 0, seed: int = 0, **how: Any
     ) -> TrialSpec:
         """The same trial, but for `change` and an `Experiment`. `seed` is added to its own."""
-        own, steps = self.trial.spec, steps or self.length
+        own = self.trial.spec
+        steps = steps or self.length
         return replace(
             own,
             settings=self.settings.changed(change or {}),
@@ -148,7 +154,8 @@ class Case:
     @property
     def latest_step(self) -> int:
         """At which a replay may still fail. A shortened schedule may end before that."""
-        spec, latest = self.trial.spec, self.step + self.drift
+        spec = self.trial.spec
+        latest = self.step + self.drift
         return min(latest, spec.job_steps) if spec.is_shortened else latest
 
     def _repeats(self, judged: Judgement, replay: TrialResult) -> bool:
@@ -166,7 +173,8 @@ class Case:
 
     def failing_seeds(self, least: int) -> tuple[int, int]:
         """How many seeds fail with these settings, of how many. More are run up to `least`."""
-        judgements, steps = self.evidence.judgements, self.trial.spec.steps
+        judgements = self.evidence.judgements
+        steps = self.trial.spec.steps
         same = [
             judgements[trial]
             for trial in distinct(judgements)
@@ -178,14 +186,16 @@ class Case:
             for seed in range(1, self.distinct_seeds(least) - len(same) + 1)
         ]
         same += [judged for judged, _ in self.judged(*more)]
-        failed, seeds = sum(each.failed for each in same), sum(each.is_evidence for each in same)
+        failed = sum(each.failed for each in same)
+        seeds = sum(each.is_evidence for each in same)
         self.figures |= {"seeds_failed": failed, "seeds": seeds}
         return failed, seeds
 
     def diagnosis(
         self, cause: str, finding: str, advice: str, excludes: Scope | None = None, **fields: Any
     ) -> Diagnosis:
-        result, origin = self.trial.result, self.replay.origin
+        result = self.trial.result
+        origin = self.replay.origin
         names_a_tensor = result.phase in ("init", "update", "buffer", "backward")
         rank = result.rank if self.replay.rank is None else self.replay.rank
         defaults: dict[str, Any] = {

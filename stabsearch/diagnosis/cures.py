@@ -62,7 +62,8 @@ def _fresh_states(symptoms: Symptoms) -> list[int]:
 
 def _precisions(symptoms: Symptoms) -> list[str]:
     """The most like its own first: a half precision keeps most of its speed."""
-    own, listed = symptoms.settings.cell.precision, symptoms.listed("precision")
+    own = symptoms.settings.cell.precision
+    listed = symptoms.listed("precision")
     if not listed and own in ("fp32", "tf32"):
         return []
     names = sorted(listed or ["bf16-mixed", "fp32"], key=PRECISIONS.index, reverse=True)
@@ -78,7 +79,8 @@ def _caps(symptoms: Symptoms) -> list[float]:
     """The rate that held, where it has risen since. Or lower ones, where `lr` has no effect."""
     if not symptoms.rates:
         return []
-    held, highest = symptoms.held_rate, max(symptoms.rates)
+    held = symptoms.held_rate
+    highest = max(symptoms.rates)
     if symptoms.rate_rose:
         return [round_down(held), round_down(held / LOWER_RATES[0])]
     if "lr" in symptoms.facts.ignored and highest > 0:

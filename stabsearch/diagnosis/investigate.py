@@ -17,7 +17,8 @@ from stabsearch.diagnosis.findings import known_flaw
 
 
 def investigate(case: Case, scan: ScanReport, fixes: list[Fix] | None = None) -> Diagnosis:
-    result, judged = case.trial.result, case.evidence.judgements[case.trial]
+    result = case.trial.result
+    judged = case.evidence.judgements[case.trial]
     if result.phase == "init":
         return workload_faults.bad_start(case, result.where, "holds NaN before the first step")
     if judged.crashed:
@@ -35,7 +36,8 @@ def investigate(case: Case, scan: ScanReport, fixes: list[Fix] | None = None) ->
     case.count_replays([replay])
     case.replay = replay[1].replay or Replay()
     # A loss that only rises at a tiny rate may be one that a real rate would have brought down.
-    sudden, broke = is_sudden(result), is_nonfinite(control)
+    sudden = is_sudden(result)
+    broke = is_nonfinite(control)
     self_evident = case.reproduced and broke and known_flaw(case.replay.origin)
     if not case.reproduced or (sudden and not self_evident):
         # One replay can agree by chance, and then every later experiment would mislead.

@@ -25,7 +25,8 @@ def odd_stretches(control: TrialResult, planned_steps: int, onset: int) -> list[
     if points and not has_surrogate_loss(control):
         before = [loss for step, loss in points if step < onset]
         usual = before if len(before) >= WINDOW // 2 else [loss for _, loss in points]
-        level, bar = median(usual), bar_over(usual)
+        level = median(usual)
+        bar = bar_over(usual)
         high = {step for step, loss in points if loss > bar}
         plain.update(step for step, loss in points if loss > level + FAR_ABOVE * (bar - level))
     return [

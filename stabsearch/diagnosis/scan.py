@@ -27,7 +27,8 @@ class Scan:
 
 
 def scan_data(space: Space, probe: Probe) -> Scan:
-    plan, sizes = space.plan, sorted({cell.batch_size for cell in space.targets})
+    plan = space.plan
+    sizes = sorted({cell.batch_size for cell in space.targets})
     precision = safest([cell.precision for cell in space.targets])
 
     def scan_in(cell: Cell) -> TrialResult:
@@ -108,7 +109,8 @@ def _is_the_datas_fault(report: ScanReport, batch: BadBatch) -> bool:
 
 
 def _bad_samples(report: ScanReport, batch: BadBatch, scope: Scope, precision: str) -> Diagnosis:
-    origin, buffer = report.origin, report.buffer
+    origin = report.origin
+    buffer = report.buffer
     finding = findings.sample_finding(batch, origin)
     if buffer:
         finding = f"They spoil {buffer}. {findings.name_samples(batch)}"

@@ -37,8 +37,12 @@ class Triage:
         self, history: History, probe: Probe, folder: Path, announce: Callable[[str], None]
     ) -> None:
         """What a diagnosis excludes is added to `history`. A bad batch is saved in `folder`."""
-        self._history, self._probe, self._folder, self._announce = history, probe, folder, announce
-        self._scan, self._audits = Scan(), Audits(history.evidence.space.plan, probe)
+        self._history = history
+        self._probe = probe
+        self._folder = folder
+        self._announce = announce
+        self._scan = Scan()
+        self._audits = Audits(history.evidence.space.plan, probe)
         self._found: dict[Trial, Diagnosis] = {}
         self._audited: list[Diagnosis] = []
         # The signs that have been looked into, each with the params that showed it.
@@ -174,7 +178,8 @@ class Triage:
 
     def _apply(self, test: Test, trial: Trial, evidence: Evidence) -> Diagnosis | None:
         self._announce(f"Diagnosing trial {trial.number}")
-        case, diagnosis = Case(self._probe, evidence, trial), None
+        case = Case(self._probe, evidence, trial)
+        diagnosis = None
         try:
             diagnosis = test(case)
         except (OutOfBudget, NoEvidence):
@@ -220,7 +225,8 @@ class Triage:
             diagnosis.advice += f" The batch is saved as {name}."
 
     def _is_unexplained(self, trial: Trial, evidence: Evidence) -> bool:
-        kind, excluded = _kind_of(trial, evidence), excluded_by(list(self._found.values()))
+        kind = _kind_of(trial, evidence)
+        excluded = excluded_by(list(self._found.values()))
         if evidence.judgements[trial].crashed:
             excluded = iter(evidence.diagnosed)  # the scan may have met the same exception
         return not any(each.holds(trial.cell) for each in excluded) and not any(
@@ -258,7 +264,8 @@ def _kinds(evidence: Evidence) -> dict[Hashable, list[Trial]]:
 
 
 def _kind_of(trial: Trial, evidence: Evidence) -> Hashable:
-    result, exclusion = trial.result, evidence.exclusion_of(trial.cell)
+    result = trial.result
+    exclusion = evidence.exclusion_of(trial.cell)
     if evidence.judgements[trial].crashed:
         return Outcome.ERROR, result.where, exclusion
     if not is_sudden(result):

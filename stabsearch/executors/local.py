@@ -15,7 +15,8 @@ class LocalExecutor:
         # A GPU that is named is the only one that its worker sees.
         self._setup = replace(setup, device=setup.device.partition(":")[0])
         self._environments = worker_environments(setup.device, workers, setup.ranks or 1)
-        self._patience, self._device = Patience(setup.stall_seconds), OneDevice()
+        self._patience = Patience(setup.stall_seconds)
+        self._device = OneDevice()
         self._workers: dict[int, WorkerGroup] = {}  # by slot
         self._tickets: dict[WorkerGroup, int] = {}
         self._fill_slots()

@@ -80,7 +80,8 @@ class Worker:
                 if message != SETTING_UP:
                     self.step = message
         except (EOFError, OSError):
-            how, killed = self._child.describe_exit(), self._child.was_killed
+            how = self._child.describe_exit()
+            killed = self._child.was_killed
             whose = "" if self._rank is None else f" of rank {self._rank}"
             lost = self._lost(Outcome.ERROR, f"The worker{whose} {how}. See workers.log.")
             return replace(lost, rank=self._rank, killed=killed, crashed=self.step > 0)

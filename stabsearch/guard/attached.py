@@ -61,13 +61,15 @@ class GuardedJob(Listener):
         if not is_guarded(optimizers):  # by a guard of the script's own
             models = [self.model] if self.model else modules.trained_by(optimizers)
             self._judge = Guard._unattached(self._options | {"rewind": bool(models)})
-            schedulers, averages = schedulers_of(optimizers), modules.copies_of(models)
+            schedulers = schedulers_of(optimizers)
+            averages = modules.copies_of(models)
             self._judge.watch(models, optimizers, self._tap.scaler, schedulers, averages)
         if self._folder:
             (self._folder / JOB_GUARDED).touch()
 
     def after_step(self) -> None:
-        judge, tap = self._judge, self._tap
+        judge = self._judge
+        tap = self._tap
         if judge is None:
             return
         if len(tap.losses) > 1:

@@ -41,7 +41,8 @@ class ModelMonitor:
         self.forget()
 
     def forget(self) -> None:
-        self.wants_gradients, self._has_risen = True, False
+        self.wants_gradients = True
+        self._has_risen = False
         self._narrow_looks = self._idle_until = 0
         self.vanished_since: int | None = None
         self.constant_since: int | None = None
@@ -78,7 +79,8 @@ class ModelMonitor:
                 total += each.numel()
                 zero += each.numel() * (norm == 0)
                 tiny += each.numel() * (norm < LONG_JOB.vanished_ratio * first_norm)
-                now, first = now + count, first + first_count
+                now = now + count
+                first = first + first_count
         if self._has_risen and now < LONG_JOB.live_share * first:
             tiny = total  # units have died in every layer
         self._shares = (zero / total, tiny / total) if total else None
@@ -89,7 +91,8 @@ class ModelMonitor:
             return _NOTHING
         if self.wants_gradients and self._shares is None:
             self._measure_gradients()
-        shares, self._shares = self._shares, None
+        shares = self._shares
+        self._shares = None
         output = self._probe.take() if self._probe else None
         of_gradients = [1.0, *shares] if shares else [0.0] * 3
         of_output = [1.0, output.spread] if output and not self._is_routine else [0.0] * 2

@@ -57,7 +57,8 @@ class OutputProbe:
         """Return the last layer's output, if a step was seen, and remove the hooks."""
         while self._hooks:
             self._hooks.pop().remove()
-        seen, self._seen = self._seen, None
+        seen = self._seen
+        self._seen = None
         if seen is None:
             return None
         layer, measured = seen

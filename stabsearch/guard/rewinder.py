@@ -89,7 +89,8 @@ class Rewinder:
         self._snapshots = Snapshots(options.snapshot_dir, options.snapshot_gb)
         self.rewinds: list[Rewind] = []
         self._tries = 0
-        self._rate_spike, self._gradient_spike = RateSpike(), GradientSpike()
+        self._rate_spike = RateSpike()
+        self._gradient_spike = GradientSpike()
         self._rates = Rates([], [])
         self._hooks: list[Any] = []
         self._started = False
@@ -113,10 +114,13 @@ class Rewinder:
                 "ss.Guard(model, optimizer, scheduler=scheduler, rewind=True)."
             )
         self.unhook()
-        self._job, self._judge = JobState(models, optimizers, schedulers, scaler), judge
+        self._job = JobState(models, optimizers, schedulers, scaler)
+        self._judge = judge
         self._device = next((each.device for m in models for each in m.parameters()), None)
-        earlier, self._rates = self._rates, Rates(optimizers, schedulers)
-        self._rates.factor, self._rates.caps = earlier.factor, earlier.caps
+        earlier = self._rates
+        self._rates = Rates(optimizers, schedulers)
+        self._rates.factor = earlier.factor
+        self._rates.caps = earlier.caps
         self._rates.ceilings = earlier.ceilings
         self._gradient_spike.watch(optimizers, self._device)
         self._intended = self._rates.intended()
@@ -163,19 +167,28 @@ class Rewinder:
         state = state or Rewinder(self._options).state_dict()
         rewinds = [Rewind(**each) for each in state["rewinds"]]
         kept = [Snapshot(step=step, trained=trained) for step, trained in state["snapshots"]]
-        tries, factor, name = int(state["tries"]), float(state["lr_factor"]), state["name"]
+        tries = int(state["tries"])
+        factor = float(state["lr_factor"])
+        name = state["name"]
         caps, ceilings, held = (list(state[k]) for k in ("lr_caps", "lr_ceilings", "held_rates"))
         peaks, highest, steps = state["gradient_peaks"]
         # All is read before anything changes, so that a state which is refused does no harm.
-        gradient, rates = self._gradient_spike, self._rates
-        gradient.peaks, gradient.highest, gradient.steps = dict(peaks), highest, steps
+        gradient = self._gradient_spike
+        rates = self._rates
+        gradient.peaks = dict(peaks)
+        gradient.highest = highest
+        gradient.steps = steps
         gradient.forget()
         rates.put_back()
-        rates.factor, rates.caps, rates.ceilings = factor, caps, ceilings
+        rates.factor = factor
+        rates.caps = caps
+        rates.ceilings = ceilings
         self._rate_spike = RateSpike()
         self._rate_spike.held = held
-        self.rewinds[:], self._tries = rewinds, tries
-        self._snapshots.kept, self._snapshots.name = kept, name
+        self.rewinds[:] = rewinds
+        self._tries = tries
+        self._snapshots.kept = kept
+        self._snapshots.name = name
         self._started = False
 
     def end_step(self) -> None:
@@ -298,7 +311,8 @@ class Rewinder:
             self._rates.factor /= 2
             if not is_sudden:  # or two bad batches could end a warmup
                 self._rates.stop_climbing(self._snapshots.load(snapshot)["rates"])
-        self._tries, self._rate_spike.since = tries, None
+        self._tries = tries
+        self._rate_spike.since = None
         return self._restore(snapshot, step, first_bad, alarm.detail, is_graphed)
 
     def _has_reached_a_copy(self, is_sudden: bool) -> bool:

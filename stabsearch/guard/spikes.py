@@ -32,7 +32,8 @@ class GradientSpike:
         self._spike: tuple[int, float, list[float]] | None = None
 
     def watch(self, optimizers: Sequence[Optimizer], device: torch.device | None) -> None:
-        self._optimizers, self._device = optimizers, device
+        self._optimizers = optimizers
+        self._device = device
 
     def forget(self) -> None:
         self._spike = None
@@ -41,7 +42,8 @@ class GradientSpike:
         self.steps += 1
         if self._spike:
             return self._judge_next_loss(loss, *self._spike)
-        base, rise = monitor.base, monitor.rise
+        base = monitor.base
+        rise = monitor.rise
         highest = monitor.start if self.highest is None else self.highest
         # The first steps have not yet shown what is usual.
         usual = max(highest - base, abs(base)) * (1 if self.steps > _EARLY[-1] else 10)
@@ -113,7 +115,9 @@ class RateSpike:
             factor = max((rate / held for rate, held in pairs if held > 0), default=0.0)
             # A warmup's first steps multiply the rate too.
             if factor > LONG_JOB.surge_factor and self._updates > LONG_JOB.gradient_steps:
-                self.since, self._factor, self.leapt_to = step, factor, rates
+                self.since = step
+                self._factor = factor
+                self.leapt_to = rates
             else:
                 self.held = [max(pair) for pair in pairs]
 

@@ -101,19 +101,25 @@ def _restored_review(fields: Mapping[str, Any]) -> RiseReview:
 def _from_format_1(steps: int, old: Mapping[str, Any], expected: Expectation | None) -> GuardState:
     monitor = Detector(expected=expected, may_rise=bool(old["may_rise"]))
     overflows = Overflows(old["overflow_since"], old["overflows"])
-    recent, best, since = list(old["recent"]), old["best"], old["high_since"]
+    recent = list(old["recent"])
+    best = old["best"]
+    since = old["high_since"]
     if not recent:
         return GuardState(steps=steps, monitor=monitor, overflows=overflows)
-    monitor.first_step, monitor.last_step = old["first_step"], old["steps"][-1]
+    monitor.first_step = old["first_step"]
+    monitor.last_step = old["steps"][-1]
     monitor.readings = max(len(recent), monitor.last_step - monitor.first_step + 1)
-    monitor.start, monitor.recent = max(old["first"], sorted(old["opening"])[-2:][0]), recent
+    monitor.start = max(old["first"], sorted(old["opening"])[-2:][0])
+    monitor.recent = recent
     if best is None or best == old["due_loss"] != 0:  # a sweep's level, which the job never held
-        best, since = None, None
+        best = None
+        since = None
     else:
         monitor.fall_steps = old["fall_steps"]
     high, stride = (old["high"], old["stride"]) if since is not None else ([], 1)
     if not high and old["blown_steps"]:
-        since, high = old["blown_since"], recent[-old["blown_steps"] :]
+        since = old["blown_since"]
+        high = recent[-old["blown_steps"] :]
         best = monitor.start if best is None else best
     monitor.resume_from(best, [(since + n * stride, loss) for n, loss in enumerate(high)])
     return GuardState(steps=steps, monitor=monitor, overflows=overflows)

@@ -38,8 +38,10 @@ class TrainingBroke(RuntimeError):
 
     def __init__(self, reason: str, step: int, outcome: str, first_bad_step: int) -> None:
         super().__init__(reason, step, outcome, first_bad_step)  # so that it pickles
-        self.reason, self.step = reason, step
-        self.outcome, self.first_bad_step = outcome, first_bad_step
+        self.reason = reason
+        self.step = step
+        self.outcome = outcome
+        self.first_bad_step = first_bad_step
 
     def __str__(self) -> str:
         began = f" It began at step {self.first_bad_step}." * (self.first_bad_step < self.step)
@@ -106,7 +108,9 @@ class StepJudge:
             self._rewinder.load_state_dict(found.rewinding)
         elif found.lowers_the_rate:
             log.warning("stabsearch: warning: without rewind=True, the rate is no longer lowered.")
-        self.steps, self._monitor, self._overflows = found.steps, found.monitor, found.overflows
+        self.steps = found.steps
+        self._monitor = found.monitor
+        self._overflows = found.overflows
         self._review = found.review
         self.warnings[:] = found.warnings
         self._warned = set(self._concerns_of_loss())
@@ -225,7 +229,8 @@ class StepJudge:
         self, loss: float | None, grad_norm: float | None, device: torch.device | None
     ) -> tuple[float | None, Alarm | None]:
         """The loss over all ranks, and the verdict on it, by one all-reduce."""
-        scale, last_scale = self._loss_scale(), self._scale
+        scale = self._loss_scale()
+        last_scale = self._scale
         self._scale = scale
         overflowed = not math.isfinite(grad_norm or 0) or (scale or 0) < (last_scale or 0)
         fault = find_fault(
@@ -260,7 +265,8 @@ class StepJudge:
         return shared, alarm
 
     def _is_calm(self) -> bool:
-        model, monitor = self._model_monitor, self._monitor
+        model = self._model_monitor
+        monitor = self._monitor
         if monitor.may_rise:
             return self._overflows.since is None and monitor.exploded is None
         is_dying = model is not None and model.is_dying(self.steps)
@@ -270,7 +276,8 @@ class StepJudge:
         self, rewinder: Rewinder, loss: float | None, alarm: Alarm | None, was_calm: bool
     ) -> Alarm | None:
         """The alarm that stands because the guard gives up."""
-        step, is_fatal = self.steps, alarm is not None
+        step = self.steps
+        is_fatal = alarm is not None
         rewinder.end_step()
         if not is_fatal and (harm := rewinder.lasting_harm(step)):
             return harm
@@ -297,7 +304,8 @@ class StepJudge:
             return None
         may_rise = self._monitor.may_rise
         self._monitor = state.restored_rules(found, self._expected)
-        self._monitor.may_rise, self._monitor.rise = may_rise, None
+        self._monitor.may_rise = may_rise
+        self._monitor.rise = None
         self._monitor.last_step, self._overflows = self.steps, Overflows()
         self._scale = self._loss_scale()
         self._review.forget_after(rewinder.rewinds[-1].to_step)
@@ -362,7 +370,8 @@ class StepJudge:
         return sum(as_number(each) for each in losses.values())
 
     def _grad_norm(self, given: Number | None) -> float | None:
-        norms, self._update_norms = self._update_norms, []
+        norms = self._update_norms
+        self._update_norms = []
         if given is not None:
             return as_number(given)
         if norms:

@@ -42,7 +42,8 @@ class ImportLog:
             now = dict(os.environ)
             changes = {name: now[name] for name in now if self._environment.get(name) != now[name]}
             self.imports.append((module.__name__, changes))
-            began, self._is_inside = time.monotonic(), True
+            began = time.monotonic()
+            self._is_inside = True
             try:
                 execute(loader, module)
             finally:

@@ -61,7 +61,8 @@ def _enter_own_mounts() -> str:
     """Gives what an overlay's options then need."""
     if _LIBC.unshare(_CLONE_NEWNS) == 0:
         return ",redirect_dir=on"
-    user, group = os.geteuid(), os.getegid()
+    user = os.geteuid()
+    group = os.getegid()
     _checked(_LIBC.unshare(_CLONE_NEWUSER | _CLONE_NEWNS))
     maps = {"setgroups": "deny", "uid_map": f"{user} {user} 1", "gid_map": f"{group} {group} 1"}
     for name, text in maps.items():
@@ -108,7 +109,8 @@ def _can_overlay(folder: str, layers: str, writable: list[str]) -> bool:
 
 def confine(hook: dict[str, Any]) -> None:
     """Confine this process. `hook` has the hook's arguments, and gains any overlaid folder."""
-    folder, writable = os.getcwd(), hook["writable"]
+    folder = os.getcwd()
+    writable = hook["writable"]
     if _can_overlay(folder, os.path.join(hook["scratch"], "tried"), writable):
         _overlay(folder, os.path.join(hook["scratch"], "overlay"), writable)
         hook["overlaid"] = [folder]

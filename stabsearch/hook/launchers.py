@@ -54,7 +54,8 @@ def gpus_in(listed: str) -> list[str]:
 
 def _own_gpus(variable: str, listed: str) -> str:
     """The trial's GPUs that stand in for those listed."""
-    given, wanted = gpus_in(_given()[variable]), gpus_in(listed)
+    given = gpus_in(_given()[variable])
+    wanted = gpus_in(listed)
     if not given or set(wanted) <= set(given):
         return ",".join(wanted if given else [])
     if all(name.isdigit() and int(name) < len(given) for name in wanted):
@@ -161,7 +162,8 @@ def _patch_store(rendezvous: Any) -> None:
         ports.append(port)
         # Under torchrun, the launcher holds the store. A second port is that of another group.
         if port == ports[0] and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
-            hostname, port = LOOPBACK, int(os.environ[PORT_VARIABLE])
+            hostname = LOOPBACK
+            port = int(os.environ[PORT_VARIABLE])
         return create(hostname, port, *args, **kwargs)
 
     rendezvous._create_c10d_store = create_store

@@ -62,7 +62,8 @@ class Shadow:
         """As `realpath`, with the links that the trial sees."""
         real = "/"
         for name in path.removeprefix(self._copies).split("/"):
-            parent, real = real, os.path.normpath(os.path.join(real, name))
+            parent = real
+            real = os.path.normpath(os.path.join(real, name))
             seen = self.for_reading(real)
             if most and os.path.islink(seen):
                 real = self._following_links(os.path.join(parent, os.readlink(seen)), most - 1)
@@ -87,7 +88,8 @@ class Shadow:
         """Where to write, with the file's contents there unless they are to be truncated."""
         if not self._protects(real, content):
             return real
-        seen, copy = self.for_reading(real), self._new_copy_of(real)
+        seen = self.for_reading(real)
+        copy = self._new_copy_of(real)
         if seen == real and os.path.isdir(real):
             os.makedirs(copy, exist_ok=True)
         elif seen == real and os.path.lexists(real) and not truncates:
@@ -100,7 +102,8 @@ class Shadow:
         return seen if os.path.lexists(seen) else self.for_writing(real, content)
 
     def entries(self, real: str) -> list[os.DirEntry[str]]:
-        seen, copy = self.for_reading(real), self._copy_of(real)
+        seen = self.for_reading(real)
+        copy = self._copy_of(real)
         found = {
             entry.name: entry
             for entry in os.scandir(seen)
@@ -114,7 +117,8 @@ class Shadow:
 
     def delete(self, real: str, *, is_folder: bool) -> None:
         remove = os.rmdir if is_folder else os.unlink
-        seen, copy = self.for_reading(real), self._copy_of(real)
+        seen = self.for_reading(real)
+        copy = self._copy_of(real)
         if not (os.path.lexists(seen) and self._protects(real)):
             remove(seen)
             return
@@ -185,7 +189,8 @@ class Shadow:
         return copy
 
     def _copy_whole(self, real: str) -> str:
-        seen, copy = self.for_reading(real), self._new_copy_of(real)
+        seen = self.for_reading(real)
+        copy = self._new_copy_of(real)
         if seen == real and os.path.isdir(real) and not os.path.islink(real):
             os.makedirs(copy, exist_ok=True)
             for entry in self.entries(real):

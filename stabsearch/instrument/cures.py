@@ -118,7 +118,8 @@ def _in_fp32(model: nn.Module, name: str) -> Iterator[None]:
         module = model.get_submodule(name)
     except AttributeError:
         raise StabsearchError(f"The model has no module {name} to run in fp32.") from None
-    forward, own_forward = module.forward, vars(module).get("forward")
+    forward = module.forward
+    own_forward = vars(module).get("forward")
 
     @functools.wraps(forward)
     def in_fp32(*args: Any, **kwargs: Any) -> Any:

@@ -94,7 +94,8 @@ def _refuses_a_nan(error: BaseException, asserted: str | None) -> bool:
         return False
     if asserted:
         return bool(_NAMES_NAN.search(asserted))
-    named, hinted = _NAMES_NAN.search(str(error)), _HINTS_AT_NAN.search(str(error))
+    named = _NAMES_NAN.search(str(error))
+    hinted = _HINTS_AT_NAN.search(str(error))
     if not (isinstance(error, _COMPLAINTS) and (named or hinted)):
         return False
     if named and not isinstance(error, ValueError):

@@ -31,7 +31,8 @@ class Head:
         self._model = model
         # In the order of the first pass, with whether a gradient came back to each one's output.
         self._ran: dict[torch.nn.Module, bool] = {}
-        self._searched, self.batch_size = False, 0
+        self._searched = False
+        self.batch_size = 0
         self.compiled_layers: set[torch.nn.Module] = set()
         self.output: torch.Tensor | None = None
         self._extremes: torch.Tensor | None = None

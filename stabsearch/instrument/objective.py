@@ -140,7 +140,8 @@ def inputs_of(node: Any) -> Iterator[Any]:
 
 def _linear_inputs(node: Any) -> Iterable[Any]:
     """Not a divisor, nor either of two factors that both have a gradient."""
-    kind, inputs = kind_of(node), list(inputs_of(node))
+    kind = kind_of(node)
+    inputs = list(inputs_of(node))
     if kind == "Div":
         return [node.next_functions[0][0]]
     return [] if kind in ("Mul", "Dot") and len(inputs) > 1 else inputs

@@ -18,7 +18,8 @@ Handler = Callable[[nn.Module, Callable[[], Any], Any], Any]
 def intercepted(handler: Handler) -> Iterator[None]:
     """Each outermost call of a module with weights goes to `handler`, which gives its output."""
     original: Any = nn.Module._call_impl
-    thread, is_inside = threading.get_ident(), False
+    thread = threading.get_ident()
+    is_inside = False
 
     def _call_impl(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         nonlocal is_inside

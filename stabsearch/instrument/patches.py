@@ -155,7 +155,8 @@ def _scaled_step(
 
 def _update_scale(tap: Tap, original: Function, scaler: Any, *args: Any, **kwargs: Any) -> None:
     if scaler is tap.scaler and tap.is_skipped:  # a bad batch says nothing of the scale
-        args, kwargs = (tap.loss_scale,), {}
+        args = (tap.loss_scale,)
+        kwargs = {}
     original(scaler, *args, **kwargs)
     if scaler is tap.scaler:
         tap.scale_updated()
@@ -171,7 +172,8 @@ def _clip(tap: Tap, original: Function, parameters: Any, *args: Any, **kwargs: A
 
 def _seed(tap: Tap, original: Function, *args: Any, **kwargs: Any) -> Any:
     global _is_seeding
-    offset, given = tap.steerer.steering.seed_offset, [*args, *kwargs.values()]
+    offset = tap.steerer.steering.seed_offset
+    given = [*args, *kwargs.values()]
     if _is_seeding or not (offset and len(given) == 1 and isinstance(given[0], int | np.integer)):
         return original(*args, **kwargs)
     _is_seeding = True  # torch.manual_seed calls each device's

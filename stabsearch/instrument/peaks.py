@@ -157,7 +157,8 @@ def _attention_logits(func: Any, args: Any, kwargs: dict[str, Any]) -> torch.Ten
             key = key[:2].repeat_interleave(groups, dim=-3)
         return _scores(query[:2], key[:2], kwargs.get("scale"))
     if func is F.multi_head_attention_forward and args[5] is not None:
-        heads, weights = args[4], args[5].chunk(3)
+        heads = args[4]
+        weights = args[5].chunk(3)
         query, key = (
             F.linear(x[:, :2] if x.dim() > 2 else x, weight)
             .unflatten(-1, (heads, -1))

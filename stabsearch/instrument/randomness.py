@@ -23,7 +23,8 @@ def seed_of_rank(seed: int, rank: int) -> int:
 @contextmanager
 def borrowed_randomness(seed: int) -> Iterator[None]:
     """Run a block under its own seed, then put the outer random state back."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
     in_use = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
     with torch.random.fork_rng(devices=in_use, device_type="cuda"):
         seed_everything(seed)

@@ -26,7 +26,8 @@ class Readings:
 
     def read(self) -> dict[str, float]:
         """What has been added since the last call."""
-        waiting, self._waiting = self._waiting, []
+        waiting = self._waiting
+        self._waiting = []
         away = (value for _, value, _ in waiting if not value.is_cpu)
         if unread := [value for value in away if _key(value) not in self._known]:
             scalars = [each.detach().to(unread[0].device, torch.float32) for each in unread]

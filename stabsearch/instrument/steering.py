@@ -43,7 +43,8 @@ class Steerer:
         steering = self.steering
         if steering.options:
             self.overrides.apply([optimizer])
-        warmup, own_warmup = steering.warmup_steps, steering.own_warmup_steps
+        warmup = steering.warmup_steps
+        own_warmup = steering.own_warmup_steps
         is_warming = warmup != own_warmup and step <= max(warmup, own_warmup)
         if self.lr_scale == 1 and not is_warming:
             return

@@ -238,13 +238,15 @@ class Tap:
     def _count_pass(self) -> None:
         self._passes += 1
         if self._passes > (MOST_PASSES if self._built else MOST_PASSES_UNBUILT):
-            self._passes, self._unclaimed = 0, []
+            self._passes = 0
+            self._unclaimed = []
             if not self.steps:  # later ones are not for training, as those of a saliency map
                 self.listener.cannot_attach(NO_OPTIMIZER)
 
     def _claim_losses(self, number: int) -> bool:
         """Whether a backward pass has run since the last update."""
-        losses, self._unclaimed = self._unclaimed, []
+        losses = self._unclaimed
+        self._unclaimed = []
         if losses:
             self.losses[number] = losses
         self._passes = 0

@@ -67,7 +67,8 @@ class TargetWatcher(TorchFunctionMode):
         outside = (target < low - SLACK) | (target > high + SLACK)
         if not outside.any():
             return prediction
-        found, alias = _described(func, domain, target), prediction.view_as(prediction)
+        found = _described(func, domain, target)
+        alias = prediction.view_as(prediction)
 
         def note(gradient: torch.Tensor) -> None:
             if gradient[outside].any():

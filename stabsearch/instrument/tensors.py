@@ -143,7 +143,8 @@ def is_quantized(tensor: torch.Tensor) -> bool:
 @torch.no_grad()
 def joint_norm(tensors: Iterable[torch.Tensor]) -> torch.Tensor:
     """The 2-norm of all the values, left on its device. It is not finite if any value is not."""
-    squares, groups = 0.0, defaultdict(list)
+    squares = 0.0
+    groups = defaultdict(list)
     for tensor in _with_small_ones_joined(list(tensors)):
         if is_flat_on_cpu(tensor):  # a dot product is quicker there
             flat = tensor if tensor.dim() == 1 else tensor.view(-1)

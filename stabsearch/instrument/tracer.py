@@ -106,7 +106,8 @@ class Tracer(TorchDispatchMode):
         self._unplaced.clear()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, func.overloadpacket.__name__
+        kwargs = kwargs or {}
+        name = func.overloadpacket.__name__
         if torch._C._current_autograd_node() is not None:
             self._place("loss")
         if func.is_view:

@@ -81,7 +81,9 @@ class WeightWatcher(TorchFunctionMode):
             self._after_trained,
         ):
             seen |= self._on_any_rank(seen)
-        optimised, with_gradient, now = self._optimised, self._with_gradient, self._sums()
+        optimised = self._optimised
+        with_gradient = self._with_gradient
+        now = self._sums()
         # Whatever moves is trained somehow: by a moving average, or by the user's own rule.
         moved = self._on_any_rank({w for w in self._names if now.get(w) != self._start.get(w)})
         still = [weight for weight in self._names if weight not in moved]
@@ -167,7 +169,8 @@ def _count(weights: Sequence[torch.Tensor]) -> int:
 def _affect_the_loss(
     weights: Sequence[torch.Tensor], loss_again: Callable[[], float], share: float
 ) -> bool:
-    loss, again = loss_again(), loss_again()
+    loss = loss_again()
+    again = loss_again()
     shards = [local_shard(weight).data for weight in weights if not is_lazy(weight)]
     originals = [shard.to("cpu", copy=True) for shard in shards]
     for shard in shards:

@@ -58,7 +58,8 @@ def samples_behind(
     loader: Any, model: torch.nn.Module, loss: Callable[[Any, Any], Any], size: int | None
 ) -> Workload | None:
     """The loader's samples with their loss, so that they can be tried one by one."""
-    data, collate = getattr(loader, "dataset", None), getattr(loader, "collate_fn", None)
+    data = getattr(loader, "dataset", None)
+    collate = getattr(loader, "collate_fn", None)
     if not (size and collate and is_map_style(data)):
         return None
     drop_last = bool(getattr(loader.batch_sampler, "drop_last", False))

@@ -71,7 +71,8 @@ class StabilitySearcher(Searcher):
         mode: str | None = None,
     ) -> None:
         super().__init__(metric=metric, mode=mode)
-        self._seed, self._lr = new_seed() if seed is None else seed, lr
+        self._seed = new_seed() if seed is None else seed
+        self._lr = lr
         self._space: dict[str, BaseDistribution] = {}
         # Optuna holds only plain choices. The others go by labels, and no saved state has them.
         self._choices: dict[str, dict[Any, Any]] = {}
@@ -173,9 +174,13 @@ class StabilitySearcher(Searcher):
             raise StabsearchError(
                 f"{checkpoint_path} is not a StabilitySearcher's state. Give a file that it saved."
             ) from None
-        self._seed, self._lr = state["seed"], state["lr"]
-        self._metric, self._mode = state["metric"], state["mode"]
-        self._space, self._runs, self._watches = space, runs, {}
+        self._seed = state["seed"]
+        self._lr = state["lr"]
+        self._metric = state["metric"]
+        self._mode = state["mode"]
+        self._space = space
+        self._runs = runs
+        self._watches = {}
         self._objects = set(state["objects"])
 
     @property
@@ -184,7 +189,8 @@ class StabilitySearcher(Searcher):
 
     def _record(self, trial_id: str, result: dict[str, Any]) -> bool:
         """Whether it is a new report."""
-        run, value = self._runs.get(trial_id), result.get(self.metric)
+        run = self._runs.get(trial_id)
+        value = result.get(self.metric)
         if not run or value is None:
             return False
         step = result.get("training_iteration") or run.length + 1
@@ -243,10 +249,12 @@ class _Stopper(Stopper):
     """It judges for itself, since a restored job has it apart from its searcher."""
 
     def __init__(self, searcher: StabilitySearcher) -> None:
-        self._searcher, self._watches = searcher, dict[str, Watch]()
+        self._searcher = searcher
+        self._watches = dict[str, Watch]()
 
     def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
-        value, step = flatten_dict(result).get(self._searcher.metric), result["training_iteration"]
+        value = flatten_dict(result).get(self._searcher.metric)
+        step = result["training_iteration"]
         if trial_id not in self._watches or step < self._watches[trial_id].step:
             self._watches[trial_id] = Watch(None)
         loss = None if value is None else self._searcher._sign * float(value)

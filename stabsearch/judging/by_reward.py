@@ -42,7 +42,8 @@ class _Peers:
         self._ruined = [trial for trial, score in scores.items() if self._lost_its_start(score)]
 
     def judge(self, run: Run) -> Judgement:
-        trial, score = run.trial, self._scores.get(run.trial)
+        trial = run.trial
+        score = self._scores.get(run.trial)
         if score is None:
             return Judgement(outcome=Outcome.STABLE, detail="its loss says nothing of its quality")
         reading = replace(run.reading, final=-score.final, error=score.error, held_out=None)
@@ -111,7 +112,8 @@ class _Peers:
         """
         if not self._ruined:
             return False
-        own, gentlest = self._scores[trial], min(self._ruined, key=lambda each: each.lr)
+        own = self._scores[trial]
+        gentlest = min(self._ruined, key=lambda each: each.lr)
         ruin = self._scores[gentlest]
         lowest = min(self._scores[each].final for each in self._ruined)
         is_kept = own.start - own.final < JUDGING.no_progress * (own.start - lowest)

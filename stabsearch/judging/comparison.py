@@ -36,7 +36,8 @@ _READINGS = WeakKeyDictionary[Trial, Reading]()
 
 def judge(trials: Sequence[Trial], *, has_sizes: bool = False) -> dict[Trial, Judgement]:
     """With `has_sizes`, the params hold models of which the best may be far behind another's."""
-    judgements, finished = {}, []
+    judgements = {}
+    finished = []
     for trial in trials:
         result = trial.result
         quit_early = result.ended_early and not result.stopped_early
@@ -122,7 +123,8 @@ def _mark_collapsed_features(judgements: dict[Trial, Judgement]) -> None:
 
 def _pooled(runs: Sequence[Run]) -> dict[Run, Run]:
     """For the runs of a repeated setting: one that stands for them all, with their joint error."""
-    repeats, pooled = defaultdict(list), dict[Run, Run]()
+    repeats = defaultdict(list)
+    pooled = dict[Run, Run]()
     for run in runs:
         spec = run.trial.spec
         repeats[spec.settings, spec.steps, spec.warmup_scale].append(run)
@@ -175,7 +177,8 @@ class _Peers:
 
 
 def _judge(run: Run, typical: Run, references: Sequence[Reference]) -> Judgement:
-    reading, own = run.reading, references[0]
+    reading = run.reading
+    own = references[0]
     learns = (
         own.falls
         and uses_input(run, own) is not False
@@ -204,13 +207,13 @@ def _judge(run: Run, typical: Run, references: Sequence[Reference]) -> Judgement
     if (run.trial.result.unmoved_share or 0.0) > JUDGING.unmoved_share:
         return replace(stable, outcome=Outcome.STALLED, detail="the weights did not move")
     if better := own.better_lower_rate(typical):
-        what, mine, theirs = reading.final_name, reading.final, better.reading.final
+        what = reading.final_name
+        mine = reading.final
+        theirs = better.reading.final
         if are_comparable(run.trial.result, better.trial.result):
-            what, mine, theirs = (
-                "held-out loss",
-                reading.held_out or 0,
-                better.reading.held_out or 0,
-            )
+            what = "held-out loss"
+            mine = reading.held_out or 0
+            theirs = better.reading.held_out or 0
         detail = (
             f"degraded: the {what} ended at {mine:.3g}, where trial {better.trial.number} "
             f"reached {theirs:.3g} at lr {format_rate(better.trial.lr)}"
@@ -279,7 +282,8 @@ def uses_input(run: Run, reference: Reference) -> bool | None:
     """None where the ablation could not be made."""
     if run.gain is None:
         return None
-    reading, fall = run.reading, reference.first - run.reading.final
+    reading = run.reading
+    fall = reference.first - run.reading.final
     noise = margin_of_error(reading.curve_error)
     if reading.paired:  # so is the ablation, and the curve's noise says little about it
         noise = min(noise, max(margin_of_error(reading.error), JUDGING.good_progress * fall))
@@ -308,8 +312,10 @@ def _harsher_learnt(run: Run, reference: Reference) -> bool:
 
 def _too_slow(run: Run, reference: Reference) -> bool:
     """One stalled run turns a setting down, so its own noise must not be the reason."""
-    final, error = run.reading.final, run.reading.error
-    own, fastest = run.reading.held_out, reference.best.reading.held_out
+    final = run.reading.final
+    error = run.reading.error
+    own = run.reading.held_out
+    fastest = reference.best.reading.held_out
     if own is not None and fastest is not None and own < fastest:
         return False  # the other is only learning its data by heart
     return (
@@ -323,8 +329,10 @@ def _too_slow(run: Run, reference: Reference) -> bool:
 
 def _is_on_its_way(run: Run, reference: Reference) -> bool:
     """A faster run had not learnt either when it had come as far, and the job goes much further."""
-    own, fast = run.trial, reference.best.trial
-    distance, fast_distance = own.lr * own.result.steps, fast.lr * fast.result.steps
+    own = run.trial
+    fast = reference.best.trial
+    distance = own.lr * own.result.steps
+    fast_distance = fast.lr * fast.result.steps
     job_distance = own.lr * own.spec.job_steps
     is_behind = JUDGING.clear_ratio * distance < fast_distance < job_distance / JUDGING.further_job
     if not (is_behind and own.cell.params == fast.cell.params):
@@ -334,7 +342,8 @@ def _is_on_its_way(run: Run, reference: Reference) -> bool:
 
 def _loss_after(run: Run, distance: float) -> float:
     """Its loss when its rates had added up to that."""
-    losses, trial = run.trial.result.losses, run.trial
+    losses = run.trial.result.losses
+    trial = run.trial
     end = math.ceil(len(losses) * distance / (trial.lr * trial.result.steps))
     return median(losses[max(0, end - run.reading.window) : end])
 
@@ -344,12 +353,14 @@ def _at_the_jobs_end(run: Run, reference: Reference) -> float:
 
     It gets no further than a faster run had after a far greater sum of rates than the job's.
     """
-    reading, spec = run.reading, run.trial.spec
+    reading = run.reading
+    spec = run.trial.spec
     fall = reading.middle - reading.final
     if not (reading.paired or fall > margin_of_error(reading.error, reading.error)):
         return reading.final
     at_its_pace = reading.final - 2 * fall * max(0.0, spec.job_steps / spec.steps - 1)
-    distance, fast = JUDGING.further_job * run.trial.lr * spec.job_steps, reference.best.trial
+    distance = JUDGING.further_job * run.trial.lr * spec.job_steps
+    fast = reference.best.trial
     if distance < fast.lr * fast.result.steps and run.trial.cell.params == fast.cell.params:
         return max(at_its_pace, _loss_after(reference.best, distance))
     return at_its_pace

@@ -51,7 +51,8 @@ class Reading:
     @property
     def was_jolted(self) -> bool:
         """It spiked, or it fell and then stopped. A run that is merely slow does neither."""
-        fall, late = self.first - self.final, self.middle - self.final
+        fall = self.first - self.final
+        late = self.middle - self.final
         fell = fall > margin_of_error(self.error * self.window**0.5)
         levelled = fell and late < max(JUDGING.plateau_fall * fall, 2 * self.error)
         return levelled or self.peak > self.first + margin_of_error(*[self.start_noise] * 2)

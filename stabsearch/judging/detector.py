@@ -88,12 +88,14 @@ class Detector:
         else:
             self.zeros = None
         if not self.readings:
-            self.first_step, self.last_step = step, step - 1
+            self.first_step = step
+            self.last_step = step - 1
             self.start = self.expected.first_loss if self.expected else loss
         elif self.rise is None and loss > self.bar:
             self.rise = self._new_rise(self.base, self.bar)
         is_due = step - self.last_step > 1 or self.readings < _RECENT or self.readings % _EVERY == 0
-        self.readings, self.last_step = self.readings + 1, step
+        self.readings = self.readings + 1
+        self.last_step = step
         self.recent.append(loss)
         del self.recent[:-_RECENT]
         if self.rise:
@@ -229,7 +231,8 @@ class Detector:
 
     def _set_base(self, base: float) -> None:
         least = max(LONG_JOB.rise_share * abs(base), LONG_JOB.fall_share * (self.start - base))
-        self.base, self.bar = base, base + least
+        self.base = base
+        self.bar = base + least
 
     def _is_well_above_zero(self) -> bool:
         """A hinge loss, or one that is rounded, reaches 0 by way of small values."""
@@ -252,7 +255,8 @@ class Detector:
             return None
         (since, count), loss = self.exploded, self.recent[-1]
         last = [abs(each) for each in self.recent[-min(count, JUDGING.patience) :]]
-        earlier, later = median(last[: len(last) // 2]), median(last[len(last) // 2 :])
+        earlier = median(last[: len(last) // 2])
+        later = median(last[len(last) // 2 :])
         stays = self.last_step - since >= JUDGING.patience - 1
         stays &= later > JUDGING.recovery_ratio * earlier
         if not stays and min(last[-3:]) < JUDGING.beyond_return * self._size:
@@ -349,7 +353,8 @@ class Detector:
         if not rise.is_noise:
             risen = self._as_risen(rise)
             if self.risen and risen.since != self.risen.since and self.risen.base < risen.base:
-                risen.base, risen.bar = self.risen.base, self.risen.bar
+                risen.base = self.risen.base
+                risen.bar = self.risen.bar
             self.risen = risen
         self.rise = None
         self._measure(afresh=True)
@@ -357,9 +362,14 @@ class Detector:
 
     def _as_risen(self, rise: Rise) -> Risen:
         """A climb that goes on is dated from where it began."""
-        base, bar, since, earlier = rise.base, rise.bar, rise.steps[0], self.risen
+        base = rise.base
+        bar = rise.bar
+        since = rise.steps[0]
+        earlier = self.risen
         if earlier and rise.last_calm_step <= earlier.until + LONG_JOB.jump_steps:
-            base, bar, since = earlier.base, earlier.bar, earlier.since
+            base = earlier.base
+            bar = earlier.bar
+            since = earlier.since
         return Risen(base=base, bar=bar, level=rise.level, since=since, until=self.last_step)
 
     def _deserves_a_warning(self, rise: Rise, ended: bool) -> bool:
@@ -379,7 +389,8 @@ class Detector:
         expected = self.expected
         if not expected or self.last_step < 2 * expected.steps or self.may_rise:
             return None
-        first, final = expected.first_loss, expected.final_loss
+        first = expected.first_loss
+        final = expected.final_loss
         bar = max((first + final) / 2, min(2 * final, 0.9 * first))
         if not 0 <= final < first / 2 or self.risen or self.base <= bar:
             self.behind = None

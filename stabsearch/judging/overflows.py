@@ -14,7 +14,8 @@ class Overflows:
 
     def see_update(self, step: int, *, overflowed: bool) -> Alarm | None:
         if not overflowed:
-            self.since, self.count = None, 0
+            self.since = None
+            self.count = 0
             return None
         if self.since is None:
             self.since = step

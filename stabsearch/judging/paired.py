@@ -48,9 +48,11 @@ def _own(run: Run) -> Pairs | None:
 
 def _by_twin(run: Run, same_seed: Sequence[Run]) -> Pairs | None:
     """For a script: a run on the same batches at a far lower rate is the untrained model."""
-    losses, steps = run.trial.result.losses, run.trial.spec.steps
+    losses = run.trial.result.losses
+    steps = run.trial.spec.steps
     twins = [each for each in same_seed if each.trial.spec.steps == steps]
-    gentlest, count = min(twins, key=lambda each: each.trial.lr), len(losses) // 2
+    gentlest = min(twins, key=lambda each: each.trial.lr)
+    count = len(losses) // 2
     untrained = np.array(gentlest.trial.result.losses)
     is_far = JUDGING.untrained_ratio * gentlest.trial.lr <= max(each.trial.lr for each in twins)
     if not is_far or len(untrained) != len(losses) or count < MIN_PAIRS:
@@ -63,7 +65,8 @@ def _by_twin(run: Run, same_seed: Sequence[Run]) -> Pairs | None:
 def _by_shorter_twin(run: Run, same_seed: Sequence[Run]) -> Pairs | None:
     """Its batches are others, but they are many: they show the start better than the first does."""
     gentlest = min(same_seed, key=_distance)
-    untrained, losses = gentlest.trial.result.losses, run.trial.result.losses
+    untrained = gentlest.trial.result.losses
+    losses = run.trial.result.losses
     count = min(len(untrained), len(losses) // 2)
     is_far = JUDGING.untrained_ratio * _distance(gentlest) <= _distance(run)
     if not (is_far and gentlest.reading.is_too_noisy) or count < MIN_PAIRS:
@@ -76,8 +79,11 @@ def _distance(run: Run) -> float:
 
 
 def _from_pairs(run: Run, before: Sequence[float], after: Sequence[float], start: float) -> Run:
-    reading, root, changes = run.reading, len(before) ** 0.5, np.subtract(after, before)
-    error, final = float(changes.std(ddof=1)) / root, start + float(changes.mean())
+    reading = run.reading
+    root = len(before) ** 0.5
+    changes = np.subtract(after, before)
+    error = float(changes.std(ddof=1)) / root
+    final = start + float(changes.mean())
     # A seed with a start of its own has further to go, or less far, than the others.
     spread = max(float(np.std(before, ddof=1)), reading.curve_error * reading.window**0.5)
     unusual = abs(np.mean(before) - start) > margin_of_error(spread / root)

@@ -28,7 +28,8 @@ class Reference:
         self.best = min(runs, key=lambda run: run.reading.final + doubt * run.reading.error)
         starts = [run for run in runs if run.reading.paired] or runs
         self.first = float(np.median([run.reading.first for run in starts]))
-        self._runs, self._by_cell = runs, defaultdict[Cell, list[Run]](list)
+        self._runs = runs
+        self._by_cell = defaultdict[Cell, list[Run]](list)
         for run in runs:
             self._by_cell[run.trial.cell].append(run)
         self._lower_rates: dict[Hashable, _LowerRates] = {}
@@ -85,13 +86,15 @@ class Reference:
 
     def began_like(self, run: Run) -> bool:
         """Whether its loss is on the same scale as the best run's."""
-        own, theirs = run.reading.first, self.best.reading.first
+        own = run.reading.first
+        theirs = self.best.reading.first
         slack = max((JUDGING.scale_ratio - 1) * abs(theirs), margin_of_error(self._noise))
         return abs(own - theirs) <= slack
 
     def made_no_progress(self, run: Run) -> bool:
         """It has learnt little, where the best run has."""
-        reading, best = run.reading, self.best.reading
+        reading = run.reading
+        best = self.best.reading
         # Weights that a blow-up threw far off drift back to about a constant guess, and a little
         # below it by chance: from 1.5 up to 35 and down to 1.15, where a gentle run reaches 0.35.
         enough = JUDGING.good_progress if reading.blew_up else JUDGING.little_progress
@@ -107,7 +110,8 @@ class Reference:
         """Whether it got clearly further than the other, and by enough to matter."""
         if are_comparable(run.trial.result, other.trial.result):
             return self._generalises_better(run, other)
-        best, gap = self.best, other.reading.final - run.reading.final
+        best = self.best
+        gap = other.reading.final - run.reading.final
         if not self.falls or self.constant is None or not self.fell(run):
             return False
         span = self.constant - best.reading.final
@@ -120,7 +124,8 @@ class Reference:
         )
 
     def _generalises_better(self, run: Run, other: Run) -> bool:
-        own, theirs = run.reading.held_out or 0.0, other.reading.held_out or 0.0
+        own = run.reading.held_out or 0.0
+        theirs = other.reading.held_out or 0.0
         # `evaluate` may be on another scale than the loss, so no more than its own size counts.
         span = min(abs(self.first - self.best.reading.final), JUDGING.held_out_span * abs(own))
         return not run.reading.adversarial and theirs - own > max(
@@ -165,8 +170,10 @@ class Reference:
 
     def _constant_guesses(self, runs: Sequence[Run], dead_losses: Sequence[float]) -> list[float]:
         """Each estimate that these runs give of the loss of a constant guess."""
-        best, gain = self.best.reading, self.best.gain or 0.0
-        levels, noise = self._level_without_input(runs), margin_of_error(best.curve_error)
+        best = self.best.reading
+        gain = self.best.gain or 0.0
+        levels = self._level_without_input(runs)
+        noise = margin_of_error(best.curve_error)
         if self.falls and gain > noise and dead_losses:
             dead = float(np.percentile(dead_losses, 25))
             levels += [dead] if dead - best.final > 2 * noise else []
@@ -198,7 +205,8 @@ class Reference:
         return [median_low(dead)] if dead else sorted(final for final, _ in ends)[:1]
 
     def _is_clearly_worse(self, run: Run) -> bool:
-        reading, best = run.reading, self.best.reading
+        reading = run.reading
+        best = self.best.reading
         rose = reading.paired and reading.final > reading.first
         z = JUDGING.rose_z if rose else JUDGING.significant_z
         return reading.final - best.final > z * math.hypot(self._calm_error(run), best.error)

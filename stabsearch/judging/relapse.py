@@ -73,9 +73,12 @@ class Relapse:
     @property
     def onset(self) -> int | None:
         """The first step of the last stretch in which most losses were high, if it reaches now."""
-        lead, most, onset = 0, 0, None
+        lead = 0
+        most = 0
+        onset = None
         for step, was_high in reversed(self._was_high):
             lead += 1 if was_high else -1
             if lead > most:
-                most, onset = lead, step
+                most = lead
+                onset = step
         return onset

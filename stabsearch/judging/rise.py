@@ -85,7 +85,8 @@ class Rise:
         noise = noise_of(losses) or self.noise
         losses = losses[len(losses) // 3 :] if len(losses) >= 6 else losses
         half = max(1, len(losses) // 2)
-        earlier, later = median(losses[:half]), median(losses[-half:])
+        earlier = median(losses[:half])
+        later = median(losses[-half:])
         height = max(earlier, later) - self.base
         if height <= 0:
             return 1.0, 0.0

@@ -18,7 +18,8 @@ class Run:
 
     def is_gentler_than(self, other: "Run") -> bool:
         """The other's rate is higher or its weights went further, so it is not merely slower."""
-        own, harsher = self.trial, other.trial
+        own = self.trial
+        harsher = other.trial
         mine, theirs = own.result.movement, harsher.result.movement
         alike = own.cell.params == harsher.cell.params
         lower_rate = alike and JUDGING.clear_ratio * own.lr <= harsher.lr

@@ -92,10 +92,12 @@ def slight_gain(result: TrialResult) -> float:
 def input_use(gains_by_layer: Iterable[list[float]], result: TrialResult) -> InputUse | None:
     """From the rise in each batch's loss as each layer is ablated. None if noise leaves it open."""
     slight = slight_gain(result)
-    surely_slight, some = [], False
+    surely_slight = []
+    some = False
     for gains in gains_by_layer:
         if len(gains) > 3:
-            gain, error = fmean(gains), stdev(gains) / len(gains) ** 0.5
+            gain = fmean(gains)
+            error = stdev(gains) / len(gains) ** 0.5
             if gain > max(slight, margin_of_error(error)):
                 return "clear"
             some |= gain > max(slight / SOME_GAIN, margin_of_error(error))

@@ -12,7 +12,8 @@ def distinct(trials: Iterable[Trial]) -> list[Trial]:
     """A workload that sets its own seed gives one run, however often it is started."""
 
     def identity(trial: Trial) -> object:
-        result, spec = trial.result, trial.spec
+        result = trial.result
+        spec = trial.spec
         comparable = result.is_evidence and result.losses
         return (spec.settings, spec.steps, result.outcome, *result.losses) if comparable else trial
 

@@ -27,7 +27,9 @@ class Curve:
     ) -> None:
         """`earlier` is the run before, where the step counter has started again."""
         self._earlier: Detector | None = earlier._monitor if earlier else None
-        self._name, self._expected, self._is_trial = name, expected, is_trial
+        self._name = name
+        self._expected = expected
+        self._is_trial = is_trial
         # A trial that diverges must never be explained away.
         self._sum = RunningSum(name) if is_named_as_a_sum(name) or not is_trial else None
         self._partial: tuple[float, float, bool] | None = None
@@ -54,7 +56,8 @@ class Curve:
         """Whether a counter that starts again here begins a new run, and not just an epoch."""
         if self.is_a_sum or not (recent := self._monitor.recent):
             return False
-        noise, levels = self._monitor.noise, (median(recent[-5:]), recent[-1])
+        noise = self._monitor.noise
+        levels = (median(recent[-5:]), recent[-1])
         is_at_start = 4 * (count or 0) <= self._monitor.last_step
         is_higher = loss > max(self._monitor.bar, levels[0] + 4 * noise)
         if is_at_start and is_higher and not self._monitor.rise:
@@ -80,11 +83,13 @@ class Curve:
             event.loss = self._sum.read(step, event.count, event.loss)
             if self._sum.found != was_a_sum:
                 self._start()
-                self._partial, self._climbed = None, True
+                self._partial = None
+                self._climbed = True
         if (loss := event.loss) is None:
             return None
         self._drop_partial_average(step, loss)
-        self._step, self._count = step, event.count
+        self._step = step
+        self._count = event.count
         monitor = self._monitor
         monitor.counts_steps = is_placed
         monitor.may_rise |= event.has_reward
@@ -154,7 +159,8 @@ class Curve:
         monitor = self._monitor
         if monitor.readings != 1 or monitor.first_step > 1 or self._expected or self._partial:
             return
-        first, gap = monitor.recent[0], step - monitor.first_step
+        first = monitor.recent[0]
+        gap = step - monitor.first_step
         is_blown_up = self._is_trial and loss > ceiling_over(first)
         if gap >= 5 and 0 < 3 * first < loss < 2 * gap * first and not is_blown_up:
             self._partial = first, loss, loss > gap * first / 4

@@ -117,7 +117,8 @@ class _File:
         return folder.relative_to(self._root).as_posix()
 
     def _finished(self) -> Event:
-        record, self._record = self._record, {}
+        record = self._record
+        self._record = {}
         event = from_record(record)
         event.run = self._run()
         if event.loss is not None and (step := event.count) is not None:

@@ -40,7 +40,9 @@ def meaning(name: str) -> tuple[str, int]:
     words = [word.lower() for word in _WORDS.findall(name)]
     if not words:
         return "", 0
-    known, last, ending = set(words), words[-1], " ".join(words[-2:])
+    known = set(words)
+    last = words[-1]
+    ending = " ".join(words[-2:])
     if ending in ("loss scale", "grad scale") or words == ["lossscale"]:
         return ("", 0) if known & {"min", "max", "initial", "init"} else ("loss_scale", 0)
     if known & _LOSS:
@@ -118,7 +120,8 @@ def to_event(fields: Iterable[tuple[str, float]], *, validating: bool = False) -
     if losses or event.is_unnamed:
         _choose_loss(event, losses or terms)
     if event.loss is not None and event.validation_loss != event.validation_loss:
-        event.validation_loss, event.validation_is_nan = None, True
+        event.validation_loss = None
+        event.validation_is_nan = True
     event.has_reward = "reward" in found
     if event.loss is not None and (perplexity := found.get("perplexity", 0)) > 0:
         event.has_perplexity = math.isclose(math.log(perplexity), event.loss, rel_tol=0.05)

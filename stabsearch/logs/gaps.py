@@ -21,7 +21,8 @@ class _Column:
             self.missing += 1
         else:
             self.values += 1
-            self.longest_gap, self.missing = max(self.longest_gap, self.missing), 0
+            self.longest_gap = max(self.longest_gap, self.missing)
+            self.missing = 0
 
     def has_ended(self, least: int) -> bool:
         return self.values > 0 and self.missing >= max(least, 2 * self.longest_gap + 1)
@@ -29,7 +30,8 @@ class _Column:
 
 class Gaps:
     def __init__(self) -> None:
-        self._loss, self._validation = _Column(), _Column()
+        self._loss = _Column()
+        self._validation = _Column()
         self._last_loss = Event()
         # Rows that hold other metrics, as after a test, are no sign that the loss is missing.
         self._rows_are_alike = True

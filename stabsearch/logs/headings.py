@@ -57,7 +57,8 @@ class Headings:
         if self._heading is None or self._heading.count is None:
             return
         if seen == 1:
-            event.count, event.total = self._heading.count, self._heading.total
+            event.count = self._heading.count
+            event.total = self._heading.total
             event.epoch = self._heading.epoch
         elif self._gave_up:  # without a step, they would not be judged beside one that has it
             event.count = self._heading.count + seen - 1

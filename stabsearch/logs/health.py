@@ -42,13 +42,16 @@ class LogJudge:
         self.losses = 0
         self.has_steps = False
         self._runs = 1
-        self._expected, self._is_trial = expected, is_trial
-        self._on_nan, self._on_inf = abort_on_nan_loss, abort_on_inf_loss
+        self._expected = expected
+        self._is_trial = is_trial
+        self._on_nan = abort_on_nan_loss
+        self._on_inf = abort_on_inf_loss
         self._on_divergence = abort_on_divergence
         # Losses of different names have different sizes, so each is a curve of its own.
         self._curves: dict[str, Curve] = {}
         self._origin = 0
-        self._overflows, self._gaps = Overflows(), Gaps()
+        self._overflows = Overflows()
+        self._gaps = Gaps()
         self._scaled = self._validated = self._rewinds = False
         self._recent: deque[float] = deque(maxlen=5)
         # Alarms that stand only if the log ends before something healthy clears them.
@@ -76,7 +79,8 @@ class LogJudge:
         elif alarm:
             # The job's own guard acts first, and its message may come before this line or after.
             self._pending.setdefault("rewind", alarm)
-            self._curves, self._overflows = {}, Overflows()
+            self._curves = {}
+            self._overflows = Overflows()
         elif event.loss is not None and (passed := self._pending.pop("rewind", None)):
             self._warn(f"at step {passed.step}, {passed.detail}, which was left to the job's guard")
         return self.alarm
@@ -144,14 +148,16 @@ class LogJudge:
     def _place(self, event: Event) -> None:
         if event.loss is not None:
             if event.step is not None and not self.has_steps and self.losses <= _MAX_SETTINGS:
-                self._curves, self.losses = {}, 0
+                self._curves = {}
+                self.losses = 0
             elif event.is_rescaled and event.loss_name in self._curves:
                 self._curves[event.loss_name].rescale(1000)
             elif event.restarts and self.ends_run(event):
                 self._begin_run(event)
             self.losses += 1
         if event.step is not None:
-            self.step, self.has_steps = event.step - self._origin, True
+            self.step = event.step - self._origin
+            self.has_steps = True
         elif event.loss is not None and not self.has_steps:
             self.step = self.losses
 
@@ -218,7 +224,8 @@ class LogJudge:
         return self.step if since is None or self._scaled else since
 
     def _see_updates(self, event: Event) -> Alarm | None:
-        alarm, overflows = None, self._overflows
+        alarm = None
+        overflows = self._overflows
         if event.signal and event.signal.kind == "overflow":
             self._scaled = True
             if event.step is not None:
@@ -245,7 +252,9 @@ class LogJudge:
         elif signal.kind == "rewinding":
             self._rewinds = True
         elif signal.kind == "rewound":
-            self._curves, self._pending, self._overflows = {}, {}, Overflows()
+            self._curves = {}
+            self._pending = {}
+            self._overflows = Overflows()
         if signal.kind in ("warning", "rewound"):
             message = signal.message.removeprefix("stabsearch: ")
             self._warn(message)

@@ -141,7 +141,8 @@ class _Trace:
                 self._stride *= 2
 
     def inspection(self, run: Run) -> Inspection:
-        judge, recent = run.judge, list(self._recent)
+        judge = run.judge
+        recent = list(self._recent)
         alarm = judge.finish()
         # The curve is thinned, but its end is what matters.
         oldest = recent[-200:][0][0] if recent else 0

@@ -50,7 +50,8 @@ class RunLabels:
         return self.close() if len(self._held) >= self._lookahead else []
 
     def close(self) -> list[Event]:
-        held, self._held = self._held, []
+        held = self._held
+        self._held = []
         if self._columns is None:
             self._columns = _run_columns(held)
         return self._named(held)
@@ -67,7 +68,8 @@ class RunLabels:
 
 def is_of_another_stage(event: Event, earlier: Event) -> bool:
     """Whether the two differ in a label such as `stage` or `seed`."""
-    now, before = _labels(event), _labels(earlier)
+    now = _labels(event)
+    before = _labels(earlier)
     return any(now[name] != before[name] for name in now.keys() & before if _STAGE.fullmatch(name))
 
 
@@ -115,7 +117,8 @@ def _run_columns(events: list[Event]) -> list[str]:
         most = max(1, len(rows) // 10) if is_placed else len(rows)
         named = [name for name in named if len(_groups(rows, [name])) <= most]
         return named or [name for name in names if _takes_turns(rows, name)]
-    columns, at_first = list(named), _repeats(rows, named)
+    columns = list(named)
+    at_first = _repeats(rows, named)
     repeats = at_first
     for name in _candidates(rows, names):
         fewer = _repeats(rows, [*columns, name]) if repeats else 0

@@ -34,7 +34,8 @@ class LineSplitter:
             self._head += chunk
             if len(self._head) < 4:
                 return []
-            chunk, self._head = self._head, b""
+            chunk = self._head
+            self._head = b""
             encoding = decode(_START.findall(chunk[:256])[0]).encoding
             self._decoder = codecs.getincrementaldecoder(encoding)("replace")
         # A log that was rotated under its writer begins with zeros, maybe gigabytes of them.
@@ -48,7 +49,8 @@ class LineSplitter:
         self._dropping &= len(lines) == 1
         self._tail = lines.pop()[1]
         if len(self._tail) > MAX_LINE:
-            self._tail, self._dropping = "", True
+            self._tail = ""
+            self._dropping = True
             raise EndlessLine(
                 f"Line {self._number} runs past {MAX_LINE // 2**20} MB without ending, so this is "
                 "not a training log. Give a text log, JSON Lines, CSV or trainer_state.json."
@@ -61,7 +63,8 @@ class LineSplitter:
 
     def close(self) -> tuple[int, str]:
         """The last line, which never ended and may have been cut off."""
-        rest, self._tail = self._tail, ""
+        rest = self._tail
+        self._tail = ""
         return self._number, _clean(rest)
 
 

@@ -55,7 +55,8 @@ class Numerals:
 
     def _learn(self, *, is_decimal: bool) -> None:
         self.wrong_guesses += self.guessed is not None and not is_decimal
-        self._comma_is_decimal, self.guessed = is_decimal, None
+        self._comma_is_decimal = is_decimal
+        self.guessed = None
 
 
 def _is_hundreds(text: str) -> bool:

@@ -37,5 +37,6 @@ class OldestFirst:
         return self.close() if self._ascends or not self._positions else []
 
     def close(self) -> list[Event]:
-        held, self._held = self._held, []
+        held = self._held
+        self._held = []
         return held if self._ascends or len(self._positions) < 3 else held[::-1]

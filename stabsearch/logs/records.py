@@ -70,11 +70,13 @@ def is_one_scalar(names: tuple[str, ...]) -> bool:
 
 
 def _wide_layout(names: tuple[str, ...]) -> Layout | None:
-    metrics, owners = {}, {}
+    metrics = {}
+    owners = {}
     for name in names:
         run, metric = _run_and_metric(name, names)
         if meaning(metric)[0] and not _RANGE.fullmatch(name):
-            metrics[name], owners[name] = metric, run
+            metrics[name] = metric
+            owners[name] = run
     runs_with_loss = {owners[name] for name in metrics if meaning(metrics[name])[0] == "loss"}
     if "" in runs_with_loss:  # the others are its parts
         return None
@@ -138,7 +140,8 @@ def from_record(record: Mapping[str, Any], metrics: Mapping[str, str] | None = N
     """Read the record of one run. `metrics` is that of its layout."""
     if metrics is None:
         metrics = {name: name for name in record if meaning(name)[0]}
-    numbers, missing_ranks = [], []
+    numbers = []
+    missing_ranks = []
     for column, name in metrics.items():
         number = to_number(record[column])
         if number is not None:
@@ -188,7 +191,8 @@ class LongRows:
         return ready
 
     def close(self) -> list[Event]:
-        held, self._held = self._held, None
+        held = self._held
+        self._held = None
         return [held] if held else []
 
 
@@ -202,5 +206,7 @@ def _are_of_one_step(held: Event, event: Event) -> bool:
 def _joined(held: Event, event: Event) -> Event:
     joined = from_record({**(held.record or {}), **(event.record or {})})
     source = event if held.loss is None else held
-    joined.line, joined.text, joined.metric = source.line, source.text, source.metric
+    joined.line = source.line
+    joined.text = source.text
+    joined.metric = source.metric
     return joined

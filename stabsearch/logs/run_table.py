@@ -75,7 +75,9 @@ def _read(text: str, renamed: Mapping[str, str]) -> tuple[list[FinishedRun], lis
     rows = _without_totals(_rows(text, renamed))
     # Ray Tune says this of a run that has finished, and others of one that was killed.
     is_ray = not any(_FINISHED.fullmatch(row.status) for row in rows)
-    runs, lacking, unfinished = [], [], []
+    runs = []
+    lacking = []
+    unfinished = []
     for row in rows:
         if not (_has_ended(row.status) or (is_ray and row.status == "terminated")):
             unfinished.append(row)
@@ -228,9 +230,11 @@ def _key(name: str) -> str:
 
 def read_number(name: str, text: str) -> float:
     """A learning rate, or a count such as 100,000 or 130M."""
-    digits, factor = re.sub(r"[\s'_]", "", text).lower(), 1.0
+    digits = re.sub(r"[\s'_]", "", text).lower()
+    factor = 1.0
     if name != "lr" and (suffix := digits[-1:]) in _SUFFIXES:
-        digits, factor = digits[:-1], _SUFFIXES[suffix]
+        digits = digits[:-1]
+        factor = _SUFFIXES[suffix]
     elif name != "lr" and _POINTED.fullmatch(digits):
         plain = digits.replace(".", "")
         raise ValueError(f"{name} '{text}' is ambiguous. Write {plain}, or {digits}0 for a decimal")

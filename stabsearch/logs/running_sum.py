@@ -27,11 +27,13 @@ class RunningSum:
         """The loss of a step, or None where it cannot be known. `count` is the step as printed."""
         if self._ruled_out:
             return value
-        last, self._last = self._last, (step, value)
+        last = self._last
+        self._last = (step, value)
         self._readings += 1
         self._peak = max(self._peak, value)
         if last is None:
-            self._rate, self._origin = value / max(count, 1), step - max(count, 1)
+            self._rate = value / max(count, 1)
+            self._origin = step - max(count, 1)
             return value
         gap = max(step - last[0], 1)
         rate = (value - last[1]) / gap
@@ -41,7 +43,8 @@ class RunningSum:
             self.found = not self._ruled_out and self._readings >= (3 if self._named else 4)
             return rate if self.found else value
         if value < last[1] / 2:  # a new epoch's
-            self._origin, self._peak = step - min(max(count, 1), gap), value
+            self._origin = step - min(max(count, 1), gap)
+            self._peak = value
             return None
         if rate < 0 and not (self._named and value > 0.7 * self._peak):
             self._ruled_out, self.found = True, False  # an average that had started from 0

@@ -54,7 +54,8 @@ class Series:
         if event.other_count is not None:
             self._two_counters.choose(event)
         if event.loss is not None:
-            last, self._last_loss = self._last_loss, event
+            last = self._last_loss
+            self._last_loss = event
             if last and (event.count or 0) < (last.count or 0):
                 event.opens_stage |= is_of_another_stage(event, last)
         if event.step is None:
@@ -79,7 +80,8 @@ class Series:
             return not self._seen_named_loss
         if name == "train_runtime":
             # Trainer's closing average matters only where it logged nothing else.
-            event.loss_name, event.hides_nan = "loss", True
+            event.loss_name = "loss"
+            event.hides_nan = True
             return self._last_loss is None
         placed = event.count is not None or event.epoch is not None
         self._seen_named_loss |= placed

@@ -79,7 +79,8 @@ def read_signal(line: str) -> Event | None:
                 return Event(signal=Signal(kind, line.strip()[:300]))
             if kind != "overflow" and _is_about_skipping(lowered):
                 kind = "overflow"
-            step, scale = _STEP.search(lowered), _SCALE.search(lowered)
+            step = _STEP.search(lowered)
+            scale = _SCALE.search(lowered)
             return Event(
                 signal=Signal(kind, line.strip()[:300]),
                 count=int(step[1]) if step else None,

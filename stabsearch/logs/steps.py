@@ -19,7 +19,8 @@ class TwoCounters:
         self._takes_other = False
 
     def choose(self, event: Event) -> None:
-        count, other = event.count or 0, event.other_count or 0
+        count = event.count or 0
+        other = event.other_count or 0
         last, last_other = self._last
         if event.loss is not None and other > last_other:
             self._stalled = self._stalled + 1 if count == last else 0
@@ -28,7 +29,8 @@ class TwoCounters:
         if event.loss is not None:
             self._last = count, other
         if self._takes_other:
-            event.count, event.total = other, None
+            event.count = other
+            event.total = None
 
 
 class StepCounter:
@@ -64,7 +66,9 @@ class StepCounter:
             return count if count >= self._offset + self._highest else self._offset + count
         epoch = None if event.epoch is None else int(event.epoch)
         if self._lowest is None:
-            self._lowest, self._highest, self._first_epoch = count, count, epoch
+            self._lowest = count
+            self._highest = count
+            self._first_epoch = epoch
             self._first_loss = event.loss
         elif event.opens_stage and epoch is not None:
             self._go_back(event, count, epoch)
@@ -85,9 +89,11 @@ class StepCounter:
         elif count <= self._highest:
             self._has_ranks = True
         if count > self._highest:
-            self._stride, self._highest = count - self._highest, count
+            self._stride = count - self._highest
+            self._highest = count
         self._lowest = min(self._lowest, count)
-        self._epoch, self._total = epoch, event.total
+        self._epoch = epoch
+        self._total = event.total
         return self._offset + count
 
     def _has_fallen(self, count: int) -> bool:
@@ -98,7 +104,9 @@ class StepCounter:
         first = self._first_epoch
         if first is not None and epoch is not None and (self._epoch or 0) > first:
             self._offset = self._offset * max(0, epoch - first) // ((self._epoch or 0) - first)
-        self._earlier_offset, self._highest, event.restarts = self._offset, count, True
+        self._earlier_offset = self._offset
+        self._highest = count
+        event.restarts = True
 
     def _looks_restarted(self, count: int) -> bool:
         if count >= self._highest or count > (self._lowest or 0) + 2 * self._stride:
@@ -117,4 +125,5 @@ class StepCounter:
         length = self._total or self._highest + (self._stride if self._lowest == 0 else 0)
         self._earlier_offset = self._offset
         self._offset += max(length, self._highest) * epochs
-        self._highest, self._restarts = count, True
+        self._highest = count
+        self._restarts = True

@@ -142,7 +142,8 @@ class LogStream:
         ready = self._trainer_bar.see_line(line) if "%|" in line else []
         if events := self._parse(line, stripped):
             for event in events:
-                event.line, event.text = number, stripped[:400]
+                event.line = number
+                event.text = stripped[:400]
                 if event.loss is not None and (event.count is not None or event.epoch is not None):
                     self._seen_loss = True
                     self._seen_named_loss |= not event.is_unnamed
@@ -155,7 +156,8 @@ class LogStream:
     def _parse(self, line: str, stripped: str) -> list[Event]:
         if self._pattern is None and stripped[0] in "{[" and (events := read_json(stripped)):
             return events
-        whole, line = line, line[:_READ_CHARACTERS]
+        whole = line
+        line = line[:_READ_CHARACTERS]
         shape = shape_of(line)
         hints = _hints(shape)
         if hints.has_labelled_text and not self._pattern:

@@ -76,7 +76,8 @@ class IndentedJson:
         """None where the line is no part of such an object."""
         if line in ("{", "[{", "}, {"):
             events = self.close() if line == "}, {" else []
-            self._members, self._path = {}, []
+            self._members = {}
+            self._path = []
             return events
         if line in ("}", "},", "}]"):
             if not self._path:
@@ -95,7 +96,8 @@ class IndentedJson:
         return None
 
     def close(self) -> list[Event]:
-        members, self._members = self._members, None
+        members = self._members
+        self._members = None
         events = read_record(members or {})
         # The rest are settings.
         return [event for event in events if event.count is not None or event.epoch is not None]

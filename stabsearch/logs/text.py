@@ -112,11 +112,14 @@ def read_text(line: str, shape: str, numerals: Numerals) -> list[Event]:
     fields: dict[str, float] = {}
     totals: dict[str, int] = {}
     for at, name_at, number_at, total_at in plan.fields:
-        name, number = line[name_at], line[number_at]
+        name = line[name_at]
+        number = line[number_at]
         role = meaning(name)[0]
         if name in fields and role in ("loss", "count"):
             events.append(_event(line, slice(start, at), fields, totals, plan))
-            start, fields, totals = at, {}, {}
+            start = at
+            fields = {}
+            totals = {}
         if role in ("count", "epoch"):
             number = number.partition(",")[0]
         if (value := numerals.read(number, is_loss=role == "loss")) is not None:

@@ -32,12 +32,15 @@ class TrainerBar:
         """The records that were waiting for this line."""
         if not (found := _PLAIN_BAR.match(line)):
             return []
-        position, wiped, self._wiped = (int(found[1]), int(found[2])), self._wiped, False
+        position = (int(found[1]), int(found[2]))
+        wiped = self._wiped
+        self._wiped = False
         if self._bar and self._bar[0] < self._bar[1] != position[1]:
             self._evaluating |= position[0] == 0
             return []  # an evaluation's bar, inside the training's
         self._bar = position
-        evaluating, self._evaluating = self._evaluating, False
+        evaluating = self._evaluating
+        self._evaluating = False
         # The bar is redrawn for an evaluation's record too, which needs no step.
         if wiped and not (self._unbuffered or evaluating):
             self._owed.append(position)
@@ -46,7 +49,8 @@ class TrainerBar:
     def place(self, events: list[Event]) -> list[Event]:
         """The events that are ready. Trainer's own may have to wait for the redraw."""
         ready = self.release()
-        first, bar = events[0], self._bar
+        first = events[0]
+        bar = self._bar
         if first.validation_loss is not None and not self._owed:
             self._wiped = False
         if not (bar and first.hides_nan and first.count is None):
@@ -54,13 +58,15 @@ class TrainerBar:
         if self._owed:
             return ready + self._at(self._owed.popleft(), events)
         if self._wiped:
-            self._held, self._unbuffered = events, True
+            self._held = events
+            self._unbuffered = True
             return ready
         # A finished bar that was never redrawn for a record is something else's.
         return ready + (self._at(bar, events) if self._in_use or bar[0] < bar[1] else events)
 
     def release(self) -> list[Event]:
-        held, self._held = self._held, []
+        held = self._held
+        self._held = []
         return self._at(self._bar, held) if held and self._bar else held
 
     def _at(self, position: Position, events: list[Event]) -> list[Event]:

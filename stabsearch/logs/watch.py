@@ -75,8 +75,10 @@ class _Follower:
         is_guarded: Callable[[], bool],
     ) -> None:
         self._is_guarded = is_guarded
-        self._stream, self._judge = stream, judge
-        self._files, self._logged = None, LogStream(by_run=True)
+        self._stream = stream
+        self._judge = judge
+        self._files = None
+        self._logged = LogStream(by_run=True)
         if tensorboard:
             loader_class()  # a missing extra is reported before the job starts
             self._files = EventFiles(tensorboard, only_new=True)
@@ -98,7 +100,8 @@ class _Follower:
         return None
 
     def _see_output(self, job: WatchedJob) -> Alarm | None:
-        warn_at, poll_at = time.monotonic() + _QUIET_SECONDS, 0.0
+        warn_at = time.monotonic() + _QUIET_SECONDS
+        poll_at = 0.0
         for output in job.output():
             _pass_on(output)
             is_guarded = self._is_guarded()

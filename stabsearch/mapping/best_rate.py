@@ -35,8 +35,11 @@ class Point:
 
 class BestRates:
     def __init__(self, evidence: Evidence, cell: Cell, limits: Limits) -> None:
-        self._evidence, self._cell, self._limits = evidence, cell, limits
-        self._space, self._plan = evidence.space, evidence.space.plan
+        self._evidence = evidence
+        self._cell = cell
+        self._limits = limits
+        self._space = evidence.space
+        self._plan = evidence.space.plan
         self._job_steps = self._plan.steps_of_job(cell)
         self._law = priors.law_for(has_traits=self._space.facts.normalised is not None)
         points = [point for runs in self._ranked_runs() for point in self._points_of(runs)]
@@ -65,7 +68,8 @@ class BestRates:
         longest = {point.seen.job.size: point.ranking.steps for point in self.points}
         shortest = min(FORECAST.telling_share * self._job_steps, *longest.values())
         kept = [point.constant for point in self.points if point.ranking.steps >= shortest]
-        facts, last = self._space.facts, self.points[-1].seen
+        facts = self._space.facts
+        last = self.points[-1].seen
         traits = priors.Traits(
             by_training_loss=not self.held_out,
             sgd="SGD" in facts.optimizer,
@@ -108,7 +112,8 @@ class BestRates:
         return priors.unseen_passes(job, max(seen, harmless))
 
     def _extrapolated(self) -> Estimate:
-        plan, law = self._plan, self._law
+        plan = self._plan
+        law = self._law
         warmup = plan.real_warmup(self._cell)
         length = priors.length_at_peak(self._job_steps, warmup)
         constant = self.trend.at(replace(self.job, steps=length))
@@ -147,7 +152,8 @@ class BestRates:
 
     def _is_related(self, cell: Cell) -> bool:
         """A warmup, a precision and clipping hardly move the best rate. The trend takes sizes."""
-        own, plan = self._cell, self._plan
+        own = self._cell
+        plan = self._plan
         alike = replace(
             cell,
             warmup_steps=own.warmup_steps,
@@ -197,7 +203,8 @@ class BestRates:
 
 def _combined(held_out: tuple[float, float], training: tuple[float, float]) -> tuple[float, float]:
     """In a first pass the training loss is of unseen data too. Where they differ, it yields."""
-    (own, own_sd), (other, other_sd) = held_out, training
+    (own, own_sd) = held_out
+    (other, other_sd) = training
     if abs(own - other) > FORECAST.disagreement * math.hypot(own_sd, other_sd):
         return held_out
     weight = other_sd**2 / (own_sd**2 + other_sd**2)

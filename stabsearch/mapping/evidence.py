@@ -105,7 +105,8 @@ class Evidence:
         """Those, and the runs of a trained model that kept what it knew."""
         if self.whole:
             return self.whole.beyond_a_guess
-        seen, judged = set(self.seen_to_learn), self.judgements
+        seen = set(self.seen_to_learn)
+        judged = self.judgements
         return [t for t in self.survivors if t in seen or surely_uses_input(t, judged[t])]
 
     @cached_property
@@ -178,7 +179,8 @@ class Evidence:
 
     def is_like_a_trial(self, trial: Trial) -> bool:
         """Whether its first steps are those of a trial. A longer run may warm up for longer."""
-        plan, spec = self.space.plan, trial.spec
+        plan = self.space.plan
+        spec = trial.spec
         if spec.kind.is_search:
             return True
         if spec.is_shortened:
@@ -212,7 +214,8 @@ class Evidence:
         learning_lr = median([trial.lr for trial in self.learners] or [math.inf])
         # Trials end alike whether dead or not where only longer runs get beyond a constant guess,
         # or show a collapse. That does not matter where those fail plainly, as with a NaN.
-        seen, whole = self.beyond_a_guess, self.whole or self
+        seen = self.beyond_a_guess
+        whole = self.whole or self
         lowest = min(filter(self.is_long, whole.failures), key=lambda t: t.lr, default=None)
         too_short = all(map(self.is_long, seen))
         if lowest:
@@ -251,7 +254,8 @@ class Evidence:
 
         Near the limit that happens by chance, but it is also how a break in the pattern looks.
         """
-        failures, proven = defaultdict[Group, list[float]](list), set[Group]()
+        failures = defaultdict[Group, list[float]](list)
+        proven = set[Group]()
         swept = {name for name, values in self.space.plan.axes.items() if len(values) > 1}
         for cell, trials in self.by_cell.items():
             if not self.exclusion_of(cell):
@@ -296,9 +300,12 @@ class Evidence:
         return Trend([Estimate(self.space.job_of(c, 1), *self.limit(c)) for c in cells], Prior())
 
     def _extrapolated_limit(self, target: Cell) -> tuple[float, float]:
-        trend, job = self.limits_by_size(target), self.space.job_of(target, 1)
-        line, beyond = trend.at(job), math.log2(job.size / trend.estimates[-1].job.size)
-        fall, fall_sd = FORECAST.size_fall * beyond, FORECAST.size_fall_sd * beyond
+        trend = self.limits_by_size(target)
+        job = self.space.job_of(target, 1)
+        line = trend.at(job)
+        beyond = math.log2(job.size / trend.estimates[-1].job.size)
+        fall = FORECAST.size_fall * beyond
+        fall_sd = FORECAST.size_fall_sd * beyond
         return line.mean - fall, math.hypot(line.sd, fall_sd)
 
     def ceiling(self, cell: Cell, steps: int) -> float:
@@ -321,11 +328,14 @@ class Evidence:
             ):
                 seen.append((trial.lr, -1))
         # Where an isotonic regression of failure on the rate reaches one half.
-        lead, most, ceiling = 0, 0, math.inf
+        lead = 0
+        most = 0
+        ceiling = math.inf
         for lr, vote in sorted(seen, key=lambda each: (-each[0], each[1])):
             lead += vote
             if vote > 0 and lead >= most:
-                most, ceiling = lead, math.log2(lr)
+                most = lead
+                ceiling = math.log2(lr)
         return ceiling
 
     @cached_property

@@ -55,11 +55,14 @@ def find_exclusions(
     """`floor` is the lowest learning rate worth trying: what fails there fails at any."""
     survivors = {t.cell for t, judged in judgements.items() if judged.outcome.survived}
     ran = {t.cell for t, judged in judgements.items() if judged.is_evidence}
-    found, failing, broken = [], [], []
+    found = []
+    failing = []
+    broken = []
     for trial, judged in judgements.items():
         if judged.outcome is Outcome.OOM:
             # Memory does not depend on the warmup, and a larger batch needs more of it.
-            size, levels = trial.cell.batch_size, trial.cell.axes().items()
+            size = trial.cell.batch_size
+            levels = trial.cell.axes().items()
             rest = tuple(each for each in levels if each[0] not in ("warmup_steps", "batch_size"))
             too_large = Exclusion(rest, "oom", f"out of memory at batch {size}", size)
             if too_large not in found and not any(map(too_large.holds, survivors)):

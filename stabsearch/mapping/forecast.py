@@ -12,7 +12,9 @@ from stabsearch.stats.scaling import Estimate
 
 def forecast_of(outlook: Outlook, lr: float | None, horizon: Horizon | None = None) -> Forecast:
     """`lr` is the rate whose risk is wanted, and `horizon` the cell's, if it has been stated."""
-    cell, limits, rates = outlook.cell, outlook.limits, outlook.best_rates
+    cell = outlook.cell
+    limits = outlook.limits
+    rates = outlook.best_rates
     space = outlook.evidence.space
     plan = space.plan
     forecast = Forecast(
@@ -45,12 +47,16 @@ def forecast_of(outlook: Outlook, lr: float | None, horizon: Horizon | None = No
 
 
 def _across_sizes(outlook: Outlook) -> ScaleForecast:
-    evidence, cell, rates = outlook.evidence, outlook.cell, outlook.best_rates
+    evidence = outlook.evidence
+    cell = outlook.cell
+    rates = outlook.best_rates
     bounded = outlook.limits.is_bounded
-    plan, own_limits = evidence.space.plan, []
+    plan = evidence.space.plan
+    own_limits = []
     assert plan.scale
     for small in filter(evidence.is_modelled, plan.small_cells(cell) if bounded else []):
-        limits, job = Limits(evidence, small), evidence.space.job_of(small, plan.steps_of_job(cell))
+        limits = Limits(evidence, small)
+        job = evidence.space.job_of(small, plan.steps_of_job(cell))
         low, high = limits.job_interval()
         own_limits.append(
             Estimate(job, limits.at(plan.steps_of_job(cell)), (high - low) / (2 * Z_95))

@@ -55,7 +55,8 @@ def _growth(evidence: Evidence, cell: Cell, quantity: Quantity) -> Growth | None
     if min(seen) <= 0:
         return None
     # What grows fastest leads only at the larger sizes, so the last two may be steeper than all.
-    sizes, values = np.log(list(runs)), np.log(seen)
+    sizes = np.log(list(runs))
+    values = np.log(seen)
     power = max(np.polyfit(sizes[first:], values[first:], 1)[0] for first in (0, -2))
     if power < LEAST_POWER:
         return None

@@ -19,7 +19,8 @@ from stabsearch.stats.priors import length_at_peak
 
 class Limits:
     def __init__(self, evidence: Evidence, cell: Cell) -> None:
-        self._evidence, self._cell = evidence, cell
+        self._evidence = evidence
+        self._cell = cell
         self._plan = plan = evidence.space.plan
         self._job_steps = plan.steps_of_job(cell)
         self._length = length = plan.trial_length(cell)
@@ -60,7 +61,8 @@ class Limits:
 
     def span_of(self, spec: TrialSpec, steps: int | None = None) -> Span:
         """Of its first `steps`. A schedule that decays is taken to do so at its end."""
-        steps, warmup = steps or spec.steps, self._plan.warmup_of(spec)
+        steps = steps or spec.steps
+        warmup = self._plan.warmup_of(spec)
         near_peak = max(self._evidence.space.facts.peak_share * spec.job_steps, FORECAST.least_span)
         warmup = min(warmup, spec.steps)
         past_warmup = steps - FORECAST.warmup_discount * min(warmup, steps)
@@ -88,7 +90,8 @@ class Limits:
 
     def _by_failures(self, steps: int) -> float:
         """The map's own at a trial's length. Later it is never above a failure by then."""
-        evidence, cell = self._evidence, self._cell
+        evidence = self._evidence
+        cell = self._cell
         if steps <= self._length and not self._unseen:
             return evidence.limit(cell)[0]
         modelled = self.model.limit(self.span_at(steps)) - self._untested * (steps > self.reached)
@@ -100,7 +103,8 @@ class Limits:
         return min(bounds)
 
     def sum_of_rates(self, trial: Trial) -> float:
-        warmup, ran = self._plan.warmup_of(trial.spec), trial.result.steps
+        warmup = self._plan.warmup_of(trial.spec)
+        ran = trial.result.steps
         return trial.lr * min(1.0, ran / max(1, warmup)) * length_at_peak(ran, warmup)
 
     @cached_property
@@ -187,8 +191,10 @@ class Limits:
         )
 
     def _as_run(self, trial: Trial) -> LongRun:
-        judged, follows = self._evidence.judgements[trial], self._evidence.is_like_a_trial(trial)
-        spec, steps = trial.spec, trial.result.steps
+        judged = self._evidence.judgements[trial]
+        follows = self._evidence.is_like_a_trial(trial)
+        spec = trial.spec
+        steps = trial.result.steps
         if judged.failed and judged.failed_step:
             steps = judged.failed_step
         elif judged.failed:  # it was dead at its end, and perhaps from its first steps

@@ -23,7 +23,8 @@ def state_for_job(
     forecast = conclusion.forecast
     if forecast and not (forecast.lr_safe or evidence.shows_learning):
         for entry in safe.values():
-            entry.lr_safe, entry.reason = None, NOTHING_LEARNT
+            entry.lr_safe = None
+            entry.reason = NOTHING_LEARNT
         return
     with_runs = {trial.cell for trial in evidence.trials}
     with_long_runs = {trial.cell for trial in evidence.trials if evidence.is_long(trial)}

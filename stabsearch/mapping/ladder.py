@@ -18,7 +18,8 @@ def next_rung(evidence: Evidence, cells: Sequence[Cell], first_lr: float | None)
     """A trial in the gentlest of the cells, or None when the ladder has done what it can."""
     if not cells or (evidence.learners and not evidence.space.plan.has_only_curves):
         return None
-    plan, sizes = evidence.space.plan, sorted({cell.batch_size for cell in cells})
+    plan = evidence.space.plan
+    sizes = sorted({cell.batch_size for cell in cells})
     gentlest = min(
         cells,
         key=lambda cell: (
@@ -62,7 +63,8 @@ def _above_the_first(evidence: Evidence, rungs: Sequence[Trial]) -> float | None
 
 
 def _next_lr(evidence: Evidence, rungs: Sequence[Trial]) -> float | None:
-    rates, rung = evidence.space.plan.rates, SEARCH.rung
+    rates = evidence.space.plan.rates
+    rung = SEARCH.rung
     alive = sorted((trial for trial in rungs if trial in evidence.survivors), key=lambda t: t.lr)
     broke = {trial.lr for trial in rungs if trial not in alive}
     if not alive:

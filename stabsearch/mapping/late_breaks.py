@@ -140,7 +140,9 @@ def _urgency(found: LateBreak) -> tuple[float, float, float]:
 
 
 def _forecasts(space: Space, trial: Trial) -> Iterator[LateBreak]:
-    plan, spec, ran = space.plan, trial.spec, trial.result.steps
+    plan = space.plan
+    spec = trial.spec
+    ran = trial.result.steps
     job_steps = plan.steps_of_job(trial.cell)
     if ran >= job_steps:
         return
@@ -189,7 +191,8 @@ def _sums_of_rates(space: Space, spec: TrialSpec, length: int) -> tuple[Array, A
 
 def _decay(space: Space, trial: Trial) -> float:
     """A script's `lr` is the rate that it is built with, which its schedule may multiply."""
-    own, cell = space.plan.own, trial.cell
+    own = space.plan.own
+    cell = trial.cell
     to_peak = own.peak_ratio if own else 1.0
     decay = space.facts.shrinkage
     if "weight_decay" in dict(cell.optimizer) and decay:

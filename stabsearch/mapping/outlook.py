@@ -19,7 +19,9 @@ class Outlook:
     """What all the runs say about the whole job in one cell."""
 
     def __init__(self, evidence: Evidence, cell: Cell) -> None:
-        self.evidence, self.cell, self._plan = evidence, cell, evidence.space.plan
+        self.evidence = evidence
+        self.cell = cell
+        self._plan = evidence.space.plan
         self.limits = Limits(evidence, cell)
 
     @cached_property

@@ -23,7 +23,8 @@ class Proposer:
     def __init__(self, evidence: Evidence, first_lr: float | None = None) -> None:
         """`first_lr` is where to start, if not below the usual limit."""
         space = self._space = evidence.space
-        self._plan, self._first_lr = space.plan, first_lr
+        self._plan = space.plan
+        self._first_lr = first_lr
         self._open = [cell for cell in space.targets if not evidence.exclusion_of(cell)]
         self._rung = next_rung(evidence, self._open, first_lr)
         self.climbing = self._rung is not None
@@ -51,7 +52,8 @@ class Proposer:
         self._settled = [
             each for (each, _), count in repeats.items() if count >= SEARCH.max_repeats
         ]
-        self._least_log_rate, self._ceiling = _least_log_rate(evidence), _crash_ceiling(evidence)
+        self._least_log_rate = _least_log_rate(evidence)
+        self._ceiling = _crash_ceiling(evidence)
 
     def updated(self, evidence: Evidence) -> "Proposer":
         fresh = evidence.trials[len(self.evidence.trials) :]
@@ -73,7 +75,8 @@ class Proposer:
         self, evidence: Evidence, running: Sequence[Settings], max_steps: float
     ) -> Settings | None:
         """The next trial of at most `max_steps`, or None if no trial is worth running now."""
-        rung, fresh = self._rung, evidence.trials[len(self.evidence.trials) :]
+        rung = self._rung
+        fresh = evidence.trials[len(self.evidence.trials) :]
         pending = [*running, *(trial.spec.settings for trial in fresh)]
         is_free = rung and all(each.cell != rung.cell for each in running)
         if rung and is_free and self._plan.trial_length(rung.cell) <= max_steps:
@@ -88,7 +91,8 @@ class Proposer:
         for cell in self._open:
             for level in self.evidence.unproven_levels(cell):
                 found[frozenset([level])] += self.evidence.rates_in(cell, failed=True)
-        doubts, often = self.evidence.doubts.items(), SEARCH.doubtful_failures
+        doubts = self.evidence.doubts.items()
+        often = SEARCH.doubtful_failures
         return {
             group: rates for group, rates in doubts if len(rates) >= min(often, len(group)) > 1
         } | found
@@ -164,7 +168,8 @@ class Proposer:
 
     def _candidates(self, pending: Sequence[Settings]) -> tuple[Floats, Floats]:
         """For each cell a row of log rates, and what each would teach for a step of its cost."""
-        lookahead, rates = self._lookahead.copy(), self._plan.rates
+        lookahead = self._lookahead.copy()
+        rates = self._plan.rates
         self._count_on(lookahead, pending)
         log_rates = lookahead.mean[:, None] + np.outer(lookahead.predictive_sd, SEARCH.offsets)
         low, high = rates.bounds

@@ -80,7 +80,8 @@ def by_held_out_loss(evidence: Evidence, runs: Sequence[Trial]) -> Ranking | Non
 
 def by_training_loss(evidence: Evidence, runs: Sequence[Trial]) -> Iterator[Ranking]:
     """At the runs' end. Runs of one seed saw the same batches, so they rank earlier steps too."""
-    spec, judged = runs[0].spec, evidence.judgements
+    spec = runs[0].spec
+    judged = evidence.judgements
     if evidence.loss_says_nothing or len({trial.spec.seed for trial in runs}) > 1:
         finals = {t: judged[t].final_loss for t in runs if judged[t].outcome.survived}
         losses = {t: math.inf if (loss := finals.get(t)) is None else loss for t in runs}
@@ -88,7 +89,8 @@ def by_training_loss(evidence: Evidence, runs: Sequence[Trial]) -> Iterator[Rank
             error = judged[min(losses, key=losses.__getitem__)].final_error
             yield Ranking(spec.steps, losses, error, best_rate.SHORT_RUNS)
         return
-    plan, steps = evidence.space.plan, spec.steps
+    plan = evidence.space.plan
+    steps = spec.steps
     shortest = max(plan.trial_steps, plan.warmup_of(spec))
     while steps == spec.steps or steps >= shortest:
         if ranking := _on_the_same_batches(evidence, runs, steps):

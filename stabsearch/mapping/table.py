@@ -18,8 +18,10 @@ from stabsearch.stats.scaling import Estimate, Job, Prior, Trend
 
 
 def forecast_from(runs: Sequence[FinishedRun], at: Mapping[str, float]) -> Forecast:
-    place, ladders = _target(runs, at), _ladders(runs)
-    job, bests = _job(place), _best_rates(ladders)
+    place = _target(runs, at)
+    ladders = _ladders(runs)
+    job = _job(place)
+    bests = _best_rates(ladders)
     if not bests:
         raise StabsearchError(
             "No size, length and batch size has runs at two learning rates, of which one ended "
@@ -30,7 +32,9 @@ def forecast_from(runs: Sequence[FinishedRun], at: Mapping[str, float]) -> Forec
     trend = Trend(bests, Prior(TABLE.best_length_slope, power))
     own_limits = [each for own in ladders if (each := _limit(own, ladders))]
     limits = Trend(own_limits, Prior(TABLE.limit_length_slope, power)) if own_limits else None
-    best, fields, warnings = trend.at(job), {}, table_warnings(runs, ladders, bests, job)
+    best = trend.at(job)
+    fields = {}
+    warnings = table_warnings(runs, ladders, bests, job)
     if limits:
         limit = limits.at(job)
         limit = replace(limit, mean=min(limit.mean, _ceiling(job, ladders)))
@@ -113,7 +117,8 @@ def _best_rates(ladders: Mapping[Job, Ladder]) -> list[Estimate]:
         for job, ladder in ladders.items()
         if len(ladder) > 1 and min(ladder.values()) < math.inf
     }
-    steepness, found = pooled_steepness(points.values()), []
+    steepness = pooled_steepness(points.values())
+    found = []
     for job, (x, y) in points.items():
         lowest = x[y.index(min(y))]
         # A run that was lost among good ones says nothing of where the best rate is.

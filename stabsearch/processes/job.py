@@ -74,7 +74,8 @@ class Job(Supervised):
 
     def read(self, timeout: float = 0.1) -> Output | None:
         """(channel, bytes) pairs that came within `timeout`; None once the job has ended."""
-        ended, output = self.wait(0 if self._pipes else timeout) is not None, []
+        ended = self.wait(0 if self._pipes else timeout) is not None
+        output = []
         for pipe in select.select(list(self._pipes), [], [], 0 if ended else timeout)[0]:
             if chunk := os.read(pipe.fileno(), 2**20):
                 output.append((self._pipes[pipe], chunk))

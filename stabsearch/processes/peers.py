@@ -75,7 +75,8 @@ class Link:
             signed = self._connection.recv_bytes()
         except OSError:
             raise EOFError from None
-        signature, message = signed[:SIGNATURE_BYTES], signed[SIGNATURE_BYTES:]
+        signature = signed[:SIGNATURE_BYTES]
+        message = signed[SIGNATURE_BYTES:]
         if not hmac.compare_digest(signature, _signature(self._key, next(self._incoming), message)):
             print("A message between the ranks had a wrong signature.", file=sys.stderr)
             raise EOFError

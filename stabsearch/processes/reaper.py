@@ -33,7 +33,8 @@ _KILL_SECONDS = 4
 
 class Reaper:
     def __init__(self, control: socket.socket, parent: int) -> None:
-        self._control, self._parent = control, parent
+        self._control = control
+        self._parent = parent
         self._exit_codes: dict[int, int] = {}
         if sys.platform == "linux":  # orphans then come to this process, wherever they hid
             ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
@@ -64,7 +65,9 @@ class Reaper:
 
     def stop(self, leader: int, grace: float) -> int:
         """SIGTERM, then SIGKILL. A launcher stops its own ranks: they are ours only as orphans."""
-        deadline, told, pause = time.monotonic() + grace, set[int](), 0.002
+        deadline = time.monotonic() + grace
+        told = set[int]()
+        pause = 0.002
         while self._reap() and time.monotonic() < deadline + _KILL_SECONDS:
             groups = {leader, *_groups_of_children()}
             if time.monotonic() >= deadline:
@@ -107,7 +110,8 @@ def _groups_of_children() -> Iterator[int]:
 def main(
     socket_fd: str, owner: str, grace: str, passed: str, scratch: str, lingers: str, *command: str
 ) -> None:
-    control, outer = socket.socket(fileno=int(socket_fd)), os.getpid()
+    control = socket.socket(fileno=int(socket_fd))
+    outer = os.getpid()
     control.set_inheritable(False)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # were it ignored, no exit would be reported
     # Two reapers, so that either cleans up if the other is killed. Ray kills an actor's children.

@@ -95,4 +95,5 @@ class Supervised:
     def _listen(self, timeout: float | None) -> None:
         self._control_socket.settimeout(timeout)
         chunk = self._control_socket.recv(64)
-        self._heard, self._ended = self._heard + chunk, not chunk
+        self._heard = self._heard + chunk
+        self._ended = not chunk

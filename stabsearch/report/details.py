@@ -16,7 +16,8 @@ USEFUL_BOUND = 1 / 3
 
 def by_hand(summary: Summary) -> Answer | None:
     """The settings to launch, as the user's own framework or script takes them."""
-    launch, style = launch_of(summary), summary.launch_style
+    launch = launch_of(summary)
+    style = summary.launch_style
     if not launch or summary.command == "rescue" or filled_command(summary):
         return None
     parts = [launch_text(style, launch.settings)] if style else []

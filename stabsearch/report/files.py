@@ -25,7 +25,8 @@ def report_fields(summary: Summary) -> dict[str, Any]:
         fields[name] = fields[name] and with_scale(summary, fields[name])
     for part in [*fields["attempts"], *filter(None, [fields["baseline"]])]:
         part["settings"] = with_scale(summary, part["settings"])
-    style, settings = summary.launch_style, summary.recommended
+    style = summary.launch_style
+    settings = summary.recommended
     fields["launch"] = launch_text(style, settings) if style and settings else None
     return {name: fields[name] for name in _FIRST_FIELDS} | fields
 

@@ -19,7 +19,8 @@ class Launch:
 
 
 def launch_of(summary: Summary) -> Launch | None:
-    settings, verdict = summary.to_launch_or_fix, summary.baseline
+    settings = summary.to_launch_or_fix
+    verdict = summary.baseline
     if not settings:
         return None
     if settings == summary.recommended:

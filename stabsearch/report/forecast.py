@@ -20,7 +20,8 @@ def forecast_lines(forecast: Forecast) -> list[str]:
 
 
 def size_lines(scale: ScaleForecast) -> list[str]:
-    name, lines = scale.param, []
+    name = scale.param
+    lines = []
     slopes = {"the best rate": scale.best_slope, "the limit": scale.limit_slope}
     powers = [f"{what} goes as {name}^{p + 0.0:.2f}" for what, p in slopes.items() if p is not None]
     if powers:

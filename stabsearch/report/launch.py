@@ -83,7 +83,8 @@ def _huggingface(launch: Fields, settings: Fields) -> list[str]:
 
 
 def _lightning(launch: Fields, settings: Fields) -> list[str]:
-    precision, clip = settings["precision"], settings.get("max_grad_norm")
+    precision = settings["precision"]
+    clip = settings.get("max_grad_norm")
     size, count = _split(launch, settings)
     own_batches = launch.get("own_batches")
     named = "32-true" if precision in ("fp32", "tf32") else precision.removeprefix("fp")
@@ -140,7 +141,8 @@ def _epochs(launch: Fields, size: int, count: int) -> int | None:
 
 
 def _lightning_warmup(launch: Fields, settings: Fields) -> list[str]:
-    warmup, start = settings["warmup_steps"], settings.get("warmup_start", 0.0)
+    warmup = settings["warmup_steps"]
+    start = settings.get("warmup_start", 0.0)
     if launch.get("own_scheduler"):
         return [f"# Give the module's scheduler {warmup} warmup steps."] if warmup else []
     if warmup < 2:
@@ -161,7 +163,8 @@ def _command(launch: Fields, settings: Fields) -> list[str]:
 
 def _attached(launch: Fields, settings: Fields) -> list[str]:
     """The changes to make in the script, for those who launch it themselves."""
-    own, command = launch["own"], Command(argv=tuple(launch["argv"]))
+    own = launch["own"]
+    command = Command(argv=tuple(launch["argv"]))
     lines = [shlex.join(command.filled(_values(launch, settings)))]
     changed = {name for name in own if settings[name] != own[name]} - command.placeholders
     if "lr" in changed:

@@ -19,7 +19,8 @@ def next_step(summary: Summary, folder: Path | None) -> Answer:
 
 def filled_command(summary: Summary) -> Answer | None:
     """A command that takes its settings as arguments is also given whole, to be copied."""
-    style, settings = summary.launch_style, summary.to_launch_or_fix
+    style = summary.launch_style
+    settings = summary.to_launch_or_fix
     if not (style and settings and style["style"] == "command") or "cures" in settings:
         return None
     return Answer("Or by hand", "", "plain", code=launch_text(style, settings))

@@ -53,7 +53,8 @@ def opening_of(summary: Summary, folder: Path | None) -> Opening:
 
 def _answer(summary: Summary) -> list[Answer | None]:
     """A sweep leads with what to launch. A check or a rescue was asked about the user's own job."""
-    verdict, causes = summary.baseline, causes_in_brief(summary)
+    verdict = summary.baseline
+    causes = causes_in_brief(summary)
     if summary.source == "study":
         return [_limit_of_study(summary), _best_of_study(summary)]
     if verdict and summary.command == "rescue":
@@ -158,7 +159,8 @@ def _ending(trial: TrialRow) -> str:
 
 def _own_config_names_two_rates(summary: Summary) -> bool:
     """With the rate to launch and the one to stay under, that leaves no room for another."""
-    verdict, first = summary.baseline, summary.to_launch_or_fix or guess_of(summary)
+    verdict = summary.baseline
+    first = summary.to_launch_or_fix or guess_of(summary)
     if not (verdict and first):
         return False
     rates = {first["lr"], verdict.settings["lr"]}
@@ -273,7 +275,9 @@ def _win(summary: Summary, choice: Choice) -> str:
 
 
 def _tested(summary: Summary) -> Answer | None:
-    cost, steps, job = summary.cost, summary.tested_steps, summary.job_steps
+    cost = summary.cost
+    steps = summary.tested_steps
+    job = summary.job_steps
     rates = len({trial.lr for trial in summary.trials})
     runs = counted(cost.trials, "run")
     if rates and summary.command != "rescue":

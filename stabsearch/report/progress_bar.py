@@ -57,11 +57,14 @@ class _Throttled(ABC):
     """Shows each new stage at once, and the same one again only after a while."""
 
     def __init__(self, seconds: float) -> None:
-        self._seconds, self._stage, self._shown = seconds, "", 0.0
+        self._seconds = seconds
+        self._stage = ""
+        self._shown = 0.0
 
     def __call__(self, progress: Progress) -> None:
         if progress.stage != self._stage or time.monotonic() - self._shown > self._seconds:
-            self._stage, self._shown = progress.stage, time.monotonic()
+            self._stage = progress.stage
+            self._shown = time.monotonic()
             self.show(progress, f"{progress.stage}: {status_of(progress)}")
 
     @abstractmethod

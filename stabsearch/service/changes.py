@@ -28,5 +28,6 @@ def refuse_if_changed(workload: Workload, overrides: Overrides, folder: Path) ->
 
 def has_new_trials(folder: Path, earlier_folder: Path) -> bool:
     """Whether an extension has run any since the sweep's answer was put aside."""
-    now, before = journal_in(folder), journal_in(earlier_folder)
+    now = journal_in(folder)
+    before = journal_in(earlier_folder)
     return bool(now and before and len(now.trials) > len(before.trials))

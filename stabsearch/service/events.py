@@ -16,7 +16,9 @@ HEARTBEAT_SECONDS = 10
 
 class Streams:
     def __init__(self, queue: Queue, most: int, is_closing: Callable[[], bool]) -> None:
-        self._queue, self._most, self._is_closing = queue, most, is_closing
+        self._queue = queue
+        self._most = most
+        self._is_closing = is_closing
         self._open = 0
 
     def of(self, id: str) -> StreamingResponse:
@@ -34,12 +36,14 @@ class Streams:
         self._open -= 1
 
     async def _changes(self, id: str) -> AsyncIterator[str]:
-        sent, sent_at = None, 0.0
+        sent = None
+        sent_at = 0.0
         while not self._is_closing():
             sweep = self._queue.get(id)
             if sweep != sent or time.monotonic() - sent_at > HEARTBEAT_SECONDS:
                 yield ": waiting\n\n" if sweep == sent else f"data: {sweep.model_dump_json()}\n\n"
-                sent, sent_at = sweep, time.monotonic()
+                sent = sweep
+                sent_at = time.monotonic()
             if sweep.has_ended:
                 return
             await asyncio.sleep(EVENT_SECONDS)

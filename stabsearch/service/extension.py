@@ -107,7 +107,8 @@ def extended(
     if (plan.budget_seconds or math.inf) > (before.budget_seconds or math.inf):
         return Addition(vetting, "It carries on within the new time limit.")
     if changes.keys() - {*BUDGETS, "budget.time"}:
-        runs, had = counted(plan.confirm_runs, "run"), counted(before.confirm_runs, "run")
+        runs = counted(plan.confirm_runs, "run")
+        had = counted(before.confirm_runs, "run")
         adds = f"It adds no trial to the search, and confirms on {runs} in all."
         if changes.keys() == {"confirm.runs"} and plan.confirm_runs <= before.confirm_runs:
             return Addition(

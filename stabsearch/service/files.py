@@ -30,9 +30,11 @@ def find_file(service: Service, sweep: Sweep, name: str, *, earlier: bool) -> Pa
     if not (earlier or sweep.has_ended):
         raise Refusal(409, f"The sweep is {sweep.state}. {name} is written when it ends.")
     if earlier or _earlier_answer_stands(service, sweep):
-        folder, ending = service.queue.earlier_folder(sweep.id), sweep.earlier_answer
+        folder = service.queue.earlier_folder(sweep.id)
+        ending = sweep.earlier_answer
     else:
-        folder, ending = service.queue.folder(sweep.id), sweep.answer or sweep.state
+        folder = service.queue.folder(sweep.id)
+        ending = sweep.answer or sweep.state
     if name not in files_in(folder):
         raise Refusal(404, f"This sweep has no {name}: it ended as {ending}.")
     return folder / name

@@ -107,7 +107,8 @@ def _typed(value: Any) -> str:
 
 def read_fields(fields: Mapping[str, str]) -> tuple[Overrides, dict[str, str]]:
     """As a config reads them, except that a list needs no brackets. And each one's error."""
-    overrides, errors = Overrides(), dict[str, str]()
+    overrides = Overrides()
+    errors = dict[str, str]()
     for key, text in ((key, text.strip()) for key, text in fields.items() if text.strip()):
         is_list = key.startswith(("space.", "scale.sizes")) and "," in text and text[0] not in "[{"
         value = f"[{text}]" if is_list else text

@@ -37,7 +37,9 @@ def refused(refusal: Refusal) -> Response:
 
 class Gate:
     def __init__(self, app: ASGIApp, token: str, body_bytes: int) -> None:
-        self._app, self._token, self._body_bytes = app, token.encode(), body_bytes
+        self._app = app
+        self._token = token.encode()
+        self._body_bytes = body_bytes
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -48,7 +50,8 @@ class Gate:
                 message["headers"] = [*message.get("headers", []), *_HEADERS]
             await send(message)
 
-        headers, path = Headers(scope=scope), scope["path"]
+        headers = Headers(scope=scope)
+        path = scope["path"]
         try:
             if not (path in _PUBLIC or path.startswith("/static/")):
                 _check_origin(headers)
@@ -72,7 +75,8 @@ class Gate:
             )
 
     async def _body(self, headers: Headers, receive: Receive) -> Message:
-        body, declared = bytearray(), int(headers.get("content-length", 0))
+        body = bytearray()
+        declared = int(headers.get("content-length", 0))
         while max(declared, len(body)) <= self._body_bytes:
             message = await receive()
             if message["type"] != "http.request":
@@ -85,7 +89,8 @@ class Gate:
 
 def _check_origin(headers: Headers) -> None:
     """No cookie is used, so another site has no token to borrow. This is a second lock."""
-    site, origin = headers.get("sec-fetch-site"), headers.get("origin")
+    site = headers.get("sec-fetch-site")
+    origin = headers.get("origin")
     if site:  # the browser's own word, which also holds behind a proxy that changes the host
         foreign = site not in ("same-origin", "none")
     else:

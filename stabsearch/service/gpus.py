@@ -18,7 +18,8 @@ def on_cluster(config: Config) -> bool:
 
 class GpuPool:
     def __init__(self, names: Sequence[str], sweeps_each: int) -> None:
-        self.names, self._sweeps_each = list(dict.fromkeys(names)), sweeps_each
+        self.names = list(dict.fromkeys(names))
+        self._sweeps_each = sweeps_each
         self._users = Counter[str]()
 
     @property
@@ -32,14 +33,16 @@ class GpuPool:
         if ":" in config.device:
             return 1
         each = config.ray.gpus if config.executor == "ray" and config.ray.gpus is not None else 1
-        ranks, count = config.ranks or 1, len(self.names)
+        ranks = config.ranks or 1
+        count = len(self.names)
         if 0 < count < ranks * each:
             raise too_few_gpus(count, math.ceil(ranks * each))
         return min(math.ceil((config.workers or 1) * ranks * each), count - count % ranks)
 
     def find(self, config: Config) -> list[str] | None:
         """The GPUs for a sweep, least used first, or None if it has to wait."""
-        count, candidates = self.needed(config), self.names
+        count = self.needed(config)
+        candidates = self.names
         if count and ":" in config.device:
             index = int(config.device.partition(":")[2])
             if not (candidates := self.names[index : index + 1]):

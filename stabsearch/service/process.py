@@ -40,8 +40,10 @@ class SweepProcess(Supervised):
 
     def __init__(self, sweep: Sweep, workload: Workload, queue: Queue, held_lock: int) -> None:
         """The process inherits `held_lock`, and so keeps it locked for as long as it lives."""
-        self.gpus, self._log_path = sweep.gpus, queue.log_path(sweep.id)
-        folder, overrides = queue.folder(sweep.id), sweep.set | {"name": sweep.title}
+        self.gpus = sweep.gpus
+        self._log_path = queue.log_path(sweep.id)
+        folder = queue.folder(sweep.id)
+        overrides = sweep.set | {"name": sweep.title}
         self._sweep = sweep
         self._workload = workload
         self._folder = folder

@@ -83,7 +83,8 @@ def _opening(path: Path) -> Iterator[None]:
 
 class Queue:
     def __init__(self, data: Path, most_waiting: int) -> None:
-        self._data, self._most_waiting = data, most_waiting
+        self._data = data
+        self._most_waiting = most_waiting
         self._lock = threading.RLock()
         check_format(data)
         with _opening(data / _FILE):

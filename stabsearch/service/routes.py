@@ -104,7 +104,8 @@ def cancel(service: Served, id: str) -> Sweep:
 @router.post("/sweeps/{id}/extend")
 def extend(service: Served, id: str, extension: Extension | None = None) -> Extended:
     """Queue an ended sweep again, with its trials: under a larger budget, or as it was."""
-    sweep, changes = service.queue.get(id), flattened(extension.set if extension else {})
+    sweep = service.queue.get(id)
+    changes = flattened(extension.set if extension else {})
     workload = service.workload(sweep.workload)
     found = extended(workload, sweep, service.summary(sweep), changes, service.plan(sweep))
     overrides = found.vetting.accepted()

@@ -30,7 +30,10 @@ class Scheduler:
         parallel: int,
         lock_path: Path,
     ) -> None:
-        self._queue, self._workloads, self._gpus, self._parallel = queue, workloads, gpus, parallel
+        self._queue = queue
+        self._workloads = workloads
+        self._gpus = gpus
+        self._parallel = parallel
         self._lock = lock_path.open("ab")
         self._running: dict[str, SweepProcess] = {}
         self._kills = Counter[str]()

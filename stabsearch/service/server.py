@@ -33,7 +33,8 @@ def run_server(
     sweeps_per_gpu: int,
     say: Callable[[str], None],
 ) -> None:
-    data, limits = data.expanduser().absolute(), within_descriptors(limits)
+    data = data.expanduser().absolute()
+    limits = within_descriptors(limits)
     gpus = GpuPool(gpu_names, sweeps_per_gpu)
     parallel = parallel or gpus.capacity or 1
     with ExitStack() as stack:

@@ -51,7 +51,8 @@ class Snapshots:
         if not is_sweep(folder):
             return None
         with self._lock:
-            size, kept = (folder / JOURNAL).stat().st_size, self._kept.pop(folder, None)
+            size = (folder / JOURNAL).stat().st_size
+            kept = self._kept.pop(folder, None)
             resting = kept and is_running and time.monotonic() < kept.fresh_until
             if not (kept and (resting or kept.journal_size == size)):
                 kept = _read(folder, size)

@@ -26,7 +26,8 @@ def sweep_view(sweep: Sweep, summary: Summary | None, earlier: Summary | None) -
     if summary:
         is_open = not sweep.has_ended or earlier is not None
         document = Document(_with_earlier_marks(summary, earlier), is_running=is_open)
-        lead, sections = [document.opening], document.sections
+        lead = [document.opening]
+        sections = document.sections
     if earlier:
         lead = [_about(earlier, summary), Document(earlier).opening]
     return {
@@ -76,7 +77,8 @@ def _row(summary: Summary, trial: TrialRow) -> dict[str, Any]:
 
 def failures_since(earlier: Summary, summary: Summary | None) -> list[int]:
     """The later trials that failed at the earlier recommendation, or below its rate."""
-    known, wanted = {trial.number for trial in earlier.trials}, earlier.recommended
+    known = {trial.number for trial in earlier.trials}
+    wanted = earlier.recommended
     return [
         trial.number
         for trial in (summary.trials if summary and wanted else ())

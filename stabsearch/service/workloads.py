@@ -90,8 +90,10 @@ class Workload:
     def __init__(
         self, name: str, target: str, opened: Sequence[str], limits: Limits, gpus: int
     ) -> None:
-        self.name, self.target = name, target
-        self._opened, self._limits = set(opened), limits
+        self.name = name
+        self.target = target
+        self._opened = set(opened)
+        self._limits = limits
         self._request = self.request({}, "run")
         self.config = self._request.config
         self._plan = _plan_of(self._request, "run", None)
@@ -112,7 +114,8 @@ class Workload:
 
     def info(self) -> WorkloadInfo:
         """A default that is yet to be read from a script or a Trainer is None."""
-        plan, given = self._plan, flattened(self.config.model_dump())
+        plan = self._plan
+        given = flattened(self.config.model_dump())
         given |= {"space.lr": plan.rates.values, "confirm": self.config.confirm.enabled}
         if not (plan.is_attached or self._request.names_an_adapter):
             given |= {f"space.{axis}": values for axis, values in plan.axes.items()}

@@ -11,7 +11,8 @@ class Lookahead:
     """A joint belief about some cells' limits, which can count on trials that have not ended."""
 
     def __init__(self, mean: Floats, covariance: Floats, seed_sd: float) -> None:
-        self.mean, self._covariance = mean, covariance
+        self.mean = mean
+        self._covariance = covariance
         self._seed_sd = seed_sd
 
     @property

@@ -97,7 +97,8 @@ def _log_likelihood(
     steepness = choices[:, None, None, None]
     noise = np.array(scatter.noise)[:, None, None]
     variance = (steepness * (noise + scatter.misfit * shape)) ** 2 + error**2
-    residual, precision = y - steepness * shape, (1 / variance).sum(-1)
+    residual = y - steepness * shape
+    precision = (1 / variance).sum(-1)
     floor = (residual / variance).sum(-1) / precision
     misfit = ((residual - floor[..., None]) ** 2 / variance + np.log(variance)).sum(-1)
     return np.asarray(logsumexp(-0.5 * (misfit + np.log(precision)), axis=(0, 1)))

@@ -54,7 +54,8 @@ def crossing(
     if len(values) < FEWEST_SAMPLES or not _grows(sums, values):
         return None
     logs = np.log(values)
-    fatal, weights = [], []
+    fatal = []
+    weights = []
     for pull, prior in [(decay, DECAY_APPLIES), (0.0, 1 - DECAY_APPLIES)]:
         distances = _distance(np.asarray(sums), pull)
         for offset in _OFFSETS * distances[-1]:

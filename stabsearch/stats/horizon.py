@@ -97,7 +97,8 @@ class HorizonModel:
         # A slope near 1 is the sign of damage that adds up, and that does not level off.
         persistence = np.maximum(persistence, np.minimum(self._slopes, 0.999) ** 2)
         self._persistence = LEAST_PERSISTENCE + (1 - LEAST_PERSISTENCE) * persistence
-        self._seed_sd, self._trial = max(seed_sd, MIN_SEED_SD), trial
+        self._seed_sd = max(seed_sd, MIN_SEED_SD)
+        self._trial = trial
         self._longest = max([trial.steps, *(run.span.steps for run in runs)])
         steep = np.maximum(self._slopes, self._warmup_slopes) > 1
         prior = steep * math.log(STEEP_WEIGHT)
@@ -155,9 +156,11 @@ class HorizonModel:
     def _risks(
         self, log_rate: float, span: Span, start: tuple[float, float] | None = None
     ) -> Floats:
-        limits, spread = self._limits(span), self._seed_sd
+        limits = self._limits(span)
+        spread = self._seed_sd
         if start:
-            limits, spread = limits - self._start + start[0], math.hypot(spread, start[1])
+            limits = limits - self._start + start[0]
+            spread = math.hypot(spread, start[1])
         risks: Floats = ndtr((log_rate - limits) / spread)
         return risks
 

@@ -94,12 +94,14 @@ def _effect(axis: Axis, values: list[Any]) -> Effect:
     level_of_cell = np.array([index[value] for value in values])
     same = np.eye(len(levels))
     likeness = axis.correlation + (1 - axis.correlation) * same
-    trend, effects = np.zeros(len(levels)), axis.effect_sd**2 * same
+    trend = np.zeros(len(levels))
+    effects = axis.effect_sd**2 * same
     # Other values, such as the default of a param that a baseline leaves out, stay categories.
     numbers = [level for level in levels if type(level) in (int, float)]
     if len(numbers) > 1:
         rows = [index[number] for number in numbers]
-        block, position = np.ix_(rows, rows), np.array(axis.coordinates(numbers))
+        block = np.ix_(rows, rows)
+        position = np.array(axis.coordinates(numbers))
         position -= position.mean()
         trend[rows] = axis.slope * position
         likeness = same.copy()

@@ -43,7 +43,8 @@ class LimitModel:
     def __init__(
         self, prior: CellPrior, centre: float, observations: Sequence[Observation]
     ) -> None:
-        self._prior, self._mean = prior, centre + prior.trend
+        self._prior = prior
+        self._mean = centre + prior.trend
         starts = START_EFFECTS if any(each.start for each in observations) else {0.0: 1.0}
         choices = np.array(
             list(itertools.product(SEED_SDS.items(), AMPLITUDES.items(), starts.items()))
@@ -59,7 +60,8 @@ class LimitModel:
             self._fit([each for each in observations if each.cell in part])
             best = [int(self._shares.argmax())]
             self._seed_sds, self._amplitudes = self._seed_sds[best], self._amplitudes[best]
-            self._start_effects, self._log_prior = self._start_effects[best], np.zeros(1)
+            self._start_effects = self._start_effects[best]
+            self._log_prior = np.zeros(1)
         self._fit(observations)
         while len(self._breaks) < MAX_BREAKS and (group := self._likeliest_break()) is not None:
             self._breaks = np.vstack([self._breaks, group])
@@ -130,7 +132,8 @@ class LimitModel:
 
     def _likeliest_break(self) -> Floats | None:
         """The group whose own free offset would most raise the evidence, if any is worth it."""
-        best, best_score = None, 0.0
+        best = None
+        best_score = 0.0
         groups = self._prior.groups(self._tried)
         if not groups:
             return None
@@ -145,5 +148,6 @@ class LimitModel:
         for (conditions, _), gain in zip(groups, scores, strict=True):
             score = gain + BREAK_LOG_ODDS.get(len(conditions), LONE_BREAK_LOG_ODDS)
             if score > best_score:
-                best, best_score = conditions, score
+                best = conditions
+                best_score = score
         return None if best is None else self._prior.members(best)

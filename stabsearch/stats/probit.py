@@ -39,7 +39,8 @@ def fit(priors: Floats, seed_sds: Floats, cell: Indices, x: Floats, failed: Floa
     `x` has a row for each prior.
     """
     count, size = priors.shape[:2]
-    sign, noise = 1 - 2 * failed, seed_sds[:, None] ** 2
+    sign = 1 - 2 * failed
+    noise = seed_sds[:, None] ** 2
     slots = (np.arange(count)[:, None] * size + cell).ravel()
 
     def by_cell(values: Floats) -> Floats:
@@ -52,7 +53,8 @@ def fit(priors: Floats, seed_sds: Floats, cell: Indices, x: Floats, failed: Floa
     site_natural_mean = site_precision * (x + 0.5 * sign)
     previous = np.full((2, count, size), np.inf)
     for round_number in range(MAX_ROUNDS + 1):
-        root, natural_mean = np.sqrt(by_cell(site_precision)), by_cell(site_natural_mean)
+        root = np.sqrt(by_cell(site_precision))
+        natural_mean = by_cell(site_natural_mean)
         outer = root[:, :, None] * root[:, None, :]
         balanced = np.eye(size) + outer * priors
         precision = outer * np.linalg.inv(balanced)

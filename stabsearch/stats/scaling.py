@@ -49,7 +49,8 @@ class Prior:
 
 class Trend:
     def __init__(self, estimates: Sequence[Estimate], prior: Prior) -> None:
-        self.estimates, self.prior = list(estimates), prior
+        self.estimates = list(estimates)
+        self.prior = prior
         logs = np.log2([list(vars(each.job).values()) for each in estimates])
         # The slopes are those at the largest job, from which a forecast sets out.
         self._origin = logs.max(0)
@@ -57,17 +58,21 @@ class Trend:
         sized = bool(np.ptp(logs[:, 1]))
         self._parts = list(itertools.product(SIZE_SLOPES, BENDS))
         values, noise = np.array([[each.mean, each.sd**2] for each in estimates]).T
-        self._fits, scores = [], []
+        self._fits = []
+        scores = []
         for slope, bend in self._parts:
             covariance = self._covariance(self._seen, self._seen, slope, bend) + np.diag(noise)
-            residual, inverse = values - self._mean(self._seen, slope), np.linalg.inv(covariance)
+            residual = values - self._mean(self._seen, slope)
+            inverse = np.linalg.inv(covariance)
             self._fits.append((inverse, inverse @ residual))
             misfit = residual @ inverse @ residual + np.linalg.slogdet(covariance)[1]
             scores.append(math.log(SIZE_SLOPES[slope] * BENDS[bend]) - sized * misfit / 2)
         self._weights = softmax(scores)
 
     def at(self, job: Job) -> Estimate:
-        where, means, variances = self._coordinates([job]), [], []
+        where = self._coordinates([job])
+        means = []
+        variances = []
         for (slope, bend), (inverse, weights) in zip(self._parts, self._fits, strict=True):
             cross = self._covariance(where, self._seen, slope, bend)[0]
             means.append(self._mean(where, slope)[0] + cross @ weights)
@@ -112,7 +117,8 @@ class Trend:
         self, one: Floats, other: Floats, size_slope: tuple[float, float], bend: tuple[float, float]
     ) -> Floats:
         plane = 1e4 + _terms(one) * self._slopes(size_slope)[1] ** 2 @ _terms(other).T
-        a, b = one[:, None], other[None]
+        a = one[:, None]
+        b = other[None]
         near = np.minimum(np.abs(a), np.abs(b)) * (a * b > 0)
         walks = near @ np.array([DRIFT_SD, bend[0], DRIFT_SD]) ** 2
         turns = (near**2 * (3 * np.maximum(np.abs(a), np.abs(b)) - near) / 6)[..., 1]

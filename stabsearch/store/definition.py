@@ -48,7 +48,8 @@ def workload_changes(journal: Journal, target: Target, request: Request) -> list
     stored = journal.definition
     if stored is None:
         return []
-    before, now = stored.source, _source_of(target, request)
+    before = stored.source
+    now = _source_of(target, request)
     changes = []
     if before and now:
         parts = [name for name in {**now, **before} if before.get(name) != now.get(name)]

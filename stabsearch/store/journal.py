@@ -40,7 +40,8 @@ class _Attribute(Generic[T]):
     """One of the study's attributes, read and written as its own type."""
 
     def __init__(self, kind: Any, default: Any) -> None:
-        self._adapter, self._default = TypeAdapter[T](kind), default
+        self._adapter = TypeAdapter[T](kind)
+        self._default = default
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
@@ -131,11 +132,9 @@ class Journal:
         if not {"format", "plan", "definition"} <= study.user_attrs.keys():
             return None
         journal = cls.__new__(cls)
-        journal.folder, journal.study, journal._storage = (
-            Path(study.study_name),
-            study,
-            study._storage,
-        )
+        journal.folder = Path(study.study_name)
+        journal.study = study
+        journal._storage = study._storage
         refuse_newer_format("The study", study.user_attrs["format"], FORMAT)
         journal._read_trials(writable=False)
         return journal

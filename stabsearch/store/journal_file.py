@@ -52,7 +52,8 @@ def cut_torn_line(path: Path) -> None:
         last = b"{}\n"
         for line in file:
             if line.strip(b"\0 \r\n"):  # a power cut can leave zeros, and an editor blank lines
-                start, last = end, line
+                start = end
+                last = line
             end += len(line)
         try:
             json.loads(last)

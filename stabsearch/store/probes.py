@@ -31,13 +31,16 @@ class StoredProbes:
 
     def __init__(self, journal: Journal, *, replays: bool) -> None:
         """Without `replays`, only rehearsals are taken from it."""
-        self._storage, self._study_id = journal.study._storage, journal.study._study_id
+        self._storage = journal.study._storage
+        self._study_id = journal.study._study_id
         config = journal.source.config if journal.definition else {}
         versions = stabsearch.__version__, version("torch")
         self._setting = repr((journal.definition, versions, [*map(config.get, _CONFIG_KEYS)]))
         # Until a folder has trials, nothing ties it to the data that it began with.
         stored = self._storage.get_study_system_attrs(self._study_id) if journal.trials else {}
-        self._stored, self._replays, self._asked = dict(stored), replays, Counter[str]()
+        self._stored = dict(stored)
+        self._replays = replays
+        self._asked = Counter[str]()
 
     def look_up(self, spec: TrialSpec) -> tuple[str, TrialResult | None]:
         """Its key, and its result. A replay that is asked for twice has two."""

@@ -92,7 +92,8 @@ def _module_file(name: str, root: Path) -> Path | None:
 
 def _imported(tree: ast.Module, path: Path, roots: list[Path]) -> Iterator[Path]:
     for node in ast.walk(tree):
-        names, places = [], roots
+        names = []
+        places = roots
         if isinstance(node, ast.Import):
             names = [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom):

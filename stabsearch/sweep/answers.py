@@ -23,7 +23,8 @@ def evidence_of(journal: Journal) -> Evidence:
 
 def keep_answer(journal: Journal, *, is_whole: bool) -> None:
     """Add the journal's conclusion to its answers, if it is one."""
-    plan, conclusion = journal.plan, journal.conclusion
+    plan = journal.plan
+    conclusion = journal.conclusion
     if plan and (conclusion.recommended or (is_whole and _is_verdict(conclusion, plan))):
         answer = Answer(
             plan=plan,
@@ -47,7 +48,8 @@ def standing_answers(journal: Journal, evidence: Evidence) -> list[Answer]:
 
 def earlier_recommendation(journal: Journal, evidence: Evidence) -> dict[str, Any] | None:
     """One that stands where the last command gave none. A check's go yields to a sweep's pick."""
-    plan, own = journal.plan, journal.conclusion.recommended
+    plan = journal.plan
+    own = journal.conclusion.recommended
     if own and plan and not plan.check:
         return None
     found = [each for each in standing_answers(journal, evidence) if each.conclusion.recommended]

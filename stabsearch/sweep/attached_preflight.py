@@ -33,7 +33,8 @@ def survey_spec(plan: Plan) -> TrialSpec:
 
 
 def take_survey(plan: Plan, request: Request, pool: Pool) -> Survey:
-    spec, config = survey_spec(plan), request.config
+    spec = survey_spec(plan)
+    config = request.config
     if not (config.job_steps or config.job_samples or "job_steps" in plan.placeholders):
         spec = replace(spec, job_steps=0)
     result = pool.run_uncounted(spec)
@@ -46,7 +47,8 @@ def take_survey(plan: Plan, request: Request, pool: Pool) -> Survey:
 
 
 def preflight_attached(plan: Plan, probe: Probe) -> Facts:
-    own, passed = plan.own, plan.placeholders
+    own = plan.own
+    passed = plan.placeholders
     assert own
     refuse_missing_options(plan, own.optimizers)
     swept = {
@@ -55,7 +57,8 @@ def preflight_attached(plan: Plan, probe: Probe) -> Facts:
         if len(values) > 1
         if name.removeprefix(PARAM_PREFIX) in passed or name.startswith(OPTIMIZER_PREFIX)
     }
-    optimizer, to_peak = own.optimizers.classes[0], own.peak_ratio
+    optimizer = own.optimizers.classes[0]
+    to_peak = own.peak_ratio
     is_known = any(name in optimizer for name in _KNOWN_OPTIMIZERS)
     expected_limit = usual_limit(optimizer) / to_peak if is_known else OWN_RATE_TO_LIMIT * own.lr
 

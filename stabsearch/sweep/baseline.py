@@ -28,7 +28,8 @@ from stabsearch.sweep.verdict import failures_of, verdict_on, without_evidence
 
 def screen_baseline(sweep: Sweep) -> None:
     """Failures that follow the seed are mostly early, and a few long runs would miss them."""
-    plan, baseline = sweep.plan, sweep.plan.baseline
+    plan = sweep.plan
+    baseline = sweep.plan.baseline
     if not (baseline and plan.share and _can_run_first(sweep, baseline)):
         return
     if plan.past_warmup(baseline.cell) <= plan.trial_steps:
@@ -42,7 +43,8 @@ def screen_baseline(sweep: Sweep) -> None:
 
 def try_baseline(sweep: Sweep, steps: int) -> None:
     """On the race's seed, so that it can be set beside the other rates."""
-    plan, baseline = sweep.plan, sweep.plan.baseline
+    plan = sweep.plan
+    baseline = sweep.plan.baseline
     if not (baseline and _can_run_first(sweep, baseline)) or failures_of(sweep.evidence, baseline):
         return
     if sweep.evidence.diagnosed_in(baseline.cell):
@@ -60,7 +62,8 @@ def _can_run_first(sweep: Sweep, baseline: Settings) -> bool:
 
 def kept_for_baseline(sweep: Sweep) -> float:
     """The price of what the baseline still needs: its own confirmation, or else its fixes."""
-    plan, baseline = sweep.plan, sweep.plan.baseline
+    plan = sweep.plan
+    baseline = sweep.plan.baseline
     if not (baseline and plan.share):
         return 0.0
     if any(trial.spec.settings == baseline for trial in sweep.evidence.failures):
@@ -92,7 +95,8 @@ def judge_baseline(sweep: Sweep, baseline: Settings) -> BaselineVerdict:
         return _by_forecast_alone(sweep, baseline, why)
     verdict = verdict_on(sweep.evidence, baseline, trials)
     if coming and coming.step and verdict.verdict != "no_go":
-        verdict.verdict, verdict.better = "no_go", None
+        verdict.verdict = "no_go"
+        verdict.better = None
         verdict.reason = f"Its runs passed, but it will break later. {forecast(coming)}"
     return verdict
 
@@ -112,7 +116,9 @@ def _confirmed(sweep: Sweep, baseline: Settings) -> list[Trial]:
 
 def _count_failures(sweep: Sweep, failure: Trial) -> None:
     """More seeds, for long enough to fail again, so that the failure comes as a rate."""
-    plan, budget, settings = sweep.plan, sweep.budget, failure.spec.settings
+    plan = sweep.plan
+    budget = sweep.budget
+    settings = failure.spec.settings
     failed_step = sweep.evidence.judgements[failure].failed_step or failure.spec.steps
     steps = min(failure.spec.steps, max(plan.trial_steps, 2 * failed_step))
     wanted = PLANNING.counted_seeds if steps <= plan.trial_steps else PLANNING.counted_long_seeds
@@ -137,5 +143,6 @@ def _by_forecast_alone(sweep: Sweep, baseline: Settings, why: str) -> BaselineVe
         verdict.horizon = Outlook(sweep.evidence, baseline.cell).horizon()
         verdict.margin = margin_of(verdict.horizon, baseline.lr)
     if sweep.plan.scale and verdict.margin and verdict.margin < 1:
-        verdict.verdict, verdict.reason = "no_go", f"It is forecast to fail. {why}"
+        verdict.verdict = "no_go"
+        verdict.reason = f"It is forecast to fail. {why}"
     return verdict

@@ -20,7 +20,8 @@ class Prices:
     """The cost of a step in each cell. A model that is not yet built counts as the largest."""
 
     def __init__(self, scale: Scale | None = None) -> None:
-        self._scale, self._parameters = scale, dict[object, int]()
+        self._scale = scale
+        self._parameters = dict[object, int]()
         self._by_size: dict[float, int] = {}
         # What starting a run is charged, in steps.
         self.start_steps = 0
@@ -71,7 +72,8 @@ class Budget:
     """A stored trial is charged when a stage asks for it, so a resumed sweep decides as before."""
 
     def __init__(self, scale: Scale | None = None) -> None:
-        self.prices, self.spent = Prices(scale), 0.0
+        self.prices = Prices(scale)
+        self.spent = 0.0
         self._charged: set[TrialSpec] = set()
         self._plan: Plan | None = None
         self._reserved = 0.0
@@ -79,7 +81,9 @@ class Budget:
         self._stored: set[TrialSpec] = set()
         self._lost = 0.0
         # The share of the job that may come on top, the cost that has, and whether more may now.
-        self._share_on_top, self._added, self._is_on_top = 0.0, 0.0, False
+        self._share_on_top = 0.0
+        self._added = 0.0
+        self._is_on_top = False
         # The cell whose job the share is of.
         self.job: Cell | None = None
 
@@ -88,7 +92,8 @@ class Budget:
         self.job = self.prices.middle_cell(plan.mapped_cells)
         # The default budget has had the usual start-ups taken off it already.
         self.prices.start_steps = plan.start_steps if plan.budget_share else 0
-        self._plan, self._share_on_top = plan, plan.steps_on_top / plan.job_steps
+        self._plan = plan
+        self._share_on_top = plan.steps_on_top / plan.job_steps
 
     def resume(self, stored: Sequence[Trial], lost: float) -> None:
         """Interrupted work counts only once the stored trials have been asked for again.
@@ -157,7 +162,8 @@ class Budget:
         if self._is_on_top or not (applies and self._share_on_top):
             yield
             return
-        before, self._is_on_top = self.spent, True
+        before = self.spent
+        self._is_on_top = True
         try:
             yield
         finally:

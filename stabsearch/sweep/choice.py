@@ -40,7 +40,8 @@ def plan_comparison(sweep: Sweep, cell: Cell, cells: Sequence[Cell]) -> tuple[li
 
     Length beats number, so rivals are dropped while the runs would be under half of their best.
     """
-    plan, prices = sweep.plan, sweep.budget.prices
+    plan = sweep.plan
+    prices = sweep.budget.prices
     own_runs = PLANNING.race_runs
     if plan.baseline and not failures_of(sweep.evidence, plan.baseline):
         own_runs += 0.5 if plan.check else 1.0  # in a check, its run may be one of the race's
@@ -63,7 +64,8 @@ def compare_cells(
 ) -> tuple[Cell, list[Choice]]:
     """The cell with each axis's best value, and the ground for each of those."""
     trials = _run(sweep, cell, rivals, steps) if sweep.evidence.shows_learning else []
-    chosen, choices = cell, []
+    chosen = cell
+    choices = []
     for axis, values in _swept_axes(sweep).items():
         group = [t for t in trials if _differing_axes(sweep, t.cell, cell) <= {axis}]
         choice = _choose(sweep, axis, group) or _uncompared(sweep, axis, cell, values)
@@ -169,7 +171,8 @@ def _rivals(sweep: Sweep, cell: Cell, usable: Sequence[Cell], steps: int) -> lis
 
 def _usable(sweep: Sweep, cells: Sequence[Cell]) -> list[Cell]:
     """Of the largest small size, not ruled out, and with a job whose share pays for the sweep."""
-    plan, evidence = sweep.plan, sweep.evidence
+    plan = sweep.plan
+    evidence = sweep.evidence
     usable = [
         cell
         for cell in cells
@@ -200,7 +203,8 @@ def _will_overflow(sweep: Sweep, cell: Cell) -> bool:
     """Whether its activations, measured at each small size, would be too large at the target."""
     if not cell.precision.startswith("fp16"):
         return False
-    smalls, steps = sweep.plan.small_cells(cell), sweep.plan.trial_steps
+    smalls = sweep.plan.small_cells(cell)
+    steps = sweep.plan.trial_steps
     measured = {trial.cell for trial in sweep.evidence.trials if trial.result.trends}
     specs = [
         spec_at(sweep, each, math.log2(sweep.evidence.usual_lr / 8), steps)

@@ -41,7 +41,8 @@ def conclude(sweep: Sweep, conclusion: Conclusion) -> None:
     # A check looked at one cell alone.
     nothing_works = not sweep.plan.check and _every_cell_fails(sweep.evidence)
     sweep.add_stored_trials()
-    conclusion.diagnoses, conclusion.warnings = sweep.triage.diagnoses, sweep.triage.warnings
+    conclusion.diagnoses = sweep.triage.diagnoses
+    conclusion.warnings = sweep.triage.warnings
     if sweep.plan.check:
         _accept_if_go(sweep.plan, conclusion)
     _apply_diagnoses(sweep, conclusion, nothing_works=nothing_works)
@@ -54,7 +55,8 @@ def conclude(sweep: Sweep, conclusion: Conclusion) -> None:
 
 def _name_growth(sweep: Sweep, conclusion: Conclusion) -> None:
     """What will break the user's config, or else holds the recommended rate down."""
-    evidence, plan = sweep.evidence, sweep.plan
+    evidence = sweep.evidence
+    plan = sweep.plan
     own = [plan.baseline] if plan.baseline else []
     chosen = [Settings.from_dict(conclusion.recommended)] if conclusion.recommended else []
     higher = sorted(
@@ -81,13 +83,15 @@ def _name_growth(sweep: Sweep, conclusion: Conclusion) -> None:
 
 def _withdraw_unsafe(evidence: Evidence, conclusion: Conclusion) -> None:
     """Runs that came after a setting had passed may have lowered its limit."""
-    verdict, recommended = conclusion.baseline, conclusion.recommended
+    verdict = conclusion.baseline
+    recommended = conclusion.recommended
     if recommended and not keeps_margin(evidence, Settings.from_dict(recommended)):
         conclusion.withdraw(LOST_ITS_MARGIN)
     if not verdict:
         return
     if verdict.verdict == "go" and not keeps_margin(evidence, Settings.from_dict(verdict.settings)):
-        verdict.verdict, verdict.reason = "marginal", TOO_CLOSE
+        verdict.verdict = "marginal"
+        verdict.reason = TOO_CLOSE
     for fix in list(verdict.fixes):
         if not keeps_margin(evidence, verdict.with_fix(fix)):
             fix.shortfall = as_shortfall(TOO_CLOSE)
@@ -108,20 +112,26 @@ def _accept_if_go(plan: Plan, conclusion: Conclusion) -> None:
 
 def _forecast(sweep: Sweep, conclusion: Conclusion) -> None:
     """For the recommendation, or for the config that is checked; else for the cell being tried."""
-    plan, evidence = sweep.plan, sweep.evidence
+    plan = sweep.plan
+    evidence = sweep.evidence
     if conclusion.recommended:
         settings = Settings.from_dict(conclusion.recommended)
-        cell, lr = settings.cell, settings.lr
+        cell = settings.cell
+        lr = settings.lr
     elif plan.check and plan.baseline:
-        cell, lr = plan.baseline.cell, plan.baseline.lr
+        cell = plan.baseline.cell
+        lr = plan.baseline.lr
     elif conclusion.forecast:
-        cell, lr = Cell.from_dict(conclusion.forecast.cell), None
+        cell = Cell.from_dict(conclusion.forecast.cell)
+        lr = None
     else:
-        cell, lr = plan.job_cell(sweep.budget.job or plan.mapped_cells[0]), None
+        cell = plan.job_cell(sweep.budget.job or plan.mapped_cells[0])
+        lr = None
     has_answer = plan.confirm_runs or plan.scale or plan.check
     is_open = not evidence.exclusion_of(cell) and conclusion.status != "no_stable_setting"
     if not (has_answer and is_open and (evidence.survivors or not plan.check)):
-        conclusion.forecast, conclusion.choices = None, []
+        conclusion.forecast = None
+        conclusion.choices = []
         return
     outlook = Outlook(evidence, cell)
     is_unconfirmed = why_target_cannot_run(sweep, cell) if plan.check else not lr
@@ -132,7 +142,8 @@ def _forecast(sweep: Sweep, conclusion: Conclusion) -> None:
 
 def _own_up_to_undiagnosed(sweep: Sweep, conclusion: Conclusion) -> None:
     """The sign of a fault that the budget could not pay to look into stands in the way of a go."""
-    evidence, verdict = sweep.evidence, conclusion.baseline
+    evidence = sweep.evidence
+    verdict = conclusion.baseline
     unpaid = [t for t in sweep.triage.undiagnosed if not evidence.diagnosed_in(t.cell)]
     launched = [
         each["lr"] for each in (conclusion.recommended, verdict and verdict.settings) if each
@@ -140,14 +151,16 @@ def _own_up_to_undiagnosed(sweep: Sweep, conclusion: Conclusion) -> None:
     odd = [t for t in unpaid if not _is_expected(t, evidence, min(launched, default=math.inf))]
 
     def doubt_of(fields: dict[str, Any]) -> str | None:
-        cell, job_cell = Settings.from_dict(fields).cell, sweep.plan.job_cell
+        cell = Settings.from_dict(fields).cell
+        job_cell = sweep.plan.job_cell
         alike = (
             t for t in odd if job_cell(t.cell).params == cell.params and _is_as_safe(t.cell, cell)
         )
         return next(map(_unexplained, alike), None)
 
     if verdict and verdict.verdict == "go" and (doubt := doubt_of(verdict.settings)):
-        verdict.verdict, verdict.reason = "marginal", doubt
+        verdict.verdict = "marginal"
+        verdict.reason = doubt
     if conclusion.recommended and (doubt := doubt_of(conclusion.recommended)):
         conclusion.withdraw(doubt)
     elif conclusion.needed_share and not verdict:
@@ -210,7 +223,8 @@ def _apply_diagnoses(sweep: Sweep, conclusion: Conclusion, *, nothing_works: boo
     recommended = conclusion.recommended
     if recommended and (fault := fault_in(Settings.from_dict(recommended).cell)):
         conclusion.withdraw(f"One setting passed, but {fault.reason}.")
-    verdict, baseline = conclusion.baseline, sweep.plan.baseline
+    verdict = conclusion.baseline
+    baseline = sweep.plan.baseline
     if verdict and baseline and (fault := fault_in(baseline.cell)):
         for fixes in (verdict.fixes, verdict.partial_fixes):
             fixes[:] = [f for f in fixes if not fault_in(verdict.with_fix(f).cell)]
@@ -220,7 +234,8 @@ def _apply_diagnoses(sweep: Sweep, conclusion: Conclusion, *, nothing_works: boo
             verdict.reason = f"Its own runs missed it, but {fault.reason}."
     everywhere = any(not each.levels for each in sweep.evidence.diagnosed)
     if (everywhere or nothing_works) and not conclusion.recommended:
-        conclusion.status, conclusion.needed_share = "no_stable_setting", None
+        conclusion.status = "no_stable_setting"
+        conclusion.needed_share = None
         for diagnosis in conclusion.diagnoses:
             diagnosis.fixable_by_settings &= diagnosis.cause != "bad_sample"
         conclusion.reason = (

@@ -22,7 +22,8 @@ def confirm(sweep: Sweep, settings: Settings, kind: Kind, steps: int = 0) -> lis
     A failure with a shortened warmup proves nothing, so the job's own warmup then decides. Nor
     does a run that ends before it could learn, so a longer one does.
     """
-    plan, cell = sweep.plan, settings.cell
+    plan = sweep.plan
+    cell = settings.cell
     steps = max(steps, confirming_length(sweep, cell))
     if any(t.spec.is_shortened for t in sweep.evidence.failures if t.spec.settings == settings):
         steps = max(steps, plan.past_warmup(cell))
@@ -52,7 +53,8 @@ def follow_growth(sweep: Sweep, settings: Settings) -> list[Trial]:
 
     Gives a run that broke, if one did.
     """
-    plan, budget = sweep.plan, sweep.budget
+    plan = sweep.plan
+    budget = sweep.budget
     own = [trial for trial in sweep.evidence.trials if trial.spec.settings == settings]
     first_steps = max((trial.spec.steps for trial in own), default=0)
     for _ in range(PLANNING.most_attempts):
@@ -97,7 +99,8 @@ def telling_length(sweep: Sweep, cell: Cell) -> int:
 
 def confirming_length(sweep: Sweep, cell: Cell) -> int:
     """The time budget may not reach past the warmup."""
-    plan, steps = sweep.plan, sweep.plan.confirm_length(cell)
+    plan = sweep.plan
+    steps = sweep.plan.confirm_length(cell)
     if steps * plan.required_runs > _steps_in_time(sweep) and not plan.fixed_warmup:
         steps = plan.confirm_steps
         if "confirm.steps" not in plan.chosen:
@@ -108,7 +111,8 @@ def confirming_length(sweep: Sweep, cell: Cell) -> int:
 
 def _steps_in_time(sweep: Sweep) -> float:
     """The most that a confirmation may take of a time budget."""
-    plan, seconds = sweep.plan, sweep.facts.step_seconds
+    plan = sweep.plan
+    seconds = sweep.facts.step_seconds
     if not (plan.share and plan.budget_seconds and seconds):
         return math.inf
     return CONFIRMATION_SHARE * plan.budget_seconds / seconds
@@ -116,7 +120,8 @@ def _steps_in_time(sweep: Sweep) -> float:
 
 def price_of_confirmation(sweep: Sweep, cell: Cell) -> float:
     """Before its rate is known."""
-    plan, job = sweep.plan, sweep.plan.job_cell(cell)
+    plan = sweep.plan
+    job = sweep.plan.job_cell(cell)
     runs = plan.confirm_count(job) if plan.runs_job else 0
     steps = confirming_length(sweep, job)
     return sweep.budget.price(fresh_seeds(sweep, job.at(1.0), Kind.CONFIRM, runs, steps))

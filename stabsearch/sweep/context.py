@@ -21,7 +21,10 @@ class Sweep:
         """Decisions rest on `trials`, and on those that the stages ask for."""
         self._journal = journal
         self.history = History(space := space_of(journal), trials)
-        self.plan, self.facts, self.pool, self.meter = space.plan, space.facts, pool, pool.meter
+        self.plan = space.plan
+        self.facts = space.facts
+        self.pool = pool
+        self.meter = pool.meter
         self.meter.follow(self.history)
         self.budget = pool.budget
         self.budget.charge_trials(trials)

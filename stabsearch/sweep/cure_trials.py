@@ -150,7 +150,8 @@ class CureTrials:
 
     def _steps_to_get_as_far(self, cure: Cure, value: Any) -> int:
         """0 where the break does not wait for that, or where the job ends well before."""
-        found, job_steps = self._break, self._sweep.plan.job_steps
+        found = self._break
+        job_steps = self._sweep.plan.job_steps
         waits = found.may_be_put_off or self.only_put_it_off
         if not (cure.slows and waits) or found.growth:
             return 0
@@ -160,7 +161,8 @@ class CureTrials:
         return 0 if steps > BEYOND * job_steps else min(math.ceil(AS_FAR * steps), job_steps)
 
     def _is_degraded(self, attempt: _Attempt) -> bool:
-        losses, healthy = attempt.trial.result.losses, self._break.control.losses
+        losses = attempt.trial.result.losses
+        healthy = self._break.control.losses
         if self._sweep.evidence.loss_says_nothing or not (losses and healthy):
             return False
         level = fmean(healthy)
@@ -173,13 +175,15 @@ class CureTrials:
 
     def _affordable_steps(self, trial: Trial) -> int:
         """Of one more run, with its evaluation."""
-        plan, budget = self._sweep.plan, self._sweep.budget
+        plan = self._sweep.plan
+        budget = self._sweep.budget
         steps = max(1, int(min(budget.steps_left(trial.cell), plan.job_steps)))
         on_top = budget.most_steps(plan.spec(trial.spec.settings, Kind.FIX, steps)) - steps
         return int(min(steps, budget.steps_left(trial.cell) - on_top))
 
     def _kept_for_the_best(self) -> float:
-        best, plan = self._ranked()[0].trial, self._sweep.plan
+        best = self._ranked()[0].trial
+        plan = self._sweep.plan
         steps = min(math.ceil(WORTHWHILE_LENGTH * self.length) + 1, plan.job_steps)
         if steps <= best.spec.steps:
             return 0.0

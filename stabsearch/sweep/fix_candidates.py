@@ -21,7 +21,9 @@ def candidates(sweep: Sweep, baseline: Settings, verdict: BaselineVerdict) -> di
     """Each axis's values, from the smallest change."""
     if verdict.verdict != "no_go":
         return {}
-    plan, facts, cell = sweep.plan, sweep.facts, baseline.cell
+    plan = sweep.plan
+    facts = sweep.facts
+    cell = baseline.cell
     listed = {name: values for name, values in plan.axes.items() if len(values) > 1}
     if plan.scale:  # a smaller model is no fix
         del listed[plan.scale.axis]
@@ -80,7 +82,8 @@ def _pointed_to(sweep: Sweep, baseline: Settings) -> list[Cure]:
 
 
 def _symptoms(sweep: Sweep, baseline: Settings, verdict: BaselineVerdict) -> Symptoms:
-    evidence, found = sweep.evidence, _own_diagnoses(sweep, baseline)
+    evidence = sweep.evidence
+    found = _own_diagnoses(sweep, baseline)
     own = [trial.result for trial in evidence.trials if trial.spec.settings == baseline]
     healthy = [trial.result for trial in evidence.survivors if trial.cell == baseline.cell]
     # Only an fp16 value's place is a module: the others may be lines of a loss.
@@ -109,7 +112,8 @@ def _nearest_first(values: list[float], own: Any) -> list[float]:
 
 def _doubled_warmups(sweep: Sweep, baseline: Settings, verdict: BaselineVerdict) -> list[int]:
     """None for a failure that came long after the warmup."""
-    warmup, plan = baseline.cell.warmup_steps, sweep.plan
+    warmup = baseline.cell.warmup_steps
+    plan = sweep.plan
     if min(verdict.failed_steps, default=0) > 3 * warmup + plan.trial_steps:
         return []
     first = max(_LONGER * warmup, plan.trial_steps // 4, _LONGER)

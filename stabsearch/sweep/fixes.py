@@ -41,7 +41,8 @@ def find_fixes(sweep: Sweep, baseline: Settings, conclusion: Conclusion) -> Base
     verdict = conclusion.baseline.model_copy(deep=True)
     if not _needs_fixes(sweep, baseline, verdict):
         return verdict
-    fixer, ladders = _Fixer(sweep, baseline), candidates(sweep, baseline, verdict)
+    fixer = _Fixer(sweep, baseline)
+    ladders = candidates(sweep, baseline, verdict)
     axes = axes_that_may_help(sweep, baseline, ladders)
     coming = late_break(sweep.evidence, baseline)
     if not (coming and coming.step and coming.danger.cause == "overflow"):
@@ -92,14 +93,16 @@ def _price_of_replays(sweep: Sweep, verdict: BaselineVerdict) -> float:
 
 class _Fixer:
     def __init__(self, sweep: Sweep, baseline: Settings) -> None:
-        self._sweep, self._baseline = sweep, baseline
+        self._sweep = sweep
+        self._baseline = baseline
         failures = distinct(failures_of(sweep.evidence, baseline))
         most = 1 if sweep.plan.share else PLANNING.retried_seeds
         self._failed = failures[:most]
 
     def by_rate(self, verdict: BaselineVerdict, conclusion: Conclusion) -> list[Fix]:
         """The rate that a sweep of the baseline's cell would recommend."""
-        sweep, baseline = self._sweep, self._baseline
+        sweep = self._sweep
+        baseline = self._baseline
         if not sweep.evidence.shows_learning:
             return []
         is_too_slow = verdict.stalled and not verdict.failures
@@ -124,7 +127,9 @@ class _Fixer:
 
     def along(self, axis: str, values: Sequence[Any], found: list[Fix]) -> None:
         """Add the first value that stops the failures, and the first that is a go, to `found`."""
-        sweep, setbacks, least_warmup = self._sweep, 0, 0.0
+        sweep = self._sweep
+        setbacks = 0
+        least_warmup = 0.0
         for value in self._from_the_first_known(axis, values):
             settings = self._baseline.changed({axis: value})
             is_too_short = settings.cell.warmup_steps < least_warmup and value != values[-1]
@@ -163,7 +168,8 @@ class _Fixer:
 
     def _verdict(self, settings: Settings, *, is_wanted_anyway: bool) -> BaselineVerdict | None:
         """None where it lacks a margin, unless the verdict is wanted all the same."""
-        sweep, steps = self._sweep, self._length(settings)
+        sweep = self._sweep
+        steps = self._length(settings)
         if not sweep.evidence.shows_learning:  # a limit cannot be placed until a run has learnt
             self._run(settings)
         runs = fresh_seeds(sweep, settings, Kind.FIX, sweep.plan.required_runs, steps)
@@ -182,12 +188,14 @@ class _Fixer:
 
     def _length(self, settings: Settings) -> int:
         """Past the real warmup: shortened ones would all be alike."""
-        sweep, cell = self._sweep, settings.cell
+        sweep = self._sweep
+        cell = settings.cell
         return max(confirming_length(sweep, cell), sweep.plan.past_warmup(cell))
 
     def _retry(self, settings: Settings) -> list[Trial]:
         """Fresh seeds may be lucky. The seeds that failed are known not to be."""
-        plan, steps = self._sweep.plan, self._length(settings)
+        plan = self._sweep.plan
+        steps = self._length(settings)
 
         def beyond(failure: Trial) -> int:
             return min(failure.spec.steps, 2 * failure.result.steps)
@@ -208,6 +216,7 @@ class _Fixer:
     def _fix(self, axis: str, value: Any, runs: Tally, shortfall: str | None = None) -> Fix:
         counts = {name: getattr(runs, name) for name in Tally.model_fields}
         change = change_of(axis, value)
-        cure, retried = cure_on(axis), len(self._failed)
+        cure = cure_on(axis)
+        retried = len(self._failed)
         code = cure.code(value) if cure and axis != "lr" else ""
         return Fix(**counts, change=change, retried=retried, shortfall=shortfall, code=code)

@@ -69,7 +69,8 @@ def run_pipeline(
         ]
         if not plan.budget_share:  # each question has a default budget of its own
             pool.budget.leave_out(t for t in known if t.number < journal.carried_over)
-        sweep, earlier = Sweep(pool, journal, known), journal.conclusion.diagnoses
+        sweep = Sweep(pool, journal, known)
+        earlier = journal.conclusion.diagnoses
         sweep.triage.audit_space()
         refuse_if_repaired(sweep, journal.trials, earlier)
         if answer := _answer_to_repeat(sweep, journal):
@@ -77,7 +78,8 @@ def run_pipeline(
             journal.job_cell = answer.job_cell
             keep_answer(journal, is_whole=True)
             return
-        journal.conclusion, began = conclusion, True
+        journal.conclusion = conclusion
+        began = True
         pipeline.answer(sweep, conclusion)
     except OutOfBudget:
         journal.plan = plan = journal.plan or plan
@@ -185,7 +187,8 @@ def _prepare(plan: Plan, pool: Pool, journal: Journal, request: Request) -> Plan
         if plan.share and journal.trials:
             journal.carried_over = journal.next_trial
     versions = {"stabsearch": stabsearch.__version__, "python": platform.python_version()}
-    journal.facts, journal.plan = replace(facts, environment=versions | facts.environment), plan
+    journal.facts = replace(facts, environment=versions | facts.environment)
+    journal.plan = plan
     journal.declare_choices(plan.axes)
     return plan
 

@@ -29,11 +29,18 @@ class Meter:
     ) -> None:
         """The folder already holds `trials`, and `earlier_seconds` of the time budget are spent."""
         self.time_limit = (plan.budget_seconds or math.inf) - earlier_seconds
-        self._plan, self._executor, self._watchers, self._trials = plan, executor, watchers, trials
-        self._began, self._training_seconds, self._stage = time.monotonic(), 0.0, "Starting"
+        self._plan = plan
+        self._executor = executor
+        self._watchers = watchers
+        self._trials = trials
+        self._began = time.monotonic()
+        self._training_seconds = 0.0
+        self._stage = "Starting"
         self._steps = self._forecast = self._running_steps = 0
         self._history: History | None = None
-        self._failures, self._pruned, self._judge_after = 0, 0, 0.0
+        self._failures = 0
+        self._pruned = 0
+        self._judge_after = 0.0
 
     def follow(self, history: "History") -> None:
         self._history = history
@@ -74,7 +81,8 @@ class Meter:
     def report(self) -> None:
         self._count_failures()
         steps = self._steps + self._executor.steps_in_flight
-        total, left = max(self._forecast, self._steps + self._running_steps, steps), None
+        total = max(self._forecast, self._steps + self._running_steps, steps)
+        left = None
         if self._steps >= self._plan.trial_steps:
             left = (total - steps) * self._training_seconds / self._steps / self._executor.slots
             left = max(0.0, min(left, self.time_limit - self.seconds))

@@ -78,7 +78,8 @@ def _renew_recommendation(sweep: Sweep, conclusion: Conclusion) -> None:
 
 def _measure(sweep: Sweep, cell: Cell, cells: list[Cell], conclusion: Conclusion) -> Cell:
     """Find the best of the cells near this one, and its best rate and limit. Gives that cell."""
-    budget, plan = sweep.budget, sweep.plan
+    budget = sweep.budget
+    plan = sweep.plan
     budget.job = plan.job_cell(cell)
     with budget.keeping(price_of_confirmation(sweep, cell)):
         with budget.keeping(kept_for_baseline(sweep)):

@@ -32,7 +32,9 @@ class Pool:
         meter: Meter,
         on_opened: Callable[[dict[str, str]], None] | None = None,
     ) -> None:
-        self.plan, self._executor, self.meter = plan, executor, meter
+        self.plan = plan
+        self._executor = executor
+        self.meter = meter
         self._on_opened = on_opened
         self.budget = Budget(plan.scale)
         self.running: dict[int, TrialSpec] = {}
@@ -76,18 +78,21 @@ class Pool:
             if self.meter.seconds > self.meter.time_limit:
                 raise OutOfTime
             for finished in self._executor.collect(POLL_SECONDS):
-                ticket, result = finished.ticket, finished.result
+                ticket = finished.ticket
+                result = finished.result
                 self._kills[ticket] += result.killed
                 if result.killed and self._kills[ticket] < MAX_KILLS:
                     self._start_again(ticket, result)
                     continue
-                spec, results[ticket] = self.running.pop(ticket), result
+                spec = self.running.pop(ticket)
+                results[ticket] = result
                 del self._kills[ticket]
                 self.refuse_other_device(result.device)
                 if self._on_opened:
                     self._on_opened(result.opened_files)
                 self._libraries = self._libraries or result.libraries
-                result.opened_files, result.libraries = {}, None
+                result.opened_files = {}
+                result.libraries = None
                 self._refuse_short_script(spec, result)
                 self.meter.count(spec, result)
             self.meter.report()

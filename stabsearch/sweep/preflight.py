@@ -260,7 +260,8 @@ def _frozen_notes(screened: dict[str, Settings], rehearsals: "_Rehearsals") -> l
 
 class _Rehearsals:
     def __init__(self, plan: Plan, probe: Probe) -> None:
-        self._plan, self._probe = plan, probe
+        self._plan = plan
+        self._probe = probe
         self.results: dict[Settings, TrialResult] = {}
 
     def run(self, settings: list[Settings]) -> None:

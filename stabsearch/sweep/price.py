@@ -29,7 +29,8 @@ def price_of(
     if plan.job_samples:  # it is priced in steps of the largest batch, as `job_steps` is
         job = job.changed({"batch_size": math.ceil(plan.job_samples / plan.job_steps)})
     stages = [stage for stage in _stages(plan, facts, budget, job) if stage.steps > 0]
-    steps, runs = sum(stage.steps for stage in stages), sum(stage.runs for stage in stages)
+    steps = sum(stage.steps for stage in stages)
+    runs = sum(stage.runs for stage in stages)
     if plan.share:
         steps = math.floor(plan.share * plan.job_steps + 0.5)
     # The preflight ran the first batch size. After the search, runs often wait for each other.
@@ -75,7 +76,8 @@ def say_budget_is_too_small(conclusion: Conclusion, plan: Plan) -> None:
 
 
 def _stages(plan: Plan, facts: Facts, budget: Budget, job: Cell) -> list[Stage]:
-    prices, cells = budget.prices, plan.mapped_cells
+    prices = budget.prices
+    cells = plan.mapped_cells
     small_step = fmean(map(prices.of_step, cells)) / prices.of_step(job)
     trial = fmean(map(plan.trial_length, cells)) * small_step
     trials = SEARCH.check_trials if plan.check else SEARCH.usual_trials(len(cells))
@@ -114,7 +116,8 @@ def _stages(plan: Plan, facts: Facts, budget: Budget, job: Cell) -> list[Stage]:
 def _confirmation(plan: Plan, what: str, cell: Cell) -> list[Stage]:
     if not plan.runs_job:
         return []
-    runs, steps = plan.confirm_count(cell), plan.confirm_length(cell)
+    runs = plan.confirm_count(cell)
+    steps = plan.confirm_length(cell)
     cost = most_steps(plan.run(cell.at(1.0), Kind.CONFIRM, steps))
     name = f"{what}, for {steps:,} steps on fresh seeds"
     return [Stage(name=name, runs=runs, steps=round(runs * cost))]

@@ -15,14 +15,17 @@ from stabsearch.sweep.pool import Pool
 class Probes:
     def __init__(self, pool: Pool, journal: Journal | None) -> None:
         """Without a `journal`, everything is run afresh and nothing is stored."""
-        self._pool, self._journal = pool, journal
+        self._pool = pool
+        self._journal = journal
         self._stored = (
             StoredProbes(journal, replays=not has_fault(journal.conclusion)) if journal else None
         )
         self._held: dict[str, TrialResult] | None = None
 
     def __call__(self, specs: Sequence[TrialSpec]) -> list[TrialResult]:
-        pool, results, keys = self._pool, dict[int, TrialResult](), dict[int, str]()
+        pool = self._pool
+        results = dict[int, TrialResult]()
+        keys = dict[int, str]()
         for index, spec in enumerate(specs):
             keys[index], result = self._stored.look_up(spec) if self._stored else ("", None)
             if result and result.scan and finds_fault(pool.run_uncounted(spec)):

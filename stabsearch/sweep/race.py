@@ -57,7 +57,8 @@ def race_length(sweep: Sweep, cell: Cell, runs: float = PLANNING.race_runs) -> i
 
 def affordable_length(sweep: Sweep, cell: Cell, runs: float) -> int:
     """Of each of that many runs, with its evaluation, in the steps and the time that are left."""
-    plan, left = sweep.plan, sweep.budget.steps_left(cell)
+    plan = sweep.plan
+    left = sweep.budget.steps_left(cell)
     if plan.budget_seconds and sweep.facts.step_seconds:
         seconds = sweep.meter.time_limit - sweep.meter.seconds
         seconds -= (runs + 1) * sweep.facts.startup_seconds
@@ -76,12 +77,14 @@ def affordable_length(sweep: Sweep, cell: Cell, runs: float) -> int:
 
 def length_that_learns(sweep: Sweep, cell: Cell, steps: int, rivals: int) -> int:
     """Lengthen the runs until one gets beyond a constant guess. If none does, find out why."""
-    plan, budget = sweep.plan, sweep.budget
+    plan = sweep.plan
+    budget = sweep.budget
     if sweep.evidence.shows_learning or not _can_race(sweep, cell):
         sweep.look_into_learning()
         return steps
     sweep.meter.begin("Waiting for it to learn")
-    usual, first_steps = expected_best(sweep, cell, steps), steps
+    usual = expected_best(sweep, cell, steps)
+    first_steps = steps
     higher = usual + PLANNING.start_gap
 
     def learns(log_rate: float) -> bool:
@@ -102,7 +105,8 @@ def length_that_learns(sweep: Sweep, cell: Cell, steps: int, rivals: int) -> int
             longer = min(PLANNING.longer * steps, affordable_length(sweep, cell, 2))
             if longer < min(plan.steps_of_job(cell), PLANNING.worthwhile_length * steps):
                 break
-            usual, steps = usual - math.log2(longer / steps) / 2, longer
+            usual = usual - math.log2(longer / steps) / 2
+            steps = longer
             is_over = learns(usual) or learns_higher()
     if steps > first_steps and sweep.evidence.shows_learning:
         one_run = budget.price([spec_at(sweep, cell, 0.0, steps)])
@@ -124,7 +128,9 @@ def _is_too_high(sweep: Sweep, cell: Cell, lr: float) -> bool:
 
 def race_for_job(sweep: Sweep, cell: Cell) -> None:
     """With `scale`: at each small size, from the smallest, and then at the target if it can be."""
-    plan, budget, job = sweep.plan, sweep.budget, sweep.plan.job_cell(cell)
+    plan = sweep.plan
+    budget = sweep.budget
+    job = sweep.plan.job_cell(cell)
     if not plan.scale:
         race(sweep, cell)
         return
@@ -175,7 +181,8 @@ def _can_race(sweep: Sweep, cell: Cell) -> bool:
 
 
 def _next_runs(sweep: Sweep, cell: Cell, steps: int, runs: list[Trial]) -> list[TrialSpec]:
-    gap, judged = PLANNING.rate_gap, sweep.evidence.judgements
+    gap = PLANNING.rate_gap
+    judged = sweep.evidence.judgements
     if not all(judged[trial].is_evidence for trial in runs[-1:]):
         return []
     low, high = map(math.log2, sweep.plan.rates.bounds)

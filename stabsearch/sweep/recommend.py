@@ -76,7 +76,8 @@ def find_rate(
         attempts: The most picks to try.
         between: The lowest and the highest rate that will do.
     """
-    (low, high), verdict = between, None
+    (low, high) = between
+    verdict = None
     for _ in range(attempts):
         lr = Outlook(sweep.evidence, cell).pick(low, high)
         if lr is None or sweep.evidence.diagnosed_in(cell):
@@ -95,7 +96,8 @@ def find_rate(
 
 
 def why_not_to_try(sweep: Sweep) -> str | None:
-    evidence, plan = sweep.evidence, sweep.plan
+    evidence = sweep.evidence
+    plan = sweep.plan
     exclusions = [evidence.exclusion_of(cell) for cell in plan.mapped_cells]
     if all(exclusions) and exclusions[0]:
         return f"Every combination of settings is ruled out: {exclusions[0].reason}."

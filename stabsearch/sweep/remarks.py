@@ -16,7 +16,8 @@ from stabsearch.sweep.unjudged import why_we_cannot_tell
 
 
 def notes(evidence: Evidence, conclusion: Conclusion) -> list[str]:
-    found, verdict = [], conclusion.baseline
+    found = []
+    verdict = conclusion.baseline
     stable = any(each.outcome is Outcome.STABLE for each in evidence.judgements.values())
     if evidence.loss_says_nothing:
         if any(each.run for each in evidence.judgements.values()):
@@ -40,7 +41,8 @@ def notes(evidence: Evidence, conclusion: Conclusion) -> list[str]:
 
 
 def _planning_notes(evidence: Evidence, conclusion: Conclusion) -> list[str]:
-    plan, found = evidence.space.plan, []
+    plan = evidence.space.plan
+    found = []
     launched = conclusion.recommended or (conclusion.baseline and conclusion.baseline.settings)
     own = [t.spec for t in evidence.survivors if t.spec.settings.to_dict() == launched]
     if own and all(spec.is_shortened and not spec.miniature for spec in own):
@@ -61,7 +63,9 @@ def _planning_notes(evidence: Evidence, conclusion: Conclusion) -> list[str]:
 
 
 def _held_out_notes(evidence: Evidence, conclusion: Conclusion) -> list[str]:
-    plan, facts, forecast = evidence.space.plan, evidence.space.facts, conclusion.forecast
+    plan = evidence.space.plan
+    facts = evidence.space.facts
+    forecast = conclusion.forecast
     if forecast and forecast.epochs and forecast.judged_by == "held_out":
         effect = "The best rate's interval is wider for that."
         if facts.pretrained:
@@ -96,7 +100,8 @@ def _held_out_notes(evidence: Evidence, conclusion: Conclusion) -> list[str]:
 
 
 def warnings(evidence: Evidence, conclusion: Conclusion) -> list[str]:
-    trials, space = evidence.trials, evidence.space
+    trials = evidence.trials
+    space = evidence.space
     raised = once_each([*space.facts.warnings, *(w for t in trials for w in t.result.warnings)])
     who = "The script" if space.plan.command else "Torch"
     findings = " ".join(diagnosis.finding for diagnosis in conclusion.diagnoses)
@@ -139,7 +144,8 @@ def _plateau_warnings(evidence: Evidence) -> list[str]:
     if not level:
         return []
     ends = [each.run.reading for each in evidence.judgements.values() if each.run]
-    first, plateau = median(end.first for end in ends), median(level)
+    first = median(end.first for end in ends)
+    plateau = median(level)
     gain = plateau - min(end.curve_final for end in ends)
     if gain > JUDGING.good_progress * (first - plateau):
         return []  # longer runs got well beyond it, and show which are dead

@@ -34,7 +34,8 @@ def refuse_if_repaired(sweep: Sweep, stored: Sequence[Trial], earlier: Sequence[
 
 
 def _now_differs(sweep: Sweep, trial: Trial) -> bool:
-    spec, before = replace(trial.spec, kind=Kind.DIAGNOSIS, experiment=Experiment()), trial.result
+    spec = replace(trial.spec, kind=Kind.DIAGNOSIS, experiment=Experiment())
+    before = trial.result
     for _ in range(REPLAYS):
         (now,) = sweep.probe([spec])
         same_losses = math.isclose(sum(now.losses), sum(before.losses), rel_tol=0.05)

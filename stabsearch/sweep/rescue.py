@@ -46,7 +46,8 @@ _NOT_REPRODUCED = (
 
 
 def rescue(sweep: Sweep, conclusion: Conclusion) -> None:
-    plan, baseline = sweep.plan, sweep.plan.baseline
+    plan = sweep.plan
+    baseline = sweep.plan.baseline
     assert baseline and plan.within
     sweep.meter.begin("Reproducing the break", plan.within)
     bar = _bar_at_the_checkpoint(sweep, baseline)
@@ -85,7 +86,8 @@ def _cure(sweep: Sweep, trial: Trial, conclusion: Conclusion) -> None:
         verdict.reason = "The loss rises because the data changes, and training goes on."
     else:
         if verdict.verdict != "no_go":
-            verdict.verdict, verdict.reason = "no_go", "Its loss rises, and does not come back."
+            verdict.verdict = "no_go"
+            verdict.reason = "Its loss rises, and does not come back."
         verdict.failed_steps = [found.symptoms.step]
         with sweep.budget.keeping(_beyond_the_default(sweep, found)):
             _seek_cures(sweep, case, found).fill_in(verdict)
@@ -136,7 +138,8 @@ def _beyond_the_default(sweep: Sweep, found: Break) -> float:
     """The default budget was priced from `within`, and the break may have come sooner."""
     if sweep.plan.budget_share or found.bar is None:  # a change of data has cost a second look
         return 0.0
-    trial, onset = found.trial, found.symptoms.step
+    trial = found.trial
+    onset = found.symptoms.step
     steps = RESCUE_RUNS * max(onset, SHORTEST_BREAK)
     spent_waiting = max(0, trial.result.steps - 2 * max(onset, SHORTEST_BREAK))
     cost = (steps + spent_waiting) * sweep.budget.prices.of_step(trial.cell)
@@ -174,7 +177,9 @@ def _onset(sweep: Sweep, trial: Trial) -> int:
 
 def _look_at_the_data(sweep: Sweep, trial: Trial) -> Break:
     onset = _onset(sweep, trial)
-    settings, result, job_steps = trial.spec.settings, trial.result, sweep.plan.job_steps
+    settings = trial.spec.settings
+    result = trial.result
+    job_steps = sweep.plan.job_steps
     steps = min(job_steps, max(math.ceil(CONTROL_REACH * onset), onset + GRACE_STEPS))
     sweep.meter.begin("Looking at the data", steps)
     control = _control(sweep, settings, steps)
@@ -220,7 +225,8 @@ def _goes_on(odd: list[range], control: TrialResult, steps: int, job_steps: int)
 
 def _past_the_change(sweep: Sweep, found: Break) -> Break:
     """Harder data raises any model's loss. So the job is run on, and may yet meet its break."""
-    plan, settings = sweep.plan, found.trial.spec.settings
+    plan = sweep.plan
+    settings = found.trial.spec.settings
     assert plan.within
     steps = max(plan.within + GRACE_STEPS, found.control.steps)
     (trial,) = sweep.runner.run([rescue_spec(sweep, settings, Kind.BASELINE, steps, None)])

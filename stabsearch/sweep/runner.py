@@ -31,12 +31,16 @@ class _Launch:
 
 class Runner:
     def __init__(self, pool: Pool, journal: Journal, history: History) -> None:
-        self._pool, self._journal, self._history = pool, journal, history
+        self._pool = pool
+        self._journal = journal
+        self._history = history
         # What an earlier command could not run is tried again: its cause may have been mended.
         self._stored = {t.spec: t for t in journal.trials if t.result.is_evidence}
         self._errors = deque[str | None](maxlen=IDENTICAL_ERRORS)
-        self._launches, self._queue = list[_Launch](), deque[_Launch]()
-        self._running, self._clock = dict[int, _Launch](), 0.0
+        self._launches = list[_Launch]()
+        self._queue = deque[_Launch]()
+        self._running = dict[int, _Launch]()
+        self._clock = 0.0
 
     @property
     def pending(self) -> list[TrialSpec]:
@@ -62,7 +66,8 @@ class Runner:
                 self._running.pop(number).trial = self._journal.finish(number, result)
             self._fill_slots()
         self._launches.remove(first)
-        self._clock, self._stored[trial.spec] = first.due, trial
+        self._clock = first.due
+        self._stored[trial.spec] = trial
         self._add([trial])
         self._refuse_identical_errors(trial.result)
         return trial

@@ -64,7 +64,8 @@ def preflight_script(plan: Plan, probe: Probe) -> Facts:
             "Not in the command, so left to the script, "
             f"and neither recommended nor judged: {', '.join(absent)}."
         )
-    warmup, surveyed = plan.stated_warmup, None
+    warmup = plan.stated_warmup
+    surveyed = None
     if "warmup_steps" in absent:
         warmup = _logged_warmup(tiny, steps) or warmup
     if "warmup_steps" in absent and plan.share and optimizers.classes and not warmup:

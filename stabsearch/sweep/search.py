@@ -31,7 +31,8 @@ def screen_seeds(sweep: Sweep) -> None:
 
     A seed that starts badly is then run as a trial, and diagnosed like any other.
     """
-    plan, evidence = sweep.plan, sweep.evidence
+    plan = sweep.plan
+    evidence = sweep.evidence
     cells = [cell for cell in evidence.space.targets if not evidence.exclusion_of(cell)]
     if not (plan.share and cells) or plan.command:
         return
@@ -77,16 +78,20 @@ def search(
 
     `most` is a strict cap on them, `share` one on their part of the whole budget.
     """
-    plan, runner = sweep.plan, sweep.runner
-    spends_all, cells = plan.has_budget and not about, len(sweep.evidence.space.targets)
+    plan = sweep.plan
+    runner = sweep.runner
+    spends_all = plan.has_budget and not about
+    cells = len(sweep.evidence.space.targets)
     if plan.scale and not spends_all:  # their limits are extrapolated, so rough ones will do
         about = about or SEARCH.usual_trials(cells) // 2
     usual = math.inf if spends_all else about or SEARCH.usual_trials(cells)
-    enough, most = about or 2 * usual, min(most, plan.budget_trials or math.inf)
+    enough = about or 2 * usual
+    most = min(most, plan.budget_trials or math.inf)
     time_share = SEARCH.time_share if plan.confirm_runs else SEARCH.time_share_alone
     max_seconds = time_share * sweep.meter.time_limit
     steps_after = _expected_steps_after(plan)
-    proposer, examined = Proposer(sweep.evidence, first_lr), None
+    proposer = Proposer(sweep.evidence, first_lr)
+    examined = None
     while True:
         paid = [trial.result.steps for trial in sweep.evidence.trials if trial.spec.kind.is_search]
         count = len(paid) + len(pending := runner.pending)
@@ -143,13 +148,15 @@ def _refuse_if_nothing_ran(evidence: Evidence) -> None:
 
 
 def _has_spent(sweep: Sweep, share: float) -> bool:
-    budget, trials = sweep.budget, sweep.evidence.trials
+    budget = sweep.budget
+    trials = sweep.evidence.trials
     paid = sum(budget.prices.of_run(t.spec, t.result) for t in trials if t.spec.kind.is_search)
     return paid + budget.price(sweep.runner.pending) >= share * budget.total()
 
 
 def _spec(sweep: Sweep, settings: Settings, count: int, *, is_rung: bool) -> TrialSpec:
-    plan, evidence = sweep.plan, sweep.evidence
+    plan = sweep.plan
+    evidence = sweep.evidence
     kind = Kind.SEARCH if settings.lr >= plan.rates.bounds[0] else Kind.SCOUT
     # A script's losses can be compared batch by batch only between runs of one seed.
     rung = plan.trial(settings, kind, 0)

@@ -31,8 +31,10 @@ def summarise(journal: Journal) -> Summary:
 def _summary_of(journal: Journal) -> Summary:
     evidence = evidence_of(journal)
     conclusion = journal.conclusion
-    space, trials = evidence.space, evidence.trials
-    plan, facts = space.plan, space.facts
+    space = evidence.space
+    trials = evidence.trials
+    plan = space.plan
+    facts = space.facts
     region = region_of(evidence)
     state_for_job(evidence, region, conclusion)
     # Within a share the runs are a small part of the job, and a short job may overfit after them.
@@ -129,8 +131,11 @@ def _share_of_job(journal: Journal, plan: Plan, conclusion: Conclusion) -> float
 
 
 def trial_row(trial: Trial, evidence: Evidence) -> TrialRow:
-    spec, result, judged = trial.spec, trial.result, evidence.judgements[trial]
-    cell, losses = spec.settings.cell, result.losses
+    spec = trial.spec
+    result = trial.result
+    judged = evidence.judgements[trial]
+    cell = spec.settings.cell
+    losses = result.losses
     return TrialRow(
         number=trial.number,
         kind=spec.kind,

@@ -80,7 +80,8 @@ def _verdict(
     is_offered: bool,
 ) -> tuple[Verdict, str]:
     evidence = outlook.evidence
-    plan, facts = evidence.space.plan, evidence.space.facts
+    plan = evidence.space.plan
+    facts = evidence.space.facts
     attempt = assess(trials, evidence.judgements, plan.required_runs)
     lost = [t.result for t in trials if t.result.outcome in (Outcome.ERROR, Outcome.OOM)]
     if failures_of(evidence, settings):
@@ -125,7 +126,8 @@ def _longest(evidence: Evidence, own: list[Trial]) -> list[Trial]:
 
 def _better_rate(outlook: Outlook, runs: list[Trial]) -> BetterRate | None:
     """A rate that does clearly better in runs as long: a lower one, or a safe higher one."""
-    judged, own = outlook.evidence.judgements, runs[0]
+    judged = outlook.evidence.judgements
+    own = runs[0]
     if is_degraded(tally(runs, judged)):
         rivals = [rival for trial in runs if (rival := judged[trial].outdone_by)]
     else:

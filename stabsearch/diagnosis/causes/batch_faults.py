@@ -42,11 +42,14 @@ def outliers(case: Case, scan: ScanReport) -> Diagnosis | None:
 def bad_samples(case: Case, scan: ScanReport) -> Diagnosis | None:
     if case.plan.is_attached or (case.facts.launch and not case.replay.batch.size):
         return bad_batch(case)
-    own, origin, result = case.replay.batch, case.replay.origin, case.trial.result
+    own = case.replay.batch
+    origin = case.replay.origin
+    result = case.trial.result
     if not (result.phase == "buffer" or findings.known_flaw(origin) or _belongs_to_samples(case)):
         return None
     more = scan.batch or BadBatch()  # the scan may know more of the same kind
-    samples, files = sorted({*own.samples, *more.samples}), sorted({*own.files, *more.files})
+    samples = sorted({*own.samples, *more.samples})
+    files = sorted({*own.files, *more.files})
     batch = replace(own, samples=samples, files=files)
     if own.samples:
         spec = case.spec(TINY, without_samples=tuple(samples))
@@ -106,7 +109,8 @@ def _without_its_step(case: Case) -> TrialSpec:
 
 def _belongs_to_samples(case: Case) -> bool:
     """A few samples fail, and still do under other initial weights."""
-    batch, origin = case.replay.batch, case.replay.origin
+    batch = case.replay.batch
+    origin = case.replay.origin
     if not findings.points_at_samples(batch, origin):
         return False
     if case.replay.data_size is None:

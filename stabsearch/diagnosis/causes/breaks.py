@@ -109,7 +109,8 @@ class Break:
 
 def suspects(found: Break) -> Iterator[tuple[Suspect, list[Cure]]]:
     """Each with the cures that change it alone. A lower rate helps with most, so it comes last."""
-    symptoms, result = found.symptoms, found.trial.result
+    symptoms = found.symptoms
+    result = found.trial.result
     is_fp16 = symptoms.settings.cell.precision.startswith("fp16")
     order = {
         Suspect.DATA: found.has_odd_data and not found.data_changes,
@@ -172,7 +173,8 @@ def _ruled_out(found: Break) -> list[str]:
 
 
 def _untrained_cause(case: Case, found: Break) -> Diagnosis:
-    control, first = found.control, found.symptoms.odd_steps[-1].start
+    control = found.control
+    first = found.symptoms.odd_steps[-1].start
     if found.was_dead:
         finding = "The checkpoint is already broken: it gives the same output for every input."
         advice = "Rescue the job from an earlier checkpoint."
@@ -190,7 +192,8 @@ def _untrained_cause(case: Case, found: Break) -> Diagnosis:
 
 
 def _bad_data(case: Case, found: Break) -> Diagnosis:
-    odd, onset = found.symptoms.odd_steps, found.symptoms.step
+    odd = found.symptoms.odd_steps
+    onset = found.symptoms.step
     first = next((each for each in reversed(odd) if each.start <= onset), odd[0]).start
     case.figures["odd_steps"] = text_of(odd)
     if found.data_changes:
@@ -253,7 +256,8 @@ def _high_rate(case: Case, found: Break) -> Diagnosis:
     finding = "The same steps hold at a lower learning rate."
     advice = "Lower the learning rate."
     if found.rate_rose:
-        held, highest = format_rate(symptoms.held_rate), format_rate(max(symptoms.rates))
+        held = format_rate(symptoms.held_rate)
+        highest = format_rate(max(symptoms.rates))
         finding = f"The schedule takes the learning rate from {held} to {highest}. {finding}"
         advice = "Cap the learning rate. If that rise is not meant, check the scheduler's state."
     elif found.cured_by in ("optimizer.beta2", "cures.clip_update"):
@@ -263,7 +267,8 @@ def _high_rate(case: Case, found: Break) -> Diagnosis:
 
 
 def _sudden_cause(case: Case, found: Break, guilty: Suspect | None) -> Diagnosis:
-    origin, result = case.replay.origin, found.trial.result
+    origin = case.replay.origin
+    result = found.trial.result
     what = first_bad_value(origin)
     if guilty is Suspect.PRECISION:
         precision = case.cell.precision

@@ -23,7 +23,8 @@ _ADVICE = {
 
 def coming_break(found: LateBreak, job_steps: int) -> Diagnosis:
     """For a job whose runs all survived."""
-    danger, trial = found.danger, found.trial
+    danger = found.danger
+    trial = found.trial
     return Diagnosis(
         cause=danger.cause,
         step=found.step,

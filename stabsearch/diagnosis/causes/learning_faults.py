@@ -69,10 +69,13 @@ def broadcast_loss(case: Case) -> Diagnosis | None:
 
 def unbounded_loss(case: Case) -> Diagnosis | None:
     """A loss may be negative. But if it has a lower bound, no learning rate takes it below that."""
-    result, lr, depth = case.trial.result, case.settings.lr, depth_of(case.trial.result)
+    result = case.trial.result
+    lr = case.settings.lr
+    depth = depth_of(case.trial.result)
     for factor in HIGHER_RATES:
         lr = factor * case.settings.lr
-        (result,), before = case.run(case.spec({"lr": lr})), depth
+        (result,) = case.run(case.spec({"lr": lr}))
+        before = depth
         if not result.is_evidence:
             raise NoEvidence
         if (depth := depth_of(result)) < 2 * before and not result.outcome.failed:
@@ -110,7 +113,8 @@ def _diagnosis(case: Case, fault: Fault, reach: str, scope: Scope) -> Diagnosis:
 
 
 def no_gradient(case: Case) -> Diagnosis | None:
-    precision, scope = case.cell.precision, Scope()
+    precision = case.cell.precision
+    scope = Scope()
     if precision not in ("fp32", "tf32"):
         if not never_had_a_gradient(case.run(case.spec(FP32, steps=2))[0]):
             scope["precision"] = precision
@@ -137,7 +141,8 @@ def no_gradient(case: Case) -> Diagnosis | None:
 
 def dead_seed(case: Case) -> Diagnosis | None:
     """A seed that does not learn at two learning rates at which another seed does."""
-    evidence, own = case.evidence, case.trial.spec
+    evidence = case.evidence
+    own = case.trial.spec
     learners = [t for t in evidence.learners if t.cell.params == case.cell.params]
     best = min(learners, key=lambda t: evidence.judgements[t].final_loss or 0.0, default=None)
     if not best or best.spec.seed == own.seed:
@@ -172,7 +177,8 @@ def dead_seed(case: Case) -> Diagnosis | None:
 
 def collapse_at_a_high_rate(case: Case) -> Diagnosis | None:
     """With no replay to be had, the trials may show it: far lower rates learn on the same seed."""
-    evidence, judged = case.evidence, case.evidence.judgements[case.trial]
+    evidence = case.evidence
+    judged = case.evidence.judgements[case.trial]
     if judged.outcome is not Outcome.COLLAPSED or case.cut_off_note:
         return None
     lower = [
@@ -264,7 +270,8 @@ def _why_nothing_is_learnt(
         raise OutOfBudget
     if not ends or (cut_off and len(ends) < LEAST_RATES):
         return None
-    best, steps = min(ends, key=lambda end: end.loss), max(end.steps for end in ends)
+    best = min(ends, key=lambda end: end.loss)
+    steps = max(end.steps for end in ends)
     more = "budget.share" if case.plan.share else "confirm.steps"
     longer = f" If it is known to start slowly, raise {more}." * (
         steps < case.plan.steps_of_job(case.cell)
@@ -297,7 +304,8 @@ def _collapse_that_pays(result: TrialResult) -> Fault | None:
     if not is_self_made or owes_something_to_its_input(result):
         return None
     # A classifier's uniform guess has one loss for all batches too, but it starts near that.
-    first, final = result.losses[0], median(result.losses[-10:])
+    first = result.losses[0]
+    final = median(result.losses[-10:])
     has_paid = final < 0 or final < JUDGING.no_progress * first
     return features_collapse(result) if has_paid else None
 
@@ -311,6 +319,7 @@ def _broken_link(ends: list[_End], best: _End, collapse: Fault | None) -> Fault 
 
 def _chances(case: Case, rates: list[float]) -> list[tuple[float, int]]:
     """Rates and lengths at which to run it, the likeliest to learn first."""
-    own, steps = float(f"{case.settings.lr:.2g}"), case.plan.confirm_length(case.cell)
+    own = float(f"{case.settings.lr:.2g}")
+    steps = case.plan.confirm_length(case.cell)
     others = [(lr, steps) for lr in reversed(rates) if lr != own]
     return [(own, max(steps, case.trial.spec.steps)), *others]

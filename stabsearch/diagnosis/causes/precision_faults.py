@@ -46,7 +46,8 @@ def at_any_rate(case: Case) -> Diagnosis | None:
 
 
 def at_this_rate(case: Case) -> Diagnosis | None:
-    sudden, swallowed = is_sudden(case.trial.result), case.replay.swallowed
+    sudden = is_sudden(case.trial.result)
+    swallowed = case.replay.swallowed
     if not (case.cell.precision.startswith("fp16") and (sudden or swallowed)):
         return None
     if not case.facts.can_test("fp32"):
@@ -84,9 +85,11 @@ def learns_only_in_fp32(case: Case, lr: float) -> Diagnosis:
     finding = (
         f"No run learnt in {precision}, and the same seed does in fp32 at lr {format_rate(lr)}."
     )
-    cause, advice = "not_learning", "Use fp32. The other half precisions were not tried."
+    cause = "not_learning"
+    advice = "Use fp32. The other half precisions were not tried."
     if swallowed := traced.replay and traced.replay.swallowed:
-        case.replay.origin, cause = swallowed, "overflow"
+        case.replay.origin = swallowed
+        cause = "overflow"
         finding += f" {swallowed_finding(swallowed)}"
     return case.diagnosis(cause, finding, advice, {"precision": precision})
 
@@ -100,12 +103,15 @@ def _cured_by_fp32(
     case: Case, sizes: dict[str, float], control: dict[str, Any], scope: Scope | None
 ) -> Diagnosis:
     """`control` is the change under which the trial still fails, and fp32 does not."""
-    result, origin, batch = case.trial.result, case.replay.origin, case.replay.batch
+    result = case.trial.result
+    origin = case.replay.origin
+    batch = case.replay.batch
     advice = _fastest_cure(case)
     if result.loss_scale_collapsed:
         return _loss_scale(case, advice, scope, batch.samples)
     if result.phase == "update" and case.cell.precision == "fp16-true":
-        why, eps = "The optimizer's arithmetic underflows in fp16", case.replay.eps
+        why = "The optimizer's arithmetic underflows in fp16"
+        eps = case.replay.eps
         if eps is not None and eps < FP16_SMALLEST:
             why = f"The optimizer's eps of {eps:g} is zero in fp16, so it divides by zero"
             spec = case.spec(control | {"optimizer.eps": LARGER_EPS})
@@ -135,7 +141,8 @@ def _cured_by_fp32(
 
 def _loss_scale(case: Case, advice: str, scope: Scope | None, samples: list[int]) -> Diagnosis:
     result = case.trial.result
-    skipped, applied = result.skipped_updates, result.steps - result.skipped_updates
+    skipped = result.skipped_updates
+    applied = result.steps - result.skipped_updates
     case.figures |= {"applied_updates": applied, "skipped_updates": skipped}
     finding = (
         f"The loss scale fell without end: {applied} updates were applied and {skipped} skipped. "
@@ -163,7 +170,8 @@ def lost_updates(case: Case) -> Diagnosis | None:
 
 
 def _fastest_cure(case: Case) -> str:
-    evidence, plan = case.evidence, case.plan
+    evidence = case.evidence
+    plan = case.plan
     names = dict.fromkeys(["bf16-mixed", "fp16-mixed", "fp32", *plan.axes["precision"]])
     unusable = case.cell.precision, "fp16-true"
     others = [name for name in names if name not in unusable and case.facts.can_test(name)]
@@ -192,7 +200,8 @@ def _fastest_cure(case: Case) -> str:
     sound.sort(key=lambda name: measured[name]["step_ms"])
 
     def cost(name: str) -> str:
-        memory, ms = measured[name]["peak_memory_mb"], measured[name]["step_ms"]
+        memory = measured[name]["peak_memory_mb"]
+        ms = measured[name]["step_ms"]
         return f"{name} ({ms:,.1f} ms a step" + (f", {memory:,.0f} MB)" if memory else ")")
 
     also = f" Also stable: {', '.join(map(cost, sound[1:]))}." if sound[1:] else ""

@@ -40,7 +40,8 @@ def attention_growth(case: Case) -> Diagnosis | None:
 
 def short_warmup(case: Case, fixes: list[Fix] | None) -> Diagnosis | None:
     """`fixes` are those already confirmed for this very setting, if any were sought."""
-    plan, cell = case.plan, case.cell
+    plan = case.plan
+    cell = case.cell
     if "warmup_steps" in case.facts.ignored:
         return None
     if fixes is not None:
@@ -57,7 +58,8 @@ def short_warmup(case: Case, fixes: list[Fix] | None) -> Diagnosis | None:
         runs = case.distinct_seeds(WARMUP_SEEDS)
         if longer < 1.5 * cell.warmup_steps or case.step > plan.trial_length(cell):
             return None
-        change, steps = {"warmup_steps": longer}, plan.trial_length(cell)
+        change = {"warmup_steps": longer}
+        steps = plan.trial_length(cell)
         survived = case.survives(case.spec(change, steps=steps))
         if survived is False:
             _not_the_warmup(case, longer, "it fails too")
@@ -113,7 +115,8 @@ def with_limit(diagnosis: Diagnosis, evidence: Evidence, cell: Cell) -> Diagnosi
     known = evidence.is_modelled(cell) and evidence.highest_survivor
     if diagnosis.cause not in RATE_CAUSES or not known:
         return diagnosis.model_copy()
-    space, limit = evidence.space, as_printed(evidence.limit(cell)[0])
+    space = evidence.space
+    limit = as_printed(evidence.limit(cell)[0])
     axes = [axis for axis in ("warmup_steps", "batch_size") if axis not in space.facts.ignored]
     shown = {"lr": limit, **{axis: cell.axes()[axis] for axis in axes}}
     settings = describe(shown | {"params": cell.params, "optimizer": cell.optimizer})

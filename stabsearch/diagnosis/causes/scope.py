@@ -64,7 +64,8 @@ def larger_batch_helps(case: Case) -> int | None:
     """A size, listed or not, at which a loss that needs company in its batch no longer fails."""
     if "batch_size" in case.facts.ignored or case.replay.origin.phase != "loss":
         return None
-    size, steps = LARGER_BATCH * case.cell.batch_size, case.plan.confirm_length(case.cell)
+    size = LARGER_BATCH * case.cell.batch_size
+    steps = case.plan.confirm_length(case.cell)
     specs = (
         case.spec(TINY | {"batch_size": size}, steps=steps, seed=n) for n in range(BATCH_SEEDS)
     )

@@ -120,7 +120,9 @@ def bad_target(found: BadTarget | None) -> Diagnosis | None:
 
 def swallowed_overflow(report: Audit, in_fp32: Audit) -> Diagnosis | None:
     """An overflow may be harmless, as in 1 / (1 + exp(x)), so the output decides."""
-    origin, half, full = report.swallowed, np.array(report.output), np.array(in_fp32.output)
+    origin = report.swallowed
+    half = np.array(report.output)
+    full = np.array(in_fp32.output)
     if not origin or not len(full) or half.shape != full.shape:
         return None
     if np.abs(half - full).max() <= OUTPUT_CHANGE * np.abs(full).max():
@@ -138,7 +140,8 @@ def swallowed_overflow(report: Audit, in_fp32: Audit) -> Diagnosis | None:
 
 def warnings_of(report: Audit, job_steps: int) -> list[str]:
     """What may well be meant."""
-    found, schedule = [], report.schedule
+    found = []
+    schedule = report.schedule
     if names := report.weights.perhaps_frozen:
         found.append(
             f"These weights are in no optimizer, and do not train: {some(names)}. {_IF_MEANT}"

@@ -53,7 +53,8 @@ def unsafe_operation(case: Case) -> Diagnosis | None:
     if not is_unsafe(origin := case.replay.origin):
         return None
     sound = {"backward": "The forward pass was finite.", "loss": "The model's outputs were finite."}
-    scope, samples = scope_of(case), case.replay.batch.rare_samples
+    scope = scope_of(case)
+    samples = case.replay.batch.rare_samples
     finding = f"{sound.get(origin.phase or '', '')} {first_bad_value(origin)}"
     advice = _AVOID_SINGULARITY
     if size := larger_batch_helps(case):
@@ -65,7 +66,8 @@ def unsafe_operation(case: Case) -> Diagnosis | None:
 
 
 def singularity_reached_late(case: Case) -> Diagnosis | None:
-    result, origin = case.trial.result, case.replay.origin
+    result = case.trial.result
+    origin = case.replay.origin
     if not (is_sudden(result) and is_unsafe(origin)) or result.loss_scale_collapsed:
         return None
     return case.diagnosis(
@@ -77,13 +79,15 @@ def singularity_reached_late(case: Case) -> Diagnosis | None:
 
 
 def exception(case: Case) -> Diagnosis:
-    result, steps = case.trial.result, case.trial.spec.steps
+    result = case.trial.result
+    steps = case.trial.spec.steps
     replay, (control, _) = case.judged(case.spec(steps=steps), case.spec(TINY, steps=steps))
     case.count_replays([replay])
     failed, seeds = case.failing_seeds(REPLAYS)
     message = result.message or case.evidence.judgements[case.trial].detail
     case.figures |= {"message": message, "traceback": result.detail}
-    scope, finding = None, f"{message.rstrip('.:')}. {failed} of {seeds} seeds failed."
+    scope = None
+    finding = f"{message.rstrip('.:')}. {failed} of {seeds} seeds failed."
     if control.crashed:
         case.ruled_out.append(f"the learning rate (it happens at lr {format_rate(TINY_RATE)} too)")
         scope = scope_of(case)

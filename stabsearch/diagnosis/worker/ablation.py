@@ -14,10 +14,12 @@ from stabsearch.runners.factory.stepper import Stepper
 
 def ablate_layers(stepper: Stepper, features: Features, result: TrialResult) -> None:
     """`features` has seen the run's first step."""
-    assembly, report = stepper.assembly, result.replay
+    assembly = stepper.assembly
+    report = result.replay
     assert report
     model = assembly.workload.model
-    size, seed = assembly.spec.settings.cell.batch_size, assembly.spec.seed
+    size = assembly.spec.settings.cell.batch_size
+    seed = assembly.spec.seed
     report.last_rate = max(assembly.schedule.rates)
     try:
         batches = draw(steps_of(assembly.workload, size, seed + 1), ABLATION_BATCHES)
@@ -29,7 +31,8 @@ def ablate_layers(stepper: Stepper, features: Features, result: TrialResult) -> 
     report.spreads = features.report()
     if not result.outcome.survived:
         return
-    intact, layers = losses_of(stepper, batches), layers_to_ablate(model, stepper.head.module)
+    intact = losses_of(stepper, batches)
+    layers = layers_to_ablate(model, stepper.head.module)
     ablated = []
 
     def gains_at(layer: nn.Module) -> list[float]:

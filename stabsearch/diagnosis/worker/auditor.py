@@ -36,7 +36,9 @@ class Auditor(Observer):
         self._factory = factory
         self._sequel: Sequel | None = None
         self._tested_steps = tested_steps
-        self._on_step, self._audit, self._targets = on_step, Audit(), TargetWatcher()
+        self._on_step = on_step
+        self._audit = Audit()
+        self._targets = TargetWatcher()
         self._rates: list[list[float]] = []
 
     def assembled(self, assembly: Assembly) -> None:

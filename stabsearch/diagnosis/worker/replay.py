@@ -46,7 +46,8 @@ def replay(factory: Factory, spec: TrialSpec, device: torch.device, on_step: OnS
 
 class _Replayer(Observer):
     def __init__(self, experiment: Experiment, on_step: OnStep) -> None:
-        self._experiment, self._on_step = experiment, on_step
+        self._experiment = experiment
+        self._on_step = on_step
         self._report = Replay()
         self._features = Features()
         self._traced: tuple[int, Tracer, BatchTester] | None = None
@@ -59,7 +60,9 @@ class _Replayer(Observer):
         self._report.data_size = len(data) if is_map_style(data) else None
 
     def steps(self, assembly: Assembly) -> Iterator[list[MicroBatch]]:
-        experiment, workload, spec = self._experiment, assembly.workload, assembly.spec
+        experiment = self._experiment
+        workload = assembly.workload
+        spec = assembly.spec
         if experiment.without_samples:
             workload = replace(
                 workload, data=_without(workload.data, set(experiment.without_samples))
@@ -119,7 +122,8 @@ class _Replayer(Observer):
         report = self._report
         if result.outcome.failed:
             # Its own first, which is all that there is if the other ranks no longer answer.
-            report.origin, report.rank = tracer.origin_of(stepper.checks.culprit), result.rank
+            report.origin = tracer.origin_of(stepper.checks.culprit)
+            report.rank = result.rank
         report.swallowed = ranks.first(tracer.swallowed())[0]
         if not result.outcome.failed:
             return
@@ -140,14 +144,16 @@ class _Replayer(Observer):
 
     def _keep_peaks(self) -> None:
         if self._peaks:
-            (step, peaks), self._peaks = self._peaks, None
+            (step, peaks) = self._peaks
+            self._peaks = None
             peaks.record_in_replay(step, self._report)
 
     def _examine_batch(
         self, assembly: Assembly, tester: BatchTester
     ) -> Remainder | BadBatch | None:
         """Whether the batch is to blame, or its size, or else the weights."""
-        report, batch_size = self._report, assembly.spec.settings.cell.batch_size
+        report = self._report
+        batch_size = assembly.spec.settings.cell.batch_size
         bad = next((each for each in self._batches[-1] if tester.fails(each)), None)
         if bad is None:
             return None
@@ -176,7 +182,8 @@ def _without(data: Any, samples: set[int]) -> Any:
 
 class _Skipping:
     def __init__(self, data: Any, samples: set[int]) -> None:
-        self._data, self._samples = data, samples
+        self._data = data
+        self._samples = samples
 
     def __iter__(self) -> Iterator[Any]:
         return (item for index, item in enumerate(self._data) if index not in self._samples)

@@ -45,7 +45,8 @@ class Scanner(Observer):
     """Runs before any training: a trial of no steps, which does its work when it ends."""
 
     def __init__(self, request: ScanRequest, on_step: OnStep) -> None:
-        self._request, self._on_step = request, on_step
+        self._request = request
+        self._on_step = on_step
 
     def ended(self, stepper: Stepper, result: TrialResult) -> None:
         if result.failed:
@@ -75,7 +76,8 @@ class Scanner(Observer):
         return report
 
     def _in_order(self) -> Iterator[MicroBatch]:
-        workload, size = self._workload, self._size
+        workload = self._workload
+        size = self._size
         if workload.data is None:
             steps = self._tester.steps(0)
             count = len(workload.batches) if hasattr(workload.batches, "__len__") else None  # type: ignore[arg-type]
@@ -96,9 +98,12 @@ class Scanner(Observer):
                 yield collated(workload, [item for _, item in pairs], [index for index, _ in pairs])
 
     def _scan(self) -> ScanReport:
-        request, data, report = self._request, self._workload.data, ScanReport()
+        request = self._request
+        data = self._workload.data
+        report = ScanReport()
         seconds = (request.seconds or math.inf) / self._parts
-        deadline, forward_seconds = time.monotonic() + seconds, 0.0
+        deadline = time.monotonic() + seconds
+        forward_seconds = 0.0
         peaks: dict[str, list[tuple[Any, Any]]] = {}
         suspects = faults = 0
         for number, micro_batch in enumerate(self._in_order(), 1):
@@ -167,10 +172,12 @@ class Scanner(Observer):
 
     def _remainder(self, batch_size: int) -> Remainder | None:
         """What the last batch of an epoch does, if the job gets that far."""
-        workload, sound = self._workload, self._sound
+        workload = self._workload
+        sound = self._sound
         if workload.drop_last or not is_map_style(workload.data):
             return None
-        total, micro = len(workload.data), workload.micro_batch_size or batch_size
+        total = len(workload.data)
+        micro = workload.micro_batch_size or batch_size
         left = groups_in(total % batch_size, ranks.world_size()) % micro
         if (
             not 0 < left < sound.size

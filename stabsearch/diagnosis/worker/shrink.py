@@ -52,7 +52,8 @@ class BatchTester:
     """
 
     def __init__(self, stepper: Stepper, on_step: Callable[[], None]) -> None:
-        self._stepper, self._on_step = stepper, on_step
+        self._stepper = stepper
+        self._on_step = on_step
         self._model = stepper.assembly.workload.model
         self._buffers = {
             name: buffer.to("cpu", copy=True)
@@ -82,7 +83,8 @@ class BatchTester:
 
     def steps(self, seed: int) -> Iterator[list[MicroBatch]]:
         """The leader's. The others draw theirs too, since a loader may run a collective."""
-        own, name = self._own_steps(seed), next(self._names)
+        own = self._own_steps(seed)
+        name = next(self._names)
         while True:
             if self._stepper.assembly.workload.data is None:
                 ranks.gather(_Draw(name, seed))

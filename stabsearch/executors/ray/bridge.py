@@ -91,7 +91,9 @@ class Dispatcher:
     """A thread for each worker keeps its actors alive, and feeds them from one queue."""
 
     def __init__(self, channel: Connection, job: Job, resources: Resources) -> None:
-        self._channel, self._resources, self._scratch = channel, resources, job.scratch
+        self._channel = channel
+        self._resources = resources
+        self._scratch = job.scratch
         self._project = Project.of(job.setup)
         self._patience = Patience(job.setup.stall_seconds)
         # Ray shows every GPU to an actor that asked for none.
@@ -100,7 +102,8 @@ class Dispatcher:
         # The current step of each slot whose actors are alive.
         self._steps: dict[int, int] = {}
         self._archive: Any = None
-        self._sending, self._packing = threading.Lock(), threading.Lock()
+        self._sending = threading.Lock()
+        self._packing = threading.Lock()
 
     def serve(self) -> None:
         self._report()
@@ -165,7 +168,8 @@ class Dispatcher:
             # Finds a node that went while idle, so that it is replaced before it is needed.
             hosts.check_nodes()
             return
-        began, outcome = False, None
+        began = False
+        outcome = None
         try:
             hosts.begin(order.spec, self._patience)
             began = True

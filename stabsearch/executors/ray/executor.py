@@ -57,9 +57,11 @@ class RayExecutor:
             raise StabsearchError(
                 f"ray.gpus is {options.gpus:g}, but each rank has one. Leave it out."
             )
-        self._status, self._device = Status(1, 0), OneDevice()
+        self._status = Status(1, 0)
+        self._device = OneDevice()
         with ExitStack() as stack:
-            scratch, environment = None, {"RAY_USAGE_STATS_ENABLED": "0"}
+            scratch = None
+            environment = {"RAY_USAGE_STATS_ENABLED": "0"}
             if is_private(options):
                 folder = tempfile.gettempdir()
                 folder = folder if len(folder) <= _LONGEST_TEMP_DIR else "/tmp"
@@ -91,7 +93,8 @@ class RayExecutor:
         self._bridge.send((ticket, spec))
 
     def collect(self, timeout: float) -> list[Finished]:
-        deadline, channel = time.monotonic() + timeout, self._bridge.channel
+        deadline = time.monotonic() + timeout
+        channel = self._bridge.channel
         finished: list[Finished] = []
         try:
             while channel.poll(0 if finished else max(0, deadline - time.monotonic())):

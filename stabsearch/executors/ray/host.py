@@ -45,7 +45,9 @@ class Node:
 class Host:
     def __init__(self, project: Project, environment: dict[str, str], temp: Path | None) -> None:
         """`temp` is a private Ray's folder, and None on a cluster."""
-        self._project, self._environment, self._temp = project, environment, temp
+        self._project = project
+        self._environment = environment
+        self._temp = temp
         self._patience = Patience(project.setup.stall_seconds)
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
         self._forwarded = 0

@@ -30,7 +30,8 @@ class HostGroup:
     def __init__(
         self, project: Project, resources: Resources, environment: dict[str, str], temp: Path | None
     ) -> None:
-        self._setup, self._reserved = project.setup, None
+        self._setup = project.setup
+        self._reserved = None
         options: dict[str, Any] = {
             "num_cpus": resources.cpus,
             "num_gpus": resources.gpus,
@@ -94,7 +95,8 @@ class HostGroup:
             remove_placement_group(self._reserved)
 
     def _start_workers(self) -> None:
-        port, names = 0, [node.name for node in self._nodes]
+        port = 0
+        names = [node.name for node in self._nodes]
         each_place = places(self._setup, names, self._nodes[0].address)
         for actor, node, place in zip(self._actors, self._nodes, each_place, strict=True):
             # NCCL is quickest between GPUs that see each other. A rank's own is at its local rank.

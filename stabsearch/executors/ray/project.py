@@ -68,7 +68,9 @@ class Project:
     def pack(self) -> tuple[bytes, list[Path]]:
         """The code and the smallest of the files beside it, and those that were left behind."""
         others = {path for folder in self.folders for path in _files(folder)} - set(self.code)
-        archive, room, left = io.BytesIO(), MAX_BYTES, []
+        archive = io.BytesIO()
+        room = MAX_BYTES
+        left = []
         with zipfile.ZipFile(archive, "w", strict_timestamps=False) as packed:
             for path in [*self.code, *sorted(others, key=_size)]:
                 room -= _size(path)

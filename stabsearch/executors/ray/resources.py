@@ -67,7 +67,8 @@ def on_cluster(
     ranks: int = 1,
 ) -> Resources:
     """More workers than fit are asked for all the same: an autoscaler may add nodes."""
-    gpus, cpus = options.gpus, options.cpus or 1
+    gpus = options.gpus
+    cpus = options.cpus or 1
     if gpus is None:
         gpus = device == "cuda" or (device == "auto" and any(node.get("GPU") for node in nodes))
     # Limits differ between devices, so a mixed cluster lends its commonest kind of GPU.

@@ -104,7 +104,8 @@ class _TrainerLoop:
         self._steps_taken: int = state.get("global_step", 0)
 
     def launch(self) -> dict[str, Any]:
-        trainer, args = self._trainer, self._trainer.args
+        trainer = self._trainer
+        args = self._trainer.args
         builders = ["create_optimizer", "create_optimizer_and_scheduler"]
         builds_its_own = overridden(trainer, self._transformers.Trainer, builders)
         is_adamw = str(getattr(args.optim, "value", args.optim)).startswith("adamw")
@@ -174,16 +175,20 @@ class _TrainerLoop:
 
     def _take_settings(self) -> None:
         """A job that resumes keeps its own schedule, batches and seed."""
-        trial, args = self._trial, self._trainer.args
+        trial = self._trial
+        args = self._trainer.args
         if not self._checkpoint:
             self._take_schedule_and_data()
         if trial.precision != self.precision:
-            args.bf16, args.fp16 = trial.precision == "bf16-mixed", trial.precision == "fp16-mixed"
+            args.bf16 = trial.precision == "bf16-mixed"
+            args.fp16 = trial.precision == "fp16-mixed"
             args.mixed_precision = "bf16" if args.bf16 else "fp16" if args.fp16 else "no"
         self._renew_accelerator()
 
     def _take_schedule_and_data(self) -> None:
-        trainer, trial, args = self._trainer, self._trial, self._trainer.args
+        trainer = self._trainer
+        trial = self._trial
+        args = self._trainer.args
         if args.lr_scheduler_type == "constant":  # which would ignore the warmup
             args.lr_scheduler_type = self._transformers.SchedulerType.CONSTANT_WITH_WARMUP
         own = args.per_device_train_batch_size, args.gradient_accumulation_steps
@@ -191,13 +196,16 @@ class _TrainerLoop:
         refuse("from_trainer", self._stale_parts(is_resized=own != wanted))
         args.per_device_train_batch_size, args.gradient_accumulation_steps = wanted
         trainer._train_batch_size = wanted[0]
-        args.learning_rate, args.warmup_steps, args.warmup_ratio = trial.lr, trial.warmup_steps, 0.0
+        args.learning_rate = trial.lr
+        args.warmup_steps = trial.warmup_steps
+        args.warmup_ratio = 0.0
         args.max_steps = trial.job_steps
         args.seed = args.data_seed = trial.seed
 
     def _stale_parts(self, *, is_resized: bool) -> dict[str, Any]:
         """What TRL's trainers settle as they are built, before a trial's settings reach them."""
-        trial, reference = self._trial, self._reference_model
+        trial = self._trial
+        reference = self._reference_model
         weights = Precision(trial.precision, trial.device).weights
         is_cast = trial.precision != self.precision and trial.precision.endswith("-true")
         return {
@@ -221,7 +229,9 @@ class _TrainerLoop:
 
     def _renew_accelerator(self) -> None:
         """It was made with the Trainer, for the device, precision and seed that it had then."""
-        trainer, args, device = self._trainer, self._trainer.args, self._trial.device
+        trainer = self._trainer
+        args = self._trainer.args
+        device = self._trial.device
         args.use_cpu = device.type == "cpu"
         args.dataloader_pin_memory &= not args.use_cpu
         vars(args).pop("_setup_devices", None)
@@ -238,11 +248,13 @@ class _TrainerLoop:
 
     def _only_train(self) -> None:
         """A trial neither saves nor logs, and evaluates only if its schedule needs that."""
-        trainer, args = self._trainer, self._trainer.args
+        trainer = self._trainer
+        args = self._trainer.args
         never = self._transformers.IntervalStrategy.NO
         args.save_strategy = args.logging_strategy = never
         if args.lr_scheduler_type not in _EVALUATED_SCHEDULES:
-            args.eval_strategy, args.eval_on_start = never, False
+            args.eval_strategy = never
+            args.eval_on_start = False
         args.load_best_model_at_end = args.push_to_hub = False
         args.dataloader_persistent_workers = False  # they would outlive the trial
         handler = trainer.callback_handler

@@ -34,7 +34,8 @@ class GuardCallback(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         self._detach()
-        model, optimizer = parts["model"], parts.get("optimizer")
+        model = parts["model"]
+        optimizer = parts.get("optimizer")
         known = isinstance(getattr(optimizer, "optimizer", optimizer), torch.optim.Optimizer)
         scaler = getattr(optimizer, "scaler", None)
         scheduler = parts.get("lr_scheduler")
@@ -58,7 +59,8 @@ class GuardCallback(TrainerCallback):
         self._accelerator.backward = noting
 
     def on_step_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
-        losses, self._losses = self._losses, []
+        losses = self._losses
+        self._losses = []
         loss = torch.stack([each.to(losses[0].device) for each in losses]).sum() if losses else None
         self._broke = self._judge.see(loss)
         if self._broke:
@@ -84,7 +86,8 @@ class GuardCallback(TrainerCallback):
         state.stateful_callbacks[_STATE_KEY] = json.dumps(self._judge.state_dict())  # one line
 
     def _raise_if_broken(self) -> None:
-        broke, self._broke = self._broke, None
+        broke = self._broke
+        self._broke = None
         if broke:
             self._detach()
             raise broke

@@ -136,10 +136,12 @@ class _FitLoop:
         }
 
     def declared(self) -> Declared:
-        like, trial = self._like, self._trial
+        like = self._like
+        trial = self._trial
         self._trainer = trainer_like(self._pl, like, trial, precision=None, is_trial=True)
         self._set_up(lambda loader: loader)
-        trainer, loader = self._trainer, self._loader
+        trainer = self._trainer
+        loader = self._loader
         steps = trainer.estimated_stepping_batches
         has_length = (
             like and (like.max_steps > 0 or (like.max_epochs or 0) > 0) and steps < math.inf
@@ -187,7 +189,8 @@ class _FitLoop:
         self._fit(self._resized, on_train_start=lambda: self._begin(tap, spec, is_trial=is_trial))
 
     def _prepare(self, *, is_trial: bool) -> None:
-        module, trial = self._module, self._trial
+        module = self._module
+        trial = self._trial
         precision = None if trial.precision == self.precision else trial.precision
         self._trainer = trainer_like(self._pl, self._like, trial, precision, is_trial=is_trial)
         self.launch["rate_name"] = None if self._was_given_rate else set_rate(module, trial.lr)
@@ -202,9 +205,11 @@ class _FitLoop:
 
     def _take_length(self) -> None:
         """Schedules read it from the Trainer, in steps or in epochs."""
-        trainer, steps = self._trainer, self._steps_taken + self._trial.job_steps
+        trainer = self._trainer
+        steps = self._steps_taken + self._trial.job_steps
         loop = trainer.fit_loop
-        loop.epoch_loop.max_steps, loop.max_epochs = steps, -1
+        loop.epoch_loop.max_steps = steps
+        loop.max_epochs = -1
         loop.setup_data()
         if 0 < trainer.num_training_batches < math.inf:
             epoch = groups_in(trainer.num_training_batches, trainer.accumulate_grad_batches)
@@ -216,7 +221,8 @@ class _FitLoop:
             loop.epoch_loop.max_steps = -1 if loop.max_epochs > 0 else steps
 
     def _resized(self, loader: Any) -> Any:
-        trainer, trial = self._trainer, self._trial
+        trainer = self._trainer
+        trial = self._trial
         count = self._like.accumulate_grad_batches if self._like else 1
         self.launch["own_batches"] = not is_plain(loader)
         if is_plain(loader):
@@ -235,7 +241,8 @@ class _FitLoop:
 
     def _begin(self, tap: Tap, spec: TrialSpec, *, is_trial: bool) -> None:
         """Whatever the module's own optimizers and schedulers do not take is steered."""
-        trainer, trial = self._trainer, self._trial
+        trainer = self._trainer
+        trial = self._trial
         peaks = peaks_of(trainer)
         refuse("from_lightning", {"no optimizer with a learning rate to sweep": not any(peaks)})
         adopt(tap, trainer.optimizers)
@@ -262,7 +269,9 @@ class _FitLoop:
             self._fit(change_loader, on_train_batch_start=stop)
 
     def _fit(self, change_loader: Callable[[Any], Any], **hooks: Callable[[], None]) -> None:
-        pl, module, data = self._pl, self._module, self._data
+        pl = self._pl
+        module = self._module
+        data = self._data
         methods = {name: lambda *args, hook=hook: hook() for name, hook in hooks.items()}
         self._trainer.callbacks.append(type("Trial", (pl.Callback,), methods)())
         is_datamodule = isinstance(data, pl.LightningDataModule)

@@ -44,8 +44,10 @@ class GuardCallback(Callback):
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         scaler = getattr(trainer.precision_plugin, "scaler", None)
-        saved, self._saved = self._saved, None
-        self._global_step, self._loss = trainer.global_step, None
+        saved = self._saved
+        self._saved = None
+        self._global_step = trainer.global_step
+        self._loss = None
         self._judge.start_at(trainer.global_step)
         if saved:
             self._judge.load_state_dict(saved)
@@ -66,7 +68,9 @@ class GuardCallback(Callback):
             self._loss = loss.detach() if self._loss is None else self._loss + loss.detach()
         if trainer.global_step == self._global_step:
             return
-        loss, self._loss, self._global_step = self._loss, None, trainer.global_step
+        loss = self._loss
+        self._loss = None
+        self._global_step = trainer.global_step
         if broke := self._judge.see(loss):
             # Lightning would save the broken weights before it came to its loggers.
             metrics = {

@@ -62,7 +62,8 @@ class Grid:
             matters = differ(list(failures.values()), STUDY.significance)
             return not matters, name not in AXES, found[name].log is not None, name
 
-        axes, cells = {}, 1
+        axes = {}
+        cells = 1
         for name in sorted(found, key=rank):
             size = len(found[name].values)
             if not is_seed(name) and cells * size <= STUDY.max_cells:
@@ -128,16 +129,19 @@ def rates_of(distributions: Sequence[BaseDistribution]) -> RateAxis:
 
 
 def nearest_step(distribution: Range, value: float) -> float:
-    low, step = distribution.low, distribution.step
+    low = distribution.low
+    step = distribution.step
     return low + round((value - low) / step) * step if step else value
 
 
 def _axis(name: str, distributions: Sequence[BaseDistribution]) -> _Axis:
     ranges = [each for each in distributions if isinstance(each, Range)]
     if len(ranges) < len(distributions):
-        values, log = [value for each in distributions for value in _all_values(each)], None
+        values = [value for each in distributions for value in _all_values(each)]
+        log = None
     else:
-        values, log = _spread(ranges), all(each.log for each in ranges)
+        values = _spread(ranges)
+        log = all(each.log for each in ranges)
     if name in AXES and all(_suits(name, value) for value in values):
         values = values if name == "precision" else sorted(values)
     else:
@@ -161,7 +165,8 @@ def _all_values(distribution: BaseDistribution) -> list[Any]:
     if isinstance(distribution, CategoricalDistribution):
         return list(distribution.choices)
     assert isinstance(distribution, Range)
-    low, step = distribution.low, distribution.step or 0
+    low = distribution.low
+    step = distribution.step or 0
     return [_axis_value(distribution, low + n * step) for n in range(int(_count(distribution)))]
 
 

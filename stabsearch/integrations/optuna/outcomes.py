@@ -38,7 +38,8 @@ def result_of(curve: Curve, start: Start | None) -> TrialResult:
         sparse = losses if curve.is_sparse else []
         alarm = _alarm_at_the_end(curve.sign * trial.values[0], sparse, start)
     if alarm:
-        result.outcome, result.detail = alarm.outcome, alarm.detail
+        result.outcome = alarm.outcome
+        result.detail = alarm.detail
     elif (
         trial.state is TrialState.COMPLETE
         and start
@@ -53,7 +54,8 @@ def result_of(curve: Curve, start: Start | None) -> TrialResult:
     elif trial.state is TrialState.COMPLETE:
         result.stopped_early = True  # its parameters may make it shorter than others
     elif trial.state is TrialState.PRUNED and losses:
-        result.outcome, result.detail = Outcome.STALLED, "pruned, with no sign of a failure"
+        result.outcome = Outcome.STALLED
+        result.detail = "pruned, with no sign of a failure"
     else:
         result.outcome, result.detail = Outcome.ERROR, _UNEXPLAINED.format(state=trial.state.name)
     return result

@@ -34,7 +34,8 @@ class DivergencePruner(BasePruner):
                 f"DivergencePruner wraps an Optuna pruner, and was given {pruner!r}. Pass one such "
                 'as optuna.pruners.MedianPruner(), and the learning rate\'s name as lr="NAME".'
             )
-        self._pruner, self._lr = pruner, lr
+        self._pruner = pruner
+        self._lr = lr
         # So that a long curve is not judged from its start at every step.
         self._watches: dict[Any, Watch] = {}
         self._curves = Curves()

@@ -84,10 +84,12 @@ class Watch:
         self._sparse = sparse
         self._detector = Detector(patience=Patience.TRIAL, is_loss=False)
         self.first: float | None = None
-        self.step, self.count = 0, 0
+        self.step = 0
+        self.count = 0
         self.alarm: Alarm | None = None
         # Whether the last loss is the highest so far, and so above the first.
-        self.is_climbing, self._highest = False, -math.inf
+        self.is_climbing = False
+        self._highest = -math.inf
 
     def see(self, step: int, loss: float) -> Alarm | None:
         if self.alarm:

@@ -48,7 +48,8 @@ class StabilitySampler(BaseSampler):
     """
 
     def __init__(self, *, seed: int | None = None, lr: str = "lr") -> None:
-        self._seed, self._lr = new_seed() if seed is None else seed, lr
+        self._seed = new_seed() if seed is None else seed
+        self._lr = lr
         self._curves = Curves()
 
     def before_trial(self, study: Study, trial: FrozenTrial) -> None:
@@ -134,7 +135,8 @@ def propose(
         if trial.state is TrialState.RUNNING
         if sum(number > trial.number for number in complete) < STUDY.overtaken
     ]
-    evidence, pending = _as_if_unpruned(study.evidence), [*filter(None, running)]
+    evidence = _as_if_unpruned(study.evidence)
+    pending = [*filter(None, running)]
     if best := best_trial(evidence):
         evidence = _as_if_ended(evidence, pending, best)
     elif pending:  # with nothing to go by, they would all gather at the usual limit

@@ -48,7 +48,8 @@ def summarise_study(study: optuna.Study, lr: str | None) -> Summary:
     trials = all_trials(study)
     _refuse_without_rates(trials, lr := rate_name(trials, lr))
     read = StudyEvidence(trials, lr, sign_of(study))
-    evidence, plan = read.evidence, read.evidence.space.plan
+    evidence = read.evidence
+    plan = read.evidence.space.plan
     region = region_of(evidence)
     _cap_safe_rates(region, read)
     steps = sum(trial.result.steps for trial in evidence.trials)
@@ -118,7 +119,8 @@ def _is_sparse(evidence: Evidence) -> bool:
 
 def _cap_safe_rates(region: Mapping[Cell, RegionEntry], read: StudyEvidence) -> None:
     """Trials that are off the map may be the failures, and those on it may be dead."""
-    evidence, best = read.evidence, best_trial(read.evidence)
+    evidence = read.evidence
+    best = best_trial(read.evidence)
     judged = evidence.judgements
     has_gaps = _cut_short(evidence) or not all(each.is_evidence for each in judged.values())
     caps = [best.lr] if best and _is_sparse(evidence) else []
@@ -146,7 +148,8 @@ def _pooled(read: StudyEvidence) -> set[str]:
 
 
 def _warnings(read: StudyEvidence) -> Iterator[str]:
-    evidence, states = read.evidence, {trial.number: trial.state for trial in read.used}
+    evidence = read.evidence
+    states = {trial.number: trial.state for trial in read.used}
     unexplained = [trial for trial in evidence.trials if trial.result.outcome is Outcome.ERROR]
     for state in (TrialState.FAIL, TrialState.PRUNED, TrialState.COMPLETE):
         for counted in (True, False):
@@ -185,7 +188,8 @@ def _notes(
         yield f"Left out, since they are still RUNNING or were killed: {running} of the trials."
     if lacking := sum(trial.state.is_finished() for trial in trials) - len(read.used):
         yield f"Left out, since they lack a rate or another parameter: {lacking} of the trials."
-    names, shared = _pooled(read), shared_space(read.used)
+    names = _pooled(read)
+    shared = shared_space(read.used)
     for why, pooled in [
         ("only some trials have them", names - shared.keys()),
         (f"the map would pass {STUDY.max_cells:,} cells", names & shared.keys()),

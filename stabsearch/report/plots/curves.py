@@ -35,7 +35,8 @@ def thinned(points: Points, most: int = CURVE_POINTS) -> Points:
     """A long curve keeps each stretch's lowest and worst values, so no spike or NaN is lost."""
     if len(points) <= most:
         return points
-    stride, kept = math.ceil(2 * len(points) / most), set()
+    stride = math.ceil(2 * len(points) / most)
+    kept = set()
     for start in range(0, len(points), stride):
         stretch = sorted(
             points[start : start + stride], key=lambda p: math.inf if p[1] is None else p[1]
@@ -116,7 +117,8 @@ def trial_plot(trial: TrialRow) -> Plot | None:
             Mark(x=step, y=None, style="nonfinite", label="NaN or Inf", title=f"Step {step:,}")
             for step in bad[:: math.ceil(len(bad) / MAX_CROSSES) or 1]
         ]
-        label, values = _NAMES.get(name, name), [value for _, value in points if value is not None]
+        label = _NAMES.get(name, name)
+        values = [value for _, value in points if value is not None]
         y = value_scale(label[:30], values, widest=math.inf)
         charts.append(Chart(label, _steps([trial]), y, items, no_value="NaN"))
     return Plot("trial", charts) if charts else None

@@ -32,7 +32,9 @@ def forecast_plot(forecast: Forecast, title: str = "", marks: Sequence[Mark] = (
     if not (forecast.lr_best or forecast.lr_limit):
         return None
     if scale := forecast.scale:
-        name, job, items = scale.param, scale.target, list(_by_size(scale, forecast))
+        name = scale.param
+        job = scale.target
+        items = list(_by_size(scale, forecast))
     else:
         name, job, items = _by_length(forecast)
     for quantity, words in _NAMES.items():
@@ -49,10 +51,14 @@ def forecast_plot(forecast: Forecast, title: str = "", marks: Sequence[Mark] = (
 def _by_length(forecast: Forecast) -> tuple[str, float, list[Item]]:
     """The axis on which the runs differ, the job's place on it, and the runs' best rates."""
     points = forecast.lengths
-    name, job, places = "steps", forecast.steps or 1, [point.steps or 1 for point in points]
+    name = "steps"
+    job = forecast.steps or 1
+    places = [point.steps or 1 for point in points]
     batches = [point.batch_size or 1 for point in points]
     if len(set(places)) == 1 and len(set(batches)) > 1:
-        name, job, places = "batch size", forecast.cell["batch_size"], batches
+        name = "batch size"
+        job = forecast.cell["batch_size"]
+        places = batches
     items: list[Item] = []
     for place, point in zip(places, points, strict=True):
         items += _estimate(place, point, "best", "best rate, by the runs", "hollow")

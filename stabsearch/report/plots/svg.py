@@ -68,7 +68,9 @@ def draw(chart: Chart, name: str, address: str) -> Markup:
 
 class _Canvas:
     def __init__(self, chart: Chart, name: str, address: str) -> None:
-        self._chart, self._name, self._address = chart, name, address
+        self._chart = chart
+        self._name = name
+        self._address = address
         is_above = any(y > chart.y.high for y in chart.heights())
         has_no_value = any(isinstance(item, Mark) and item.y is None for item in chart.items)
         self._top = ROW * sum([is_above, has_no_value]) + 4.0
@@ -139,7 +141,8 @@ class _Canvas:
         )
 
     def _mark(self, mark: Mark) -> Markup:
-        arrow, title = "" if mark.y is None else self._side(mark.y), mark.title
+        arrow = "" if mark.y is None else self._side(mark.y)
+        title = mark.title
         y = self._row(arrow or self._chart.no_value) if arrow or mark.y is None else self._y(mark.y)
         x = self._x(mark.x)
         y = self._aside(x, y, self._y(0) - self._y(mark.room) if mark.room else 0.0)
@@ -159,14 +162,17 @@ class _Canvas:
         return y
 
     def _line(self, line: Line) -> Markup:
-        path, arrows, pen = "", Markup(), None
+        path = ""
+        arrows = Markup()
+        pen = None
         runs = itertools.groupby(line.points, key=lambda point: point[1] is None)
         for run in ([(x, y) for x, y in run if y is not None] for _, run in runs):
             places = [(self._x(x), self._y(y)) for x, y in run]
             for start, end in itertools.pairwise(places if places[1:] else 2 * places):
                 if piece := self._inside(start, end):
                     move, to = (f"{x:.1f} {y:.1f}" for x, y in piece)
-                    path, pen = path + (f"L{to}" if move == pen else f"M{move}L{to}"), to
+                    path = path + (f"L{to}" if move == pen else f"M{move}L{to}")
+                    pen = to
         for side, furthest in (("above", max), ("below", min)):
             beyond = [(y, x) for x, y in line.points if y is not None and self._side(y) == side]
             if beyond and line.trial is not None:  # other lines join marks, which have their own
@@ -181,7 +187,8 @@ class _Canvas:
         self, start: tuple[float, float], end: tuple[float, float]
     ) -> list[tuple[float, float]]:
         """The part of a segment that is on the scale."""
-        (x0, y0), (x1, y1) = start, end
+        (x0, y0) = start
+        (x1, y1) = end
         if max(y0, y1) < self._top - 0.01 or min(y0, y1) > self._bottom + 0.01:
             return []
         ys = [min(max(y, self._top), self._bottom) for y in (y0, y1)]
@@ -194,7 +201,8 @@ class _Canvas:
         if item.trial is None or not self._address:
             return _element("g", content) if title else drawn
         # One stop of the Tab key for each chart. The table of trials has every link.
-        is_first, is_new = not self._linked, item.trial not in self._linked
+        is_first = not self._linked
+        is_new = item.trial not in self._linked
         self._linked.add(item.trial)
         return _element(
             "a",

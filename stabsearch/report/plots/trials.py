@@ -31,7 +31,8 @@ def title_of(summary: Summary, trial: TrialRow) -> str:
 
 
 def mark_of(summary: Summary, trial: TrialRow, x: float, y: float | None, room: float = 0) -> Mark:
-    style, title = style_of(trial), title_of(summary, trial)
+    style = style_of(trial)
+    title = title_of(summary, trial)
     return Mark(
         x=x, y=y, room=room, style=style, label=_LABELS[style], title=title, trial=trial.number
     )

@@ -45,7 +45,8 @@ class Ablation:
         return wanted - len(self._gains) + (self._head.module is None)
 
     def around(self, inputs: Any) -> AbstractContextManager[Any]:
-        size, head = batch_size_of(inputs), self._head.module
+        size = batch_size_of(inputs)
+        head = self._head.module
         if head is None:  # it is the last layer that a gradient comes back to
             return self._head.recording(size)
         self._layers = layers_to_ablate(self._run.model, head) if self._tries_layers else [head]

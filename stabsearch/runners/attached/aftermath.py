@@ -56,7 +56,8 @@ class Aftermath(Listener):
             self._go_on()
 
     def _go_on(self) -> None:
-        run, framework = self._run, self._framework
+        run = self._run
+        framework = self._framework
         is_ending = framework and framework.steps_left == 1
         if (
             run.tap.steps < self._last_ablated_step
@@ -80,7 +81,8 @@ class Aftermath(Listener):
         self._coasting = Coasting(run.tap, skips_evaluation=False)
 
     def _wait(self, coasting: Coasting) -> None:
-        run, own = self._run, self._run.spec.own
+        run = self._run
+        own = self._run.spec.own
         assert own
         if coasting.end_step()[0] > own.idle_passes:
             run.channel.mark(EVALUATED_MARK)

@@ -59,7 +59,9 @@ class Coasting:
         """The step's passes that led to no loss, and what they would cost in steps."""
         idle = self._idle + [size for _, _, size in self._unplaced]
         trained = sum(self._trained)
-        self._trained, self._idle, self._unplaced = [], [], []
+        self._trained = []
+        self._idle = []
+        self._unplaced = []
         return len(idle), sum(idle) / 3 / trained if trained else 0.0
 
     def _pass(self, module: nn.Module, run: Callable[[], Any], inputs: Any) -> Any:

@@ -63,12 +63,14 @@ class _FolderChannel(Channel):
 
     def _beat(self, progress: int, thread: int) -> None:
         """A long evaluation is no hang, so forward passes that move on count too."""
-        moves, place = 0, None
+        moves = 0
+        place = None
         while frame := sys._current_frames().get(thread):
             is_in_pass = any(
                 f.f_code.co_name == "_call_impl" for f, _ in traceback.walk_stack(frame)
             )
-            earlier, place = place, (id(frame), frame.f_lasti)
+            earlier = place
+            place = (id(frame), frame.f_lasti)
             moves += is_in_pass and place != earlier
             del frame
             if dist.is_available() and dist.is_initialized():
@@ -88,7 +90,8 @@ class _FolderChannel(Channel):
             self._place = dist.get_rank(), dist.get_world_size()
         report.left_a_bad_loss = report.has_exited and self._loop.hold_a_bad_loss()
         report.rank, report.world_size = self._place
-        report.python, report.imports = sys.executable, self._imports.imports
+        report.python = sys.executable
+        report.imports = self._imports.imports
         unfinished = self._folder / f"unfinished-{os.getpid()}"
         unfinished.write_bytes(pickle.dumps(report))
         unfinished.rename(self._folder / f"{REPORT}{os.getpid()}")

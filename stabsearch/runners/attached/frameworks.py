@@ -30,7 +30,8 @@ class HuggingFace:
 
     def held_out_loss(self, batches: int) -> float | None:
         """On about as many samples as that many training steps have."""
-        trainer, args = self.trainer, self.trainer.args
+        trainer = self.trainer
+        args = self.trainer.args
         data = trainer.eval_dataset
         data = next(iter(data.values())) if isinstance(data, dict) else data
         wanted = batches * args.train_batch_size * args.gradient_accumulation_steps
@@ -71,7 +72,8 @@ class Lightning:
         loop.setup_data()
         wanted = batches * trainer.accumulate_grad_batches
         loop._max_batches = [min(wanted, each) for each in loop._max_batches]
-        module, returned = trainer.lightning_module, list[Any]()
+        module = trainer.lightning_module
+        returned = list[Any]()
         step = module.validation_step
 
         @functools.wraps(step)

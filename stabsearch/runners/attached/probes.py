@@ -183,7 +183,8 @@ class AuditProbe(Probe):
 
     @contextmanager
     def _watching_overflow(self, inputs: Any) -> Iterator[None]:
-        tracer, head = Tracer(self.run.model, self.run.parameters), Head(self.run.model)
+        tracer = Tracer(self.run.model, self.run.parameters)
+        head = Head(self.run.model)
         with ExitStack() as stack:
             if self.run.spec.settings.cell.precision.startswith("fp16"):
                 stack.enter_context(tracer.following(inputs))
@@ -197,9 +198,11 @@ class AuditProbe(Probe):
 
     def ended(self, culprit: Tensor | None) -> None:
         super().ended(culprit)
-        result, own = self.run.result, self.run.spec.own
+        result = self.run.result
+        own = self.run.spec.own
         result.audit = audit = self._audit
-        audit.bad_target, audit.squashed_twice = self._targets.found, self._targets.squashed_twice
+        audit.bad_target = self._targets.found
+        audit.squashed_twice = self._targets.squashed_twice
         if own:
             audit.schedule = replace(own.schedule, built_rate=own.lr)
         if result.outcome.survived and self._tape:

@@ -123,13 +123,18 @@ class Run(Listener):
         """Complete the result of a script that has ended first."""
         if error is None:
             return
-        failure, result = failure_of(error), self.result
-        result.detail, result.message = failure.detail, failure.message
+        failure = failure_of(error)
+        result = self.result
+        result.detail = failure.detail
+        result.message = failure.message
         result.steps = self.tap.steps + 1
         if failure.refused_nan:
-            result.outcome, result.phase = Outcome.NONFINITE, "forward"
+            result.outcome = Outcome.NONFINITE
+            result.phase = "forward"
         elif failure.out_of_memory:
             result.outcome = Outcome.OOM
         else:
-            result.outcome, result.where, result.phase = Outcome.ERROR, failure.where, failure.phase
+            result.outcome = Outcome.ERROR
+            result.where = failure.where
+            result.phase = failure.phase
             result.crashed = self.tap.steps > 0

@@ -224,7 +224,8 @@ class SurveyRun(Run):
             super().wind_up(error)
 
     def _sum_up(self, *, has_ended: bool) -> None:
-        schedule, first = self._schedule, next(iter(self._optimizers.values()))
+        schedule = self._schedule
+        first = next(iter(self._optimizers.values()))
         assert schedule
         pace = None if has_ended else schedule.pace(self._steps_per_epoch)
         own_steps, source = self._length(pace, has_ended=has_ended)
@@ -271,7 +272,8 @@ class SurveyRun(Run):
     def _with_stages(self, report: ScheduleReport) -> ScheduleReport:
         """A later stage at a higher rate is a rise that no trial reaches, as a schedule's is."""
         assert self._schedule
-        peaks, tested = self._schedule.peaks, self._tested_steps or 0
+        peaks = self._schedule.peaks
+        tested = self._tested_steps or 0
         first = max(_harshness(each, peaks[number]) for number, each in self._optimizers.items())
         for step, highest in self._stages.values():
             if step > max(tested, MOST_STEPS) and highest > first * report.untested_rise > 0:

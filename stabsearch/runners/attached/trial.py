@@ -149,7 +149,8 @@ class TrialRun(Run):
         if self.tap.is_skipped or number not in self.tap.losses:
             return
         self._rate = self._notes.rate_of(self.tap.optimizers)
-        losses, readings = self.tap.losses[number], Readings()
+        losses = self.tap.losses[number]
+        readings = Readings()
         for loss in losses:
             readings.add(f"{PART_PREFIX}{number}", loss, 1 / self.tap.loss_scale)
         if self._norm is not None:
@@ -172,7 +173,8 @@ class TrialRun(Run):
             self._ablation.before_update()
 
     def after_step(self) -> None:
-        tap, result = self.tap, self.result
+        tap = self.tap
+        result = self.result
         self.time_step()
         result.steps = step = tap.steps
         alarm = self._record(step)
@@ -185,7 +187,8 @@ class TrialRun(Run):
         if is_last and not alarm:
             alarm = self._judge.finish()
         if alarm:
-            result.outcome, result.detail = alarm.outcome, alarm.detail
+            result.outcome = alarm.outcome
+            result.detail = alarm.detail
             result.loss_scale_collapsed = alarm.loss_scale_collapsed
             self._end(self._bad_gradient[1] if self._bad_gradient else None)
         self._bad_gradient = None
@@ -195,7 +198,8 @@ class TrialRun(Run):
             self._prepare_step()
 
     def _record(self, step: int) -> Alarm | None:
-        values, self._values = self._values, {}
+        values = self._values
+        self._values = {}
         parts = {name: value for name, value in values.items() if name != _NORM}
         result = self.result
         if self.tap.is_skipped:
@@ -230,7 +234,9 @@ class TrialRun(Run):
 
     def _fail(self, phase: Phase, where: str, culprit: Tensor | None, step: int = 0) -> None:
         result = self.result
-        result.outcome, result.phase, result.where = Outcome.NONFINITE, phase, where
+        result.outcome = Outcome.NONFINITE
+        result.phase = phase
+        result.where = where
         result.steps = step or self._step
         gradient = "the gradient of " if phase == "backward" else ""
         result.detail = f"NaN or Inf in {gradient}{where}"

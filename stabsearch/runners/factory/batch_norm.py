@@ -20,7 +20,8 @@ SHORT_RUN = 50
 
 
 def refresh_batch_norm(stepper: Stepper, steps: Iterator[list[MicroBatch]]) -> None:
-    workload, spec = stepper.assembly.workload, stepper.assembly.spec
+    workload = stepper.assembly.workload
+    spec = stepper.assembly.spec
     is_the_job = spec.steps >= spec.job_steps and not spec.is_shortened
     layers = {
         layer: layer.momentum

@@ -112,7 +112,8 @@ def _autocast(operation: Any, dtype: torch.dtype | None, *args: Any, **kwargs: A
 def _recur_in_fp16(operation: Any, *args: Any, **kwargs: Any) -> Any:
     """oneDNN has no fp16 LSTM on most CPUs, and raises where torch's own kernel works."""
     backend: Any = torch.backends.mkldnn
-    was_enabled, backend.enabled = backend.enabled, False
+    was_enabled = backend.enabled
+    backend.enabled = False
     try:
         return _autocast(operation, torch.float16, *args, **kwargs)
     finally:

@@ -74,7 +74,8 @@ def collated(workload: Workload, samples: list[Any], indices: Sequence[int]) -> 
 def _from_samples(
     workload: Workload, batch_size: int, seed: int, taken: int
 ) -> Iterator[list[MicroBatch]]:
-    data, generator = workload.data, torch.Generator().manual_seed(seed)
+    data = workload.data
+    generator = torch.Generator().manual_seed(seed)
     micro = workload.micro_batch_size or batch_size
     indexed = is_map_style(data)
     for epoch in itertools.count():

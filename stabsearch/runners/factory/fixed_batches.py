@@ -38,7 +38,9 @@ def measure_trained(
     result.surrogate_loss = has_surrogate_loss(result)
     if result.surrogate_loss:
         return _evaluate_trained(stepper, steps, result)
-    assembly, head, noisy = stepper.assembly, stepper.head.module, read(result).is_too_noisy
+    assembly = stepper.assembly
+    head = stepper.head.module
+    noisy = read(result).is_too_noisy
     size = pass_size(assembly.workload, assembly.spec.settings.cell.batch_size)
     ablated = 0 if any(ranks.gather(head is None)) else ablated_count(size * ranks.world_size())
     try:
@@ -75,7 +77,8 @@ def measure_untrained(
     on_step: Callable[[int], None],
 ) -> None:
     """The same seed builds the same model again, which spares keeping a copy of its weights."""
-    after, result.losses_after = result.losses_after, []
+    after = result.losses_after
+    result.losses_after = []
     with (
         suppress(Exception, SystemExit),
         ranks.together(),
@@ -101,7 +104,8 @@ def losses_of(
     change: Change = others_mean,
 ) -> list[float]:
     """NaN for a batch that cannot be run: the trial went well, and can be judged without it."""
-    losses, fired = [], list[bool]()
+    losses = []
+    fired = list[bool]()
     for seed, batch in enumerate(batches, stepper.assembly.spec.seed):
         with (
             nullcontext() if ablated is None else output_changed(ablated, change, batch.size, fired)

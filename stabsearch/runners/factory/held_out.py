@@ -28,7 +28,8 @@ JUDGING_BATCHES = 8
 
 def held_out_losses(stepper: Stepper, result: TrialResult) -> list[float | None]:
     """A loss that says nothing of the training data says nothing of other data either."""
-    workload, wanted = stepper.assembly.workload, stepper.assembly.spec.validation
+    workload = stepper.assembly.workload
+    wanted = stepper.assembly.spec.validation
     is_telling = workload.evaluate is not None or not has_surrogate_loss(result)
     if workload.validation is None or not (wanted and is_telling):
         return []
@@ -44,7 +45,8 @@ def evaluations(stepper: Stepper) -> list[float]:
 def _batch_losses(stepper: Stepper, wanted: tuple[int, int]) -> list[float | None]:
     """Each batch's loss, scaled by its size so that their plain mean is that of the samples."""
     workload = stepper.assembly.workload
-    losses, sizes = [], []
+    losses = []
+    sizes = []
     with _evaluating(workload.model):
         for loss, size in _losses(stepper, *wanted):
             losses.append(loss)
@@ -59,7 +61,8 @@ def _batch_losses(stepper: Stepper, wanted: tuple[int, int]) -> list[float | Non
 
 def try_held_out(stepper: Stepper) -> int:
     """For the preflight: it raises what a trial would. Gives the size of a ready batch, or 1."""
-    workload, wanted = stepper.assembly.workload, stepper.assembly.spec.validation
+    workload = stepper.assembly.workload
+    wanted = stepper.assembly.spec.validation
     if workload.validation is None or not wanted:
         return 1
     with _evaluating(workload.model):

@@ -116,7 +116,8 @@ class Layout:
         shares = {size: _share(batch, size) for size in self._sizes(batch)}
         if not shares:
             return None
-        first, most = next(iter(shares)), max(each or 0.0 for each in shares.values())
+        first = next(iter(shares))
+        most = max(each or 0.0 for each in shares.values())
         best = [size for size, share in shares.items() if share == most]
         if first in self._expected and not any(size in self._expected for size in best):
             best.insert(0, first)

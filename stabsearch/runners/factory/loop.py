@@ -79,7 +79,8 @@ def run_trial(
     observe: Callable[[], Observer] = Observer,
 ) -> TrialResult:
     """Never raises: whatever happens is an outcome."""
-    started, fallbacks = time.perf_counter(), fallbacks_for(factory, spec.settings.cell)
+    started = time.perf_counter()
+    fallbacks = fallbacks_for(factory, spec.settings.cell)
     while True:
         result = TrialResult(device=device_name(device))
         memory.reset_peak(device)
@@ -146,7 +147,8 @@ def _run(
     result: TrialResult,
     on_step: OnStep,
 ) -> Sequel | None:
-    began, fallbacks = time.perf_counter(), fallbacks_for(factory, spec.settings.cell)
+    began = time.perf_counter()
+    fallbacks = fallbacks_for(factory, spec.settings.cell)
     with ExitStack() as stack:
         stack.enter_context(tf32.flags_restored())  # the factory may set them too
         workload: Workload | None = call_factory(factory, spec, device)
@@ -168,7 +170,9 @@ def _run(
         batches = []
         result.startup_seconds = time.perf_counter() - began
         if bad := nan_at_start(assembly):
-            result.outcome, result.phase, result.where = Outcome.NONFINITE, "init", bad
+            result.outcome = Outcome.NONFINITE
+            result.phase = "init"
+            result.where = bad
             result.detail = f"NaN in {bad}"
         elif spec.steps:
             _train(stepper, steps := observer.steps(assembly), observer, result, on_step)
@@ -199,20 +203,25 @@ def _train(
             alarm = _take_steps(stepper, steps, observer, result, on_step)
     except NonFinite as found:
         result.outcome, result.phase, result.detail = Outcome.NONFINITE, found.phase, str(found)
-        result.where, result.rank = found.where, found.rank
+        result.where = found.where
+        result.rank = found.rank
         result.steps -= found.steps_ago
     except (Exception, SystemExit) as error:
         _note_error(failure := failure_of(error), result)
         stepper.assembly.replicas.reshard(interrupted=True)
         if failure.refused_nan:
-            result.outcome, result.phase = Outcome.NONFINITE, "forward"
+            result.outcome = Outcome.NONFINITE
+            result.phase = "forward"
         elif failure.out_of_memory or failure.is_refusal or not result.losses:
             raise  # the setting cannot be run at all
         else:
-            result.crashed, result.where, result.phase = True, failure.where, failure.phase
+            result.crashed = True
+            result.where = failure.where
+            result.phase = failure.phase
     else:
         if alarm:
-            result.outcome, result.detail = alarm.outcome, alarm.detail
+            result.outcome = alarm.outcome
+            result.detail = alarm.detail
             result.loss_scale_collapsed = alarm.loss_scale_collapsed
         else:
             result.movement, result.unmoved_share = movement.measure() or (None, None)
@@ -221,8 +230,10 @@ def _train(
 def _note_error(failure: Failure, result: TrialResult) -> None:
     result.outcome = Outcome.OOM if failure.out_of_memory else Outcome.ERROR
     place = "" if failure.rank is None else f"On rank {failure.rank}:\n"
-    result.detail, result.message = place + failure.detail, failure.message
-    result.rank, result.worker_lost = failure.rank, failure.cuda_error
+    result.detail = place + failure.detail
+    result.message = failure.message
+    result.rank = failure.rank
+    result.worker_lost = failure.cuda_error
 
 
 def _reads_spread(step: int, stepper: Stepper, output: OutputSpread) -> bool:

@@ -19,7 +19,8 @@ def released() -> Iterator[None]:
     Python collects by the number of objects, and does not see that one holds gigabytes. Freezing
     what was there before makes the collection quick.
     """
-    earlier, _last_trials_weights[:] = list(_last_trials_weights), []
+    earlier = list(_last_trials_weights)
+    _last_trials_weights[:] = []
     gc.freeze()
     try:
         yield

@@ -30,9 +30,13 @@ class NonFinite(ranks.Unanimous):
     def __init__(
         self, phase: Phase, where: str, rank: int | None = None, *, steps_ago: int = 0
     ) -> None:
-        gradient, place = "the gradient of " * (phase == "backward"), f" on rank {rank}"
+        gradient = "the gradient of " * (phase == "backward")
+        place = f" on rank {rank}"
         super().__init__(f"NaN or Inf in {gradient}{where}{place * (rank is not None)}")
-        self.phase, self.where, self.rank, self.steps_ago = phase, where, rank, steps_ago
+        self.phase = phase
+        self.where = where
+        self.rank = rank
+        self.steps_ago = steps_ago
 
 
 class FiniteChecks:
@@ -77,7 +81,8 @@ class FiniteChecks:
             raise NonFinite("update", name, steps_ago=1)
 
     def first_bad_gradient(self, weights: Sequence[Tensor]) -> str | None:
-        named, updated = self._parameters.items(), set(weights)
+        named = self._parameters.items()
+        updated = set(weights)
         return self._find({n: w.grad for n, w in named if w in updated and w.grad is not None})
 
     def bad_loss(

@@ -68,7 +68,8 @@ class OwnLoop:
     @contextmanager
     def placed(self) -> Iterator[None]:
         """Only fp16 follows CUDA's rules on a CPU, where the frameworks would not run it."""
-        model, name = self.workload.model, self.precision.name
+        model = self.workload.model
+        name = self.precision.name
         with (
             self.precision.applied(emulates_cuda=name.startswith("fp16")),
             self.placement.model(model, list(model.parameters())),
@@ -78,7 +79,8 @@ class OwnLoop:
     @contextmanager
     def tapped(self) -> Iterator[Tap]:
         cell = self.spec.settings.cell
-        options, cures = dict(cell.optimizer), dict(cell.cures)
+        options = dict(cell.optimizer)
+        cures = dict(cell.cures)
         tap = Tap(Steering(max_grad_norm=cell.max_grad_norm, options=options, cures=cures))
         tap.model = self.workload.model
         warnings.filterwarnings("ignore", r".*`optimizer\.step\(\)` has been overridden")

@@ -32,10 +32,12 @@ class _Weights(nn.ParameterList):
 
 class Replicas:
     def __init__(self, workload: Workload, parameters: Iterable[Tensor]) -> None:
-        model, self._ddp = workload.model, None
+        model = workload.model
+        self._ddp = None
         self._sharded: list[Any] = [each for each in model.modules() if hasattr(each, "reshard")]
         # This trial's to keep alike; and of those, the ones whose gradients DDP averages.
-        self._weights, self._in_ddp = set[Tensor](), set[Tensor]()
+        self._weights = set[Tensor]()
+        self._in_ddp = set[Tensor]()
         self._with_buffers: list[nn.Module] = []
         self._graph_seen = self._every_pass_communicates = False
         # The gradients that have been averaged since the last update, each with its version.
@@ -74,7 +76,8 @@ class Replicas:
         has_graph, reentrant = zip(*ranks.gather((loss.requires_grad, checkpointed)), strict=True)
         self._graph_seen = True
         if any(reentrant):  # DDP cannot see the weights behind it, and would take them for unused
-            self._ddp, self._in_ddp = None, set()
+            self._ddp = None
+            self._in_ddp = set()
         if all(has_graph):
             (loss if self._ddp is None else self._ddp(loss)).backward()
 
@@ -156,7 +159,8 @@ def _is_float8(tensor: Tensor) -> bool:
 
 
 def _is_reentrant(loss: Tensor) -> bool:
-    nodes, seen = [loss.grad_fn], set()
+    nodes = [loss.grad_fn]
+    seen = set()
     while nodes:
         if (node := nodes.pop()) is not None and node not in seen:
             seen.add(node)

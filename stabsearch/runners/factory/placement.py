@@ -62,7 +62,8 @@ class Placement:
     @contextmanager
     def model(self, model: nn.Module, parameters: Iterable[Tensor]) -> Iterator[None]:
         """A frozen base may serve many trials, so its weights and buffers are put back."""
-        weights, device = [each for each in parameters if not is_lazy(each)], self.precision.device
+        weights = [each for each in parameters if not is_lazy(each)]
+        device = self.precision.device
         self._refuse_changing_ddp(model)
         self._refuse_other_mesh(weights)
         frozen = [_Original(w, self) for w in weights if not w.requires_grad and _is_plain(w)]
@@ -102,7 +103,8 @@ class Placement:
             originals.append(_Buffer(module, name))
             if buffer is not None and not is_lazy(buffer):
                 dtype = self._type(buffer, trained=trained)
-                device, may_change = self.precision.device, not is_packed(buffer)
+                device = self.precision.device
+                may_change = not is_packed(buffer)
                 module._buffers[name] = buffer.to(device, dtype, copy=may_change)
 
     def _refuse_other_mesh(self, weights: list[Any]) -> None:
@@ -116,7 +118,8 @@ class Placement:
     def _refuse_changing_ddp(self, model: nn.Module) -> None:
         wrapped = (each for each in model.modules() if isinstance(each, DistributedDataParallel))
         for weight in (weight for each in wrapped for weight in each.parameters()):
-            device, dtype = self.precision.device, self.type_of(weight)
+            device = self.precision.device
+            dtype = self.type_of(weight)
             if weight.dtype is not dtype or weight.device.type != device.type:
                 raise StabsearchError(
                     f"A model that is already in DDP cannot be moved to {device.type} in {dtype}. "
@@ -128,7 +131,8 @@ class _Original:
     """A frozen weight's values. If the trial needs a cast of them, they wait off the device."""
 
     def __init__(self, weight: Tensor, placement: Placement) -> None:
-        self._weight, self._device = weight, weight.device
+        self._weight = weight
+        self._device = weight.device
         is_cast = placement.type_of(weight) is not weight.dtype
         self._values = weight.data.cpu() if is_cast else weight.data
 

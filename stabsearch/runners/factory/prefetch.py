@@ -49,7 +49,8 @@ class Prefetcher:
 
     def _take(self) -> list[MicroBatch] | None:
         self.fetch()
-        taken, self._next = self._next, None
+        taken = self._next
+        self._next = None
         if isinstance(taken, BaseException):
             raise taken
         return taken

@@ -54,7 +54,8 @@ def rehearse(
 
 class _Rehearser(Observer):
     def __init__(self, factory: Factory, unread_params: list[str]) -> None:
-        self._factory, self._unread_params = factory, unread_params
+        self._factory = factory
+        self._unread_params = unread_params
         self._rates: list[list[float]] = []
         self._shapes: list[list[int]] = []
         self._batch_size: int | None = None
@@ -77,7 +78,8 @@ class _Rehearser(Observer):
             yield micro_batches
 
     def run_own_loop(self, loop: OwnLoop, result: TrialResult) -> None:
-        workload, spec = loop.workload, loop.spec
+        workload = loop.workload
+        spec = loop.spec
         weights = dict(workload.model.named_parameters())
         at_start = {name: _values(each) for name, each in weights.items() if each.requires_grad}
         run = loop.run(_RehearsedRun, result)
@@ -128,7 +130,8 @@ class _Rehearser(Observer):
 
     def ended(self, stepper: Stepper, result: TrialResult) -> None:
         assembly = stepper.assembly
-        workload, validation_error = assembly.workload, None
+        workload = assembly.workload
+        validation_error = None
         unit = 1
         try:
             unit = try_held_out(stepper)

@@ -31,7 +31,8 @@ class Schedule:
             for group in optimizer.param_groups
             if group.get("lr") is not None
         ]
-        self._spec, self._job_steps = spec, spec.job_steps
+        self._spec = spec
+        self._job_steps = spec.job_steps
         self._start = workload.start_step
         self._taken = 0
         # A skipped first update is no misuse of the scheduler.
@@ -71,7 +72,8 @@ class Schedule:
             self._warm()
 
     def _warm(self) -> None:
-        step, warmup = self._start + self._taken + 1, self._spec.warmup_steps
+        step = self._start + self._taken + 1
+        warmup = self._spec.warmup_steps
         if step <= warmup:
             start = self._spec.settings.cell.warmup_start
             for group, peak in self._peaks:

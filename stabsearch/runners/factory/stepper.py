@@ -82,8 +82,11 @@ class Stepper:
 
     def step(self, micro_batches: Sequence[MicroBatch], *, spread: bool) -> dict[str, float]:
         """Train on one batch. Gives its loss, its gradient norm and whatever else is watched."""
-        self._micro_batches, self._values, self.overflowed = micro_batches, {}, False
-        self._updated, self._spread_wanted = False, spread
+        self._micro_batches = micro_batches
+        self._values = {}
+        self.overflowed = False
+        self._updated = False
+        self._spread_wanted = spread
         self.steps += 1
         self.is_skipped = False
         self._step_size = self._step_size or sum(each.size for each in micro_batches)
@@ -112,11 +115,14 @@ class Stepper:
         with self.outside_training():
             if self.assembly.workload.step is None:
                 return self._forward(micro_batch)["loss"]
-            self.is_dry, self.readings = True, Readings()
+            self.is_dry = True
+            self.readings = Readings()
             try:
                 self._custom_step(micro_batch)
             finally:
-                named, self.is_dry, self.readings = self.readings.tensors(), False, Readings()
+                named = self.readings.tensors()
+                self.is_dry = False
+                self.readings = Readings()
         parts = [each for name in named if name.startswith(PART_PREFIX) for each in named[name]]
         first, *others = (each.detach().float() for each in named.get("loss", parts))
         return sum(others, first)
@@ -196,7 +202,8 @@ class Stepper:
         if (limit := self.assembly.max_grad_norm) is not None and norm > limit:
             _multiply(gradients, limit / (norm + 1e-6))
         self.assembly.overrides.apply(optimizers)  # a custom step may have changed the groups
-        steerer, step = self.assembly.steerer, self.steps - self.steps_undone
+        steerer = self.assembly.steerer
+        step = self.steps - self.steps_undone
         for optimizer in optimizers:
             if steerer.cures:
                 steerer.cured_update(optimizer.step, optimizer, self.assembly.optimizers, step)
@@ -254,7 +261,8 @@ class Stepper:
             loss.backward()
 
     def _forward(self, micro_batch: MicroBatch) -> dict[str, torch.Tensor]:
-        workload, batch = self.assembly.workload, self.assembly.place(micro_batch.batch)
+        workload = self.assembly.workload
+        batch = self.assembly.place(micro_batch.batch)
         assert workload.loss is not None
         with self.assembly.precision.autocast():
             return scalars_in(workload.loss(workload.model, batch))
@@ -284,7 +292,8 @@ class Stepper:
         norm = math.hypot(*(part.pop(_NORM, 0.0) for part in parts))
         for name in {name: None for part in parts for name in part}:
             found = [part[name] for part in parts if name in part]
-            value, is_part = sum(found) / len(found), name.startswith(PART_PREFIX)
+            value = sum(found) / len(found)
+            is_part = name.startswith(PART_PREFIX)
             self._values[name] = value + (self._values.get(name, 0.0) if is_part else 0.0)
         return norm
 

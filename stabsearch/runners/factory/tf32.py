@@ -19,7 +19,8 @@ def set_flags(*, matmul: bool, convolutions: bool) -> None:
 @contextmanager
 def flags_restored() -> Iterator[None]:
     new = [(holder, holder.fp32_precision) for holder in _new_flags()]
-    matmul, convolutions = "highest", True
+    matmul = "highest"
+    convolutions = True
     with suppress(RuntimeError):  # the new flags alone were set
         matmul = torch.get_float32_matmul_precision()
     with suppress(RuntimeError):

@@ -40,7 +40,8 @@ class AttachedRunner:
         self._can_fork = sys.platform == "linux"
 
     def __call__(self, spec: TrialSpec, on_step: Callable[[int], None]) -> TrialResult:
-        own, precision = spec.own, spec.settings.cell.precision
+        own = spec.own
+        precision = spec.settings.cell.precision
         if own and not ("precision" in self._command.placeholders or own.can_run_in(precision)):
             detail = f"The script trains in {own.precision}, and cannot be run in {precision}."
             return TrialResult(outcome=Outcome.ERROR, detail=detail)
@@ -89,7 +90,8 @@ class AttachedRunner:
 def _result_of(
     follower: Follower, spec: TrialSpec, exit_code: int | None, began: float
 ) -> TrialResult:
-    reports, said = follower.reports, follower.said
+    reports = follower.reports
+    said = follower.said
     is_survey = bool(spec.experiment and spec.experiment.survey)
     if follower.refusal and not exit_code:
         return TrialResult(outcome=Outcome.ERROR, detail=follower.refusal, message=REFUSED)
@@ -151,7 +153,9 @@ def _note_exit(
     is_short = 0 < result.steps < min(spec.steps, (1 - SKIPPED_SHARE) * own_steps)
     # One that raised says why, and its message may hold the word.
     if is_short and follower.ended_on_nans and not said.exception[0]:
-        result.outcome, result.phase, result.where = Outcome.NONFINITE, "loss", "the loss"
+        result.outcome = Outcome.NONFINITE
+        result.phase = "loss"
+        result.where = "the loss"
         result.steps += 1
         result.detail = "NaN or Inf in the loss: the script took no update from there to its end"
     elif exit_code:
@@ -161,4 +165,5 @@ def _note_exit(
         result.detail = f"The script ended without a step. Its output ended:\n{said.last_lines}"
     else:
         # It may simply be a short job. The driver knows whether this was long enough.
-        result.ended_early, result.stopped_early = True, said.stopped_early
+        result.ended_early = True
+        result.stopped_early = said.stopped_early

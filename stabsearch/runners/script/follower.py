@@ -104,7 +104,8 @@ class Follower:
         paths = sorted(self._folder.iterdir())
         progress = [path.read_bytes() for path in paths if path.name.startswith(PROGRESS)]
         if progress != self._progress:
-            self._progress, self._heard_at = progress, time.monotonic()
+            self._progress = progress
+            self._heard_at = time.monotonic()
             steps = max(int((each.split() or [b"0"])[0]) for each in progress)
             self.step = min(steps, self._spec.steps)
             self._on_step(self.step)
@@ -120,7 +121,8 @@ class Follower:
             self.refusal = refusal(_UNSEEN)
 
     def _is_over(self) -> bool:
-        reports, now = self.reports, time.monotonic()
+        reports = self.reports
+        now = time.monotonic()
         if any(report.has_exited and not report.result.failed for report in reports):
             return False  # its exit code is wanted
         if self.refusal or any(report.result.survey for report in reports):

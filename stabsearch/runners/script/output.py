@@ -107,7 +107,8 @@ class Output:
     def note_failure(self, result: TrialResult, exit_code: int, *, has_trained: bool) -> None:
         result.outcome = Outcome.ERROR
         result.detail = f"The script exited with code {exit_code}:\n{self.last_lines}".strip()
-        result.killed, result.crashed = exit_code - 128 in OUTSIDE_SIGNALS, has_trained
+        result.killed = exit_code - 128 in OUTSIDE_SIGNALS
+        result.crashed = has_trained
         message, result.where = self.exception
         result.message = message or f"The script exited with code {exit_code}."
 

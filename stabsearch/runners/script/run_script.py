@@ -43,7 +43,8 @@ class _Reader:
     """The losses of one source, up to the trial's length."""
 
     def __init__(self, length: int, stream: LogStream) -> None:
-        self.stream, self.judge = stream, LogJudge(is_trial=True)
+        self.stream = stream
+        self.judge = LogJudge(is_trial=True)
         # By the step that the script logged.
         self.events: dict[int, Event] = {}
         self.times: dict[int, float] = {}
@@ -81,7 +82,8 @@ class _Reader:
                 self.judge.see(event)
                 if event.loss is not None and self.judge.step is not None:
                     if self.judge.losses == 1:  # what came before was a line of settings
-                        self.events, self.times = {}, {}
+                        self.events = {}
+                        self.times = {}
                     self.events[self.judge.step] = event
                     self.times.setdefault(self.judge.step, time.monotonic())
             elif event.validation_loss is None and event.loss is not None:
@@ -101,9 +103,12 @@ def run_script_trial(
     started = time.monotonic()
     batch_size = spec.settings.cell.batch_size if "batch_size" in command.placeholders else None
     printed = _Reader(spec.steps, LogStream(command.loss_pattern, batch_size))
-    reported, logged = _Reader(spec.steps, LogStream()), _Reader(spec.steps, LogStream())
+    reported = _Reader(spec.steps, LogStream())
+    logged = _Reader(spec.steps, LogStream())
     unreadable = None
-    reader, said, position = printed, Output(), 0
+    reader = printed
+    said = Output()
+    position = 0
     with sandbox_for(command, directory, spec, protection or Protection()) as box:
         trial_file = box.scratch / TRIAL_FILE
         event_files = EventFiles(box.scratch / "trial")
@@ -119,7 +124,8 @@ def run_script_trial(
                     waits and (logged if reader is logged else printed).may_yet_evaluate
                 ):
                     break
-                before, output = reader.step, job.read()
+                before = reader.step
+                output = job.read()
                 for _, chunk in output or []:
                     said.feed(chunk)
                     printed.see(printed.stream.feed(chunk))
@@ -175,12 +181,14 @@ def _result(reader: _Reader, spec: TrialSpec, exit_code: int | None, said: Outpu
     if len(reader.times) > 1:
         (first, began), *_, (last, ended) = reader.times.items()
         result.step_seconds = (ended - began) / (last - first) or None
-    last_lines, result.warnings = said.last_lines, said.warnings
+    last_lines = said.last_lines
+    result.warnings = said.warnings
     result.competing_losses = any(_COMPETING.search(name) for name in {e.loss_name for e in events})
     said.note_rewards(result)
     problem = None
     if alarm := reader.judge.finish():
-        result.outcome, result.detail = alarm.outcome, alarm.detail
+        result.outcome = alarm.outcome
+        result.detail = alarm.detail
         if alarm.outcome is Outcome.NONFINITE and alarm.step is not None:
             result.steps = max(1, min(reader.own_step(alarm.step), spec.steps))
     elif exit_code and not reader.done:
@@ -202,7 +210,8 @@ def _result(reader: _Reader, spec: TrialSpec, exit_code: int | None, said: Outpu
         result.steps = spec.steps
     else:
         # It may simply be a short job. The driver knows whether this was long enough.
-        result.ended_early, result.stopped_early = True, said.stopped_early
+        result.ended_early = True
+        result.stopped_early = said.stopped_early
     if problem:
         result.outcome, result.detail = Outcome.ERROR, problem.strip()
     result.counted_losses_as_steps = not reader.judge.has_steps

@@ -7,7 +7,8 @@ from stabsearch.core.trial import TrialSpec
 
 def steering_for(spec: TrialSpec, placeholders: set[str]) -> Steering:
     """What the command passes as an argument is left to the script."""
-    cell, own = spec.settings.cell, spec.own
+    cell = spec.settings.cell
+    own = spec.own
     seed_offset = 0 if "seed" in placeholders else (spec.seed - OWN_SEED) % 2**31
     if own is None:
         return Steering(options=dict(cell.optimizer), seed_offset=seed_offset)
