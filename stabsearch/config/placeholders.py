@@ -57,7 +57,7 @@ def command_of(config: Config, templates: tuple[Template, ...]) -> Command:
         del axes["warmup_steps"]
     for name, values in axes.items():
         if len(values) > 1 and name not in command.placeholders:
-            example = f"{name}: {{{name}}}` in a template, `" * bool(templates)
+            example = f"{name}: {{{name}}}` in a template, `" if templates else ""
             raise StabsearchError(
                 f"The command has no {{{name}}}, so sweeping it would give a false map. Pass it to "
                 f"the script, as in `{example}--{name} {{{name}}}`, or list one value."

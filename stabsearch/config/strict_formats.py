@@ -41,8 +41,9 @@ def read_toml(text: str) -> tuple[Any, list[Entry]]:
             *before, line = text.split("\n")[: int(numbers[0])]
             at = sum(len(each) + 1 for each in before) + int(numbers[1]) - 1
             shown = f" in `{line.strip()[:80]}`"
-        hint = ". TOML takes text in quotes, and true and false in lower case"
-        message = problem + shown + hint * (problem == "Invalid value")
+        message = problem + shown
+        if problem == "Invalid value":
+            message += ". TOML takes text in quotes, and true and false in lower case"
         raise TextError(explain_syntax_error(text, at) or message, at) from None
 
 

@@ -51,7 +51,9 @@ def ambiguous(text: str) -> str:
     if re.fullmatch(r"[1-9]\d{0,2}([,.]\d{3}){1,6}", text):
         readings.append(re.sub("[,.]", "", text))
     fix = "Write decimals with a point, and no thousands separators"
-    return f"{shown(text)} is ambiguous. {fix}{': ' * bool(readings)}{' or '.join(readings)}"
+    if readings:
+        fix += f": {' or '.join(readings)}"
+    return f"{shown(text)} is ambiguous. {fix}"
 
 
 def _number(value: Any) -> float:

@@ -49,7 +49,8 @@ def scan_data(space: Space, probe: Probe) -> Scan:
     cell = space.targets[0].changed({"batch_size": sizes[0], "precision": "fp32"})
     result = scan_in(cell)
     if not result.scan and precision != "fp32":  # the model may not fit in fp32
-        result = scan_in(cell := cell.changed({"precision": precision}))
+        cell = cell.changed({"precision": precision})
+        result = scan_in(cell)
     if not result.outcome.is_evidence:
         return Scan(warnings=[f"The data was not scanned: it ended in {result.outcome}."])
     if not (report := result.scan):
@@ -116,7 +117,9 @@ def _bad_samples(report: ScanReport, batch: BadBatch, scope: Scope, precision: s
         finding = f"They spoil {buffer}. {findings.name_samples(batch)}"
     finding = f"{finding} {findings.name_rank(report.rank)}".strip()
     verdict = f"It happens with {describe(scope)}." if scope else NO_SETTING
-    ruled_out = "the learning rate" + " and the precision" * (precision == "fp32")
+    ruled_out = (
+        "the learning rate and the precision" if precision == "fp32" else "the learning rate"
+    )
     return Diagnosis(
         cause="bad_buffer" if buffer else "bad_sample",
         phase="buffer" if buffer else origin.phase,

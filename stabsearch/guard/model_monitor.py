@@ -114,15 +114,16 @@ class ModelMonitor:
         if measured:
             # A loss that has reached its floor has no gradient either.
             loss = monitor.recent[-1] if monitor.recent and not monitor.zeros else 0.0
-            share = tiny if has_risen else zero * (abs(loss) > abs(monitor.start) / 100)
+            share = zero if abs(loss) > abs(monitor.start) / 100 else 0.0
+            if has_risen:
+                share = tiny
             vanished = share >= LONG_JOB.vanished_share * measured
             self.vanished_since = (self.vanished_since or step) if vanished else None
         if probed:
             spread /= probed
             self._widest = max(self._widest, spread)
-            self._narrow_looks = (self._narrow_looks + 1) * (
-                spread < LONG_JOB.narrow_share * self._widest
-            )
+            is_narrow = spread < LONG_JOB.narrow_share * self._widest
+            self._narrow_looks = self._narrow_looks + 1 if is_narrow else 0
             constant = self._was_alive and spread < LONG_JOB.dead_spread
             self.constant_since = (self.constant_since or step) if constant else None
         collapse = None

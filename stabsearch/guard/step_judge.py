@@ -44,8 +44,10 @@ class TrainingBroke(RuntimeError):
         self.first_bad_step = first_bad_step
 
     def __str__(self) -> str:
-        began = f" It began at step {self.first_bad_step}." * (self.first_bad_step < self.step)
-        return f"Training broke at step {self.step}: {self.reason}.{began}"
+        text = f"Training broke at step {self.step}: {self.reason}."
+        if self.first_bad_step < self.step:
+            text += f" It began at step {self.first_bad_step}."
+        return text
 
 
 def is_guarded(optimizers: Sequence[Optimizer]) -> bool:

@@ -128,4 +128,4 @@ def weights_of(optimizer: Optimizer) -> list[Tensor]:
 
 
 def _prefixed(models: Sequence[nn.Module]) -> list[tuple[str, nn.Module]]:
-    return [(f"model[{n}]" * (len(models) > 1), model) for n, model in enumerate(models)]
+    return [(f"model[{n}]" if len(models) > 1 else "", model) for n, model in enumerate(models)]

@@ -322,7 +322,8 @@ class Detector:
     def _recent_swing(self) -> float:
         step, height = self.swing or (0, 0.0)
         gap = (self.last_step - self.first_step) / max(self.readings, 1)
-        return height * (self.last_step - step <= max(LONG_JOB.swing_steps, _LEVEL * gap))
+        is_recent = self.last_step - step <= max(LONG_JOB.swing_steps, _LEVEL * gap)
+        return height if is_recent else 0.0
 
     def _note_swing(self, rise: Rise, *, came_back: bool) -> None:
         if rise.readings < (2 * LONG_JOB.level_readings if came_back else 1):

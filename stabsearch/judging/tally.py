@@ -21,7 +21,8 @@ def distinct(trials: Iterable[Trial]) -> list[Trial]:
 
 
 def tally(trials: Sequence[Trial], judgements: Mapping[Trial, Judgement]) -> Tally:
-    repeats = len(trials) - len(trials := distinct(trials))
+    started = len(trials)
+    trials = distinct(trials)
     judged = [judgements[trial] for trial in trials if judgements[trial].is_evidence]
     failures = [each for each in judged if each.failed]
     survived = [trial.result.steps for trial in trials if judgements[trial].outcome.survived]
@@ -31,7 +32,7 @@ def tally(trials: Sequence[Trial], judgements: Mapping[Trial, Judgement]) -> Tal
         runs=len(judged),
         failures=len(failures),
         steps=steps,
-        repeats=repeats,
+        repeats=started - len(trials),
         risk_upper_95=round(risk_upper_95(len(failures), len(judged)), 4),
         stalled=sum(each.outcome is Outcome.STALLED for each in judged),
         degraded=sum(each.outdone_by is not None for each in judged),

@@ -23,7 +23,8 @@ def headline(found: Inspection) -> str:
         if len(found.runs) > 1:
             reach = f" in {len(found.runs):,} runs"
         verdict = "Not broken, but with a warning" if found.warnings else "Healthy"
-        return f"{verdict}: {found.losses:,} logged loss{'es' * (found.losses != 1)}{reach}."
+        noun = "loss" if found.losses == 1 else "losses"
+        return f"{verdict}: {found.losses:,} logged {noun}{reach}."
     place = _place(found)
     if found.run:
         place += f" of run {printable(found.run)}"

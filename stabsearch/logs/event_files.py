@@ -19,7 +19,8 @@ _TIME = re.compile(r"\d{10}\.\d+")
 
 def event_files_in(path: Path) -> list[Path]:
     """Oldest first: a name begins with its time."""
-    found = path.rglob("*tfevents*") if path.is_dir() else [path] * ("tfevents" in path.name)
+    paths = path.rglob("*tfevents*") if path.is_dir() else [path]
+    found = [each for each in paths if "tfevents" in each.name]
     # `add_hparams` writes a run's final figures into a folder that is named by the time.
     found = [
         each

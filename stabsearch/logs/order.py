@@ -28,7 +28,8 @@ class OldestFirst:
                 self._ascends |= not self._positions  # text is written as it happens
             elif is_row and len(self._positions) < _TELLING_ROWS:
                 self._ascends |= event.epoch is None and event.count is None
-                self._positions += [position] * (position not in self._positions)
+                if position not in self._positions:
+                    self._positions.append(position)
         self._ascends |= any(b > a for a, b in pairwise(self._positions))
         if len(self._held) > MAX_ROWS and len(self._positions) == _TELLING_ROWS:
             raise StabsearchError(

@@ -27,8 +27,8 @@ def add_bands(evidence: Evidence, region: Mapping[Cell, RegionEntry]) -> None:
             ladders[trial.spec.steps, trial.cell, trial.spec.seed].append(trial)
     measured = {
         cell: band
-        for (_, cell, _), rungs in sorted(ladders.items(), key=lambda item: item[0][0])
-        if len(rungs) >= SEARCH.band_rates and (band := _band_of(evidence, rungs))
+        for (_, cell, _), runs in sorted(ladders.items(), key=lambda item: item[0][0])
+        if len(runs) >= SEARCH.band_rates and (band := _band_of(evidence, runs))
     }
     for cell, entry in region.items():
         alike = [other for other in measured if other.params == cell.params]
@@ -47,22 +47,22 @@ def add_bands(evidence: Evidence, region: Mapping[Cell, RegionEntry]) -> None:
         entry.band_inferred = cell not in measured
 
 
-def _band_of(evidence: Evidence, rungs: Sequence[Trial]) -> _Band | None:
+def _band_of(evidence: Evidence, runs: Sequence[Trial]) -> _Band | None:
     judged = evidence.judgements
     good = [
         trial.lr
-        for trial in rungs
+        for trial in runs
         if judged[trial].outcome is Outcome.STABLE and judged[trial].learns
-        if not any(judged[other].outdoes(judged[trial]) for other in rungs)
+        if not any(judged[other].outdoes(judged[trial]) for other in runs)
     ]
     if not good:
         return None
     low, high = min(good), max(good)
-    below = max((trial.lr for trial in rungs if trial.lr < low), default=low)
+    below = max((trial.lr for trial in runs if trial.lr < low), default=low)
     worse = [
         trial.lr
         for trial in evidence.survivors
-        if trial.cell == rungs[0].cell and trial.lr > high and judged[trial].outdone_by
+        if trial.cell == runs[0].cell and trial.lr > high and judged[trial].outdone_by
     ]
     degraded = _towards(min(worse), high) if worse else None
     return _Band(_towards(low, below), _towards(high, min(worse, default=high)), degraded)

@@ -165,7 +165,8 @@ class Evidence:
         found = find_exclusions(
             own, floor=SEARCH.floor_slack * self._harmless_lr, lowest_allowed=lowest
         )
-        return [*[TF32_ON_A_CPU] * self.space.facts.on_cpu, *self.diagnosed, *found]
+        untestable = [TF32_ON_A_CPU] if self.space.facts.on_cpu else []
+        return [*untestable, *self.diagnosed, *found]
 
     def exclusion_of(self, cell: Cell) -> Exclusion | None:
         return next((each for each in self.exclusions if each.holds(cell)), None)

@@ -94,7 +94,9 @@ class Limits:
         cell = self._cell
         if steps <= self._length and not self._unseen:
             return evidence.limit(cell)[0]
-        modelled = self.model.limit(self.span_at(steps)) - self._untested * (steps > self.reached)
+        modelled = self.model.limit(self.span_at(steps))
+        if steps > self.reached:
+            modelled -= self._untested
         bounds = [modelled, evidence.ceiling(cell, steps), self._where_rates_add_up(steps)]
         if steps > self.reached > self._length:
             bounds.append(self._by_failures(self.reached))

@@ -16,8 +16,8 @@ class SearchPolicy:
     # A value is tried there once it has failed often, and this factor below what works elsewhere.
     sinking_factor: float = 16.0
 
-    # The ladder moves by this factor, and rises until its survivors span this many rungs.
-    rung: float = 8.0
+    # The ladder moves by this factor, and rises until its survivors span this many such moves.
+    ladder_factor: float = 8.0
     widest_span: int = 3
     # While it has found no run to judge by, the search may go on for this many times as long.
     ladder_allowance: int = 3

@@ -11,7 +11,7 @@ import numpy as np
 from stabsearch.core.settings import Cell, Settings
 from stabsearch.judging.tally import distinct
 from stabsearch.mapping.evidence import Evidence, Group
-from stabsearch.mapping.ladder import next_rung
+from stabsearch.mapping.ladder import next_ladder_settings
 from stabsearch.mapping.policy import SEARCH
 from stabsearch.stats.acquisition import Lookahead
 from stabsearch.stats.kernel import Floats
@@ -26,8 +26,8 @@ class Proposer:
         self._plan = space.plan
         self._first_lr = first_lr
         self._open = [cell for cell in space.targets if not evidence.exclusion_of(cell)]
-        self._rung = next_rung(evidence, self._open, first_lr)
-        self.climbing = self._rung is not None
+        self._ladder_settings = next_ladder_settings(evidence, self._open, first_lr)
+        self.climbing = self._ladder_settings is not None
         if self.climbing and not evidence.learners:
             evidence = replace(evidence, awaits_learning=True)
         self.evidence = evidence
@@ -62,8 +62,8 @@ class Proposer:
         stale = overdue or lost or (fresh and self.climbing)
         return Proposer(evidence, self._first_lr) if stale else self
 
-    def is_rung(self, settings: Settings) -> bool:
-        return settings == self._rung
+    def is_on_the_ladder(self, settings: Settings) -> bool:
+        return settings == self._ladder_settings
 
     @property
     def is_sharp(self) -> bool:
@@ -75,12 +75,12 @@ class Proposer:
         self, evidence: Evidence, running: Sequence[Settings], max_steps: float
     ) -> Settings | None:
         """The next trial of at most `max_steps`, or None if no trial is worth running now."""
-        rung = self._rung
+        wanted = self._ladder_settings
         fresh = evidence.trials[len(self.evidence.trials) :]
         pending = [*running, *(trial.spec.settings for trial in fresh)]
-        is_free = rung and all(each.cell != rung.cell for each in running)
-        if rung and is_free and self._plan.trial_length(rung.cell) <= max_steps:
-            return rung
+        is_free = wanted and all(each.cell != wanted.cell for each in running)
+        if wanted and is_free and self._plan.trial_length(wanted.cell) <= max_steps:
+            return wanted
         return self._at_the_floor(pending, max_steps) or self._near_a_limit(
             evidence, pending, max_steps
         )
@@ -196,7 +196,7 @@ def _least_log_rate(evidence: Evidence) -> float:
     is_far = highest >= evidence.space.trial_centre + SEARCH.stride
     none_failed = not any(each.failed for each in evidence.observations)
     listed = [x for x in map(math.log2, evidence.space.plan.rates.values or ()) if x > highest]
-    strides = [highest + SEARCH.stride] * is_far
+    strides = [highest + SEARCH.stride] if is_far else []
     # Between rates that are listed far apart, the nearest would be the same one again.
     strides += [min(listed)] if listed and min(listed) > highest + SEARCH.stride > -math.inf else []
     return max(strides, default=-math.inf) if none_failed else -math.inf

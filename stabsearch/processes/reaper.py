@@ -74,7 +74,8 @@ class Reaper:
                 _signal(groups, signal.SIGKILL)
             _signal(groups - told, signal.SIGTERM, signal.SIGCONT)
             told |= groups
-            time.sleep(pause := min(2 * pause, 0.1))
+            pause = min(2 * pause, 0.1)
+            time.sleep(pause)
         _signal({leader}, signal.SIGKILL)  # only Linux hands us its orphans
         return self._exit_codes.get(leader, -signal.SIGKILL)
 

@@ -59,5 +59,6 @@ def _movement(shift: Shift) -> str:
 
 def rate_of(figure: Figure) -> str:
     if figure.lr:
-        return "above " * (figure.kind == "above") + format_rate(figure.lr)
+        rate = format_rate(figure.lr)
+        return f"above {rate}" if figure.kind == "above" else rate
     return "no working rate" if figure.kind == "none" else "not run"

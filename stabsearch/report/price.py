@@ -32,7 +32,7 @@ def price_table(price: Price) -> str:
     rows += [(stage.name, str(stage.runs or ""), f"{stage.steps:,}") for stage in price.stages]
     width = max(len(name) for name, _, _ in rows)
     lines = [f"{name:{width}}  {runs:>5}  {steps:>9}" for name, runs, steps in rows]
-    start = f", with {price.startup_seconds:g} s to start each run" * bool(price.startup_seconds)
+    start = f", with {price.startup_seconds:g} s to start each run" if price.startup_seconds else ""
     workers = counted(price.workers, "worker")
     timing = f"The time is from the preflight's steps{start}, on {workers}."
     return "\n".join([*lines, "", price_line(price), timing])

@@ -20,7 +20,8 @@ SECONDS_BETWEEN_FRAMES = 0.25
 
 def status_of(progress: Progress) -> str:
     status = f"{counted(progress.trials, 'trial')}, {progress.failures} failed"
-    status += f" ({progress.pruned} pruned)" * bool(progress.failures)
+    if progress.failures:
+        status += f" ({progress.pruned} pruned)"
     if progress.seconds_left is None:
         return status
     return f"{status}, about {duration(progress.seconds_left)} left"

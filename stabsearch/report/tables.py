@@ -100,8 +100,10 @@ def trials(summary: Summary) -> Table:
         "Held-out loss",
         "Detail",
     ]
-    cut = f" (the first {MAX_TRIAL_ROWS}; trials.csv has all)" * (len(summary.trials) > len(rows))
-    return Table(heads, rows, fold=f"Every trial{cut}", of_trials=True)
+    fold = "Every trial"
+    if len(summary.trials) > len(rows):
+        fold += f" (the first {MAX_TRIAL_ROWS}; trials.csv has all)"
+    return Table(heads, rows, fold=fold, of_trials=True)
 
 
 def _rates(*rates: float | None) -> str:

@@ -138,9 +138,10 @@ class Queue:
         with self._transaction():
             if earlier := self.repeated(submission, key):
                 return earlier
+            id = secrets.token_hex(6)
             fields = {
                 **submission.model_dump(exclude={"set", "within"}),
-                "id": (id := secrets.token_hex(6)),
+                "id": id,
                 "turn": self._next_turn(),
                 "key": key,
                 "request": json.dumps(submission.model_dump()),
@@ -197,7 +198,8 @@ class Queue:
         )
 
     def _keep_answer(self, id: str, answer: str) -> None:
-        shutil.rmtree(copy := self.earlier_folder(id), ignore_errors=True)
+        copy = self.earlier_folder(id)
+        shutil.rmtree(copy, ignore_errors=True)
         shutil.copytree(self.folder(id), copy, ignore=shutil.ignore_patterns(WORKER_LOG, ".*"))
         (copy / _ANSWER).write_text(answer)  # last, so that half a copy does not count
 

@@ -99,11 +99,13 @@ def _source_of(target: Target, request: Request) -> dict[str, str]:
 
 
 def _plan_changes(old: Definition, new: Definition) -> list[str]:
+    names = ["trial_steps", "ranks", "job_samples"]
     # A job length that nobody gave follows the longest warmup, and a wider space may move it.
-    given = old.job_steps_given or new.job_steps_given
+    if old.job_steps_given or new.job_steps_given:
+        names.append("job_steps")
     return [
         f"{name} has changed from {getattr(old, name)} to {getattr(new, name)}"
-        for name in ["trial_steps", "ranks", "job_samples", *["job_steps"] * given]
+        for name in names
         if getattr(old, name) != getattr(new, name)
     ]
 

@@ -44,7 +44,8 @@ class StoredProbes:
 
     def look_up(self, spec: TrialSpec) -> tuple[str, TrialResult | None]:
         """Its key, and its result. A replay that is asked for twice has two."""
-        self._asked[text := f"{self._setting} {spec!r}"] += 1
+        text = f"{self._setting} {spec!r}"
+        self._asked[text] += 1
         key = _PREFIX + hashlib.sha256(f"{text} {self._asked[text]}".encode()).hexdigest()[:32]
         if spec.experiment and not self._replays:
             return key, None

@@ -64,7 +64,7 @@ def most_steps(spec: TrialSpec) -> float:
     """With its evaluation, and the passes that follow any run."""
     if spec.kind in (Kind.PREFLIGHT, Kind.SEEDS):
         return spec.steps + 1
-    ablation = ABLATION_STEPS * bool(spec.experiment and spec.experiment.ablate_layers)
+    ablation = ABLATION_STEPS if spec.experiment and spec.experiment.ablate_layers else 0
     return spec.steps + (spec.validation or (0, 0))[0] / 3 + PLANNING.extra_steps + ablation
 
 
@@ -117,7 +117,8 @@ class Budget:
 
     def charge(self, spec: TrialSpec, result: TrialResult) -> float:
         self.prices.learn(spec, result)
-        self.spent += (cost := self.prices.of_run(spec, result))
+        cost = self.prices.of_run(spec, result)
+        self.spent += cost
         return cost
 
     def charge_trials(self, trials: Iterable[Trial]) -> None:

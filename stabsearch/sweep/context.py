@@ -20,7 +20,8 @@ class Sweep:
     ) -> None:
         """Decisions rest on `trials`, and on those that the stages ask for."""
         self._journal = journal
-        self.history = History(space := space_of(journal), trials)
+        space = space_of(journal)
+        self.history = History(space, trials)
         self.plan = space.plan
         self.facts = space.facts
         self.pool = pool

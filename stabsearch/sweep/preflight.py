@@ -182,10 +182,8 @@ def refuse_unrunnable(
 ) -> StabsearchError:
     problem = {Outcome.OOM: "ran out of memory", Outcome.TIMEOUT: "hung"}.get(result.outcome)
     given = describe({name: v for name, v in base.to_dict().items() if name not in unswept})
-    return StabsearchError(
-        f"The workload {problem or 'failed'} in the preflight{f' ({given})' * bool(given)}:\n"
-        f"{result.detail}"
-    )
+    where = f"the preflight ({given})" if given else "the preflight"
+    return StabsearchError(f"The workload {problem or 'failed'} in {where}:\n{result.detail}")
 
 
 def _schedule(plan: Plan, probe: Probe, base: Settings, *, follows_warmup: bool) -> dict[str, Any]:
@@ -252,10 +250,15 @@ def _frozen_notes(screened: dict[str, Settings], rehearsals: "_Rehearsals") -> l
     seen = {name: each for name in screened if (each := rehearsals.of(screened[name]))}
     kept = ", ".join(name for name, each in seen.items() if each.kept_frozen_half)
     widened = ", ".join(name for name, each in seen.items() if each.widened_frozen_half)
-    return [f"In {kept}, frozen weights kept the type that the factory gave them."] * bool(kept) + [
-        f"In {widened}, frozen half-precision weights were widened to fp32, since the model does "
-        "not run with both types. Do the same in the job."
-    ] * bool(widened)
+    notes = []
+    if kept:
+        notes.append(f"In {kept}, frozen weights kept the type that the factory gave them.")
+    if widened:
+        notes.append(
+            f"In {widened}, frozen half-precision weights were widened to fp32, since the model "
+            "does not run with both types. Do the same in the job."
+        )
+    return notes
 
 
 class _Rehearsals:
@@ -287,7 +290,8 @@ class _Rehearsals:
         return mine.rates == theirs.rates
 
     def idle_params(self, base: Settings, axes: dict[str, list[Any]]) -> list[str]:
-        unread = seen.unread_params if (seen := self.of(base)) else []
+        seen = self.of(base)
+        unread = seen.unread_params if seen else []
         return [
             name
             for name, values in axes.items()

@@ -107,7 +107,8 @@ def _stages(plan: Plan, facts: Facts, budget: Budget, job: Cell) -> list[Stage]:
     else:
         may_overfit = Space(plan, facts).needs_real_length(job)
         steps = runs * (plan.job_steps if may_overfit else plan.confirm_length(job))
-        steps *= bool(plan.confirm_runs)
+        if not plan.confirm_runs:
+            steps = 0
         after.append(Stage(name="Diagnosis", runs=_REPLAYS, steps=_REPLAYS * plan.trial_steps))
     race = Stage(name="Longer runs on one seed, to find the best setting", runs=runs, steps=steps)
     return [*before, race, *after]

@@ -98,7 +98,7 @@ def length_that_learns(sweep: Sweep, cell: Cell, steps: int, rivals: int) -> int
     is_over = learns(usual) or learns(usual - PLANNING.start_gap)
     # If it never learns, the longest run and two shorter ones are replayed to find out why.
     replays = 3 * (plan.confirm_length(cell) + ABLATION_STEPS) * budget.prices.of_step(cell)
-    with budget.on_top(), budget.keeping(replays * bool(plan.steps_on_top)):
+    with budget.on_top(), budget.keeping(replays if plan.steps_on_top else 0.0):
         is_over = is_over or learns_higher()
     with budget.on_top(), budget.keeping(replays):
         while not is_over and plan.share and steps < plan.steps_of_job(cell):

@@ -149,12 +149,13 @@ def _plateau_warnings(evidence: Evidence) -> list[str]:
     gain = plateau - min(end.curve_final for end in ends)
     if gain > JUDGING.good_progress * (first - plateau):
         return []  # longer runs got well beyond it, and show which are dead
-    unseen = gain < JUDGING.no_progress * (first - plateau)
+    doubt = "the limit may be far lower than it seems"
+    if gain < JUDGING.no_progress * (first - plateau):
+        doubt = f"the model was not seen to use its input, and {doubt}"
     more = "budget.share" if evidence.space.plan.share else "trial_steps"
     return [
         f"Short runs end near a loss of {plateau:.3g} at almost any learning rate, which may be "
-        f"that of a constant guess. So {'the model was not seen to use its input, and ' * unseen}"
-        f"the limit may be far lower than it seems. Raise {more} for runs that get further."
+        f"that of a constant guess. So {doubt}. Raise {more} for runs that get further."
     ]
 
 

@@ -55,7 +55,8 @@ class Runner:
     def launch(self, spec: TrialSpec) -> None:
         # A step's time grows with its cost, but less than in proportion.
         duration = spec.steps * math.sqrt(self._pool.budget.prices.of_step(spec.settings.cell))
-        self._launches.append(launch := _Launch(spec, self._clock + duration))
+        launch = _Launch(spec, self._clock + duration)
+        self._launches.append(launch)
         self._queue.append(launch)
         self._fill_slots()
 
@@ -101,7 +102,8 @@ class Runner:
     def _fill_slots(self) -> None:
         while self._queue and self._pool.has_free_slot:
             launch = self._queue.popleft()
-            self._running[number := self._journal.start(launch.spec)] = launch
+            number = self._journal.start(launch.spec)
+            self._running[number] = launch
             self._pool.submit(number, launch.spec)
 
     def _add(self, trials: Sequence[Trial]) -> None:

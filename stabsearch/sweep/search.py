@@ -38,7 +38,7 @@ def screen_seeds(sweep: Sweep) -> None:
         return
     precision = safest([cell.precision for cell in cells])
     cell = next(each for each in cells if each.precision == precision)
-    settings = cell.at(plan.rates.nearest(2**evidence.space.centre / SEARCH.rung**2))
+    settings = cell.at(plan.rates.nearest(2**evidence.space.centre / SEARCH.ladder_factor**2))
     allowed = PLANNING.screening_share * sweep.budget.total() / sweep.budget.prices.of_step(cell)
     seeds = min(PLANNING.screened_seeds, int(allowed / PLANNING.screening_steps))
     specs = [plan.spec(settings, Kind.SEEDS, PLANNING.screening_steps, n) for n in range(seeds)]
@@ -94,7 +94,8 @@ def search(
     examined = None
     while True:
         paid = [trial.result.steps for trial in sweep.evidence.trials if trial.spec.kind.is_search]
-        count = len(paid) + len(pending := runner.pending)
+        pending = runner.pending
+        count = len(paid) + len(pending)
         steps_left = (plan.budget_steps or math.inf) - sum(paid)
         forecast = min(steps_left, ((plan.budget_trials or usual) - len(paid)) * plan.trial_steps)
         sweep.meter.begin("Searching", int(max(0, forecast)) + steps_after)
@@ -117,7 +118,9 @@ def search(
             steps_left -= sum(spec.steps for spec in pending)
             running = [spec.settings for spec in pending]
             settings = proposer.propose(sweep.evidence, running, steps_left)
-        spec = settings and _spec(sweep, settings, count, is_rung=proposer.is_rung(settings))
+        spec = settings and _spec(
+            sweep, settings, count, is_on_the_ladder=proposer.is_on_the_ladder(settings)
+        )
         if spec and sweep.budget.affords([spec, *pending]):
             runner.launch(spec)
         elif pending:
@@ -130,9 +133,9 @@ def _expected_steps_after(plan: Plan) -> int:
     """A forecast for the progress bar."""
     if plan.share:
         return round((1 - search_share(plan)) * plan.share * plan.job_steps)
-    return (
-        (plan.confirm_runs + PLANNING.most_race_runs) * plan.confirm_steps * bool(plan.confirm_runs)
-    )
+    if not plan.confirm_runs:
+        return 0
+    return (plan.confirm_runs + PLANNING.most_race_runs) * plan.confirm_steps
 
 
 def _refuse_if_nothing_ran(evidence: Evidence) -> None:
@@ -154,14 +157,18 @@ def _has_spent(sweep: Sweep, share: float) -> bool:
     return paid + budget.price(sweep.runner.pending) >= share * budget.total()
 
 
-def _spec(sweep: Sweep, settings: Settings, count: int, *, is_rung: bool) -> TrialSpec:
+def _spec(sweep: Sweep, settings: Settings, count: int, *, is_on_the_ladder: bool) -> TrialSpec:
     plan = sweep.plan
     evidence = sweep.evidence
     kind = Kind.SEARCH if settings.lr >= plan.rates.bounds[0] else Kind.SCOUT
     # A script's losses can be compared batch by batch only between runs of one seed.
-    rung = plan.trial(settings, kind, 0)
-    if plan.command and is_rung and all(trial.spec != rung for trial in evidence.trials):
-        return rung
+    on_first_seed = plan.trial(settings, kind, 0)
+    if (
+        plan.command
+        and is_on_the_ladder
+        and all(trial.spec != on_first_seed for trial in evidence.trials)
+    ):
+        return on_first_seed
     # After a resume the count can come round again, and a seed must not.
     used = {spec.seed for spec in [*(t.spec for t in evidence.trials), *sweep.runner.pending]}
     specs = (plan.trial(settings, kind, key) for key in itertools.count(count))

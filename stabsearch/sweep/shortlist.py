@@ -25,7 +25,7 @@ def by_promise(evidence: Evidence, cells: Sequence[Cell]) -> list[Cell]:
     score = PLANNING.limit_weight * limits + (learning if evidence.progress_judged else 0.0)
     score -= [0.01 * PRECISIONS.index(cell.precision) for cell in cells]
     # A value with which no trial has survived comes last.
-    score -= [10.0 * bool(evidence.unproven_levels(cell)) for cell in cells]
+    score -= [10.0 if evidence.unproven_levels(cell) else 0.0 for cell in cells]
     return [cells[position] for position in np.argsort(-score, kind="stable")]
 
 

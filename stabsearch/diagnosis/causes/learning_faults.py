@@ -273,9 +273,9 @@ def _why_nothing_is_learnt(
     best = min(ends, key=lambda end: end.loss)
     steps = max(end.steps for end in ends)
     more = "budget.share" if case.plan.share else "confirm.steps"
-    longer = f" If it is known to start slowly, raise {more}." * (
-        steps < case.plan.steps_of_job(case.cell)
-    )
+    longer = ""
+    if steps < case.plan.steps_of_job(case.cell):
+        longer = f" If it is known to start slowly, raise {more}."
     if best.uses_input:
         case.warnings.append(
             f"After {steps:,} steps the model is barely better than a constant guess, at any "

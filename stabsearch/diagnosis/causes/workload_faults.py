@@ -92,7 +92,8 @@ def exception(case: Case) -> Diagnosis:
         case.ruled_out.append(f"the learning rate (it happens at lr {format_rate(TINY_RATE)} too)")
         scope = scope_of(case)
         advice = f"{scope_text(scope)} Fix that error; that was not tried."
-        finding += " It follows the seed." * (failed < seeds)
+        if failed < seeds:
+            finding += " It follows the seed."
     elif case.replays and not case.reproduced:
         advice = "The same seed did not repeat it. Look for a cause outside the run's own numbers."
     elif case.reproduced and control.outcome.survived:

@@ -108,7 +108,8 @@ class Dispatcher:
     def serve(self) -> None:
         self._report()
         asked = f"{self._resources.cpus:g} CPUs and {self._resources.gpus:g} GPUs"
-        asked += f" for each of {self._resources.ranks} ranks" * (self._resources.ranks > 1)
+        if self._resources.ranks > 1:
+            asked += f" for each of {self._resources.ranks} ranks"
         print(f"stabsearch: asking Ray for {self._resources.workers} workers, each with {asked}")
         for slot in range(self._resources.workers):
             threading.Thread(target=self._run_slot, args=(slot,), daemon=True).start()

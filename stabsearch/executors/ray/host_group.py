@@ -72,7 +72,8 @@ class HostGroup:
     def poll(self, patience: Patience) -> TrialResult | StabsearchError | None:
         running = [rank for rank, update in enumerate(self._updates) if update.outcome is None]
         polls = [self._actors[rank].poll.remote() for rank in running]
-        self._learn(updates := ray.get(polls, timeout=HOST_SILENCE_SECONDS), patience)
+        updates = ray.get(polls, timeout=HOST_SILENCE_SECONDS)
+        self._learn(updates, patience)
         for rank, update in zip(running, updates, strict=True):
             self._updates[rank] = update
         results = []

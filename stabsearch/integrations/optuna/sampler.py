@@ -109,7 +109,11 @@ def draw(
         rates = rates_of([distribution])
         low, high = rates.bounds
         low = low if rates.low or rates.values else high / STUDY.open_range
-        lr = low * (high / low) ** rng.random() if number else expected_limit(rates) / SEARCH.rung
+        lr = (
+            low * (high / low) ** rng.random()
+            if number
+            else expected_limit(rates) / SEARCH.ladder_factor
+        )
         return _as_asked(rates.nearest(lr), distribution)
     if not number and name in AXES:
         return first_value(name, distribution)

@@ -46,7 +46,8 @@ def summarise_study(study: optuna.Study, lr: str | None) -> Summary:
     if journal := Journal.of_study(study):
         return summarise(journal)
     trials = all_trials(study)
-    _refuse_without_rates(trials, lr := rate_name(trials, lr))
+    lr = rate_name(trials, lr)
+    _refuse_without_rates(trials, lr)
     read = StudyEvidence(trials, lr, sign_of(study))
     evidence = read.evidence
     plan = read.evidence.space.plan
@@ -211,4 +212,5 @@ def _counted(trials: Sequence[Trial]) -> str:
     low, high = (format_rate(end(trial.lr for trial in trials)) for end in (min, max))
     if len(trials) == 1:
         return f"Trial {trials[0].number}, at lr {low}, is"
-    return f"{len(trials)} trials, at lr {low}{f' to {high}' * (high != low)}, are"
+    rates = low if high == low else f"{low} to {high}"
+    return f"{len(trials)} trials, at lr {rates}, are"

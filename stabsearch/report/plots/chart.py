@@ -153,8 +153,11 @@ class Chart:
         values = list(self.heights())
         low, high = min(values, default=self.y.low), max(values, default=self.y.high)
         name = format_rate if self.y.label == RATE else format_number
-        ends = [f"up to {name(high)}"] * (high > self.y.high)
-        ends += [f"down to {name(low)}"] * (low < self.y.low)
+        ends = []
+        if high > self.y.high:
+            ends.append(f"up to {name(high)}")
+        if low < self.y.low:
+            ends.append(f"down to {name(low)}")
         return f"Off the scale: {' and '.join(ends)}." if ends else ""
 
 

@@ -46,7 +46,9 @@ def _classes(item: Item) -> str:
 
 def _shape(item: Item, x: float, y: float, arrow: str = "") -> Markup:
     shape = _SHAPES.get(arrow or item.style.split()[0], _ROUND)
-    kind = _classes(item).replace("line", "mark", 1) + " arrow" * bool(arrow)
+    kind = _classes(item).replace("line", "mark", 1)
+    if arrow:
+        kind += " arrow"
     return _element("path", d=shape, transform=f"translate({x:.1f} {y:.1f})", class_=kind)
 
 
@@ -101,7 +103,9 @@ class _Canvas:
         return self._bottom - self._chart.height * self._chart.y.share(value)
 
     def _side(self, value: float) -> str:
-        return "above" if value > self._chart.y.high else "below" * (value < self._chart.y.low)
+        if value > self._chart.y.high:
+            return "above"
+        return "below" if value < self._chart.y.low else ""
 
     def _row(self, name: str) -> float:
         self._used_rows.add(name)

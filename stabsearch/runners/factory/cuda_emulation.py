@@ -72,7 +72,7 @@ def _kernels(half: torch.dtype) -> Iterator[Kernel]:
             yield name, _KEY, functools.partial(_autocast, operation, dtype)
     for name, operation in _operations(TO_FP16):
         yield name, _KEY, functools.partial(_recur_in_fp16, operation)
-    for name, _ in _operations(NOT_CAST + FFTS * (half is torch.bfloat16)):
+    for name, _ in _operations(NOT_CAST + FFTS if half is torch.bfloat16 else NOT_CAST):
         yield name, _KEY, torch.library.fallthrough_kernel
     yield "binary_cross_entropy", _KEY, _refuse_as_cuda_does
     slow = half is torch.float16 or not torch.ops.mkldnn._is_mkldnn_bf16_supported()

@@ -175,7 +175,8 @@ def _run(
             result.where = bad
             result.detail = f"NaN in {bad}"
         elif spec.steps:
-            _train(stepper, steps := observer.steps(assembly), observer, result, on_step)
+            steps = observer.steps(assembly)
+            _train(stepper, steps, observer, result, on_step)
             if result.outcome is Outcome.STABLE and spec.kind not in (Kind.PREFLIGHT, Kind.SEEDS):
                 batches = measure_trained(stepper, steps, result)
                 refresh_batch_norm(stepper, steps)

@@ -30,9 +30,9 @@ class NonFinite(ranks.Unanimous):
     def __init__(
         self, phase: Phase, where: str, rank: int | None = None, *, steps_ago: int = 0
     ) -> None:
-        gradient = "the gradient of " * (phase == "backward")
-        place = f" on rank {rank}"
-        super().__init__(f"NaN or Inf in {gradient}{where}{place * (rank is not None)}")
+        what = f"the gradient of {where}" if phase == "backward" else where
+        place = "" if rank is None else f" on rank {rank}"
+        super().__init__(f"NaN or Inf in {what}{place}")
         self.phase = phase
         self.where = where
         self.rank = rank

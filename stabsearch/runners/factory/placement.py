@@ -54,7 +54,8 @@ class Placement:
         def place_other(value: Any) -> Any:
             if not (device.type != "cpu" and callable(getattr(value, "to", None))):
                 return value
-            moved = (own := copy.copy(value)).to(device)
+            own = copy.copy(value)
+            moved = own.to(device)
             return own if moved is None else moved
 
         return map_tensors(place, batch, place_other)

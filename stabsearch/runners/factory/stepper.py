@@ -150,7 +150,8 @@ class Stepper:
         self.readings.add(f"{PART_PREFIX}{self.assembly.optimizers.index(optimizer)}", loss)
 
     def backward_for(self, optimizer: torch.optim.Optimizer, loss: torch.Tensor) -> None:
-        self.note_loss(optimizer, loss := scalars_in(loss)["loss"])
+        loss = scalars_in(loss)["loss"]
+        self.note_loss(optimizer, loss)
         if self.is_dry:
             return
         # Whatever an earlier loss left in this optimizer's gradients is not its own.
