@@ -45,6 +45,8 @@ class Survey:
     # The steps that remain of the job, and what states them.
     job_steps: int | None = None
     length_source: str = ""
+    # It was read from a variable by its name, which the user should be told.
+    length_is_named: bool = False
     steps_per_epoch: int | None = None
     optimizers: OptimizerReport = field(default_factory=OptimizerReport)
     normalised: bool = False

@@ -451,6 +451,8 @@ class Summary(Conclusion):
     # The loss says nothing of the model's quality, and the runs have a reward that does.
     by_reward: bool = Field(default=False, exclude=True)
     budget_share: float | None = None
+    # False where `job_steps` is only our default.
+    knows_length: bool = Field(default=True, exclude=True)
     confirms: bool = Field(default=True, exclude=True)
     # Those of the notes that say how the job that was tested differs from the user's.
     caveats: list[str] = Field(default=[], exclude=True)

@@ -99,11 +99,16 @@ def _why(summary: Summary, launch: Launch) -> str:
 def _how_sure(summary: Summary, runs: Tally, risk: float | None) -> str:
     passed = f"It passed {counted(runs.runs, 'test run')}."
     if risk is not None:
-        return f"{passed} We put the risk that this rate breaks the job at {risk_words(risk)}."
+        breaks = f"this rate breaks {_the_job(summary)}"
+        return f"{passed} We put the risk that {breaks} at {risk_words(risk)}."
     cell = cell_in_focus(summary)
     if any(trial.failed and trial.job_cell == cell for trial in summary.trials):
         return passed
     return f"{passed} No rate that we tried broke these settings."
+
+
+def _the_job(summary: Summary) -> str:
+    return "the job" if summary.knows_length else f"a job of {summary.job_steps:,} steps"
 
 
 def _nothing_to_launch(summary: Summary) -> Answer:
@@ -125,11 +130,9 @@ def _stay_under(summary: Summary) -> Answer | None:
     is_moot = summary.status == "no_stable_setting" or "lr" in summary.unswept
     if not safe or is_moot or summary.to_launch != summary.recommended:
         return None
-    line = "We forecast that the whole job is safe up to that rate, with the settings above."
-    if not (summary.to_launch_or_fix or guess_of(summary)):
-        line = (
-            f"We forecast that the job is safe up to that, with {subject(summary, cell.to_dict())}."
-        )
+    has_setting = summary.to_launch_or_fix or guess_of(summary)
+    others = "the settings above" if has_setting else subject(summary, cell.to_dict())
+    line = f"We forecast that {_the_job(summary)} is safe up to that rate, with {others}."
     failures = [t for t in summary.trials if t.failed and t.job_cell == cell and is_of_its_cell(t)]
     lowest = min((t for t in failures if t.lr > safe), key=lambda t: t.lr, default=None)
     if lowest and not _own_config_names_two_rates(summary):
@@ -287,6 +290,8 @@ def _tested(summary: Summary) -> Answer | None:
         runs += f", {'most' if steps else 'all'} with {scale.param} {sizes},"
     if cost.share_of_job is None:
         return _row("Tested", f"{runs}.")
+    if not summary.knows_length:
+        return _row("Tested", f"Up to {steps:,} steps. {runs} took {duration(cost.seconds)}.")
     share = cost.share_of_job
     price = f"{percent(share)} of" if share < 1 else f"{share:,.1f} times"
     reach = f"All {job:,} steps. " if steps >= job else f"The first {steps:,} of {job:,} steps. "

@@ -102,7 +102,12 @@ def _length_notes(plan: Plan, own: Survey) -> list[str]:
             return []
         return [f"The answer is for {plan.job_steps:,} steps. For another length, set job_steps."]
     if own.job_steps == plan.job_steps:
-        return []
+        if not own.length_is_named:
+            return []
+        return [
+            f"The job is taken to have {own.job_steps:,} steps, by {own.length_source}. If that is "
+            "wrong, set job_steps."
+        ]
     return [
         f"The answer is for {plan.job_steps:,} steps, and the script has {own.job_steps:,}, by "
         f"{own.length_source}."

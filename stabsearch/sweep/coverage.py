@@ -20,6 +20,8 @@ def not_tested(summary: Summary, plan: Plan, facts: Facts) -> list[str]:
     gaps = []
     if plan.scale and not summary.tested_steps:
         gaps.append(f"The job's own model, with {plan.scale.param}={plan.scale.target}.")
+    elif not summary.knows_length:
+        gaps.append(f"Any step after {summary.tested_steps:,}: set job_steps to the job's length.")
     elif summary.tested_steps < summary.job_steps:
         gaps.append(f"Steps {summary.tested_steps + 1:,} to {summary.job_steps:,}.")
     own = [trial for trial in summary.trials if trial.job_settings == summary.to_launch_or_fix]

@@ -71,6 +71,7 @@ def _summary_of(journal: Journal) -> Summary:
         job_steps=job_steps,
         job_samples=plan.job_samples,
         budget_share=plan.budget_share,
+        knows_length=_knows_length(journal, plan),
         confirms=bool(plan.confirm_runs),
         caveats=caveats,
         attempts=[
@@ -86,6 +87,13 @@ def _summary_of(journal: Journal) -> Summary:
     summary.tested_steps = coverage.tested_steps(summary, plan)
     summary.not_tested = coverage.not_tested(summary, plan, facts)
     return summary
+
+
+def _knows_length(journal: Journal, plan: Plan) -> bool:
+    """A script that is passed `{job_steps}` is as long as we say."""
+    seen = plan.own or plan.declared
+    is_given = not journal.definition or journal.definition.job_steps_given or plan.job_samples
+    return bool(is_given or (seen and seen.job_steps) or "job_steps" in plan.placeholders)
 
 
 def _with_length(launch: dict[str, Any], job_steps: int) -> dict[str, Any]:

@@ -21,7 +21,7 @@ def test_the_real_warmup_and_the_decay_are_read(scripts, schedule):
 def test_a_long_schedule_that_is_set_by_hand_is_followed_to_its_peak(scripts):
     steps = 10_000_000
     own = scripts.look(f"--schedule hand --warmup 300 --steps {steps}").survey
-    assert own.warmup_steps == 300 and own.job_steps is None
+    assert (own.warmup_steps, own.job_steps, own.length_source) == (300, steps, "its `steps`")
 
 
 @pytest.mark.slow

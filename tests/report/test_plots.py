@@ -187,3 +187,13 @@ def test_the_terminal_the_file_and_the_page_say_the_same(summary_of):
     verbose = render_text(summary, None, verbose=True).plain
     assert verbose.startswith(text) and "held-out data" in verbose and "held-out data" in file.text
     assert re.search(r"for a job of 1,000 steps\. 20\d\d-\d\d-\d\d", verbose)
+
+
+def test_a_job_of_unknown_length_is_not_said_to_be_tested_whole(summary_of):
+    trials = bracketing(0.02)
+    counts = {"runs": 3, "failures": 0, "steps": 100, "risk_upper_95": 0.6}
+    answer = {"status": "recommended", "recommended": trials[0].spec.settings.to_dict()}
+    summary = summary_of(trials, **answer, confirmation=counts)
+    summary.knows_length = False
+    text = render_text(summary, None).plain
+    assert "a job of 1,000 steps is safe" in text and "the job's cost" not in text

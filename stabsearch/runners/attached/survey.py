@@ -29,6 +29,7 @@ from stabsearch.instrument.watcher import weights_of
 from stabsearch.mapping.space import usual_limit
 from stabsearch.runners.attached.coasting import Coasting
 from stabsearch.runners.attached.frameworks import Framework, running_framework
+from stabsearch.runners.attached.loop_bound import LoopBound
 from stabsearch.runners.attached.order import WAITING_MARK
 from stabsearch.runners.attached.run import Channel, Run
 from stabsearch.runners.attached.schedules import ScheduleReader
@@ -41,6 +42,8 @@ MOVED = 1e-6
 # It coasts for this share of the job's time, or these seconds, and at least these steps.
 COASTING_SHARE, COASTING_SECONDS, COASTING_STEPS = 0.01, (2.0, 60.0), 10
 UNKNOWN_JOB_SECONDS = 500.0
+# Where nothing states the length, it coasts this much longer in the hope of reaching the end.
+SECONDS_TO_FIND_THE_END = 30.0
 _HALVES = {torch.float16: "fp16", torch.bfloat16: "bf16"}
 
 
@@ -57,6 +60,10 @@ class SurveyRun(Run):
         self._schedule: ScheduleReader | None = None
         self._framework: Framework | None = None
         self._stated_steps: int | None = None
+        self._loop_bound: LoopBound | None = None
+        # The length by the script's own variables, and the name of the one that gave it.
+        self._bound: tuple[int, str] | None = None
+        self._seeks_the_end = False
         self._autocast_types: set[torch.dtype] = set()
         self._updates = 0
         self._samples: dict[Tensor, Tensor] = {}
@@ -111,7 +118,7 @@ class SurveyRun(Run):
         self._idle.append(self._coasting.end_step())
         self._schedule.see_step(after_evaluation=self._idle[-1][0] > min(self._idle)[0])
         is_past_the_job = 0 < self.spec.job_steps < self.tap.steps
-        if is_past_the_job or self._has_seen_enough():
+        if is_past_the_job or (self._has_seen_enough() and not self._goes_on_to_the_end()):
             self._end()
 
     def _begin(self) -> None:
@@ -121,6 +128,7 @@ class SurveyRun(Run):
         self._schedule = ScheduleReader(self._optimizers)
         self._framework = running_framework()
         self._stated_steps = self._framework.steps_left if self._framework else None
+        self._loop_bound = None if self._framework else LoopBound(self.tap.steps)
         self._is_pretrained = is_pretrained(self.model)
         for loader in instances_of(_BaseDataLoaderIter):
             if hasattr(loader._index_sampler, "__len__") and hasattr(loader._dataset, "__len__"):
@@ -194,6 +202,20 @@ class SurveyRun(Run):
         patience = (self._steps_per_epoch or 0) if is_low else 0
         return schedule.steps_since_peak > patience or schedule.steps < self.tap.steps
 
+    def _goes_on_to_the_end(self) -> bool:
+        """Read the loop's bound. Without any length, an answer would be for a job of our guess."""
+        schedule = self._schedule
+        assert schedule
+        if not self._loop_bound or self._seeks_the_end:
+            return False
+        self._bound = self._loop_bound.steps_left(self.tap.steps, self._steps_per_epoch)
+        pace = schedule.pace(self._steps_per_epoch)
+        if self.spec.job_steps or self._bound or (pace and schedule.stated_steps(pace)):
+            return False
+        self._seeks_the_end = True
+        self._coasting_until = time.thread_time() + SECONDS_TO_FIND_THE_END
+        return True
+
     def _end_if_late(self) -> None:
         """What follows the loop, such as sampling, may take long."""
         if time.thread_time() > self._coasting_until + COASTING_SECONDS[0] and not self._framework:
@@ -249,6 +271,7 @@ class SurveyRun(Run):
             schedule=self._with_stages(schedule.report(job_steps, self._tested_steps)),
             job_steps=own_steps,
             length_source=source,
+            length_is_named=self._bound is not None and source.endswith(f"`{self._bound[1]}`"),
             steps_per_epoch=self._steps_per_epoch,
             optimizers=OptimizerReport(
                 classes=list(dict.fromkeys(type(e).__name__ for e in self._optimizers.values())),
@@ -286,7 +309,9 @@ class SurveyRun(Run):
             return self._stated_steps, self._framework.name
         if has_ended:
             return self.tap.steps, "its loop"
-        return self._schedule.stated_steps(pace) if pace else None, "its scheduler"
+        if pace and (steps := self._schedule.stated_steps(pace)):
+            return steps, "its scheduler"
+        return (self._bound[0], f"its `{self._bound[1]}`") if self._bound else (None, "")
 
     def _evaluation_steps(self) -> float:
         costs = [cost for _, cost in self._idle]

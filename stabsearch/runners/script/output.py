@@ -28,7 +28,7 @@ _NOT_FINITE = re.compile(
 # A name and its number, as in "mean reward: 0.5", "'reward': 0.5" or "| ep_rew_mean | 21 |".
 _FIELD = re.compile(
     r"((?:(?i:chosen|rejected|best|max|min|std|target) )?[A-Za-z][\w/]{0,40}(?: mean| avg)?)"
-    r"[\"']? *[:=| \t] *[\"']?(?:tensor\(|np\.float\d+\()?"
+    r"[\"']? *[:=| \t] *[\"']?(?:tensor\(|array\(|np\.float\d+\()?\[? ?"
     r"([-+]?\d+\.?\d*(?:[eE][-+]?\d+)?)"
 )
 _HAS_REWARD = re.compile(rb"rew|return", re.IGNORECASE)
@@ -47,7 +47,11 @@ class Output:
         self._tail = (self._tail + chunk)[-TAIL_BYTES:]
         if b"UserWarning" in (lines := unfinished + chunk):
             found = _WARNING.findall(_text(lines))
-            new = [warning_line(text, _place(path, line)) for path, line, text in found]
+            new = [
+                warning_line(text, _place(path, line))
+                for path, line, text in found
+                if _is_of_the_job(path)
+            ]
             self.warnings = once_each([*self.warnings, *new])
         self._read_rewards(chunk)
 
@@ -119,3 +123,9 @@ def _text(output: bytes) -> str:
 
 def _place(path: str, line: str) -> str:
     return f"{PurePath(path).name}:{line}"
+
+
+def _is_of_the_job(path: str) -> bool:
+    """The script's own warnings and torch's may be about its training, unlike a parser's."""
+    _, is_installed, inside = path.rpartition("-packages/")
+    return not is_installed or inside.startswith("torch/")
