@@ -216,7 +216,7 @@ def test_any_one_trial_is_diagnosed_again_once_its_factory_is_passed(tmp_path):
     ("command", "name", "cause", "words"),
     [
         (check, "clip", "optimizer_underflow", "Fix: use bf16-mixed"),
-        (search, "umap", "stale_state", "No stable setting"),
+        (search, "umap", "stale_state", "No setting is stable"),
         (search, "onetrainer", "bad_sample", "samples at indices 41, 207, 388 of the dataset"),
     ],
 )

@@ -66,7 +66,7 @@ export async function showSweep(view, id, signal) {
   const logText = html("pre", { tabindex: 0 });
   const log = html("details", {}, html("summary", {}, "Log"), logText);
   const comparing = compareFold(id);
-  const body = html("div", { hidden: true }, state, answer, buttons, alert, comparing, sections, log);
+  const body = html("div", { hidden: true }, answer, state, buttons, alert, comparing, sections, log);
   view.append(title, body);
   guideToTrials(view, sections);
   let [shown, turns] = [null, 0];
