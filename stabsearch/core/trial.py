@@ -11,9 +11,9 @@ from stabsearch.core.experiment import Experiment
 from stabsearch.core.settings import Cell, Settings
 from stabsearch.core.worker_reports import (
     Audit,
+    DryRun,
     OptimizerReport,
     Phase,
-    Rehearsal,
     Replay,
     ScanReport,
 )
@@ -84,7 +84,7 @@ class Kind(StrEnum):
 
     @property
     def is_trial(self) -> bool:
-        """Rehearsals, replays and seeds' first steps are not trials: only their cost is stored."""
+        """Dry runs, replays and seeds' first steps are not trials: only their cost is stored."""
         return self not in (Kind.PREFLIGHT, Kind.SEEDS, Kind.DIAGNOSIS)
 
 
@@ -199,7 +199,7 @@ class TrialResult(Ending):
     startup_seconds: float = 0.0
     # The user's files, each "read", "imported" or "written".
     opened_files: dict[str, str] = field(default_factory=dict)
-    rehearsal: Rehearsal | None = None
+    dry_run: DryRun | None = None
     optimizers: OptimizerReport = field(default_factory=OptimizerReport)
     replay: Replay | None = None
     scan: ScanReport | None = None

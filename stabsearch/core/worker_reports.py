@@ -1,4 +1,4 @@
-"""What a worker reports of work that is not a trial: a rehearsal, a replay, a scan, an audit."""
+"""What a worker reports of work that is not a trial: a dry run, a replay, a scan, an audit."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -8,8 +8,8 @@ InputUse = Literal["clear", "slight", "none"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Rehearsal:
-    """A few steps in the preflight. Two rehearsals with the same digest did the same."""
+class DryRun:
+    """A few steps in the preflight. Two dry runs with the same digest did the same."""
 
     environment: dict[str, str]
     optimizer: str

@@ -73,10 +73,10 @@ def _training_run(source: str | bytes, device_name: str, peers: Peers | None) ->
     from stabsearch.diagnosis.worker.replay import replay
     from stabsearch.instrument import ranks
     from stabsearch.instrument.sources import explain
+    from stabsearch.runners.factory.dry_run import run_dry
     from stabsearch.runners.factory.loading import load_factory
     from stabsearch.runners.factory.loop import run_trial
     from stabsearch.runners.factory.precision import resolve_device
-    from stabsearch.runners.factory.rehearsal import rehearse
 
     device = resolve_device(device_name, peers.rendezvous.local_rank if peers else 0)
     if peers:
@@ -90,7 +90,7 @@ def _training_run(source: str | bytes, device_name: str, peers: Peers | None) ->
         raise StabsearchError(f"The factory could not be loaded:\n{explain(error)}") from None
 
     def run(spec: TrialSpec, on_step: Callable[[int], None]) -> TrialResult:
-        plain = rehearse if spec.kind is Kind.PREFLIGHT else run_trial
+        plain = run_dry if spec.kind is Kind.PREFLIGHT else run_trial
         return (replay if spec.experiment else plain)(factory, spec, device, on_step)
 
     return run

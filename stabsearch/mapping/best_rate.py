@@ -12,7 +12,7 @@ from stabsearch.core.settings import Cell
 from stabsearch.core.trial import Trial, TrialSpec
 from stabsearch.judging.rewards import rewards_of
 from stabsearch.mapping.evidence import Evidence
-from stabsearch.mapping.horizon import Limits
+from stabsearch.mapping.job_limits import Limits
 from stabsearch.mapping.policy import FORECAST
 from stabsearch.mapping.rankings import (
     Ranking,

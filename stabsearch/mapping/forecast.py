@@ -3,7 +3,7 @@
 from stabsearch.core.summary import Forecast, ForecastPoint, Horizon, ScaleForecast
 from stabsearch.mapping.evidence import Z_95
 from stabsearch.mapping.growth import dangerous_growth
-from stabsearch.mapping.horizon import Limits
+from stabsearch.mapping.job_limits import Limits
 from stabsearch.mapping.outlook import Outlook
 from stabsearch.mapping.region import as_printed
 from stabsearch.mapping.sizes import interval, scale_forecast

@@ -10,7 +10,7 @@ from stabsearch.core.summary import Horizon
 from stabsearch.core.trial import Outcome
 from stabsearch.mapping.best_rate import BestRates
 from stabsearch.mapping.evidence import Evidence
-from stabsearch.mapping.horizon import Limits
+from stabsearch.mapping.job_limits import Limits
 from stabsearch.mapping.policy import FORECAST
 from stabsearch.stats.best_rate import expected_regret
 

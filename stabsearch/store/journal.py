@@ -81,7 +81,7 @@ class Journal:
     source = _Attribute[Source](Source, None)
     definition = _Attribute[Definition | None](Definition | None, None)
     allowed_changes = _Attribute[list[str]](list[str], [])
-    # The steps of rehearsals and replays, by kind.
+    # The steps of dry runs and replays, by kind.
     probe_steps = _Attribute[dict[str, int]](dict[str, int], {})
     # Their cost as samples times parameters. Release 0.1 did not record it.
     probe_cost = _Attribute[float](float, 0.0)

@@ -30,7 +30,7 @@ class StoredProbes:
     """They are only a cache: one that is missing, or of another shape, is run again."""
 
     def __init__(self, journal: Journal, *, replays: bool) -> None:
-        """Without `replays`, only rehearsals are taken from it."""
+        """Without `replays`, only dry runs are taken from it."""
         self._storage = journal.study._storage
         self._study_id = journal.study._study_id
         config = journal.source.config if journal.definition else {}

@@ -15,7 +15,7 @@ _NOT_STORED = (
     "validation",
     "startup_seconds",
     "opened_files",
-    "rehearsal",
+    "dry_run",
     "optimizers",
     "replay",
     "scan",

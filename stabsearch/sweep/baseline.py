@@ -7,7 +7,7 @@ from stabsearch.core.settings import Settings
 from stabsearch.core.summary import BaselineVerdict
 from stabsearch.core.trial import Kind, Trial
 from stabsearch.diagnosis.causes.growth_faults import forecast
-from stabsearch.mapping.horizon import margin_of
+from stabsearch.mapping.job_limits import margin_of
 from stabsearch.mapping.late_breaks import late_break
 from stabsearch.mapping.outlook import Outlook
 from stabsearch.sweep.confirm import (

@@ -10,7 +10,7 @@ from stabsearch.core.trial import Outcome, Trial
 from stabsearch.diagnosis.causes.growth_faults import coming_break, forecast
 from stabsearch.mapping.evidence import Evidence
 from stabsearch.mapping.forecast import forecast_of
-from stabsearch.mapping.horizon import margin_of
+from stabsearch.mapping.job_limits import margin_of
 from stabsearch.mapping.late_breaks import late_break
 from stabsearch.mapping.outlook import Outlook
 from stabsearch.mapping.policy import SEARCH

@@ -5,7 +5,7 @@ import math
 from stabsearch.core.settings import Cell, round_down
 from stabsearch.core.trial import Kind
 from stabsearch.diagnosis.case import is_sudden
-from stabsearch.mapping.horizon import Limits
+from stabsearch.mapping.job_limits import Limits
 from stabsearch.mapping.outlook import Outlook
 from stabsearch.mapping.policy import FORECAST, SEARCH
 from stabsearch.sweep.context import Sweep

@@ -14,7 +14,7 @@ from stabsearch.core.facts import Facts
 from stabsearch.core.settings import OPTIMIZER_PREFIX, PARAM_PREFIX, Cell, Settings, describe
 from stabsearch.core.torch_warnings import once_each
 from stabsearch.core.trial import Kind, Outcome, TrialResult
-from stabsearch.core.worker_reports import Rehearsal, ScheduleReport
+from stabsearch.core.worker_reports import DryRun, ScheduleReport
 from stabsearch.diagnosis.case import Probe
 from stabsearch.diagnosis.causes.silent_faults import is_spent_from_the_start
 from stabsearch.sweep.budget import Prices
@@ -24,7 +24,7 @@ from stabsearch.sweep.optimizer_preflight import (
     rewritten_notes,
 )
 
-REHEARSAL_STEPS = 3
+DRY_RUN_STEPS = 3
 GENTLE_RATE, USUAL_RATE = 1e-5, 1e-3
 # At the gentle rate, weight decay may be lost to rounding.
 BRISK_RATE = 1e-2
@@ -63,17 +63,17 @@ def preflight(plan: Plan, probe: Probe, *, asks_what_is_declared: bool = False) 
             values if name in ("precision", plan.scale and plan.scale.axis) else values[-1:]
         )
     ]
-    rehearsals = _Rehearsals(plan, probe)
-    first = plan.spec(base, Kind.PREFLIGHT, REHEARSAL_STEPS)
+    dry_runs = _DryRuns(plan, probe)
+    first = plan.spec(base, Kind.PREFLIGHT, DRY_RUN_STEPS)
     (result,) = probe([replace(first, asks_what_is_declared=asks_what_is_declared)])
     if result.declared:
         raise HasOwnSettings(result.declared)
-    rehearsals.results[base] = result
-    rehearsals.run([base.changed({"lr": 2 * GENTLE_RATE}), *variants])
-    base = next((each for each in [base, *variants] if rehearsals.of(each)), base)
-    seen = rehearsals.of(base)
+    dry_runs.results[base] = result
+    dry_runs.run([base.changed({"lr": 2 * GENTLE_RATE}), *variants])
+    base = next((each for each in [base, *variants] if dry_runs.of(each)), base)
+    seen = dry_runs.of(base)
     if not seen:
-        raise refuse_unrunnable(base, rehearsals.results[base])
+        raise refuse_unrunnable(base, dry_runs.results[base])
     if seen.shared_weights:
         raise StabsearchError(
             f"Trials would share trained weights ({seen.shared_weights[0]}), so each would "
@@ -85,10 +85,10 @@ def preflight(plan: Plan, probe: Probe, *, asks_what_is_declared: bool = False) 
             "warmup_start has no effect, since the workload's own scheduler owns the warmup. "
             "Leave it out, or make the starting learning rate one of the factory's params."
         )
-    ignored = [name for name in _FIXES if rehearsals.ignores(base, name, axes.get(name, []))]
+    ignored = [name for name in _FIXES if dry_runs.ignores(base, name, axes.get(name, []))]
     if "lr" in ignored and seen.own_scheduler and _is_spent(plan, probe, base):
         ignored = [name for name in ignored if name == "batch_size"]  # the audit names the fault
-    ignored += rehearsals.idle_params(base, axes)
+    ignored += dry_runs.idle_params(base, axes)
     for name in ignored:
         swept = plan.rates.is_swept if name == "lr" else name in plan.chosen and len(axes[name]) > 1
         if swept:
@@ -97,10 +97,10 @@ def preflight(plan: Plan, probe: Probe, *, asks_what_is_declared: bool = False) 
                 f"The factory ignores {name}: changing it changed nothing, so the map would be "
                 f"false. {fix}"
             )
-    optimizers = rehearsals.results[base].optimizers
+    optimizers = dry_runs.results[base].optimizers
     refuse_missing_options(plan, optimizers)
     for name, values in axes.items():
-        if name.startswith(OPTIMIZER_PREFIX) and rehearsals.is_idle_option(base, name, values):
+        if name.startswith(OPTIMIZER_PREFIX) and dry_runs.is_idle_option(base, name, values):
             raise refuse_idle_option(name, values)
     is_whole = seen.batch_size == plan.ranks * base.cell.batch_size
     if plan.ranks > 1 and is_whole and "batch_size" not in ignored:
@@ -109,14 +109,14 @@ def preflight(plan: Plan, probe: Probe, *, asks_what_is_declared: bool = False) 
             "over all ranks. Build the loader with `trial.batch_size // trial.world_size`."
         )
     screened = {name: base.changed({"precision": name}) for name in axes["precision"]}
-    rehearsals.run(list(screened.values()))
+    dry_runs.run(list(screened.values()))
     if seen.validation_error:
         raise StabsearchError(
             "The held-out loss could not be computed. `validation` takes samples, as `data` does, "
             f"or a DataLoader, or a function that returns ready batches:\n{seen.validation_error}"
         )
     own_size = seen.batch_size_if_fixed or seen.batch_size
-    timed = [result for result in rehearsals.results.values() if result.step_seconds]
+    timed = [result for result in dry_runs.results.values() if result.step_seconds]
     return Facts(
         **_schedule(plan, probe, base, follows_warmup="warmup_steps" not in ignored),
         **_target(plan, probe, base),
@@ -134,14 +134,14 @@ def preflight(plan: Plan, probe: Probe, *, asks_what_is_declared: bool = False) 
         own_scheduler=seen.own_scheduler,
         ignored=ignored,
         suspect_precisions=[
-            name for name, each in screened.items() if not rehearsals.results[each].outcome.survived
+            name for name, each in screened.items() if not dry_runs.results[each].outcome.survived
         ],
         loader_batch_size=own_size if "batch_size" in ignored else None,
         launch=seen.launch,
         notes=_notes(ignored, seen)
-        + _frozen_notes(screened, rehearsals)
+        + _frozen_notes(screened, dry_runs)
         + rewritten_notes(optimizers),
-        warnings=once_each(line for each in rehearsals.results.values() for line in each.warnings),
+        warnings=once_each(line for each in dry_runs.results.values() for line in each.warnings),
     )
 
 
@@ -231,7 +231,7 @@ def _target(plan: Plan, probe: Probe, base: Settings) -> dict[str, Any]:
     return {"target_step_seconds": result.step_seconds, "target_too_large": too_large}
 
 
-def _notes(ignored: list[str], seen: Rehearsal) -> list[str]:
+def _notes(ignored: list[str], seen: DryRun) -> list[str]:
     reasons = {
         "lr": "The factory sets its own learning rate, whatever lr says.",
         "warmup_steps": "The workload's schedule ignores warmup_steps, so warmup was not swept.",
@@ -246,8 +246,8 @@ def _notes(ignored: list[str], seen: Rehearsal) -> list[str]:
     return notes
 
 
-def _frozen_notes(screened: dict[str, Settings], rehearsals: "_Rehearsals") -> list[str]:
-    seen = {name: each for name in screened if (each := rehearsals.of(screened[name]))}
+def _frozen_notes(screened: dict[str, Settings], dry_runs: "_DryRuns") -> list[str]:
+    seen = {name: each for name in screened if (each := dry_runs.of(screened[name]))}
     kept = ", ".join(name for name, each in seen.items() if each.kept_frozen_half)
     widened = ", ".join(name for name, each in seen.items() if each.widened_frozen_half)
     notes = []
@@ -261,7 +261,7 @@ def _frozen_notes(screened: dict[str, Settings], rehearsals: "_Rehearsals") -> l
     return notes
 
 
-class _Rehearsals:
+class _DryRuns:
     def __init__(self, plan: Plan, probe: Probe) -> None:
         self._plan = plan
         self._probe = probe
@@ -269,12 +269,12 @@ class _Rehearsals:
 
     def run(self, settings: list[Settings]) -> None:
         new = [each for each in dict.fromkeys(settings) if each not in self.results]
-        self.results.update(zip(new, self._rehearse(new, REHEARSAL_STEPS), strict=True))
+        self.results.update(zip(new, self._run_dry(new, DRY_RUN_STEPS), strict=True))
 
-    def of(self, settings: Settings) -> Rehearsal | None:
-        """None where the rehearsal did not get to its end."""
+    def of(self, settings: Settings) -> DryRun | None:
+        """None where the dry run did not get to its end."""
         self.run([settings])
-        return self.results[settings].rehearsal
+        return self.results[settings].dry_run
 
     def ignores(self, base: Settings, name: str, values: list[Any]) -> bool:
         current = base.to_dict()[name]
@@ -309,10 +309,10 @@ class _Rehearsals:
         low, high = self._plan.rates.bounds
         change = {"lr": min(max(USUAL_RATE, low), high)}
         ends = [variants[0].changed(change), variants[-1].changed(change)]
-        results = self._rehearse(ends, self._plan.trial_steps)
+        results = self._run_dry(ends, self._plan.trial_steps)
         speeds = [result.step_seconds or 1.0 for result in results]
         same_speed = abs(math.log(speeds[0] / speeds[1])) < math.log(SPEED_EFFECT)
-        return same_speed and _alike([result.rehearsal for result in results])
+        return same_speed and _alike([result.dry_run for result in results])
 
     def is_idle_option(self, base: Settings, name: str, values: list[float]) -> bool:
         """Whether training is the same at its least and its greatest value, even in a trial."""
@@ -323,13 +323,13 @@ class _Rehearsals:
         if not _trained_alike(*(self.results[each] for each in ends)):
             return False
         brisk = [each.changed({"lr": BRISK_RATE}) for each in ends]
-        lengths = (REHEARSAL_STEPS, self._plan.trial_steps)
-        return all(_trained_alike(*self._rehearse(brisk, steps)) for steps in lengths)
+        lengths = (DRY_RUN_STEPS, self._plan.trial_steps)
+        return all(_trained_alike(*self._run_dry(brisk, steps)) for steps in lengths)
 
-    def _rehearse(self, settings: list[Settings], steps: int) -> list[TrialResult]:
+    def _run_dry(self, settings: list[Settings], steps: int) -> list[TrialResult]:
         specs = [self._plan.spec(each, Kind.PREFLIGHT, steps) for each in settings]
         # One look at the held-out data is enough, and its batches may be large.
-        has_looked = any(each.rehearsal for each in self.results.values())
+        has_looked = any(each.dry_run for each in self.results.values())
         return self._probe([replace(s, validation=None) if has_looked else s for s in specs])
 
 
@@ -338,6 +338,6 @@ def _trained_alike(one: TrialResult, other: TrialResult) -> bool:
     return survived and one.curves == other.curves and one.movement == other.movement
 
 
-def _alike(rehearsals: list[Rehearsal | None]) -> bool:
-    behaviours = {each and each.behaviour for each in rehearsals}
+def _alike(dry_runs: list[DryRun | None]) -> bool:
+    behaviours = {each and each.behaviour for each in dry_runs}
     return len(behaviours) == 1 and None not in behaviours

@@ -1,4 +1,4 @@
-"""Run rehearsals, audits, scans and replays. They are not trials, and are no part of the map."""
+"""Run dry runs, audits, scans and replays. They are not trials, and are no part of the map."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager

@@ -8,7 +8,7 @@ from stabsearch.core.trial import Outcome, Trial
 from stabsearch.judging.rewards import rewards_of
 from stabsearch.judging.tally import assess, is_degraded, tally
 from stabsearch.mapping.evidence import Evidence
-from stabsearch.mapping.horizon import margin_of
+from stabsearch.mapping.job_limits import margin_of
 from stabsearch.mapping.outlook import Outlook
 from stabsearch.sweep.unjudged import why_we_cannot_tell
 

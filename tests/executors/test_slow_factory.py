@@ -49,12 +49,12 @@ def test_a_slow_factory_may_be_called_again_within_a_trial(tmp_path):
         search_path=sys.path,
         stall_seconds=STALL_SECONDS,
     )
-    rehearsal = replace(spec(steps=3, form="retried"), kind=Kind.PREFLIGHT)
+    dry_run = replace(spec(steps=3, form="retried"), kind=Kind.PREFLIGHT)
     with closing(LocalExecutor(setup, workers=1)) as executor:
-        (rehearsed,) = run(executor, rehearsal)
-        assert (rehearsed.outcome, rehearsed.steps) == ("stable", 3), rehearsed.detail
+        (result,) = run(executor, dry_run)
+        assert (result.outcome, result.steps) == ("stable", 3), result.detail
         (noisy,) = run(executor, spec(steps=30, lr=1e-3, form="noisy"))
-    assert rehearsed.rehearsal.shared_weights == []
+    assert result.dry_run.shared_weights == []
     assert noisy.losses_before, noisy.detail
 
 

@@ -12,8 +12,8 @@ from torch import nn
 import stabsearch as ss
 from stabsearch.core.settings import Cell
 from stabsearch.core.trial import Kind, TrialSpec
+from stabsearch.runners.factory.dry_run import run_dry
 from stabsearch.runners.factory.loop import run_trial
-from stabsearch.runners.factory.rehearsal import rehearse
 
 LENGTH, BATCH_SIZE = 64, 16
 # What fills the memory: a large vocabulary, activations, or the weights and Adam's state.
@@ -74,7 +74,7 @@ def own_loop(shape: tuple[int, int, int], device: torch.device, steps: int) -> f
 def trial(shape, device, steps, kind, custom=False, on_step=id):
     cell = Cell(warmup_steps=0, precision="fp32", batch_size=BATCH_SIZE)
     spec = TrialSpec(settings=cell.at(1e-3), seed=0, steps=steps, job_steps=steps)
-    run = rehearse if kind is Kind.PREFLIGHT else run_trial
+    run = run_dry if kind is Kind.PREFLIGHT else run_trial
     factory = functools.partial(build, shape=shape, custom=custom)
     result = run(factory, replace(spec, kind=kind), device, on_step)
     if result.outcome != "stable":

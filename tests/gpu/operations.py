@@ -1,4 +1,4 @@
-"""Operations whose types under autocast are compared between the rehearsal and CUDA."""
+"""Operations whose types under autocast are compared between the emulation and CUDA."""
 
 import torch
 import torch.nn.functional as F

@@ -34,7 +34,7 @@ def opened(factory, folder, **setup):
 
 
 @pytest.mark.parametrize("name", ["bf16-mixed", "fp16-mixed"])
-def test_the_rehearsal_gives_operations_cudas_types(cuda, name):
+def test_the_emulation_gives_operations_cudas_types(cuda, name):
     def types_on(device):
         precision = Precision(name, device)
         with precision.applied(), precision.autocast():

@@ -13,14 +13,14 @@ from torch import nn
 from stabsearch.core.experiment import Experiment, ScanRequest
 from stabsearch.core.trial import Kind
 from stabsearch.diagnosis.worker.replay import replay
+from stabsearch.runners.factory.dry_run import run_dry
 from stabsearch.runners.factory.loop import run_trial
-from stabsearch.runners.factory.rehearsal import rehearse
 
 ROWS, COLUMNS = 8192, 256
 SCAN = ScanRequest(seconds=None, max_batches=2, max_forward=2, batch_sizes=(32,))
 RUNS = {
     "noisy trial": (run_trial, {"steps": 30}),
-    "preflight": (rehearse, {"kind": Kind.PREFLIGHT}),
+    "preflight": (run_dry, {"kind": Kind.PREFLIGHT}),
     "audit": (replay, {"kind": Kind.PREFLIGHT, "experiment": Experiment(audit_for=3)}),
     "replay": (replay, {"steps": 30, "experiment": Experiment(peaks=True, trace_step=2)}),
     "scan": (replay, {"steps": 0, "experiment": Experiment(scan=SCAN)}),

@@ -5,8 +5,8 @@ import torch
 
 from stabsearch.core.settings import Cell
 from stabsearch.core.trial import Kind, TrialSpec
+from stabsearch.runners.factory.dry_run import run_dry
 from stabsearch.runners.factory.loop import run_trial
-from stabsearch.runners.factory.rehearsal import rehearse
 
 
 @pytest.fixture
@@ -20,7 +20,7 @@ def run():
         settings = cell.at(float(repr(lr)))
         spec = TrialSpec(settings=settings, seed=seed, steps=steps, job_steps=job_steps, kind=kind)
         spec = replace(spec, validation=(100, 8))
-        runner = rehearse if preflight else run_trial
+        runner = run_dry if preflight else run_trial
         return runner(factory, spec, torch.device("cpu"), lambda step: None)
 
     return run_one

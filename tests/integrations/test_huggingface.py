@@ -210,13 +210,13 @@ def test_neftune_adds_its_noise(make, run):
 
 
 def test_the_preflight_sees_every_axis_act(make, run):
-    def rehearsal(**change):
-        return run(factory_of(make), preflight=True, steps=3, **change).rehearsal
+    def dry_run(**change):
+        return run(factory_of(make), preflight=True, steps=3, **change).dry_run
 
-    base = rehearsal()
+    base = dry_run()
     assert not base.shared_weights
-    assert rehearsal(lr=0.02).rates != base.rates != rehearsal(warmup_steps=9).rates
-    assert rehearsal(batch_size=16).shapes != base.shapes
+    assert dry_run(lr=0.02).rates != base.rates != dry_run(warmup_steps=9).rates
+    assert dry_run(batch_size=16).shapes != base.shapes
 
 
 def test_fp16_loss_scaling_leaves_the_gradients_as_they_were(make, run):

@@ -176,7 +176,7 @@ def test_hard_coded_rates_are_scaled_alike(scheduler, run):
     )
     assert len(following.losses) == 20
     assert run(fixed, lr=0.0625, warmup_steps=4).losses == pytest.approx(following.losses, rel=1e-5)
-    launch = run(fixed, preflight=True, steps=3).rehearsal.launch
+    launch = run(fixed, preflight=True, steps=3).dry_run.launch
     assert "the highest to 5e-2" in launch_text(launch, SETTINGS)
 
 
@@ -191,15 +191,15 @@ def test_a_multiple_of_the_rate_that_the_module_was_given_is_kept(run):
 
 
 def test_the_preflight_sees_which_axes_act(run):
-    def rehearsal(factory, **change):
-        return run(factory, preflight=True, steps=3, **change).rehearsal
+    def dry_run(factory, **change):
+        return run(factory, preflight=True, steps=3, **change).dry_run
 
     plain, own = factory_of(), factory_of(configured(two_groups(0.5, Absolute)))
     for factory in (plain, own):
-        assert rehearsal(factory, lr=0.02).rates != rehearsal(factory).rates
-        assert rehearsal(factory, batch_size=16).shapes != rehearsal(factory).shapes
-    assert rehearsal(plain, warmup_steps=9).rates != rehearsal(plain).rates
-    assert rehearsal(own, warmup_steps=9).rates == rehearsal(own).rates
+        assert dry_run(factory, lr=0.02).rates != dry_run(factory).rates
+        assert dry_run(factory, batch_size=16).shapes != dry_run(factory).shapes
+    assert dry_run(plain, warmup_steps=9).rates != dry_run(plain).rates
+    assert dry_run(own, warmup_steps=9).rates == dry_run(own).rates
 
 
 @pytest.mark.slow

@@ -8,8 +8,8 @@ from synthetic import CELL
 
 from stabsearch.core.settings import Cell
 from stabsearch.stats import probit
-from stabsearch.stats.horizon import HorizonModel, LongRun, Span
 from stabsearch.stats.kernel import CellPrior
+from stabsearch.stats.length import HorizonModel, LongRun, Span
 from stabsearch.stats.limits import LimitModel, Observation
 from stabsearch.stats.risk import risk_upper_95
 

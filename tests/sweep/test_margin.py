@@ -23,7 +23,7 @@ from stabsearch.core.facts import Facts
 from stabsearch.core.summary import Conclusion
 from stabsearch.core.trial import Kind
 from stabsearch.mapping.evidence import Evidence
-from stabsearch.mapping.horizon import margin_of
+from stabsearch.mapping.job_limits import margin_of
 from stabsearch.mapping.outlook import Outlook
 from stabsearch.mapping.region import region_of
 from stabsearch.mapping.space import Space

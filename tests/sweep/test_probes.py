@@ -33,7 +33,7 @@ def test_a_finished_sweep_runs_a_few_trials_and_its_scan_again_and_costs_no_more
     assert again == first | {"cost": first["cost"] | {"seconds": again["cost"]["seconds"]}}
 
 
-def test_an_extended_sweep_rehearses_only_what_is_new_and_keeps_to_its_device(
+def test_an_extended_sweep_dry_runs_only_what_is_new_and_keeps_to_its_device(
     tmp_path, ran, monkeypatch
 ):
     def sweep(trials, *precisions):

@@ -31,9 +31,9 @@ def test_operations_have_the_types_that_cudas_own_autocast_gives_fake_tensors(na
         return {key: result_type(each, precision.half, device) for key, each in OPERATIONS.items()}
 
     with precision.autocast():
-        unrehearsed = types_on("cpu")
+        plain = types_on("cpu")
         with precision.applied():
-            rehearsed = types_on("cpu")
+            emulated = types_on("cpu")
     # Not `torch.autocast`, which switches itself off where there is no GPU.
     usual = torch.get_autocast_dtype("cuda")
     torch.set_autocast_dtype("cuda", precision.half)
@@ -45,7 +45,7 @@ def test_operations_have_the_types_that_cudas_own_autocast_gives_fake_tensors(na
         torch.set_autocast_enabled("cuda", False)
         torch.set_autocast_dtype("cuda", usual)
     assert "raises" not in on_cuda.values()
-    assert rehearsed == on_cuda != unrehearsed
+    assert emulated == on_cuda != plain
 
 
 def test_no_operation_that_cuda_casts_is_left_uncast():

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import stabsearch as ss
 from stabsearch.core.settings import PRECISIONS
 from stabsearch.core.trial import Outcome
-from stabsearch.runners.factory.rehearsal import rehearse
+from stabsearch.runners.factory.dry_run import run_dry
 
 
 def sgd(trial, **fields):
@@ -325,5 +325,5 @@ def test_the_preflight_finds_trained_weights_that_outlive_a_trial(shared):
             model.weight = nn.Parameter(torch.from_numpy(kept.weight.detach().numpy()))
         return faults.workload(model)
 
-    found = rehearse(build, spec_of(steps=3), torch.device("cpu"), id).rehearsal.shared_weights
+    found = run_dry(build, spec_of(steps=3), torch.device("cpu"), id).dry_run.shared_weights
     assert found[:1] == (["weight"] if shared else [])

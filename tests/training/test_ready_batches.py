@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 import stabsearch as ss
 from stabsearch.core.trial import Kind
-from stabsearch.runners.factory.rehearsal import rehearse
+from stabsearch.runners.factory.dry_run import run_dry
 
 # Every value of a sample is its number, so a loss can tell which samples it was given.
 SAMPLES = [torch.full((5,), float(number)) for number in range(100)]
@@ -72,7 +72,7 @@ def listed(collate, size):
     return list(DataLoader(SAMPLES, size, collate_fn=collate))
 
 
-def rehearsed(batches, read=lambda batch: [], model=None, steps=4, **fields):
+def after_dry_run(batches, read=lambda batch: [], model=None, steps=4, **fields):
     """The result, and the samples of each training pass."""
     passes = []
 
@@ -87,12 +87,12 @@ def rehearsed(batches, read=lambda batch: [], model=None, steps=4, **fields):
         return ss.Workload(model=(model or nn.Linear)(2, 2), batches=batches, loss=loss, **fields)
 
     spec = replace(spec_of(steps=steps), kind=Kind.PREFLIGHT, validation=(4, 32))
-    return rehearse(build, spec, torch.device("cpu"), id), passes
+    return run_dry(build, spec, torch.device("cpu"), id), passes
 
 
 def assert_cut_by_sample(result, passes):
     assert result.outcome == "stable", result.detail
-    assert result.rehearsal.batch_size == 32
+    assert result.dry_run.batch_size == 32
     assert passes[:13] == [list(range(at, min(at + 8, 100))) for at in range(0, 100, 8)]
 
 
@@ -101,7 +101,7 @@ def assert_cut_by_sample(result, passes):
 @pytest.mark.parametrize(("collate", "read"), FORMS.values(), ids=FORMS)
 def test_each_pass_gets_its_own_samples(collate, read, size, is_loader):
     loader = DataLoader(SAMPLES, size, collate_fn=collate)
-    result, passes = rehearsed(loader if is_loader else list(loader), read, micro_batch_size=8)
+    result, passes = after_dry_run(loader if is_loader else list(loader), read, micro_batch_size=8)
     assert_cut_by_sample(result, passes)
     assert len(passes) == (13 if size == 32 else 16)
 
@@ -109,25 +109,25 @@ def test_each_pass_gets_its_own_samples(collate, read, size, is_loader):
 @pytest.mark.parametrize(("collate", "read"), [*FORMS.values(), TOKENS], ids=[*FORMS, "tokens"])
 def test_whole_and_held_out_batches_are_counted_by_sample(collate, read):
     held_out = DataLoader(SAMPLES, 20, collate_fn=collate)
-    result, _ = rehearsed(listed(collate, 32), read, validation=held_out)
-    seen = result.rehearsal
+    result, _ = after_dry_run(listed(collate, 32), read, validation=held_out)
+    seen = result.dry_run
     assert (seen.batch_size, seen.held_out_unit, seen.data_size) == (32, 20, 4 * 32)
 
 
 @pytest.mark.parametrize(("collate", "read"), [TOKENS, SQUARE], ids=["tokens", "square"])
 def test_shapes_that_leave_it_open_are_refused_unless_something_else_tells(collate, read):
-    refused, passes = rehearsed(listed(collate, 32), read, micro_batch_size=8)
+    refused, passes = after_dry_run(listed(collate, 32), read, micro_batch_size=8)
     assert (refused.outcome, passes) == ("error", [])
     assert "batch_dim" in refused.detail
-    assert_cut_by_sample(*rehearsed(listed(collate, 32), read, micro_batch_size=8, batch_dim=1))
+    assert_cut_by_sample(*after_dry_run(listed(collate, 32), read, micro_batch_size=8, batch_dim=1))
     loader = DataLoader(SAMPLES, 32, collate_fn=collate)
-    assert_cut_by_sample(*rehearsed(loader, read, micro_batch_size=8))
+    assert_cut_by_sample(*after_dry_run(loader, read, micro_batch_size=8))
 
 
 def test_a_time_major_layer_tells_or_casts_doubt():
     collate, read = TOKENS
-    assert_cut_by_sample(*rehearsed(listed(collate, 32), read, nn.GRU, micro_batch_size=8))
-    refused, _ = rehearsed(listed(collate, 20), read, nn.GRU)
+    assert_cut_by_sample(*after_dry_run(listed(collate, 32), read, nn.GRU, micro_batch_size=8))
+    refused, _ = after_dry_run(listed(collate, 20), read, nn.GRU)
     assert "batch_dim" in refused.detail
 
 
@@ -135,26 +135,26 @@ def test_a_time_major_layer_tells_or_casts_doubt():
     "extra", [lambda s: torch.cat(s), lambda s: object()], ids=["joined", "opaque"]
 )
 def test_a_field_that_cannot_be_cut_is_refused(extra):
-    result, _ = rehearsed(listed(lambda s: (labels(s), extra(s)), 32), micro_batch_size=8)
+    result, _ = after_dry_run(listed(lambda s: (labels(s), extra(s)), 32), micro_batch_size=8)
     assert (result.outcome, result.crashed) == ("error", False)
     assert "batch[1]" in result.detail
 
 
 def test_a_few_images_in_a_list_are_samples_and_a_few_other_tensors_are_fields():
     for collate, size, count in [(images, 2, 16), (lambda s: [torch.stack(s)] * 2, 32, 16)]:
-        result, passes = rehearsed(listed(collate, size), steps=1, micro_batch_size=2)
-        assert (result.rehearsal.batch_size, len(passes)) == (32, count)
+        result, passes = after_dry_run(listed(collate, size), steps=1, micro_batch_size=2)
+        assert (result.dry_run.batch_size, len(passes)) == (32, count)
 
 
 def test_a_loaders_item_may_be_a_whole_batch():
     loader = DataLoader(listed(labels, 32), 1, collate_fn=lambda items: items[0])
-    assert_cut_by_sample(*rehearsed(loader, lambda batch: [numbers(batch)], micro_batch_size=8))
+    assert_cut_by_sample(*after_dry_run(loader, lambda batch: [numbers(batch)], micro_batch_size=8))
 
 
 def test_micro_batches_are_gathered_into_the_batch_size_or_refused():
-    result, passes = rehearsed(listed(labels, 4), steps=1, micro_batch_size=8)
-    assert (result.rehearsal.batch_size, len(passes)) == (32, 8)
-    refused, _ = rehearsed(listed(labels, 7), micro_batch_size=7)
+    result, passes = after_dry_run(listed(labels, 4), steps=1, micro_batch_size=8)
+    assert (result.dry_run.batch_size, len(passes)) == (32, 8)
+    refused, _ = after_dry_run(listed(labels, 7), micro_batch_size=7)
     assert "not a multiple" in refused.detail
 
 

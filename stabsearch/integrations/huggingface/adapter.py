@@ -239,7 +239,7 @@ class _TrainerLoop:
         args._n_gpu = min(args.n_gpu, 1)
         trainer.create_accelerator_and_postprocess()
         accelerator = trainer.accelerator
-        if args.fp16 and args.use_cpu:  # a rehearsal of what a GPU would do
+        if args.fp16 and args.use_cpu:  # a stand-in for what a GPU would do
             accelerator.native_amp, accelerator.scaler = True, torch.amp.GradScaler("cpu")
         if (reference := self._reference_model) is not None:
             reference.forward = vars(reference).pop("_original_forward", reference.forward)

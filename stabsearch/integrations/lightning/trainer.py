@@ -69,7 +69,7 @@ def trainer_like(
     plugins = [import_module(f"{pl.__name__}.plugins.environments").LightningEnvironment()]
     theirs = {ours: name for name, ours in PRECISION_NAMES.items()}
     name = theirs.get(precision, "32-true") if precision else like.precision if like else "32-true"
-    if name == "16-mixed" and trial.device.type == "cpu":  # a rehearsal of what a GPU would do
+    if name == "16-mixed" and trial.device.type == "cpu":  # a stand-in for what a GPU would do
         plugins.append(pl.plugins.MixedPrecision(name, "cpu", torch.amp.GradScaler("cpu")))
     else:
         options["precision"] = name

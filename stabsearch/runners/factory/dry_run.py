@@ -14,7 +14,7 @@ import torch
 
 from stabsearch.core.errors import StabsearchError, suggest
 from stabsearch.core.trial import Kind, TrialResult, TrialSpec
-from stabsearch.core.worker_reports import OptimizerReport, Rehearsal
+from stabsearch.core.worker_reports import DryRun, OptimizerReport
 from stabsearch.hook.optimizer import Overrides, options_of
 from stabsearch.instrument import ranks
 from stabsearch.instrument.failures import failure_of
@@ -44,15 +44,15 @@ from stabsearch.runners.factory.workload import Workload
 MAX_SCHEDULE_STEPS = 5000
 
 
-def rehearse(
+def run_dry(
     factory: Factory, spec: TrialSpec, device: torch.device, on_step: OnStep
 ) -> TrialResult:
     unread = _unread_params(factory, [name for name, _ in spec.settings.cell.params])
     spec = replace(spec, kind=Kind.PREFLIGHT)
-    return run_trial(factory, spec, device, on_step, lambda: _Rehearser(factory, unread))
+    return run_trial(factory, spec, device, on_step, lambda: _DryRunObserver(factory, unread))
 
 
-class _Rehearser(Observer):
+class _DryRunObserver(Observer):
     def __init__(self, factory: Factory, unread_params: list[str]) -> None:
         self._factory = factory
         self._unread_params = unread_params
@@ -82,7 +82,7 @@ class _Rehearser(Observer):
         spec = loop.spec
         weights = dict(workload.model.named_parameters())
         at_start = {name: _values(each) for name, each in weights.items() if each.requires_grad}
-        run = loop.run(_RehearsedRun, result)
+        run = loop.run(_DryTrialRun, result)
         if not run.optimizers:
             return
         if not workload.loop.has_scheduler and len(set(map(tuple, run.own_rates))) > 1:
@@ -92,7 +92,7 @@ class _Rehearser(Observer):
             )
         steerer = run.tap.steerer
         rates = [run.own_rates, steerer.lr_scale, steerer.steering.warmup_steps]
-        rehearsal = Rehearsal(
+        dry_run = DryRun(
             environment={"device": result.device, "torch": str(torch.__version__)},
             optimizer=type(run.optimizers[0]).__name__,
             own_scheduler=workload.loop.has_scheduler,
@@ -115,7 +115,7 @@ class _Rehearser(Observer):
         result.optimizers = _report_of(run.optimizers, run.options, steerer.overrides)
         traces = {name: _Trace.of(weights[name], values) for name, values in at_start.items()}
         build = partial(call_factory, self._factory, spec, loop.precision.device)
-        self._sequel = partial(_compare_with_twin, build, traces, rehearsal, result)
+        self._sequel = partial(_compare_with_twin, build, traces, dry_run, result)
 
     def _note_first(self, micro_batches: list[MicroBatch], *, is_ready: bool) -> None:
         named = named_tensors([each.batch for each in micro_batches])
@@ -148,7 +148,7 @@ class _Rehearser(Observer):
             for group in optimizer.param_groups
         ]
         behaviour = [result.curves, result.movement, str(assembly.workload.model), options]
-        rehearsal = Rehearsal(
+        dry_run = DryRun(
             environment={"device": result.device, "torch": str(torch.__version__)},
             optimizer=type(assembly.optimizers[0]).__name__,
             own_scheduler=assembly.workload.scheduler is not None,
@@ -176,10 +176,10 @@ class _Rehearser(Observer):
             for name, at_start in self._at_start.items()
         }
         build = partial(call_factory, self._factory, assembly.spec, assembly.precision.device)
-        self._sequel = partial(_compare_with_twin, build, traces, rehearsal, result)
+        self._sequel = partial(_compare_with_twin, build, traces, dry_run, result)
 
 
-class _RehearsedRun(TrialRun):
+class _DryTrialRun(TrialRun):
     """Notes what the settings did to a framework's first steps."""
 
     def __init__(self, tap: Tap, spec: TrialSpec, channel: Channel) -> None:
@@ -232,7 +232,7 @@ class _Trace:
 def _compare_with_twin(
     build: Callable[[], Workload],
     traces: dict[str, _Trace],
-    rehearsal: Rehearsal,
+    dry_run: DryRun,
     result: TrialResult,
 ) -> None:
     """Build the model again, to find the weights that it would take over from the last trial."""
@@ -246,7 +246,7 @@ def _compare_with_twin(
         if id(trace.memory()) in memories
         or (trace.values and name in weights and trace.values == _values(weights[name]))
     ]
-    result.rehearsal = replace(rehearsal, shared_weights=shared, pretrained=is_pretrained(twin))
+    result.dry_run = replace(dry_run, shared_weights=shared, pretrained=is_pretrained(twin))
 
 
 def _samples_in_epoch(workload: Workload, batch_size: int | None) -> int | None:

@@ -13,7 +13,7 @@ from stabsearch.mapping.evidence import Z_95, Evidence
 from stabsearch.mapping.late_breaks import GROWTH_LIMIT_SD, growth_limit
 from stabsearch.mapping.policy import FORECAST, SEARCH
 from stabsearch.mapping.region import as_printed
-from stabsearch.stats.horizon import HorizonModel, LongRun, Span
+from stabsearch.stats.length import HorizonModel, LongRun, Span
 from stabsearch.stats.priors import length_at_peak
 
 
