@@ -61,9 +61,12 @@ def judge(trials: Sequence[Trial], *, has_sizes: bool = False) -> dict[Trial, Ju
     finished = sharpened(finished)
     peers = _Peers(finished, [t for t in trials if t.result.outcome is Outcome.COLLAPSED])
     typical = _pooled(finished)
+    gentlest = _gentlest_learners(finished, peers)
     for run in finished:
         references = peers.references_for(run)
-        judged = _judge(run, typical.get(run, run), references)
+        learner = gentlest.get(run.trial.cell.params)
+        is_on_its_way = bool(learner and _is_on_its_way(run, learner, peers.own_reference(learner)))
+        judged = _judge(run, typical.get(run, run), references, is_on_its_way=is_on_its_way)
         if run.gain is None and not judged.failed:
             judged = _held_against(judged, run, references[1 : 2 if has_sizes else None])
             if not judged.failed and references[-1].is_one_plateau:
@@ -175,16 +178,31 @@ class _Peers:
                 self._references[key, steps] = Reference(alike, self._dead_losses[key])
         return [self._references[key, steps] for key in self._keys(run.trial)]
 
+    def own_reference(self, run: Run) -> Reference:
+        return self.references_for(run)[0]
 
-def _judge(run: Run, typical: Run, references: Sequence[Reference]) -> Judgement:
-    reading = run.reading
-    own = references[0]
-    learns = (
+
+def _learns(run: Run, own: Reference) -> bool:
+    return (
         own.falls
         and uses_input(run, own) is not False
-        and own.progress(reading.final) > JUDGING.good_progress
+        and own.progress(run.reading.final) > JUDGING.good_progress
         and own.fell(run)
     )
+
+
+def _gentlest_learners(runs: Sequence[Run], peers: _Peers) -> dict[Hashable, Run]:
+    """For each choice of params, the run of any length that learns at the lowest rate."""
+    falling = sorted(runs, key=lambda run: run.trial.lr, reverse=True)
+    return {run.trial.cell.params: run for run in falling if _learns(run, peers.own_reference(run))}
+
+
+def _judge(
+    run: Run, typical: Run, references: Sequence[Reference], *, is_on_its_way: bool
+) -> Judgement:
+    reading = run.reading
+    own = references[0]
+    learns = _learns(run, own)
     stable = Judgement(
         outcome=Outcome.STABLE,
         run=run,
@@ -201,7 +219,7 @@ def _judge(run: Run, typical: Run, references: Sequence[Reference]) -> Judgement
             return replace(stable, outcome=Outcome.COLLAPSED, detail=detail, failed_step=step)
         if _overshot(run, reference):
             return _dead(stable, run, reference)
-    if any(_too_slow(run, reference) for reference in behind):
+    if not is_on_its_way and any(_too_slow(run, reference) for reference in behind):
         detail = "healthy, but too slow to learn in this many steps"
         return replace(stable, outcome=Outcome.STALLED, detail=detail)
     if (run.trial.result.unmoved_share or 0.0) > JUDGING.unmoved_share:
@@ -323,29 +341,32 @@ def _too_slow(run: Run, reference: Reference) -> bool:
         and reference.progress(final) < JUDGING.no_progress
         and reference.progress(final - 2 * error) < JUDGING.little_progress
         and reference.progress(_at_the_jobs_end(run, reference)) < JUDGING.good_progress
-        and not _is_on_its_way(run, reference)
     )
 
 
-def _is_on_its_way(run: Run, reference: Reference) -> bool:
-    """A faster run had not learnt either when it had come as far, and the job goes much further."""
+def _is_on_its_way(run: Run, learner: Run, reference: Reference) -> bool:
+    """Whether a slow run will learn in its job, to judge by a faster one and its reference.
+
+    The faster one had not learnt either when its rates had added up to this run's, and it had when
+    they added up to the job's.
+    """
     own = run.trial
-    fast = reference.best.trial
     distance = own.lr * own.result.steps
-    fast_distance = fast.lr * fast.result.steps
-    job_distance = own.lr * own.spec.job_steps
-    is_behind = JUDGING.clear_ratio * distance < fast_distance < job_distance / JUDGING.further_job
-    if not (is_behind and own.cell.params == fast.cell.params):
+    if JUDGING.clear_ratio * distance >= learner.trial.lr * learner.trial.result.steps:
         return False
-    return reference.progress(_loss_after(reference.best, distance)) < JUDGING.little_progress
+    by_now = reference.progress(_loss_after(learner, distance))
+    by_the_end = reference.progress(_loss_after(learner, own.lr * own.spec.job_steps))
+    return by_now < JUDGING.little_progress and by_the_end > JUDGING.good_progress
 
 
 def _loss_after(run: Run, distance: float) -> float:
-    """Its loss when its rates had added up to that."""
-    losses = run.trial.result.losses
+    """Its loss when its rates had added up to that, or at its end."""
     trial = run.trial
+    if distance >= trial.lr * trial.result.steps:
+        return run.reading.final
+    losses = trial.result.losses
     end = math.ceil(len(losses) * distance / (trial.lr * trial.result.steps))
-    return median(losses[max(0, end - run.reading.window) : end])
+    return median(losses[max(0, end - run.reading.window) : max(1, end)])
 
 
 def _at_the_jobs_end(run: Run, reference: Reference) -> float:

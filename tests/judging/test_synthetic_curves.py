@@ -68,6 +68,16 @@ def test_a_short_run_is_not_held_to_what_a_long_one_reached():
     assert judge([short, long])[short].outcome is Outcome.STABLE
 
 
+@pytest.mark.parametrize(("job_steps", "outcome"), [(1200, Outcome.STABLE), (300, Outcome.STALLED)])
+def test_a_slow_run_is_on_its_way_if_its_job_goes_as_far_as_a_run_that_learnt(job_steps, outcome):
+    """A fine-tune's loss hardly moves at first. The learner is longer, and is not the best run."""
+    slow = trial(5e-5, finished(curve(START, 2.27)), job_steps=job_steps)
+    best = trial(2e-3, learns(), job_steps=job_steps)
+    late = finished(curve(START, 2.2, 0.9, 0.5, steps=200))
+    learner = trial(3e-4, late, steps=200, job_steps=job_steps)
+    assert judge([slow, best, learner])[slow].outcome is outcome
+
+
 def test_weights_that_did_not_move_have_stalled():
     assert beside_a_learner(0.01, learns(unmoved_share=0.95)).outcome is Outcome.STALLED
 
