@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from stabsearch.runners.factory.cache import cached
     from stabsearch.runners.factory.workload import TrialContext, Workload
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "DivergencePruner",
     "Guard",

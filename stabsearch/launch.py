@@ -92,6 +92,8 @@ def launch(folder: Path, target: Target = None, command: Sequence[str] = ()) -> 
     assert isinstance(request.factory, Command)
     _refuse_changes(journal, target, request, runs_again=True)
     _say(f"launching {request.label} with {subject(read_summary(folder), job.settings.to_dict())}.")
+    if job.own and journal.plan.is_attached and job.settings.lr != job.own.lr:
+        _say("the rate is changed only during each update, so the script's log shows its own.")
     job = replace(job, settings=job.settings.unmasked(request.secret_params))
     job = replace(job, seed=journal.plan.seed if job.is_rescue else 0)
     steering = Steering(options=dict(job.settings.cell.optimizer))

@@ -453,6 +453,8 @@ class Summary(Conclusion):
     budget_share: float | None = None
     # False where `job_steps` is only our default.
     knows_length: bool = Field(default=True, exclude=True)
+    # The loss says nothing of the job, and nothing took its place: more of the same will not tell.
+    cannot_tell: bool = Field(default=False, exclude=True)
     confirms: bool = Field(default=True, exclude=True)
     # Those of the notes that say how the job that was tested differs from the user's.
     caveats: list[str] = Field(default=[], exclude=True)

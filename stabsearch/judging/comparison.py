@@ -221,6 +221,8 @@ def _judge(
             return _dead(stable, run, reference)
     if not is_on_its_way and any(_too_slow(run, reference) for reference in behind):
         detail = "healthy, but too slow to learn in this many steps"
+        if reading.final - reading.first > margin_of_error(reading.error):
+            detail = f"the loss rose from {reading.first:.3g} to {reading.final:.3g}"
         return replace(stable, outcome=Outcome.STALLED, detail=detail)
     if (run.trial.result.unmoved_share or 0.0) > JUDGING.unmoved_share:
         return replace(stable, outcome=Outcome.STALLED, detail="the weights did not move")

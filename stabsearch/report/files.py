@@ -38,6 +38,8 @@ def render_json(summary: Summary) -> str:
 def trial_rows(summary: Summary) -> tuple[list[str], list[dict[str, Any]]]:
     """The columns and the rows of the trials' table, with a column for each of the user's axes."""
     rows = [flattened(trial.model_dump(mode="json")) for trial in summary.trials]
+    if "batch_size" in summary.unswept:  # the script keeps it to itself, so it is not known
+        rows = [row | {"batch_size": None} for row in rows]
     columns = []
     for name, field in TrialRow.model_fields.items():
         if name in NAMED_FIELDS:

@@ -42,6 +42,8 @@ def _in_words(summary: Summary, folder: Path | None) -> str:
         if not summary.diagnoses or (summary.baseline and summary.baseline.untried):
             return f"{again}, and a larger budget."
         return "Mend the cause above, or rescue the job from an earlier checkpoint."
+    if summary.cannot_tell:
+        return "Make the change above, and then test the job again."
     if not summary.confirms:
         return "For a setting to launch, test the job again without `confirm: false`."
     if summary.command == "check" and summary.baseline and summary.baseline.runs:

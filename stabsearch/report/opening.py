@@ -76,7 +76,7 @@ def _launch(summary: Summary) -> Answer:
     lines = [_why(summary, launch)]
     if summary.own_lr and launch.settings["lr"] != summary.own_lr:
         scale = float(f"{launch.settings['lr'] / summary.own_lr:.3g}")
-        lines.append(f"That is {scale:g} times each of your script's own rates.")
+        lines.append(f"That is {scale:g} times your script's own rate, in every parameter group.")
     if launch.runs:
         lines.append(_how_sure(summary, launch.runs, launch.risk))
     return Answer("Launch with", subject(summary, launch.settings), "good", [*filter(None, lines)])

@@ -19,6 +19,7 @@ from stabsearch.store.journal import FORMAT, Journal, last_ending
 from stabsearch.sweep import coverage, remarks
 from stabsearch.sweep.answers import earlier_recommendation, evidence_of
 from stabsearch.sweep.budget import Prices
+from stabsearch.sweep.unjudged import why_we_cannot_tell
 
 
 def summarise(journal: Journal) -> Summary:
@@ -72,6 +73,7 @@ def _summary_of(journal: Journal) -> Summary:
         job_samples=plan.job_samples,
         budget_share=plan.budget_share,
         knows_length=_knows_length(journal, plan),
+        cannot_tell=bool(why_we_cannot_tell(evidence, evidence.survivors)),
         confirms=bool(plan.confirm_runs),
         caveats=caveats,
         attempts=[

@@ -7,6 +7,7 @@ from statistics import median
 import pytest
 import torch
 
+import stabsearch as ss
 from stabsearch.core.attachment import Steering
 from stabsearch.instrument import patches
 from stabsearch.instrument.tap import Tap
@@ -29,6 +30,8 @@ def test_a_sweep_needs_no_flag_and_its_launch_is_the_job_that_it_tested(scripts)
 
     done = scripts.stabsearch("launch", "swept")
     assert done.returncode == 0 and "step 500 val loss" in done.stdout
+    assert "the script's log shows its own" in done.stderr
+    assert ss.load(scripts.folder / "swept").trials.batch_size.isna().all()
     launched = scripts.saved("job")
     edit = f"--schedule ramp --warmup {max(1, best['warmup_steps'])} --lr {best['lr']}"
     edited = scripts.alone(f"--steps 50 {edit}")

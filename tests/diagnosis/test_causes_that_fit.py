@@ -122,6 +122,7 @@ def test_a_policy_gradient_with_nothing_to_judge_it_by_is_never_a_go(tmp_path, c
     result = answer(command, jobs.reinforce, tmp_path, gives="nothing")
     assert (result.status, result.baseline.verdict) == ("inconclusive", "marginal")
     assert "we cannot tell" in result.baseline.reason and '"reward"' in result.baseline.reason
+    assert "Make the change above" in repr(result) and "carry on" not in repr(result)
     assert (result.diagnoses, result.forecast.lr_best, result.forecast.lr_safe) == ([], None, None)
 
 

@@ -22,6 +22,11 @@ def test_one_flat_curve_is_slow_below_a_rate_that_learns_and_dead_above_it(lr, o
     assert beside_a_learner(lr, finished(curve(START, START))).outcome is outcome
 
 
+def test_a_run_whose_loss_rose_is_not_called_healthy():
+    judged = beside_a_learner(1e-5, finished(curve(START, 3.0, 3.0)))
+    assert judged.outcome is Outcome.STALLED and judged.detail.startswith("the loss rose")
+
+
 def test_a_flat_curve_alone_is_not_judged():
     (judged,) = judge([trial(1.0, finished(curve(START, START)))]).values()
     assert (judged.outcome, judged.progress_judged, judged.learns) == (Outcome.STABLE, False, False)
