@@ -81,7 +81,17 @@ class BestRates:
     @cached_property
     def lift(self) -> float:
         """How far the job's schedule puts its best rate above the best constant one."""
-        return self._law.decay_lift * self._decay_by(self._job_steps)
+        return self._decay_lift * self._decay_by(self._job_steps)
+
+    @cached_property
+    def _decay_lift(self) -> float:
+        """The lift from a decay to nothing.
+
+        A decay removes the noise of a high rate, but does not bring back what a pretrained model
+        forgot at it.
+        """
+        may_forget = self._space.facts.pretrained
+        return self._law.decay_lift * (FORECAST.fine_tune_lift if may_forget else 1.0)
 
     def of_run(self, spec: TrialSpec) -> float:
         """The log rate at which such a run is expected to end lowest."""
@@ -123,6 +133,7 @@ class BestRates:
         sd = math.hypot(
             constant.sd,
             law.decay_lift_sd * unseen_decay,
+            (law.decay_lift - self._decay_lift) * unseen_decay,
             FORECAST.overfitting_sd * self.unseen_passes,
         )
         return Estimate(self.job, constant.mean + self.lift - overfitting, sd)
@@ -191,7 +202,7 @@ class BestRates:
     def _offset_of(self, spec: TrialSpec, steps: int) -> float:
         """How far the run's best rate lies above the best constant one."""
         in_the_job = steps * self._job_steps / spec.job_steps
-        lift = self._law.decay_lift * self._decay_by(in_the_job)
+        lift = self._decay_lift * self._decay_by(in_the_job)
         return lift + self._plan.octaves_below_peak(replace(spec, steps=steps))
 
     def _decay_by(self, step: float) -> float:

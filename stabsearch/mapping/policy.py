@@ -132,6 +132,9 @@ class ForecastPolicy:
     # from the first in a fine-tune, and from these in a new model.
     harmless_epochs: float = 16.0
     overfitting_sd: float = 0.4
+    # A fine-tune gets this share of a decay's lift, give or take the rest. Two text encoders
+    # were seen to get none, and an image model all of it.
+    fine_tune_lift: float = 0.5
 
 
 FORECAST = ForecastPolicy()

@@ -136,3 +136,21 @@ def test_a_fine_tunes_short_runs_rank_its_rates_where_only_one_long_run_shows_le
     assert evidence.beyond_a_guess == trials[-1:]
     best = Outlook(evidence, CELL).best_rates.for_job
     assert 2e-5 < 2**best.mean < 3e-3
+
+
+def test_a_decay_lifts_a_fine_tunes_best_rate_less_and_less_surely():
+    finals = {1e-4: 1.8, 3e-4: 1.4, 1e-3: 1.45, 3e-3: 1.8}
+    trials = [
+        trial(lr, finished(curve(2.3, loss, loss), held_out_losses=[loss]))
+        for lr, loss in finals.items()
+    ]
+
+    def best(**facts):
+        evidence = Evidence(Space(plan_of(), Facts(normalised=True, **facts)), trials)
+        return Outlook(evidence, CELL).best_rates.for_job
+
+    constant = best(pretrained=True)
+    fine_tune = best(pretrained=True, schedule=[1.0, 0.0])
+    new = best(schedule=[1.0, 0.0])
+    assert constant.mean + 0.4 < fine_tune.mean < new.mean - 0.4
+    assert fine_tune.sd > new.sd + 0.1
