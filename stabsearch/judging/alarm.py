@@ -16,12 +16,12 @@ class Alarm:
 
 
 def ceiling_over(loss: float) -> float:
-    # A loss may start near zero or below it, so its scale is never taken as less than 1.
+    """Return the level of a blow-up. A loss may be near 0, so its size counts as at least 1."""
     return loss + JUDGING.blow_up_factor * max(abs(loss), 1.0)
 
 
 def wrecked_over(loss: float) -> float:
-    """Where no run learns, one that ends this far above the usual loss has collapsed."""
+    """Return the level above the usual loss that is a collapse, where no run learns."""
     return loss + max(JUDGING.wrecked_share * abs(loss), 1.0)
 
 

@@ -41,7 +41,7 @@ class Danger:
 
 
 def trends_of(trial: Trial) -> Iterator[tuple[Danger, list[list[float]]]]:
-    """Each danger that the run has samples of, as pairs of a step and a magnitude."""
+    """Yield each danger that the run has samples of, with pairs of a step and a magnitude."""
     trends = dict(trial.result.trends)
     dangers = _dangers(trial.cell.precision)
     if "loss_scale" in trends:
@@ -51,7 +51,8 @@ def trends_of(trial: Trial) -> Iterator[tuple[Danger, list[list[float]]]]:
         parts = np.array_split(np.array(norms), _NORM_SAMPLES)
         trends["grad_norm"] = [[part[-1, 0], float(np.median(part[:, 1]))] for part in parts]
         usual = max(norm for _, norm in trends["grad_norm"][: _NORM_SAMPLES // 4])
-        dangers.append(_symptom("grad_norm", JUDGING.gradient_growth * usual))
+        level = JUDGING.gradient_growth * usual
+        dangers.append(_symptom("grad_norm", "learning_rate", "training diverges", level))
     for danger in dangers:
         if trends.get(danger.name):
             yield danger, trends[danger.name]
@@ -102,16 +103,18 @@ def _dangers(precision: str) -> list[Danger]:
             level=coarse,
             usual=40.0,
         ),
-        _symptom("loss_scale", 1 / JUDGING.min_loss_scale),
+        _symptom(
+            "loss_scale", "loss_scale", "no loss scale holds them", 1 / JUDGING.min_loss_scale
+        ),
     ]
 
 
-def _symptom(name: str, level: float) -> Danger:
+def _symptom(name: str, cause: str, harm: str, level: float) -> Danger:
     return Danger(
         name=name,
-        cause="loss_scale" if name == "loss_scale" else "learning_rate",
+        cause=cause,
         subject="The gradients",
-        harm="no loss scale holds them" if name == "loss_scale" else "training diverges",
+        harm=harm,
         level=level,
         usual=level * _USUAL_SYMPTOM,
         reach=JUDGING.trend_reach,

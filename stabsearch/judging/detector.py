@@ -4,13 +4,14 @@ Trials, scripts, studies, logs and the guard all use this. An alarm is for what 
 What a new stage, a GAN or reinforcement learning could also do is a concern, and stops nothing.
 """
 
+import math
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from statistics import median
 
 from stabsearch.core.trial import Outcome
 from stabsearch.judging.alarm import Alarm, ceiling_over
-from stabsearch.judging.jumps import far_above, stays_up
+from stabsearch.judging.jumps import JumpRule, Verdict
 from stabsearch.judging.noise import noise_of
 from stabsearch.judging.policy import JUDGING, LONG_JOB
 from stabsearch.judging.recoveries import Recoveries
@@ -38,6 +39,15 @@ class Expectation:
     first_loss: float
     final_loss: float
     steps: int
+
+    @property
+    def bar(self) -> float | None:
+        """The level that a job should get under. None unless those runs halved their loss."""
+        first = self.first_loss
+        final = self.final_loss
+        if not 0 <= final < first / 2:
+            return None
+        return max((first + final) / 2, min(2 * final, 0.9 * first))
 
 
 @dataclass(kw_only=True)
@@ -78,56 +88,43 @@ class Detector:
     recoveries: Recoveries = field(default_factory=Recoveries)
 
     def see_step(self, step: int, loss: float) -> Alarm | None:
-        """`loss` is finite. Steps may be skipped, as in a log."""
+        """Judge a finite loss. Steps may be skipped, as in a log."""
         if loss == 0 and self.is_loss:
             if self.zeros is None:
                 self.fell_to_zero = self._is_well_above_zero()
             self.zeros = _extended(self.zeros, step)
             if not self.readings or self.fell_to_zero:  # it is no level to rise from
-                return self._stuck_at_zero(step, LONG_JOB.patience_steps)
+                return self._stuck_at_zero(step, ended=False)
         else:
             self.zeros = None
         if not self.readings:
             self.first_step = step
             self.last_step = step - 1
             self.start = self.expected.first_loss if self.expected else loss
-        elif self.rise is None and loss > self.bar:
-            self.rise = self._new_rise(self.base, self.bar)
         is_due = step - self.last_step > 1 or self.readings < _RECENT or self.readings % _EVERY == 0
-        self.readings = self.readings + 1
-        self.last_step = step
-        self.recent.append(loss)
-        del self.recent[:-_RECENT]
-        if self.rise:
-            self.rise.add(step, loss)
-            if loss > ceiling_over(max(self.start, self.base)):
-                self.recoveries.see_blow_up(step)
-            if self.rise.score <= 0:
-                self._note_swing(self.rise, came_back=True)
-                self.rise = None
+        self._record(step, loss)
         if is_due:
             self._measure()
         is_bottomless = self.is_loss and loss < -LONG_JOB.bottomless_factor * self._size
         is_out = loss > self._ceiling or is_bottomless
         self.exploded = _extended(self.exploded, step) if is_out else None
-        alarm = self._explosion(readings=3) if self.exploded else None
-        alarm = alarm or (self._behind_the_sweep(loss) if self.expected else None)
-        alarm = alarm or (self._judge_rise(ended=False) if is_due and self.rise else None)
+        alarm = self._explosion(readings=3) or self._behind_the_sweep(loss)
         if is_due:
+            alarm = alarm or self._judge_rise(ended=False)
             self._follow_recovery()
         return alarm
 
     def finish(self) -> Alarm | None:
-        """A job that has ended gets no more time."""
-        if self.zeros and (alarm := self._stuck_at_zero(self.zeros[0], 0)):
-            return alarm
-        if self.exploded and (alarm := self._explosion(readings=2)):
-            return alarm
-        alarm = self._judge_rise(ended=True) if self.rise else None
-        return alarm or self.ends_blown_up()
+        """Judge a job that has ended, and so gets no more time."""
+        return (
+            self._stuck_at_zero(self.last_step, ended=True)
+            or self._explosion(readings=2)
+            or self._judge_rise(ended=True)
+            or self.ends_blown_up()
+        )
 
     def ends_blown_up(self) -> Alarm | None:
-        """A trial that does has not shown that it recovers."""
+        """Return an alarm for a trial that ends blown up: it has not shown that it recovers."""
         is_trial = self.patience is Patience.TRIAL
         if not (is_trial and self.recent and median(self.recent[-5:]) > self._ceiling):
             return None
@@ -150,13 +147,13 @@ class Detector:
     def suspect_since(self) -> int | None:
         """The first step of something that may yet turn out to be a break."""
         rise = self.rise
-        if rise and rise.readings > 2 and rise.level - rise.base > 3 * rise.noise:
+        if rise and rise.readings > 2 and rise.height > 3 * rise.noise:
             return rise.steps[0]
         run = self.exploded or (self.zeros if self.fell_to_zero else None)
         return run[0] if run else None
 
     def standing_rise(self, *, ended: bool = False) -> Risen | None:
-        """The latest rise that has lasted, from the lowest level before it to the loss now."""
+        """Return the latest lasting rise, from the lowest level before it to the loss now."""
         found = self.risen
         if self.rise and self._deserves_a_warning(self.rise, ended):
             found = self._as_risen(self.rise)
@@ -174,7 +171,7 @@ class Detector:
         return median(self.recent[-count:] or [0.0])
 
     def concerns(self, *, ended: bool = False) -> dict[str, str]:
-        """What stands now, by its kind."""
+        """Return the warnings that stand now, by their kind."""
         found = {}
         rise = self.standing_rise(ended=ended)
         if rise and not self.recoveries.expects_an_end(self.last_step, rise, ended=ended):
@@ -194,6 +191,23 @@ class Detector:
     def _ceiling(self) -> float:
         return self.start + self.patience.value * self._size
 
+    def _record(self, step: int, loss: float) -> None:
+        """Add a reading, which may begin a rise or end one."""
+        if self.readings and self.rise is None and loss > self.bar:
+            self.rise = self._new_rise(self.base, self.bar)
+        self.readings += 1
+        self.last_step = step
+        self.recent.append(loss)
+        del self.recent[:-_RECENT]
+        if self.rise is None:
+            return
+        self.rise.add(step, loss)
+        if loss > ceiling_over(max(self.start, self.base)):
+            self.recoveries.see_blow_up(step)
+        if self.rise.score <= 0:
+            self._note_swing(self.rise, came_back=True)
+            self.rise = None
+
     def _new_rise(self, base: float, bar: float) -> Rise:
         calm = min(self.readings, _LEVEL)
         return Rise(
@@ -206,6 +220,7 @@ class Detector:
         )
 
     def _measure(self, *, afresh: bool = False) -> None:
+        """Update the level and the noise of a calm loss. Only `afresh` lets the level go up."""
         if self.rise:
             return
         recent = self.recent
@@ -235,14 +250,17 @@ class Detector:
         self.bar = base + least
 
     def _is_well_above_zero(self) -> bool:
-        """A hinge loss, or one that is rounded, reaches 0 by way of small values."""
+        """Return whether 0 would be a drop. A hinge or a rounded loss nears it by small values."""
         last = self.recent[-LONG_JOB.level_readings :]
         return bool(last) and min(last) > max(median(last) / 10, abs(self.start) / 100)
 
-    def _stuck_at_zero(self, step: int, patience: int) -> Alarm | None:
-        since, count = self.zeros or (step, 0)
-        needed = LONG_JOB.few_readings if patience else LONG_JOB.level_readings
-        if not self.fell_to_zero or self.may_rise or count < needed or step - since < patience:
+    def _stuck_at_zero(self, step: int, *, ended: bool) -> Alarm | None:
+        if self.zeros is None or not self.fell_to_zero or self.may_rise:
+            return None
+        since, count = self.zeros
+        if count < (LONG_JOB.level_readings if ended else LONG_JOB.few_readings):
+            return None
+        if not ended and step - since < LONG_JOB.patience_steps:
             return None
         if self.readings < LONG_JOB.few_readings and self.recent[-1] < 0.1:
             return None  # a sparse log may have missed the small values
@@ -250,54 +268,46 @@ class Detector:
         return Alarm(Outcome.DIVERGED, detail, since)
 
     def _explosion(self, readings: int) -> Alarm | None:
-        """So far out, up or down, that it does not matter how the loss got there."""
+        """Judge a loss so far out, up or down, that it does not matter how it got there."""
         if self.exploded is None or self.exploded[1] < readings:
             return None
-        (since, count), loss = self.exploded, self.recent[-1]
+        since, count = self.exploded
+        loss = self.recent[-1]
         last = [abs(each) for each in self.recent[-min(count, JUDGING.patience) :]]
         earlier = median(last[: len(last) // 2])
         later = median(last[len(last) // 2 :])
-        stays = self.last_step - since >= JUDGING.patience - 1
-        stays &= later > JUDGING.recovery_ratio * earlier
+        has_lasted = self.last_step - since >= JUDGING.patience - 1
+        stays = has_lasted and later > JUDGING.recovery_ratio * earlier
         if not stays and min(last[-3:]) < JUDGING.beyond_return * self._size:
             return None
         if loss < 0:
-            return Alarm(
-                Outcome.DIVERGED, f"the loss fell to {loss:.3g}: it is unbounded below", since
-            )
+            detail = f"the loss fell to {loss:.3g}: it is unbounded below"
+            return Alarm(Outcome.DIVERGED, detail, since)
+        base = self.start
         risen = self._as_risen(self.rise) if self.rise else self.risen
-        base, since = (risen.base, risen.since) if risen else (self.start, since)
+        if risen:
+            base = risen.base
+            since = risen.since
         return Alarm(Outcome.DIVERGED, f"the loss rose from {base:.3g} to {loss:.3g}", since)
 
     def _judge_rise(self, *, ended: bool) -> Alarm | None:
+        """Return an alarm for a rise that is a break, and accept one that has lasted and is not."""
         rise = self.rise
-        assert rise
-        readings = LONG_JOB.few_readings if rise.is_clear else LONG_JOB.level_readings
+        if rise is None or rise.score < rise.readings_needed:
+            return None
         lasted = self.last_step - rise.steps[0]
-        if rise.score < readings or not (ended or lasted >= JUDGING.patience - 1):
+        if not ended and lasted < JUDGING.patience - 1:
             return None
         level = rise.level
-        is_high = level > self._collapsed_above(rise.base)
-        if is_high and (jump := rise.jump()) and self._follows_a_steady_loss(rise, *jump):
-            left, arrived = jump
-            if len(rise.steps) - arrived < readings:
-                return None
-            held = self.last_step - rise.steps[arrived]
-            is_broken = stays_up(
-                rise,
-                arrived,
-                held,
-                start=self.start,
-                fall_steps=self.fall_steps,
-                may_rise=self.may_rise,
-                ended=ended,
-            )
-            if is_broken:
+        rule = self._jump_rule()
+        if jump := rule.find(rise):
+            verdict = rule.judge(rise, jump, ended=ended)
+            if verdict is Verdict.BROKEN:
                 detail = f"the loss rose from {rise.base:.3g} to {level:.3g} and stayed up"
-                return Alarm(Outcome.DIVERGED, detail, rise.steps[left])
-            if is_broken is None:
+                return Alarm(Outcome.DIVERGED, detail, rise.steps[jump.left])
+            if verdict is Verdict.UNDECIDED:
                 return None
-        elif level > (self.worse_than_chance or level) and rise.fall_since(0)[0] <= 0:
+        elif level > (self.worse_than_chance or math.inf) and rise.fall_since(0)[0] <= 0:
             risen = self._as_risen(rise)
             detail = f"the loss rose from {risen.base:.3g} to {level:.3g}, worse than any guess"
             return Alarm(Outcome.DIVERGED, detail, risen.since)
@@ -306,18 +316,17 @@ class Detector:
             self._accept(rise)
         return None
 
-    def _follows_a_steady_loss(self, rise: Rise, left: int, arrived: int) -> bool:
-        """A loss that wanders, as a critic's does, may jump as well."""
-        if not rise.is_clear or self._recent_swing() > LONG_JOB.swing_share * (
-            rise.level - rise.base
-        ):
-            return False
-        calm_steps = rise.last_calm_step - self.first_step
-        if rise.calm_readings < 3 and rise.steps[0] - self.first_step > LONG_JOB.abrupt_steps:
-            return False
-        if rise.is_abrupt(left, arrived):
-            return True
-        return rise.base >= 0 and calm_steps >= 5 * LONG_JOB.jump_steps
+    def _jump_rule(self) -> JumpRule:
+        saw_the_start = self.first_step <= 1 and self.counts_steps
+        return JumpRule(
+            start=self.start,
+            starts_untrained=saw_the_start or self.expected is not None,
+            first_step=self.first_step,
+            last_step=self.last_step,
+            fall_steps=self.fall_steps or 0,
+            swing=self._recent_swing(),
+            may_rise=self.may_rise,
+        )
 
     def _recent_swing(self) -> float:
         step, height = self.swing or (0, 0.0)
@@ -334,22 +343,8 @@ class Detector:
         height = max(rise.level, median(rise.losses)) - rise.base
         self.swing = self.last_step, max(height, self._recent_swing() / 2)
 
-    def _collapsed_above(self, base: float) -> float:
-        """The level above which a jump that stays is taken for a break."""
-        top = max(self.start, base)
-        if self.may_rise:
-            return ceiling_over(top)
-        bars = [far_above(top)]
-        if base >= 0:
-            bars += [ceiling_over(base), LONG_JOB.small_loss_factor * top]
-        if 0 <= base < self.start / 2:
-            bars.append(max((self.start + base) / 2, min(far_above(base), base + 3)))
-            if (self.first_step <= 1 and self.counts_steps) or self.expected:
-                bars.append(base + LONG_JOB.lost_share * (self.start - base))  # as if untrained
-        return min(bars)
-
     def _accept(self, rise: Rise) -> None:
-        """The new level is the one to judge by from here on."""
+        """Take the rise's level as the one to judge by from here on."""
         self._note_swing(rise, came_back=False)
         if not rise.is_noise:
             risen = self._as_risen(rise)
@@ -362,16 +357,14 @@ class Detector:
         self._set_base(max(self.base, median(self.recent[-3:]) - self.noise))
 
     def _as_risen(self, rise: Rise) -> Risen:
-        """A climb that goes on is dated from where it began."""
-        base = rise.base
-        bar = rise.bar
-        since = rise.steps[0]
+        """Summarise a rise. A climb that goes on is dated from where it began."""
         earlier = self.risen
         if earlier and rise.last_calm_step <= earlier.until + LONG_JOB.jump_steps:
-            base = earlier.base
-            bar = earlier.bar
-            since = earlier.since
-        return Risen(base=base, bar=bar, level=rise.level, since=since, until=self.last_step)
+            return replace(earlier, level=rise.level, until=self.last_step)
+        since = rise.steps[0]
+        return Risen(
+            base=rise.base, bar=rise.bar, level=rise.level, since=since, until=self.last_step
+        )
 
     def _deserves_a_warning(self, rise: Rise, ended: bool) -> bool:
         if not ended:
@@ -382,26 +375,26 @@ class Detector:
             return not rise.is_noise
         last = min(self.recent[-min(3, rise.readings) :])
         if rise.readings == 1 or rise.calm_readings < 5:
-            return rise.is_clear and last > min(self._collapsed_above(rise.base), 2 * abs(rise.bar))
+            collapsed = self._jump_rule().collapsed_above(rise.base)
+            return rise.is_clear and last > min(collapsed, 2 * abs(rise.bar))
         return last > max(rise.bar, rise.base + LONG_JOB.clear_z / 2 * rise.noise)
 
     def _behind_the_sweep(self, loss: float) -> Alarm | None:
-        """Where a sweep's runs halved their loss, a job that never learns can be told."""
+        """Judge a job that stays far above where a sweep's runs had got to."""
         expected = self.expected
         if not expected or self.last_step < 2 * expected.steps or self.may_rise:
             return None
-        first = expected.first_loss
         final = expected.final_loss
-        bar = max((first + final) / 2, min(2 * final, 0.9 * first))
-        if not 0 <= final < first / 2 or self.risen or self.base <= bar:
+        bar = expected.bar
+        if bar is None or self.risen or self.base <= bar:
             self.behind = None
             return None
-        behind = self.behind = self.behind or self._new_rise(final, bar)
+        if self.behind is None:
+            self.behind = self._new_rise(final, bar)
+        behind = self.behind
         behind.add(self.last_step, loss)
-        waited = self.last_step - behind.steps[0] >= max(
-            LONG_JOB.patience_steps, 4 * expected.steps
-        )
-        if not waited or behind.readings % LONG_JOB.level_readings:
+        patience = max(LONG_JOB.patience_steps, 4 * expected.steps)
+        if self.last_step - behind.steps[0] < patience or behind.readings % LONG_JOB.level_readings:
             return None
         if behind.fall_since(0)[0] > LONG_JOB.healing_share or behind.spread_since(0)[0] <= bar:
             return None

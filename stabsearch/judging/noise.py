@@ -6,7 +6,7 @@ from statistics import median
 
 
 def noise_of(losses: Sequence[float], fewest: int = 5) -> float:
-    """The standard deviation, read from neighbouring steps so that trends drop out."""
+    """Return the standard deviation, read from neighbouring steps so that trends drop out."""
     if len(losses) < fewest:
         return 0.0
     jumps = [later - earlier for earlier, later in pairwise(losses)]

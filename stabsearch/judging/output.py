@@ -7,7 +7,7 @@ from stabsearch.judging.policy import JUDGING
 
 class OutputSpread:
     def __init__(self, *, is_trained: bool) -> None:
-        """An untrained model may begin with a constant output."""
+        """Unless it `is_trained`, a model may begin with a constant output."""
         self._was_alive = is_trained
         self._dead_readings = 0
 

@@ -1,4 +1,4 @@
-"""Isolated overflows are how a scaler finds its scale. An unbroken run of them is not."""
+"""Notice an unbroken run of overflows. Isolated ones are how a scaler finds its scale."""
 
 from dataclasses import dataclass, replace
 

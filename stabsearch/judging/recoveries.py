@@ -31,13 +31,13 @@ class Recoveries:
     blew_up_at: int | None = None
 
     def see_blow_up(self, step: int) -> None:
-        """In a loss with a heavy tail, such as a critic's, they come often and mean nothing."""
+        """Note a blow-up out of a calm. In a heavy tail, such as a critic's, they mean nothing."""
         if self.last_high_step is None or step - self.last_high_step > LONG_JOB.patience_steps:
             self.blew_up_at = step
         self.last_high_step = step
 
     def see_rise(self, step: int, level: float, standing: Risen | None, start: float) -> None:
-        """`level` is the loss of late. `standing` is the rise, once it has lasted."""
+        """Follow a rise. `level` is the loss of late, and `standing` the rise if it has lasted."""
         if self.since is None:
             self.since = step
         # A model that collapses also falls at first, to a constant guess.
@@ -57,13 +57,16 @@ class Recoveries:
             self.highest = max(self.highest, self.level) if self.count else self.level
             self.longest = max(self.longest, step - self.since)
             self.count += 1
-        self.since = self.level = self.checked_level = None
-        self.is_falling = self.is_overdue = False
+        self.since = None
+        self.level = None
+        self.checked_level = None
+        self.is_falling = False
+        self.is_overdue = False
 
     def expects_an_end(self, step: int, rise: Risen, *, ended: bool) -> bool:
-        """A job that has ended cannot come back, so only a habit of doing so speaks for it."""
         if self.is_overdue or self.began_with_a_blow_up(rise):
             return False
+        # A job that has ended cannot come back, so only a habit of doing so speaks for it.
         return not ended or (self.count >= 2 and self._has_precedent(step, rise))
 
     def began_with_a_blow_up(self, rise: Risen) -> bool:

@@ -23,7 +23,7 @@ FAR_ABOVE = 3.0
 
 
 def bar_over(healthy: Sequence[float]) -> float:
-    """The level above which a loss is no longer like these."""
+    """Return the level above which a loss is no longer like these."""
     level = median(healthy)
     size = max(abs(level), min(1.0, SMALL_LOSS_RISE * abs(level) / RISE_SHARE))
     return level + max(NOISES * noise_of(healthy), RISE_SHARE * size)
@@ -63,7 +63,7 @@ class Relapse:
         return None
 
     def finish(self) -> Alarm | None:
-        """A run that ends while its loss is high has not shown that it recovers."""
+        """Return an alarm for a run that ends high: it has not shown that it recovers."""
         if not self._high_readings:
             return None
         level = median(self._losses[-WINDOW:])

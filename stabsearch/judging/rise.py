@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, field
 from statistics import median
+from typing import NamedTuple
 
 from stabsearch.judging.noise import noise_of
 from stabsearch.judging.policy import LONG_JOB
@@ -10,6 +11,13 @@ from stabsearch.judging.policy import LONG_JOB
 _KEPT = 400
 # A median's standard error, over that of a mean.
 MEDIAN_ERROR = 1.25
+
+
+class Jump(NamedTuple):
+    """Where among a rise's `steps` the loss left its base, and where it arrived."""
+
+    left: int
+    arrived: int
 
 
 @dataclass(kw_only=True)
@@ -36,7 +44,8 @@ class Rise:
             self.steps.append(step)
             self.losses.append(loss)
             if len(self.steps) > _KEPT:
-                self.steps, self.losses = self.steps[::2], self.losses[::2]
+                self.steps = self.steps[::2]
+                self.losses = self.losses[::2]
                 self.stride *= 2
         self.readings += 1
         self.score = min(self.score + (1 if loss > self.bar else -2), 2 * LONG_JOB.level_readings)
@@ -47,25 +56,33 @@ class Rise:
         return median(self.losses[-min(20, (len(self.losses) + 1) // 2) :])
 
     @property
+    def height(self) -> float:
+        return self.level - self.base
+
+    @property
+    def readings_needed(self) -> int:
+        return LONG_JOB.few_readings if self.is_clear else LONG_JOB.level_readings
+
+    @property
     def is_clear(self) -> bool:
         """Whether a few readings are enough to believe it."""
-        return self.level - self.base > LONG_JOB.clear_z * self.noise
+        return self.height > LONG_JOB.clear_z * self.noise
 
     @property
     def is_noise(self) -> bool:
-        """A level that rests on a few readings may have been low by luck."""
+        """Whether its height is within the error. A base of few readings may be low by luck."""
         noise = self.noise
         if self.calm_readings < LONG_JOB.level_readings:
             noise = max(noise, noise_of(self.losses))
         readings = (self.calm_readings, len(self.losses))
         error = MEDIAN_ERROR * noise * math.sqrt(sum(1 / count for count in readings))
-        return self.level - self.base < 3 * error
+        return self.height < 3 * error
 
-    def jump(self) -> tuple[int, int] | None:
-        """Where among `steps` it left its base and where it arrived. None if it was gradual."""
+    def jump(self) -> Jump | None:
+        """Return where it jumped, or None if it was gradual."""
         padded = [self.base, *self.losses, self.losses[-1]]
         smooth = [median(padded[at : at + 3]) - self.base for at in range(len(self.losses))]
-        height = self.level - self.base
+        height = self.height
         if self.last_calm_loss - self.base > max(height / 3, 3 * self.noise):
             return None
         arrived = next((at for at, each in enumerate(smooth) if each >= 0.7 * height), 0)
@@ -74,10 +91,10 @@ class Rise:
             return None
         calm = self.base + max(0.1 * height, 4 * self.noise)
         left = next((at for at in range(left, arrived) if self.losses[at] > calm), arrived)
-        return left, arrived
+        return Jump(left, arrived)
 
     def fall_since(self, start: int) -> tuple[float, float]:
-        """How far it is falling, and the standard error, as shares of its height.
+        """Return how far it is falling, and the standard error, as shares of its height.
 
         The first third is left out: a collapsed model also falls at first, to a constant guess.
         """
@@ -92,21 +109,27 @@ class Rise:
             return 1.0, 0.0
         return (earlier - later) / height, MEDIAN_ERROR * noise * math.sqrt(2 / half) / height
 
-    def is_abrupt(self, left: int, arrived: int) -> bool:
+    def is_abrupt(self, jump: Jump) -> bool:
+        left, arrived = jump
         return arrived - left < 2 or self.steps[arrived] - self.steps[left] <= LONG_JOB.abrupt_steps
 
     def spread_since(self, start: int) -> tuple[float, float]:
-        """Its low end, and its range as a share of its height, without the outer tenths."""
+        """Return its low end, and its range as a share of its height, without the outer tenths."""
         losses = sorted(self.losses[start + (len(self.losses) - start) // 3 :])
-        low, high = losses[len(losses) // 10], losses[-1 - len(losses) // 10]
-        return low, (high - low) / max(self.level - self.base, 1e-300)
+        low = losses[len(losses) // 10]
+        high = losses[-1 - len(losses) // 10]
+        return low, (high - low) / max(self.height, 1e-300)
 
     def is_flat_jump(self) -> bool:
-        if self.level - self.base < LONG_JOB.clear_z / 2 * self.noise or not (jump := self.jump()):
+        if self.height < LONG_JOB.clear_z / 2 * self.noise:
             return False
-        has_lasted = self.steps[-1] - self.steps[jump[1]] >= LONG_JOB.patience_steps // 2
-        is_steady = self.spread_since(jump[1])[1] <= LONG_JOB.steady_share
-        return has_lasted and is_steady and self.fall_since(jump[1])[0] < LONG_JOB.healing_share
+        jump = self.jump()
+        if jump is None:
+            return False
+        has_lasted = self.steps[-1] - self.steps[jump.arrived] >= LONG_JOB.patience_steps // 2
+        is_steady = self.spread_since(jump.arrived)[1] <= LONG_JOB.steady_share
+        is_flat = self.fall_since(jump.arrived)[0] < LONG_JOB.healing_share
+        return has_lasted and is_steady and is_flat
 
 
 @dataclass(kw_only=True)
@@ -118,6 +141,10 @@ class Risen:
     level: float
     since: int
     until: int
+
+    def is_recent(self, step: int) -> bool:
+        """Return whether it went on until shortly before `step`."""
+        return step - self.until <= LONG_JOB.patience_steps
 
     def describe(self) -> str:
         return (
