@@ -14,6 +14,15 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True, kw_only=True)
+class AbortOn:
+    nan_loss: bool
+    inf_loss: bool
+    bad_gradients: bool
+    bad_parameters: bool
+    divergence: bool
+
+
+@dataclass(frozen=True, kw_only=True)
 class RewindOptions:
     max_rewinds: int
     snapshot_every: int | None
@@ -21,12 +30,18 @@ class RewindOptions:
     snapshot_dir: str | Path | None
 
     def __post_init__(self) -> None:
-        for name in ("max_rewinds", "snapshot_every", "snapshot_gb"):
-            value = getattr(self, name)
-            kind, words = (int | float, "number") if name == "snapshot_gb" else (int, "integer")
-            is_unset = value is None and name != "max_rewinds"
-            if not is_unset and not (isinstance(value, kind) and 0 < value < float("inf")):
-                raise StabsearchError(f"Guard's {name} must be a positive {words}, not {value!r}.")
+        _require_positive("max_rewinds", self.max_rewinds, int)
+        if self.snapshot_every is not None:
+            _require_positive("snapshot_every", self.snapshot_every, int)
+        if self.snapshot_gb is not None:
+            _require_positive("snapshot_gb", self.snapshot_gb, float)
+
+
+def _require_positive(name: str, value: Any, kind: type) -> None:
+    is_positive = isinstance(value, int | float) and 0 < value < float("inf")
+    if not (is_positive and isinstance(value, int | kind)):
+        words = "integer" if kind is int else "number"
+        raise StabsearchError(f"Guard's {name} must be a positive {words}, not {value!r}.")
 
 
 def as_number(value: Number) -> float:
@@ -77,4 +92,6 @@ def schedulers_in(given: Any) -> list[Any]:
 
 
 def _as_list(given: Any) -> list[Any]:
-    return [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
+    if given is None:
+        return []
+    return list(given) if isinstance(given, list | tuple) else [given]

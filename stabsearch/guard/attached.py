@@ -51,9 +51,7 @@ class GuardedJob(Listener):
         from stabsearch.guard.guard import Guard
         from stabsearch.guard.step_judge import is_guarded
 
-        if self._judge:
-            self._judge.retire()
-        self._judge = None
+        self.close()
         modules = Modules()
         if modules.has_deepspeed:
             self.cannot_attach("it uses DeepSpeed")
@@ -74,11 +72,7 @@ class GuardedJob(Listener):
             return
         if len(tap.losses) > 1:
             judge.allow_rise()
-        losses = [] if tap.is_skipped else [loss for part in tap.losses.values() for loss in part]
-        loss = losses[0] if losses else None
-        if len(losses) > 1 or (losses and tap.scaler):
-            parts = [each.to(losses[0].device, torch.float32) for each in losses]
-            loss = torch.stack(parts).sum() / tap.loss_scale
+        loss = _total_loss(tap)
         try:
             broke = judge.see(loss)
         except Exception as error:
@@ -97,9 +91,10 @@ class GuardedJob(Listener):
     def close(self) -> None:
         if self._judge:
             self._judge.retire()
+        self._judge = None
 
     def cannot_attach(self, reason: str) -> None:
-        """Its log is then watched instead. But a rate that was to be changed must not stay."""
+        """Leave the job to be watched by its log, or end it if its settings were to change."""
         is_steered = self._tap.steerer.steering != Steering()
         if reason == NO_OPTIMIZER and is_steered:
             return  # the sweep saw the rate take effect, so this is not the training
@@ -109,13 +104,22 @@ class GuardedJob(Listener):
         self._stop_guarding(reason)
 
     def _give_up(self, error: Exception) -> None:
-        """A failure of ours is no reason to end someone's job."""
+        """Stop guarding: a failure of ours is no reason to end someone's job."""
         self._stop_guarding(f"{type(error).__name__}: {error}")
 
     def _stop_guarding(self, reason: str) -> None:
-        if self._judge:
-            self._judge.retire()
-        self._judge = None
+        self.close()
         if self._folder:
             (self._folder / JOB_GUARDED).unlink(missing_ok=True)
         os.write(2, f"stabsearch: the job cannot be rewound, only stopped: {reason}.\n".encode())
+
+
+def _total_loss(tap: Tap) -> torch.Tensor | None:
+    """Return the sum of the step's losses, without the loss scale."""
+    losses = [loss for part in tap.losses.values() for loss in part]
+    if tap.is_skipped or not losses:
+        return None
+    if len(losses) == 1 and not tap.scaler:
+        return losses[0]
+    parts = [each.to(losses[0].device, torch.float32) for each in losses]
+    return torch.stack(parts).sum() / tap.loss_scale

@@ -28,11 +28,16 @@ def run_guarded(
     tensorboard: Path | None = None,
     folder: Path | None = None,
 ) -> int:
-    """The job's exit code, or 86 if it broke for good. One that is out of reach is only watched."""
+    """Run the job, and return its exit code, or 86 if it broke for good.
+
+    A job that cannot be attached to is only watched.
+    """
     with tempfile.TemporaryDirectory(prefix="stabsearch-") as scratch:
         order = {"steering": asdict(steering), "guard": dict(guard_options)}
         Path(scratch, JOB_ORDER).write_text(json.dumps(order))
-        guarded, broke, unable = (Path(scratch, n) for n in (JOB_GUARDED, JOB_BROKE, attach.UNABLE))
+        guarded = Path(scratch, JOB_GUARDED)
+        broke = Path(scratch, JOB_BROKE)
+        unable = Path(scratch, attach.UNABLE)
         environment = hook_environment() | {
             attach.ENTRY_VARIABLE: "stabsearch.guard.attached",
             attach.FOLDER_VARIABLE: scratch,

@@ -8,9 +8,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from stabsearch.core.errors import StabsearchError, needing_extra
-from stabsearch.guard.arguments import Number, RewindOptions, averages_in
-from stabsearch.guard.faults import AbortOn
-from stabsearch.guard.rewinder import Rewind
+from stabsearch.guard.arguments import AbortOn, Number, RewindOptions, averages_in
+from stabsearch.guard.history import Rewind
 from stabsearch.guard.step_judge import StepJudge, TrainingBroke
 
 __all__ = ["Guard", "TrainingBroke"]

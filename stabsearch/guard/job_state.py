@@ -120,7 +120,7 @@ class JobState:
         return flags
 
     def _states(self) -> list[dict[Any, Any]]:
-        """Each optimizer's, by the weight's name."""
+        """Return each optimizer's state, by the weight's name."""
         names = {weight: name for name, weight in self.models.weights.items()}
         return [
             {names.get(key, key): state for key, state in _owner(optimizer).state.items()}
@@ -144,13 +144,13 @@ class JobState:
 
 
 def _owner(optimizer: Optimizer) -> Optimizer:
-    """`ZeroRedundancyOptimizer` keeps this rank's state in another."""
+    """Return the optimizer that has this rank's state. `ZeroRedundancyOptimizer` wraps it."""
     inner = getattr(optimizer, "optim", None)
     return inner if isinstance(inner, Optimizer) else optimizer
 
 
 def _restore_scheduler(scheduler: Any, saved: dict[str, Any]) -> None:
-    """A scheduler's lists have an entry for each group. Those of groups added since then stay."""
+    """Load a scheduler's state, keeping the entries of groups that were added since then."""
     state = copy.deepcopy(saved)
     live = scheduler.state_dict()
     if len(live.get("base_lrs", ())) > len(state.get("base_lrs", ())):
@@ -161,7 +161,7 @@ def _restore_scheduler(scheduler: Any, saved: dict[str, Any]) -> None:
 
 
 def _restored(live: Any, saved: Any, device: torch.device | None) -> Any:
-    """In place where it can be, so that a tensor keeps its device, its type and its sharding."""
+    """Return `saved`, in `live`'s tensors where it fits, to keep their device and sharding."""
     if isinstance(live, dict) and isinstance(saved, dict):
         return {key: _restored(live.get(key), value, device) for key, value in saved.items()}
     if type(live) is type(saved) and type(live) in (list, tuple) and len(live) == len(saved):

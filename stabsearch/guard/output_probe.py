@@ -32,9 +32,8 @@ class OutputProbe:
         return getattr, (nullcontext(), "__exit__")
 
     def listen(self, *, only_head: bool = False) -> None:
-        for layer in (
-            [self._head] if only_head and self._head is not None else layers_of(self._model)
-        ):
+        layers = [self._head] if only_head and self._head is not None else layers_of(self._model)
+        for layer in layers:
             with suppress(RuntimeError):  # scripted modules take no hooks
                 self._hooks.append(layer.register_forward_hook(self))
 

@@ -1,4 +1,7 @@
-"""Agreement between the ranks of a distributed job. With one process, each is the identity."""
+"""Agreement between the ranks of a user's job. With one process, each function is the identity.
+
+It goes by the job's own process group. `instrument/ranks.py` goes by sockets that only a trial has.
+"""
 
 import os
 from typing import TypeVar
@@ -14,11 +17,11 @@ def _is_distributed() -> bool:
     return _AVAILABLE and dist.is_initialized() and dist.get_world_size() > 1
 
 
-def own() -> int:
+def rank() -> int:
     return dist.get_rank() if _is_distributed() else 0
 
 
-def count() -> int:
+def world_size() -> int:
     return dist.get_world_size() if _is_distributed() else 1
 
 
@@ -29,7 +32,7 @@ def is_first() -> bool:
 
 
 def mean(values: list[float], device: torch.device | None) -> list[float]:
-    """Every rank gets the same numbers, so every rank comes to the same verdict.
+    """Average each value over the ranks, so that every rank comes to the same verdict.
 
     `device` is the model's. A job need not make its GPU the current one, and NCCL needs it.
     """
@@ -38,6 +41,10 @@ def mean(values: list[float], device: torch.device | None) -> list[float]:
     shared = torch.tensor(values, dtype=torch.float64, device=_collective_device(device))
     dist.all_reduce(shared)
     return (shared / dist.get_world_size()).tolist()
+
+
+def on_any(is_so: bool, device: torch.device | None) -> bool:
+    return mean([is_so], device)[0] > 0
 
 
 def _collective_device(model: torch.device | None) -> torch.device:
@@ -60,13 +67,13 @@ def gather(value: T, device: torch.device | None) -> list[T]:
 
 
 def first_reason(reason: str | None, device: torch.device | None) -> str | None:
-    """The reason of the lowest rank that has one."""
+    """Return the reason of the lowest rank that has one."""
     if not _is_distributed():
         return reason
     reasons = enumerate(gather(reason, device))
-    return next((f"{each} on rank {rank}" for rank, each in reasons if each), None)
+    return next((f"{each} on rank {at}" for at, each in reasons if each), None)
 
 
 def wait_for_all(device: torch.device | None) -> None:
-    """A launcher kills the other ranks when one exits, perhaps before they have written."""
+    """Wait for every rank. A launcher kills the others when one exits, even as they write."""
     mean([0.0], device)

@@ -29,6 +29,21 @@ class Look:
 
 
 @dataclass(kw_only=True)
+class Findings:
+    """The evidence that a rise is damage. None of it is withdrawn while the rise is reviewed."""
+
+    # What training did to the model, in words, and whether that was a rate that climbed.
+    cause: str | None = None
+    rate_climbed: bool = False
+    # Whether the output lost too much of its variation, and the loss too much of its fall.
+    has_narrowed: bool = False
+    is_large: bool = False
+
+    def __bool__(self) -> bool:
+        return self.cause is not None or self.has_narrowed or self.is_large
+
+
+@dataclass(kw_only=True)
 class RiseReview:
     looks: list[Look] = field(default_factory=list)
     # The highest rate at which the loss has fallen.
@@ -42,37 +57,37 @@ class RiseReview:
     is_settled: bool = False
     # The loss rose from the job's first steps while the output grew, as a generator's does.
     grows_with_output: bool = False
-    # What training did to the model, and whether the output or the loss lost too much.
-    cause: str | None = None
-    rate_climbed: bool = False
-    has_narrowed: bool = False
-    is_large: bool = False
+    findings: Findings = field(default_factory=Findings)
     # The last look at which the loss had jumped and was not learning, as it would on new data.
     flat_jump_at: int | None = None
     # The look from which the model has been near a constant guess, and has not been learning.
     stuck: Look | None = None
 
     @property
-    def is_in_doubt(self) -> bool:
-        return self.cause is not None or self.has_narrowed or self.is_large
+    def sliding_since(self) -> int | None:
+        """Where a rise began that the job has not learnt from since, however long ago."""
+        return None if self.is_settled else self.since
 
     def warning(self, step: int, detector: Detector, of_loss: str | None) -> str | None:
         """Return what to say of a rise. `of_loss` is the warning that the loss alone would give."""
         rise = self._review(step, detector)
         if rise is None:
             return of_loss
-        if self.cause:
-            return f"{of_loss or rise.describe()}: {self.cause}"
-        if of_loss and self.has_narrowed:
+        if self.findings.cause:
+            return f"{of_loss or rise.describe()}: {self.findings.cause}"
+        if of_loss and self.findings.has_narrowed:
             return f"{of_loss}: the output varies less with the input than it did"
-        is_recent = bool(self.looks) and step - self.looks[-1].step <= LONG_JOB.patience_steps
-        is_watched = is_recent and self.variation_before > 0
+        return None if self._is_sound(step, rise, detector) else of_loss
+
+    def _is_sound(self, step: int, rise: Risen, detector: Detector) -> bool:
+        """Return whether the model was seen before the rise and of late, and shows no damage."""
+        is_seen = bool(self.looks) and step - self.looks[-1].step <= LONG_JOB.patience_steps
+        if not (is_seen and self.variation_before > 0):
+            return False
+        if self.findings or detector.recoveries.began_with_a_blow_up(rise):
+            return False
         is_flat_jump = self.flat_jump_at is not None and self.flat_jump_at > rise.since
-        blew_up = detector.recoveries.began_with_a_blow_up(rise)
-        is_sound = is_watched and not (self.is_in_doubt or blew_up)
-        if is_flat_jump and not self.grows_with_output:
-            is_sound = False
-        return None if is_sound else of_loss
+        return self.grows_with_output or not is_flat_jump
 
     def see(self, look: Look, detector: Detector) -> None:
         if detector.suspect_since is None:
@@ -94,22 +109,22 @@ class RiseReview:
         if rise is None:
             self._close()
             return None
-        if self.since is None or (self.is_settled and step - rise.until <= LONG_JOB.patience_steps):
+        if self.since is None or (self.is_settled and rise.is_recent(step)):
             self.since = rise.since
             self.is_settled = False
             earlier = [look for look in self.looks if look.step < rise.since]
             self.variation_before = _variation(earlier)
-        if self.variation_before > 0 and step - rise.until <= LONG_JOB.patience_steps:
+        if self.variation_before > 0 and rise.is_recent(step):
             is_early = self.since - detector.first_step <= LONG_JOB.early_steps
             self.grows_with_output |= is_early and self._has_grown(rise)
-            if self.cause is None:
+            if self.findings.cause is None:
                 self._find_cause(step)
-            self.has_narrowed |= self._kept < LONG_JOB.sound_share
-            self.is_large |= self._is_large(rise, detector)
+            self.findings.has_narrowed |= self._kept < LONG_JOB.sound_share
+            self.findings.is_large |= self._is_large(rise, detector)
         return rise
 
     def collapse(self, step: int, detector: Detector) -> Alarm | None:
-        """A model that has come to a constant guess, at whatever pace, and stays there."""
+        """Return an alarm if the model has come to a constant guess, at any pace, and stays."""
         patience = max(LONG_JOB.patience_steps, 2 * (detector.fall_steps or 0))
         rise = detector.standing_rise()
         if rise is None or self.stuck is None or step - self.stuck.step < patience:
@@ -117,43 +132,42 @@ class RiseReview:
         return self._alarm(rise)
 
     def decline(self, detector: Detector) -> Alarm | None:
-        """A model that its own training is taking there. It is enough to go back for."""
+        """Return an alarm, enough to go back for, if training is taking it to a constant guess."""
         rise = detector.standing_rise()
-        if rise is None or self.cause is None or detector.may_rise:
+        if rise is None or self.findings.cause is None or detector.may_rise:
             return None
-        if not self._has_lost_much(rise, detector):
+        if not _has_lost_much(rise, detector):
             return None
         return self._alarm(rise) if self._kept < LONG_JOB.declined_share else None
 
     def wants_looks(self, step: int, detector: Detector) -> bool:
         """Whether a rise is under review, so that the model should be looked at often."""
         risen = detector.risen
-        return self.is_in_doubt or (
-            risen is not None and step - risen.until <= LONG_JOB.patience_steps
-        )
+        return bool(self.findings) or (risen is not None and risen.is_recent(step))
 
     def forget_after(self, step: int) -> None:
-        """The job has gone back to `step`."""
+        """Drop what was seen after `step`, to which the job has gone back."""
         self.looks = [look for look in self.looks if look.step <= step]
         self.flat_jump_at = None
         self._close()
 
     def _close(self) -> None:
-        self.since = self.cause = self.stuck = None
-        self.is_settled = self.rate_climbed = self.has_narrowed = self.is_large = False
+        self.since = None
+        self.stuck = None
+        self.is_settled = False
+        self.findings = Findings()
 
     def _settle(self, look: Look, detector: Detector) -> None:
-        """A stage that was warned of must not be blamed for what happens long after it."""
+        """Clear a rise that the job has learnt from, so that later harm is not dated from it."""
         risen = detector.risen
-        if risen is None or self.stuck or look.step - risen.until <= LONG_JOB.patience_steps:
+        if risen is None or self.stuck or risen.is_recent(look.step):
             return
-        if self.is_in_doubt and not detector.recoveries.is_overdue:
+        if self.findings and not detector.recoveries.is_overdue:
             return  # its warning may yet come
         least_fall = max(LONG_JOB.healing_share * (risen.level - risen.base), detector.noise)
         if look.loss < min(risen.level - least_fall, (detector.start + risen.base) / 2):
             self.is_settled = True
-            self.cause = None
-            self.rate_climbed = self.has_narrowed = self.is_large = False
+            self.findings = Findings()
 
     @property
     def _kept(self) -> float:
@@ -163,7 +177,7 @@ class RiseReview:
         return _variation(self.looks) / self.variation_before
 
     def _note_progress(self, look: Look, detector: Detector) -> None:
-        if self.since is not None and not self.is_settled:
+        if self.sliding_since is not None:
             return
         looks = [each for each in self.looks if each.step >= (self.since or 0)]
         if all(look.loss < each.loss for each in looks):
@@ -178,13 +192,14 @@ class RiseReview:
             return
         rate = max(look.rate for look in recent)
         if rate > LONG_JOB.climbed_factor * self.held_rate > 0:
-            self.rate_climbed = True
-            self.cause = f"the learning rate climbed from {self.held_rate:.3g} to {rate:.3g}"
+            self.findings.rate_climbed = True
+            climb = f"from {self.held_rate:.3g} to {rate:.3g}"
+            self.findings.cause = f"the learning rate climbed {climb}"
             return
         now = recent[-1].weight_norm
         for then in (look.weight_norm for look in recent):
             if max(then, now) > LONG_JOB.weight_factor * min(then, now) > 0:
-                self.cause = f"the weights' norm went from {then:.3g} to {now:.3g}"
+                self.findings.cause = f"the weights' norm went from {then:.3g} to {now:.3g}"
                 return
 
     def _has_grown(self, rise: Risen) -> bool:
@@ -194,17 +209,13 @@ class RiseReview:
     def _is_large(self, rise: Risen, detector: Detector) -> bool:
         if self.grows_with_output:
             return rise.level > JUDGING.blow_up_factor * max(abs(detector.start), abs(rise.base))
-        return self._has_lost_much(rise, detector)
-
-    @staticmethod
-    def _has_lost_much(rise: Risen, detector: Detector) -> bool:
-        return rise.level - rise.base > LONG_JOB.costly_share * (detector.start - rise.base)
+        return _has_lost_much(rise, detector)
 
     def _is_near_a_constant_guess(self, rise: Risen, detector: Detector) -> bool:
-        """At a high rate, noise in the weights keeps the output varying a little."""
-        if not self._has_lost_much(rise, detector):
+        if not _has_lost_much(rise, detector):
             return False
-        if self.cause is not None:
+        if self.findings.cause is not None:
+            # At a high rate, noise in the weights keeps the output varying a little.
             return self._kept < LONG_JOB.noisy_guess_share
         needed = min(self.variation_before, self.learnt.variation if self.learnt else 0.0)
         return _variation(self.looks) < LONG_JOB.narrow_share * needed
@@ -218,9 +229,13 @@ class RiseReview:
             f"the loss rose from {rise.base:.3g} to {rise.level:.3g}, and the model is sliding to "
             f"a constant guess: its output varies {self._kept:.0%} as much as it did"
         )
-        if self.cause:
-            detail += f", and {self.cause}"
+        if self.findings.cause:
+            detail += f", and {self.findings.cause}"
         return Alarm(Outcome.DIVERGED, detail, self.since)
+
+
+def _has_lost_much(rise: Risen, detector: Detector) -> bool:
+    return rise.level - rise.base > LONG_JOB.costly_share * (detector.start - rise.base)
 
 
 def _never_fell(rise: Rise) -> bool:

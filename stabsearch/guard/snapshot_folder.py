@@ -44,7 +44,8 @@ class SnapshotFolder:
         self._locked: dict[int, BinaryIO] = {}
         self._is_checkpointed = False
         self._pid = os.getpid()
-        if ranks.count() == 1:  # one rank cannot tell whether another will save the guard's state
+        # One rank cannot tell whether another will save the guard's state.
+        if ranks.world_size() == 1:
             atexit.register(self._delete_unless_checkpointed)
 
     def write(self, step: int, contents: Contents) -> None:
@@ -113,7 +114,7 @@ class SnapshotFolder:
             self._locked.popitem()[1].close()
 
     def finish(self) -> None:
-        """The job is complete, so nothing will resume it."""
+        """Delete what was kept for a resume, since the job is complete."""
         _delete([self._marker(self._name)])
         self.delete_stale(earlier_starts=True)
 
@@ -134,7 +135,8 @@ class SnapshotFolder:
         return self._path / f"snapshot-{name}.checkpointed"
 
     def _file(self, name: str, step: int) -> Path:
-        return self._path / f"snapshot-{name}-rank{ranks.own()}of{ranks.count()}-step{step}.pt"
+        rank = f"rank{ranks.rank()}of{ranks.world_size()}"
+        return self._path / f"snapshot-{name}-{rank}-step{step}.pt"
 
 
 def _is_locked(path: Path) -> bool:

@@ -163,7 +163,7 @@ class Snapshots:
             self._drop(snapshot)
 
     def _least_useful(self, trained: int, reach: int, spared: Snapshot | None) -> Snapshot:
-        """Ages stay spread out by ratio, since a slow collapse is recognised late."""
+        """Choose one to drop so that ages stay spread by ratio: a slow collapse is seen late."""
         ages = [trained - each.trained for each in self.kept]
         middle = [at for at in range(1, len(ages) - 1) if self.kept[at] is not spared]
         if not middle or (ages[1] > reach and self.kept[0] is not spared):
@@ -192,8 +192,9 @@ class Snapshots:
         existing = next(each for each in (self._path, *self._path.parents) if each.exists())
         # A resumed job's snapshots are already on the disk, and make way for its new ones.
         inherited = len(self.kept) * self._job.size()
-        return shutil.disk_usage(existing).free / 2 / ranks.count() + inherited
+        return shutil.disk_usage(existing).free / 2 / ranks.world_size() + inherited
 
 
 def _default_memory() -> float:
-    return memory_limit() / 4 / int(os.environ.get("LOCAL_WORLD_SIZE", min(ranks.count(), 8)))
+    ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", min(ranks.world_size(), 8)))
+    return memory_limit() / 4 / ranks_here

@@ -1,18 +1,18 @@
 """The guard's state as users' checkpoints hold it. Every later release must load each format."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 from stabsearch.core.errors import refuse_newer_format
-from stabsearch.guard.rise_review import Look, RiseReview
+from stabsearch.guard.rise_review import Findings, Look, RiseReview
 from stabsearch.judging.detector import Detector, Expectation
 from stabsearch.judging.overflows import Overflows
 from stabsearch.judging.recoveries import Recoveries
 from stabsearch.judging.rise import Rise, Risen
 
 FORMAT = 3
-# The monitor's fields in this format. To change them, raise FORMAT and convert in `restored`.
+# The detector's fields in this format. To change them, raise FORMAT and convert in `restored`.
 _RULES = (
     *("may_rise", "readings", "first_step", "last_step", "recent", "start", "base", "noise"),
     *("bar", "fall_steps", "rise", "risen", "swing", "exploded", "zeros", "fell_to_zero"),
@@ -23,7 +23,7 @@ _RULES = (
 @dataclass(kw_only=True)
 class GuardState:
     steps: int
-    monitor: Detector
+    detector: Detector
     overflows: Overflows = field(default_factory=Overflows)
     review: RiseReview = field(default_factory=RiseReview)
     warnings: list[str] = field(default_factory=list)
@@ -39,35 +39,32 @@ def saved(state: GuardState) -> dict[str, Any]:
     return {
         "format": FORMAT,
         "steps": state.steps,
-        "rules": saved_rules(state.monitor),
+        "rules": saved_rules(state.detector),
         "overflows": asdict(state.overflows),
-        "review": asdict(state.review),
+        "review": _saved_review(state.review),
         "warnings": list(state.warnings),
         "rewinding": state.rewinding,
     }
 
 
-def saved_rules(monitor: Detector) -> dict[str, Any]:
-    rules = {name: getattr(monitor, name) for name in _RULES}
+def saved_rules(detector: Detector) -> dict[str, Any]:
+    rules = {name: getattr(detector, name) for name in _RULES}
     for name, value in rules.items():
         if isinstance(value, list | tuple):
             rules[name] = list(value)
         elif isinstance(value, Rise | Risen | Recoveries):
-            fields = vars(value).items()
-            rules[name] = {
-                key: list(each) if isinstance(each, list) else each for key, each in fields
-            }
+            rules[name] = asdict(value)
     return rules
 
 
 def restored(state: Mapping[str, Any], expected: Expectation | None) -> GuardState:
-    """Raises LookupError, TypeError or ValueError for what is no state."""
+    """Read a state of any format. What is none raises LookupError, TypeError or ValueError."""
     refuse_newer_format("The guard's state", state["format"], FORMAT)
     if state["format"] == 1:
         return _from_format_1(int(state["steps"]), state["rules"], expected)
     return GuardState(
         steps=int(state["steps"]),
-        monitor=restored_rules(state["rules"], expected),
+        detector=restored_rules(state["rules"], expected),
         overflows=Overflows(**state["overflows"]),
         review=RiseReview() if state["format"] == 2 else _restored_review(state["review"]),
         warnings=list(state["warnings"]),
@@ -76,50 +73,58 @@ def restored(state: Mapping[str, Any], expected: Expectation | None) -> GuardSta
 
 
 def restored_rules(rules: Mapping[str, Any], expected: Expectation | None) -> Detector:
-    """A sweep's thresholds are the resumed job's own choice, so they are not in the state."""
+    """Rebuild the detector. `expected` is the resumed job's own choice, and is not stored."""
     # Format 2, in a checkpoint or a snapshot, had warned of every rise that stood.
     rules = {"recoveries": {"is_overdue": rules["risen"] is not None}, **rules}
-    monitor = Detector(expected=expected, **{name: rules[name] for name in _RULES})
-    monitor.recoveries = Recoveries(**rules["recoveries"])
-    monitor.recent = list(monitor.recent)
+    detector = Detector(expected=expected, **{name: rules[name] for name in _RULES})
+    detector.recoveries = Recoveries(**rules["recoveries"])
+    detector.recent = list(detector.recent)
     if rise := rules["rise"]:
-        monitor.rise = Rise(
+        detector.rise = Rise(
             **{**rise, "steps": list(rise["steps"]), "losses": list(rise["losses"])}
         )
-    monitor.risen = Risen(**rules["risen"]) if rules["risen"] else None
-    return monitor
+    detector.risen = Risen(**rules["risen"]) if rules["risen"] else None
+    return detector
 
 
-def _restored_review(fields: Mapping[str, Any]) -> RiseReview:
-    review = RiseReview(**fields)
-    review.looks = [Look(**each) for each in fields["looks"]]
-    review.learnt = Look(**fields["learnt"]) if fields["learnt"] else None
-    review.stuck = Look(**fields["stuck"]) if fields["stuck"] else None
+def _saved_review(review: RiseReview) -> dict[str, Any]:
+    flat = asdict(review)
+    findings: dict[str, Any] = flat.pop("findings")
+    return flat | findings
+
+
+def _restored_review(saved: Mapping[str, Any]) -> RiseReview:
+    flat = dict(saved)
+    findings = Findings(**{each.name: flat.pop(each.name) for each in fields(Findings)})
+    review = RiseReview(findings=findings, **flat)
+    review.looks = [Look(**each) for each in flat["looks"]]
+    review.learnt = Look(**flat["learnt"]) if flat["learnt"] else None
+    review.stuck = Look(**flat["stuck"]) if flat["stuck"] else None
     return review
 
 
 def _from_format_1(steps: int, old: Mapping[str, Any], expected: Expectation | None) -> GuardState:
-    monitor = Detector(expected=expected, may_rise=bool(old["may_rise"]))
+    detector = Detector(expected=expected, may_rise=bool(old["may_rise"]))
     overflows = Overflows(old["overflow_since"], old["overflows"])
     recent = list(old["recent"])
     best = old["best"]
     since = old["high_since"]
     if not recent:
-        return GuardState(steps=steps, monitor=monitor, overflows=overflows)
-    monitor.first_step = old["first_step"]
-    monitor.last_step = old["steps"][-1]
-    monitor.readings = max(len(recent), monitor.last_step - monitor.first_step + 1)
-    monitor.start = max(old["first"], sorted(old["opening"])[-2:][0])
-    monitor.recent = recent
+        return GuardState(steps=steps, detector=detector, overflows=overflows)
+    detector.first_step = old["first_step"]
+    detector.last_step = old["steps"][-1]
+    detector.readings = max(len(recent), detector.last_step - detector.first_step + 1)
+    detector.start = max(old["first"], sorted(old["opening"])[-2:][0])
+    detector.recent = recent
     if best is None or best == old["due_loss"] != 0:  # a sweep's level, which the job never held
         best = None
         since = None
     else:
-        monitor.fall_steps = old["fall_steps"]
+        detector.fall_steps = old["fall_steps"]
     high, stride = (old["high"], old["stride"]) if since is not None else ([], 1)
     if not high and old["blown_steps"]:
         since = old["blown_since"]
         high = recent[-old["blown_steps"] :]
-        best = monitor.start if best is None else best
-    monitor.resume_from(best, [(since + n * stride, loss) for n, loss in enumerate(high)])
-    return GuardState(steps=steps, monitor=monitor, overflows=overflows)
+        best = detector.start if best is None else best
+    detector.resume_from(best, [(since + n * stride, loss) for n, loss in enumerate(high)])
+    return GuardState(steps=steps, detector=detector, overflows=overflows)

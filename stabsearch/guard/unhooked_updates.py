@@ -33,7 +33,7 @@ class UnhookedUpdates:
         self._hooked.clear()
 
     def forget(self) -> None:
-        """Call this when the weights have been replaced."""
+        """Drop the fingerprints, since the weights have been replaced."""
         self._fingerprints = {}
 
 
