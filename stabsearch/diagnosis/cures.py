@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 
 from stabsearch.core.settings import PRECISIONS, format_rate, round_down
-from stabsearch.core.stretches import stretches_in, text_of
+from stabsearch.core.stretches import text_of
+from stabsearch.diagnosis import cure_code
 from stabsearch.diagnosis.symptoms import EARLY_STEPS, Symptoms
 
 LOWER_RATES = (3, 10, 30)
@@ -56,12 +57,12 @@ def _bad_steps(symptoms: Symptoms) -> list[str]:
 
 
 def _fresh_states(symptoms: Symptoms) -> list[int]:
-    """The value is the warmup that follows. One of a single step is none."""
+    """The warmups to follow a reset. One of a single step is none."""
     return [1, WARMUP_STEPS] if symptoms.carries_state else []
 
 
 def _precisions(symptoms: Symptoms) -> list[str]:
-    """The most like its own first: a half precision keeps most of its speed."""
+    """The other precisions, half ones first, since they keep most of the speed."""
     own = symptoms.settings.cell.precision
     listed = symptoms.listed("precision")
     if not listed and own in ("fp32", "tf32"):
@@ -95,7 +96,7 @@ def _lower_rates(symptoms: Symptoms) -> list[float]:
 
 
 def _warmups(symptoms: Symptoms) -> list[str]:
-    """From the checkpoint, or from where a layer begins to train, if the break soon follows."""
+    """Warmups from the checkpoint, or from where a layer begins to train, if it soon broke."""
     start = symptoms.run.fresh_state_step or 1
     if not 0 <= symptoms.step - start < EARLY_STEPS:
         return []
@@ -103,7 +104,7 @@ def _warmups(symptoms: Symptoms) -> list[str]:
 
 
 def _clipping_levels(symptoms: Symptoms) -> list[float]:
-    """Downwards: those listed, or else from the 90th percentile of healthy gradient norms."""
+    """Norms, downwards: those listed, or else from the 90th percentile of healthy ones."""
     usual = float(np.percentile(symptoms.healthy_norms or [1.0], 90))
     levels = [round_down(usual / factor) for factor in (1, 3, 10)]
     levels = sorted(filter(None, symptoms.listed("max_grad_norm")), reverse=True) or levels
@@ -132,92 +133,9 @@ def _skipping_words(text: str) -> str:
     return f"skip step{'s' if '-' in text or ',' in text else ''} {text.replace(',', ', ')}"
 
 
-def _skipping_code(text: str) -> str:
-    tests = [f"{each[0]} <= step <= {each[-1]}" for each in stretches_in(text)]
-    return (
-        "# The first step from here is step 1. Draw the batch and step the schedule as usual.\n"
-        f"if {' or '.join(tests)}:\n"
-        "    continue"
-    )
-
-
-def _spike_code(factor: float) -> str:
-    return (
-        "norms, skips = collections.deque(maxlen=100), 0  # once; the rest before any clipping\n"
-        "norm = float(torch.nn.utils.clip_grad_norm_(model.parameters(), math.inf))\n"
-        f"usual = norm < ({factor:g} * statistics.median(norms) if len(norms) > 4 else math.inf)\n"
-        "skips = 0 if usual else skips + 1\n"
-        'assert skips <= 100, "every step is being skipped"\n'
-        "if usual:\n"
-        "    norms.append(norm)\n"
-        "    optimizer.step()  # otherwise put back any BatchNorm statistics"
-    )
-
-
-def _scaled_update_code(factor: str) -> str:
-    return (
-        'rates = [group["lr"] for group in optimizer.param_groups]  # in place of the update\n'
-        "for group in optimizer.param_groups:\n"
-        f'    group["lr"] *= {factor}\n'
-        "optimizer.step()\n"
-        "for group, rate in zip(optimizer.param_groups, rates):\n"
-        '    group["lr"] = rate'
-    )
-
-
-def _warmup_code(text: str) -> str:
-    (steps,) = stretches_in(text)
-    share = f"(step - {steps[0] - 1}) / {len(steps)}"
-    return _scaled_update_code(
-        f"{share} if {steps[0]} <= step <= {steps[-1]} else 1  # from step 1"
-    )
-
-
-def _reset_code(warmup: int) -> str:
-    lines = "optimizer.state.clear()  # once, after loading the checkpoint"
-    return lines if warmup == 1 else f"{lines}\n{_warmup_code(f'1-{warmup}')}"
-
-
 def _reset_words(warmup: int) -> str:
     words = "reset the optimizer's state"
     return words if warmup == 1 else f"{words}, and warm up for {warmup} steps"
-
-
-def _precision_code(name: str) -> str:
-    if name != "bf16-mixed":
-        return f"# Train in {name}."
-    return "with torch.autocast(device.type, dtype=torch.bfloat16):  # it needs no GradScaler"
-
-
-def _fp32_code(name: str) -> str:
-    return (
-        f"module = model.get_submodule({name!r})\n"
-        "forward = torch.autocast(device.type, enabled=False)(module.forward)\n"
-        "module.forward = lambda x, *rest, **named: forward(x.float(), *rest, **named)"
-    )
-
-
-def _cap_code(cap: float) -> str:
-    return _scaled_update_code(f"{cap:g} / max(*rates, {cap:g})")
-
-
-def _update_clipping_code(limit: float) -> str:
-    return (
-        "before = {p: p.detach().clone() for p in optimizer.state}\n"
-        "optimizer.step()\n"
-        "for p, old in before.items():\n"
-        '    v = optimizer.state[p]["exp_avg_sq"] / (1 - beta2 ** optimizer.state[p]["step"])\n'
-        "    rms = (p.grad.square() / v.clamp_min(eps**2)).mean().sqrt()\n"
-        f"    p.data.lerp_(old, 1 - min(1.0, {limit:g} / float(rms)))"
-    )
-
-
-def _decay_code(decay: float) -> str:
-    return (
-        "for group in optimizer.param_groups:  # before each update\n"
-        '    for p in filter(lambda p: p.dim() > 1, group["params"]):\n'
-        f'        p.data.mul_(1 - group["lr"] * {decay:g})'
-    )
 
 
 def _option(name: str, values: Callable[[Symptoms], list[float]], line: str, *causes: str) -> Cure:
@@ -244,35 +162,35 @@ CURES = [
         causes=("bad_batch", "unsafe_operation"),
         values=_spike_factors,
         words=lambda factor: f"skip any step whose gradient is NaN or {factor:g} times the usual",
-        code=_spike_code,
+        code=cure_code.skip_spikes,
     ),
     Cure(
         axis="cures.skip_steps",
         causes=("bad_batch",),
         values=_bad_steps,
         words=_skipping_words,
-        code=_skipping_code,
+        code=cure_code.skip_steps,
     ),
     Cure(
         axis="cures.reset_optimizer",
         causes=("stale_state",),
         values=_fresh_states,
         words=_reset_words,
-        code=_reset_code,
+        code=cure_code.reset_optimizer,
     ),
     Cure(
         axis="precision",
         causes=("overflow", "loss_scale", "optimizer_underflow", "output_growth"),
         values=_precisions,
         words=lambda name: f"use {name}",
-        code=_precision_code,
+        code=cure_code.precision,
     ),
     Cure(
         axis="cures.max_lr",
         causes=_RATE,
         values=_caps,
         words=lambda cap: f"cap the learning rate at {format_rate(cap)}",
-        code=_cap_code,
+        code=cure_code.max_lr,
         slows=True,
     ),
     Cure(
@@ -280,16 +198,14 @@ CURES = [
         causes=("warmup", "stale_state"),
         values=_warmups,
         words=lambda steps: f"warm up again over steps {steps}",
-        code=_warmup_code,
+        code=cure_code.new_warmup,
     ),
     Cure(
         axis="lr",
         causes=(*_RATE, "warmup"),
         values=_lower_rates,
         words=lambda lr: f"lower lr to {format_rate(lr)}",
-        code=lambda lr: (
-            f"# Set lr to {format_rate(lr)}, after loading any checkpoint, and keep the schedule."
-        ),
+        code=cure_code.lr,
         slows=True,
     ),
     Cure(
@@ -297,30 +213,28 @@ CURES = [
         causes=("overflow", "attention_growth", "output_growth"),
         values=_weight_decays,
         words=lambda decay: f"add a weight decay of {decay:g} on the weight matrices",
-        code=_decay_code,
+        code=cure_code.weight_decay,
     ),
     Cure(
         axis="cures.fp32_module",
         causes=("overflow", "loss_scale"),
         values=_modules,
         words=lambda name: f"run the module `{name}` in fp32",
-        code=_fp32_code,
+        code=cure_code.fp32_module,
     ),
     Cure(
         axis="cures.clip_update",
         causes=("learning_rate", "stale_state"),
         values=_update_limits,
         words=lambda limit: "clip Adam's updates, as StableAdamW does",
-        code=_update_clipping_code,
+        code=cure_code.clip_update,
     ),
     Cure(
         axis="max_grad_norm",
         causes=("learning_rate", "bad_batch"),
         values=_clipping_levels,
         words=lambda norm: f"clip gradients at norm {norm}",
-        code=lambda norm: (
-            f"torch.nn.utils.clip_grad_norm_(model.parameters(), {norm})  # before each update"
-        ),
+        code=cure_code.max_grad_norm,
     ),
     _option(
         "beta2", _below("beta2", 0.95), 'group["betas"] = (group["betas"][0], {})', "learning_rate"

@@ -14,6 +14,20 @@ _UNSAFE = re.compile(
 # Beyond this an operation did not meet a singularity; its inputs had blown up.
 ORDINARY_SIZE = 1e4
 MAX_NAMED = 8
+AVOID_SINGULARITY = (
+    "Keep that operation's input away from its singularity, with an epsilon or a clamp"
+)
+
+
+def as_sentence(text: str) -> str:
+    return f"{text[:1].upper()}{text[1:]}."
+
+
+def how_it_went(survived: bool | None, cured: str, failed: str) -> str:
+    """Choose the words for a run that tried a cure. `survived` is None if it was cut off."""
+    if survived is None:
+        return "the replay that tried it was cut off"
+    return cured if survived else failed
 
 
 def place_of(origin: Origin) -> str | None:
@@ -24,9 +38,8 @@ def place_of(origin: Origin) -> str | None:
 
 def facts_of(origin: Origin) -> dict[str, Any]:
     said_elsewhere = ("phase", "name", "is_mask", "from_mask")
-    return {
-        k: v for k, v in vars(origin).items() if k not in said_elsewhere and v not in (None, "")
-    }
+    known = {name: value for name, value in vars(origin).items() if value not in (None, "")}
+    return {name: value for name, value in known.items() if name not in said_elsewhere}
 
 
 def first_bad_value(origin: Origin) -> str:
@@ -56,7 +69,7 @@ def _module_and_line(origin: Origin) -> tuple[str, str]:
 
 
 def is_unsafe(origin: Origin) -> bool:
-    """An operation with a singularity or a bounded domain, fed ordinary numbers."""
+    """Whether it is an operation with a singularity or a bounded domain, fed ordinary numbers."""
     operation = origin.operation or ""
     if origin.phase == "update" or "softmax" in operation.lower():
         return False
@@ -67,7 +80,7 @@ def is_unsafe(origin: Origin) -> bool:
 
 
 def points_at_samples(batch: BadBatch, origin: Origin) -> bool:
-    """Only a few fail, and not at a singularity of the gradient, which any sample could meet."""
+    """Whether only a few fail, and not at a gradient's singularity, which any could meet."""
     return batch.few_rows and not (origin.phase == "backward" and is_unsafe(origin))
 
 

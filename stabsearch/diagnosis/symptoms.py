@@ -1,6 +1,7 @@
 """What is known of a break, from which each cure takes its values."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from statistics import median
 from typing import TYPE_CHECKING, Any
 
@@ -42,7 +43,7 @@ class Symptoms:
 
     @property
     def changed_options(self) -> dict[str, float]:
-        """Those that the job had changed by the break, with their new values."""
+        """The options that the job had changed by the break, with their new values."""
         last = self.run.last_optimizer_options
         return {name: x for name, x in last.items() if x != self.options.get(name, x)}
 
@@ -50,12 +51,12 @@ class Symptoms:
     def is_early(self) -> bool:
         return self.step <= EARLY_STEPS
 
-    @property
+    @cached_property
     def rates(self) -> list[float]:
         """The highest rate of each step until the break. Only a rescue records them."""
         return [rate for step, rate in self.run.points(RATE) if step <= self.step and rate]
 
-    @property
+    @cached_property
     def held_rate(self) -> float:
         """The rate of the first part of the run."""
         if self.rates:
@@ -63,7 +64,7 @@ class Symptoms:
         own = self.space.plan.own
         return self.settings.lr * (own.peak_ratio if own else 1.0)
 
-    @property
+    @cached_property
     def rate_rose(self) -> bool:
         return max(self.rates, default=0.0) > RISEN_RATE * self.held_rate
 

@@ -2,17 +2,16 @@
 
 import math
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
 
 from stabsearch.core.errors import OutOfBudget
-from stabsearch.core.settings import Settings, flattened, nested
+from stabsearch.core.settings import Settings, nested
 from stabsearch.core.summary import BaselineVerdict, Fix
 from stabsearch.core.trial import Kind, Trial, TrialSpec
+from stabsearch.diagnosis.breaks import Break
 from stabsearch.diagnosis.case import is_nonfinite
-from stabsearch.diagnosis.causes.breaks import Break
 from stabsearch.diagnosis.causes.growth_faults import forecast
 from stabsearch.diagnosis.cures import Cure
 from stabsearch.judging.held_out import are_comparable
@@ -40,7 +39,7 @@ RANKED_SHARE = 0.2
 def rescue_spec(
     sweep: Sweep, settings: Settings, kind: Kind, steps: int, bar: float | None
 ) -> TrialSpec:
-    """The journal cannot hold an infinite bar, so the largest float stands in for it."""
+    """Make the spec of a run from the checkpoint. The journal cannot hold an infinite bar."""
     spec = sweep.plan.spec(settings, kind, min(steps, sweep.plan.job_steps))
     return replace(spec, loss_bar=None if bar is None else min(bar, 1e300))
 
@@ -52,6 +51,13 @@ class _Attempt:
     trial: Trial
     # A longer run, if there was one.
     confirmation: Trial | None = None
+    # The verdict on its longest run. Later runs may change it.
+    survived: bool = False
+    shortfall: str | None = None
+
+    @property
+    def holds(self) -> bool:
+        return self.survived and not self.shortfall
 
     @property
     def longest(self) -> Trial:
@@ -59,103 +65,133 @@ class _Attempt:
 
 
 class CureTrials:
+    """The cures that were tried on a break. What they show of its cause is noted in the `Break`."""
+
     def __init__(self, sweep: Sweep, found: Break) -> None:
         self._sweep = sweep
         self._break = found
         self._attempts: list[_Attempt] = []
-        self._unpaid: list[str] = []
+        # The axes on which a run was asked for, whether or not the budget paid for it.
+        self._wanted: set[str] = set()
+        # The best value of each cure that holds, the best cure first.
+        self._ranked: list[_Attempt] = []
+        self._ranks_by_held_out = False
         onset = found.symptoms.step
         ends = [found.trial.result.steps, *(each.stop for each in found.symptoms.odd_steps)]
         self.length = max(math.ceil(BEYOND * onset), max(ends) + 2 * WINDOW, SHORTEST_RUN)
 
     def try_cure(self, cure: Cure) -> None:
-        """Its values in turn, until one holds. A rate is lowered until its loss is whole, too."""
+        """Try its values in turn until one holds. A rate is lowered until its loss is whole too."""
         for value in cure.values(self._break.symptoms):
             attempt = self._try(cure, value)
-            if self._holds(attempt) and not (cure.slows and self._is_degraded(attempt)):
+            if attempt.holds and not (cure.slows and self._is_degraded(attempt)):
                 return
 
-    def has_cured(self, cures: Sequence[Cure]) -> bool | None:
-        """None if none of them has been run."""
-        attempts = [each for each in self._attempts if each.cure in cures]
-        return any(map(self._holds, attempts)) if attempts else None
-
-    @property
-    def only_put_it_off(self) -> bool:
-        """Whether a lower rate met the same NaN, only later."""
-        own = self._break.trial.result
-        slowed = (a.longest.result for a in self._attempts if a.cure.slows)
-        later = (result for result in slowed if result.steps > BEYOND * own.steps)
-        return is_nonfinite(own) and any(map(is_nonfinite, later))
-
     def try_all(self, cures: Sequence[Cure], *, until: int) -> None:
-        """The mildest value of each first, until that many cures hold."""
+        """Try the mildest value of each, then the next of each, until that many cures hold."""
         ladders = [(cure, cure.values(self._break.symptoms)) for cure in cures]
         for position in range(max((len(values) for _, values in ladders), default=0)):
             for cure, values in ladders:
-                holding = self._ranked()
-                if len(holding) >= until:
+                if len(self._ranked) >= until:
                     return
-                if position < len(values) and all(each.cure is not cure for each in holding):
-                    with self._sweep.budget.keeping(self._kept_for_the_best() if holding else 0):
+                has_held = any(each.cure is cure for each in self._ranked)
+                if position < len(values) and not has_held:
+                    with self._sweep.budget.keeping(self._kept_for_the_best()):
                         self._try(cure, values[position])
 
     def confirm_the_best(self) -> None:
-        """What is left of the budget runs it further. If it breaks there, the next one is run."""
+        """Spend the rest of the budget on a longer run. If it breaks, the next best has one."""
         sweep = self._sweep
-        while holding := self._ranked():
-            best = holding[0]
+        while self._ranked and not self._ranked[0].confirmation:
+            best = self._ranked[0]
             steps = self._affordable_steps(best.trial)
-            if best.confirmation or steps < min(
-                WORTHWHILE_LENGTH * best.trial.spec.steps, sweep.plan.job_steps
-            ):
+            if steps < min(WORTHWHILE_LENGTH * best.trial.spec.steps, sweep.plan.job_steps):
                 return
             sweep.meter.begin("Running the best cure further", steps)
-            with suppress(OutOfBudget):
+            try:
                 best.confirmation = self._run(best.cure, best.value, steps)
-            if not best.confirmation:
+            except OutOfBudget:
                 return
+            self._judge()
 
     def fill_in(self, verdict: BaselineVerdict) -> None:
-        holding = self._ranked()
-        verdict.fixes = [self._fix(each) for each in holding]
-        self._break.cured_by = holding[0].cure.axis if holding else None
-        cured = {each.cure.axis for each in holding}
-        for attempt in self._attempts:
-            run = attempt.longest
-            if attempt.cure.axis in cured:
-                continue
-            if self._survived(run):
-                verdict.partial_fixes.append(self._fix(attempt))
-            elif attempt.cure.axis not in verdict.no_fix:
-                verdict.no_fix.append(attempt.cure.axis)
-        partial = {axis for fix in verdict.partial_fixes for axis in flattened(fix.change)}
-        verdict.no_fix = [axis for axis in verdict.no_fix if axis not in partial]
-        tried = {each.cure.axis for each in self._attempts}
-        verdict.untried = [] if holding else sorted(set(self._unpaid) - tried)
+        """Give the verdict the cures that hold, those that fall short, and those that failed."""
+        cured = {each.cure.axis for each in self._ranked}
+        rest = [each for each in self._attempts if each.cure.axis not in cured]
+        partial = {each.cure.axis for each in rest if each.survived}
+        failed = [each.cure.axis for each in rest if each.cure.axis not in partial]
+        verdict.fixes = [self._fix(each) for each in self._ranked]
+        verdict.partial_fixes = [self._fix(each) for each in rest if each.survived]
+        verdict.no_fix = list(dict.fromkeys(failed))
+        if not cured:
+            verdict.untried = sorted(self._wanted - {each.cure.axis for each in self._attempts})
 
     def _try(self, cure: Cure, value: Any) -> _Attempt:
-        attempt = next((a for a in self._attempts if (a.cure, a.value) == (cure, value)), None)
-        if not attempt:
-            affordable = self._affordable_steps(self._break.trial)
-            further = self._steps_to_get_as_far(cure, value)
-            if cure.slows and self._break.growth and not self._break.rate_rose:
-                further = min(math.ceil(BEYOND_IF_FORECAST * self._break.symptoms.step), affordable)
-            steps = max(self.length, further if further <= affordable else 0)
-            self._sweep.meter.begin(f"Trying a cure: {cure.words(value)}", steps)
-            self._unpaid.append(cure.axis)
-            attempt = _Attempt(cure, value, self._run(cure, value, steps))
-            self._attempts.append(attempt)
+        for attempt in self._attempts:
+            if attempt.cure is cure and attempt.value == value:
+                return attempt
+        steps = self._length_for(cure, value)
+        self._sweep.meter.begin(f"Trying a cure: {cure.words(value)}", steps)
+        self._wanted.add(cure.axis)
+        attempt = _Attempt(cure, value, self._run(cure, value, steps))
+        self._attempts.append(attempt)
+        self._judge()
         return attempt
 
-    def _steps_to_get_as_far(self, cure: Cure, value: Any) -> int:
-        """0 where the break does not wait for that, or where the job ends well before."""
+    def _judge(self) -> None:
+        """Judge every attempt in the light of the newest run, and rank those that hold."""
         found = self._break
-        job_steps = self._sweep.plan.job_steps
-        waits = found.may_be_put_off or self.only_put_it_off
-        if not (cure.slows and waits) or found.growth:
+        judgements = self._sweep.evidence.judgements
+        found.was_put_off = any(map(self._only_put_it_off, self._attempts))
+        for attempt in self._attempts:
+            run = attempt.longest
+            attempt.survived = judgements[run].outcome.survived and found.ends_well(run)
+            attempt.shortfall = self._shortfall(attempt) if attempt.survived else None
+        self._rank([each for each in self._attempts if each.holds])
+        found.cured_by = self._ranked[0].cure.axis if self._ranked else None
+        found.contrasts = {}
+        for suspect, cures in found.suspects.items():
+            held = [each.holds for each in self._attempts if each.cure in cures]
+            if held:
+                found.contrasts[suspect] = any(held)
+
+    def _rank(self, holding: list[_Attempt]) -> None:
+        """Rank by held-out loss if all have one after the same steps. Ties keep their order."""
+        results = [each.trial.result for each in holding]
+        comparable = [are_comparable(results[0], each) for each in results]
+        self._ranks_by_held_out = bool(results) and all(comparable)
+        best: dict[str, _Attempt] = {}
+        for attempt in sorted(holding, key=self._loss):
+            best.setdefault(attempt.cure.axis, attempt)
+        self._ranked = list(best.values())
+
+    def _only_put_it_off(self, attempt: _Attempt) -> bool:
+        """Whether it is a lower rate that met the same NaN, only later."""
+        own = self._break.trial.result
+        slowed = attempt.longest.result
+        is_later = slowed.steps > BEYOND * own.steps
+        return attempt.cure.slows and is_later and is_nonfinite(own) and is_nonfinite(slowed)
+
+    def _length_for(self, cure: Cure, value: Any) -> int:
+        """The steps of its first run. One that may only put the break off is run further."""
+        found = self._break
+        affordable = self._affordable_steps(found.trial)
+        if cure.slows and found.growth and not found.symptoms.rate_rose:
+            to_forecast = math.ceil(BEYOND_IF_FORECAST * found.symptoms.step)
+            return max(self.length, min(to_forecast, affordable))
+        needed = self._steps_to_get_as_far(cure, value)
+        return max(self.length, needed) if needed <= affordable else self.length
+
+    def _steps_to_get_as_far(self, cure: Cure, value: Any) -> int:
+        """The steps in which a lower rate takes the weights as far as those that broke.
+
+        It is 0 where that does not matter, or where the job ends well before.
+        """
+        found = self._break
+        if not (cure.slows and found.may_be_put_off) or found.growth:
             return 0
         symptoms = found.symptoms
+        job_steps = self._sweep.plan.job_steps
         own = symptoms.settings.lr if cure.axis == "lr" else symptoms.held_rate
         steps = symptoms.step * own / value
         return 0 if steps > BEYOND * job_steps else min(math.ceil(AS_FAR * steps), job_steps)
@@ -174,7 +210,7 @@ class CureTrials:
         return self._sweep.runner.run([spec])[0]
 
     def _affordable_steps(self, trial: Trial) -> int:
-        """Of one more run, with its evaluation."""
+        """The length of the longest run that the budget can still pay for, with its evaluation."""
         plan = self._sweep.plan
         budget = self._sweep.budget
         steps = max(1, int(min(budget.steps_left(trial.cell), plan.job_steps)))
@@ -182,21 +218,18 @@ class CureTrials:
         return int(min(steps, budget.steps_left(trial.cell) - on_top))
 
     def _kept_for_the_best(self) -> float:
-        best = self._ranked()[0].trial
+        """The price of a longer run of the best cure so far."""
+        if not self._ranked:
+            return 0.0
+        best = self._ranked[0].trial
         plan = self._sweep.plan
         steps = min(math.ceil(WORTHWHILE_LENGTH * self.length) + 1, plan.job_steps)
         if steps <= best.spec.steps:
             return 0.0
         return self._sweep.budget.price([plan.spec(best.spec.settings, Kind.FIX, steps)])
 
-    def _survived(self, trial: Trial) -> bool:
-        judged = self._sweep.evidence.judgements[trial]
-        return judged.outcome.survived and self._break.ends_well(trial)
-
-    def _holds(self, attempt: _Attempt) -> bool:
-        return self._survived(attempt.longest) and not self._shortfall(attempt)
-
     def _shortfall(self, attempt: _Attempt) -> str | None:
+        """Say why an attempt that survived is no cure, if it is not."""
         run = attempt.longest
         coming = forecast_of_run(self._sweep.evidence.space, run)
         if coming and coming.step:
@@ -214,23 +247,10 @@ class CureTrials:
             return f"it skips {len(skipped):,} of {run.result.steps:,} steps whose data is sound"
         return None
 
-    def _ranked(self) -> list[_Attempt]:
-        """The best value of each cure that holds. Of equals, the one tried first leads."""
-        best: dict[str, _Attempt] = {}
-        for attempt in sorted(filter(self._holds, self._attempts), key=self._loss):
-            best.setdefault(attempt.cure.axis, attempt)
-        return list(best.values())
-
-    @property
-    def _has_held_out_losses(self) -> bool:
-        """Whether every cure that holds has one, after the same steps."""
-        results = [each.trial.result for each in self._attempts if self._holds(each)]
-        return bool(results) and all(are_comparable(results[0], each) for each in results)
-
     def _loss(self, attempt: _Attempt) -> float:
-        """A training loss is of the same batches for every cure, however far it ran."""
+        """The loss to rank it by. A training loss is of the same batches for every cure."""
         result = attempt.trial.result
-        loss = result.held_out_loss if self._has_held_out_losses else None
+        loss = result.held_out_loss if self._ranks_by_held_out else None
         if self._sweep.evidence.loss_says_nothing:  # it is then the reward, negated
             loss = self._sweep.evidence.judgements[attempt.trial].final_loss
         if loss is None:
@@ -245,10 +265,10 @@ class CureTrials:
             **dict(tally([run], self._sweep.evidence.judgements)),
             change=nested({attempt.cure.axis: attempt.value}),
             retried=1,
-            shortfall=self._shortfall(attempt),
+            shortfall=attempt.shortfall,
             code=attempt.cure.code(attempt.value),
             loss=self._loss(attempt),
-            held_out=self._has_held_out_losses,
+            held_out=self._ranks_by_held_out,
             by_reward=self._sweep.evidence.loss_says_nothing and bool(rewards_of(run.result)),
             trial=run.number,
         )

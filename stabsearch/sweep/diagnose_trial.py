@@ -8,7 +8,7 @@ from stabsearch.sweep.pool import Pool
 
 
 def diagnose_trial(pool: Pool, journal: Journal, number: int | None) -> list[Diagnosis]:
-    """With no `number`, the failure that the report leads with."""
+    """Diagnose that trial, or with no `number` the failure that the report leads with."""
     sweep = Sweep(pool, journal, journal.trials, stores_cost=False)
     evidence = sweep.evidence
     if number is None and (reported := journal.conclusion.diagnoses):
@@ -18,11 +18,12 @@ def diagnose_trial(pool: Pool, journal: Journal, number: int | None) -> list[Dia
             sweep.triage.audit_space()
             return sweep.triage.diagnoses
     if number is None:
-        trial = min(evidence.failures, key=lambda each: each.lr, default=None)
-    elif not (trial := next((each for each in evidence.trials if each.number == number), None)):
-        raise StabsearchError(f"There is no finished trial {number}. trials.csv lists them.")
+        if not evidence.failures:
+            return []
+        number = min(evidence.failures, key=lambda each: each.lr).number
+    trial = next((each for each in evidence.trials if each.number == number), None)
     if trial is None:
-        return []
+        raise StabsearchError(f"There is no finished trial {number}. trials.csv lists them.")
     judged = evidence.judgements[trial]
     if not judged.is_evidence:
         raise StabsearchError(f"Trial {trial.number} ended in {judged.outcome}:\n{judged.detail}")

@@ -1,42 +1,14 @@
-"""The cause of a break that was reproduced from a checkpoint, by which change made it hold."""
+"""Name the cause of a break that was reproduced, by which change made it hold."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from enum import Enum
-from statistics import median
-
-from stabsearch.core.settings import OPTIMIZER_PREFIX, format_rate
+from stabsearch.core.settings import format_rate
 from stabsearch.core.stretches import text_of
 from stabsearch.core.summary import Diagnosis
-from stabsearch.core.trial import Outcome, Trial, TrialResult
+from stabsearch.diagnosis.breaks import Break, Suspect
 from stabsearch.diagnosis.case import Case, is_nonfinite, is_sudden
 from stabsearch.diagnosis.causes.growth_faults import grew_until_it_broke
-from stabsearch.diagnosis.cures import CURES, Cure
-from stabsearch.diagnosis.findings import first_bad_value, is_unsafe
+from stabsearch.diagnosis.findings import AVOID_SINGULARITY, as_sentence, first_bad_value, is_unsafe
 from stabsearch.diagnosis.symptoms import Symptoms
-from stabsearch.judging.dangers import Danger
-from stabsearch.judging.relapse import WINDOW, bar_over
 
-# A restored state does not fit the weights if its first update is this many times too large.
-MISMATCH = 10.0
-
-
-class Suspect(Enum):
-    DATA = "the data"
-    STATE = "the optimizer's state"
-    PRECISION = "the precision"
-    WARMUP = "the lack of a warmup"
-    OPTIONS = "the options that the job changes"
-    RATE = "the learning rate"
-
-
-_AXES = {
-    Suspect.DATA: ("cures.skip_spikes", "cures.skip_steps"),
-    Suspect.STATE: ("cures.reset_optimizer",),
-    Suspect.PRECISION: ("precision",),
-    Suspect.WARMUP: ("cures.new_warmup",),
-    Suspect.RATE: ("cures.max_lr", "lr"),
-}
 _STILL_BREAKS = {
     Suspect.DATA: "it breaks without the odd steps too",
     Suspect.STATE: "it breaks with a fresh one too",
@@ -47,116 +19,38 @@ _STILL_BREAKS = {
 }
 
 
-@dataclass(kw_only=True)
-class Break:
-    trial: Trial
-    symptoms: Symptoms
-    # The checkpoint's weights, held still on the same batches.
-    control: TrialResult
-    # What had grown towards harm before the break.
-    growth: Danger | None
-    # The highest loss that is healthy. There is none where the data changes for good.
-    bar: float | None
-    data_changes: bool
-    # For each suspect that was changed, whether the job then held.
-    contrasts: dict[Suspect, bool] = field(default_factory=dict)
-    # A lower rate met the same NaN, only later.
-    was_put_off: bool = False
-    # The axis of the best cure.
-    cured_by: str | None = None
-    # The run again, with its last step traced.
-    replay: TrialResult | None = None
-
-    @property
-    def may_be_put_off(self) -> bool:
-        """With no blow-up, the weights may have got somewhere that any rate reaches in time."""
-        result = self.trial.result
-        return not self.rate_rose and bool(self.growth or result.crashed or is_sudden(result))
-
-    @property
-    def fails_untrained(self) -> bool:
-        """The checkpoint's weights fail too, held still. So no change to training can help."""
-        return self.control.failed and bool(self.control.losses) and self.has_odd_data
-
-    @property
-    def was_dead(self) -> bool:
-        return self.control.outcome is Outcome.COLLAPSED
-
-    @property
-    def has_odd_data(self) -> bool:
-        return any(each.start <= self.trial.result.steps for each in self.symptoms.odd_steps)
-
-    @property
-    def rate_rose(self) -> bool:
-        return self.symptoms.rate_rose
-
-    @property
-    def follows_a_late_start(self) -> bool:
-        """Whether it broke just after a layer that was frozen began to train, with no state."""
-        start = self.trial.result.fresh_state_step or 1
-        return start > 1 and 0 <= self.symptoms.step - start < WINDOW and not self.rate_rose
-
-    @property
-    def has_mismatched_state(self) -> bool:
-        return (self.trial.result.state_mismatch or 0.0) > MISMATCH
-
-    def ends_well(self, trial: Trial) -> bool:
-        """On data that has changed, a run must end no worse than the checkpoint's weights do."""
-        if self.bar is not None:
-            return True
-        return median(trial.result.losses[-WINDOW:]) <= bar_over(self.control.losses[-WINDOW:])
-
-
-def suspects(found: Break) -> Iterator[tuple[Suspect, list[Cure]]]:
-    """Each with the cures that change it alone. A lower rate helps with most, so it comes last."""
-    symptoms = found.symptoms
-    result = found.trial.result
-    is_fp16 = symptoms.settings.cell.precision.startswith("fp16")
-    order = {
-        Suspect.DATA: found.has_odd_data and not found.data_changes,
-        Suspect.STATE: found.has_mismatched_state,
-        Suspect.PRECISION: is_nonfinite(result) or is_fp16 or not found.rate_rose,
-        Suspect.WARMUP: result.fresh_state_step is not None and not found.rate_rose,
-        Suspect.OPTIONS: not found.rate_rose,
-        Suspect.RATE: True,
-    }
-    if symptoms.is_early and not found.rate_rose:
-        order[Suspect.STATE] = True
-    if found.fails_untrained:  # a skipped step is still run, and would still raise
-        order = {Suspect.DATA: not (found.control.crashed or found.was_dead)}
-    changed = tuple(OPTIMIZER_PREFIX + name for name in symptoms.changed_options)
-    axes = _AXES | {Suspect.OPTIONS: changed}
-    for suspect, is_suspect in order.items():
-        cures = [each for each in CURES if each.axis in axes[suspect] and each.values(symptoms)]
-        if is_suspect and cures:
-            yield suspect, cures
-
-
 def explain_break(case: Case, found: Break) -> Diagnosis:
     if found.replay and found.replay.replay:
         case.replay = found.replay.replay
     case.reproduced = case.replays = 1
-    case.ruled_out[:] = _ruled_out(found)
-    guilty = next((suspect for suspect, held in found.contrasts.items() if held), None)
-    if found.fails_untrained and not guilty:
-        diagnosis = _untrained_cause(case, found)
-    elif guilty is Suspect.DATA or (found.data_changes and not (guilty or found.rate_rose)):
-        diagnosis = _bad_data(case, found)
-    elif guilty is Suspect.STATE:
-        diagnosis = _bad_state(case, found)
-    elif guilty is Suspect.OPTIONS:
-        diagnosis = _changed_options(case, found.symptoms)
-    elif guilty is Suspect.WARMUP or (guilty is Suspect.RATE and found.follows_a_late_start):
-        diagnosis = _no_warmup(case, found)
-    elif guilty is Suspect.RATE and found.rate_rose:
-        diagnosis = _high_rate(case, found)
-    else:
-        grown = grew_until_it_broke(case, found.symptoms.step)
-        diagnosis = grown or _sudden_cause(case, found, guilty)
+    case.ruled_out = _ruled_out(found)
+    diagnosis = _cause(case, found)
     diagnosis.trials = [found.trial.number]
     if diagnosis.cause != "bad_batch":
         diagnosis.step = found.symptoms.step
     return diagnosis
+
+
+def _cause(case: Case, found: Break) -> Diagnosis:
+    guilty = next((suspect for suspect, held in found.contrasts.items() if held), None)
+    rate_rose = found.symptoms.rate_rose
+    if not guilty and found.fails_untrained:
+        return _untrained_cause(case, found)
+    if guilty is Suspect.DATA or (not guilty and found.data_changes and not rate_rose):
+        return _bad_data(case, found)
+    if guilty is Suspect.STATE:
+        return _bad_state(case, found)
+    if guilty is Suspect.OPTIONS:
+        return _changed_options(case, found.symptoms)
+    if guilty is Suspect.WARMUP or (guilty is Suspect.RATE and found.follows_a_late_start):
+        return _no_warmup(case, found)
+    if guilty is Suspect.RATE and rate_rose:
+        return _high_rate(case, found)
+    if grown := grew_until_it_broke(case, found.symptoms.step):
+        return grown
+    if guilty is Suspect.PRECISION:
+        return _narrow_precision(case)
+    return _sudden_cause(case, found, guilty)
 
 
 def _ruled_out(found: Break) -> list[str]:
@@ -255,7 +149,7 @@ def _high_rate(case: Case, found: Break) -> Diagnosis:
     symptoms = found.symptoms
     finding = "The same steps hold at a lower learning rate."
     advice = "Lower the learning rate."
-    if found.rate_rose:
+    if symptoms.rate_rose:
         held = format_rate(symptoms.held_rate)
         highest = format_rate(max(symptoms.rates))
         finding = f"The schedule takes the learning rate from {held} to {highest}. {finding}"
@@ -266,34 +160,39 @@ def _high_rate(case: Case, found: Break) -> Diagnosis:
     return case.diagnosis("learning_rate", finding, advice)
 
 
+def _narrow_precision(case: Case) -> Diagnosis:
+    origin = case.replay.origin
+    result = case.trial.result
+    precision = case.cell.precision
+    if result.loss_scale_collapsed:
+        cause = "loss_scale"
+    elif is_sudden(result) and is_unsafe(origin):
+        cause = "unsafe_operation"
+    elif is_nonfinite(result) or precision.startswith("fp16"):
+        cause = "overflow"
+    else:
+        cause = "lost_updates"
+    return case.diagnosis(
+        cause,
+        f"It breaks in {precision}, and the same steps hold in a wider precision. "
+        + first_bad_value(origin),
+        "Use the wider precision.",
+    )
+
+
 def _sudden_cause(case: Case, found: Break, guilty: Suspect | None) -> Diagnosis:
     origin = case.replay.origin
     result = found.trial.result
     what = first_bad_value(origin)
-    if guilty is Suspect.PRECISION:
-        precision = case.cell.precision
-        cause = "overflow" if precision.startswith("fp16") else "lost_updates"
-        if is_nonfinite(result):
-            cause = "unsafe_operation" if is_unsafe(origin) and is_sudden(result) else "overflow"
-        return case.diagnosis(
-            "loss_scale" if result.loss_scale_collapsed else cause,
-            f"It breaks in {precision}, and the same steps hold in a wider precision. {what}",
-            "Use the wider precision.",
-        )
     if found.was_put_off:
         what += " A lower learning rate meets it too, only later."
     if is_unsafe(origin) and (is_sudden(result) or found.was_put_off):
-        advice = (
-            "Keep that operation's input away from its singularity, with an epsilon or a clamp."
-        )
-        return case.diagnosis("unsafe_operation", what, advice)
+        return case.diagnosis("unsafe_operation", what, f"{AVOID_SINGULARITY}.")
     if found.was_put_off and origin.operation:
         return case.diagnosis("overflow", what, "Bound that operation's input, as with a clamp.")
     if result.crashed:
         return case.diagnosis("exception", result.headline, "Fix that error.", where=result.where)
     if guilty is Suspect.RATE:
         return _high_rate(case, found)
-    advice = "No single suspect explains it."
-    return case.diagnosis(
-        "unknown", what or f"{result.detail[:1].upper()}{result.detail[1:]}.", advice
-    )
+    finding = what or as_sentence(result.detail)
+    return case.diagnosis("unknown", finding, "No single suspect explains it.")
