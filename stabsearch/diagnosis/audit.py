@@ -5,13 +5,13 @@ from dataclasses import replace
 
 from stabsearch.config.plan import Plan
 from stabsearch.core.experiment import Experiment
-from stabsearch.core.settings import PARAM_PREFIX, Cell, Settings, describe
+from stabsearch.core.settings import Cell, Settings, describe
 from stabsearch.core.summary import Diagnosis
 from stabsearch.core.trial import Kind, TrialResult
 from stabsearch.core.worker_reports import Audit
 from stabsearch.diagnosis.case import Probe, Scope
 from stabsearch.diagnosis.causes import silent_faults
-from stabsearch.diagnosis.causes.scope import other_values, scope_text
+from stabsearch.diagnosis.causes.scope import axes_to_blame, params_of, scope_text
 
 AUDIT_STEPS = 3
 
@@ -33,13 +33,13 @@ class Audits:
         if not (report := self._report(settings)):
             return [], []
         found = list(self._faults(settings, report))
+        if not found:
+            return [], silent_faults.warnings_of(report, self._plan.steps_of_job(settings.cell))
         for fault in found:
             fault.rules_out = scope = self._scope(settings, fault.cause)
             fault.fixable_by_settings = bool(scope)
             fault.advice = f"{scope_text(scope)} {fault.advice}"
-        return found, [] if found else silent_faults.warnings_of(
-            report, self._plan.steps_of_job(settings.cell)
-        )
+        return found, []
 
     def untested_rise(self, settings: Settings) -> float:
         """The factor by which the schedule rises after the longest run."""
@@ -51,7 +51,8 @@ class Audits:
         return result.audit if result.outcome.survived else None
 
     def _result(self, settings: Settings) -> TrialResult:
-        if (key := replace(settings.cell, max_grad_norm=None)) not in self._results:
+        key = replace(settings.cell, max_grad_norm=None)
+        if key not in self._results:
             spec = self._plan.spec(settings, Kind.PREFLIGHT, AUDIT_STEPS)
             # A run whose warmup is shortened gets to the peak too.
             steps = max(
@@ -77,14 +78,16 @@ class Audits:
 
     def _scope(self, settings: Settings, cause: str) -> Scope:
         """The cell's values without which the fault goes away."""
-        scope: Scope = {"precision": settings.cell.precision} if cause == "overflow" else {}
-        for axis, own in settings.cell.axes().items():
-            if axis.startswith(PARAM_PREFIX) or (cause == "bad_schedule" and axis != "precision"):
-                others = other_values(self._plan, axis, own)
-                variants = (settings.changed({axis: value}) for value in others)
-                if any(self._is_free_of(cause, variant) for variant in variants):
-                    scope[axis] = own
-        return scope
+
+        def any_is_sound(changes: list[Scope]) -> bool:
+            return any(self._is_free_of(cause, settings.changed(change)) for change in changes)
+
+        cell = settings.cell
+        suspects = params_of(cell)
+        if cause == "bad_schedule":
+            suspects = {axis: own for axis, own in cell.axes().items() if axis != "precision"}
+        certain = {"precision": cell.precision} if cause == "overflow" else {}
+        return certain | axes_to_blame(self._plan, suspects, any_is_sound)
 
     def _is_free_of(self, cause: str, settings: Settings) -> bool:
         report = self._report(settings)

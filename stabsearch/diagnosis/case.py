@@ -9,7 +9,7 @@ from stabsearch.core.experiment import Experiment
 from stabsearch.core.summary import Diagnosis
 from stabsearch.core.trial import Kind, Outcome, Trial, TrialResult, TrialSpec
 from stabsearch.core.worker_reports import Replay
-from stabsearch.diagnosis.findings import facts_of, name_rank, place_of
+from stabsearch.diagnosis.findings import facts_of, how_it_went, name_rank, place_of
 from stabsearch.judging.comparison import Judgement, judge
 from stabsearch.judging.tally import distinct
 from stabsearch.mapping.evidence import Evidence
@@ -34,17 +34,17 @@ class NoEvidence(Exception):
 
 
 def is_sane(loss: float, first: float) -> bool:
-    """Not far above the run's first loss."""
+    """Whether a loss is not far above the run's first."""
     return loss < first + 2 * max(abs(first), 1.0)
 
 
 def is_nonfinite(result: TrialResult) -> bool:
-    """A NaN, or gradients that overflow at every loss scale."""
+    """Whether it met a NaN, or gradients that overflow at every loss scale."""
     return result.outcome is Outcome.NONFINITE or result.loss_scale_collapsed
 
 
 def is_sudden(result: TrialResult) -> bool:
-    """It stopped being finite, with no rise of the loss or the gradients before that."""
+    """Whether it stopped being finite with no rise of the loss or the gradients before."""
     if not is_nonfinite(result):
         return False
     losses = result.losses
@@ -82,6 +82,10 @@ class Case:
         self.uses_input = False
         self.reproduced = self.replays = self.steps_spent = 0
 
+    @property
+    def judgement(self) -> Judgement:
+        return self.evidence.judgements[self.trial]
+
     def spec(
         self, change: dict[str, Any] | None = None, *, steps: int = 0, seed: int = 0, **how: Any
     ) -> TrialSpec:
@@ -101,7 +105,7 @@ class Case:
         )
 
     def run(self, *specs: TrialSpec) -> list[TrialResult]:
-        """Only a result that `is_evidence` supports a conclusion, for a cause or against it."""
+        """Run these. Only a result that `is_evidence` speaks for a cause or against it."""
         results = self._probe(specs)
         if not self.trial.result.killed:  # then being killed is not the failure under study
             results = [replace(each, crashed=False) if each.killed else each for each in results]
@@ -110,7 +114,7 @@ class Case:
         return results
 
     def judged(self, *specs: TrialSpec) -> list[tuple[Judgement, TrialResult]]:
-        """Each run judged beside the sweep's trials, since a finite run may still be dead."""
+        """Run these, and judge each beside the sweep's trials: a finite run may still be dead."""
         results = self.run(*specs)
         trials = [Trial(number=-1, spec=s, result=r) for s, r in zip(specs, results, strict=True)]
         judgements = judge([*self.evidence.judgements, *trials], has_sizes=bool(self.plan.scale))
@@ -121,12 +125,23 @@ class Case:
         judged, _ = self.judged(spec)[0]
         return judged.outcome.survived if judged.is_evidence else None
 
+    def must_judge(self, spec: TrialSpec) -> Judgement:
+        """Judge a run that the test cannot do without. Raise `NoEvidence` if it is cut off."""
+        judged, _ = self.judged(spec)[0]
+        if not judged.is_evidence:
+            raise NoEvidence
+        return judged
+
+    def is_cured_by(self, spec: TrialSpec, *, else_rules_out: str) -> bool:
+        """Whether the run survives. If it fails, what it changed is ruled out in those words."""
+        survived = self.survives(spec)
+        if survived is False:
+            self.ruled_out.append(else_rules_out)
+        return bool(survived)
+
     def tried(self, spec: TrialSpec, cured: str, failed: str) -> str:
         """Run a cure, and give the words for how it went."""
-        survived = self.survives(spec)
-        if survived is None:
-            return "the replay that tried it was cut off"
-        return cured if survived else failed
+        return how_it_went(self.survives(spec), cured, failed)
 
     @property
     def cut_off_note(self) -> str:
@@ -138,13 +153,10 @@ class Case:
         )
 
     def count_replays(self, replays: Sequence[tuple[Judgement, TrialResult]]) -> None:
-        own = self.evidence.judgements[self.trial]
-        replays = [(judged, result) for judged, result in replays if judged.is_evidence]
-        self.replays += len(replays)
-        # A worker that dies is last heard of some steps before, and a script's exit is as vague.
-        self.reproduced += sum(
-            judged.crashed if own.crashed else self._repeats(judged, r) for judged, r in replays
-        )
+        for judged, result in replays:
+            if judged.is_evidence:
+                self.replays += 1
+                self.reproduced += self._repeats(judged, result)
 
     def has_drifted(self, replay: TrialResult) -> bool:
         """Whether its losses differ from the trial's. If not, rounding explains nothing."""
@@ -153,22 +165,23 @@ class Case:
 
     @property
     def latest_step(self) -> int:
-        """At which a replay may still fail. A shortened schedule may end before that."""
+        """The last step at which a replay may still fail, within a shortened schedule."""
         spec = self.trial.spec
         latest = self.step + self.drift
         return min(latest, spec.job_steps) if spec.is_shortened else latest
 
     def _repeats(self, judged: Judgement, replay: TrialResult) -> bool:
-        if (judged.outcome, replay.steps) == (
-            self.evidence.judgements[self.trial].outcome,
-            self.step,
-        ):
+        own = self.judgement
+        # A worker that dies is last heard of some steps before, and a script's exit is as vague.
+        if own.crashed:
+            return judged.crashed
+        if judged.outcome == own.outcome and replay.steps == self.step:
             return True
         is_near = abs(replay.steps - self.step) <= self.drift
         return replay.failed and is_near and self.has_drifted(replay)
 
     def distinct_seeds(self, wanted: int) -> int:
-        """A script that is not given the seed has one run."""
+        """How many of them can be had: a script that is not given the seed has one run."""
         return 1 if self.plan.ignores_seeds else wanted
 
     def failing_seeds(self, least: int) -> tuple[int, int]:
@@ -194,13 +207,14 @@ class Case:
     def diagnosis(
         self, cause: str, finding: str, advice: str, excludes: Scope | None = None, **fields: Any
     ) -> Diagnosis:
+        """Make a diagnosis from the notes. No rate works in the cells that it `excludes`."""
         result = self.trial.result
         origin = self.replay.origin
         names_a_tensor = result.phase in ("init", "update", "buffer", "backward")
         rank = result.rank if self.replay.rank is None else self.replay.rank
         defaults: dict[str, Any] = {
             "phase": origin.phase or result.phase,
-            "step": self.evidence.judgements[self.trial].failed_step,
+            "step": self.judgement.failed_step,
             "where": place_of(origin) or (result.where if names_a_tensor else None),
             "rank": rank,
             "fixable_by_settings": excludes != {},

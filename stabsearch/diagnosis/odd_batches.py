@@ -16,7 +16,7 @@ WIDEST_GAP = 3
 
 
 def odd_stretches(control: TrialResult, planned_steps: int, onset: int) -> list[range]:
-    """`onset` is the step at which the job broke. The steps before it show what is usual."""
+    """Find the stretches of odd steps. Those before the break's `onset` show what is usual."""
     points = [(step, loss) for step, loss in control.points("loss") if loss is not None]
     plain = set(control.skipped_steps)
     if control.failed:

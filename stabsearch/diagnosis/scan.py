@@ -11,7 +11,7 @@ from stabsearch.core.trial import Kind, TrialResult
 from stabsearch.core.worker_reports import BadBatch, Remainder, ScanReport
 from stabsearch.diagnosis import findings
 from stabsearch.diagnosis.case import TINY_RATE, Probe, Scope
-from stabsearch.diagnosis.causes.scope import NO_SETTING, other_values, params_of
+from stabsearch.diagnosis.causes.scope import NO_SETTING, axes_to_blame, params_of
 from stabsearch.mapping.space import Space
 
 # `scan.forward` may take this much of a budget that the user set.
@@ -37,13 +37,12 @@ def scan_data(space: Space, probe: Probe) -> Scan:
 
     def params_behind(finding: Callable[[ScanReport], object]) -> Scope:
         """The cell's params without which the scan no longer finds it."""
-        scope = {}
-        for axis, own in params_of(cell).items():
-            others = other_values(plan, axis, own)
-            reports = (scan_in(cell.changed({axis: value})).scan for value in others)
-            if any(report and not finding(report) for report in reports):
-                scope[axis] = own
-        return scope
+
+        def any_is_sound(changes: list[Scope]) -> bool:
+            reports = (scan_in(cell.changed(change)).scan for change in changes)
+            return any(report and not finding(report) for report in reports)
+
+        return axes_to_blame(plan, params_of(cell), any_is_sound)
 
     # In fp32, so that what it finds is the data's fault and not the precision's.
     cell = space.targets[0].changed({"batch_size": sizes[0], "precision": "fp32"})
@@ -77,7 +76,7 @@ def scan_data(space: Space, probe: Probe) -> Scan:
 
 
 def scanned_batches(plan: Plan) -> int | None:
-    """The most that the model is run on. None for all of them."""
+    """The most batches that the model is run on, or None for all of them."""
     if not plan.scan_forward:
         return plan.trial_steps // 4 if plan.share else plan.trial_steps
     if plan.budget_share:
@@ -98,7 +97,7 @@ def _request(plan: Plan, sizes: list[int]) -> ScanRequest:
 
 
 def _is_the_datas_fault(report: ScanReport, batch: BadBatch) -> bool:
-    """Anything less plain is left to the trials, which can be experimented on."""
+    """Whether that is plain. Anything less is left to trials, which can be experimented on."""
     origin = report.origin
     if origin.no_supervised_token:
         return False  # it depends on which samples share a batch

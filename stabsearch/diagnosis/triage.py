@@ -1,6 +1,5 @@
 """Decide which failures of a sweep to investigate, and when."""
 
-import itertools
 import shlex
 from collections import defaultdict
 from collections.abc import Callable, Hashable
@@ -8,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from stabsearch.core.errors import OutOfBudget
-from stabsearch.core.settings import Settings
+from stabsearch.core.settings import Cell, Settings
 from stabsearch.core.summary import BaselineVerdict, Diagnosis, Fix
 from stabsearch.core.torch_warnings import broadcast_warning
 from stabsearch.core.trial import Outcome, Trial
@@ -54,9 +53,8 @@ class Triage:
     @property
     def diagnoses(self) -> list[Diagnosis]:
         """One for each cause and scope, those that no setting cures first."""
-        found = [
-            with_limit(each, self._history.evidence, t.cell) for t, each in self._found.items()
-        ]
+        evidence = self._history.evidence
+        found = [with_limit(each, evidence, trial.cell) for trial, each in self._found.items()]
         distinct: dict[Hashable, Diagnosis] = {}
         for each in [*self._audited, *found, *self._scan.diagnoses]:
             first = distinct.setdefault((each.cause, repr(each.rules_out)), each)
@@ -79,7 +77,7 @@ class Triage:
         return self._scan
 
     def audit(self, settings: Settings) -> bool:
-        """Whether the setting is free of any fault that has been found, now or before."""
+        """Audit the setting, and return whether it is free of every fault found so far."""
         evidence = self._history.evidence
         if not (evidence.space.plan.has_only_curves or evidence.diagnosed_in(settings.cell)):
             faults, warnings = self._audits.of(settings)
@@ -90,28 +88,26 @@ class Triage:
         return not self._history.evidence.diagnosed_in(settings.cell)
 
     def audit_space(self) -> None:
-        """The baseline, and a cell of each precision that can overflow. Others wait their turn."""
+        """Audit the baseline, a cell of each fp16 precision, and one of any other."""
         space = self._history.evidence.space
         lr = space.plan.rates.nearest(2**space.centre / 8)
-        firsts = {
-            cell.precision.startswith("fp16") and cell.precision: cell
-            for cell in space.targets[::-1]
-        }
+        firsts = {_fp16_kind(cell): cell.at(lr) for cell in reversed(space.targets)}
         baseline = space.plan.baseline if space.plan.runs_job else None
-        for settings in filter(None, [baseline, *(c.at(lr) for c in firsts.values())]):
+        for settings in filter(None, [baseline, *firsts.values()]):
             if space.facts.can_test(settings.cell.precision):
                 self.audit(settings)
 
     def suspect(self, evidence: Evidence) -> Trial | None:
-        """A run whose trouble may not be the rate. Searching on may be wasted until we know."""
+        """Find a run whose trouble may not be the rate, so that searching on may be wasted."""
         if len(self._found) >= MAX_INVESTIGATIONS:
             return None
-        signed = (trial for trial in evidence.trials if self._test_for(trial, evidence))
-        lowest = (trials[0] for trials in _kinds(evidence).values())
-        sudden = (
-            t for t in lowest if _is_sudden(t, evidence) and self._is_unexplained(t, evidence)
-        )
-        return next(itertools.chain(signed, sudden), None)
+        for trial in evidence.trials:
+            if self._test_for(trial, evidence):
+                return trial
+        for lowest, *_ in _kinds(evidence).values():
+            if _is_sudden(lowest, evidence) and self._is_unexplained(lowest, evidence):
+                return lowest
+        return None
 
     def look_into_suspects(self) -> None:
         while trial := self.suspect(evidence := self._history.evidence):
@@ -134,7 +130,7 @@ class Triage:
             self._apply(learning_faults.nothing_learns, best, evidence)
 
     def explain(self, verdict: BaselineVerdict | None, only: Settings | None = None) -> None:
-        """The baseline's failure, then one of each other kind.
+        """Diagnose the baseline's failure, then one of each other kind.
 
         With `only`, higher rates were run to place its limit, and are expected to blow up.
         """
@@ -153,6 +149,10 @@ class Triage:
             diagnosis.trials = (
                 sorted(each.number for each in alike) if trial in alike else [trial.number]
             )
+        self._explain_rounding(evidence, only)
+
+    def _explain_rounding(self, evidence: Evidence, only: Settings | None) -> None:
+        """Diagnose one of the runs in which many half-precision weights never moved."""
         rounded = [
             trial
             for trial in evidence.judgements
@@ -167,14 +167,17 @@ class Triage:
     def diagnose(
         self, trial: Trial, evidence: Evidence, fixes: list[Fix] | None = None
     ) -> Diagnosis | None:
-        """None for a trial that did not fail, and shows no silent fault."""
-        tests: list[Test] = [*filter(None, [_sign_of(trial, evidence)])]
+        """Find the trial's cause. There is none if it did not fail, and shows no silent fault."""
+        sign = _sign_of(trial, evidence)
+        tests = [sign] if sign else []
         if trial in evidence.failures:
             tests.append(partial(investigate, scan=self._scan.report, fixes=fixes))
         elif trial.cell.precision.endswith("-true") and evidence.space.facts.can_test("fp32"):
             tests.append(lost_updates)
-        found = next(filter(None, (self._apply(test, trial, evidence) for test in tests)), None)
-        return found and with_limit(found, evidence, trial.cell)
+        for test in tests:
+            if found := self._apply(test, trial, evidence):
+                return with_limit(found, evidence, trial.cell)
+        return None
 
     def _apply(self, test: Test, trial: Trial, evidence: Evidence) -> Diagnosis | None:
         self._announce(f"Diagnosing trial {trial.number}")
@@ -207,16 +210,20 @@ class Triage:
         return None if known else test
 
     def _explain_baseline(self, evidence: Evidence, verdict: BaselineVerdict) -> None:
+        """Diagnose its first failure, unless one is known, and put that diagnosis first."""
         own = [t for t in evidence.failures if t.spec.settings == evidence.space.plan.baseline]
-        trial = min(own, key=lambda t: (t not in self._found, t.result.steps), default=None)
+        if not own:
+            return
+        trial = min(own, key=lambda each: (each not in self._found, each.result.steps))
+        known = self._found.get(trial)
         # A fault that has been found explains a run that did not learn, or that raised.
-        explained = trial and evidence.diagnosed_in(trial.cell) and not is_sudden(trial.result)
-        if trial and (trial in self._found or not explained):
-            if trial not in self._found or self._found[trial].cause in RATE_CAUSES:
-                cures = [*verdict.fixes, *verdict.partial_fixes]
-                self.diagnose(trial, evidence, cures if cures or verdict.no_fix else None)
-            if trial in self._found:  # the budget may have ended
-                self._found = {trial: self._found[trial]} | self._found
+        if not known and evidence.diagnosed_in(trial.cell) and not is_sudden(trial.result):
+            return
+        if not known or known.cause in RATE_CAUSES:
+            fixes = [*verdict.fixes, *verdict.partial_fixes]
+            self.diagnose(trial, evidence, fixes if fixes or verdict.no_fix else None)
+        if trial in self._found:  # the budget may have ended
+            self._found = {trial: self._found[trial]} | self._found
 
     def _save_batch(self, diagnosis: Diagnosis, batch: BadBatch | None, name: str) -> None:
         if diagnosis.cause in DATA_CAUSES and batch and batch.archive:
@@ -225,14 +232,14 @@ class Triage:
             diagnosis.advice += f" The batch is saved as {name}."
 
     def _is_unexplained(self, trial: Trial, evidence: Evidence) -> bool:
-        kind = _kind_of(trial, evidence)
-        excluded = excluded_by(list(self._found.values()))
+        exclusions = list(excluded_by(list(self._found.values())))
         if evidence.judgements[trial].crashed:
-            excluded = iter(evidence.diagnosed)  # the scan may have met the same exception
-        return not any(each.holds(trial.cell) for each in excluded) and not any(
-            _kind_of(other, evidence) == kind and other.lr < FAR_LOWER * trial.lr
-            for other in [*self._found, *self.undiagnosed]
-        )
+            exclusions = list(evidence.diagnosed)  # the scan may have met the same exception
+        if any(each.holds(trial.cell) for each in exclusions):
+            return False
+        kind = _kind_of(trial, evidence)
+        alike = [t for t in [*self._found, *self.undiagnosed] if _kind_of(t, evidence) == kind]
+        return all(other.lr >= FAR_LOWER * trial.lr for other in alike)
 
 
 def _sign_of(trial: Trial, evidence: Evidence) -> Test | None:
@@ -270,5 +277,9 @@ def _kind_of(trial: Trial, evidence: Evidence) -> Hashable:
         return Outcome.ERROR, result.where, exclusion
     if not is_sudden(result):
         return exclusion
-    half = trial.cell.precision if trial.cell.precision.startswith("fp16") else None
-    return result.phase, result.loss_scale_collapsed, half, exclusion
+    return result.phase, result.loss_scale_collapsed, _fp16_kind(trial.cell), exclusion
+
+
+def _fp16_kind(cell: Cell) -> str | None:
+    """Its precision, if that is one which can overflow."""
+    return cell.precision if cell.precision.startswith("fp16") else None

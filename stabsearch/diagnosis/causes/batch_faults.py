@@ -25,7 +25,8 @@ def batch_remainder(case: Case) -> Diagnosis | None:
 
 
 def outliers(case: Case, scan: ScanReport) -> Diagnosis | None:
-    if not ((found := scan.outliers) and case.replay.samples_seen.intersection(found.samples)):
+    found = scan.outliers
+    if not found or case.replay.samples_seen.isdisjoint(found.samples):
         return None
     if not case.survives(case.spec(without_samples=tuple(found.samples))):
         return None
@@ -41,7 +42,7 @@ def outliers(case: Case, scan: ScanReport) -> Diagnosis | None:
 
 def bad_samples(case: Case, scan: ScanReport) -> Diagnosis | None:
     if case.plan.is_attached or (case.facts.launch and not case.replay.batch.size):
-        return bad_batch(case)
+        return _bad_batch(case)
     own = case.replay.batch
     origin = case.replay.origin
     result = case.trial.result
@@ -80,8 +81,8 @@ def bad_samples(case: Case, scan: ScanReport) -> Diagnosis | None:
     )
 
 
-def bad_batch(case: Case) -> Diagnosis | None:
-    """A script's data is known only by its step."""
+def _bad_batch(case: Case) -> Diagnosis | None:
+    """Blame the batch of the failing step, where its samples cannot be tried alone."""
     origin = case.replay.origin
     flaw = findings.known_flaw(origin)
     if findings.is_unsafe(origin) and not flaw:
@@ -108,7 +109,7 @@ def _without_its_step(case: Case) -> TrialSpec:
 
 
 def _belongs_to_samples(case: Case) -> bool:
-    """A few samples fail, and still do under other initial weights."""
+    """Whether a few samples fail, and still do under other initial weights."""
     batch = case.replay.batch
     origin = case.replay.origin
     if not findings.points_at_samples(batch, origin):

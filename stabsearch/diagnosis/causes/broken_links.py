@@ -63,15 +63,13 @@ def weights_are_still(result: TrialResult) -> Fault | None:
 
 
 def features_collapse(result: TrialResult) -> Fault | None:
-    """A model that only guesses has a constant output too, but its loss still differs by batch."""
-    spreads = result.replay.spreads if result.replay else []
+    """Find the layer from which training has made all samples look alike."""
+    if not result.replay:
+        return None
+    spreads = result.replay.spreads
     layer = _first_of_the_last(spreads, _is_alike)
-    if (
-        layer is None
-        and result.replay
-        and result.replay.loss_is_self_made
-        and loss_has_levelled(result)
-    ):
+    # A model that only guesses has a constant output too, but its loss still differs by batch.
+    if layer is None and result.replay.loss_is_self_made and loss_has_levelled(result):
         layer = _first_of_the_last(spreads, lambda each: each.after < NARROWED * each.before)
     if layer is None or layer.before < ALIKE:
         return None

@@ -22,7 +22,7 @@ _ADVICE = {
 
 
 def coming_break(found: LateBreak, job_steps: int) -> Diagnosis:
-    """For a job whose runs all survived."""
+    """Diagnose the break that is forecast for a job whose runs all survived."""
     danger = found.danger
     trial = found.trial
     return Diagnosis(
@@ -32,7 +32,7 @@ def coming_break(found: LateBreak, job_steps: int) -> Diagnosis:
         fixable_by_settings=True,
         finding=f"{_growth(danger, found.place, found.first, found.last)} At that pace "
         f"{danger.harm}, near step {_rough_step(found)} of {job_steps:,}.",
-        advice=advice_on(danger, found.place),
+        advice=_advice_on(danger, found.place),
         trial=trial.number,
         trials=[trial.number],
         evidence={"quantity": danger.name, "forecast_step": found.step, "level": danger.level},
@@ -49,24 +49,26 @@ def _rough_step(found: LateBreak) -> str:
     return f"{rounded(step):,}"
 
 
-def advice_on(danger: Danger, place: str) -> str:
+def _advice_on(danger: Danger, place: str) -> str:
     advice = _ADVICE[danger.name].format(place=place or "each attention layer")
     return advice if danger.name == "grad_norm" else f"{advice} {_ONLY_DELAYS}"
 
 
 def grew_until_it_broke(case: Case, until: int | None = None) -> Diagnosis | None:
-    """For a failed run. Only samples before `until` count, since a blow-up makes all grow."""
+    """Blame what grew before a run failed, or before `until`: a blow-up makes all grow."""
     trial = case.trial
-    if not (danger := growth_behind(trial, until or trial.result.steps)):
+    until = until or case.step
+    danger = growth_behind(trial, until)
+    if not danger:
         return None
-    samples = [each for each in trial.result.trends[danger.name] if each[0] <= (until or case.step)]
+    samples = [each for each in trial.result.trends[danger.name] if each[0] <= until]
     place = trial.result.trend_layers.get(danger.name, "")
     first, last = ((int(step), value) for step, value in (samples[0], samples[-1]))
     case.figures |= {"quantity": danger.name, "level": danger.level}
     return case.diagnosis(
         danger.cause,
         f"{_growth(danger, place, first, last)} They go on until {danger.harm}.",
-        advice_on(danger, place),
+        _advice_on(danger, place),
         where=place or None,
     )
 

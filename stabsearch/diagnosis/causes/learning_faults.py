@@ -1,8 +1,7 @@
 """Causes for which runs stay finite and do not learn, whatever the learning rate."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from statistics import median
-from typing import NamedTuple
 
 from stabsearch.core.errors import OutOfBudget
 from stabsearch.core.settings import format_rate
@@ -20,6 +19,7 @@ from stabsearch.diagnosis.causes.broken_links import (
 )
 from stabsearch.diagnosis.causes.precision_faults import FP32, learns_only_in_fp32
 from stabsearch.diagnosis.causes.scope import params_of, scope_text, scope_where
+from stabsearch.diagnosis.findings import as_sentence
 from stabsearch.judging.comparison import surely_uses_input
 from stabsearch.judging.policy import JUDGING
 from stabsearch.judging.signs import (
@@ -43,12 +43,18 @@ LOWER_RATE = 4
 FAR_WORSE = 0.5
 
 
-class _End(NamedTuple):
-    loss: float
-    uses_input: bool
+@dataclass(frozen=True)
+class _Chance:
+    """A run that survived, and was not clearly seen to learn."""
+
     lr: float
     steps: int
     result: TrialResult
+    uses_input: bool
+
+    @property
+    def loss(self) -> float:
+        return _final_loss(self.result)
 
 
 def broadcast_loss(case: Case) -> Diagnosis | None:
@@ -68,17 +74,16 @@ def broadcast_loss(case: Case) -> Diagnosis | None:
 
 
 def unbounded_loss(case: Case) -> Diagnosis | None:
-    """A loss may be negative. But if it has a lower bound, no learning rate takes it below that."""
-    result = case.trial.result
-    lr = case.settings.lr
+    """Test whether higher rates take the loss ever lower. A bounded one stops at its bound."""
     depth = depth_of(case.trial.result)
     for factor in HIGHER_RATES:
         lr = factor * case.settings.lr
         (result,) = case.run(case.spec({"lr": lr}))
-        before = depth
         if not result.is_evidence:
             raise NoEvidence
-        if (depth := depth_of(result)) < 2 * before and not result.outcome.failed:
+        before = depth
+        depth = depth_of(result)
+        if depth < 2 * before and not result.outcome.failed:
             return None
         if depth > JUDGING.floorless_factor:
             break
@@ -97,19 +102,15 @@ def unbounded_loss(case: Case) -> Diagnosis | None:
 
 
 def flat_loss(case: Case) -> Diagnosis | None:
-    """A loss may also be flat for a model that starts dead, or at its best."""
+    """Test whether the loss can move at all. It is also flat for a dead or a perfect model."""
     (result,) = case.run(case.spec(steps=FLAT_STEPS, ablate_layers=True))
     if not (fault := loss_cannot_move(result)):
         return None
     scope = scope_where(case, lambda other: loss_never_moved(other) or never_had_a_gradient(other))
     case.ruled_out.append("the learning rate (no weights would give another loss)")
-    return _diagnosis(case, fault, scope_text(scope), scope)
-
-
-def _diagnosis(case: Case, fault: Fault, reach: str, scope: Scope) -> Diagnosis:
-    """`reach` says which settings have the fault."""
-    advice = f"{reach} {fault.advice}"
-    return case.diagnosis(fault.cause, fault.finding, advice, scope, where=fault.where)
+    return case.diagnosis(
+        fault.cause, fault.finding, f"{scope_text(scope)} {fault.advice}", scope, where=fault.where
+    )
 
 
 def no_gradient(case: Case) -> Diagnosis | None:
@@ -140,7 +141,7 @@ def no_gradient(case: Case) -> Diagnosis | None:
 
 
 def dead_seed(case: Case) -> Diagnosis | None:
-    """A seed that does not learn at two learning rates at which another seed does."""
+    """Test for a seed that does not learn at two rates at which another seed does."""
     evidence = case.evidence
     own = case.trial.spec
     learners = [t for t in evidence.learners if t.cell.params == case.cell.params]
@@ -152,15 +153,10 @@ def dead_seed(case: Case) -> Diagnosis | None:
     for steps in sorted({case.plan.trial_length(best.cell), case.plan.confirm_length(best.cell)}):
         for lr in rates:
             spec = replace(case.spec(steps=steps), settings=best.cell.at(lr), seed=best.spec.seed)
-            judged, _ = case.judged(replace(spec, seed=own.seed))[0]
-            if not judged.is_evidence:
-                raise NoEvidence
+            judged = case.must_judge(replace(spec, seed=own.seed))
             if judged.outcome not in (Outcome.COLLAPSED, Outcome.STALLED):
                 return None
-    other_seed, _ = case.judged(spec)[0]
-    if not other_seed.is_evidence:
-        raise NoEvidence
-    if not other_seed.learns:
+    if not case.must_judge(spec).learns:
         return None
     named = " and ".join(map(format_rate, rates))
     case.ruled_out.append(f"the learning rate (another seed learns at {named}, and this does not)")
@@ -176,9 +172,9 @@ def dead_seed(case: Case) -> Diagnosis | None:
 
 
 def collapse_at_a_high_rate(case: Case) -> Diagnosis | None:
-    """With no replay to be had, the trials may show it: far lower rates learn on the same seed."""
+    """Blame the rate with no replay, where trials of the same seed learn at far lower ones."""
     evidence = case.evidence
-    judged = case.evidence.judgements[case.trial]
+    judged = case.judgement
     if judged.outcome is not Outcome.COLLAPSED or case.cut_off_note:
         return None
     lower = [
@@ -194,13 +190,13 @@ def collapse_at_a_high_rate(case: Case) -> Diagnosis | None:
         "learning_rate",
         f"lr {format_rate(case.settings.lr)} fails, and the same seed learns at lr "
         f"{format_rate(max(trial.lr for trial in lower))}. "
-        f"{judged.detail[:1].upper()}{judged.detail[1:]}.",
+        f"{as_sentence(judged.detail)}",
         "Lower the learning rate.",
     )
 
 
 def nothing_learns(case: Case) -> Diagnosis | None:
-    """For the best run of a sweep in which none was seen to learn much.
+    """Look for a fault in the best run of a sweep in which none was seen to learn much.
 
     That is no fault in a converged checkpoint, or in a model that only needs more steps.
     """
@@ -216,11 +212,10 @@ def nothing_learns(case: Case) -> Diagnosis | None:
             return learns_only_in_fp32(case, lr)
         if half.learns:
             break
-    result = case.trial.result
-    if result.input_gain is None or surely_uses_input(
-        case.trial, case.evidence.judgements[case.trial]
-    ):
-        case.uses_input = result.input_gain is not None
+    if case.trial.result.input_gain is None:
+        return None
+    if surely_uses_input(case.trial, case.judgement):
+        case.uses_input = True
         return None
     return _why_nothing_is_learnt(case, rates, FP32 if is_half else {})
 
@@ -228,10 +223,11 @@ def nothing_learns(case: Case) -> Diagnosis | None:
 def _why_nothing_is_learnt(
     case: Case, rates: list[float], change: dict[str, str]
 ) -> Diagnosis | None:
-    ends: list[_End] = []
+    """Give the model a chance at each rate, with its layers ablated at the end."""
+    chances: list[_Chance] = []
     unpaid = cut_off = False
     collapse: Fault | None = None
-    for number, (lr, steps) in enumerate(_chances(case, rates)):
+    for number, (lr, steps) in enumerate(_rates_and_lengths(case, rates)):
         try:
             (result,) = case.run(case.spec({"lr": lr} | change, steps=steps, ablate_layers=True))
         except OutOfBudget:
@@ -246,13 +242,13 @@ def _why_nothing_is_learnt(
         fault = _collapse_that_pays(result) if number == 0 else None
         if fault:
             case.ruled_out.append("the learning rate (the collapse gives the lowest loss of all)")
-            return _diagnosis(case, fault, "No setting that was tried will help.", {})
+            return _no_setting_helps(case, fault)
         if use is None and not owes_much_to_its_input(result):
             use = "slight"
         case.uses_input |= use != "none"
         if use is None or use == "clear":
             return None
-        ends.append(_End(median(result.losses[-10:]), use == "slight", lr, steps, result))
+        chances.append(_Chance(lr, steps, result, uses_input=use == "slight"))
         # That is no fault whatever other rates do, and the forecast needs the rest of the share.
         if use == "slight" and case.plan.share:
             case.warnings.append(
@@ -264,14 +260,21 @@ def _why_nothing_is_learnt(
     if unpaid and owes_something_to_its_input(case.trial.result):
         # Shorter runs cannot speak against what the longest showed.
         case.uses_input = True
-        own = case.trial.result
-        ends = [_End(median(own.losses[-10:]), True, case.settings.lr, case.step, own)]
-    elif unpaid and len(ends) < LEAST_RATES:
+        chances = [_Chance(case.settings.lr, case.step, case.trial.result, uses_input=True)]
+    elif unpaid and len(chances) < LEAST_RATES:
         raise OutOfBudget
-    if not ends or (cut_off and len(ends) < LEAST_RATES):
+    if not chances or (cut_off and len(chances) < LEAST_RATES):
         return None
-    best = min(ends, key=lambda end: end.loss)
-    steps = max(end.steps for end in ends)
+    return _conclude(case, chances, collapse)
+
+
+def _conclude(case: Case, chances: list[_Chance], collapse: Fault | None) -> Diagnosis | None:
+    """Name the broken link, or only warn where the model may be slow.
+
+    `collapse` is that of a replay which was stopped for its constant output.
+    """
+    best = min(chances, key=lambda each: each.loss)
+    steps = max(each.steps for each in chances)
     more = "budget.share" if case.plan.share else "confirm.steps"
     longer = ""
     if steps < case.plan.steps_of_job(case.cell):
@@ -282,9 +285,15 @@ def _why_nothing_is_learnt(
             f"learning rate. Look for {SUSPECTS}.{longer}"
         )
         return None
-    listed = ", ".join(map(format_rate, sorted({end.lr for end in ends})))
+    listed = ", ".join(map(format_rate, sorted({each.lr for each in chances})))
     case.ruled_out += [f"the learning rate ({listed})", "the precision (it is so in fp32)"]
-    fault = _broken_link(ends, best, collapse)
+    fastest = max(chances, key=lambda each: each.lr)
+    fault = (
+        loss_cannot_move(best.result)
+        or weights_are_still(fastest.result)
+        or features_collapse(best.result)
+        or collapse
+    )
     if fault is None and (best.result.input_gain or 0.0) < -FAR_WORSE * abs(best.loss):
         case.warnings.append(
             f"After {steps:,} steps the model's output depends on its input, and is still far "
@@ -295,29 +304,31 @@ def _why_nothing_is_learnt(
         fault = ignores_input(best.result, best.loss)
         said = "".join(f" Torch warned: {line}" for line in case.trial.result.warnings)
         fault = replace(fault, finding=fault.finding + said, advice=fault.advice + longer)
-    return _diagnosis(case, fault, "No setting that was tried will help.", {})
+    return _no_setting_helps(case, fault)
 
 
 def _collapse_that_pays(result: TrialResult) -> Fault | None:
-    """For the run with the lowest loss. A slower rate is then only on its way to the same end."""
+    """Find a collapse that gave the best run its low loss. Slower rates only get there later."""
     is_self_made = result.replay and result.replay.loss_is_self_made
     if not is_self_made or owes_something_to_its_input(result):
         return None
     # A classifier's uniform guess has one loss for all batches too, but it starts near that.
     first = result.losses[0]
-    final = median(result.losses[-10:])
+    final = _final_loss(result)
     has_paid = final < 0 or final < JUDGING.no_progress * first
     return features_collapse(result) if has_paid else None
 
 
-def _broken_link(ends: list[_End], best: _End, collapse: Fault | None) -> Fault | None:
-    """`collapse` is that of a replay which was stopped for its constant output."""
-    fastest = max(ends, key=lambda end: end.lr).result
-    fault = loss_cannot_move(best.result) or weights_are_still(fastest)
-    return fault or features_collapse(best.result) or collapse
+def _no_setting_helps(case: Case, fault: Fault) -> Diagnosis:
+    advice = f"No setting that was tried will help. {fault.advice}"
+    return case.diagnosis(fault.cause, fault.finding, advice, {}, where=fault.where)
 
 
-def _chances(case: Case, rates: list[float]) -> list[tuple[float, int]]:
+def _final_loss(result: TrialResult) -> float:
+    return median(result.losses[-10:])
+
+
+def _rates_and_lengths(case: Case, rates: list[float]) -> list[tuple[float, int]]:
     """Rates and lengths at which to run it, the likeliest to learn first."""
     own = float(f"{case.settings.lr:.2g}")
     steps = case.plan.confirm_length(case.cell)

@@ -22,9 +22,11 @@ FP16_SMALLEST = 6e-8
 LARGER_EPS = 1e-4
 # Weights are losing updates when this share of them never moved.
 LOST_SHARE = 0.3
+_FAILS_IN_FP32 = "the precision (it fails in fp32 too)"
 
 
 def at_any_rate(case: Case) -> Diagnosis | None:
+    """Test the precision, for a trial that fails at a tiny rate too."""
     precision = case.cell.precision
     if precision not in ("fp32", "tf32") and case.replay.origin.phase != "input":
         if not case.facts.can_test("fp32"):
@@ -35,7 +37,7 @@ def at_any_rate(case: Case) -> Diagnosis | None:
             scope = {"precision": precision} | scope_of(case, params_only=True)
             return _cured_by_fp32(case, sizes, TINY, scope)
         if in_fp32.is_evidence:
-            case.ruled_out.append("the precision (it fails in fp32 too)")
+            case.ruled_out.append(_FAILS_IN_FP32)
         else:
             case.in_doubt["precision"] = precision
     if not case.trial.result.loss_scale_collapsed:
@@ -46,16 +48,15 @@ def at_any_rate(case: Case) -> Diagnosis | None:
 
 
 def at_this_rate(case: Case) -> Diagnosis | None:
+    """Test fp16, for a trial that a tiny rate cures."""
     sudden = is_sudden(case.trial.result)
     swallowed = case.replay.swallowed
     if not (case.cell.precision.startswith("fp16") and (sudden or swallowed)):
         return None
     if not case.facts.can_test("fp32"):
         return _overflow_by_trace(case, None)
-    survived = case.survives(case.spec(FP32, steps=case.trial.spec.steps))
-    if survived is False:
-        case.ruled_out.append("the precision (it fails in fp32 too)")
-    if not survived:
+    in_fp32 = case.spec(FP32, steps=case.trial.spec.steps)
+    if not case.is_cured_by(in_fp32, else_rules_out=_FAILS_IN_FP32):
         return None
     if swallowed and not sudden:
         case.replay.origin = swallowed
@@ -64,7 +65,7 @@ def at_this_rate(case: Case) -> Diagnosis | None:
 
 
 def _overflow_by_trace(case: Case, scope: Scope | None) -> Diagnosis | None:
-    """For a script whose weights are in half precision, which cannot be run in fp32."""
+    """Judge by the trace alone, for a script with half-precision weights and no fp32 run."""
     origin = case.replay.origin
     if origin.dtype != "float16" or (is_unsafe(origin) and origin.phase != "update"):
         return None
@@ -77,7 +78,7 @@ def _overflow_by_trace(case: Case, scope: Scope | None) -> Diagnosis | None:
 
 
 def learns_only_in_fp32(case: Case, lr: float) -> Diagnosis:
-    """For a half precision in which no run learnt, where one in fp32 did at `lr`."""
+    """Explain a half precision in which no run learnt, where one in fp32 did at `lr`."""
     precision = case.cell.precision
     if lost := lost_updates(case):
         return lost.model_copy(update={"rules_out": {"precision": precision}})
@@ -102,7 +103,7 @@ def _sizes_in_fp32(case: Case, control: dict[str, Any]) -> dict[str, float]:
 def _cured_by_fp32(
     case: Case, sizes: dict[str, float], control: dict[str, Any], scope: Scope | None
 ) -> Diagnosis:
-    """`control` is the change under which the trial still fails, and fp32 does not."""
+    """Say what fp32 cures. `control` is the change under which the trial still fails."""
     result = case.trial.result
     origin = case.replay.origin
     batch = case.replay.batch
@@ -142,7 +143,7 @@ def _cured_by_fp32(
 def _loss_scale(case: Case, advice: str, scope: Scope | None, samples: list[int]) -> Diagnosis:
     result = case.trial.result
     skipped = result.skipped_updates
-    applied = result.steps - result.skipped_updates
+    applied = result.steps - skipped
     case.figures |= {"applied_updates": applied, "skipped_updates": skipped}
     finding = (
         f"The loss scale fell without end: {applied} updates were applied and {skipped} skipped. "
@@ -170,6 +171,7 @@ def lost_updates(case: Case) -> Diagnosis | None:
 
 
 def _fastest_cure(case: Case) -> str:
+    """Try the other precisions, and advise the fastest that is stable and learns."""
     evidence = case.evidence
     plan = case.plan
     names = dict.fromkeys(["bf16-mixed", "fp16-mixed", "fp32", *plan.axes["precision"]])

@@ -4,7 +4,7 @@ from stabsearch.core.settings import Cell, describe, format_rate
 from stabsearch.core.summary import Diagnosis, Fix
 from stabsearch.core.trial import Outcome
 from stabsearch.diagnosis.case import Case, is_sane
-from stabsearch.diagnosis.findings import first_bad_value
+from stabsearch.diagnosis.findings import as_sentence, first_bad_value
 from stabsearch.mapping.evidence import Evidence
 from stabsearch.mapping.region import as_printed
 
@@ -15,7 +15,7 @@ RATE_CAUSES = ("learning_rate", "warmup", "attention_growth")
 
 
 def attention_growth(case: Case) -> Diagnosis | None:
-    """Logits that grew large while the loss was still sane, so that they came first."""
+    """Blame logits that grew large while the loss was still sane, and so came first."""
     losses = case.trial.result.losses
     trend = [
         (step, *peak)
@@ -39,54 +39,52 @@ def attention_growth(case: Case) -> Diagnosis | None:
 
 
 def short_warmup(case: Case, fixes: list[Fix] | None) -> Diagnosis | None:
-    """`fixes` are those already confirmed for this very setting, if any were sought."""
-    plan = case.plan
-    cell = case.cell
+    """Test a longer warmup, unless `fixes` were already sought for this very setting."""
     if "warmup_steps" in case.facts.ignored:
         return None
-    if fixes is not None:
-        fix = next((fix for fix in fixes if "warmup_steps" in fix.change), None)
-        if fix is None:
-            if failing := _failing_warmups(case):
-                _not_the_warmup(case, max(failing), "it fails too")
-            return None
-        longer = fix.change["warmup_steps"]
-        is_a_cure = not fix.shortfall
-    else:
-        longer = min(max(4 * cell.warmup_steps, 15), plan.trial_steps // 2)
-        is_a_cure = False
-        runs = case.distinct_seeds(WARMUP_SEEDS)
-        if longer < 1.5 * cell.warmup_steps or case.step > plan.trial_length(cell):
-            return None
-        change = {"warmup_steps": longer}
-        steps = plan.trial_length(cell)
-        survived = case.survives(case.spec(change, steps=steps))
-        if survived is False:
-            _not_the_warmup(case, longer, "it fails too")
-        if not survived:
-            return None
-        others = [case.spec(change, steps=steps, seed=seed) for seed in range(1, runs)]
-        ran = [judged for judged, _ in case.judged(*others) if judged.is_evidence]
-        if any(judged.outcome is not Outcome.STABLE for judged in ran):
-            _not_the_warmup(case, longer, "other seeds fail with it")
-            return None
-        if len(ran) < len(others):
-            return None
+    if fixes is None:
+        longer = _warmup_that_clears(case)
+        return _too_short(case, longer, is_a_cure=False) if longer is not None else None
+    for fix in fixes:
+        if "warmup_steps" in fix.change:
+            return _too_short(case, fix.change["warmup_steps"], is_a_cure=not fix.shortfall)
+    if failing := _failing_warmups(case):
+        case.ruled_out.append(_not_the_warmup(max(failing), "it fails too"))
+    return None
+
+
+def _warmup_that_clears(case: Case) -> int | None:
+    """Try one longer warmup on this seed and on others. Return it if all of them survive."""
+    warmup = case.cell.warmup_steps
+    longer = min(max(4 * warmup, 15), case.plan.trial_steps // 2)
+    steps = case.plan.trial_length(case.cell)
+    if longer < 1.5 * warmup or case.step > steps:
+        return None
+    seeds = range(case.distinct_seeds(WARMUP_SEEDS))
+    own, *others = (case.spec({"warmup_steps": longer}, steps=steps, seed=seed) for seed in seeds)
+    if not case.is_cured_by(own, else_rules_out=_not_the_warmup(longer, "it fails too")):
+        return None
+    ran = [judged for judged, _ in case.judged(*others) if judged.is_evidence]
+    if any(judged.outcome is not Outcome.STABLE for judged in ran):
+        case.ruled_out.append(_not_the_warmup(longer, "other seeds fail with it"))
+        return None
+    return longer if len(ran) == len(others) else None
+
+
+def _too_short(case: Case, longer: int, *, is_a_cure: bool) -> Diagnosis:
     case.figures["warmup_that_clears"] = longer
-    advice = "Lengthen the warmup, or lower the learning rate."
-    if is_a_cure:
-        advice = f"Lengthen the warmup to {longer} steps, or lower the learning rate."
+    how_far = f" to {longer} steps" if is_a_cure else ""
     return case.diagnosis(
         "warmup",
-        f"At lr {format_rate(case.settings.lr)}, it fails with a warmup of {cell.warmup_steps} "
-        f"steps, and not with one of {longer}.",
-        advice,
+        f"At lr {format_rate(case.settings.lr)}, it fails with a warmup of "
+        f"{case.cell.warmup_steps} steps, and not with one of {longer}.",
+        f"Lengthen the warmup{how_far}, or lower the learning rate.",
     )
 
 
 def high_rate(case: Case) -> Diagnosis:
-    what = case.evidence.judgements[case.trial].detail.rpartition("\n")[2]
-    what = first_bad_value(case.replay.origin) or f"{what[:1].upper()}{what[1:]}."
+    last_line = case.judgement.detail.rpartition("\n")[2]
+    what = first_bad_value(case.replay.origin) or as_sentence(last_line)
     return case.diagnosis(
         "learning_rate",
         f"lr {format_rate(case.settings.lr)} fails, and the same seed does not at a tiny one. "
@@ -106,12 +104,15 @@ def _failing_warmups(case: Case) -> list[int]:
     ]
 
 
-def _not_the_warmup(case: Case, steps: int, why: str) -> None:
-    case.ruled_out.append(f"a warmup of {steps} steps as the cure ({why})")
+def _not_the_warmup(steps: int, why: str) -> str:
+    return f"a warmup of {steps} steps as the cure ({why})"
 
 
 def with_limit(diagnosis: Diagnosis, evidence: Evidence, cell: Cell) -> Diagnosis:
-    """Added last, since the limit moves with each trial and a report must give one figure."""
+    """Copy it with the cell's limit added.
+
+    That is done last, since the limit moves with each trial and a report must give one figure.
+    """
     known = evidence.is_modelled(cell) and evidence.highest_survivor
     if diagnosis.cause not in RATE_CAUSES or not known:
         return diagnosis.model_copy()

@@ -1,7 +1,6 @@
 """Which cells a fault that no learning rate cures excludes."""
 
 from collections.abc import Callable
-from typing import Any
 
 from stabsearch.config.plan import Plan
 from stabsearch.core.errors import OutOfBudget
@@ -15,8 +14,19 @@ LARGER_BATCH, BATCH_SEEDS = 4, 3
 OTHER_VALUES = 3
 
 
-def other_values(plan: Plan, axis: str, own: Any) -> list[Any]:
-    return [each for each in plan.axes.get(axis, []) if each != own][-OTHER_VALUES:]
+def axes_to_blame(
+    plan: Plan, suspects: Scope, any_is_sound: Callable[[list[Scope]], bool]
+) -> Scope:
+    """Keep the suspects without which the fault goes away.
+
+    `any_is_sound` is given the changes to other values of one axis, and tries them.
+    """
+    scope = {}
+    for axis, own in suspects.items():
+        others = [value for value in plan.axes.get(axis, []) if value != own]
+        if any_is_sound([{axis: value} for value in others[-OTHER_VALUES:]]):
+            scope[axis] = own
+    return scope
 
 
 def params_of(cell: Cell) -> Scope:
@@ -52,12 +62,12 @@ def scope_of(case: Case, *, params_only: bool = False, in_the_data: bool = False
 
 def scope_where(case: Case, shows: Callable[[TrialResult], bool], **change: float) -> Scope:
     """The params and options of the case's cell without which a run no longer `shows` a fault."""
-    scope = {}
-    for axis, own in _params_and_options_of(case.cell).items():
-        specs = [case.spec({axis: each, **change}) for each in other_values(case.plan, axis, own)]
-        if any(result.is_evidence and not shows(result) for result in case.run(*specs)):
-            scope[axis] = own
-    return scope
+
+    def any_is_sound(others: list[Scope]) -> bool:
+        results = case.run(*(case.spec(other | change) for other in others))
+        return any(result.is_evidence and not shows(result) for result in results)
+
+    return axes_to_blame(case.plan, _params_and_options_of(case.cell), any_is_sound)
 
 
 def larger_batch_helps(case: Case) -> int | None:

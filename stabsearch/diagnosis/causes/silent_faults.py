@@ -63,7 +63,7 @@ def zeroed_gradients(report: WeightReport) -> Diagnosis | None:
 
 
 def is_spent_from_the_start(report: ScheduleReport) -> bool:
-    """It gives 0 throughout, or next to none of the rate that it was built with."""
+    """Whether it gives 0 throughout, or next to none of the rate that it was built with."""
     if report.spent_after is None:
         return False
     share = USELESS_FLOOR if report.level_after == 0 else NO_RATE
@@ -119,7 +119,7 @@ def bad_target(found: BadTarget | None) -> Diagnosis | None:
 
 
 def swallowed_overflow(report: Audit, in_fp32: Audit) -> Diagnosis | None:
-    """An overflow may be harmless, as in 1 / (1 + exp(x)), so the output decides."""
+    """Blame an overflow only if it changes the output. In 1 / (1 + exp(x)) it is harmless."""
     origin = report.swallowed
     half = np.array(report.output)
     full = np.array(in_fp32.output)
@@ -139,7 +139,7 @@ def swallowed_overflow(report: Audit, in_fp32: Audit) -> Diagnosis | None:
 
 
 def warnings_of(report: Audit, job_steps: int) -> list[str]:
-    """What may well be meant."""
+    """Describe what is odd, but may well be meant."""
     found = []
     schedule = report.schedule
     if names := report.weights.perhaps_frozen:

@@ -7,14 +7,11 @@ from stabsearch.core.settings import format_rate
 from stabsearch.core.summary import Diagnosis
 from stabsearch.diagnosis.case import TINY, TINY_RATE, Case, Scope, is_sudden
 from stabsearch.diagnosis.causes.scope import NO_SETTING, larger_batch_helps, scope_of, scope_text
-from stabsearch.diagnosis.findings import first_bad_value, is_unsafe
+from stabsearch.diagnosis.findings import AVOID_SINGULARITY, first_bad_value, is_unsafe
 
 REPLAYS = 4
 GARBAGE_WEIGHT = 1e8
-_AVOID_SINGULARITY = (
-    "Keep that operation's input away from its singularity, with an epsilon or a clamp; that was "
-    "not tried."
-)
+_UNTRIED_ADVICE = f"{AVOID_SINGULARITY}; that was not tried."
 
 
 def bad_start(case: Case, name: str | None, flaw: str) -> Diagnosis:
@@ -25,7 +22,8 @@ def bad_start(case: Case, name: str | None, flaw: str) -> Diagnosis:
 
 
 def garbage_weights(case: Case) -> Diagnosis | None:
-    (name, size), origin = case.replay.largest_weight, case.replay.origin
+    name, size = case.replay.largest_weight
+    origin = case.replay.origin
     if origin.phase == "init" or (case.step == 1 and GARBAGE_WEIGHT < size < math.inf):
         return bad_start(case, origin.name or name, f"starts with values up to {size:.3g}")
     return None
@@ -34,11 +32,9 @@ def garbage_weights(case: Case) -> Diagnosis | None:
 def stale_state(case: Case, control: dict[str, Any]) -> Diagnosis | None:
     if not case.replay.carries_state:
         return None
-    fresh = control | {"cures.reset_optimizer": 1}
-    survived = case.survives(case.spec(fresh, steps=case.trial.spec.steps))
-    if survived is False:
-        case.ruled_out.append("carried-over optimizer state (it fails with fresh state too)")
-    if not survived:
+    fresh = case.spec(control | {"cures.reset_optimizer": 1}, steps=case.trial.spec.steps)
+    innocent = "carried-over optimizer state (it fails with fresh state too)"
+    if not case.is_cured_by(fresh, else_rules_out=innocent):
         return None
     return case.diagnosis(
         "stale_state",
@@ -50,15 +46,17 @@ def stale_state(case: Case, control: dict[str, Any]) -> Diagnosis | None:
 
 
 def unsafe_operation(case: Case) -> Diagnosis | None:
-    if not is_unsafe(origin := case.replay.origin):
+    origin = case.replay.origin
+    if not is_unsafe(origin):
         return None
     sound = {"backward": "The forward pass was finite.", "loss": "The model's outputs were finite."}
     scope = scope_of(case)
     samples = case.replay.batch.rare_samples
     finding = f"{sound.get(origin.phase or '', '')} {first_bad_value(origin)}"
-    advice = _AVOID_SINGULARITY
+    advice = _UNTRIED_ADVICE
     if size := larger_batch_helps(case):
-        scope["batch_size"], samples = case.cell.batch_size, []
+        scope["batch_size"] = case.cell.batch_size
+        samples = []
         case.figures["batch_size_that_clears"] = size
         advice += f" Or use a larger batch: at {size} the same seed and others stayed finite."
     advice = f"{scope_text(scope)} {advice}"
@@ -73,7 +71,7 @@ def singularity_reached_late(case: Case) -> Diagnosis | None:
     return case.diagnosis(
         "unsafe_operation",
         f"{first_bad_value(origin)} Training had shown no sign of trouble before.",
-        f"{_AVOID_SINGULARITY} A tiny learning rate avoided it, but perhaps only by not getting "
+        f"{_UNTRIED_ADVICE} A tiny learning rate avoided it, but perhaps only by not getting "
         "that far.",
     )
 
@@ -84,7 +82,7 @@ def exception(case: Case) -> Diagnosis:
     replay, (control, _) = case.judged(case.spec(steps=steps), case.spec(TINY, steps=steps))
     case.count_replays([replay])
     failed, seeds = case.failing_seeds(REPLAYS)
-    message = result.message or case.evidence.judgements[case.trial].detail
+    message = result.message or case.judgement.detail
     case.figures |= {"message": message, "traceback": result.detail}
     scope = None
     finding = f"{message.rstrip('.:')}. {failed} of {seeds} seeds failed."
@@ -115,7 +113,7 @@ def unexplained(case: Case) -> Diagnosis:
 
 
 def unknown(case: Case, more: str, scope: Scope | None) -> Diagnosis:
-    what = first_bad_value(case.replay.origin) or f"{case.evidence.judgements[case.trial].detail}."
+    what = first_bad_value(case.replay.origin) or f"{case.judgement.detail}."
     advice = "" if scope is None else scope_text(scope)
     advice += " No fix was found; start from the place named above."
     return case.diagnosis("unknown", f"{what} {more}", advice, scope)

@@ -13,7 +13,7 @@ from stabsearch.runners.factory.stepper import Stepper
 
 
 def ablate_layers(stepper: Stepper, features: Features, result: TrialResult) -> None:
-    """`features` has seen the run's first step."""
+    """Note in the replay what the loss depends on. `features` has seen the first step."""
     assembly = stepper.assembly
     report = result.replay
     assert report

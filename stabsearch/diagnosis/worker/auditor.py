@@ -111,7 +111,7 @@ class Auditor(Observer):
 def _read_schedule(
     factory: Factory, spec: TrialSpec, device: torch.device, result: TrialResult, on_step: OnStep
 ) -> None:
-    """A framework's schedule is read as a script's is, in a run of its own."""
+    """Read a framework's schedule as a script's is read, in a run of its own."""
     surveyed = TrialResult()
     with tf32.flags_restored():
         workload = call_factory(factory, spec, device)

@@ -62,7 +62,7 @@ def _archive(data: Any, micro_batch: MicroBatch) -> bytes | None:
 
 
 def bad_batch(data: Any, micro_batch: MicroBatch, rows: list[int] | None) -> BadBatch:
-    """`rows` is None where it takes the whole batch to fail."""
+    """Describe a failing batch. `rows` is None where it takes the whole batch to fail."""
     bad = rows if rows is not None else range(micro_batch.size)
     indices = micro_batch.samples or ()
     samples, files = samples_and_files(data, [indices[row] for row in bad] if indices else [])

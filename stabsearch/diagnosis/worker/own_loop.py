@@ -63,7 +63,10 @@ def _drawing(experiment: Experiment, drawn: deque[list[int]]) -> Iterator[None]:
 
 
 def _name_samples(loop: OwnLoop, drawn: list[list[int]], result: TrialResult) -> None:
-    """The run was stopped before its update, so the weights are those that met the batch."""
+    """Find the failing batch among those drawn, and its bad samples.
+
+    The run was stopped before its update, so the weights are those that met the batch.
+    """
     if not (drawn and result.replay and (samples := loop.workload.loop.samples())):
         return
     with assemble(samples, loop.spec, loop.precision, loop.fallbacks) as assembly:

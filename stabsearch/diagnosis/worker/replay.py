@@ -144,14 +144,14 @@ class _Replayer(Observer):
 
     def _keep_peaks(self) -> None:
         if self._peaks:
-            (step, peaks) = self._peaks
+            step, peaks = self._peaks
             self._peaks = None
             peaks.record_in_replay(step, self._report)
 
     def _examine_batch(
         self, assembly: Assembly, tester: BatchTester
     ) -> Remainder | BadBatch | None:
-        """Whether the batch is to blame, or its size, or else the weights."""
+        """Find whether the batch is to blame, or its size. If neither is, the weights are."""
         report = self._report
         batch_size = assembly.spec.settings.cell.batch_size
         bad = next((each for each in self._batches[-1] if tester.fails(each)), None)
@@ -168,7 +168,7 @@ class _Replayer(Observer):
 
 
 def _without(data: Any, samples: set[int]) -> Any:
-    """Another sample stands in for each, so that every other batch stays as it was."""
+    """Put another sample in place of each, so that every other batch stays as it was."""
     if not is_map_style(data):
         return _Skipping(data, samples)
     named = users_indices(data, range(len(data)))

@@ -51,7 +51,8 @@ class Scanner(Observer):
     def ended(self, stepper: Stepper, result: TrialResult) -> None:
         if result.failed:
             return
-        self._stepper, self._tester = stepper, BatchTester(stepper, lambda: self._on_step(1))
+        self._stepper = stepper
+        self._tester = BatchTester(stepper, lambda: self._on_step(1))
         given = stepper.assembly.workload
         self._workload = _with_samples(given)
         self._size = pass_size(given, stepper.assembly.spec.settings.cell.batch_size)
@@ -148,7 +149,8 @@ class Scanner(Observer):
         data = self._workload.data
         found = bad_batch(data, micro_batch, self._tester.bad_rows(micro_batch))
         if report.batch is None:
-            report.batch, (report.origin, report.buffer) = found, self._trace(micro_batch)
+            report.batch = found
+            report.origin, report.buffer = self._trace(micro_batch)
             own = ranks.rank() if self._parts > 1 else None
             report.rank = own if self._tester.failing_rank is None else self._tester.failing_rank
         if found.indices:
@@ -179,19 +181,16 @@ class Scanner(Observer):
         total = len(workload.data)
         micro = workload.micro_batch_size or batch_size
         left = groups_in(total % batch_size, ranks.world_size()) % micro
-        if (
-            not 0 < left < sound.size
-            or total // batch_size >= self._stepper.assembly.spec.job_steps
-        ):
+        is_reached = total // batch_size < self._stepper.assembly.spec.job_steps
+        if not (is_reached and 0 < left < sound.size):
             return None
         short = self._tester.subset(sound, range(left))
         try:
             fails = self._tester.culprit(short) is not None and self._tester.fails(sound) is False
             return Remainder(left, batch_size, total, self._trace(short)[0]) if fails else None
         except Exception as error:
-            return Remainder(
-                left, batch_size, total, Origin(), failure_of(error).detail.rpartition("\n")[2]
-            )
+            last_line = failure_of(error).detail.rpartition("\n")[2]
+            return Remainder(left, batch_size, total, Origin(), last_line)
 
     def _evaluate(self, micro_batch: MicroBatch) -> Origin | None:
         tracer = self._tracer()
@@ -221,14 +220,11 @@ def _merged(reports: list[ScanReport], parts: int) -> ScanReport | None:
 
 
 def _with_samples(workload: Workload) -> Workload:
-    """Behind a plain DataLoader lies a data set, whose samples have indices and file names."""
+    """Replace a plain DataLoader by its data set, whose samples have indices and file names."""
     loader = workload.batches
-    plain = (
-        type(loader) is DataLoader
-        and loader.batch_size is not None
-        and type(loader.sampler) in (RandomSampler, SequentialSampler, DistributedSampler)
-    )
-    if not (plain and isinstance(loader, DataLoader)):
+    if type(loader) is not DataLoader or loader.batch_size is None:
+        return workload
+    if type(loader.sampler) not in (RandomSampler, SequentialSampler, DistributedSampler):
         return workload
     return replace(
         workload,
@@ -272,7 +268,10 @@ def _outliers(workload: Workload, peaks: dict[str, list[tuple[Any, Any]]]) -> Ou
 def _extreme_positions(
     workload: Workload, name: str, batches: list[tuple[Any, Any]], is_extreme: Any, limit: float
 ) -> Iterator[int]:
-    """After a `collate` of the user's a row need not be a sample, so each is looked at alone."""
+    """Yield the positions of the extreme samples.
+
+    After a `collate` of the user's a row need not be a sample, so each is looked at alone.
+    """
     rows_are_samples = workload.collate in (None, default_collate)
     ends = np.cumsum([len(values) for _, values in batches])
     for (positions, _), flags in zip(batches, np.split(is_extreme, ends[:-1]), strict=True):

@@ -65,7 +65,7 @@ class BatchTester:
         self.failing_rank: int | None = None
 
     def led_by(self, leader: int, work: Callable[[], T]) -> T:
-        """Every rank calls it, and gets what `work` gave or raised on the leader."""
+        """Run `work` on the leader. Every rank calls this, and gets what it gave or raised."""
         if ranks.world_size() == 1:
             return work()
         if ranks.rank() == leader:
@@ -82,7 +82,7 @@ class BatchTester:
         return outcome
 
     def steps(self, seed: int) -> Iterator[list[MicroBatch]]:
-        """The leader's. The others draw theirs too, since a loader may run a collective."""
+        """Draw the leader's steps. The others draw too, since a loader may run a collective."""
         own = self._own_steps(seed)
         name = next(self._names)
         while True:
@@ -108,7 +108,7 @@ class BatchTester:
                     next(sources.setdefault(order, self._own_steps(order.seed)))
 
     def keep_alive(self) -> None:
-        """For a leader that is busy with the data: silence would be taken for a hang."""
+        """Show that a leader that is busy with the data has not hung."""
         self._on_step()
         ranks.gather(None)
 
@@ -147,7 +147,7 @@ class BatchTester:
                 buffer.data.copy_(self._buffers[name])
 
     def fails(self, micro_batch: MicroBatch) -> bool | None:
-        """None where the batch cannot be run, as when a layer refuses a batch of one."""
+        """Whether it fails, or None if it cannot be run, as when a layer refuses its size."""
         try:
             return self.culprit(micro_batch) is not None
         except Exception:
