@@ -99,7 +99,8 @@ class StabilitySearcher(Searcher):
     def set_search_properties(
         self, metric: str | None, mode: str | None, config: dict[str, Any], **spec: Any
     ) -> bool:
-        self._metric, self._mode = self._metric or metric, self._mode or mode
+        self._metric = self._metric or metric
+        self._mode = self._mode or mode
         if not (self._metric and self._mode):
             raise StabsearchError(
                 'StabilitySearcher needs the loss\'s name: TuneConfig(metric="loss", mode="min").'
@@ -152,12 +153,18 @@ class StabilitySearcher(Searcher):
         if run := self._runs.get(trial_id):
             # Tune holds back the result at which it stops a trial, and repeats a function's last.
             returned = result and not self._record(trial_id, result)
-            run.state = "raised" if error else "returned" if returned else "stopped"
+            if error:
+                run.state = "raised"
+            else:
+                run.state = "returned" if returned else "stopped"
 
     def save(self, checkpoint_path: str) -> None:
         state = {
             "format": FORMAT,
-            **{name: getattr(self, f"_{name}") for name in ("seed", "lr", "metric", "mode")},
+            "seed": self._seed,
+            "lr": self._lr,
+            "metric": self._metric,
+            "mode": self._mode,
             "space": {name: distribution_to_json(each) for name, each in self._space.items()},
             "objects": sorted(self._objects),
             "runs": {trial_id: asdict(run) for trial_id, run in self._runs.items()},
@@ -188,7 +195,7 @@ class StabilitySearcher(Searcher):
         return -1 if self._mode == "max" else 1
 
     def _record(self, trial_id: str, result: dict[str, Any]) -> bool:
-        """Whether it is a new report."""
+        """Add the result to its trial's reports, and return whether it is a new one."""
         run = self._runs.get(trial_id)
         value = result.get(self.metric)
         if not run or value is None:
@@ -200,7 +207,8 @@ class StabilitySearcher(Searcher):
         while run.length >= step:
             run.reports.pop()
         run.reports.append((step, float(value)))
-        run.state, run.seconds = "running", result.get("time_total_s", 0.0)
+        run.state = "running"
+        run.seconds = result.get("time_total_s", 0.0)
         return is_new
 
     def _has_failed(self, trial_id: str) -> bool:
@@ -209,14 +217,22 @@ class StabilitySearcher(Searcher):
             watch.see(step, self._sign * value)
         return watch.alarm is not None
 
+    def _state_of(self, trial_id: str, longest: int, unended: TrialState) -> TrialState:
+        run = self._runs[trial_id]
+        if self._has_failed(trial_id):
+            return TrialState.PRUNED
+        if run.state == "running":
+            return unended
+        if run.state == "raised":
+            return TrialState.FAIL
+        is_whole = run.state == "returned" or JUDGING.further_ratio * run.length >= longest
+        return TrialState.COMPLETE if is_whole and run.reports else TrialState.PRUNED
+
     def _trials(self, unended: TrialState) -> list[FrozenTrial]:
         longest = max((run.length for run in self._runs.values()), default=0)
         trials = []
         for number, (trial_id, run) in enumerate(self._runs.items()):
-            is_whole = run.state == "returned" or JUDGING.further_ratio * run.length >= longest
-            state = TrialState.COMPLETE if is_whole and run.reports else TrialState.PRUNED
-            state = {"running": unended, "raised": TrialState.FAIL}.get(run.state, state)
-            state = TrialState.PRUNED if self._has_failed(trial_id) else state
+            state = self._state_of(trial_id, longest, unended)
             last = run.reports[-1][1] if run.reports else math.nan
             has_value = state in (TrialState.COMPLETE, TrialState.PRUNED) and not math.isnan(last)
             ended = datetime.fromtimestamp(run.began + run.seconds)
@@ -238,7 +254,7 @@ class StabilitySearcher(Searcher):
 
 
 def _labelled(choices: Sequence[Any]) -> dict[Any, Any]:
-    """By their text, unless that is not their own, or holds an address that a restart changes."""
+    """Label choices by their text, unless it is shared or holds an address that may change."""
     labels = [label_of(choice) for choice in choices]
     if len(set(labels)) < len(labels) or any(" at 0x" in str(label) for label in labels):
         labels = [f"choice {position}" for position in range(len(choices))]
@@ -246,7 +262,7 @@ def _labelled(choices: Sequence[Any]) -> dict[Any, Any]:
 
 
 class _Stopper(Stopper):
-    """It judges for itself, since a restored job has it apart from its searcher."""
+    """Ends trials by its own watches, since a restored job has it apart from its searcher."""
 
     def __init__(self, searcher: StabilitySearcher) -> None:
         self._searcher = searcher

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 from statistics import median_high
 from typing import Any
 
@@ -18,14 +19,14 @@ from stabsearch.core.facts import Facts
 from stabsearch.core.settings import Cell, Settings
 from stabsearch.core.trial import Outcome, Trial, TrialResult, TrialSpec
 from stabsearch.integrations.optuna.grid import Grid, rates_of
-from stabsearch.integrations.optuna.outcomes import counting_crashes, result_of
-from stabsearch.integrations.optuna.reports import Curve, Curves, as_rate, usual_start
+from stabsearch.integrations.optuna.outcomes import counting_crashes, results_of
+from stabsearch.integrations.optuna.reports import Curve, Curves, as_rate
 from stabsearch.mapping.evidence import Evidence
 from stabsearch.mapping.space import Space, usual_limit
 
 
 def all_trials(study: Study) -> list[FrozenTrial]:
-    """Under Hyperband, `study.trials` shows a sampler only one bracket."""
+    """Every trial. Under Hyperband, `study.trials` shows a sampler only one bracket."""
     return study._storage.get_all_trials(study._study_id, deepcopy=False)
 
 
@@ -35,7 +36,7 @@ def sign_of(study: Study) -> int:
 
 
 def expected_limit(rates: RateAxis) -> float:
-    """The optimizer is not known, but people give a range that reaches well below its limit."""
+    """Guess the limit with no optimizer known. People's ranges reach well below it."""
     low, high = rates.bounds
     return min(max(usual_limit(""), math.sqrt(low * high)), high)
 
@@ -56,12 +57,6 @@ class _StudyPlan(Plan):
     def trial_cell(self, cell: Cell) -> Cell:
         return cell
 
-    def _shortened(self, spec: TrialSpec) -> TrialSpec:
-        return spec
-
-    def octaves_below_peak(self, spec: TrialSpec) -> float:
-        return 0.0
-
     def scout_rate(self, lr: float) -> float:
         return self.rates.nearest(lr)
 
@@ -81,40 +76,30 @@ class StudyEvidence:
         spread = {name: [each] for name, each in space.items()} if space else shared_space(ended)
         rates = rates_of(spread.pop(lr))
         self.used = [trial for trial in ended if spread.keys() <= trial.params.keys()]
-        curves = {curve.trial.number: curve for curve in (known or Curves()).of(self.used, sign)}
-        start = usual_start(curves.values(), lr)
-        results = {}
-        for number, curve in curves.items():
-            is_higher = start and curve.trial.params[lr] > start.lr
-            results[number] = result_of(curve, start if is_higher else None)
+        curves = (known or Curves()).of(self.used, sign)
+        results = results_of(curves, lr)
         self.grid = Grid.of(spread, [(t.params, results[t.number].failed) for t in self.used])
-        self._plan = _plan(rates, self.grid, 1, {})
-        placed = {t.number: settings for t in self.used if (settings := self.settings_of(t.params))}
-        whole = [result.steps for result in results.values() if result.outcome is Outcome.STABLE]
-        usual = median_high(whole or [max([1, *(result.steps for result in results.values())])])
-        lengths = dict[Cell, int]()
-        for number, result in results.items():
-            cell = placed[number].cell
-            own = result.steps if result.stopped_early else max(usual, result.steps)
-            lengths[cell] = max(own, lengths.get(cell, 0))
-        specs = {
-            number: TrialSpec(settings=settings, seed=number, steps=usual, job_steps=usual)
-            for number, settings in placed.items()
-        }
-        runs = [_as_trial(curves[n], specs[n], result) for n, result in results.items()]
+        cells = {trial.number: self.grid.cell_of(trial.params) for trial in self.used}
+        plan = _plan(rates, self.grid, results, cells)
+        steps = plan.trial_steps
+        runs = []
+        for curve in curves:
+            number = curve.trial.number
+            settings = cells[number].at(float(curve.trial.params[lr]))
+            spec = TrialSpec(settings=settings, seed=number, steps=steps, job_steps=steps)
+            runs.append(_as_trial(curve, spec, results[number]))
         taken = {axis.name for axis in self.grid.axes.values()}
-        facts = Facts(
-            environment={"device": "unknown"}, ignored=[a for a in AXES if a not in taken]
-        )
-        plan = _plan(rates, self.grid, usual, lengths)
+        ignored = [axis for axis in AXES if axis not in taken]
+        facts = Facts(environment={"device": "unknown"}, ignored=ignored)
         where = Space(plan, facts, expected_limit=expected_limit(rates))
         self.evidence = Evidence(where, counting_crashes(runs))
 
     def settings_of(self, params: Mapping[str, Any]) -> Settings | None:
-        """None for a trial that has not asked for all its parameters."""
-        if not (lr := as_rate(params.get(self.lr))) or self.grid.axes.keys() - params.keys():
+        """Place a trial on the map, if it has asked for all its parameters."""
+        lr = as_rate(params.get(self.lr))
+        if not lr or self.grid.axes.keys() - params.keys():
             return None
-        return self._plan.cell_at(self.grid.place(params)).at(lr)
+        return self.grid.cell_of(params).at(lr)
 
 
 def _as_trial(curve: Curve, spec: TrialSpec, result: TrialResult) -> Trial:
@@ -139,14 +124,27 @@ def shared_space(trials: Sequence[FrozenTrial]) -> dict[str, list[BaseDistributi
     for trial in trials:
         for name, distribution in trial.distributions.items():
             found[name].append(distribution)
-    return {
-        name: list({repr(one): one for one in each[::-1]}.values())[::-1]  # lists have no hash
-        for name, each in found.items()
-        if len(each) == len(trials)
-    }
+    return {name: _distinct(each) for name, each in found.items() if len(each) == len(trials)}
 
 
-def _plan(rates: RateAxis, grid: Grid, steps: int, lengths: Mapping[Cell, int]) -> Plan:
+def _distinct(distributions: Sequence[BaseDistribution]) -> list[BaseDistribution]:
+    """One of each, in the order of their last use."""
+    newest_first = (each for each, _ in groupby(reversed(distributions)))
+    by_text = {repr(each): each for each in newest_first}  # a list among choices has no hash
+    return list(reversed(by_text.values()))
+
+
+def _plan(
+    rates: RateAxis, grid: Grid, results: Mapping[int, TrialResult], cells: Mapping[int, Cell]
+) -> Plan:
+    """Describe the study as the map needs it. `results` and `cells` are by the trial's number."""
+    whole = [result.steps for result in results.values() if result.outcome is Outcome.STABLE]
+    longest = max([1, *(result.steps for result in results.values())])
+    steps = median_high(whole) if whole else longest
+    lengths: dict[Cell, int] = {}
+    for number, result in results.items():
+        own = result.steps if result.stopped_early else max(steps, result.steps)
+        lengths[cells[number]] = max(own, lengths.get(cells[number], 0))
     return _StudyPlan(
         label="",
         rates=rates,
@@ -163,5 +161,6 @@ def _plan(rates: RateAxis, grid: Grid, steps: int, lengths: Mapping[Cell, int]) 
         confirm_runs=0,
         confirm_steps=steps,
         seed=0,
+        fixed_warmup=True,  # no trial's warmup is shortened
         lengths=lengths,
     )

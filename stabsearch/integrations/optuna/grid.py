@@ -16,7 +16,7 @@ from optuna.distributions import (
 from stabsearch.config.plan import RateAxis, safest
 from stabsearch.config.schema import inner_values
 from stabsearch.core.axes import AXES, ParamValue
-from stabsearch.core.settings import PARAM_PREFIX, PRECISIONS, Cell
+from stabsearch.core.settings import PARAM_PREFIX, PRECISIONS, Cell, nested
 from stabsearch.integrations.optuna.policy import STUDY
 from stabsearch.integrations.optuna.reports import as_rate
 from stabsearch.stats.groups import differ
@@ -41,7 +41,7 @@ class _Axis:
 
 @dataclass(frozen=True)
 class Grid:
-    """By the study's names. Parameters that are no axis differ within a cell, as seeds do."""
+    """The axes, by the study's names. Other parameters differ within a cell, as seeds do."""
 
     axes: dict[str, _Axis]
 
@@ -51,7 +51,10 @@ class Grid:
         distributions: Mapping[str, Sequence[BaseDistribution]],
         outcomes: Sequence[tuple[Mapping[str, Any], bool]],
     ) -> Self:
-        """Each parameter has all its distributions, and each trial whether it failed."""
+        """Choose as many axes as fit, first those on which failure depends.
+
+        Each parameter comes with all its distributions, and each trial with whether it failed.
+        """
         found = {name: _axis(name, each) for name, each in distributions.items()}
         is_crowded = math.prod(len(axis.values) for axis in found.values()) > STUDY.max_cells
 
@@ -67,7 +70,8 @@ class Grid:
         for name in sorted(found, key=rank):
             size = len(found[name].values)
             if not is_seed(name) and cells * size <= STUDY.max_cells:
-                axes[name], cells = found[name], cells * size
+                axes[name] = found[name]
+                cells *= size
         return cls(axes)
 
     @property
@@ -75,9 +79,11 @@ class Grid:
         defaults = {name: [axis.default] for name, axis in AXES.items()}
         return defaults | {axis.name: list(axis.values) for axis in self.axes.values()}
 
-    def place(self, params: Mapping[str, Any]) -> dict[str, Any]:
+    def cell_of(self, params: Mapping[str, Any]) -> Cell:
+        """The cell that is nearest to a trial's parameters."""
         defaults = {name: axis.default for name, axis in AXES.items()}
-        return defaults | {axis.name: axis.place(params[name]) for name, axis in self.axes.items()}
+        own = {axis.name: axis.place(params[name]) for name, axis in self.axes.items()}
+        return Cell.from_dict(nested(defaults | own))
 
     def moved_in(self, trials: Iterable[Mapping[str, Any]]) -> list[str]:
         """The parameters with values that lie between the map's."""
@@ -100,12 +106,14 @@ class Grid:
 
 
 def first_value(name: str, distribution: BaseDistribution) -> Any:
-    """That of the cell in which the ladder begins, for when the other parameters are not known."""
+    """Its value in the cell in which the ladder begins, with no other parameter known."""
     axis = _axis(name, [distribution])
     values = list(axis.values.values())
     if axis.name == "precision":
         return safest(values)
-    return values[{"warmup_steps": -1, "batch_size": len(values) // 2}.get(axis.name, 0)]
+    if axis.name == "batch_size":
+        return values[len(values) // 2]
+    return values[-1] if axis.name == "warmup_steps" else values[0]
 
 
 def is_seed(name: str) -> bool:
@@ -122,7 +130,7 @@ def label_of(choice: Any) -> ParamValue:
 def rates_of(distributions: Sequence[BaseDistribution]) -> RateAxis:
     ranges = [each for each in distributions if isinstance(each, Range)]
     if ranges and any(not each.step or _count(each) > STUDY.max_cells for each in ranges):
-        low, high = min(each.low for each in ranges), max(each.high for each in ranges)
+        low, high = _bounds(ranges)
         return RateAxis(low=as_rate(low), high=as_rate(high))
     listed = (value for each in distributions for value in _all_values(each))
     return RateAxis(values=sorted(set(filter(None, map(as_rate, listed)))))
@@ -152,7 +160,12 @@ def _axis(name: str, distributions: Sequence[BaseDistribution]) -> _Axis:
 def _suits(axis: str, value: Any) -> bool:
     if axis == "precision":
         return value in PRECISIONS
-    return type(value) is int and value >= (axis == "batch_size")
+    least = 1 if axis == "batch_size" else 0
+    return type(value) is int and value >= least
+
+
+def _bounds(ranges: Sequence[Range]) -> tuple[float, float]:
+    return min(each.low for each in ranges), max(each.high for each in ranges)
 
 
 def _count(distribution: Range) -> float:
@@ -171,17 +184,17 @@ def _all_values(distribution: BaseDistribution) -> list[Any]:
 
 
 def _spread(ranges: Sequence[Range]) -> list[Any]:
-    """As a config's range is, over all that the parameter's ranges have covered."""
+    """The values at which to read all that the ranges have covered, as for a config's range."""
     if sum(map(_count, ranges)) <= STUDY.listed_values:
         return sorted({value for each in ranges for value in _all_values(each)})
-    low, high = min(each.low for each in ranges), max(each.high for each in ranges)
+    low, high = _bounds(ranges)
     inner = inner_values(low, high, log=all(each.log for each in ranges))
     rounded = (_axis_value(ranges[-1], float(f"{value:.3g}")) for value in inner)
     return sorted({low, high, *(min(max(value, low), high) for value in rounded)})
 
 
 def _axis_value(distribution: Range, value: float) -> float:
-    """On a step, and without the rounding error that would show in a label: 0.3, not 0.1 + 0.2."""
+    """Put it on a step, without the error that would show in a label: 0.3, not 0.1 + 0.2."""
     value = nearest_step(distribution, value)
     has_float_step = isinstance(distribution, FloatDistribution) and distribution.step
     return float(f"{value:.12g}") if has_float_step else value

@@ -10,17 +10,26 @@ from scipy.stats import mannwhitneyu
 from stabsearch.core.settings import Cell
 from stabsearch.core.trial import Outcome, Trial, TrialResult
 from stabsearch.integrations.optuna.policy import STUDY
-from stabsearch.integrations.optuna.reports import Curve, Start, far_above
+from stabsearch.integrations.optuna.reports import Curve, Start, far_above, usual_start
 from stabsearch.judging.alarm import Alarm, ceiling_over, wrecked_over
 from stabsearch.judging.policy import JUDGING
 
-_UNEXPLAINED = "{state}, for a reason that the study does not record"
+
+def results_of(curves: Sequence[Curve], lr: str) -> dict[int, TrialResult]:
+    """Each trial's result, by its number."""
+    start = usual_start(curves, lr)
+    results = {}
+    for curve in curves:
+        is_higher = start and curve.trial.params[lr] > start.lr
+        results[curve.trial.number] = _result_of(curve, start if is_higher else None)
+    return results
 
 
-def result_of(curve: Curve, start: Start | None) -> TrialResult:
-    """`start` is given for a trial at a higher rate than the best one."""
+def _result_of(curve: Curve, start: Start | None) -> TrialResult:
+    """Judge one trial. `start` is given for one at a higher rate than the best."""
     trial = curve.trial
     watch = curve.watched(start.loss if start else None)
+    is_complete = trial.state is TrialState.COMPLETE
     alarm = watch.alarm
     losses = curve.losses[: watch.count]
     recorded: list[float | None] = [*losses]
@@ -34,35 +43,32 @@ def result_of(curve: Curve, start: Start | None) -> TrialResult:
     )
     if not alarm and watch.first is not None and losses[-1] > ceiling_over(watch.first):
         alarm = Alarm(Outcome.DIVERGED, f"the loss rose from {watch.first:.3g} to {losses[-1]:.3g}")
-    if not alarm and trial.state is TrialState.COMPLETE:
+    if not alarm and is_complete:
         sparse = losses if curve.is_sparse else []
-        alarm = _alarm_at_the_end(curve.sign * trial.values[0], sparse, start)
+        alarm = _alarm_at_the_end(curve.value, sparse, start)
     if alarm:
         result.outcome = alarm.outcome
         result.detail = alarm.detail
-    elif (
-        trial.state is TrialState.COMPLETE
-        and start
-        and STUDY.short_ratio * watch.step < start.steps
-    ):
+    elif is_complete and start and STUDY.short_ratio * watch.step < start.steps:
         # It may have stopped early for want of progress, or have broken off at a NaN.
         has_learnt = losses[-1] < start.best + JUDGING.good_progress * (start.loss - start.best)
         result.outcome = Outcome.STALLED if has_learnt else Outcome.ERROR
         result.detail = (
             f"it ended at step {watch.step:,}, and lower rates ran {start.steps:,} or more"
         )
-    elif trial.state is TrialState.COMPLETE:
+    elif is_complete:
         result.stopped_early = True  # its parameters may make it shorter than others
     elif trial.state is TrialState.PRUNED and losses:
         result.outcome = Outcome.STALLED
         result.detail = "pruned, with no sign of a failure"
     else:
-        result.outcome, result.detail = Outcome.ERROR, _UNEXPLAINED.format(state=trial.state.name)
+        result.outcome = Outcome.ERROR
+        result.detail = f"{trial.state.name}, for a reason that the study does not record"
     return result
 
 
 def _alarm_at_the_end(value: float, sparse: Sequence[float], start: Start | None) -> Alarm | None:
-    """An objective may catch its own NaN, and return infinity or a penalty."""
+    """Judge what the objective returned. It may catch its own NaN, and return a penalty."""
     if not math.isfinite(value):
         return Alarm(Outcome.NONFINITE, "it returned an infinite value")
     if start and value > far_above(start.value):
@@ -77,9 +83,10 @@ def _alarm_at_the_end(value: float, sparse: Sequence[float], start: Start | None
 
 
 def counting_crashes(trials: Sequence[Trial]) -> list[Trial]:
-    """A NaN that is returned and never reported leaves a bare FAIL, as Ctrl-C does.
+    """Count the trials that ended for no known reason as crashes, if they keep to high rates.
 
-    Only the rate can tell them apart: where such trials keep to high ones, they count as crashes.
+    A NaN that is returned and never reported leaves a bare FAIL, as Ctrl-C does. Only the rate can
+    tell them apart.
     """
     lost = [trial.lr for trial in trials if not trial.result.is_evidence]
     others = [trial.lr for trial in trials if trial.result.is_evidence]

@@ -29,10 +29,10 @@ def as_rate(value: Any) -> float | None:
 
 
 def losses_of(trial: FrozenTrial, sign: int) -> list[tuple[int, float]]:
-    """By step, counted from 1. A trial that reported nothing has only its value."""
+    """Its losses by step, counted from 1. A trial that reported nothing has only its value."""
     if not (reports := sorted(trial.intermediate_values.items())):
         return [(1, sign * trial.values[0])] if trial.values else []
-    offset = reports[0][0] == 0
+    offset = 1 if reports[0][0] == 0 else 0
     return [(step + offset, sign * value) for step, value in reports]
 
 
@@ -51,22 +51,24 @@ class Start:
 
 
 def usual_start(curves: Iterable["Curve"], lr: str) -> Start | None:
-    runs = [
-        (rate, each.losses[0], each.losses[-1], each.sign * each.trial.values[0], each.steps[-1])
-        for each in curves
-        if each.trial.state is TrialState.COMPLETE and (rate := as_rate(each.trial.params.get(lr)))
-    ]
-    if not (runs := [run for run in runs if all(map(math.isfinite, run))]):
+    """Read it from the sound, complete trials whose rate is no higher than the best one's."""
+    rates = {each: as_rate(each.trial.params.get(lr)) for each in curves if each.ends_finite}
+    runs = {curve: rate for curve, rate in rates.items() if rate}
+    if not runs:
         return None
-    best = min(runs, key=lambda run: run[2])[0]
-    _, firsts, finals, values, steps = zip(*(run for run in runs if run[0] <= best), strict=True)
+    best = min(runs, key=lambda curve: curve.losses[-1])
+    gentle = [curve for curve, rate in runs.items() if rate <= runs[best]]
     return Start(
-        lr=best, loss=median(firsts), value=median(values), best=min(finals), steps=min(steps)
+        lr=runs[best],
+        loss=median(curve.losses[0] for curve in gentle),
+        value=median(curve.value for curve in gentle),
+        best=best.losses[-1],
+        steps=min(curve.steps[-1] for curve in gentle),
     )
 
 
 def far_above(loss: float) -> float:
-    """Beyond what other parameters do to a loss's scale, as a batch size does to a sum."""
+    """A loss beyond what other parameters do to its scale, as a batch size does to a sum."""
     return ceiling_over(ceiling_over(loss))
 
 
@@ -76,7 +78,7 @@ def _began_blown_up(step: int, loss: float, start: float, sparse: bool) -> bool:
 
 
 class Watch:
-    """The first alarm stands."""
+    """Shows one trial's reports to the detector. The first alarm stands."""
 
     def __init__(self, start: float | None, *, sparse: bool = False) -> None:
         """`start` is the usual first loss, for a trial at a higher rate than the best one."""
@@ -105,7 +107,8 @@ class Watch:
             if self._start is not None and _began_blown_up(step, loss, self._start, self._sparse):
                 self.first = self._highest = self._start
                 self._detector.see_step(0, self._start)
-        self.is_climbing, self._highest = loss > self._highest, max(loss, self._highest)
+        self.is_climbing = loss > self._highest
+        self._highest = max(loss, self._highest)
         self.alarm = self._detector.see_step(step, loss)
         return self.alarm
 
@@ -124,8 +127,20 @@ class Curve:
         # What it last counted as in a study's evidence.
         self.as_trial: Trial | None = None
 
+    @property
+    def value(self) -> float:
+        """What a complete trial returned, as a loss."""
+        return self.sign * float(self.trial.values[0])
+
+    @property
+    def ends_finite(self) -> bool:
+        """Whether it is complete, with a finite first loss, last loss and value."""
+        if self.trial.state is not TrialState.COMPLETE:
+            return False
+        return all(map(math.isfinite, (self.losses[0], self.losses[-1], self.value)))
+
     def is_of(self, trial: FrozenTrial, sign: int) -> bool:
-        """Some storages hand out a new object each time, and Tune may take a trial up again."""
+        """Whether it is unchanged. Storages may copy a trial, and Tune may take one up again."""
         return sign == self.sign and (trial is self.trial or trial == self.trial)
 
     def watched(self, start: float | None) -> Watch:

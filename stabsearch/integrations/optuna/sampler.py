@@ -96,26 +96,26 @@ class StabilitySampler(BaseSampler):
 
 
 def new_seed() -> int:
-    """Not from `random`, which training code seeds."""
+    """Draw a seed, but not from `random`, which training code seeds."""
     return secrets.randbits(32)
 
 
 def draw(
     seed: int, number: int, name: str, distribution: BaseDistribution, *, is_rate: bool
 ) -> Any:
-    """At random, by the trial's number: processes that share a seed would otherwise draw alike."""
+    """Draw a value by the trial's number, or processes that share a seed would draw alike."""
     rng = random.Random(f"{seed} {number} {name}")
     if is_rate and _holds_rates(distribution):
         rates = rates_of([distribution])
         low, high = rates.bounds
-        low = low if rates.low or rates.values else high / STUDY.open_range
-        lr = (
-            low * (high / low) ** rng.random()
-            if number
-            else expected_limit(rates) / SEARCH.ladder_factor
-        )
+        if not (rates.low or rates.values):
+            low = high / STUDY.open_range
+        if number == 0:
+            lr = expected_limit(rates) / SEARCH.ladder_factor
+        else:
+            lr = low * (high / low) ** rng.random()
         return _as_asked(rates.nearest(lr), distribution)
-    if not number and name in AXES:
+    if number == 0 and name in AXES:
         return first_value(name, distribution)
     sampler: Any = RandomSampler(rng.getrandbits(32))
     return sampler.sample_independent(None, None, name, distribution)  # it reads neither
@@ -128,19 +128,12 @@ def propose(
     space: Mapping[str, BaseDistribution],
     known: Curves,
 ) -> dict[str, Any]:
-    """The rate and the map's axes; or nothing, where no trial is worth more than another."""
+    """Choose the rate and the map's axes, or nothing if no trial is worth more than another."""
     if lr not in space or not _holds_rates(space[lr]):
         return {}
     study = StudyEvidence(trials, lr, sign, space, known)
-    complete = [trial.number for trial in trials if trial.state is TrialState.COMPLETE]
-    running = [
-        study.settings_of(trial.system_attrs.get(PROPOSAL, {}) | trial.params)
-        for trial in trials
-        if trial.state is TrialState.RUNNING
-        if sum(number > trial.number for number in complete) < STUDY.overtaken
-    ]
+    pending = _pending(trials, study)
     evidence = _as_if_unpruned(study.evidence)
-    pending = [*filter(None, running)]
     if best := best_trial(evidence):
         evidence = _as_if_ended(evidence, pending, best)
     elif pending:  # with nothing to go by, they would all gather at the usual limit
@@ -151,10 +144,20 @@ def propose(
     return {lr: _as_asked(settings.lr, space[lr])} | study.grid.params_of(settings.cell)
 
 
-def _as_if_unpruned(evidence: Evidence) -> Evidence:
-    """A pruner stops the poor runs just below the limit, which would then be asked for for ever.
+def _pending(trials: Sequence[FrozenTrial], study: StudyEvidence) -> list[Settings]:
+    """The settings of the running trials, but for those that later ones have long overtaken."""
+    complete = sorted(trial.number for trial in trials if trial.state is TrialState.COMPLETE)
+    killed_before = complete[-STUDY.overtaken] if len(complete) >= STUDY.overtaken else 0
+    running = [t for t in trials if t.state is TrialState.RUNNING and t.number >= killed_before]
+    placed = (study.settings_of(t.system_attrs.get(PROPOSAL, {}) | t.params) for t in running)
+    return [settings for settings in placed if settings]
 
-    Taken for survivors, they lead up to the rates that fail. The map itself leaves them out.
+
+def _as_if_unpruned(evidence: Evidence) -> Evidence:
+    """Take pruned trials for survivors, so that they lead up to the rates that fail.
+
+    A pruner stops the poor runs just below the limit, which would otherwise be asked for for ever.
+    The map itself leaves them out.
     """
     pruned = [trial for trial in evidence.trials if trial.result.outcome is Outcome.STALLED]
     if not pruned or not (best := best_trial(evidence)):
@@ -164,7 +167,7 @@ def _as_if_unpruned(evidence: Evidence) -> Evidence:
 
 
 def _as_if_ended(evidence: Evidence, running: Sequence[Settings], best: Trial) -> Evidence:
-    """Each caller draws another limit to decide them by, so trials that run at once spread out."""
+    """Give the running trials outcomes, by a limit drawn afresh so that they spread out."""
     if not running:
         return evidence
     luck = random.Random(f"{len(evidence.trials)} {len(running)}").gauss(0, STUDY.boldness)
@@ -183,7 +186,7 @@ def _holds_rates(distribution: BaseDistribution) -> bool:
 
 
 def _as_asked(lr: float, distribution: BaseDistribution) -> Any:
-    """On a step of its range, and of its type."""
+    """Put the rate on a step of its range, and give it the range's type."""
     if isinstance(distribution, Range) and not distribution._contains(lr):
         lr = nearest_step(distribution, lr)
     return distribution.to_external_repr(distribution.to_internal_repr(lr))

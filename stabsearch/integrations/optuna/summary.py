@@ -50,7 +50,7 @@ def summarise_study(study: optuna.Study, lr: str | None) -> Summary:
     _refuse_without_rates(trials, lr)
     read = StudyEvidence(trials, lr, sign_of(study))
     evidence = read.evidence
-    plan = read.evidence.space.plan
+    plan = evidence.space.plan
     region = region_of(evidence)
     _cap_safe_rates(region, read)
     steps = sum(trial.result.steps for trial in evidence.trials)
@@ -119,31 +119,40 @@ def _is_sparse(evidence: Evidence) -> bool:
 
 
 def _cap_safe_rates(region: Mapping[Cell, RegionEntry], read: StudyEvidence) -> None:
-    """Trials that are off the map may be the failures, and those on it may be dead."""
+    """Lower the safe rates where trials off the map may be failures, or those on it dead."""
     evidence = read.evidence
-    best = best_trial(read.evidence)
     judged = evidence.judgements
     has_gaps = _cut_short(evidence) or not all(each.is_evidence for each in judged.values())
-    caps = [best.lr] if best and _is_sparse(evidence) else []
-    if _pooled(read):  # any cell may hold the values that failed
-        caps += [trial.lr / SEARCH.below_failures for trial in evidence.failures]
+    cap = _cap_for_every_cell(read)
     params = {trial.number: trial.params for trial in read.used}
     alive = [params[trial.number] for trial, failed in evidence.labels.items() if not failed]
     untried = read.grid.untried_ends(alive)
     for cell, entry in region.items():
+        if not entry.lr_safe:
+            continue
         levels = cell.axes().items()
-        if entry.lr_safe and (ends := dict(each for each in levels if each in untried)):
+        if ends := dict(each for each in levels if each in untried):
             entry.lr_safe = None
             entry.reason = (
                 f"no trial survived with {describe(ends)} itself, only with milder values, so "
                 "nothing is called safe"
             )
-        elif entry.lr_safe:
-            own = [evidence.highest_survivor[level] for level in levels if has_gaps]
-            entry.lr_safe = round_down(min([entry.lr_safe, *own, *caps]))
+        else:
+            survived = [evidence.highest_survivor[level] for level in levels] if has_gaps else []
+            entry.lr_safe = round_down(min(entry.lr_safe, cap, *survived))
+
+
+def _cap_for_every_cell(read: StudyEvidence) -> float:
+    evidence = read.evidence
+    best = best_trial(evidence)
+    caps = [best.lr] if best and _is_sparse(evidence) else []
+    if _pooled(read):  # any cell may hold the values that failed
+        caps += [trial.lr / SEARCH.below_failures for trial in evidence.failures]
+    return min(caps, default=math.inf)
 
 
 def _pooled(read: StudyEvidence) -> set[str]:
+    """The parameters that are no axis of the map."""
     names = {name for trial in read.used for name in trial.params if not is_seed(name)}
     return names - {read.lr, *read.grid.axes}
 
@@ -152,7 +161,7 @@ def _warnings(read: StudyEvidence) -> Iterator[str]:
     evidence = read.evidence
     states = {trial.number: trial.state for trial in read.used}
     unexplained = [trial for trial in evidence.trials if trial.result.outcome is Outcome.ERROR]
-    for state in (TrialState.FAIL, TrialState.PRUNED, TrialState.COMPLETE):
+    for state, ending in _ENDINGS.items():
         for counted in (True, False):
             group = [
                 t for t in unexplained if (states[t.number], t.result.crashed) == (state, counted)
@@ -164,7 +173,7 @@ def _warnings(read: StudyEvidence) -> Iterator[str]:
             )
             if group:
                 yield (
-                    f"{_counted(group)} {_ENDINGS[state]}, and Optuna does not record why: a "
+                    f"{_counted(group)} {ending}, and Optuna does not record why: a "
                     f"NaN, an exception and an interruption look alike. {effect} To have a NaN "
                     "known, pass it to trial.report."
                 )
