@@ -61,7 +61,10 @@ class _Attempt:
 
     @property
     def longest(self) -> Trial:
-        return self.confirmation or self.trial
+        """Its longest run that was not cut off, or else its first."""
+        if self.confirmation and self.confirmation.result.is_evidence:
+            return self.confirmation
+        return self.trial
 
 
 class CureTrials:
@@ -117,7 +120,7 @@ class CureTrials:
     def fill_in(self, verdict: BaselineVerdict) -> None:
         """Give the verdict the cures that hold, those that fall short, and those that failed."""
         cured = {each.cure.axis for each in self._ranked}
-        rest = [each for each in self._attempts if each.cure.axis not in cured]
+        rest = [each for each in self._telling if each.cure.axis not in cured]
         partial = {each.cure.axis for each in rest if each.survived}
         failed = [each.cure.axis for each in rest if each.cure.axis not in partial]
         verdict.fixes = [self._fix(each) for each in self._ranked]
@@ -125,6 +128,11 @@ class CureTrials:
         verdict.no_fix = list(dict.fromkeys(failed))
         if not cured:
             verdict.untried = sorted(self._wanted - {each.cure.axis for each in self._attempts})
+
+    @property
+    def _telling(self) -> list[_Attempt]:
+        """The attempts that were not cut off."""
+        return [each for each in self._attempts if each.trial.result.is_evidence]
 
     def _try(self, cure: Cure, value: Any) -> _Attempt:
         for attempt in self._attempts:
@@ -151,7 +159,7 @@ class CureTrials:
         found.cured_by = self._ranked[0].cure.axis if self._ranked else None
         found.contrasts = {}
         for suspect, cures in found.suspects.items():
-            held = [each.holds for each in self._attempts if each.cure in cures]
+            held = [each.holds for each in self._telling if each.cure in cures]
             if held:
                 found.contrasts[suspect] = any(held)
 

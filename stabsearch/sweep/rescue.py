@@ -27,6 +27,7 @@ from stabsearch.mapping.late_breaks import forecast_of_run
 from stabsearch.sweep.context import Sweep
 from stabsearch.sweep.cure_trials import CureTrials, rescue_spec
 from stabsearch.sweep.rescue_verdict import (
+    cut_off_cures,
     verdict_on_changed_data,
     verdict_on_forecast,
     verdict_on_run,
@@ -58,7 +59,7 @@ def rescue(sweep: Sweep, conclusion: Conclusion) -> None:
     finally:
         conclusion.reason = conclusion.baseline.reason
         conclusion.diagnoses += sweep.triage.diagnoses
-        conclusion.warnings += sweep.triage.warnings
+        conclusion.warnings += sweep.triage.warnings + cut_off_cures(sweep.evidence)
 
 
 def _explain_and_cure(sweep: Sweep, trial: Trial, conclusion: Conclusion) -> None:

@@ -3,7 +3,7 @@
 from statistics import median
 
 from stabsearch.core.summary import BaselineVerdict
-from stabsearch.core.trial import Trial
+from stabsearch.core.trial import Kind, Trial
 from stabsearch.diagnosis.breaks import Break
 from stabsearch.diagnosis.causes.growth_faults import forecast
 from stabsearch.judging.relapse import WINDOW
@@ -37,7 +37,7 @@ def verdict_on_forecast(evidence: Evidence, coming: LateBreak) -> BaselineVerdic
 def verdict_on_changed_data(evidence: Evidence, found: Break) -> BaselineVerdict:
     """Judge a job that was run on past a change in its data."""
     verdict = verdict_on_run(evidence, found.trial)
-    if verdict.verdict == "no_go":
+    if not evidence.judgements[found.trial].outcome.survived:
         return verdict
     if found.ends_well(found.trial):
         verdict.reason = "The loss rises because the data changes, and training goes on."
@@ -45,6 +45,16 @@ def verdict_on_changed_data(evidence: Evidence, found: Break) -> BaselineVerdict
         verdict.verdict = "no_go"
         verdict.reason = "Its loss rises, and does not come back."
     return verdict
+
+
+def cut_off_cures(evidence: Evidence) -> list[str]:
+    """Warn of the cures' runs that show nothing."""
+    runs = [trial for trial in evidence.trials if trial.spec.kind is Kind.FIX]
+    endings = [trial.result.outcome for trial in runs if not trial.result.is_evidence]
+    if not endings:
+        return []
+    kinds = ", ".join(sorted(set(endings)))
+    return [f"Runs of cures that were cut off show nothing: {len(endings)} ({kinds})."]
 
 
 def _reason(evidence: Evidence, trial: Trial) -> str:

@@ -160,3 +160,12 @@ def test_an_audit_or_a_scan_is_not_taken_to_have_passed(cut_off):
     assert (faults, len(warnings)) == ([], 1)
     assert "not audited" in warnings[0]
     assert "not scanned" in scan_data(space, lambda specs: [cut_off]).warnings[0]
+
+
+def test_later_batches_of_a_script_are_not_said_to_fail(cut_off):
+    failure = replace(SUDDEN, replay=Replay(origin=Origin(phase="input")))
+    case = case_of(SUDDEN, lambda spec: cut_off if spec.settings.cell.cures else failure)
+    case.plan = replace(case.plan, command=["python", "train.py"])
+    found = investigate(case, ScanReport())
+    assert found.cause == "bad_batch"
+    assert "the replay that tried it was cut off" in found.advice

@@ -90,7 +90,9 @@ def _bad_batch(case: Case) -> Diagnosis | None:
     survived = case.survives(_without_its_step(case))
     if not (survived or flaw):
         return None
-    tried = "without that step the same trial was stable" if survived else "later ones fail too"
+    tried = findings.how_it_went(
+        survived, "without that step the same trial was stable", "later ones fail too"
+    )
     scope = scope_of(case, params_only=True, in_the_data=True)
     where = f" ({origin.source})" if flaw and origin.source else ""
     what = f"{flaw.removesuffix('.')}{where}." if flaw else findings.first_bad_value(origin)

@@ -61,7 +61,7 @@ def _ruled_out(found: Break) -> list[str]:
         for suspect, held in found.contrasts.items()
         if not held
     ]
-    if not found.has_odd_data:
+    if found.control.is_evidence and not found.has_odd_data:
         cleared.insert(0, "the data (the checkpoint's weights find nothing odd in those batches)")
     return cleared
 
