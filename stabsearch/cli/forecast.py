@@ -38,8 +38,9 @@ def forecast(
     renamed = _pairs("--column", column, COLUMNS)
     ours = {theirs.lower(): name for name, theirs in renamed.items() if name in COORDINATES}
     given = _pairs("--at", at, [*COORDINATES, *ours])
+    texts = {ours.get(name, name): text for name, text in given.items()}
     try:
-        job = {ours.get(n, n): read_number(ours.get(n, n), text) for n, text in given.items()}
+        job = {name: read_number(name, text) for name, text in texts.items()}
     except ValueError as error:
         raise StabsearchError(f"--at: {error}.") from None
     runs, warnings = read_runs(table, renamed)
@@ -60,7 +61,8 @@ def _pairs(flag: str, assignments: Sequence[str], names: Sequence[str]) -> dict[
     pairs = {}
     for assignment in assignments:
         name, _, value = (part.strip() for part in assignment.partition("="))
-        if (name := name.lower().replace("batch-", "batch_")) not in names or not value:
+        name = name.lower().replace("batch-", "batch_")
+        if name not in names or not value:
             raise StabsearchError(f"{flag} {assignment}: write NAME=VALUE. {suggest(name, names)}")
         pairs[name] = value
     return pairs

@@ -26,7 +26,7 @@ class Curve:
         earlier: "Curve | None" = None,
     ) -> None:
         """`earlier` is the run before, where the step counter has started again."""
-        self._earlier: Detector | None = earlier._monitor if earlier else None
+        self._earlier: Detector | None = earlier._detector if earlier else None
         self._name = name
         self._expected = expected
         self._is_trial = is_trial
@@ -40,7 +40,7 @@ class Curve:
         self._start()
 
     def _start(self) -> None:
-        self._monitor: Detector = Detector(
+        self._detector: Detector = Detector(
             patience=Patience.TRIAL if self._is_trial else Patience.JOB,
             expected=self._expected,
             may_rise="+" in self._name,
@@ -54,17 +54,17 @@ class Curve:
 
     def is_far_from(self, loss: float, count: int | None) -> bool:
         """Whether a counter that starts again here begins a new run, and not just an epoch."""
-        if self.is_a_sum or not (recent := self._monitor.recent):
+        if self.is_a_sum or not (recent := self._detector.recent):
             return False
-        noise = self._monitor.noise
+        noise = self._detector.noise
         levels = (median(recent[-5:]), recent[-1])
-        is_at_start = 4 * (count or 0) <= self._monitor.last_step
-        is_higher = loss > max(self._monitor.bar, levels[0] + 4 * noise)
-        if is_at_start and is_higher and not self._monitor.rise:
+        is_at_start = 4 * (count or 0) <= self._detector.last_step
+        is_higher = loss > max(self._detector.bar, levels[0] + 4 * noise)
+        if is_at_start and is_higher and not self._detector.rise:
             return True  # as one run, it would be taken for a rise
         is_first_restart = self._step == self._count
-        is_untrained = math.isclose(loss, self._monitor.start, rel_tol=0.25)
-        if is_at_start and is_first_restart and is_untrained and self._monitor.finish():
+        is_untrained = math.isclose(loss, self._detector.start, rel_tol=0.25)
+        if is_at_start and is_first_restart and is_untrained and self._detector.finish():
             return True  # a run that has collapsed is about where the next one begins
         return all(
             abs(loss - level) > max(min(abs(level), abs(loss)) / 2, 4 * noise) for level in levels
@@ -85,17 +85,17 @@ class Curve:
                 self._start()
                 self._partial = None
                 self._climbed = True
-        if (loss := event.loss) is None:
+        if event.loss is None:
             return None
-        self._drop_partial_average(step, loss)
+        self._drop_partial_average(step, event.loss)
         self._step = step
         self._count = event.count
-        monitor = self._monitor
-        monitor.counts_steps = is_placed
-        monitor.may_rise |= event.has_reward
+        detector = self._detector
+        detector.counts_steps = is_placed
+        detector.may_rise |= event.has_reward
         if event.has_perplexity:
-            monitor.worse_than_chance = math.log(_VOCABULARY)
-        return monitor.see_step(step, loss)
+            detector.worse_than_chance = math.log(_VOCABULARY)
+        return detector.see_step(step, event.loss)
 
     def _see_later_turn(self, step: int, event: Event) -> Alarm | None:
         """A trial is one run, and a bar may be drawn several times at one step."""
@@ -109,20 +109,24 @@ class Curve:
     def rescale(self, factor: float) -> None:
         self._later = []
         self._turn = 0
-        monitor = self._monitor
-        monitor.recent = [loss * factor for loss in monitor.recent]
-        monitor.start, monitor.noise = monitor.start * factor, monitor.noise * factor
-        monitor.base, monitor.bar = monitor.base * factor, monitor.bar * factor
-        monitor.rise = monitor.risen = self._sum = None
+        detector = self._detector
+        detector.recent = [loss * factor for loss in detector.recent]
+        detector.start *= factor
+        detector.noise *= factor
+        detector.base *= factor
+        detector.bar *= factor
+        detector.rise = None
+        detector.risen = None
+        self._sum = None
 
     def finish(self) -> Alarm | None:
-        alarm = self._monitor.finish()
+        alarm = self._detector.finish()
         return alarm or next(filter(None, map(Curve.finish, self._later)), None)
 
     def concerns(self, *, ended: bool) -> dict[str, str]:
-        found = self._monitor.concerns(ended=ended)
+        found = self._detector.concerns(ended=ended)
         for curve in self._later:
-            found = curve._monitor.concerns(ended=ended) | found
+            found = curve._detector.concerns(ended=ended) | found
         if self._climbed and not is_named_as_a_sum(self._name):
             found["sum"] = (
                 f"{self._name} began by growing in proportion to the steps, as a running sum or "
@@ -130,12 +134,12 @@ class Curve:
             )
         if (earlier := self._earlier) and self._stays_above(earlier):
             found["restart"] = (
-                f"the loss went from {earlier.base:.3g} to {self._monitor.base:.3g} where the step "
-                "counter started again, and is not falling"
+                f"the loss went from {earlier.base:.3g} to {self._detector.base:.3g} where the "
+                "step counter started again, and is not falling"
             )
         if self._partial and ended:
             first, second, is_likely = self._partial
-            if not (is_likely and self._monitor.base < second / 2):
+            if not (is_likely and self._detector.base < second / 2):
                 found["first"] = (
                     f"the first loss, {first:.3g}, was taken for a partial average. If it is not "
                     f"one, the loss rose to {second:.3g} at once"
@@ -144,24 +148,24 @@ class Curve:
 
     def _stays_above(self, earlier: Detector) -> bool:
         """A new run learns. One that does not may be the old one, collapsed."""
-        monitor = self._monitor
-        if not monitor.recent or (level := median(monitor.recent[-5:])) <= earlier.bar:
+        detector = self._detector
+        if not detector.recent or (level := median(detector.recent[-5:])) <= earlier.bar:
             return False
         if level < (earlier.start + earlier.base) / 2:
             return False  # a run that collapses loses most of what it had learnt
-        least_fall = min((monitor.start - earlier.base) / 10, 3 * monitor.noise)
-        has_fallen = monitor.start - level > least_fall
-        has_had_time = monitor.last_step - monitor.first_step >= LONG_JOB.patience_steps
+        least_fall = min((detector.start - earlier.base) / 10, 3 * detector.noise)
+        has_fallen = detector.start - level > least_fall
+        has_had_time = detector.last_step - detector.first_step >= LONG_JOB.patience_steps
         return not has_fallen and (has_had_time or level > 2 * abs(earlier.start))
 
     def _drop_partial_average(self, step: int, loss: float) -> None:
         """`running_loss / 100`, printed at the first step too, is then a hundredth of the loss."""
-        monitor = self._monitor
-        if monitor.readings != 1 or monitor.first_step > 1 or self._expected or self._partial:
+        detector = self._detector
+        if detector.readings != 1 or detector.first_step > 1 or self._expected or self._partial:
             return
-        first = monitor.recent[0]
-        gap = step - monitor.first_step
+        first = detector.recent[0]
+        gap = step - detector.first_step
         is_blown_up = self._is_trial and loss > ceiling_over(first)
         if gap >= 5 and 0 < 3 * first < loss < 2 * gap * first and not is_blown_up:
             self._partial = first, loss, loss > gap * first / 4
-            self._monitor = Detector(patience=monitor.patience, may_rise=monitor.may_rise)
+            self._detector = Detector(patience=detector.patience, may_rise=detector.may_rise)

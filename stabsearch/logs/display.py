@@ -1,6 +1,5 @@
 """An inspection, as text and as a plot."""
 
-import math
 from pathlib import Path
 
 from stabsearch.core.errors import StabsearchError
@@ -33,8 +32,8 @@ def headline(found: Inspection) -> str:
 
 def describe(found: Inspection) -> str:
     lines = [headline(found)]
-    if (culprit := found.culprit) and culprit.line:
-        lines.append(f"  Line {culprit.line:,}: {printable(culprit.text)[:200]}")
+    if found.culprit and found.culprit.line:
+        lines.append(f"  Line {found.culprit.line:,}: {printable(found.culprit.text)[:200]}")
     if len(found.lead_up) > 1:
         names = _present(found)
         lines += ["", "What led up to it:", "".join(f"{name:>12}" for name in ("step", *names))]
@@ -69,8 +68,11 @@ def _verdict(found: Inspection) -> str:
 def _place(found: Inspection) -> str:
     if found.alarm is None or found.alarm.step is None:
         return "before any step was logged"
-    unit = "step" if found.has_steps else "logged loss number"
-    return f"at {unit} {found.alarm.step:,}"
+    return f"at {step_unit(found.has_steps)} {found.alarm.step:,}"
+
+
+def step_unit(has_steps: bool) -> str:
+    return "step" if has_steps else "logged loss number"
 
 
 def _present(found: Inspection) -> list[str]:
@@ -88,6 +90,7 @@ def plot(found: Inspection, path: Path) -> None:
     from matplotlib.figure import Figure
 
     names = _present(found) or ["loss"]
+    bad_step = found.alarm.step if found.alarm else None
     figure = Figure(figsize=(8, 1.2 + 1.7 * len(names)), layout="constrained")
     panels = figure.subplots(len(names), sharex=True, squeeze=False)[:, 0]
     for axes, name in zip(panels, names, strict=True):
@@ -95,15 +98,15 @@ def plot(found: Inspection, path: Path) -> None:
         points = [(step, y) for step, y in points if y is not None and abs(y) < 1e200]
         values = [y for _, y in points]
         axes.plot([step for step, _ in points], values, ".-", color=_BLUE, lw=1, markersize=2)
-        if values and 0 < 50 * min(values) < max(values) < math.inf and name != "lr":
+        if values and 0 < 50 * min(values) < max(values) and name != "lr":
             axes.set_yscale("log")
-        if found.alarm and found.alarm.step is not None:
-            axes.axvline(found.alarm.step, color=_ORANGE, linestyle="--", label="first bad step")
+        if bad_step is not None:
+            axes.axvline(bad_step, color=_ORANGE, linestyle="--", label="first bad step")
         axes.set_ylabel(name)
         axes.spines[["top", "right"]].set_visible(False)
-    if found.alarm and found.alarm.step is not None:
+    if bad_step is not None:
         panels[0].legend(frameon=False)
     panels[0].set_title(headline(found)[:110], loc="left", fontsize=10, parse_math=False)
-    panels[-1].set_xlabel("step" if found.has_steps else "logged loss number")
+    panels[-1].set_xlabel(step_unit(found.has_steps))
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=120)

@@ -20,14 +20,14 @@ _TIME = re.compile(r"\d{10}\.\d+")
 def event_files_in(path: Path) -> list[Path]:
     """Oldest first: a name begins with its time."""
     paths = path.rglob("*tfevents*") if path.is_dir() else [path]
-    found = [each for each in paths if "tfevents" in each.name]
+    found = [each for each in paths if "tfevents" in each.name and each.is_file()]
     # `add_hparams` writes a run's final figures into a folder that is named by the time.
-    found = [
+    curves = [
         each
         for each in found
         if path in (each, each.parent) or not _TIME.fullmatch(each.parent.name)
     ]
-    return sorted((each for each in found if each.is_file()), key=lambda each: (each.name, each))
+    return sorted(curves, key=lambda each: (each.name, each))
 
 
 def tags_in(path: Path) -> list[str]:
@@ -67,11 +67,13 @@ class EventFiles:
 class _File:
     def __init__(self, path: Path, root: Path) -> None:
         self._loader = loader_class()(str(path))
-        self._folder = path.parent
-        self._root = path.parent if root == path else root
-        self._is_held_out = self._folder != self._root and _holds_validation(self._folder)
-        # Whether its folder holds one curve of the run in the folder above.
-        self._is_one_curve = self._is_held_out or self._folder.name in ("train", "training")
+        folder = Path() if path == root else path.parent.relative_to(root)
+        self._folder_name = path.parent.name
+        self._is_held_out = folder != Path() and _holds_validation(path.parent)
+        # A folder may hold just one curve of the run in the folder above.
+        self._run_above = folder.parent.as_posix()
+        is_one_curve = self._is_held_out or self._folder_name in ("train", "training")
+        self._run = self._run_above if is_one_curve else folder.as_posix()
         self._record: dict[str, float] = {}
         self._steps: dict[str, int] = {}
 
@@ -106,40 +108,35 @@ class _File:
     def _name(self, tag: str) -> str:
         """`add_scalars` and Keras write a folder for each curve, with the same tag in each."""
         stem = tag.replace("/", "_") + "_"
-        if self._folder.name.startswith(stem) and "loss" in tag.lower():
-            self._is_one_curve = True
-            return f"{self._folder.name.removeprefix(stem)} loss"
+        if self._folder_name.startswith(stem) and "loss" in tag.lower():
+            self._run = self._run_above
+            return f"{self._folder_name.removeprefix(stem)} loss"
         name = tag.removeprefix("train/")
         return f"val/{name}" if self._is_held_out else name
-
-    def _run(self) -> str:
-        is_inside = self._is_one_curve and self._folder != self._root
-        folder = self._folder.parent if is_inside else self._folder
-        return folder.relative_to(self._root).as_posix()
 
     def _finished(self) -> Event:
         record = self._record
         self._record = {}
         event = from_record(record)
-        event.run = self._run()
-        if event.loss is not None and (step := event.count) is not None:
-            is_behind = step < max(self._steps.values(), default=0)
-            if (
-                is_behind
-                and step > self._steps.get(event.loss_name, -1)
-                and math.isfinite(event.loss)
-            ):
-                event.loss = None  # it is counted in epochs, beside one in steps
-            elif step:
-                event.step = step
-            else:
-                event.count = None  # a writer that is given no step writes 0
-            self._steps[event.loss_name] = step
+        event.run = self._run
+        if event.loss is not None and event.count is not None:
+            self._place(event, event.count)
         if event.validation_is_nan:  # it is no filler here
-            event.validation_is_nan, event.validation_loss = False, float("nan")
+            event.validation_is_nan = False
+            event.validation_loss = math.nan
         if not math.isfinite(event.validation_loss or 0):  # its file may be read before the loss's
             event.step = event.count
         return event
+
+    def _place(self, event: Event, step: int) -> None:
+        is_behind = self._steps.get(event.loss_name, -1) < step < max([0, *self._steps.values()])
+        if is_behind and math.isfinite(event.loss or 0):
+            event.loss = None  # it is counted in epochs, beside one in steps
+        elif step:
+            event.step = step
+        else:
+            event.count = None  # a writer that is given no step writes 0
+        self._steps[event.loss_name] = step
 
 
 def _holds_validation(folder: Path) -> bool:

@@ -62,3 +62,12 @@ class Event:
     in_samples: bool = False
     line: int = 0
     text: str = ""
+
+    @property
+    def has_position(self) -> bool:
+        return self.count is not None or self.epoch is not None
+
+    @property
+    def position(self) -> tuple[float, int]:
+        """The epoch and the count as they were printed, for putting events in order."""
+        return self.epoch or 0, self.count or 0

@@ -84,7 +84,9 @@ def _loss_meaning(words: list[str]) -> tuple[str, int]:
         return "validation_loss", 0
     if "loss" not in words or not others <= _TRAINING | _AVERAGE:
         return "loss", PART
-    return "loss", AVERAGE if others & _AVERAGE else NAMED_TOTAL if others else TOTAL
+    if others & _AVERAGE:
+        return "loss", AVERAGE
+    return "loss", NAMED_TOTAL if others else TOTAL
 
 
 def to_event(fields: Iterable[tuple[str, float]], *, validating: bool = False) -> Event:
@@ -115,11 +117,12 @@ def to_event(fields: Iterable[tuple[str, float]], *, validating: bool = False) -
         event.other_count = int(counts[1][1]) if counts[0][0] else None
     if counts:
         event.count = int(counts[0][1])
-    is_placed = event.count is not None or event.epoch is not None
-    event.is_unnamed = bool(terms) and is_placed and not losses and event.validation_loss is None
-    if losses or event.is_unnamed:
-        _choose_loss(event, losses or terms)
-    if event.loss is not None and event.validation_loss != event.validation_loss:
+    if losses:
+        _choose_loss(event, losses)
+    elif terms and event.has_position and event.validation_loss is None:
+        event.is_unnamed = True
+        _choose_loss(event, terms)
+    if event.loss is not None and math.isnan(event.validation_loss or 0):
         event.validation_loss = None
         event.validation_is_nan = True
     event.has_reward = "reward" in found
@@ -131,8 +134,8 @@ def to_event(fields: Iterable[tuple[str, float]], *, validating: bool = False) -
 
 
 def _choose_loss(event: Event, losses: list[tuple[int, str, float]]) -> None:
-    rank, event.loss_name, event.loss = losses[0]
     if len(losses) == 1:
+        _, event.loss_name, event.loss = losses[0]
         return
     rank, event.loss_name, event.loss = min(losses, key=itemgetter(0))
     if rank == PART:

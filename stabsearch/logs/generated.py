@@ -77,7 +77,8 @@ class UnlabelledText:
         if shape not in self._held and len(self._held) >= _MAX_SHAPES:
             self._held.clear()
         needed = 3 if self._placed >= 2 else 2
-        held = self._held[shape] = [*self._held.get(shape, []), event][-needed:]
+        held = [*self._held.get(shape, []), event][-needed:]
+        self._held[shape] = held
         if len(held) < needed or not all(self._goes_on(*pair) for pair in pairwise(held)):
             return []
         self._proven.add(shape)
@@ -89,7 +90,7 @@ class UnlabelledText:
 
     def _accept(self, events: list[Event]) -> list[Event]:
         self._last = events[-1]
-        if self._last.count is not None or self._last.epoch is not None:
+        if self._last.has_position:
             self._placed += len(events)
             self._held.clear()
         return events
@@ -101,9 +102,9 @@ class UnlabelledText:
         return len(_SMALL_WORDS.intersection(event.text.lower().split())) >= 2
 
     def _goes_on(self, earlier: Event, later: Event) -> bool:
-        if later.count is None and later.epoch is None:
+        if not later.has_position:
             return self._placed < 2 and later.text != earlier.text
-        return (later.epoch or 0, later.count or 0) > (earlier.epoch or 0, earlier.count or 0)
+        return later.position > earlier.position
 
 
 def _shape(event: Event) -> Shape:

@@ -38,10 +38,10 @@ class Headings:
             self._has_own_steps = True
         elif not (self._has_own_steps or event.hides_nan):
             self._take_step(event)
-        if event.count is not None or event.epoch is not None:
-            position = (event.epoch or 0, event.count or 0)
-            event.opens_stage = position < self._position and any(map(_names_stage, self.lines))
-            self._position = position
+        if event.has_position:
+            goes_back = event.position < self._position
+            event.opens_stage = goes_back and any(map(_names_stage, self.lines))
+            self._position = event.position
         self.lines.clear()
 
     def _take_step(self, event: Event) -> None:

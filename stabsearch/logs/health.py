@@ -52,7 +52,9 @@ class LogJudge:
         self._origin = 0
         self._overflows = Overflows()
         self._gaps = Gaps()
-        self._scaled = self._validated = self._rewinds = False
+        self._scaled = False
+        self._validated = False
+        self._rewinds = False
         self._recent: deque[float] = deque(maxlen=5)
         # Alarms that stand only if the log ends before something healthy clears them.
         self._pending: dict[str, Alarm] = {}
@@ -86,10 +88,13 @@ class LogJudge:
         return self.alarm
 
     def finish(self) -> Alarm | None:
-        alarms = [self.alarm, *self._pending.values(), self._on_nan and self._gaps.finish()]
-        alarms += [each.finish() for each in self._curves.values() if self._on_divergence]
+        alarms = [self.alarm, *self._pending.values()]
+        if self._on_nan:
+            alarms.append(self._gaps.finish())
+        if self._on_divergence:
+            alarms += [curve.finish() for curve in self._curves.values()]
         alarms.append(self._overflows.finish())
-        self.alarm = next((each for each in alarms if isinstance(each, Alarm)), None)
+        self.alarm = next(filter(None, alarms), None)
         return self.alarm
 
     def concerns(self, *, ended: bool) -> dict[str, str]:
@@ -152,7 +157,7 @@ class LogJudge:
                 self.losses = 0
             elif event.is_rescaled and event.loss_name in self._curves:
                 self._curves[event.loss_name].rescale(1000)
-            elif event.restarts and self.ends_run(event):
+            elif self.ends_run(event):
                 self._begin_run(event)
             self.losses += 1
         if event.step is not None:

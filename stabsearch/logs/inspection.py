@@ -25,6 +25,7 @@ from stabsearch.logs.runs import Run, Runs
 from stabsearch.logs.stream import LogStream
 
 SERIES = ("loss", "grad_norm", "lr", "loss_scale")
+_TRAINER_STATE = "trainer_state.json"
 _CHUNK = 2**16
 _LEAD_UP = 8
 _REMEMBERED = 5000
@@ -243,19 +244,23 @@ def _around(
 
 
 def _is_tensorboard(path: Path) -> bool:
-    return not (path / "trainer_state.json").is_file() and bool(event_files.event_files_in(path))
+    return not (path / _TRAINER_STATE).is_file() and bool(event_files.event_files_in(path))
 
 
 def _events(path: Path, stream: LogStream) -> Iterator[Event]:
     if _is_tensorboard(path):
         for event in event_files.EventFiles(path).read(ended=True):
             yield from stream.place([event])
-        yield from stream.close()
-        return
-    if path.is_dir():
-        if not (path / "trainer_state.json").is_file():
-            raise StabsearchError(f"{path} is a folder. Name the log in it.")
-        path /= "trainer_state.json"
+    elif not path.is_dir():
+        yield from _events_in_file(path, stream)
+    elif (path / _TRAINER_STATE).is_file():
+        yield from _events_in_file(path / _TRAINER_STATE, stream)
+    else:
+        raise StabsearchError(f"{path} is a folder. Name the log in it.")
+    yield from stream.close()
+
+
+def _events_in_file(path: Path, stream: LogStream) -> Iterator[Event]:
     with nullcontext(sys.stdin.buffer) if str(path) == "-" else path.open("rb") as file:
         source: Any = file
         if source.peek(2)[:2] == b"\x1f\x8b":
@@ -270,4 +275,3 @@ def _events(path: Path, stream: LogStream) -> Iterator[Event]:
             pass  # a compressed log that is still being written
         except (zlib.error, gzip.BadGzipFile) as error:
             raise StabsearchError(f"{path} is a damaged gzip file: {error}.") from None
-    yield from stream.close()

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
 from itertools import pairwise
 from typing import Any
 
@@ -43,7 +42,7 @@ class RunLabels:
 
     def feed(self, events: list[Event]) -> list[Event]:
         if self._columns is not None:
-            return self._named(events) if self._columns else events
+            return self._named(events)
         if not self._held and all(event.loss is None and not event.record for event in events):
             return events
         self._held += events
@@ -57,9 +56,11 @@ class RunLabels:
         return self._named(held)
 
     def _named(self, events: list[Event]) -> list[Event]:
+        if not self._columns:
+            return events
         for event in events:
-            labels = _labels(event)
-            parts = [_part(name, labels[name]) for name in self._columns or () if name in labels]
+            labels = _labels(event, self._columns)
+            parts = [_part(name, labels[name]) for name in self._columns if name in labels]
             # A row without a name goes with the one before, as under a spreadsheet's merged cell.
             self._run = ", ".join(parts) or self._run
             event.run = event.run or self._run
@@ -73,22 +74,19 @@ def is_of_another_stage(event: Event, earlier: Event) -> bool:
     return any(now[name] != before[name] for name in now.keys() & before if _STAGE.fullmatch(name))
 
 
-def _labels(event: Event) -> Labels:
+def _labels(event: Event, columns: Sequence[str] = ()) -> Labels:
+    """Return what may name the event's run. A record is read only in `columns`, if given."""
     if event.record is not None:
-        cells = event.record.items()
-        return {name: cell for name, cell in cells if _may_label(name) and _is_plain(cell)}
+        cells = {name: event.record.get(name) for name in columns} or event.record
+        return {name: cell for name, cell in cells.items() if _may_label(name, cell)}
     opening = event.text.partition("loss")[0]
     tags = [tag for tag in _TAG.findall(opening) if not _NO_TAG.search(tag)]
     return dict(_IN_TEXT.findall(event.text)) | {f"[{at}]": tag for at, tag in enumerate(tags)}
 
 
-@lru_cache(maxsize=1024)
-def _may_label(name: str) -> bool:
-    return meaning(name)[0] in ("", "lr")
-
-
-def _is_plain(cell: Any) -> bool:
-    return isinstance(cell, str | int | float) and cell not in MISSING
+def _may_label(name: str, cell: Any) -> bool:
+    is_plain = isinstance(cell, str | int | float) and cell not in MISSING
+    return is_plain and meaning(name)[0] in ("", "lr")
 
 
 def _is_word(cell: Any) -> bool:
@@ -121,7 +119,9 @@ def _run_columns(events: list[Event]) -> list[str]:
     at_first = _repeats(rows, named)
     repeats = at_first
     for name in _candidates(rows, names):
-        fewer = _repeats(rows, [*columns, name]) if repeats else 0
+        if not repeats:
+            break
+        fewer = _repeats(rows, [*columns, name])
         if fewer < repeats and _are_runs(rows, [*columns, name]):
             columns.append(name)
             repeats = fewer
@@ -148,10 +148,6 @@ def _candidates(rows: list[Row], names: list[str]) -> list[str]:
     return words + [name for name in names if name not in words and (has_steps or meaning(name)[0])]
 
 
-def _position(event: Event) -> tuple[float, int]:
-    return event.epoch or 0, event.count or 0
-
-
 def _groups(rows: list[Row], columns: list[str]) -> list[list[Event]]:
     groups: dict[tuple[Any, ...], list[Event]] = {}
     for labels, event in rows:
@@ -163,8 +159,8 @@ def _repeats(rows: list[Row], columns: list[str]) -> int:
     """Count the losses that have the step of another in their group, and not its value."""
     count = 0
     for group in _groups(rows, columns):
-        placed = [event for event in group if event.count is not None or event.epoch is not None]
-        readings = {(_position(event), event.loss_name, repr(event.loss)) for event in placed}
+        placed = [event for event in group if event.has_position]
+        readings = {(event.position, event.loss_name, repr(event.loss)) for event in placed}
         count += len(readings) - len({reading[:2] for reading in readings})
     return count
 
@@ -172,7 +168,7 @@ def _repeats(rows: list[Row], columns: list[str]) -> int:
 def _are_runs(rows: list[Row], columns: list[str]) -> bool:
     """Runs begin together. The groups of a clock or a schedule follow one another."""
     groups = _groups(rows, columns)
-    positions = sorted({_position(event) for _, event in rows})
+    positions = sorted({event.position for _, event in rows})
     early = positions[len(positions) // 10]
-    late = sum(min(map(_position, group)) > early for group in groups)
+    late = sum(min(event.position for event in group) > early for group in groups)
     return 2 * len(groups) <= len(rows) and late <= (len(groups) + 1) // 3

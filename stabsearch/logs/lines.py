@@ -2,6 +2,7 @@
 
 import codecs
 import re
+from functools import lru_cache
 
 from stabsearch.core.decoding import decode
 from stabsearch.core.errors import StabsearchError
@@ -13,6 +14,7 @@ _CONTROLS = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b]*(?:\x07|\x1b\
 # Up to 256 bytes that end between two characters, whether those take one byte or several.
 _START = re.compile(rb"(?:(?:.{4}){,63}.{3}[\0-\x7f])?", re.DOTALL)
 _ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
+_DIGITS = re.compile("00+")
 _WHOLE_BAR = re.compile(r"\d \[[\d:]+<[^\[\]]*\]$")
 
 
@@ -74,6 +76,15 @@ def shape_of(line: str) -> str:
     A log repeats a few shapes, so what a pattern finds in one is cached and serves all its lines.
     """
     return line.encode().translate(_ZEROS).decode()
+
+
+@lru_cache(maxsize=SHAPES)
+def outline_of(shape: str) -> str:
+    """Return the shape with one 0 for each run of digits.
+
+    Lines with many unrounded numbers seldom share a shape, but they do share this.
+    """
+    return _DIGITS.sub("0", shape)
 
 
 def _clean(line: str) -> str:

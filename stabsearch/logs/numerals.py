@@ -32,9 +32,10 @@ class Numerals:
 
     def __init__(self) -> None:
         self._comma_is_decimal: bool | None = None
-        # The first loss that had to be guessed at, while the guess stands, and how often it fell.
+        # The first loss that had to be guessed at, while the guess stands.
         self.guessed: str | None = None
-        self.wrong_guesses = 0
+        # Set when it falls, and cleared by whoever corrects the earlier losses.
+        self.has_guessed_wrong = False
 
     def read(self, text: str, *, is_loss: bool) -> float | None:
         if "," not in text:
@@ -45,16 +46,22 @@ class Numerals:
             if is_loss and self._comma_is_decimal is None:
                 self.guessed = self.guessed or text
             is_decimal = self._comma_is_decimal is not False
-        elif (is_decimal := not _THOUSANDS.fullmatch(text)) and not _DECIMAL.fullmatch(text):
+        elif _THOUSANDS.fullmatch(text):
+            is_decimal = False
+            self._learn(is_decimal=False)
+        elif _DECIMAL.fullmatch(text):
+            is_decimal = True
+            self._learn(is_decimal=True)
+        else:
             return None
-        elif self._comma_is_decimal is None:
-            self._learn(is_decimal=is_decimal)
         if is_decimal:
             return float(re.sub(r"[.\s]", "", text).replace(",", "."))
         return float(text.replace(",", ""))
 
     def _learn(self, *, is_decimal: bool) -> None:
-        self.wrong_guesses += self.guessed is not None and not is_decimal
+        if self._comma_is_decimal is not None:
+            return
+        self.has_guessed_wrong = self.guessed is not None and not is_decimal
         self._comma_is_decimal = is_decimal
         self.guessed = None
 

@@ -22,20 +22,22 @@ class OldestFirst:
             return events
         self._held += events
         for event in events:
-            position = (event.epoch or 0, event.count or 0)
-            is_row = event.loss is not None or event.blank
-            if is_row and event.record is None:
-                self._ascends |= not self._positions  # text is written as it happens
-            elif is_row and len(self._positions) < _TELLING_ROWS:
-                self._ascends |= event.epoch is None and event.count is None
-                if position not in self._positions:
-                    self._positions.append(position)
+            if event.loss is not None or event.blank:
+                self._see_row(event)
         self._ascends |= any(b > a for a, b in pairwise(self._positions))
         if len(self._held) > MAX_ROWS and len(self._positions) == _TELLING_ROWS:
             raise StabsearchError(
                 f"This table has its newest row first, and over {MAX_ROWS:,} rows. Sort it by step."
             )
         return self.close() if self._ascends or not self._positions else []
+
+    def _see_row(self, event: Event) -> None:
+        if event.record is None:
+            self._ascends |= not self._positions  # text is written as it happens
+        elif len(self._positions) < _TELLING_ROWS:
+            self._ascends |= not event.has_position
+            if event.position not in self._positions:
+                self._positions.append(event.position)
 
     def close(self) -> list[Event]:
         held = self._held

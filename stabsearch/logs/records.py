@@ -72,8 +72,9 @@ def is_one_scalar(names: tuple[str, ...]) -> bool:
 def _wide_layout(names: tuple[str, ...]) -> Layout | None:
     metrics = {}
     owners = {}
+    numbers = {name: number for number, name in enumerate(names, 1)}
     for name in names:
-        run, metric = _run_and_metric(name, names)
+        run, metric = _run_and_metric(name, numbers)
         if meaning(metric)[0] and not _RANGE.fullmatch(name):
             metrics[name] = metric
             owners[name] = run
@@ -89,7 +90,8 @@ def _wide_layout(names: tuple[str, ...]) -> Layout | None:
     return Layout(metrics, {run: (*shared, *own) for run, own in columns.items()})
 
 
-def _run_and_metric(name: str, names: tuple[str, ...]) -> tuple[str, str]:
+def _run_and_metric(name: str, numbers: Mapping[str, int]) -> tuple[str, str]:
+    """Split the name of a column. `numbers` has each column's number, by its name."""
     if found := _OF_WANDB.fullmatch(name):
         return found["run"], found["metric"]
     found = _IN_A_FOLDER.fullmatch(name)
@@ -100,9 +102,9 @@ def _run_and_metric(name: str, names: tuple[str, ...]) -> tuple[str, str]:
     if found := _NUMBERED.search(name):
         return found[0], name.replace(found[0], "").strip("_/ -()")
     repeated = _REPEATED.fullmatch(name)
-    first = repeated[1] if repeated and repeated[1] in names else name
-    if f"{first}.1" in names and meaning(first)[0] in ("loss", "validation_loss"):
-        return f"column {names.index(name) + 1}", first
+    first = repeated[1] if repeated and repeated[1] in numbers else name
+    if f"{first}.1" in numbers and meaning(first)[0] in ("loss", "validation_loss"):
+        return f"column {numbers[name]}", first
     return "", name
 
 
@@ -158,9 +160,8 @@ def from_record(record: Mapping[str, Any], metrics: Mapping[str, str] | None = N
     if "train_runtime" in record:
         event.loss_name = "train_runtime"
     if isinstance(reason := record.get("broke"), str):
-        event.signal = Signal(
-            "diverged" if record.get("outcome") == "diverged" else "nonfinite", reason
-        )
+        is_diverged = record.get("outcome") == "diverged"
+        event.signal = Signal("diverged" if is_diverged else "nonfinite", reason)
     return event
 
 

@@ -193,6 +193,8 @@ def _left_out(lacking: Sequence[_Row], unfinished: Sequence[_Row]) -> list[str]:
 
 def _find_header(text: str, renamed: Mapping[str, str]) -> tuple[str, list[str]]:
     """The first row that names the most columns, by whichever separator; or else the widest."""
+    if not text.strip():
+        raise ValueError("it is empty. Give a table with the columns lr and loss")
     wanted = {_key(renamed.get(name, name)) for name in COLUMNS}
     lines = list(itertools.islice(io.StringIO(text, newline=None), MAX_TITLE_ROWS))
     splits = [
@@ -200,8 +202,6 @@ def _find_header(text: str, renamed: Mapping[str, str]) -> tuple[str, list[str]]
         for delimiter in ",;\t|"
         for row in csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     ]
-    if not text.strip():
-        raise ValueError("it is empty. Give a table with the columns lr and loss")
     return max(splits, key=lambda s: (len(wanted & set(map(_key, s[1]))), len(s[1])))
 
 
@@ -232,15 +232,16 @@ def read_number(name: str, text: str) -> float:
     """A learning rate, or a count such as 100,000 or 130M."""
     digits = re.sub(r"[\s'_]", "", text).lower()
     factor = 1.0
-    if name != "lr" and (suffix := digits[-1:]) in _SUFFIXES:
+    if name != "lr" and digits[-1:] in _SUFFIXES:
+        factor = _SUFFIXES[digits[-1]]
         digits = digits[:-1]
-        factor = _SUFFIXES[suffix]
     elif name != "lr" and _POINTED.fullmatch(digits):
         plain = digits.replace(".", "")
         raise ValueError(f"{name} '{text}' is ambiguous. Write {plain}, or {digits}0 for a decimal")
     elif name != "lr" and _GROUPED.fullmatch(digits):
         digits = digits.replace(",", "")
-    if not 0 < (number := _to_float(name, digits, text) * factor) < math.inf:
+    number = _to_float(name, digits, text) * factor
+    if not 0 < number < math.inf:
         raise ValueError(
             f"{name} '{text[:40]}' must be above 0. Correct it, or name another --column"
         )
@@ -251,7 +252,8 @@ def _loss(text: str) -> float:
     if text.lower() in _MISSING | _FAILED or _DIVERGED.search(text.lower()):
         return math.inf
     digits = text.replace(",", "") if "." in text and _GROUPED.fullmatch(text) else text
-    return loss if math.isfinite(loss := _to_float("loss", digits, text)) else math.inf
+    loss = _to_float("loss", digits, text)
+    return loss if math.isfinite(loss) else math.inf
 
 
 def _to_float(name: str, digits: str, text: str) -> float:

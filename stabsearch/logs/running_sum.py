@@ -15,7 +15,8 @@ class RunningSum:
     def __init__(self, name: str) -> None:
         self._named = is_named_as_a_sum(name)
         self._last: tuple[int, float] | None = None
-        self._rate = self._peak = 0.0
+        self._rate = 0.0
+        self._peak = 0.0
         self._readings = 0
         # The step before the first that the sum holds.
         self._origin = 0
@@ -47,7 +48,8 @@ class RunningSum:
             self._peak = value
             return None
         if rate < 0 and not (self._named and value > 0.7 * self._peak):
-            self._ruled_out, self.found = True, False  # an average that had started from 0
+            self._ruled_out = True  # an average that had started from 0
+            self.found = False
             return value
         # One that falls now and then is the steps so far times a mean.
         self._only_grows &= rate >= 0

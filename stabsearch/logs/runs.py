@@ -36,7 +36,7 @@ class Runs:
         if event.run and event.run != self._latest.label:
             self._latest = self._by_label.get(event.run) or self._begin(event.run)
         run = self._latest
-        if event.restarts and run.judge.ends_run(event):
+        if run.judge.ends_run(event):
             run.is_last_part = False
             self._add(Run(run.judge.next_run(event), run.label, run.part + 1))
         return self._latest
@@ -51,7 +51,8 @@ class Runs:
 
     def _add(self, run: Run) -> Run:
         self.all.append(run)
-        self._latest = self._by_label[run.label] = run
+        self._latest = run
+        self._by_label[run.label] = run
         return run
 
     def see(self, event: Event) -> Alarm | None:

@@ -10,6 +10,8 @@ from stabsearch.logs.labels import is_of_another_stage
 from stabsearch.logs.order import OldestFirst
 from stabsearch.logs.steps import StepCounter, TwoCounters
 
+_MAX_LONE_PARTS = 100
+
 
 class Series:
     """`batch_size` and `finished` are as for `LogStream`. With `is_exact`, no line is doubted."""
@@ -83,19 +85,24 @@ class Series:
             event.loss_name = "loss"
             event.hides_nan = True
             return self._last_loss is None
-        placed = event.count is not None or event.epoch is not None
-        self._seen_named_loss |= placed
-        if "+" not in name and meaning(name)[1] != PART:
-            if placed:
+        is_placed = event.has_position
+        self._seen_named_loss |= is_placed
+        is_lone = "+" not in name
+        if is_lone and meaning(name)[1] != PART:
+            if is_placed:
                 self._last_total = event
                 self._early_parts.clear()
             return True
-        if not placed and "+" not in name and len(self._lone_parts) < 100:
-            # A lone "z_loss: 0.0001" is a setting until its value changes.
-            placed = repr(self._lone_parts.setdefault(name, event.loss)) != repr(event.loss)
-        if not (placed or "+" in name):
+        if is_lone and not is_placed and not self._has_changed(event):
             return False
         return not (math.isfinite(event.loss or 0) and self._has_total(event))
+
+    def _has_changed(self, part: Event) -> bool:
+        """Whether the part differs from its first value. Until then it may be a setting."""
+        if len(self._lone_parts) >= _MAX_LONE_PARTS:
+            return False
+        first = self._lone_parts.setdefault(part.loss_name, part.loss)
+        return _alike(first) != _alike(part.loss)
 
     def _has_total(self, part: Event) -> bool:
         """A part says little beside its total. But a later stage may have no total."""

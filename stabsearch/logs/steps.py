@@ -51,13 +51,7 @@ class StepCounter:
     def place(self, event: Event) -> int | None:
         count = event.count
         if count is None or event.hides_nan:
-            if (
-                event.loss is not None
-                and (at := event.epoch if count is None else count) is not None
-            ):
-                lag = min(0.5, self._latest / 2) if count is None else 0
-                event.restarts = at < self._latest - lag
-                self._latest = at
+            self._note_restart(event)
             return count  # Trainer's count runs on across epochs
         if event.loss is None and not event.blank:
             # A message may quote either count. An evaluation's own batches are not steps.
@@ -95,6 +89,15 @@ class StepCounter:
         self._epoch = epoch
         self._total = event.total
         return self._offset + count
+
+    def _note_restart(self, event: Event) -> None:
+        """Mark where a count that is not ours to carry on goes back, or else the epoch."""
+        at = event.epoch if event.count is None else event.count
+        if event.loss is None or at is None:
+            return
+        lag = min(0.5, self._latest / 2) if event.count is None else 0
+        event.restarts = at < self._latest - lag
+        self._latest = at
 
     def _has_fallen(self, count: int) -> bool:
         return self._highest - count > _LAG * self._stride

@@ -12,7 +12,7 @@ from stabsearch.logs.events import Event
 from stabsearch.logs.generated import has_labelled_text, is_story, without_labelled_text
 from stabsearch.logs.headings import Headings
 from stabsearch.logs.labels import LOOKAHEAD, RunLabels
-from stabsearch.logs.lines import SHAPES, LineSplitter, shape_of
+from stabsearch.logs.lines import SHAPES, LineSplitter, outline_of, shape_of
 from stabsearch.logs.numerals import Numerals
 from stabsearch.logs.pattern import UserPattern
 from stabsearch.logs.records import LongRows
@@ -23,36 +23,33 @@ from stabsearch.logs.text import BAR, may_hold_terms, read_text
 from stabsearch.logs.trainer_bar import TrainerBar
 
 _READ_CHARACTERS = 20_000
-_EPOCH_HEADING = re.compile(r"\W*epoch:? *(\d{1,9})(?: ?/ ?\d+)?\W*$")
-_NUMBER = re.compile(r"\d+")
+_EPOCH_HEADING = re.compile(r"\W*epoch:? *(\d{1,9})(?: ?/ ?\d+)?\W*$", re.IGNORECASE)
 _MEMBER = re.compile(r'"\w+": "')
 _CUT_ZERO = re.compile(r"(?<![\d.])0\.?0*$")
 
 
 class _Hints(NamedTuple):
-    """What the lines of one shape may hold."""
+    """What the lines of one outline may hold."""
 
     has_labelled_text: bool
     is_signal: bool
     may_be_header: bool
     names_loss: bool
     has_terms: bool
-    is_epoch: bool
 
 
 @lru_cache(maxsize=SHAPES)
-def _hints(shape: str) -> _Hints:
-    lowered = "" if is_story(shape) else shape.lower()
+def _hints(outline: str) -> _Hints:
+    lowered = "" if is_story(outline) else outline.lower()
     # A member of indented JSON may quote a message, as a guard's saved state does.
-    is_signal = may_be_signal(lowered) and not _MEMBER.match(shape.strip())
+    is_signal = may_be_signal(lowered) and not _MEMBER.match(outline.strip())
     is_named = any(word in lowered for word in ("loss", "cost", "nll", "bpb", "bpc", "bpd"))
     return _Hints(
-        has_labelled_text=("loss" in lowered or "nan" in lowered) and has_labelled_text(shape),
+        has_labelled_text=("loss" in lowered or "nan" in lowered) and has_labelled_text(outline),
         is_signal=is_signal,
-        may_be_header=not is_signal and may_be_header(shape),
-        names_loss=is_named or "train, step" in shape or shape.startswith("s:"),
-        has_terms=may_hold_terms(shape),
-        is_epoch="epoch" in lowered and _EPOCH_HEADING.match(lowered) is not None,
+        may_be_header=not is_signal and may_be_header(outline),
+        names_loss=is_named or "train, step" in outline or outline.startswith("s:"),
+        has_terms=may_hold_terms(outline),
     )
 
 
@@ -73,7 +70,6 @@ class LogStream:
         by_run: bool = False,
     ) -> None:
         self._numerals = Numerals()
-        self._wrong_guesses = 0
         self._pattern = None if pattern is None else UserPattern(pattern, self._numerals)
         self._splitters: defaultdict[int, LineSplitter] = defaultdict(LineSplitter)
         self._indented = IndentedJson()
@@ -87,7 +83,9 @@ class LogStream:
         )
         self._only_run: str | None = None
         self._epoch: float | None = None
-        self._seen_loss = self._seen_named_loss = self._starts_at_inf = False
+        self._seen_loss = False
+        self._seen_named_loss = False
+        self._starts_at_inf = False
 
     def feed(self, chunk: bytes, channel: int = 0) -> list[Event]:
         """Give each pipe of one job its own `channel`, so that their half lines do not mix."""
@@ -140,18 +138,19 @@ class LogStream:
             self._trainer_bar.see_blank(line)
             return []
         ready = self._trainer_bar.see_line(line) if "%|" in line else []
-        if events := self._parse(line, stripped):
-            for event in events:
-                event.line = number
-                event.text = stripped[:400]
-                if event.loss is not None and (event.count is not None or event.epoch is not None):
-                    self._seen_loss = True
-                    self._seen_named_loss |= not event.is_unnamed
-            if self._wrong_guesses < self._numerals.wrong_guesses:
-                self._wrong_guesses = self._numerals.wrong_guesses
-                events[0].is_rescaled = True
-            ready += self._trainer_bar.place(events)
-        return ready
+        events = self._parse(line, stripped)
+        if not events:
+            return ready
+        for event in events:
+            event.line = number
+            event.text = stripped[:400]
+            if event.loss is not None and event.has_position:
+                self._seen_loss = True
+                self._seen_named_loss |= not event.is_unnamed
+        if self._numerals.has_guessed_wrong:
+            self._numerals.has_guessed_wrong = False
+            events[0].is_rescaled = True
+        return ready + self._trainer_bar.place(events)
 
     def _parse(self, line: str, stripped: str) -> list[Event]:
         if self._pattern is None and stripped[0] in "{[" and (events := read_json(stripped)):
@@ -159,11 +158,11 @@ class LogStream:
         whole = line
         line = line[:_READ_CHARACTERS]
         shape = shape_of(line)
-        hints = _hints(shape)
+        hints = _hints(outline_of(shape))
         if hints.has_labelled_text and not self._pattern:
             line = without_labelled_text(line)
             shape = shape_of(line)
-            hints = _hints(shape)
+            hints = _hints(outline_of(shape))
         signal = read_signal(line) if hints.is_signal else None
         if signal and "stabsearch: " in line:  # the numbers in a guard's message are no readings
             return [signal]
@@ -178,8 +177,8 @@ class LogStream:
         elif hints.names_loss or (hints.has_terms and not self._seen_named_loss):
             events = self._read_text(line, shape)
         else:
-            if hints.is_epoch:
-                self._epoch = float(_NUMBER.findall(line)[0])
+            if heading := _EPOCH_HEADING.match(line):
+                self._epoch = float(heading[1])
             self._headings.lines.append(line)
             events = []
         if signal is None:
@@ -200,6 +199,10 @@ class LogStream:
                 self._headings.lines.append(line)
             else:
                 self._headings.apply(event)
+        return self._without_stale_losses(line, events)
+
+    def _without_stale_losses(self, line: str, events: list[Event]) -> list[Event]:
+        """Drop what a progress bar shows before its first step."""
         if " 0/" in line and (bar := BAR.search(line)) and bar[1] == "0":
             if self._seen_loss:  # a bar that was reset still shows the last epoch's loss
                 return [event for event in events if not math.isfinite(event.loss or 0)]

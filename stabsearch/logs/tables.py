@@ -100,7 +100,7 @@ class IndentedJson:
         self._members = None
         events = read_record(members or {})
         # The rest are settings.
-        return [event for event in events if event.count is not None or event.epoch is not None]
+        return [event for event in events if event.has_position]
 
 
 def may_be_header(line: str) -> bool:
@@ -140,10 +140,10 @@ class Table:
                 numbers += 1
         if self._delimiter == " ":
             numbers += sum(isinstance(cell, str) and to_number(cell) is not None for cell in cells)
-        if numbers < (len(self._columns) if self._delimiter == " " else 1):
-            is_blank = self._delimiter != " " and any(to_number(cell) is not None for cell in cells)
-            if not is_blank:
+            if numbers < len(self._columns):
                 return None
+        elif not numbers and all(to_number(cell) is None for cell in cells):
+            return None
         if self._is_wide:
             cells += [""] * len(self._columns)  # so that a short row has every run
         return dict(zip(self._columns, cells, strict=False))
@@ -184,9 +184,8 @@ class Table:
         if any(_WITH_VALUE.search(name) for name in names):
             return False
         if layout.runs:
-            return any(" - " not in name and _AXIS.search(name) for name in columns) or (
-                len(columns) == len(layout.metrics) > 1
-            )
+            has_axis = any(" - " not in name and _AXIS.search(name) for name in columns)
+            return has_axis or len(columns) == len(layout.metrics) > 1
         is_sentence = len(columns) == 1 and (self._columns or " " in columns[0])
         return not is_sentence and all(map(_COLUMN.fullmatch, columns))
 
@@ -204,8 +203,6 @@ def _distinct(names: list[str]) -> tuple[str, ...]:
 def _cells(line: str, delimiter: str) -> list[str]:
     if delimiter == " ":
         return line.split()
-    if '"' not in line:
-        return [cell.strip() for cell in line.split(delimiter)]
     try:
         row = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
     except csv.Error:

@@ -50,7 +50,6 @@ _VALIDATING = re.compile(
     r"(?:^|[\s\[(|])(?:val|valid|validation|validating|eval|evaluation|evaluating|test|testing|dev)"
     r"(?: \(ema\))?(?:[:\])]| [|\[]|,? (?:dataloader|set|epoch|step|iter|batch|on|results)\b)"
 )
-_SETTING_HINTS = ("namespace", "arg", "config", "hparams")  # quicker than the search
 _SETTINGS = re.compile(r"namespace\(|arguments\(|\bconfig param\b|\b(?:config|args|hparams)\s*[:=]")
 _RETURNN = re.compile(
     r"\bep \d+ train, step \d+, (.*?), (?:num_seqs|max_size|mem_usage|[\d.]+ sec)"
@@ -81,7 +80,7 @@ def _plan(shape: str) -> _Plan | None:
     """None for a line of settings."""
     lowered = shape.lower()
     opening = lowered[: lowered.find("loss")]
-    if any(word in opening for word in _SETTING_HINTS) and _SETTINGS.search(opening):
+    if _SETTINGS.search(opening):
         return None
     fields = []
     for match in _FIELD.finditer(shape):
@@ -92,10 +91,9 @@ def _plan(shape: str) -> _Plan | None:
         if role:
             total = slice(*match.span(3)) if match[3] else None
             fields.append((match.start(), slice(start, end), slice(*match.span(2)), total))
-    hinted = "val" in opening or "test" in opening or "dev" in opening
     return _Plan(
         fields,
-        is_validating=hinted and _VALIDATING.search(opening) is not None,
+        is_validating=_VALIDATING.search(opening) is not None,
         is_trainers="'loss':" in shape and is_trainer_record(shape) and "}" in shape,
     )
 
@@ -152,7 +150,7 @@ def _reworded(line: str) -> str:
     lowered = line.lower()
     if " at " in lowered or " after " in lowered or " for " in lowered:
         line = _LOSS_AT_STEP.sub(r"step \1\2 loss", line)
-    if "," in line:
+    if "0,000" in shape_of(line):
         line = _GROUPED_STEP.sub(lambda step: step[0].replace(",", ""), line)
     return line
 
@@ -189,24 +187,33 @@ def _locate(event: Event, text: str, epochs: int | None) -> None:
     """Find a position that has no name: a bar's, or a bare "350/1800"."""
     if event.epoch is None and "rain" in text and (epoch := _EPOCH.search(text)):
         event.epoch = float(epoch[1])
-    if bars := BAR.findall(text):
-        if not _NOT_STEPS.match(text):
-            count, total = bars[-1]
-            event.count, event.total = int(count), int(total) if total.isdigit() else None
-        return
-    if seen := _SAMPLES_SEEN.search(text):
-        event.count, event.total = map(int, filter(None, seen.groups()))
-        event.in_samples = True
-        return
-    if both := _EPOCH_AND_COUNT.search(text):
-        event.epoch, event.count = float(both[1]), int(both[2])
-        event.total = int(both[3]) if both[3] else None
+    if "[" in text and _locate_by_brackets(event, text):
         return
     for count, total in _FRACTION.findall(text[: text.lower().find("loss")]):
         if (int(count), int(total)) == (event.epoch, epochs):
             epochs = None
         elif int(count) <= int(total):
-            event.count, event.total = int(count), int(total)
+            event.count = int(count)
+            event.total = int(total)
             return
     if event.epoch is None and (first := _FIRST_COLUMN.match(text)):
         event.count = int(first[1])
+
+
+def _locate_by_brackets(event: Event, text: str) -> bool:
+    """Take the position from a bar or from brackets, and return whether the text has either."""
+    if bars := BAR.findall(text):
+        if not _NOT_STEPS.match(text):
+            count, total = bars[-1]
+            event.count = int(count)
+            event.total = int(total) if total.isdigit() else None
+    elif seen := _SAMPLES_SEEN.search(text):
+        event.count, event.total = map(int, filter(None, seen.groups()))
+        event.in_samples = True
+    elif both := _EPOCH_AND_COUNT.search(text):
+        event.epoch = float(both[1])
+        event.count = int(both[2])
+        event.total = int(both[3]) if both[3] else None
+    else:
+        return False
+    return True

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from stabsearch.core.trial import Outcome
 from stabsearch.judging.alarm import Alarm
-from stabsearch.logs.display import printable
+from stabsearch.logs.display import printable, step_unit
 from stabsearch.logs.event_files import EventFiles, loader_class
 from stabsearch.logs.events import Event
 from stabsearch.logs.lines import EndlessLine
@@ -123,7 +123,7 @@ class _Follower:
             self._warn(ended=False)
             if not self._judge.losses and time.monotonic() > warn_at:
                 say(_NO_LOSS.format("is not yet"))
-                warn_at = float("inf")
+                warn_at = math.inf
         return None
 
     def _count_nonfinite(self, events: list[Event]) -> None:
@@ -132,7 +132,8 @@ class _Follower:
             self._nonfinite = 0 if math.isfinite(loss) else self._nonfinite + 1
 
     def _see_ending(self, code: int | None) -> Alarm | None:
-        if alarm := self._see_logged(ended=True) or self._see_printed(self._stream.close()):
+        alarm = self._see_logged(ended=True) or self._see_printed(self._stream.close())
+        if alarm:
             return alarm
         ending = self._judge.finish()
         # A job that was cut short, as by pre-emption, had no chance to recover from a spike.
@@ -158,7 +159,7 @@ class _Follower:
 
 def _finding(alarm: Alarm, judge: Runs) -> str:
     run = judge.run_with(alarm)
-    unit = "step" if run.judge.has_steps else "logged loss number"
+    unit = step_unit(run.judge.has_steps)
     place = "" if alarm.step is None else f" at {unit} {alarm.step}"
     place += f" of run {printable(run.name)}" if run.name else ""
     return f"the job broke{place}: {printable(alarm.detail).rstrip('.')}."

@@ -210,3 +210,12 @@ def test_a_stray_byte_and_a_cut_character_spoil_nothing_else(first):
     bars = (first + write("tqdm", FALLING)).encode()
     damaged = bars + b"\n\x81\xff\n" + bars + "\n█".encode()[:-1]
     assert [e.text for e in read(damaged)] == [e.text for e in read(bars + b"\n" + bars)]
+
+
+def test_lines_that_differ_only_in_their_digits_are_searched_for_messages_once(monkeypatch):
+    searched = []
+    monkeypatch.setattr("stabsearch.logs.stream.may_be_signal", searched.append)
+    losses = [round(1 / 3, places) for places in range(1, 15)]
+    events = read("".join(f"unrounded: step {10**n} loss {x}\n" for n, x in enumerate(losses)))
+    assert [event.loss for event in events] == losses
+    assert len(searched) == 1
