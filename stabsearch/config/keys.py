@@ -52,7 +52,8 @@ def folded(given: Any, path: KeyPath = ()) -> Any:
         return given
     spellings: dict[Any, Any] = {}
     for key in given:
-        if (first := spellings.setdefault(child(path, key)[-1], key)) is not key:
+        first = spellings.setdefault(child(path, key)[-1], key)
+        if first is not key:
             raise ValueError(f"'{first}' and '{key}' are the same key; keep one")
     return {name: folded(given[key], (*path, name)) for name, key in spellings.items()}
 
@@ -66,7 +67,8 @@ def merged(base: Any, overrides: Any) -> Any:
 def refuse_repeats(entries: Iterable[Entry], text: str) -> None:
     seen: dict[KeyPath, int] = {}
     for path, at, _ in sorted(entries, key=lambda entry: entry.at):
-        if (first := seen.setdefault(path, at)) != at:
+        first = seen.setdefault(path, at)
+        if first != at:
             where = f"first on line {line_at(text, first)}"
             raise TextError(f"'{dotted(path)}' is given twice, {where}; keep one", at)
 

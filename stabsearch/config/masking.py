@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from stabsearch.config.placeholders import param_values
 from stabsearch.config.plan import Plan
 from stabsearch.config.schema import Config
 from stabsearch.core.secrets import (
@@ -22,10 +23,7 @@ def without_secrets(
     config: Config, templates: Sequence[Template]
 ) -> tuple[Config, list[str], dict[tuple[str, str], str]]:
     """The masked config, its secrets, and each masked param's value by its name and masked text."""
-    params = {name: list(values) for name, values in config.space.params.items()}
-    for name, value in config.baseline.params.items() if config.baseline else ():
-        params.setdefault(name, []).append(value)
-    secrets = _secrets(config.command or (), templates, params)
+    secrets = _secrets(config.command or (), templates, param_values(config))
     known = [*secrets, *secrets_in_environment()]
     real_params: dict[tuple[str, str], str] = {}
 

@@ -12,11 +12,18 @@ from stabsearch.core.errors import StabsearchError, suggest
 from stabsearch.core.template import Template
 
 
+def param_values(config: Config) -> dict[str, list[Any]]:
+    """Return every value that the config gives each param, in its space or its baseline."""
+    values = {name: list(listed) for name, listed in config.space.params.items()}
+    if config.baseline:
+        for name, value in config.baseline.params.items():
+            values.setdefault(name, []).append(value)
+    return values
+
+
 def templates_of(config: Config, base_dir: Path) -> tuple[Template, ...]:
-    values: dict[str, list[Any]] = {name: [] for name in BUILT_IN} | config.space.params
-    values |= {config.scale.param: []} if config.scale else {}
-    for name, value in config.baseline.params.items() if config.baseline else ():
-        values[name] = [*values.get(name, []), value]
+    names = [*BUILT_IN, config.scale.param] if config.scale else BUILT_IN
+    values = {name: list[Any]() for name in names} | param_values(config)
     for name in config.templates:
         if name in values or not name.isidentifier():
             raise StabsearchError(
@@ -35,7 +42,8 @@ def command_of(config: Config, templates: tuple[Template, ...]) -> Command:
     command = Command(
         argv=tuple(config.command), loss_pattern=config.loss_pattern, templates=templates
     )
-    for name in sorted(config.templates.keys() - command.placeholders):
+    if unused := config.templates.keys() - command.placeholders:
+        name = min(unused)
         raise StabsearchError(
             f"The command has no {{{name}}}, so the script would never see that template. Put it "
             "where the file's path belongs."
@@ -43,8 +51,9 @@ def command_of(config: Config, templates: tuple[Template, ...]) -> Command:
     space = config.space
     baseline = config.baseline
     sizes = {config.scale.param: config.scale.sizes} if config.scale else {}
-    params = [*space.params, *sizes, *(baseline.params if baseline else ()), *config.templates]
-    for name in sorted(command.placeholders - {*BUILT_IN, *params}):
+    params = [*param_values(config), *sizes, *config.templates]
+    if unknown := command.placeholders - {*BUILT_IN, *params}:
+        name = min(unknown)
         raise StabsearchError(
             f"command: {{{name}}} is not a placeholder. Give it values under space.params, or "
             f"correct it. {suggest(name, [*BUILT_IN, *params])}"

@@ -31,19 +31,14 @@ _READERS = {".json": read_json, ".toml": read_toml}
 def read_config(path: Path, name: str) -> tuple[Any, Origin]:
     """`name` is the file as messages call it."""
     try:
-        with path.open("rb") as file:
-            raw = file.read(MAX_BYTES + 1)
+        text = read_settings(path)
+        given, entries = _READERS.get(path.suffix.lower(), read_yaml)(text)
+        given = _checked(given, entries, text)
     except OSError as error:
         raise StabsearchError(
             f"Cannot read {path}: {error.strerror}. Give a config file or `file.py:function`; "
             "`stabsearch init` writes a starter."
         ) from None
-    if len(raw) > MAX_BYTES:
-        raise StabsearchError(f"{path} is over {MAX_BYTES:,} bytes, so it is not a config.")
-    try:
-        text = settings_text(raw)
-        given, entries = _READERS.get(path.suffix.lower(), read_yaml)(text)
-        given = _checked(given, entries, text)
     except TextError as error:
         place = f"{name}, line {line_at(text, error.at)}"
         raise StabsearchError(f"{place}: {str(error).rstrip('. ')}.") from None
@@ -55,8 +50,12 @@ def read_config(path: Path, name: str) -> tuple[Any, Origin]:
     return {} if given is None else given, Origin(name, text, offsets)
 
 
-def settings_text(raw: bytes) -> str:
+def read_settings(path: Path) -> str:
     """Return the text of a config or a template, ready for its parser."""
+    with path.open("rb") as file:
+        raw = file.read(MAX_BYTES + 1)
+    if len(raw) > MAX_BYTES:
+        raise ValueError(f"it is over {MAX_BYTES:,} bytes, so it is not a file of settings")
     text, encoding = decode(raw)
     if encoding == ANY_BYTES or "\0" in text[:2]:
         raise ValueError("its encoding is not known. Save it as UTF-8")

@@ -1,7 +1,7 @@
 """Refuse decimal commas and thousands separators, which parsers read as other numbers."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Sequence
 from itertools import pairwise
 
 from stabsearch.config.keys import Entry, KeyPath, TextError, dotted, is_param
@@ -18,9 +18,9 @@ _COMMA_NUMBER = r"[-+]?\d[\d.]*+(?:,\d++)++(?:\.\d++)?(?:[eE][-+]?\d++)?"
 _VALUE = re.compile(rf"{_ANCHOR}({_COMMA_NUMBER}|{POINTED_THOUSANDS}(?![\w.]))")
 
 
-def refuse_separators(entries: Iterable[Entry], text: str) -> None:
+def refuse_separators(entries: Sequence[Entry], text: str) -> None:
     # An alias repeats its anchor's offset, and its text needs reading only once.
-    for at, path in {entry.value_at: entry.path for entry in reversed([*entries])}.items():
+    for at, path in {entry.value_at: entry.path for entry in reversed(entries)}.items():
         if found := _LIST.match(text, at):
             items = re.sub(_TEXT, lambda quoted: " " * len(quoted[0]), found[1])
             if doubt := _doubt_in_list(items, path):

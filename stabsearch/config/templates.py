@@ -12,8 +12,7 @@ from ruamel.yaml.error import YAMLError
 from ruamel.yaml.tokens import FlowMappingEndToken, FlowMappingStartToken, ScalarToken
 
 from stabsearch.config.keys import line_at
-from stabsearch.config.reading import settings_text
-from stabsearch.config.sizes import MAX_BYTES
+from stabsearch.config.reading import read_settings
 from stabsearch.config.values import shown
 from stabsearch.core.errors import StabsearchError, suggest
 from stabsearch.core.template import PLACEHOLDER, Template, as_text, placeholders_in
@@ -33,11 +32,7 @@ _OPEN, _CLOSE = "\ue000", "\ue001"
 def read_template(name: str, path: Path, values: Mapping[str, Sequence[Any]]) -> Template:
     """`values` has each placeholder, with any of the user's own values for it."""
     try:
-        with path.open("rb") as file:
-            raw = file.read(MAX_BYTES + 1)
-        if len(raw) > MAX_BYTES:
-            raise ValueError(f"it is over {MAX_BYTES:,} bytes, so it is not a file of settings")
-        return _template(name, path, settings_text(raw), values)
+        return _template(name, path, read_settings(path), values)
     except OSError as error:
         problem = f"{error.strerror}. Give its path from the config's folder"
     except (ValueError, YAMLError, RecursionError) as error:

@@ -83,10 +83,17 @@ def _whole(value: Any) -> int:
     return int(exact)
 
 
+def _percentage(value: Any) -> float | None:
+    """Return the number in a text such as `5%`, or None for any other value."""
+    is_percentage = isinstance(value, str) and value.strip().endswith("%")
+    return _number(value.strip()[:-1]) if is_percentage else None
+
+
 def _steps_or_percentage(value: Any) -> int | str:
     """A percentage stays text until `job_steps` is known."""
-    if isinstance(value, str) and value.strip().endswith("%"):
-        if not 0 <= (percent := _number(value.strip()[:-1])) <= 100:
+    percent = _percentage(value)
+    if percent is not None:
+        if not 0 <= percent <= 100:
             raise ValueError(f"{shown(value)} is not between 0% and 100% of job_steps")
         return f"{percent!r}%"
     if isinstance(value, float) and 0 < value < 1:
@@ -101,8 +108,8 @@ def steps_in(percentage: str, job_steps: int) -> int:
 
 
 def _share_or_percentage(value: Any) -> float:
-    is_percentage = isinstance(value, str) and value.strip().endswith("%")
-    return _number(value.strip()[:-1]) / 100 if is_percentage else _number(value)
+    percent = _percentage(value)
+    return _number(value) if percent is None else percent / 100
 
 
 def lowered(value: Any) -> Any:
@@ -153,7 +160,8 @@ def _param(value: Any) -> ParamValue:
 def _size(value: Any) -> int | float:
     """A whole number stays one, since it is likely to be a layer's width."""
     value = _param(value)
-    if not 0 < (number := _number(value)) <= MAX_COUNT:
+    number = _number(value)
+    if not 0 < number <= MAX_COUNT:
         raise ValueError(f"{shown(value)} is not a size: give a number above 0")
     return int(number) if number.is_integer() and not isinstance(value, float) else number
 

@@ -57,12 +57,15 @@ def read_yaml(text: str, path: KeyPath = ()) -> tuple[Any, list[Entry]]:
         hint = ". Indent with spaces, not tabs" if text[at : at + 1] == "\t" else ""
         raise TextError(message + hint, at) from None
     except (OverflowError, ValueError):
-        if not (escape := re.search(r"\\U(?!000|0010)", text)):  # one that is beyond Unicode
+        escape = re.search(r"\\U(?!000|0010)", text)  # one that is beyond Unicode
+        if not escape:
             raise
         message = "a backslash in double quotes starts an escape. Use single quotes"
         raise TextError(message, escape.start()) from None
-    entries = [Entry(path, 0, root.start_mark.index)] if path and root else []
-    return root and _Builder(yaml).build(root, path, entries, len(path)), entries
+    if root is None:
+        return None, []
+    entries = [Entry(path, 0, root.start_mark.index)] if path else []
+    return _Builder(yaml).build(root, path, entries, len(path)), entries
 
 
 class _Builder:

@@ -60,12 +60,14 @@ class Client:
                 for line in self._lines(f"sweeps/{id}/events"):
                     heard = time.monotonic()
                     if line.startswith(b"data:") and line.endswith(b"\n"):
-                        yield (sweep := self._sweep(line.removeprefix(b"data:")))
+                        sweep = self._sweep(line.removeprefix(b"data:"))
+                        yield sweep
                         if sweep.has_ended:
                             return
             except Unreachable:
                 with suppress(Unreachable):  # it may be up, and only out of event streams
-                    yield (sweep := self._sweep(self.fetch(id)))
+                    sweep = self._sweep(self.fetch(id))
+                    yield sweep
                     if sweep.has_ended:
                         return
                     heard = time.monotonic()

@@ -12,7 +12,7 @@ from stabsearch.core.summary import Summary
 from stabsearch.service.events import Streams
 from stabsearch.service.models import Limits, Refusal, Sweep
 from stabsearch.service.queue import Queue
-from stabsearch.service.snapshots import Snapshots
+from stabsearch.service.snapshots import Snapshot, Snapshots
 from stabsearch.service.workloads import Workload
 
 
@@ -30,16 +30,22 @@ class Service:
         return self.workloads[name]
 
     def summary(self, sweep: Sweep) -> Summary | None:
-        return self.snapshots.of(self.queue.folder(sweep.id), is_running=not sweep.has_ended)
+        snapshot = self._snapshot(sweep)
+        return snapshot.summary if snapshot else None
 
     def plan(self, sweep: Sweep) -> Plan | None:
-        return self.snapshots.plan_of(self.queue.folder(sweep.id), is_running=not sweep.has_ended)
+        snapshot = self._snapshot(sweep)
+        return snapshot.plan if snapshot else None
 
     def earlier_summary(self, sweep: Sweep) -> Summary | None:
-        """As it was when it last finished, while an extension has not."""
-        return (
-            self.snapshots.of(self.queue.earlier_folder(sweep.id)) if sweep.earlier_answer else None
-        )
+        """Return the sweep as it was when it last finished, while an extension has not."""
+        if not sweep.earlier_answer:
+            return None
+        snapshot = self.snapshots.of(self.queue.earlier_folder(sweep.id))
+        return snapshot.summary if snapshot else None
+
+    def _snapshot(self, sweep: Sweep) -> Snapshot | None:
+        return self.snapshots.of(self.queue.folder(sweep.id), is_running=not sweep.has_ended)
 
 
 async def _service(request: Request) -> Service:

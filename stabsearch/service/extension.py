@@ -14,6 +14,7 @@ from stabsearch.service.models import Kind, Overrides, Sweep
 from stabsearch.service.workloads import EXTENDABLE, Vetting, Workload
 
 BUDGETS = ("budget.share", "budget.trials", "budget.steps")
+_NO_COST = Cost(trials=0, steps=0, search_trials=0, search_steps=0, seconds=0)
 
 
 @dataclass(frozen=True)
@@ -35,10 +36,6 @@ def _plan_of(workload: Workload, overrides: str, kind: Kind, within: int | None)
     return workload.vet(json.loads(overrides), kind, within).plan
 
 
-def _is_out_of_time(plan: Plan, seconds: float) -> bool:
-    return plan.budget_seconds is not None and seconds >= plan.budget_seconds
-
-
 def _binding_budget(plan: Plan) -> str:
     if plan.share:
         return "budget.share"
@@ -56,11 +53,7 @@ def extended(
 ) -> Addition:
     """`stored` is the plan in the sweep's folder."""
     before = workload.vet_again(sweep, stored).plan
-    cost = (
-        summary.cost
-        if summary
-        else Cost(trials=0, steps=0, search_trials=0, search_steps=0, seconds=0)
-    )
+    cost = summary.cost if summary else _NO_COST
     if before and changes.keys() & BUDGETS:  # or a cap that is spent would undo the new budget
         changes = dict.fromkeys(_spent_caps(before, cost)) | changes
     # Overrides apply in order, so the new ones go last.
@@ -76,7 +69,7 @@ def extended(
             "for that."
         )
     plan = vetting.plan
-    if plan and _is_out_of_time(plan, cost.seconds):
+    if plan and cost.seconds >= (plan.budget_seconds or math.inf):
         vetting.problems["budget.time"] = (
             f"The sweep has run for {duration(cost.seconds)}, which is all of its time limit. "
             "Raise budget.time."
@@ -84,21 +77,15 @@ def extended(
     if vetting.problems or not (before and plan):
         return Addition(vetting)
     is_done = sweep.state == "done"
-    if (
-        is_done
-        and summary
-        and not plan.within
-        and any(each.rules_out == {} for each in summary.diagnoses)
-    ):
+    is_incurable = summary and any(each.rules_out == {} for each in summary.diagnoses)
+    if is_done and is_incurable and not plan.within:
         why = "It found a fault that no setting cures. Repair that, and submit a new sweep."
         return Addition(vetting, "It adds nothing.", why)
     if before.share and not (plan.share or plan.has_budget):
-        confirms = (
-            f", and confirms on {counted(plan.confirm_runs, 'run')}" if plan.confirm_runs else ""
-        )
-        return Addition(
-            vetting, f"It lifts the default budget: it searches until the map is sharp{confirms}."
-        )
+        adds = "It lifts the default budget: it searches until the map is sharp"
+        if plan.confirm_runs:
+            adds += f", and confirms on {counted(plan.confirm_runs, 'run')}"
+        return Addition(vetting, f"{adds}.")
     if more := _more(before, plan, cost, knows_length=vetting.knows_length):
         confirms = ", and then confirms an answer" if plan.confirm_runs and not plan.within else ""
         return Addition(vetting, f"It adds {more}{confirms}.")
@@ -111,11 +98,11 @@ def extended(
         had = counted(before.confirm_runs, "run")
         adds = f"It adds no trial to the search, and confirms on {runs} in all."
         if changes.keys() == {"confirm.runs"} and plan.confirm_runs <= before.confirm_runs:
-            return Addition(
-                vetting, adds, f"It has already confirmed on {had}. Give more than that."
-            )
+            why = f"It has already confirmed on {had}. Give more than that."
+            return Addition(vetting, adds, why)
         return Addition(vetting, adds)
-    if (key := _binding_budget(plan)) == "confirm.runs":
+    key = _binding_budget(plan)
+    if key == "confirm.runs":
         return Addition(vetting, why_nothing="A check's search ends by itself. Raise confirm.runs.")
     spent = {
         "budget.share": f"It has already had {percent(_share_had(before, cost))} of the job",
@@ -126,12 +113,12 @@ def extended(
 
 
 def _spent_caps(plan: Plan, cost: Cost) -> list[str]:
-    is_spent = {
-        "budget.trials": plan.budget_trials and cost.search_trials >= plan.budget_trials,
-        "budget.steps": plan.budget_steps
-        and cost.search_steps + plan.trial_steps > plan.budget_steps,
-    }
-    return [key for key in is_spent if is_spent[key]]
+    spent = []
+    if plan.budget_trials and cost.search_trials >= plan.budget_trials:
+        spent.append("budget.trials")
+    if plan.budget_steps and cost.search_steps + plan.trial_steps > plan.budget_steps:
+        spent.append("budget.steps")
+    return spent
 
 
 def _share_had(before: Plan, cost: Cost) -> float:

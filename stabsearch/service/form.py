@@ -83,9 +83,8 @@ _UNREADABLE = "This cannot be read. Write a value such as 10, or several with co
 
 def fields_of(workload: Workload, kind: Kind) -> list[FormField]:
     settings = workload.info().settings | {"within": None}
-    keys = [key for key in _FIELDS if key in settings] + [
-        k for k in settings if k.count(".params.") and k.count(".") == 2
-    ]
+    params = [key for key in settings if ".params." in key and key.count(".") == 2]
+    keys = [key for key in _FIELDS if key in settings] + params
     return [
         field_of(key, settings[key])
         for key in keys
@@ -102,14 +101,19 @@ def field_of(key: str, default: Any) -> FormField:
 def _typed(value: Any) -> str:
     if isinstance(value, list):
         return "" if value == [None] else ", ".join(_typed(each) or "null" for each in value)
-    return "" if value is None else value if isinstance(value, str) else json.dumps(value)
+    if value is None:
+        return ""
+    return value if isinstance(value, str) else json.dumps(value)
 
 
 def read_fields(fields: Mapping[str, str]) -> tuple[Overrides, dict[str, str]]:
     """As a config reads them, except that a list needs no brackets. And each one's error."""
     overrides = Overrides()
     errors = dict[str, str]()
-    for key, text in ((key, text.strip()) for key, text in fields.items() if text.strip()):
+    for key, typed in fields.items():
+        text = typed.strip()
+        if not text:
+            continue
         is_list = key.startswith(("space.", "scale.sizes")) and "," in text and text[0] not in "[{"
         value = f"[{text}]" if is_list else text
         try:

@@ -45,7 +45,8 @@ class GpuPool:
         candidates = self.names
         if count and ":" in config.device:
             index = int(config.device.partition(":")[2])
-            if not (candidates := self.names[index : index + 1]):
+            candidates = self.names[index : index + 1]
+            if not candidates:
                 raise StabsearchError(
                     f"device is {config.device}, and the service sees "
                     f"{counted(len(self.names), 'GPU')}. Correct the workload's config."

@@ -98,7 +98,7 @@ def _extension_fields(service: Service, sweep: Sweep) -> list[FormField] | None:
 @router.post("/sweeps/{id}/drafts")
 def read_extension(service: Served, id: str, typed: Typed) -> Reading:
     sweep = service.queue.get(id)
-    (changes, errors) = form.read_fields(typed.fields)
+    changes, errors = form.read_fields(typed.fields)
     workload = service.workload(sweep.workload)
     found = extended(workload, sweep, service.summary(sweep), changes, service.plan(sweep))
     errors = errors or found.vetting.problems

@@ -19,7 +19,8 @@ from stabsearch.store.folder import PROGRESS, WORKER_LOG
 # The format of the whole data folder. It is stored as the database's `user_version`.
 FORMAT = 1
 CANCELLED_CODE = 130
-_FILE, _ANSWER = "queue.sqlite", "answer"
+_FILE = "queue.sqlite"
+_ANSWER = "answer"
 _SCHEMA = f"""
 BEGIN;
 CREATE TABLE IF NOT EXISTS sweeps (

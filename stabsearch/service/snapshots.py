@@ -24,7 +24,7 @@ REST = 4
 
 
 @dataclass(frozen=True)
-class _Snapshot:
+class Snapshot:
     summary: Summary
     plan: Plan
     journal_size: int
@@ -36,18 +36,10 @@ class Snapshots:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._kept = OrderedDict[Path, _Snapshot]()
+        self._kept = OrderedDict[Path, Snapshot]()
 
-    def of(self, folder: Path, *, is_running: bool = False) -> Summary | None:
-        """None until the sweep has passed its preflight."""
-        snapshot = self._snapshot(folder, is_running=is_running)
-        return snapshot.summary if snapshot else None
-
-    def plan_of(self, folder: Path, *, is_running: bool = False) -> Plan | None:
-        snapshot = self._snapshot(folder, is_running=is_running)
-        return snapshot.plan if snapshot else None
-
-    def _snapshot(self, folder: Path, *, is_running: bool) -> _Snapshot | None:
+    def of(self, folder: Path, *, is_running: bool = False) -> Snapshot | None:
+        """Return the sweep as it stands, or None until it has passed its preflight."""
         if not is_sweep(folder):
             return None
         with self._lock:
@@ -73,7 +65,7 @@ def journal_in(folder: Path) -> "Journal | None":
         raise Refusal(409, str(error)) from None
 
 
-def _read(folder: Path, size: int) -> _Snapshot | None:
+def _read(folder: Path, size: int) -> Snapshot | None:
     from stabsearch.sweep.summarise import summarise
 
     began = time.monotonic()
@@ -84,4 +76,4 @@ def _read(folder: Path, size: int) -> _Snapshot | None:
     with threadpool_limits(1):  # the cores are the sweeps'
         summary = summarise(journal)
     now = time.monotonic()
-    return _Snapshot(summary, plan, size, now + REST * (now - began))
+    return Snapshot(summary, plan, size, now + REST * (now - began))

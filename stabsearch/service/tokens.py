@@ -19,8 +19,10 @@ def from_environment() -> str | None:
 def kept_in(path: Path) -> str:
     """Generated once and kept for the next start, so that a restart signs nobody out."""
     path.touch(mode=0o600)
-    if not (token := decode(path.read_bytes()).text.strip()):
-        path.write_text((token := secrets.token_urlsafe(24)) + "\n")
+    token = decode(path.read_bytes()).text.strip()
+    if not token:
+        token = secrets.token_urlsafe(24)
+        path.write_text(token + "\n")
     return _sendable(token, str(path))
 
 

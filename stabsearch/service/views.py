@@ -49,7 +49,8 @@ def map_view(sweep: Sweep, summary: Summary | None) -> dict[str, Any]:
     """The same as data, for programs that draw their own."""
     if summary is None:
         return {"answers": [], "panels": [], "hidden_panels": 0, "trials": [], "marks": []}
-    (panels, hidden), is_done = panels_of(summary), sweep.state == "done"
+    panels, hidden = panels_of(summary)
+    is_done = sweep.state == "done"
 
     def place(settings: dict[str, Any]) -> dict[str, int | None]:
         cell = Settings.from_dict(settings).cell
@@ -77,13 +78,15 @@ def _row(summary: Summary, trial: TrialRow) -> dict[str, Any]:
 
 def failures_since(earlier: Summary, summary: Summary | None) -> list[int]:
     """The later trials that failed at the earlier recommendation, or below its rate."""
-    known = {trial.number for trial in earlier.trials}
     wanted = earlier.recommended
+    if not (summary and wanted):
+        return []
+    known = {trial.number for trial in earlier.trials}
+    failed = [trial for trial in summary.trials if trial.failed and trial.number not in known]
     return [
         trial.number
-        for trial in (summary.trials if summary and wanted else ())
-        if trial.failed and trial.number not in known and wanted and trial.lr <= wanted["lr"]
-        if trial.settings == wanted | {"lr": trial.lr}
+        for trial in failed
+        if trial.lr <= wanted["lr"] and trial.settings == wanted | {"lr": trial.lr}
     ]
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from stabsearch.config.own_settings import PROVISIONAL
+from stabsearch.config.placeholders import param_values
 from stabsearch.config.plan import Plan
 from stabsearch.config.reading import parse_overrides
 from stabsearch.config.target import Request, resolve
@@ -100,12 +101,9 @@ class Workload:
         gpus = 0 if self.config.device == "cpu" else gpus
         self._most_workers = self.config.workers or default_workers(self.config.device, gpus)
         self._most_ranks = max(self.config.ranks or 1, gpus or usable_cores())
-        self._offered: dict[str, list[Any]] = {param: [] for param in opened}
-        self._offered |= self.config.space.params
-        for param, value in self.config.baseline.params.items() if self.config.baseline else ():
-            self._offered[param] = [*self._offered.get(param, []), value]
+        offered = {param: list[Any]() for param in opened} | param_values(self.config)
         # A secret reaches the sweep from the config's file alone.
-        self._offered = {name: v for name, v in self._offered.items() if MASK not in str(v)}
+        self._offered = {param: each for param, each in offered.items() if MASK not in str(each)}
         params = [
             f"{part}.params.{each}" for part in ("space", "baseline") for each in self._offered
         ]
@@ -174,8 +172,10 @@ class Workload:
                 found.missing += [key for key in error.missing if key not in found.problems]
                 problems = {key: _without_flags(text) for key, text in error.problems.items()}
                 found.problems = problems | found.problems
-                if sound == (sound := self._set_aside(sound, error)):
+                rest = self._set_aside(sound, error)
+                if rest == sound:
                     break
+                sound = rest
             except StabsearchError as error:
                 found.problems[""] = str(error).replace(self.target, self.name)
                 break
@@ -208,7 +208,9 @@ class Workload:
             Size("workers", "workers", config.workers or 0, self._most_workers),
             Size("ranks", "ranks", config.ranks or 0, self._most_ranks),
         ]
-        if (scale := config.scale) and (offered := self.config.scale):
+        scale = config.scale
+        offered = self.config.scale
+        if scale and offered:
             sizes.append(Size("scale.target", "scale.target", scale.target, offered.target))
             if scale.run_target > offered.run_target:
                 yield "scale.run_target", "scale.run_target: this workload's target may not be run."
@@ -232,16 +234,16 @@ class Workload:
             hint = "Its operator can open it with --open." if is_param else suggest(key, self._keys)
             raise Refusal(422, f"A request may not set '{key}' for {self.name}. {hint}")
         # Checked before any parsing, so that the refusal of a huge value is quick.
-        if len(listed(value)) > (most := max(self._limits.cells, self._limits.rates)):
+        most = max(self._limits.cells, self._limits.rates)
+        if len(listed(value)) > most:
             raise Refusal(422, f"{key} is over this service's limit of {most:,} values.")
+        may_be_null = is_param or key in _MAY_BE_NULL
         for each in listed(value):
             if isinstance(each, float) and not math.isfinite(each):
                 raise Refusal(422, f"{key}: {each} is not a number.")
             if isinstance(each, str) and len(each) > _LONGEST_TEXT and not is_param:
                 raise Refusal(422, f"{key} is longer than {_LONGEST_TEXT} characters.")
-            if isinstance(each, list | Mapping) or (
-                each is None and not is_param and key not in _MAY_BE_NULL
-            ):
+            if isinstance(each, list | Mapping) or (each is None and not may_be_null):
                 raise Refusal(
                     422, f"{key} takes a value or a list of values, such as 10 or [1, 2]."
                 )
