@@ -38,7 +38,7 @@ class WorkerSetup:
 
     @property
     def processes(self) -> int:
-        return (self.has_process_group and self.ranks) or 1
+        return self.ranks if self.ranks and self.has_process_group else 1
 
 
 @dataclass(frozen=True)

@@ -86,7 +86,8 @@ class Worker:
             lost = self._lost(Outcome.ERROR, f"The worker{whose} {how}. See workers.log.")
             return replace(lost, rank=self._rank, killed=killed, crashed=self.step > 0)
         self._log.copy_lines()
-        if (silence := time.monotonic() - self._heard) > self._patience.limit(self._waiting_for):
+        silence = time.monotonic() - self._heard
+        if silence > self._patience.limit(self._waiting_for):
             detail = f"No step ended for {silence:.0f} s. If that is normal, raise `stall_timeout`."
             return self._lost(Outcome.TIMEOUT, detail)
         return None

@@ -68,7 +68,8 @@ class WorkerGroup:
         return self._workers[0].step
 
     def is_usable(self) -> bool:
-        if not (usable := all(worker.is_usable() for worker in self._workers)):
+        usable = all(worker.is_usable() for worker in self._workers)
+        if not usable:
             self.close()
         return usable
 

@@ -124,6 +124,7 @@ class Files:
             self._thread.is_unwrapped = before
 
     def wrap_the_standard_library(self) -> None:
+        looks = ("stat", "lstat", "statvfs", "access", "readlink", "chdir", "listxattr", "getxattr")
         redirections: dict[str, Function] = {
             "open": self._os_open,
             "mkdir": self._create,
@@ -131,27 +132,11 @@ class Files:
             "link": self._link,
             "listdir": self._listdir,
             "scandir": self._scandir,
+            **dict.fromkeys(looks, self._look),
+            **dict.fromkeys(("chmod", "chown", "utime", "truncate", "setxattr"), self._change),
+            **dict.fromkeys(("remove", "unlink", "rmdir"), self._delete),
+            **dict.fromkeys(("rename", "replace"), self._move),
         }
-        alike: list[tuple[tuple[str, ...], Function]] = [
-            (
-                (
-                    "stat",
-                    "lstat",
-                    "statvfs",
-                    "access",
-                    "readlink",
-                    "chdir",
-                    "listxattr",
-                    "getxattr",
-                ),
-                self._look,
-            ),
-            (("chmod", "chown", "utime", "truncate", "setxattr"), self._change),
-            (("remove", "unlink", "rmdir"), self._delete),
-            (("rename", "replace"), self._move),
-        ]
-        for names, redirected in alike:
-            redirections.update(dict.fromkeys(names, redirected))
         for name in redirections.keys() & vars(os).keys():
             setattr(os, name, _Wrapped(self, getattr(os, name), redirections[name]))
         builtins.open = io.open = _Wrapped(self, io.open, self._open)

@@ -56,11 +56,11 @@ def discard_writes() -> None:
 @contextmanager
 def phase(name: Phase) -> Iterator[None]:
     """Say what a factory's code is doing, which decides which of its new files are kept."""
-    before = [shadow.phase for shadow, _ in _installed]
-    for shadow, _ in _installed:
+    before = {shadow: shadow.phase for shadow, _ in _installed}
+    for shadow in before:
         shadow.phase = name
     try:
         yield
     finally:
-        for position, earlier in enumerate(before):
-            _installed[position][0].phase = earlier
+        for shadow, earlier in before.items():
+            shadow.phase = earlier

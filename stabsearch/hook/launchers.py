@@ -29,11 +29,9 @@ def install() -> None:
     store = type(os.environ).__setitem__
 
     def set_variable(environment: Any, name: Any, value: Any) -> None:
-        store(
-            environment,
-            name,
-            _own_gpus(name, value) if name in GPU_VARIABLES and name in _given() else value,
-        )
+        if name in GPU_VARIABLES and name in _given():
+            value = _own_gpus(name, value)
+        store(environment, name, value)
 
     type(os.environ).__setitem__ = set_variable  # type: ignore[method-assign]
     for name, gpus in _given().items():
@@ -56,8 +54,10 @@ def _own_gpus(variable: str, listed: str) -> str:
     """The trial's GPUs that stand in for those listed."""
     given = gpus_in(_given()[variable])
     wanted = gpus_in(listed)
-    if not given or set(wanted) <= set(given):
-        return ",".join(wanted if given else [])
+    if not given:
+        return ""
+    if set(wanted) <= set(given):
+        return ",".join(wanted)
     if all(name.isdigit() and int(name) < len(given) for name in wanted):
         return ",".join(given[int(name)] for name in wanted)
     return ",".join(_first(len(wanted), given))

@@ -60,8 +60,10 @@ class Child(Supervised):
     def describe_exit(self) -> str:
         """For when the channel has closed."""
         code = self.wait()
-        if code is None or code >= 0:
-            return "stopped answering" if code is None else f"exited with code {code}"
+        if code is None:
+            return "stopped answering"
+        if code >= 0:
+            return f"exited with code {code}"
         hint = ", as happens when the machine runs out of memory" if code == -signal.SIGKILL else ""
         names = {each.value: each.name for each in signal.Signals}
         return f"was killed by {names.get(-code, f'signal {-code}')}{hint}"

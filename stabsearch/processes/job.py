@@ -17,6 +17,11 @@ STDOUT, STDERR = 1, 2
 Output = list[tuple[int, bytes]]
 
 
+def shell_code(code: int | None) -> int | None:
+    """Return an exit code as a shell gives it: death by a signal is 128 plus its number."""
+    return code if code is None or code >= 0 else 128 - code
+
+
 class Job(Supervised):
     """Runs without a shell. Leaving its `with` block leaves none of its processes alive.
 
@@ -68,9 +73,8 @@ class Job(Supervised):
 
     @property
     def exit_code(self) -> int | None:
-        """None while it runs. Death by a signal is 128 plus its number, as in a shell."""
-        code = self.wait(0)
-        return code if code is None or code >= 0 else 128 - code
+        """Its exit code, as a shell gives it, or None while it runs."""
+        return shell_code(self.wait(0))
 
     def read(self, timeout: float = 0.1) -> Output | None:
         """(channel, bytes) pairs that came within `timeout`; None once the job has ended."""

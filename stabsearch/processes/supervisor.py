@@ -57,7 +57,8 @@ class Supervised:
         """Waits for the command to start, and raises an OSError if it cannot."""
         while not (self._heard or self._ended):
             self._listen(None)
-        if (number := int((self._heard.split() or [b"-1"])[0])) < 0:
+        number = int(self._heard.split()[0]) if self._heard else -1
+        if number < 0:
             raise OSError(-number, os.strerror(-number))
         return number
 
@@ -66,8 +67,15 @@ class Supervised:
         with suppress(TimeoutError, BlockingIOError):
             while not self._ended:
                 self._listen(timeout)
-        codes = self._heard.split()[1:] or [b"%d" % -signal.SIGKILL]
-        return int(codes[0]) if self._ended else None
+        if not self._ended:
+            return None
+        return -signal.SIGKILL if self._reported_code is None else self._reported_code
+
+    @property
+    def _reported_code(self) -> int | None:
+        """The command's exit code, if the reaper has sent it."""
+        numbers = self._heard.split()
+        return int(numbers[1]) if len(numbers) > 1 else None
 
     def send_signal(self, number: int) -> None:
         """To its process group, as a terminal would."""
@@ -95,5 +103,5 @@ class Supervised:
     def _listen(self, timeout: float | None) -> None:
         self._control_socket.settimeout(timeout)
         chunk = self._control_socket.recv(64)
-        self._heard = self._heard + chunk
+        self._heard += chunk
         self._ended = not chunk

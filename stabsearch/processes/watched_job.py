@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
-from stabsearch.processes.job import Job, Output
+from stabsearch.processes.job import Job, Output, shell_code
 from stabsearch.processes.reaper import JOB_SIGNALS
 from stabsearch.processes.supervisor import KILL_SECONDS
 
@@ -52,10 +52,8 @@ class WatchedJob(Job):
     @property
     def command_code(self) -> int | None:
         """As `exit_code`, but without waiting for the processes that the command started."""
-        if (code := self.exit_code) is not None:
-            return code
-        codes = [int(each) for each in self._heard.split()[1:]]
-        return next((code if code >= 0 else 128 - code for code in codes), None)
+        code = self.exit_code
+        return shell_code(self._reported_code) if code is None else code
 
     def output(self) -> Iterator[Output]:
         """Give what it prints, at least ten times a second, until the command has ended."""

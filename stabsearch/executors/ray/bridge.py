@@ -133,14 +133,16 @@ class Dispatcher:
                 hosts = HostGroup(self._project, self._resources, self._environment, self._scratch)
                 try:
                     hosts.prepare(self._packed)
-                    self._steps[slot] = failed_starts = 0
+                    failed_starts = 0
+                    self._steps[slot] = 0
                     while True:
                         self._serve_one(slot, hosts)
                 except (RayTaskError, RuntimeEnvSetupError):
                     raise
                 except RayError as error:
                     print(f"stabsearch: replacing a worker that Ray lost: {error}")
-                    failed_starts += self._steps.pop(slot, None) is None
+                    if self._steps.pop(slot, None) is None:
+                        failed_starts += 1
                     if failed_starts > ATTEMPTS:
                         raise
                     hosts.close()
@@ -184,8 +186,9 @@ class Dispatcher:
         self._send(Finished(order.ticket, outcome) if isinstance(outcome, TrialResult) else outcome)
 
     def _retry(self, order: _Order, error: RayError, *, counts: bool) -> None:
-        if order.attempt < ATTEMPTS or not counts:
-            self._orders.put(replace(order, attempt=order.attempt + counts))
+        attempt = order.attempt + 1 if counts else order.attempt
+        if attempt <= ATTEMPTS:
+            self._orders.put(replace(order, attempt=attempt))
             return
         how = "stopped answering" if isinstance(error, GetTimeoutError) else "was lost"
         detail = f"The Ray worker {how} on each of {ATTEMPTS} attempts. See workers.log."

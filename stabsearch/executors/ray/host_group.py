@@ -81,7 +81,8 @@ class HostGroup:
             if isinstance(update.outcome, StabsearchError):
                 return update.outcome
             results.append(update.outcome)
-        if (result := joint_result(results)) and result.worker_lost:
+        result = joint_result(results)
+        if result and result.worker_lost:
             self._learn(self._on_all("stop"), patience)
         return result
 
