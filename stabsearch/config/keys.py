@@ -30,14 +30,13 @@ def line_at(text: str, at: int) -> int:
 
 
 def is_param(path: KeyPath) -> bool:
-    """The keys of a range under a param, `low` and the like, are the config's own."""
+    """Whether the path is within a param's values. A range's keys, such as `low`, are not."""
     in_range = len(path) > 3 and isinstance(path[3], str)
     return len(path) > 2 and path[1] == "params" and not in_range
 
 
 def child(path: KeyPath, key: Any) -> KeyPath:
-    """The config's own keys are read in any case. The names of the user's params and templates
-    are kept."""
+    """Return the path of a key, in lower case unless it names a param or a template."""
     if not isinstance(key, str) or is_param((*path, key)) or path == ("templates",):
         return (*path, key)
     return (*path, key.strip().lower().replace("-", "_"))

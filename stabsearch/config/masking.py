@@ -49,7 +49,7 @@ def without_secrets(
 
 
 def secrets_of_plan(plan: Plan) -> list[str]:
-    """Those that release 0.2 or earlier stored with it."""
+    """Return the secrets that release 0.2 or earlier stored with a plan."""
     params = {
         name.removeprefix(PARAM_PREFIX): values
         for name, values in plan.axes.items()

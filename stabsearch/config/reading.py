@@ -29,7 +29,7 @@ _READERS = {".json": read_json, ".toml": read_toml}
 
 
 def read_config(path: Path, name: str) -> tuple[Any, Origin]:
-    """`name` is the file as messages call it."""
+    """Return a config's values, and where each is written. `name` is for messages."""
     try:
         text = read_settings(path)
         given, entries = _READERS.get(path.suffix.lower(), read_yaml)(text)

@@ -63,7 +63,10 @@ def _read(text: str, parse: Callable[[str], Any]) -> tuple[Any, list[Entry]]:
 
 
 def _entries(text: str, parse: Callable[[str], Any]) -> list[Entry]:
-    """These parsers keep no positions, so a copy is parsed whose keys end in their offsets."""
+    """Find where each key is written.
+
+    These parsers keep no positions, so a copy is parsed whose keys end in their offsets.
+    """
     try:
         marked = parse(_TOKEN.sub(_mark, text))
     except ValueError:

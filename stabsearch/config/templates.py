@@ -30,7 +30,7 @@ _OPEN, _CLOSE = "\ue000", "\ue001"
 
 
 def read_template(name: str, path: Path, values: Mapping[str, Sequence[Any]]) -> Template:
-    """`values` has each placeholder, with any of the user's own values for it."""
+    """Read a template. `values` has each placeholder, with the user's own values for it."""
     try:
         return _template(name, path, read_settings(path), values)
     except OSError as error:

@@ -69,7 +69,7 @@ def _number(value: Any) -> float:
 
 
 def _whole(value: Any) -> int:
-    """Exact, because a float would round a large seed."""
+    """Read a whole number exactly: a float would round a large seed."""
     if isinstance(value, Integral) and not isinstance(value, bool):
         return int(value)
     if isinstance(value, str) and re.fullmatch(POINTED_THOUSANDS, value.strip()):
@@ -90,7 +90,7 @@ def _percentage(value: Any) -> float | None:
 
 
 def _steps_or_percentage(value: Any) -> int | str:
-    """A percentage stays text until `job_steps` is known."""
+    """Read a number of steps, or a percentage, which stays text until `job_steps` is known."""
     percent = _percentage(value)
     if percent is not None:
         if not 0 <= percent <= 100:
@@ -158,7 +158,7 @@ def _param(value: Any) -> ParamValue:
 
 
 def _size(value: Any) -> int | float:
-    """A whole number stays one, since it is likely to be a layer's width."""
+    """Read a model's size. A whole number stays one, since it is likely to be a layer's width."""
     value = _param(value)
     number = _number(value)
     if not 0 < number <= MAX_COUNT:
@@ -192,7 +192,7 @@ def _eps(value: Any) -> float:
 
 
 def listed(value: Any) -> Any:
-    """Any axis may be one value."""
+    """Return an axis as a list: any axis may be given as one value."""
     if hasattr(value, "tolist"):
         value = value.tolist()
     return list(value) if isinstance(value, list | tuple | range) else [value]
@@ -203,7 +203,7 @@ def axis(value: Any) -> Any:
 
 
 def words(value: Any) -> Any:
-    """A command as a list, or as one line."""
+    """Return the arguments of a command that is given as a list, or as one line."""
     return shlex.split(value) if isinstance(value, str) else [_word(each) for each in axis(value)]
 
 

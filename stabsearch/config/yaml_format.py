@@ -41,7 +41,7 @@ class _Composer(Composer):
 
 
 def read_yaml(text: str, path: KeyPath = ()) -> tuple[Any, list[Entry]]:
-    """`path` says where in a config the text belongs."""
+    """Return the text's values and their places. `path` says where in a config it belongs."""
     yaml: Any = YAML(typ="safe", pure=True)
     yaml.Resolver = _Resolver
     yaml.Composer = _Composer
@@ -138,7 +138,10 @@ class _Builder:
 
 
 def _fix_for_param(text: str) -> str | None:
-    """A param has no known type, so nothing tells the text `no` from false, or `010` from 10."""
+    """Return how to write a param's value that is ambiguous, or None.
+
+    A param has no known type, so nothing tells the text `no` from false, or `010` from 10.
+    """
     word = text.lower()
     if word in BOOLEANS and word not in ("true", "false"):
         return f'Write {str(BOOLEANS[word]).lower()}, or "{text}" for text'

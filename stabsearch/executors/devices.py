@@ -22,7 +22,7 @@ def usable_cores() -> int:
 
 
 def gpu_variable() -> str:
-    """On ROCm, HIP's overrules CUDA's."""
+    """Return the variable that lists the GPUs. On ROCm, HIP's overrules CUDA's."""
     return "HIP_VISIBLE_DEVICES" if "HIP_VISIBLE_DEVICES" in os.environ else "CUDA_VISIBLE_DEVICES"
 
 
@@ -76,7 +76,10 @@ def worker_environments(device: str, workers: int | None, ranks: int = 1) -> lis
 
 
 def _gpus_for(device: str) -> list[str]:
-    """With `cuda:N`, workers see only that GPU, so that nothing can stray onto the first."""
+    """Return the GPUs that workers may use.
+
+    With `cuda:N`, workers see only that GPU, so that nothing can stray onto the first.
+    """
     kind, _, number = device.partition(":")
     if not number:
         return [] if kind == "cpu" else visible_gpus()
@@ -104,7 +107,7 @@ def device_kind(name: str) -> str:
 
 
 class OneDevice:
-    """Limits differ between kinds of device, so one map must not mix them."""
+    """Refuses a second kind of device in one map, since limits differ between them."""
 
     def __init__(self) -> None:
         self._first = ""

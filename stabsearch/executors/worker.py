@@ -50,7 +50,10 @@ class Worker:
         self._began = self._heard = time.monotonic()
 
     def is_usable(self) -> bool:
-        """Between trials. One that died while idle must not be blamed on the next trial."""
+        """Whether it can take a trial.
+
+        Between trials. One that died while idle must not be blamed on the next trial.
+        """
         if not self.channel.closed and self.channel.poll():
             self.read()
         return not self.channel.closed

@@ -14,7 +14,10 @@ from stabsearch.processes.peers import LOOPBACK, Rendezvous
 
 
 def places(setup: WorkerSetup, nodes: Sequence[str], host: str) -> list[Rendezvous | None]:
-    """`nodes` names each rank's machine, and `host` is the address of rank 0's."""
+    """Return each rank's rendezvous.
+
+    `nodes` names each rank's machine, and `host` is the address of rank 0's.
+    """
     if not setup.has_process_group:
         return [None]
     key = secrets.token_bytes(32)
@@ -32,7 +35,10 @@ def places(setup: WorkerSetup, nodes: Sequence[str], host: str) -> list[Rendezvo
 
 
 def joint_result(results: Sequence[TrialResult | None]) -> TrialResult | None:
-    """Ranks agree on their result. One that is lost leaves the others waiting, so it ends all."""
+    """Return the trial's result from its ranks', or None while it runs.
+
+    Ranks agree on their result. One that is lost leaves the others waiting, so it ends all.
+    """
     ended = [result for result in results if result]
     if lost := [result for result in ended if result.worker_lost]:
         return lost[0]
@@ -43,7 +49,7 @@ def joint_result(results: Sequence[TrialResult | None]) -> TrialResult | None:
 
 
 class WorkerGroup:
-    """On this machine."""
+    """The workers of one trial, on this machine."""
 
     def __init__(
         self, setup: WorkerSetup, environment: Mapping[str, str], log: IO[bytes], patience: Patience

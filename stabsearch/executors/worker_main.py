@@ -39,7 +39,10 @@ def main(channel: Connection) -> None:
 
 
 def _import_torch() -> None:
-    """Collecting garbage among torch's objects, which never die, is a quarter of its import."""
+    """Import torch with the garbage collector off.
+
+    Collecting garbage among torch's objects, which never die, is a quarter of its import.
+    """
     gc.disable()
     import torch._dynamo  # every optimizer imports it
 

@@ -28,7 +28,7 @@ _SYSTEM = ["/dev", "/proc", "/sys"]
 
 
 def landlock_version() -> int:
-    """0 where the kernel has none, or has it switched off."""
+    """Return the kernel's version of Landlock, or 0 where it has none or has it off."""
     if sys.platform != "linux":
         return 0
     return max(0, int(_LIBC.syscall(_CREATE_RULESET, None, ctypes.c_size_t(0), _ASK_VERSION)))
@@ -58,7 +58,7 @@ def _mount(source: str, target: str, kind: str, flags: int, options: str = "") -
 
 
 def _enter_own_mounts() -> str:
-    """Gives what an overlay's options then need."""
+    """Enter a new mount namespace, and return the options that an overlay needs in it."""
     if _LIBC.unshare(_CLONE_NEWNS) == 0:
         return ",redirect_dir=on"
     user = os.geteuid()
@@ -91,7 +91,7 @@ def _overlay(folder: str, layers: str, writable: list[str]) -> None:
 
 
 def _can_overlay(folder: str, layers: str, writable: list[str]) -> bool:
-    """Tried in a process of its own, since a namespace cannot be left."""
+    """Try the overlay in a process of its own, since a namespace cannot be left."""
     if sys.platform != "linux" or any(f"{folder}/".startswith(f"{each}/") for each in writable):
         return False
     with open("/proc/self/mountinfo", "rb") as table:

@@ -14,7 +14,7 @@ VARIABLE = "STABSEARCH_IMPORT_SERVER"
 
 
 def hand_over_if_served() -> None:
-    """Returns only if this Python must run its script itself."""
+    """Have the server run the script and exit. Return only if this Python must run it."""
     if VARIABLE not in os.environ:
         return
     path, prefix = json.loads(os.environ[VARIABLE])
@@ -46,6 +46,6 @@ def hand_over_if_served() -> None:
 
 
 def short_path(path: str) -> str:
-    """A socket's address holds only about a hundred bytes."""
+    """Return a short path to a socket, whose address holds only about a hundred bytes."""
     folder, name = os.path.split(path)
     return f"/proc/self/fd/{os.open(folder, os.O_PATH)}/{name}"

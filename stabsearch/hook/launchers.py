@@ -45,7 +45,7 @@ def _given() -> dict[str, str]:
 
 
 def gpus_in(listed: str) -> list[str]:
-    """As CUDA reads them: it ignores everything from the first invalid entry on, such as -1."""
+    """Return the GPUs in a list as CUDA reads it: up to the first invalid entry, such as -1."""
     names = listed.replace(",", " ").split()
     return list(takewhile(lambda name: name.isdigit() or name.startswith(("GPU-", "MIG-")), names))
 
@@ -93,7 +93,7 @@ def _adapt_torchrun(options: Any, port: int) -> None:
 
 
 def _adapt_accelerate(options: Any, port: int) -> None:
-    """What is set here overrules its config file."""
+    """Keep Accelerate to this machine and port, whatever its config file says."""
     _refuse_several_machines(options.num_machines or 1)
     options.num_machines = 1
     options.machine_rank = 0
@@ -104,7 +104,10 @@ def _adapt_accelerate(options: Any, port: int) -> None:
 
 
 def _adapt_deepspeed(options: Any, port: int) -> None:
-    """It takes GPUs only by their numbers on the machine, and ignores which are visible."""
+    """Keep DeepSpeed's launcher to the trial's GPUs and port.
+
+    It takes GPUs only by their numbers on the machine, and ignores which are visible.
+    """
     hostfile = getattr(options, "hostfile", "")
     nodes = getattr(options, "num_nodes", -1)
     if nodes < 0 and os.path.isfile(hostfile):
@@ -178,6 +181,9 @@ def _refuse_several_machines(count: int) -> None:
 
 
 def _refuse(reason: str) -> NoReturn:
-    """Not an exception: this may run as Python starts, or inside the script's own `try`."""
+    """Print the reason and exit.
+
+    Not an exception: this may run as Python starts, or inside the script's own `try`.
+    """
     print(reason, file=sys.stderr, flush=True)
     os._exit(2)

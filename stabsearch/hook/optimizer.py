@@ -79,7 +79,7 @@ def _is_tensor(value: Any) -> bool:
 
 
 def _replaced(old: Any, value: float) -> Any:
-    """A tensor stays the same tensor, which a compiled update may hold."""
+    """Return the value to store. A tensor is filled in place: a compiled update may hold it."""
     return old.fill_(value) if _is_tensor(old) else value
 
 

@@ -221,7 +221,7 @@ def _and_parents(path: str) -> Iterator[str]:
 
 
 def _move(source: str, target: str) -> None:
-    """What is one file system to the user may be two to a trial."""
+    """Move a file, also where one file system to the user is two to a trial."""
     try:
         os.replace(source, target)
     except OSError as error:

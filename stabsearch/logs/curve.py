@@ -25,7 +25,7 @@ class Curve:
         is_trial: bool,
         earlier: "Curve | None" = None,
     ) -> None:
-        """`earlier` is the run before, where the step counter has started again."""
+        """Begin a curve. `earlier` is the run before, where the step counter has started again."""
         self._earlier: Detector | None = earlier._detector if earlier else None
         self._name = name
         self._expected = expected
@@ -71,7 +71,7 @@ class Curve:
         )
 
     def see(self, step: int, event: Event) -> Alarm | None:
-        """Rewrites the event's loss where it is a running sum."""
+        """Judge the event's loss, and rewrite it where it is a running sum."""
         is_placed = event.step is not None
         if event.loss is None:
             return None
@@ -98,7 +98,10 @@ class Curve:
         return detector.see_step(step, event.loss)
 
     def _see_later_turn(self, step: int, event: Event) -> Alarm | None:
-        """A trial is one run, and a bar may be drawn several times at one step."""
+        """Judge a further loss at one step as that of another run.
+
+        A trial is one run, and a bar may be drawn several times at one step.
+        """
         if self._is_trial or self._turn == _MAX_TURNS or BAR.search(event.text):
             return None
         if self._turn == len(self._later):
@@ -147,7 +150,10 @@ class Curve:
         return found
 
     def _stays_above(self, earlier: Detector) -> bool:
-        """A new run learns. One that does not may be the old one, collapsed."""
+        """Whether the loss stays above the run before.
+
+        A new run learns. One that does not may be the old one, collapsed.
+        """
         detector = self._detector
         if not detector.recent or (level := median(detector.recent[-5:])) <= earlier.bar:
             return False
@@ -159,7 +165,10 @@ class Curve:
         return not has_fallen and (has_had_time or level > 2 * abs(earlier.start))
 
     def _drop_partial_average(self, step: int, loss: float) -> None:
-        """`running_loss / 100`, printed at the first step too, is then a hundredth of the loss."""
+        """Start again if the first loss was only a part of an average.
+
+        `running_loss / 100`, printed at the first step too, is then a hundredth of the loss.
+        """
         detector = self._detector
         if detector.readings != 1 or detector.first_step > 1 or self._expected or self._partial:
             return

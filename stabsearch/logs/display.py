@@ -12,7 +12,7 @@ _BLUE, _ORANGE = "#0072B2", "#D55E00"
 
 
 def printable(text: str) -> str:
-    """A log's text must not steer the terminal, or show a secret."""
+    """Return a log's text without its secrets, or anything that would steer a terminal."""
     return "".join(each if each.isprintable() else " " for each in masked(text))
 
 

@@ -18,7 +18,7 @@ _TIME = re.compile(r"\d{10}\.\d+")
 
 
 def event_files_in(path: Path) -> list[Path]:
-    """Oldest first: a name begins with its time."""
+    """Return the event files at a path, oldest first: a name begins with its time."""
     paths = path.rglob("*tfevents*") if path.is_dir() else [path]
     found = [each for each in paths if "tfevents" in each.name and each.is_file()]
     # `add_hparams` writes a run's final figures into a folder that is named by the time.
@@ -90,7 +90,10 @@ class _File:
                         yield event.step, value.tag, array.item()
 
     def read(self, *, ended: bool) -> Iterator[Event]:
-        """The last step's record may yet grow, so it waits for the end or for a quiet call."""
+        """Give a record for each new step.
+
+        The last step's record may yet grow, so it waits for the end or for a quiet call.
+        """
         is_quiet = True
         for step, tag, value in self.scalars():
             if _OTHER_AXIS.search(tag):
@@ -106,7 +109,10 @@ class _File:
             yield self._finished()
 
     def _name(self, tag: str) -> str:
-        """`add_scalars` and Keras write a folder for each curve, with the same tag in each."""
+        """Return the metric that a tag stands for.
+
+        `add_scalars` and Keras write a folder for each curve, with the same tag in each.
+        """
         stem = tag.replace("/", "_") + "_"
         if self._folder_name.startswith(stem) and "loss" in tag.lower():
             self._run = self._run_above
@@ -140,7 +146,10 @@ class _File:
 
 
 def _holds_validation(folder: Path) -> bool:
-    """A folder named `test` may as well be a run, unless the training's files are beside it."""
+    """Whether the folder holds a run's validation curves.
+
+    A folder named `test` may as well be a run, unless the training's files are beside it.
+    """
     if meaning(f"{folder.name} loss")[0] != "validation_loss":
         return False
     beside = [each.name for each in folder.parent.iterdir()]

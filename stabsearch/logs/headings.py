@@ -75,6 +75,9 @@ class Headings:
 
 
 def _names_stage(line: str) -> bool:
-    """DeepSpeed's ZeRO has stages of its own, and an epoch's heading may repeat its stage."""
+    """Whether the line announces a new stage.
+
+    DeepSpeed's ZeRO has stages of its own, and an epoch's heading may repeat its stage.
+    """
     lowered = line.lower()
     return bool(_STAGE.search(lowered)) and not re.search(r"zero|epoch|checkpoint|sav", lowered)

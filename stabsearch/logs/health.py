@@ -22,10 +22,12 @@ _HIDDEN = "the loss is logged as 0, which is how Hugging Face's Trainer prints N
 
 
 class LogJudge:
-    """An alarm's `step` is the first bad one. Where a log has no steps, its losses are counted.
+    """Judges the events of a log as they come.
 
-    The first alarm stands: `see` and `finish` give it again from then on. Steps are counted on
-    from one run to the next; `Runs` gives each a judge of its own.
+    An alarm's `step` is the first bad one. Where a log has no steps, its losses are counted.
+
+    The first alarm stands: `see` and `finish` give it again from then on. Steps are counted on from
+    one run to the next; `Runs` gives each a judge of its own.
     """
 
     def __init__(
@@ -224,7 +226,10 @@ class LogJudge:
         return None
 
     def _first_bad_step(self) -> int | None:
-        """With no scaler to absorb it, a bad gradient just before is where the damage was done."""
+        """Return the step at which a NaN began.
+
+        With no scaler to absorb it, a bad gradient just before is where the damage was done.
+        """
         since = self._overflows.since
         return self.step if since is None or self._scaled else since
 

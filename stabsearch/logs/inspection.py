@@ -42,7 +42,7 @@ Reading = tuple[int, Event]
 
 @dataclass(frozen=True, kw_only=True)
 class Inspection:
-    """Of one run. That of a whole log is of its first broken run, and lists them all."""
+    """What was found in one run. That of a log is of its first broken run, and lists them all."""
 
     run: str | None
     runs: list["Inspection"] = field(default_factory=list)
@@ -203,7 +203,10 @@ def _trace(events: Iterator[Event], runs: Runs) -> dict[Run, _Trace]:
 
 
 def _of_one_scalar(found: Inspection, path: Path) -> Inspection:
-    """Only the name of TensorBoard's download may say what it holds."""
+    """Name the run of TensorBoard's download of one scalar, or refuse one that is no loss.
+
+    Only the name of TensorBoard's download may say what it holds.
+    """
     named = _DOWNLOAD.fullmatch(path.name)
     if named is None:
         note = "the column Value was taken for the training loss"

@@ -94,7 +94,7 @@ def _is_word(cell: Any) -> bool:
 
 
 def _is_measured(cell: Any) -> bool:
-    """In "run: 0.53s", it is a time."""
+    """Whether the cell is a measurement. In "run: 0.53s", it is a time."""
     return re.fullmatch(r"\d+\.\d+m?s?", str(cell)) is not None
 
 
@@ -138,7 +138,10 @@ def _takes_turns(rows: list[Row], name: str) -> bool:
 
 
 def _candidates(rows: list[Row], names: list[str]) -> list[str]:
-    """Words first. Where there is no step, a column of numbers may be the step itself."""
+    """Return the labels that may name runs, in the order to try them.
+
+    Words first. Where there is no step, a column of numbers may be the step itself.
+    """
     words = [
         name
         for name in names
@@ -166,7 +169,10 @@ def _repeats(rows: list[Row], columns: list[str]) -> int:
 
 
 def _are_runs(rows: list[Row], columns: list[str]) -> bool:
-    """Runs begin together. The groups of a clock or a schedule follow one another."""
+    """Whether the groups that these columns make are runs.
+
+    Runs begin together. The groups of a clock or a schedule follow one another.
+    """
     groups = _groups(rows, columns)
     positions = sorted({event.position for _, event in rows})
     early = positions[len(positions) // 10]

@@ -19,7 +19,10 @@ _WHOLE_BAR = re.compile(r"\d \[[\d:]+<[^\[\]]*\]$")
 
 
 class EndlessLine(StabsearchError):
-    """The rest of that line is dropped, so a caller may go on feeding."""
+    """A line is too long to be a log's.
+
+    The rest of that line is dropped, so a caller may go on feeding.
+    """
 
 
 class LineSplitter:
@@ -31,7 +34,7 @@ class LineSplitter:
         self._number = 1
 
     def feed(self, chunk: bytes) -> list[tuple[int, str]]:
-        """Each finished line with its number. A bar's redraws share a number."""
+        """Return each finished line with its number. A bar's redraws share a number."""
         if self._decoder is None:
             self._head += chunk
             if len(self._head) < 4:
@@ -64,7 +67,7 @@ class LineSplitter:
         return [(number, _clean(line)) for number, line in lines if line]
 
     def close(self) -> tuple[int, str]:
-        """The last line, which never ended and may have been cut off."""
+        """Return the last line, which never ended and may have been cut off."""
         rest = self._tail
         self._tail = ""
         return self._number, _clean(rest)

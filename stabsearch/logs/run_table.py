@@ -57,7 +57,7 @@ class _Row:
 
 
 def read_runs(path: Path, renamed: Mapping[str, str]) -> tuple[list[FinishedRun], list[str]]:
-    """With warnings. `renamed` gives the table's own name for any of `COLUMNS`."""
+    """Return a table's runs, and warnings. `renamed` gives its own name for any of `COLUMNS`."""
     with path.open("rb") as file:
         raw = file.read(MAX_BYTES + 1)
     if len(raw) > MAX_BYTES:
@@ -132,7 +132,10 @@ def _run(row: _Row) -> FinishedRun:
 
 
 def _without_totals(rows: list[_Row]) -> list[_Row]:
-    """A run may be named `mean` too, so a row is a total only if its numbers bear that out."""
+    """Leave out the rows that sum up others.
+
+    A run may be named `mean` too, so a row is a total only if its numbers bear that out.
+    """
     labelled = [row for row in rows if _TOTAL.fullmatch(row.label)]
     if not labelled:
         return rows
@@ -192,7 +195,7 @@ def _left_out(lacking: Sequence[_Row], unfinished: Sequence[_Row]) -> list[str]:
 
 
 def _find_header(text: str, renamed: Mapping[str, str]) -> tuple[str, list[str]]:
-    """The first row that names the most columns, by whichever separator; or else the widest."""
+    """Return the separator and the first row that names the most columns, or else the widest."""
     if not text.strip():
         raise ValueError("it is empty. Give a table with the columns lr and loss")
     wanted = {_key(renamed.get(name, name)) for name in COLUMNS}
@@ -229,7 +232,7 @@ def _key(name: str) -> str:
 
 
 def read_number(name: str, text: str) -> float:
-    """A learning rate, or a count such as 100,000 or 130M."""
+    """Read a learning rate, or a count such as 100,000 or 130M."""
     digits = re.sub(r"[\s'_]", "", text).lower()
     factor = 1.0
     if name != "lr" and digits[-1:] in _SUFFIXES:

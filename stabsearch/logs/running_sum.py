@@ -10,7 +10,7 @@ def is_named_as_a_sum(name: str) -> bool:
 
 
 class RunningSum:
-    """It shows itself at the start, by growing in proportion to the steps."""
+    """Recognises a running sum at its start, where it grows in proportion to the steps."""
 
     def __init__(self, name: str) -> None:
         self._named = is_named_as_a_sum(name)

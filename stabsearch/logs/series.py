@@ -14,7 +14,10 @@ _MAX_LONE_PARTS = 100
 
 
 class Series:
-    """`batch_size` and `finished` are as for `LogStream`. With `is_exact`, no line is doubted."""
+    """Picks out one run's training loss, and gives each reading its step.
+
+    `batch_size` and `finished` are as for `LogStream`. With `is_exact`, no line is doubted.
+    """
 
     def __init__(self, batch_size: int | None, *, finished: bool, is_exact: bool) -> None:
         self._batch_size = batch_size
@@ -105,7 +108,10 @@ class Series:
         return _alike(first) != _alike(part.loss)
 
     def _has_total(self, part: Event) -> bool:
-        """A part says little beside its total. But a later stage may have no total."""
+        """Whether the log has a total loss that this is a part of.
+
+        A part says little beside its total. But a later stage may have no total.
+        """
         total = self._last_total
         if total and part.record is None and 2 * (part.count or math.inf) < (total.count or 0):
             self._early_parts[part.loss_name] += 1

@@ -54,11 +54,13 @@ def _hints(outline: str) -> _Hints:
 
 
 class LogStream:
-    """`pattern` is a regular expression with a group named loss, and maybe others.
+    """Reads a log's bytes as events.
+
+    `pattern` is a regular expression with a group named loss, and maybe others.
 
     A log that counts samples has steps only where `batch_size` is known. Only a log that is
-    `finished` is read ahead, as for a reverse order. With `by_run`, each run that the log names
-    has steps of its own; without it, the log is of one job.
+    `finished` is read ahead, as for a reverse order. With `by_run`, each run that the log names has
+    steps of its own; without it, the log is of one job.
     """
 
     def __init__(
@@ -88,7 +90,10 @@ class LogStream:
         self._starts_at_inf = False
 
     def feed(self, chunk: bytes, channel: int = 0) -> list[Event]:
-        """Give each pipe of one job its own `channel`, so that their half lines do not mix."""
+        """Return the events that this chunk completes.
+
+        Give each pipe of one job its own `channel`, so that their half lines do not mix.
+        """
         events = []
         for number, line in self._splitters[channel].feed(chunk):
             events += self._read(number, line)
@@ -119,7 +124,10 @@ class LogStream:
         return placed
 
     def _is_of_the_job(self, event: Event) -> bool:
-        """Each rank may write a folder of its own. From all but the first, only a NaN counts."""
+        """Whether the event counts, in a log of one job.
+
+        Each rank may write a folder of its own. From all but the first, only a NaN counts.
+        """
         if event.loss is None or not math.isfinite(event.loss):
             return True
         if self._only_run is None:

@@ -26,7 +26,7 @@ _LISTS_OF_RECORDS = ("log_history", "metrics", "history")
 
 
 def read_json(line: str) -> list[Event]:
-    """Nothing, unless the line is a JSON document that holds a loss."""
+    """Return the events of a line that is a JSON document with a loss, and else none."""
     if not _JSON_START.match(line):
         return []
     try:
@@ -73,7 +73,7 @@ class IndentedJson:
         self._path: list[str] = []
 
     def read(self, line: str) -> list[Event] | None:
-        """None where the line is no part of such an object."""
+        """Return the events that the line completes, or None if it is no part of such an object."""
         if line in ("{", "[{", "}, {"):
             events = self.close() if line == "}, {" else []
             self._members = {}
@@ -123,7 +123,7 @@ class Table:
         self._is_wide = False
 
     def read(self, line: str, *, may_be_header: bool) -> list[Event] | None:
-        """None where the line is neither a header nor a row."""
+        """Return a row's events, or None where the line is neither a header nor a row."""
         if self._columns and (record := self._row(line)):
             return read_record(record)
         return [] if may_be_header and self._take_header(line) else None

@@ -77,7 +77,7 @@ class _Plan(NamedTuple):
 
 @lru_cache(maxsize=SHAPES)
 def _plan(shape: str) -> _Plan | None:
-    """None for a line of settings."""
+    """Find where the fields of a shape are. Return None for a line of settings."""
     lowered = shape.lower()
     opening = lowered[: lowered.find("loss")]
     if _SETTINGS.search(opening):
@@ -99,7 +99,7 @@ def _plan(shape: str) -> _Plan | None:
 
 
 def read_text(line: str, shape: str, numerals: Numerals) -> list[Event]:
-    """Usually one event, or one for each rank where their lines ran together."""
+    """Return the line's event, or one for each rank where their lines ran together."""
     if _needs_rewording(shape):
         line = _reworded(line)
         shape = shape_of(line)
@@ -156,12 +156,18 @@ def _reworded(line: str) -> str:
 
 
 def is_trainer_record(names: str) -> bool:
-    """Its reinforcement learning subclasses do have losses of exactly 0."""
+    """Whether these are the fields of Hugging Face's Trainer, which prints NaN as 0.
+
+    Its reinforcement learning subclasses do have losses of exactly 0.
+    """
     return "epoch" in names and "learning_rate" in names and "reward" not in names
 
 
 def _is_prose(name: str) -> bool:
-    """In "INFO loss 2.3" the first word is no part of the name, as it is in "G loss 2.3"."""
+    """Whether the name's first word belongs to the sentence around it.
+
+    In "INFO loss 2.3" the first word is no part of the name, as it is in "G loss 2.3".
+    """
     first = name.partition(" ")[0]
     return first.lower() in ("info", "debug", "warning", "the", "with", "and", "done", "s", "ms")
 

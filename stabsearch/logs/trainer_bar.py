@@ -29,7 +29,7 @@ class TrainerBar:
         self._wiped = self._bar is not None and len(line) > 20
 
     def see_line(self, line: str) -> list[Event]:
-        """The records that were waiting for this line."""
+        """Follow the bar, and return the records that were waiting for this line."""
         if not (found := _PLAIN_BAR.match(line)):
             return []
         position = (int(found[1]), int(found[2]))
@@ -47,7 +47,7 @@ class TrainerBar:
         return self.release()
 
     def place(self, events: list[Event]) -> list[Event]:
-        """The events that are ready. Trainer's own may have to wait for the redraw."""
+        """Return the events that are ready. Trainer's own may have to wait for the redraw."""
         ready = self.release()
         first = events[0]
         bar = self._bar

@@ -41,7 +41,10 @@ def watch_job(
     environment: Mapping[str, str] | None = None,
     is_guarded: Callable[[], bool] = lambda: False,
 ) -> int:
-    """The job's exit code, or 86. While it `is_guarded` from inside, only lasting NaN stops it."""
+    """Run the job, and return its exit code, or 86 if it breaks.
+
+    While it `is_guarded` from inside, only lasting NaN stops it.
+    """
     follower = _Follower(stream, judge, tensorboard, is_guarded)
     job = WatchedJob(
         command, grace=grace, merge_output=_share_a_file(), cwd=folder, env=environment
@@ -65,7 +68,10 @@ def watch_job(
 
 
 class _Follower:
-    """With event files, the losses are theirs, and only messages are taken from the output."""
+    """Judges a job's output as it comes.
+
+    With event files, the losses are theirs, and only messages are taken from the output.
+    """
 
     def __init__(
         self,
@@ -127,7 +133,10 @@ class _Follower:
         return None
 
     def _count_nonfinite(self, events: list[Event]) -> None:
-        """A job that skips the backward pass of such a loss hides it from the guard."""
+        """Count the losses in a row that are not finite.
+
+        A job that skips the backward pass of such a loss hides it from the guard.
+        """
         for loss in (event.loss for event in events if event.loss is not None):
             self._nonfinite = 0 if math.isfinite(loss) else self._nonfinite + 1
 

@@ -24,7 +24,10 @@ main(Connection({channel}))
 
 
 class Child(Supervised):
-    """A plain subprocess: multiprocessing would run the user's own script again in each one."""
+    """One of our modules, in a process of its own.
+
+    A plain subprocess: multiprocessing would run the user's own script again in each one.
+    """
 
     def __init__(
         self, module: str, log: IO[bytes], environment: Mapping[str, str], scratch: Path | None
@@ -54,11 +57,11 @@ class Child(Supervised):
 
     @property
     def was_killed(self) -> bool:
-        """For when the channel has closed."""
+        """Whether a signal from outside ended it. Ask once the channel has closed."""
         return -(self.wait() or 0) in OUTSIDE_SIGNALS
 
     def describe_exit(self) -> str:
-        """For when the channel has closed."""
+        """Say how it ended. Call it once the channel has closed."""
         code = self.wait()
         if code is None:
             return "stopped answering"

@@ -39,7 +39,7 @@ class Protection:
 
 
 def isolate_this_process(scratch: Path, project: Path, protection: Protection) -> None:
-    """For a worker that will load a factory."""
+    """Install the hook in this process, a worker that will load a factory."""
     os.environ.update(_environment(scratch))
     arguments = _hook_arguments(scratch, project, protection, lenient=["/"])
     tempfile.tempdir = None  # so that it follows TMPDIR

@@ -78,7 +78,7 @@ class Supervised:
         return int(numbers[1]) if len(numbers) > 1 else None
 
     def send_signal(self, number: int) -> None:
-        """To its process group, as a terminal would."""
+        """Signal its process group, as a terminal would."""
         with suppress(OSError):
             os.killpg(self.pid, number)
 

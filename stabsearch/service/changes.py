@@ -15,7 +15,7 @@ def cannot_go_on(change: str) -> str:
 
 
 def refuse_if_changed(workload: Workload, overrides: Overrides, folder: Path) -> None:
-    """For what shows in the files. The sweep's process finds the rest, by running trials again."""
+    """Refuse a change that shows in the files. The sweep finds others, by running trials again."""
     from stabsearch.store.definition import workload_changes  # it needs Optuna
 
     journal = journal_in(folder)

@@ -22,7 +22,10 @@ BACKLOG = 2048
 
 
 def within_descriptors(limits: Limits) -> Limits:
-    """Half of them are left for files and sweeps, and half of the connections for requests."""
+    """Lower the limits to fit the descriptors that this process may open.
+
+    Half of them are left for files and sweeps, and half of the connections for requests.
+    """
     descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     most = descriptors // 2 if descriptors > 0 else limits.connections
     connections = min(limits.connections, most)
@@ -31,7 +34,10 @@ def within_descriptors(limits: Limits) -> Limits:
 
 
 class _Connection(H11Protocol):
-    """Uvicorn's own waits for ever on a half-sent request, or an answer that is not read."""
+    """A connection that is dropped when its client is slow.
+
+    Uvicorn's own waits for ever on a half-sent request, or an answer that is not read.
+    """
 
     limits: Limits
 

@@ -50,7 +50,10 @@ class Streams:
 
 
 class _Stream(StreamingResponse):
-    """A generator's own `finally` would not run for a client that leaves before its first event."""
+    """A response that calls `on_end` however it ends.
+
+    A generator's own `finally` would not run for a client that leaves before its first event.
+    """
 
     def __init__(self, events: AsyncIterator[str], on_end: Callable[[], None]) -> None:
         super().__init__(

@@ -51,7 +51,7 @@ def extended(
     changes: Overrides,
     stored: Plan | None = None,
 ) -> Addition:
-    """`stored` is the plan in the sweep's folder."""
+    """Check an extension, and say what it adds. `stored` is the plan in the sweep's folder."""
     before = workload.vet_again(sweep, stored).plan
     cost = summary.cost if summary else _NO_COST
     if before and changes.keys() & BUDGETS:  # or a cap that is spent would undo the new budget
@@ -122,7 +122,10 @@ def _spent_caps(plan: Plan, cost: Cost) -> list[str]:
 
 
 def _share_had(before: Plan, cost: Cost) -> float:
-    """Some costs come on top of the default budget, and a share that is set counts them too."""
+    """Return the share of the job that the sweep has been given.
+
+    Some costs come on top of the default budget, and a share that is set counts them too.
+    """
     return before.budget_share or max(before.default_share or 0, cost.share_of_job or 0)
 
 

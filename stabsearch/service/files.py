@@ -41,6 +41,9 @@ def find_file(service: Service, sweep: Sweep, name: str, *, earlier: bool) -> Pa
 
 
 def _earlier_answer_stands(service: Service, sweep: Sweep) -> bool:
-    """After an extension that did not finish, it does unless a later trial has refuted it."""
+    """Whether the answer from before an extension still holds.
+
+    After an extension that did not finish, it does unless a later trial has refuted it.
+    """
     before = service.earlier_summary(sweep)
     return before is not None and not failures_since(before, service.summary(sweep))

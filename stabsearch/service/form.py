@@ -107,7 +107,7 @@ def _typed(value: Any) -> str:
 
 
 def read_fields(fields: Mapping[str, str]) -> tuple[Overrides, dict[str, str]]:
-    """As a config reads them, except that a list needs no brackets. And each one's error."""
+    """Return the overrides, and each field's error. A list needs no brackets here."""
     overrides = Overrides()
     errors = dict[str, str]()
     for key, typed in fields.items():
@@ -127,7 +127,7 @@ def read_fields(fields: Mapping[str, str]) -> tuple[Overrides, dict[str, str]]:
 
 
 def take_within(overrides: Overrides, errors: dict[str, str]) -> int | None:
-    """Remove it from what `read_fields` gave: it is typed as a setting is, but is none."""
+    """Remove and return `within`, which is typed as a setting is, but is none."""
     given = overrides.pop("within", None)
     try:
         return None if given is None else _COUNT.validate_python(given)
@@ -137,7 +137,10 @@ def take_within(overrides: Overrides, errors: dict[str, str]) -> int | None:
 
 
 def _is_yaml(text: str) -> bool:
-    """The parser's own messages, about tokens and streams, mean nothing beside a form's field."""
+    """Whether the text parses.
+
+    The parser's own messages, about tokens and streams, mean nothing beside a form's field.
+    """
     try:
         read_yaml(text)
     except ValueError:

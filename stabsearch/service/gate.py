@@ -88,7 +88,10 @@ class Gate:
 
 
 def _check_origin(headers: Headers) -> None:
-    """No cookie is used, so another site has no token to borrow. This is a second lock."""
+    """Refuse a request from another site's page.
+
+    No cookie is used, so another site has no token to borrow. This is a second lock.
+    """
     site = headers.get("sec-fetch-site")
     origin = headers.get("origin")
     if site:  # the browser's own word, which also holds behind a proxy that changes the host

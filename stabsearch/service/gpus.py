@@ -12,7 +12,7 @@ from stabsearch.executors.ray.resources import is_private
 
 
 def on_cluster(config: Config) -> bool:
-    """A Ray cluster hands out its own GPUs."""
+    """Whether the sweep runs on a Ray cluster, which hands out its own GPUs."""
     return config.executor == "ray" and not is_private(config.ray)
 
 

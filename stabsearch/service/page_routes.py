@@ -38,7 +38,7 @@ class Reading(BaseModel):
 
 
 def _reading(typed: Typed, overrides: Overrides, errors: dict[str, str], cost: str) -> Reading:
-    """The field stands beside its error, which therefore need not name it."""
+    """Put each error beside its field, which the message then need not name."""
     placed: dict[str, str] = {}
     for key, message in errors.items():
         inner = (name for name in typed.fields if f"{key}.".startswith(f"{name}."))

@@ -36,7 +36,10 @@ def tail(path: Path, size: int) -> str:
 
 
 class SweepProcess(Supervised):
-    """It ends with its server, and so is never left on a GPU that the next believes to be free."""
+    """The process that runs a sweep.
+
+    It ends with its server, and so is never left on a GPU that the next believes to be free.
+    """
 
     def __init__(self, sweep: Sweep, workload: Workload, queue: Queue, held_lock: int) -> None:
         """The process inherits `held_lock`, and so keeps it locked for as long as it lives."""

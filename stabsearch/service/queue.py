@@ -214,7 +214,7 @@ class Queue:
             return self.get(id)
 
     def start(self, id: str, gpus: list[str]) -> Sweep | None:
-        """None if it was cancelled meanwhile."""
+        """Mark a sweep as running. Return None if it was cancelled meanwhile."""
         with self._lock:
             moved = self._move(id, "queued", "running", started=_now(), gpus=",".join(gpus))
             return self.get(id) if moved else None

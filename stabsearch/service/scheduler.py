@@ -45,7 +45,7 @@ class Scheduler:
         self._thread.start()
 
     def close(self) -> None:
-        """Running sweeps are interrupted, and the next server carries on with them."""
+        """Interrupt the running sweeps, which the next server carries on with."""
         self._closing.set()
         self._thread.join()
         for process in self._running.values():
@@ -67,7 +67,7 @@ class Scheduler:
                 self.trouble = repr(error)
 
     def _earlier_sweeps_are_gone(self) -> bool:
-        """A killed server's sweeps hold their folders and GPUs until they have ended."""
+        """Whether a killed server's sweeps have ended, and so freed their folders and GPUs."""
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -112,7 +112,10 @@ class Scheduler:
             self._queue.fail(id, str(error))
 
     def _refuse(self, id: str, why: str) -> None:
-        """A trial that an extension has run may refute the answer, and so is never thrown away."""
+        """Take an extension back, or fail the sweep if it has run trials.
+
+        A trial that an extension has run may refute the answer, and so is never thrown away.
+        """
         has_run = has_new_trials(self._queue.folder(id), self._queue.earlier_folder(id))
         if not self._queue.take_back_extension(id, why, has_new_trials=has_run):
             self._queue.fail(id, why)

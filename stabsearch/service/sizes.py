@@ -20,7 +20,7 @@ class Size(NamedTuple):
 
 
 def sizes_of(plan: Plan, limits: Limits, *, knows_length: bool) -> Iterator[Size]:
-    """A share cannot be put in steps until the job's length is known."""
+    """Give each size that has a limit. A share has none until the job's length is known."""
     cells = math.prod(map(len, plan.axes.values()))
     own: dict[str, Any] = plan.baseline.cell.axes() if plan.baseline else {}
     axes = {name: [*values, own.get(name, values[0])] for name, values in plan.axes.items()}

@@ -32,7 +32,7 @@ class Snapshot:
 
 
 class Snapshots:
-    """Reading refits the model, so it is done for one sweep at a time, and remembered."""
+    """Reads one sweep at a time and remembers it, since reading refits the model."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()

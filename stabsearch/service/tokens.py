@@ -17,7 +17,7 @@ def from_environment() -> str | None:
 
 
 def kept_in(path: Path) -> str:
-    """Generated once and kept for the next start, so that a restart signs nobody out."""
+    """Return the token in a file, generating it once, so that a restart signs nobody out."""
     path.touch(mode=0o600)
     token = decode(path.read_bytes()).text.strip()
     if not token:

@@ -37,7 +37,10 @@ def sweep_view(sweep: Sweep, summary: Summary | None, earlier: Summary | None) -
 
 
 def _with_earlier_marks(summary: Summary, earlier: Summary | None) -> Summary:
-    """An extension withdraws the journal's answer, but the plots mark the one that is shown."""
+    """Return the summary with the earlier answer's marks.
+
+    An extension withdraws the journal's answer, but the plots mark the one that is shown.
+    """
     if not earlier:
         return summary
     recommended = None if failures_since(earlier, summary) else earlier.recommended
@@ -46,7 +49,7 @@ def _with_earlier_marks(summary: Summary, earlier: Summary | None) -> Summary:
 
 
 def map_view(sweep: Sweep, summary: Summary | None) -> dict[str, Any]:
-    """The same as data, for programs that draw their own."""
+    """Return the map as data, for programs that draw their own."""
     if summary is None:
         return {"answers": [], "panels": [], "hidden_panels": 0, "trials": [], "marks": []}
     panels, hidden = panels_of(summary)

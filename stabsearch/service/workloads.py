@@ -52,7 +52,7 @@ _PASSES = 6
 
 
 def assignments(overrides: Overrides) -> list[str]:
-    """As `--set` takes them. These very strings are checked, and later run."""
+    """Return the overrides as `--set` takes them. These very strings are checked, and run."""
     if overrides.keys() & _LENGTHS:  # one takes the place of the other, if the config has that
         overrides = dict.fromkeys(_LENGTHS) | overrides
     return [f"{key}={json.dumps(value)}" for key, value in overrides.items()]
@@ -111,7 +111,7 @@ class Workload:
         self._keys = [*_ALLOWED, *params, *ranges, *(_SCALE if self.config.scale else ())]
 
     def info(self) -> WorkloadInfo:
-        """A default that is yet to be read from a script or a Trainer is None."""
+        """Return the settings on offer. A default that is yet to be read from the job is None."""
         plan = self._plan
         given = flattened(self.config.model_dump())
         given |= {"space.lr": plan.rates.values, "confirm": self.config.confirm.enabled}
@@ -123,13 +123,16 @@ class Workload:
 
     @property
     def kinds(self) -> list[Kind]:
-        """A rescue works from inside the job, and on the job's own model."""
+        """What may be asked of it. A rescue works from inside the job, on the job's own model."""
         if self._plan.has_only_curves or self._plan.scale:
             return ["run", "check"]
         return ["run", "check", "rescue"]
 
     def takes(self, key: str) -> bool:
-        """A script keeps to itself whatever is neither passed to it nor set from inside it."""
+        """Whether setting this key has any effect.
+
+        A script keeps to itself whatever is neither passed to it nor set from inside it.
+        """
         plan = self._plan
         setting = "batch_size" if key == "job_samples" else key.rpartition(".")[2]
         if not plan.command or setting not in _SETTINGS or setting in plan.placeholders:
@@ -200,7 +203,7 @@ class Workload:
         return rest | {key: stand_ins.get(key, 1.0) for key in error.missing}
 
     def _excesses(self, request: Request, plan: Plan) -> Iterator[tuple[str, str]]:
-        """What the operator's own config asks for is within the limits."""
+        """Give each key that is over its limit, and over what the operator's own config asks."""
         config = request.config
         own = self._own_sizes(plan)
         sizes = [
@@ -274,7 +277,7 @@ def _knows_length(request: Request, plan: Plan) -> bool:
 
 
 def _without_flags(message: str) -> str:
-    """A request has no command line."""
+    """Reword a message for a request, which has no command line."""
     return message.replace("--set ", "").replace("--within", "`within`")
 
 

@@ -25,7 +25,7 @@ HOST_SILENCE_SECONDS = 120.0
 
 
 class HostGroup:
-    """Any of its calls raises a RayError if a node is lost."""
+    """The hosts of one trial. Any of its calls raises a RayError if a node is lost."""
 
     def __init__(
         self, project: Project, resources: Resources, environment: dict[str, str], temp: Path | None

@@ -82,7 +82,7 @@ class Project:
         return archive.getvalue(), left
 
     def unpacked(self, archive: bytes, root: Path) -> WorkerSetup:
-        """Every path keeps its place below `root`, so relative ones hold."""
+        """Unpack the archive below `root`, where every path keeps its place. Return that setup."""
 
         def moved(path: Path | str) -> Path:
             return root / os.path.normpath(path).lstrip("/")

@@ -25,7 +25,7 @@ class Resources:
     custom: dict[str, float] = field(default_factory=dict)
 
     def on_one_host(self) -> Self:
-        """For a script, which starts its own ranks."""
+        """Return the resources of a script, which starts its own ranks on one host."""
         return replace(self, ranks=1, cpus=self.cpus * self.ranks, gpus=self.gpus * self.ranks)
 
 
@@ -35,7 +35,10 @@ def is_private(options: Ray) -> bool:
 
 
 def on_this_machine(device: str, workers: int | None, options: Ray, ranks: int = 1) -> Resources:
-    """By default, the share that the local executor would give."""
+    """Return what trials ask of a private Ray.
+
+    By default, the share that the local executor would give.
+    """
     found = len(visible_gpus())
     gpus = options.gpus
     if gpus is None:
@@ -66,7 +69,10 @@ def on_cluster(
     options: Ray,
     ranks: int = 1,
 ) -> Resources:
-    """More workers than fit are asked for all the same: an autoscaler may add nodes."""
+    """Return what trials ask of a cluster.
+
+    More workers than fit are asked for all the same: an autoscaler may add nodes.
+    """
     gpus = options.gpus
     cpus = options.cpus or 1
     if gpus is None:
@@ -86,7 +92,7 @@ def on_cluster(
 
 
 def _gpu_places(count: float, share: float) -> int:
-    """A fraction is never pieced together from two GPUs."""
+    """Count the shares that the GPUs hold. A fraction is never pieced together from two."""
     if not share:
         return 10**6
     return int(count) * int(1 / share + 1e-9) if share < 1 else int(count / share)
