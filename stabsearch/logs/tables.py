@@ -203,6 +203,8 @@ def _distinct(names: list[str]) -> tuple[str, ...]:
 def _cells(line: str, delimiter: str) -> list[str]:
     if delimiter == " ":
         return line.split()
+    if '"' not in line:  # quicker than a reader, and with no limit on a cell's length
+        return [cell.strip() for cell in line.split(delimiter)]
     try:
         row = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
     except csv.Error:
