@@ -63,10 +63,7 @@ def _read(text: str, parse: Callable[[str], Any]) -> tuple[Any, list[Entry]]:
 
 
 def _entries(text: str, parse: Callable[[str], Any]) -> list[Entry]:
-    """Find where each key is written.
-
-    These parsers keep no positions, so a copy is parsed whose keys end in their offsets.
-    """
+    """Find the places of the keys, by parsing a copy whose keys end in their offsets."""
     try:
         marked = parse(_TOKEN.sub(_mark, text))
     except ValueError:

@@ -138,10 +138,7 @@ class _Builder:
 
 
 def _fix_for_param(text: str) -> str | None:
-    """Return how to write a param's value that is ambiguous, or None.
-
-    A param has no known type, so nothing tells the text `no` from false, or `010` from 10.
-    """
+    """Return the fix for an ambiguous value. A param has no type to tell `no` from false."""
     word = text.lower()
     if word in BOOLEANS and word not in ("true", "false"):
         return f'Write {str(BOOLEANS[word]).lower()}, or "{text}" for text'

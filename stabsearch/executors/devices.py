@@ -76,10 +76,7 @@ def worker_environments(device: str, workers: int | None, ranks: int = 1) -> lis
 
 
 def _gpus_for(device: str) -> list[str]:
-    """Return the GPUs that workers may use.
-
-    With `cuda:N`, workers see only that GPU, so that nothing can stray onto the first.
-    """
+    """Return the workers' GPUs: with `cuda:N` only that one, so that none strays onto the first."""
     kind, _, number = device.partition(":")
     if not number:
         return [] if kind == "cpu" else visible_gpus()

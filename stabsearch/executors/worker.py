@@ -50,10 +50,7 @@ class Worker:
         self._began = self._heard = time.monotonic()
 
     def is_usable(self) -> bool:
-        """Whether it can take a trial.
-
-        Between trials. One that died while idle must not be blamed on the next trial.
-        """
+        """Whether it can take a trial, which must not be blamed for a death while it was idle."""
         if not self.channel.closed and self.channel.poll():
             self.read()
         return not self.channel.closed

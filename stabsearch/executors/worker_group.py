@@ -35,10 +35,7 @@ def places(setup: WorkerSetup, nodes: Sequence[str], host: str) -> list[Rendezvo
 
 
 def joint_result(results: Sequence[TrialResult | None]) -> TrialResult | None:
-    """Return the trial's result from its ranks', or None while it runs.
-
-    Ranks agree on their result. One that is lost leaves the others waiting, so it ends all.
-    """
+    """Return the ranks' result once all have ended, or one is lost and leaves the rest waiting."""
     ended = [result for result in results if result]
     if lost := [result for result in ended if result.worker_lost]:
         return lost[0]

@@ -39,10 +39,7 @@ def main(channel: Connection) -> None:
 
 
 def _import_torch() -> None:
-    """Import torch with the garbage collector off.
-
-    Collecting garbage among torch's objects, which never die, is a quarter of its import.
-    """
+    """Import torch with the garbage collector off, which saves a quarter of the time."""
     gc.disable()
     import torch._dynamo  # every optimizer imports it
 

@@ -104,10 +104,7 @@ def _adapt_accelerate(options: Any, port: int) -> None:
 
 
 def _adapt_deepspeed(options: Any, port: int) -> None:
-    """Keep DeepSpeed's launcher to the trial's GPUs and port.
-
-    It takes GPUs only by their numbers on the machine, and ignores which are visible.
-    """
+    """Keep DeepSpeed to the trial's port and GPUs. It takes them by number, visible or not."""
     hostfile = getattr(options, "hostfile", "")
     nodes = getattr(options, "num_nodes", -1)
     if nodes < 0 and os.path.isfile(hostfile):

@@ -98,10 +98,7 @@ class Curve:
         return detector.see_step(step, event.loss)
 
     def _see_later_turn(self, step: int, event: Event) -> Alarm | None:
-        """Judge a further loss at one step as that of another run.
-
-        A trial is one run, and a bar may be drawn several times at one step.
-        """
+        """Judge a further loss at one step as another run's, except in a trial or a redrawn bar."""
         if self._is_trial or self._turn == _MAX_TURNS or BAR.search(event.text):
             return None
         if self._turn == len(self._later):
@@ -150,10 +147,7 @@ class Curve:
         return found
 
     def _stays_above(self, earlier: Detector) -> bool:
-        """Whether the loss stays above the run before.
-
-        A new run learns. One that does not may be the old one, collapsed.
-        """
+        """Whether the loss stays above the run before, as it does if that run has collapsed."""
         detector = self._detector
         if not detector.recent or (level := median(detector.recent[-5:])) <= earlier.bar:
             return False
@@ -165,10 +159,7 @@ class Curve:
         return not has_fallen and (has_had_time or level > 2 * abs(earlier.start))
 
     def _drop_partial_average(self, step: int, loss: float) -> None:
-        """Start again if the first loss was only a part of an average.
-
-        `running_loss / 100`, printed at the first step too, is then a hundredth of the loss.
-        """
+        """Drop a first loss that is a partial average, as `running_loss / 100` is at step 1."""
         detector = self._detector
         if detector.readings != 1 or detector.first_step > 1 or self._expected or self._partial:
             return

@@ -90,10 +90,7 @@ class _File:
                         yield event.step, value.tag, array.item()
 
     def read(self, *, ended: bool) -> Iterator[Event]:
-        """Give a record for each new step.
-
-        The last step's record may yet grow, so it waits for the end or for a quiet call.
-        """
+        """Give each new step's record. The last may yet grow, so it awaits the end or a lull."""
         is_quiet = True
         for step, tag, value in self.scalars():
             if _OTHER_AXIS.search(tag):
@@ -109,10 +106,7 @@ class _File:
             yield self._finished()
 
     def _name(self, tag: str) -> str:
-        """Return the metric that a tag stands for.
-
-        `add_scalars` and Keras write a folder for each curve, with the same tag in each.
-        """
+        """Return a tag's metric. `add_scalars` and Keras tell curves apart by their folders."""
         stem = tag.replace("/", "_") + "_"
         if self._folder_name.startswith(stem) and "loss" in tag.lower():
             self._run = self._run_above
@@ -146,10 +140,7 @@ class _File:
 
 
 def _holds_validation(folder: Path) -> bool:
-    """Whether the folder holds a run's validation curves.
-
-    A folder named `test` may as well be a run, unless the training's files are beside it.
-    """
+    """Whether it holds validation curves. With no training files beside it, `test` is a run."""
     if meaning(f"{folder.name} loss")[0] != "validation_loss":
         return False
     beside = [each.name for each in folder.parent.iterdir()]

@@ -152,10 +152,7 @@ def _choose_loss(event: Event, losses: list[tuple[int, str, float]]) -> None:
 
 
 def _read_megatron(event: Event, nan_iterations: float, skipped: float) -> None:
-    """Mark the event by Megatron's counts of bad iterations.
-
-    Its loss is left out when it is NaN. When every update was skipped, it is left out or 0.
-    """
+    """Read Megatron's counters. It omits a NaN loss, and omits or zeroes one of skipped updates."""
     if event.loss == 0 and skipped > 0:
         event.loss = None
     if nan_iterations > 0:

@@ -75,9 +75,6 @@ class Headings:
 
 
 def _names_stage(line: str) -> bool:
-    """Whether the line announces a new stage.
-
-    DeepSpeed's ZeRO has stages of its own, and an epoch's heading may repeat its stage.
-    """
+    """Whether the line announces a stage, and is neither about ZeRO's nor an epoch's heading."""
     lowered = line.lower()
     return bool(_STAGE.search(lowered)) and not re.search(r"zero|epoch|checkpoint|sav", lowered)

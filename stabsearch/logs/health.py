@@ -226,10 +226,7 @@ class LogJudge:
         return None
 
     def _first_bad_step(self) -> int | None:
-        """Return the step at which a NaN began.
-
-        With no scaler to absorb it, a bad gradient just before is where the damage was done.
-        """
+        """Return where a NaN began: with no scaler to absorb it, at a bad gradient just before."""
         since = self._overflows.since
         return self.step if since is None or self._scaled else since
 

@@ -203,10 +203,7 @@ def _trace(events: Iterator[Event], runs: Runs) -> dict[Run, _Trace]:
 
 
 def _of_one_scalar(found: Inspection, path: Path) -> Inspection:
-    """Name the run of TensorBoard's download of one scalar, or refuse one that is no loss.
-
-    Only the name of TensorBoard's download may say what it holds.
-    """
+    """Name or refuse TensorBoard's download by its file name, which alone says what it holds."""
     named = _DOWNLOAD.fullmatch(path.name)
     if named is None:
         note = "the column Value was taken for the training loss"

@@ -138,10 +138,7 @@ def _takes_turns(rows: list[Row], name: str) -> bool:
 
 
 def _candidates(rows: list[Row], names: list[str]) -> list[str]:
-    """Return the labels that may name runs, in the order to try them.
-
-    Words first. Where there is no step, a column of numbers may be the step itself.
-    """
+    """Return the labels that may name runs, words first. With no step, a number may be the step."""
     words = [
         name
         for name in names
@@ -169,10 +166,7 @@ def _repeats(rows: list[Row], columns: list[str]) -> int:
 
 
 def _are_runs(rows: list[Row], columns: list[str]) -> bool:
-    """Whether the groups that these columns make are runs.
-
-    Runs begin together. The groups of a clock or a schedule follow one another.
-    """
+    """Whether the groups begin together, as runs do. A clock's or a schedule's follow in turn."""
     groups = _groups(rows, columns)
     positions = sorted({event.position for _, event in rows})
     early = positions[len(positions) // 10]

@@ -19,10 +19,7 @@ _WHOLE_BAR = re.compile(r"\d \[[\d:]+<[^\[\]]*\]$")
 
 
 class EndlessLine(StabsearchError):
-    """A line is too long to be a log's.
-
-    The rest of that line is dropped, so a caller may go on feeding.
-    """
+    """A line is too long. The rest of it is dropped, so a caller may go on feeding."""
 
 
 class LineSplitter:

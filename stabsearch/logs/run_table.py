@@ -132,10 +132,7 @@ def _run(row: _Row) -> FinishedRun:
 
 
 def _without_totals(rows: list[_Row]) -> list[_Row]:
-    """Leave out the rows that sum up others.
-
-    A run may be named `mean` too, so a row is a total only if its numbers bear that out.
-    """
+    """Leave out the totals. A run may be named `mean` too, so their numbers must bear it out."""
     labelled = [row for row in rows if _TOTAL.fullmatch(row.label)]
     if not labelled:
         return rows

@@ -108,10 +108,7 @@ class Series:
         return _alike(first) != _alike(part.loss)
 
     def _has_total(self, part: Event) -> bool:
-        """Whether the log has a total loss that this is a part of.
-
-        A part says little beside its total. But a later stage may have no total.
-        """
+        """Whether the log has a total loss beside this part. A later stage may have none."""
         total = self._last_total
         if total and part.record is None and 2 * (part.count or math.inf) < (total.count or 0):
             self._early_parts[part.loss_name] += 1

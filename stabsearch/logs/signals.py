@@ -90,8 +90,5 @@ def read_signal(line: str) -> Event | None:
 
 
 def _is_about_skipping(lowered: str) -> bool:
-    """Whether the message says that a bad step was skipped.
-
-    A script that drops a bad batch by itself has absorbed it, as a scaler does.
-    """
+    """Whether the script has dropped a bad batch by itself, and so absorbed it as a scaler does."""
     return "skipping" in lowered and "memory" not in lowered

@@ -118,10 +118,7 @@ class StepCounter:
         return near_end or self._has_fallen(count)
 
     def _follows_short_run(self, event: Event) -> bool:
-        """Whether a new run begins here, after one that was only a few lines long.
-
-        A rank that lags comes back to the first step too, but with about the first loss.
-        """
+        """Whether a new run begins. A rank that lags goes back too, but to about the first loss."""
         if self._has_ranks or event.count != self._lowest or not (event.loss and self._first_loss):
             return False
         is_back = self._highest - (event.count or 0) >= 2 * self._stride

@@ -90,10 +90,7 @@ class LogStream:
         self._starts_at_inf = False
 
     def feed(self, chunk: bytes, channel: int = 0) -> list[Event]:
-        """Return the events that this chunk completes.
-
-        Give each pipe of one job its own `channel`, so that their half lines do not mix.
-        """
+        """Return the events that a chunk completes. Give each pipe of a job its own `channel`."""
         events = []
         for number, line in self._splitters[channel].feed(chunk):
             events += self._read(number, line)
@@ -124,10 +121,7 @@ class LogStream:
         return placed
 
     def _is_of_the_job(self, event: Event) -> bool:
-        """Whether the event counts, in a log of one job.
-
-        Each rank may write a folder of its own. From all but the first, only a NaN counts.
-        """
+        """Whether it counts. Ranks may each write a folder: from all but one, only a NaN does."""
         if event.loss is None or not math.isfinite(event.loss):
             return True
         if self._only_run is None:

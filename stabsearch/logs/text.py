@@ -156,18 +156,12 @@ def _reworded(line: str) -> str:
 
 
 def is_trainer_record(names: str) -> bool:
-    """Whether these are the fields of Hugging Face's Trainer, which prints NaN as 0.
-
-    Its reinforcement learning subclasses do have losses of exactly 0.
-    """
+    """Whether these are the Trainer's fields. Not its RL subclasses', whose loss can truly be 0."""
     return "epoch" in names and "learning_rate" in names and "reward" not in names
 
 
 def _is_prose(name: str) -> bool:
-    """Whether the name's first word belongs to the sentence around it.
-
-    In "INFO loss 2.3" the first word is no part of the name, as it is in "G loss 2.3".
-    """
+    """Whether the first word is no part of the name, as in "INFO loss" but not in "G loss"."""
     first = name.partition(" ")[0]
     return first.lower() in ("info", "debug", "warning", "the", "with", "and", "done", "s", "ms")
 

@@ -68,10 +68,7 @@ def watch_job(
 
 
 class _Follower:
-    """Judges a job's output as it comes.
-
-    With event files, the losses are theirs, and only messages are taken from the output.
-    """
+    """Judges a job as it runs. With event files, only messages are taken from its output."""
 
     def __init__(
         self,
@@ -133,10 +130,7 @@ class _Follower:
         return None
 
     def _count_nonfinite(self, events: list[Event]) -> None:
-        """Count the losses in a row that are not finite.
-
-        A job that skips the backward pass of such a loss hides it from the guard.
-        """
+        """Count such losses in a row. The guard misses them if their backward pass is skipped."""
         for loss in (event.loss for event in events if event.loss is not None):
             self._nonfinite = 0 if math.isfinite(loss) else self._nonfinite + 1
 

@@ -24,10 +24,7 @@ main(Connection({channel}))
 
 
 class Child(Supervised):
-    """One of our modules, in a process of its own.
-
-    A plain subprocess: multiprocessing would run the user's own script again in each one.
-    """
+    """One of our modules in a subprocess. Multiprocessing would run the user's script again."""
 
     def __init__(
         self, module: str, log: IO[bytes], environment: Mapping[str, str], scratch: Path | None

@@ -34,10 +34,7 @@ def within_descriptors(limits: Limits) -> Limits:
 
 
 class _Connection(H11Protocol):
-    """A connection that is dropped when its client is slow.
-
-    Uvicorn's own waits for ever on a half-sent request, or an answer that is not read.
-    """
+    """Drops a half-sent request or an unread answer, on which Uvicorn's own waits for ever."""
 
     limits: Limits
 

@@ -41,9 +41,6 @@ def find_file(service: Service, sweep: Sweep, name: str, *, earlier: bool) -> Pa
 
 
 def _earlier_answer_stands(service: Service, sweep: Sweep) -> bool:
-    """Whether the answer from before an extension still holds.
-
-    After an extension that did not finish, it does unless a later trial has refuted it.
-    """
+    """Whether an unfinished extension has left the earlier answer unrefuted."""
     before = service.earlier_summary(sweep)
     return before is not None and not failures_since(before, service.summary(sweep))

@@ -137,10 +137,7 @@ def take_within(overrides: Overrides, errors: dict[str, str]) -> int | None:
 
 
 def _is_yaml(text: str) -> bool:
-    """Whether the text parses.
-
-    The parser's own messages, about tokens and streams, mean nothing beside a form's field.
-    """
+    """Whether it parses. If not, the parser's message would mean nothing beside a form's field."""
     try:
         read_yaml(text)
     except ValueError:

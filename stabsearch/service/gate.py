@@ -88,10 +88,7 @@ class Gate:
 
 
 def _check_origin(headers: Headers) -> None:
-    """Refuse a request from another site's page.
-
-    No cookie is used, so another site has no token to borrow. This is a second lock.
-    """
+    """Refuse another site's page. This is a second lock: with no cookie, it has no token anyway."""
     site = headers.get("sec-fetch-site")
     origin = headers.get("origin")
     if site:  # the browser's own word, which also holds behind a proxy that changes the host

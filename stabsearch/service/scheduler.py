@@ -112,10 +112,7 @@ class Scheduler:
             self._queue.fail(id, str(error))
 
     def _refuse(self, id: str, why: str) -> None:
-        """Take an extension back, or fail the sweep if it has run trials.
-
-        A trial that an extension has run may refute the answer, and so is never thrown away.
-        """
+        """Take an extension back, or fail it if it has run trials: they may refute the answer."""
         has_run = has_new_trials(self._queue.folder(id), self._queue.earlier_folder(id))
         if not self._queue.take_back_extension(id, why, has_new_trials=has_run):
             self._queue.fail(id, why)

@@ -37,10 +37,7 @@ def sweep_view(sweep: Sweep, summary: Summary | None, earlier: Summary | None) -
 
 
 def _with_earlier_marks(summary: Summary, earlier: Summary | None) -> Summary:
-    """Return the summary with the earlier answer's marks.
-
-    An extension withdraws the journal's answer, but the plots mark the one that is shown.
-    """
+    """Mark the earlier answer in the plots, though an extension withdraws it from the journal."""
     if not earlier:
         return summary
     recommended = None if failures_since(earlier, summary) else earlier.recommended

@@ -129,10 +129,7 @@ class Workload:
         return ["run", "check", "rescue"]
 
     def takes(self, key: str) -> bool:
-        """Whether setting this key has any effect.
-
-        A script keeps to itself whatever is neither passed to it nor set from inside it.
-        """
+        """Whether the key reaches the job. A script's must be passed to it, or set inside it."""
         plan = self._plan
         setting = "batch_size" if key == "job_samples" else key.rpartition(".")[2]
         if not plan.command or setting not in _SETTINGS or setting in plan.placeholders:

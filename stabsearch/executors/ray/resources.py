@@ -69,10 +69,7 @@ def on_cluster(
     options: Ray,
     ranks: int = 1,
 ) -> Resources:
-    """Return what trials ask of a cluster.
-
-    More workers than fit are asked for all the same: an autoscaler may add nodes.
-    """
+    """Return what trials ask of a cluster, even beyond what fits: an autoscaler may add nodes."""
     gpus = options.gpus
     cpus = options.cpus or 1
     if gpus is None:
