@@ -41,7 +41,7 @@ class _Composer(Composer):
 
 
 def read_yaml(text: str, path: KeyPath = ()) -> tuple[Any, list[Entry]]:
-    """`path` says where in a config the text belongs."""
+    """Return the text's values and their places. `path` says where in a config it belongs."""
     yaml: Any = YAML(typ="safe", pure=True)
     yaml.Resolver = _Resolver
     yaml.Composer = _Composer
@@ -57,12 +57,15 @@ def read_yaml(text: str, path: KeyPath = ()) -> tuple[Any, list[Entry]]:
         hint = ". Indent with spaces, not tabs" if text[at : at + 1] == "\t" else ""
         raise TextError(message + hint, at) from None
     except (OverflowError, ValueError):
-        if not (escape := re.search(r"\\U(?!000|0010)", text)):  # one that is beyond Unicode
+        escape = re.search(r"\\U(?!000|0010)", text)  # one that is beyond Unicode
+        if not escape:
             raise
         message = "a backslash in double quotes starts an escape. Use single quotes"
         raise TextError(message, escape.start()) from None
-    entries = [Entry(path, 0, root.start_mark.index)] if path and root else []
-    return root and _Builder(yaml).build(root, path, entries, len(path)), entries
+    if root is None:
+        return None, []
+    entries = [Entry(path, 0, root.start_mark.index)] if path else []
+    return _Builder(yaml).build(root, path, entries, len(path)), entries
 
 
 class _Builder:
@@ -135,7 +138,7 @@ class _Builder:
 
 
 def _fix_for_param(text: str) -> str | None:
-    """A param has no known type, so nothing tells the text `no` from false, or `010` from 10."""
+    """Return the fix for an ambiguous value. A param has no type to tell `no` from false."""
     word = text.lower()
     if word in BOOLEANS and word not in ("true", "false"):
         return f'Write {str(BOOLEANS[word]).lower()}, or "{text}" for text'

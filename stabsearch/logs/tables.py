@@ -26,7 +26,7 @@ _LISTS_OF_RECORDS = ("log_history", "metrics", "history")
 
 
 def read_json(line: str) -> list[Event]:
-    """Nothing, unless the line is a JSON document that holds a loss."""
+    """Return the events of a line that is a JSON document with a loss, and else none."""
     if not _JSON_START.match(line):
         return []
     try:
@@ -73,7 +73,7 @@ class IndentedJson:
         self._path: list[str] = []
 
     def read(self, line: str) -> list[Event] | None:
-        """None where the line is no part of such an object."""
+        """Return the events that the line completes, or None if it is no part of such an object."""
         if line in ("{", "[{", "}, {"):
             events = self.close() if line == "}, {" else []
             self._members = {}
@@ -100,7 +100,7 @@ class IndentedJson:
         self._members = None
         events = read_record(members or {})
         # The rest are settings.
-        return [event for event in events if event.count is not None or event.epoch is not None]
+        return [event for event in events if event.has_position]
 
 
 def may_be_header(line: str) -> bool:
@@ -123,7 +123,7 @@ class Table:
         self._is_wide = False
 
     def read(self, line: str, *, may_be_header: bool) -> list[Event] | None:
-        """None where the line is neither a header nor a row."""
+        """Return a row's events, or None where the line is neither a header nor a row."""
         if self._columns and (record := self._row(line)):
             return read_record(record)
         return [] if may_be_header and self._take_header(line) else None
@@ -140,10 +140,10 @@ class Table:
                 numbers += 1
         if self._delimiter == " ":
             numbers += sum(isinstance(cell, str) and to_number(cell) is not None for cell in cells)
-        if numbers < (len(self._columns) if self._delimiter == " " else 1):
-            is_blank = self._delimiter != " " and any(to_number(cell) is not None for cell in cells)
-            if not is_blank:
+            if numbers < len(self._columns):
                 return None
+        elif not numbers and all(to_number(cell) is None for cell in cells):
+            return None
         if self._is_wide:
             cells += [""] * len(self._columns)  # so that a short row has every run
         return dict(zip(self._columns, cells, strict=False))
@@ -184,9 +184,8 @@ class Table:
         if any(_WITH_VALUE.search(name) for name in names):
             return False
         if layout.runs:
-            return any(" - " not in name and _AXIS.search(name) for name in columns) or (
-                len(columns) == len(layout.metrics) > 1
-            )
+            has_axis = any(" - " not in name and _AXIS.search(name) for name in columns)
+            return has_axis or len(columns) == len(layout.metrics) > 1
         is_sentence = len(columns) == 1 and (self._columns or " " in columns[0])
         return not is_sentence and all(map(_COLUMN.fullmatch, columns))
 
@@ -204,7 +203,7 @@ def _distinct(names: list[str]) -> tuple[str, ...]:
 def _cells(line: str, delimiter: str) -> list[str]:
     if delimiter == " ":
         return line.split()
-    if '"' not in line:
+    if '"' not in line:  # quicker than a reader, and with no limit on a cell's length
         return [cell.strip() for cell in line.split(delimiter)]
     try:
         row = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))

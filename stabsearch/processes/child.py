@@ -24,7 +24,7 @@ main(Connection({channel}))
 
 
 class Child(Supervised):
-    """A plain subprocess: multiprocessing would run the user's own script again in each one."""
+    """One of our modules in a subprocess. Multiprocessing would run the user's script again."""
 
     def __init__(
         self, module: str, log: IO[bytes], environment: Mapping[str, str], scratch: Path | None
@@ -54,14 +54,16 @@ class Child(Supervised):
 
     @property
     def was_killed(self) -> bool:
-        """For when the channel has closed."""
+        """Whether a signal from outside ended it. Ask once the channel has closed."""
         return -(self.wait() or 0) in OUTSIDE_SIGNALS
 
     def describe_exit(self) -> str:
-        """For when the channel has closed."""
+        """Say how it ended. Call it once the channel has closed."""
         code = self.wait()
-        if code is None or code >= 0:
-            return "stopped answering" if code is None else f"exited with code {code}"
+        if code is None:
+            return "stopped answering"
+        if code >= 0:
+            return f"exited with code {code}"
         hint = ", as happens when the machine runs out of memory" if code == -signal.SIGKILL else ""
         names = {each.value: each.name for each in signal.Signals}
         return f"was killed by {names.get(-code, f'signal {-code}')}{hint}"

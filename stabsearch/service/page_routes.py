@@ -38,7 +38,7 @@ class Reading(BaseModel):
 
 
 def _reading(typed: Typed, overrides: Overrides, errors: dict[str, str], cost: str) -> Reading:
-    """The field stands beside its error, which therefore need not name it."""
+    """Put each error beside its field, which the message then need not name."""
     placed: dict[str, str] = {}
     for key, message in errors.items():
         inner = (name for name in typed.fields if f"{key}.".startswith(f"{name}."))
@@ -98,7 +98,7 @@ def _extension_fields(service: Service, sweep: Sweep) -> list[FormField] | None:
 @router.post("/sweeps/{id}/drafts")
 def read_extension(service: Served, id: str, typed: Typed) -> Reading:
     sweep = service.queue.get(id)
-    (changes, errors) = form.read_fields(typed.fields)
+    changes, errors = form.read_fields(typed.fields)
     workload = service.workload(sweep.workload)
     found = extended(workload, sweep, service.summary(sweep), changes, service.plan(sweep))
     errors = errors or found.vetting.problems

@@ -19,7 +19,8 @@ from stabsearch.store.folder import PROGRESS, WORKER_LOG
 # The format of the whole data folder. It is stored as the database's `user_version`.
 FORMAT = 1
 CANCELLED_CODE = 130
-_FILE, _ANSWER = "queue.sqlite", "answer"
+_FILE = "queue.sqlite"
+_ANSWER = "answer"
 _SCHEMA = f"""
 BEGIN;
 CREATE TABLE IF NOT EXISTS sweeps (
@@ -213,7 +214,7 @@ class Queue:
             return self.get(id)
 
     def start(self, id: str, gpus: list[str]) -> Sweep | None:
-        """None if it was cancelled meanwhile."""
+        """Mark a sweep as running. Return None if it was cancelled meanwhile."""
         with self._lock:
             moved = self._move(id, "queued", "running", started=_now(), gpus=",".join(gpus))
             return self.get(id) if moved else None

@@ -25,7 +25,7 @@ HOST_SILENCE_SECONDS = 120.0
 
 
 class HostGroup:
-    """Any of its calls raises a RayError if a node is lost."""
+    """The hosts of one trial. Any of its calls raises a RayError if a node is lost."""
 
     def __init__(
         self, project: Project, resources: Resources, environment: dict[str, str], temp: Path | None
@@ -81,7 +81,8 @@ class HostGroup:
             if isinstance(update.outcome, StabsearchError):
                 return update.outcome
             results.append(update.outcome)
-        if (result := joint_result(results)) and result.worker_lost:
+        result = joint_result(results)
+        if result and result.worker_lost:
             self._learn(self._on_all("stop"), patience)
         return result
 
