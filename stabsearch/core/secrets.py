@@ -131,7 +131,7 @@ def masked_fields(value: T, known: Sequence[str] = ()) -> T:
         copy = masked(copy, known)
     elif isinstance(value, dict):
         copy = {name: masked_fields(item, known) for name, item in value.items()}
-    elif isinstance(value, list | tuple) and value and not isinstance(value[0], float):
+    elif isinstance(value, list | tuple) and value and not _are_numbers(value):
         copy = type(value)(masked_fields(item, known) for item in value)
     elif hasattr(value, "model_copy"):
         copy = copy.model_copy(update=masked_fields(dict(copy), known))
@@ -140,6 +140,11 @@ def masked_fields(value: T, known: Sequence[str] = ()) -> T:
         copy = dataclasses.replace(value, **masked_fields(fields, known))
     result: T = copy
     return result
+
+
+def _are_numbers(values: Sequence[object]) -> bool:
+    """Whether it is a curve or its steps, which are long and hold no text."""
+    return set(map(type, values)) <= {float, int, type(None)}
 
 
 def _is_number(value: str) -> bool:

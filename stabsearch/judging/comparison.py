@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from stabsearch.core.settings import format_rate
+from stabsearch.core.settings import Cell, format_rate
 from stabsearch.core.trial import Outcome, Trial
 from stabsearch.judging.by_reward import judge_by_reward
 from stabsearch.judging.curves import Reading, margin_of_error, read
@@ -107,21 +107,29 @@ def _allow_for_the_seed(judgements: dict[Trial, Judgement]) -> None:
 
 def _mark_collapsed_features(judgements: dict[Trial, Judgement]) -> None:
     """Where a constant output has the lowest loss, it is the runs with a higher one that learn."""
-    alive = [
-        t for t, judged in judgements.items() if judged.learns and surely_uses_input(t, judged)
-    ]
+    # For each cell, how far the runs that use their input went, and the lowest loss among them.
+    furthest: dict[Cell, float] = defaultdict(lambda: -math.inf)
+    lowest: dict[Cell, float] = defaultdict(lambda: math.inf)
+    for trial, judged in judgements.items():
+        if judged.learns and surely_uses_input(trial, judged):
+            furthest[trial.cell] = max(furthest[trial.cell], _distance(trial))
+            lowest[trial.cell] = min(lowest[trial.cell], judged.final_loss or 0.0)
     for trial, judged in judgements.items():
         result = trial.result
         if judged.outcome is not Outcome.STABLE or result.input_gain is None:
             continue
         if owes_something_to_its_input(result) or not loss_has_levelled(result):
             continue
-        peers = [peer for peer in alive if peer.cell == trial.cell]
-        if not any(peer.lr * peer.result.steps >= trial.lr * result.steps for peer in peers):
+        if furthest[trial.cell] < _distance(trial):
             continue  # they may only be on their way to where it is
-        if all((judged.final_loss or 0.0) < (judgements[p].final_loss or 0.0) for p in peers):
+        if (judged.final_loss or 0.0) < lowest[trial.cell]:
             detail = "the features collapsed: the loss is low, and owes nothing to the input"
             judgements[trial] = _collapsed(judged, detail)
+
+
+def _distance(trial: Trial) -> float:
+    """The sum of its rates, without regard to the schedule."""
+    return trial.lr * trial.result.steps
 
 
 def _pooled(runs: Sequence[Run]) -> dict[Run, Run]:
@@ -250,10 +258,8 @@ def _held_against(judged: Judgement, run: Run, wider: Sequence[Reference]) -> Ju
     """
     for reference in wider:
         if reference.began_like(run) and reference.made_no_progress(run):
-            gentler = (
-                JUDGING.clear_ratio * peer.trial.lr <= run.trial.lr for peer in reference.learners
-            )
-            if any(gentler) and run.reading.was_jolted and not _harsher_learnt(run, reference):
+            has_gentler = JUDGING.clear_ratio * reference.lowest_learning_rate <= run.trial.lr
+            if has_gentler and run.reading.was_jolted and not reference.has_harsher_learner(run):
                 return _dead(judged, run, reference)
     return judged
 
@@ -318,16 +324,7 @@ def _had_learnt(run: Run, reference: Reference) -> bool:
 
 def _overshot(run: Run, reference: Reference) -> bool:
     """A gentler run learnt, and no much harsher one of this cell did."""
-    return reference.has_gentler_learner(run) and not _harsher_learnt(run, reference)
-
-
-def _harsher_learnt(run: Run, reference: Reference) -> bool:
-    return any(
-        peer.trial.cell == run.trial.cell
-        and peer.trial.lr > 2 * run.trial.lr
-        and run.is_gentler_than(peer)
-        for peer in reference.learners
-    )
+    return reference.has_gentler_learner(run) and not reference.has_harsher_learner(run)
 
 
 def _too_slow(run: Run, reference: Reference) -> bool:
@@ -353,21 +350,20 @@ def _is_on_its_way(run: Run, learner: Run, reference: Reference) -> bool:
     they added up to the job's.
     """
     own = run.trial
-    distance = own.lr * own.result.steps
-    if JUDGING.clear_ratio * distance >= learner.trial.lr * learner.trial.result.steps:
+    if JUDGING.clear_ratio * _distance(own) >= _distance(learner.trial):
         return False
-    by_now = reference.progress(_loss_after(learner, distance))
+    by_now = reference.progress(_loss_after(learner, _distance(own)))
     by_the_end = reference.progress(_loss_after(learner, own.lr * own.spec.job_steps))
     return by_now < JUDGING.little_progress and by_the_end > JUDGING.good_progress
 
 
 def _loss_after(run: Run, distance: float) -> float:
     """Its loss when its rates had added up to that, or at its end."""
-    trial = run.trial
-    if distance >= trial.lr * trial.result.steps:
+    share = distance / _distance(run.trial)
+    if share >= 1:
         return run.reading.final
-    losses = trial.result.losses
-    end = math.ceil(len(losses) * distance / (trial.lr * trial.result.steps))
+    losses = run.trial.result.losses
+    end = math.ceil(len(losses) * share)
     return median(losses[max(0, end - run.reading.window) : max(1, end)])
 
 
@@ -384,6 +380,6 @@ def _at_the_jobs_end(run: Run, reference: Reference) -> float:
     at_its_pace = reading.final - 2 * fall * max(0.0, spec.job_steps / spec.steps - 1)
     distance = JUDGING.further_job * run.trial.lr * spec.job_steps
     fast = reference.best.trial
-    if distance < fast.lr * fast.result.steps and run.trial.cell.params == fast.cell.params:
+    if distance < _distance(fast) and run.trial.cell.params == fast.cell.params:
         return max(at_its_pace, _loss_after(reference.best, distance))
     return at_its_pace

@@ -57,15 +57,32 @@ class Reference:
         return self.falls and self.best.gain is None and is_one_plateau(self._runs, self.first)
 
     def has_gentler_learner(self, run: Run) -> bool:
-        # With no movement on record, only the rate can make another run gentler.
-        peers = self._lowest_learners if run.trial.result.movement is None else self.learners
-        return any(peer.is_gentler_than(run) for peer in peers)
+        return any(peer.is_gentler_than(run) for peer in self._gentlest_learners)
+
+    def has_harsher_learner(self, run: Run) -> bool:
+        """Whether a run of its cell learnt at over twice its rate, and was no gentler."""
+        return any(
+            peer.trial.lr > 2 * run.trial.lr and run.is_gentler_than(peer)
+            for peer in self._harshest_learners.get(run.trial.cell, [])
+        )
 
     @cached_property
-    def _lowest_learners(self) -> list[Run]:
-        """For each choice of params, the learner at the lowest rate."""
-        falling = sorted(self.learners, key=lambda run: run.trial.lr, reverse=True)
-        return list({run.trial.cell.params: run for run in falling}.values())
+    def lowest_learning_rate(self) -> float:
+        return min((run.trial.lr for run in self.learners), default=math.inf)
+
+    @cached_property
+    def _gentlest_learners(self) -> list[Run]:
+        by_params = defaultdict(list)
+        for run in self.learners:
+            by_params[run.trial.cell.params].append(run)
+        return [run for runs in by_params.values() for run in _frontier(runs, sign=1)]
+
+    @cached_property
+    def _harshest_learners(self) -> dict[Cell, list[Run]]:
+        by_cell = defaultdict(list)
+        for run in self.learners:
+            by_cell[run.trial.cell].append(run)
+        return {cell: _frontier(runs, sign=-1) for cell, runs in by_cell.items()}
 
     def progress(self, loss: float) -> float:
         """0 at the loss of a constant guess and 1 at the best loss."""
@@ -230,6 +247,22 @@ class Reference:
             and self._is_clearly_worse(run)
             and run.gain < JUDGING.no_progress * min(gap, best.gain)
         )
+
+
+def _frontier(runs: Sequence[Run], sign: int) -> list[Run]:
+    """The runs that no other is below in both rate and movement; with a sign of -1, above.
+
+    They are few, and stand for all the rest in a search for a gentler run or a harsher one.
+    """
+    in_order = sorted(runs, key=lambda run: sign * run.trial.lr)
+    frontier = [run for run in in_order if run.trial.result.movement is None][:1]
+    least = math.inf
+    for run in in_order:
+        movement = run.trial.result.movement
+        if movement is not None and sign * movement < least:
+            least = sign * movement
+            frontier.append(run)
+    return frontier
 
 
 class _LowerRates:

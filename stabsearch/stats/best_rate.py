@@ -94,11 +94,13 @@ def _log_likelihood(
     """The parabola's steepness and the noise are summed over, and its floor is integrated out."""
     offsets = x - grid[:, None]
     shape = offsets**2 * np.where(offsets > 0, ASYMMETRY, 1.0)
-    steepness = choices[:, None, None, None]
     noise = np.array(scatter.noise)[:, None, None]
-    variance = (steepness * (noise + scatter.misfit * shape)) ** 2 + error**2
-    residual = y - steepness * shape
-    precision = (1 / variance).sum(-1)
-    floor = (residual / variance).sum(-1) / precision
-    misfit = ((residual - floor[..., None]) ** 2 / variance + np.log(variance)).sum(-1)
-    return np.asarray(logsumexp(-0.5 * (misfit + np.log(precision)), axis=(0, 1)))
+    terms = []
+    for steepness in choices:  # one at a time, since a table may have thousands of runs
+        variance = (steepness * (noise + scatter.misfit * shape)) ** 2 + error**2
+        residual = y - steepness * shape
+        precision = (1 / variance).sum(-1)
+        floor = (residual / variance).sum(-1) / precision
+        misfit = ((residual - floor[..., None]) ** 2 / variance + np.log(variance)).sum(-1)
+        terms.append(-0.5 * (misfit + np.log(precision)))
+    return np.asarray(logsumexp(terms, axis=(0, 1)))
