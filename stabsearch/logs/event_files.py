@@ -2,18 +2,21 @@
 
 import math
 import re
+import struct
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from stabsearch.core.errors import needing_extra
+from stabsearch.core.errors import StabsearchError, needing_extra
 from stabsearch.logs.events import Event
 from stabsearch.logs.fields import meaning
 from stabsearch.logs.records import from_record
 
 _PEEK = 200
 _OTHER_AXIS = re.compile(r" vs (?:samples|tokens|gigaflos)")  # Megatron logs each scalar twice
+# A record has its length in 8 bytes, and a checksum of 4 bytes after that and after its data.
+_HEADER, _FRAME = 12, 16
 _TIME = re.compile(r"\d{10}\.\d+")
 
 
@@ -37,8 +40,8 @@ def tags_in(path: Path) -> list[str]:
 
 def loader_class() -> Any:
     with needing_extra("tensorboard"):
-        from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
-    return LegacyEventFileLoader
+        from tensorboard.backend.event_processing.event_file_loader import RawEventFileLoader
+    return RawEventFileLoader
 
 
 class EventFiles:
@@ -63,10 +66,23 @@ class EventFiles:
                     self._steps[event.run] = event.step
                 yield event
 
+    def refuse_damage(self) -> None:
+        """Call it after the last read, which stops without a word at a damaged record."""
+        for path, file in self._files.items():
+            if file.is_damaged():
+                raise StabsearchError(
+                    f"{path} is damaged at byte {file.bytes_read:,}, so the rest of its run cannot "
+                    "be judged. Copy it again, or give the job's printed log."
+                )
+
 
 class _File:
     def __init__(self, path: Path, root: Path) -> None:
+        self._path = path
         self._loader = loader_class()(str(path))
+        # A running job may add to it meanwhile.
+        self._first_size = path.stat().st_size
+        self.bytes_read = 0
         folder = Path() if path == root else path.parent.relative_to(root)
         self._folder_name = path.parent.name
         self._is_held_out = folder != Path() and _holds_validation(path.parent)
@@ -78,9 +94,12 @@ class _File:
         self._steps: dict[str, int] = {}
 
     def scalars(self) -> Iterator[tuple[int, str, float]]:
+        from tensorboard.compat.proto import event_pb2
         from tensorboard.util.tensor_util import make_ndarray
 
-        for event in self._loader.Load():
+        for record in self._loader.Load():
+            self.bytes_read += len(record) + _FRAME
+            event = event_pb2.Event.FromString(record)
             for value in event.summary.value:
                 if value.HasField("simple_value"):
                     yield event.step, value.tag, value.simple_value
@@ -88,6 +107,19 @@ class _File:
                     array = make_ndarray(value.tensor)
                     if array.size == 1 and array.dtype.kind == "f":
                         yield event.step, value.tag, array.item()
+
+    def is_damaged(self) -> bool:
+        """Whether more is left unread than a record that was cut off, as by a kill."""
+        from tensorboard.summary.writer.record_writer import masked_crc32c
+
+        with self._path.open("rb") as file:
+            file.seek(self.bytes_read)
+            header = file.read(_HEADER)
+        if len(header) < _HEADER or not any(header):
+            return False
+        length, checksum = struct.unpack("<QI", header)
+        is_whole = self.bytes_read + length + _FRAME <= self._first_size
+        return is_whole or checksum != masked_crc32c(header[:8])
 
     def read(self, *, ended: bool) -> Iterator[Event]:
         """Give each new step's record. The last may yet grow, so it awaits the end or a lull."""

@@ -249,8 +249,10 @@ def _is_tensorboard(path: Path) -> bool:
 
 def _events(path: Path, stream: LogStream) -> Iterator[Event]:
     if _is_tensorboard(path):
-        for event in event_files.EventFiles(path).read(ended=True):
+        files = event_files.EventFiles(path)
+        for event in files.read(ended=True):
             yield from stream.place([event])
+        files.refuse_damage()
     elif not path.is_dir():
         yield from _events_in_file(path, stream)
     elif (path / _TRAINER_STATE).is_file():

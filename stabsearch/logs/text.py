@@ -50,6 +50,8 @@ _VALIDATING = re.compile(
     r"(?:^|[\s\[(|])(?:val|valid|validation|validating|eval|evaluation|evaluating|test|testing|dev)"
     r"(?: \(ema\))?(?:[:\])]| [|\[]|,? (?:dataloader|set|epoch|step|iter|batch|on|results)\b)"
 )
+# In "Test: [3/3] Loss: 0.36 (0.62)", the first is one batch's and the second the mean so far.
+_MEAN_SO_FAR = re.compile(rf" +\( *({_NUMBER})\)", re.IGNORECASE)
 _SETTINGS = re.compile(r"namespace\(|arguments\(|\bconfig param\b|\b(?:config|args|hparams)\s*[:=]")
 _RETURNN = re.compile(
     r"\bep \d+ train, step \d+, (.*?), (?:num_seqs|max_size|mem_usage|[\d.]+ sec)"
@@ -82,6 +84,8 @@ def _plan(shape: str) -> _Plan | None:
     opening = lowered[: lowered.find("loss")]
     if _SETTINGS.search(opening):
         return None
+    is_validating = _VALIDATING.search(opening) is not None
+    is_by_batch = is_validating and _FRACTION.search(opening) is not None
     fields = []
     for match in _FIELD.finditer(shape):
         start, end = match.span(1)
@@ -90,10 +94,12 @@ def _plan(shape: str) -> _Plan | None:
             start += match[1].index(" ") + 1
         if role:
             total = slice(*match.span(3)) if match[3] else None
-            fields.append((match.start(), slice(start, end), slice(*match.span(2)), total))
+            mean = _MEAN_SO_FAR.match(shape, match.end()) if is_by_batch else None
+            number = mean.span(1) if mean else match.span(2)
+            fields.append((match.start(), slice(start, end), slice(*number), total))
     return _Plan(
         fields,
-        is_validating=_VALIDATING.search(opening) is not None,
+        is_validating=is_validating,
         is_trainers="'loss':" in shape and is_trainer_record(shape) and "}" in shape,
     )
 

@@ -54,6 +54,17 @@ def test_a_file_or_a_resumed_runs_folder(tmp_path, new_style):
     assert json.loads(inspect(tmp_path).stdout)["first_bad_step"] == 22
 
 
+@pytest.mark.parametrize("shift", range(0, 60, 6))
+def test_a_damaged_file_is_not_healthy_for_what_came_before_the_damage(tmp_path, shift):
+    write(tmp_path, [2.0] * 40 + [math.nan])
+    (file,) = tmp_path.iterdir()
+    data = bytearray(file.read_bytes())
+    data[len(data) // 2 + shift] ^= 0xFF
+    file.write_bytes(data)
+    done = inspect(file)
+    assert done.exit_code == 2 and "is damaged at byte" in done.stderr
+
+
 def test_what_is_ambiguous_is_refused(tmp_path, monkeypatch):
     write(tmp_path / "none", [1.0], tag="score")
     assert "Its scalars are: lr, score" in inspect(tmp_path / "none").stderr

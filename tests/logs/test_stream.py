@@ -109,6 +109,19 @@ def test_validation_is_not_training(line):
     assert [(e.loss, e.validation_loss) for e in read(line + "\n")] == [(None, 9)]
 
 
+@pytest.mark.parametrize(
+    ("line", "loss"),
+    [
+        ("Test: [   3/3]  Time: 0.078 (0.162)  Loss:   0.360 ( 0.624)  Acc@1: 91.6 (77.7)", 0.624),
+        ("Test: [ 40/196]\tLoss 1.0000e+00 (1.5000e+00)\tAcc@1  70.00 ( 71.00)", 1.5),
+        ("Test: loss 0.5 (0.4)", 0.5),
+    ],
+)
+def test_an_evaluations_loss_is_its_mean_and_not_its_last_batchs(line, loss):
+    (event,) = LogStream().feed(f"{line}\n".encode())
+    assert event.validation_loss == loss
+
+
 def test_trainers_step_comes_from_the_bar_that_it_redraws():
     bar = "\r 10%|█    | {}/100 [00:01<00:09, 9.9it/s]".format
     record = "{'loss': 2.0, 'learning_rate': 0.1, 'epoch': 0.1}\n"
