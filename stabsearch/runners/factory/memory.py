@@ -20,16 +20,18 @@ def released() -> Iterator[None]:
     what was there before makes the collection quick.
     """
     earlier = list(_last_trials_weights)
-    _last_trials_weights[:] = []
+    _last_trials_weights.clear()
     gc.freeze()
     try:
         yield
     finally:
         gc.collect()
-        gc.unfreeze()
-        # A library may hold on to a model until it is given the next one.
+        # A library may hold on to a model until it is given the next one. That model is frozen by
+        # now, and cannot be thawed alone.
         if any(weight() is not None for weight in earlier):
+            gc.unfreeze()
             gc.collect()
+            gc.freeze()
 
 
 def expect_release(weights: Iterable[torch.Tensor]) -> None:
