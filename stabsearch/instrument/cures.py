@@ -6,7 +6,7 @@
 import functools
 import math
 from collections import defaultdict, deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from statistics import median
 from typing import Any
@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 
 from stabsearch.core.errors import StabsearchError
 from stabsearch.core.stretches import stretches_in
-from stabsearch.instrument.rates import rate_of
+from stabsearch.instrument.rates import RateSwap, highest_rate, rate_of
 from stabsearch.instrument.tensors import LARGE_BUFFER, is_half, local_shard, map_tensors
 
 # A spike is measured against this many of the latest norms, once there are a few.
@@ -55,9 +55,13 @@ class Cures:
         self._changes.close()
         self._model = None
 
-    def skips(self, batch_number: int, optimizer_number: int, loss: float, norm: float) -> bool:
+    def skips(
+        self, step: int, optimizer_number: int, loss: float, norm: float, *, has_scaler: bool
+    ) -> bool:
         """Whether an update is left out. `norm` is that of its gradients, before any clipping."""
-        if any(batch_number in stretch for stretch in self._stretches):
+        if has_scaler and math.isfinite(loss) and not math.isfinite(norm):
+            return False  # an overflow, for which the scaler skips it and lowers the scale
+        if any(step in stretch for stretch in self._stretches):
             return True
         if not self.skips_spikes:
             return False
@@ -90,26 +94,36 @@ class Cures:
             if name in buffers and buffers[name].shape == saved.shape:
                 buffers[name].copy_(saved)
 
-    def rate_factor(self, step: int, highest_rate: float) -> float:
-        """The factor on every group's rate. `highest_rate` is the highest of any group."""
+    def update(
+        self, run: Callable[[], Any], optimizer: Optimizer, others: Sequence[Optimizer], step: int
+    ) -> Any:
+        """Run one optimizer's update with the cures. A cap holds the `others` in proportion."""
+        factor = self._rate_factor(step, highest_rate([optimizer, *others]))
+        swap = RateSwap()
+        for group in optimizer.param_groups:
+            if factor != 1 and rate_of(group):
+                swap.put_in(group, group["lr"] * factor)
+        try:
+            if step == 1 and "reset_optimizer" in self._values:
+                optimizer.state.clear()
+            if "weight_decay" in self._values:
+                _decay_matrices(optimizer, self._values["weight_decay"])
+            before = _weights_with_moments(optimizer) if "clip_update" in self._values else []
+            returned = run()
+            for group, weight, old in before:
+                _clip_update(optimizer, group, weight, old, self._values["clip_update"])
+            return returned
+        finally:
+            swap.put_back()
+
+    def _rate_factor(self, step: int, highest: float) -> float:
+        """The factor on every group's rate, given the highest rate of any group."""
         factor = min(1.0, step / self._values.get("reset_optimizer", 1))
         for warmup in self._warmups:
             if step in warmup:
                 factor *= (warmup.index(step) + 1) / len(warmup)
         cap = self._values.get("max_lr", math.inf)
-        return float(factor * cap / highest_rate if highest_rate > cap else factor)
-
-    @contextmanager
-    def around_update(self, optimizer: Optimizer, step: int) -> Iterator[None]:
-        """The groups must already hold the rates of this update."""
-        if step == 1 and "reset_optimizer" in self._values:
-            optimizer.state.clear()
-        if "weight_decay" in self._values:
-            _decay_matrices(optimizer, self._values["weight_decay"])
-        before = _weights_with_moments(optimizer) if "clip_update" in self._values else []
-        yield
-        for group, weight, old in before:
-            _clip_update(optimizer, group, weight, old, self._values["clip_update"])
+        return float(factor * cap / highest if highest > cap else factor)
 
 
 @contextmanager

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch.nn.parameter import is_lazy
 
+from stabsearch.core.trial import TrialResult
 from stabsearch.instrument import ranks
 from stabsearch.instrument.tensors import local_shard
 
@@ -23,8 +24,8 @@ class Movement:
             if not is_lazy(weight)
         }
 
-    def measure(self) -> tuple[float, float] | None:
-        """The weights' root mean square change, and the share that has not changed at all.
+    def record(self, result: TrialResult) -> None:
+        """Note the weights' root mean square change, and the share that has not changed at all.
 
         The share is of those with a gradient: unused embeddings and dead units have no reason to.
         """
@@ -32,9 +33,9 @@ class Movement:
         # Each rank samples its own shards.
         sums = map(sum, zip(*ranks.gather(self._sums(trained)), strict=True))
         count, squares, unmoved, pushed, pushed_and_unmoved = sums
-        if not count:
-            return None
-        return (squares / count) ** 0.5, pushed_and_unmoved / pushed if pushed else unmoved / count
+        if count:
+            result.movement = (squares / count) ** 0.5
+            result.unmoved_share = pushed_and_unmoved / pushed if pushed else unmoved / count
 
     def _sums(self, trained: list[torch.Tensor]) -> list[float]:
         if not trained:

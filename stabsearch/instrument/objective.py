@@ -4,7 +4,7 @@ Such a loss is a sum of log-probabilities, and either of two things gives it awa
 with both signs, as advantages do. Or they are of what the model itself has just drawn at random.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from enum import Flag, auto
 from typing import Any
@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
+from stabsearch.instrument.graph import inputs_of, kind_of
 from stabsearch.instrument.tape import is_in_place
 
 # What may lie between the loss and its log-probabilities. PPO clips a ratio of them.
@@ -121,11 +122,6 @@ class ObjectiveWatcher(TorchFunctionMode):
         return source
 
 
-def kind_of(node: Any) -> str:
-    """The operation that a node of the graph differentiates, such as "Mul"."""
-    return str(node.name().partition("Backward")[0])
-
-
 def _is_a_layers_weight(tensor: Tensor) -> bool:
     return isinstance(tensor, nn.Parameter) and not is_lazy(tensor) and tensor.dim() > 1
 
@@ -134,14 +130,10 @@ def _tensors(value: Any) -> list[Tensor]:
     return [each for each in tree_leaves(value) if isinstance(each, Tensor)]
 
 
-def inputs_of(node: Any) -> Iterator[Any]:
-    return (each for each, _ in node.next_functions if each is not None)
-
-
 def _linear_inputs(node: Any) -> Iterable[Any]:
     """Not a divisor, nor either of two factors that both have a gradient."""
     kind = kind_of(node)
-    inputs = list(inputs_of(node))
+    inputs = inputs_of(node)
     if kind == "Div":
         return [node.next_functions[0][0]]
     return [] if kind in ("Mul", "Dot") and len(inputs) > 1 else inputs
@@ -156,7 +148,7 @@ def _is_log_probability(node: Any) -> bool:
 
 def _has_weights_of_both_signs(node: Any) -> bool:
     """A product saves only the factor that the other's gradient needs."""
-    if len(list(inputs_of(node))) > 1:
+    if len(inputs_of(node)) > 1:
         return False
     for name in ("_saved_self", "_saved_other", "_saved_tensor"):
         with suppress(AttributeError, RuntimeError):

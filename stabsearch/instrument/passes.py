@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -37,6 +37,21 @@ def intercepted(handler: Handler) -> Iterator[None]:
         yield
     finally:
         nn.Module._call_impl = original  # type: ignore[method-assign]
+
+
+@contextmanager
+def before_next_training_pass(call: Callable[[Any], object]) -> Iterator[None]:
+    """Give `call` the inputs of the next forward pass that has gradients on, and of no other."""
+    with ExitStack() as waiting:
+
+        def handle(module: nn.Module, run: Callable[[], Any], inputs: Any) -> Any:
+            if torch.is_grad_enabled():
+                waiting.close()
+                call(inputs)
+            return run()
+
+        waiting.enter_context(intercepted(handle))
+        yield
 
 
 def _is_a_model(module: nn.Module, thread: int) -> bool:

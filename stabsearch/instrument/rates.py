@@ -11,6 +11,8 @@ Group = dict[str, Any]
 
 
 class RateSwap:
+    """Puts other rates in groups, until `put_back`. A rate that was set meanwhile stays."""
+
     def __init__(self) -> None:
         # Each group, with its own rate and the one that stands in its place.
         self._swapped: list[tuple[Group, Any, Any]] = []
@@ -33,3 +35,9 @@ def rate_of(group: Group) -> float:
 def highest_rate(optimizers: Iterable[Any]) -> float:
     groups = (group for optimizer in optimizers for group in optimizer.param_groups)
     return max(map(rate_of, groups), default=0.0)
+
+
+def warmup_factor(step: int, warmup_steps: int, start: float) -> float:
+    """The share of its peak that a linear warmup gives a step, counted from 1."""
+    progress = step / warmup_steps if step < warmup_steps else 1.0
+    return start + (1 - start) * progress

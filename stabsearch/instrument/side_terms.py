@@ -1,76 +1,20 @@
-"""Follow the gradient from the loss's terms to the weights, and from there to the update."""
+"""Find the weights that only a loss's side terms train, such as a router's balancing loss."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.nn.parameter import is_lazy
-from torch.optim import Optimizer
 
-from stabsearch.instrument import ranks
-from stabsearch.instrument.objective import inputs_of, kind_of
-from stabsearch.instrument.tensors import local_shard, nodes_under
-from stabsearch.instrument.watcher import weights_of
+from stabsearch.instrument.graph import inputs_of, kind_of, nodes_under
 
 # A gradient that is this share of another, or less, is what rounding left of one that cancels.
 CANCELLED = 1e-4
 # A term with none of these in its graph is a penalty on the weights alone.
 _LAYERS = {"Addmm", "Mm", "Bmm", "Linear", "Convolution"}
-
-
-class UpdateWatcher:
-    """Finds the optimizers whose gradients are computed, and are gone by their step."""
-
-    def __init__(self, optimizers: Sequence[Optimizer]) -> None:
-        self._optimizers = optimizers
-        self._given: set[Optimizer] = set()
-        self._stepped: set[Optimizer] = set()
-        self._kept: set[Optimizer] = set()
-
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            for optimizer in self._optimizers:
-                if not hasattr(optimizer, "_optimizer_step_pre_hooks"):
-                    continue  # a wrapper that takes no hooks
-                # A closure computes them inside the step, and an optimizer may clear them there.
-                stack.enter_context(optimizer.register_step_pre_hook(self._see_update))
-                stack.enter_context(optimizer.register_step_post_hook(self._see_update))
-                for weight in weights_of(optimizer):
-                    if weight.requires_grad and not is_lazy(weight):
-                        hook = weight.register_hook(partial(self._see_gradient, optimizer))
-                        stack.enter_context(hook)
-            yield
-
-    def starved(self) -> list[Optimizer]:
-        def on_any_rank(seen: set[Optimizer], optimizer: Optimizer) -> bool:
-            return any(ranks.gather(optimizer in seen))
-
-        return [
-            each
-            for each in self._optimizers
-            if on_any_rank(self._given & self._stepped, each) and not on_any_rank(self._kept, each)
-        ]
-
-    def _see_gradient(self, optimizer: Optimizer, gradient: Tensor | None) -> None:
-        if optimizer not in self._given and not _is_zero(gradient):
-            self._given.add(optimizer)
-
-    def _see_update(self, optimizer: Optimizer, *_: Any) -> None:
-        self._stepped.add(optimizer)
-        if not all(_is_zero(weight.grad) for weight in weights_of(optimizer)):
-            self._kept.add(optimizer)
-
-
-def _is_zero(gradient: Tensor | None) -> bool:
-    if gradient is None:
-        return True
-    return not (gradient._values() if gradient.is_sparse else local_shard(gradient)).any()
 
 
 def reached_only_by_side_terms(loss: Tensor, names: Mapping[Tensor, str]) -> list[str]:
@@ -109,7 +53,7 @@ def _terms(node: Any) -> list[Any]:
     """The nodes that are scaled and added up to give this one."""
     if node is None:
         return []
-    inputs = list(inputs_of(node))
+    inputs = inputs_of(node)
     kind = kind_of(node)
     if kind in ("Add", "Sub") or (kind in ("Mul", "Div", "ToCopy") and len(inputs) == 1):
         return [term for each in inputs for term in _terms(each)]

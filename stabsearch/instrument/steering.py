@@ -1,7 +1,6 @@
 """Change a job's rate, warmup, optimizer options, clipping and cures from outside its loop."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch.optim import Optimizer
@@ -9,7 +8,7 @@ from torch.optim import Optimizer
 from stabsearch.core.attachment import Steering
 from stabsearch.hook.optimizer import Overrides
 from stabsearch.instrument.cures import Cures
-from stabsearch.instrument.rates import RateSwap, highest_rate, rate_of
+from stabsearch.instrument.rates import RateSwap, rate_of, warmup_factor
 from stabsearch.instrument.watcher import weights_of
 
 # Before the tap wraps it.
@@ -30,7 +29,8 @@ class Steerer:
 
     def before_hooks(self, optimizer: Optimizer) -> None:
         """The guard lowers the rate in one, which must hold where our warmup replaces the rate."""
-        if 0 < self.steering.own_warmup_steps != self.steering.warmup_steps:
+        own_warmup = self.steering.own_warmup_steps
+        if own_warmup and own_warmup != self.steering.warmup_steps:
             self._rates = [*map(rate_of, optimizer.param_groups)]
 
     def after_hooks(self, optimizer: Optimizer) -> None:
@@ -48,8 +48,7 @@ class Steerer:
         is_warming = warmup != own_warmup and step <= max(warmup, own_warmup)
         if self.lr_scale == 1 and not is_warming:
             return
-        ramp = min(1.0, step / warmup) if is_warming and warmup else 1.0
-        ramp = steering.warmup_start + (1 - steering.warmup_start) * ramp
+        ramp = warmup_factor(step, warmup if is_warming else 0, steering.warmup_start)
         # During the job's own warmup, ours takes its place.
         replaces_own = is_warming and step <= own_warmup and number < len(steering.peaks)
         peaks = steering.peaks[number] if replaces_own else []
@@ -58,25 +57,6 @@ class Steerer:
                 unlowered = rate / (self._shares.get(position) or 1.0)
                 lift = peaks[position] / unlowered if position < len(peaks) else 1.0
                 self._swap.put_in(group, group["lr"] * self.lr_scale * ramp * lift)
-
-    def cured_update(
-        self,
-        update: Callable[[], Any],
-        optimizer: Optimizer,
-        others: Sequence[Optimizer],
-        step: int,
-    ) -> Any:
-        """Run one optimizer's update with the cures. A cap holds the `others` in proportion."""
-        factor = self.cures.rate_factor(step, highest_rate([optimizer, *others]))
-        swap = RateSwap()
-        for group in optimizer.param_groups:
-            if factor != 1 and rate_of(group):
-                swap.put_in(group, group["lr"] * factor)
-        try:
-            with self.cures.around_update(optimizer, step):
-                return update()
-        finally:
-            swap.put_back()
 
     def clip(self, optimizers: Sequence[Optimizer]) -> None:
         if limit := self.steering.max_grad_norm:

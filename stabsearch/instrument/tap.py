@@ -6,20 +6,19 @@ A step ends once every optimizer that takes part has updated. At first those are
 built. If one updates twice before the others have, those that did update are the ones from then on.
 """
 
-import math
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from torch import Tensor, is_grad_enabled, nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from stabsearch.core.attachment import Steering
 from stabsearch.instrument.discovery import Modules, as_one
 from stabsearch.instrument.hooks import is_capturing
-from stabsearch.instrument.passes import intercepted
+from stabsearch.instrument.passes import before_next_training_pass
 from stabsearch.instrument.sources import call_closure
 from stabsearch.instrument.steering import Steerer
 from stabsearch.instrument.tensors import joint_norm
@@ -102,20 +101,17 @@ class Tap:
         self.number_of(optimizer)
         if self._awaits_model:
             self._awaits_model = False
-            self._waiting.enter_context(intercepted(self._at_first_pass))
+            self._waiting.enter_context(before_next_training_pass(self._attach_cures))
         self.listener.optimizer_built()
 
     def close(self) -> None:
         self._waiting.close()
         self.steerer.cures.close()
 
-    def _at_first_pass(self, module: nn.Module, run: Callable[[], Any], inputs: Any) -> Any:
-        """By the first pass that trains, the job has loaded its checkpoint."""
-        if is_grad_enabled():
-            self._waiting.close()
-            found = [self.model] if self.model else Modules().trained_by(self.optimizers)
-            self.steerer.cures.attach(as_one(found))
-        return run()
+    def _attach_cures(self, inputs: Any) -> None:
+        """Give the cures the model. By its first training pass, a job has loaded its checkpoint."""
+        found = [self.model] if self.model else Modules().trained_by(self.optimizers)
+        self.steerer.cures.attach(as_one(found))
 
     def backward(self, run: Callable[..., Any], tensors: Any, *args: Any, **kwargs: Any) -> None:
         if self._is_in_backward:  # a re-entrant checkpoint runs one inside another
@@ -124,9 +120,10 @@ class Tap:
         given = [tensors] if isinstance(tensors, Tensor) else list(tensors)
         losses = [each for each in given if isinstance(each, Tensor) and each.numel() == 1]
         self._count_pass()
-        for loss in () if self._repeats_closure else losses:
-            self._unclaimed.append(loss.detach().reshape(()) if loss.dim() else loss.detach())
-            self.listener.before_backward(loss)
+        if not self._repeats_closure:
+            for loss in losses:
+                self._unclaimed.append(loss.detach().reshape(()) if loss.dim() else loss.detach())
+                self.listener.before_backward(loss)
         if self.stand_in_gradients is None:
             self._is_in_backward = True
             try:
@@ -201,7 +198,7 @@ class Tap:
     def _apply(self, update: Callable[[], Any], optimizer: Optimizer) -> Any:
         if not self.steerer.cures:
             return update()
-        return self.steerer.cured_update(update, optimizer, self.optimizers, self._step)
+        return self.steerer.cures.update(update, optimizer, self.optimizers, self._step)
 
     @property
     def _step(self) -> int:
@@ -258,9 +255,9 @@ class Tap:
             return
         loss = sum(map(float, self.losses.get(number, ())))
         norm = float(self._norms.get(number, 0.0)) / self.loss_scale
-        if self.scaler and math.isfinite(loss) and not math.isfinite(norm):
-            return  # an overflow, which the scaler skips
-        self.is_skipped = self.is_skipped or cures.skips(self.steps + 1, number, loss, norm)
+        if not self.is_skipped:
+            has_scaler = self.scaler is not None
+            self.is_skipped = cures.skips(self.steps + 1, number, loss, norm, has_scaler=has_scaler)
         if self.is_skipped:
             optimizer.zero_grad()
 

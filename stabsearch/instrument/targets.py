@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
 from stabsearch.core.worker_reports import BadTarget
+from stabsearch.instrument.graph import kind_of
 from stabsearch.instrument.sources import users_line
 
 # Resizing a mask overshoots a little.
@@ -83,7 +84,7 @@ def _made_by(tensor: torch.Tensor) -> str | None:
     node: Any = tensor.grad_fn
     while node is not None and node.name().startswith(_RESHAPES):
         node = node.next_functions[0][0]
-    return None if node is None else str(node.name().partition("Backward")[0])
+    return None if node is None else kind_of(node)
 
 
 def _described(func: Any, domain: str, target: torch.Tensor) -> BadTarget:

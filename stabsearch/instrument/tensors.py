@@ -62,22 +62,6 @@ def named_tensors(value: Any, name: str = "batch") -> Iterator[tuple[str, torch.
             yield from named_tensors(getattr(value, field.name), f"{name}.{field.name}")
 
 
-def graph_of(tensors: Iterable[torch.Tensor]) -> set[Any]:
-    """The nodes that a backward pass from these tensors would reach."""
-    return nodes_under(tensor.grad_fn for tensor in tensors)
-
-
-def nodes_under(tops: Iterable[Any]) -> set[Any]:
-    nodes: set[Any] = set()
-    waiting = list(tops)
-    while waiting:
-        node = waiting.pop()
-        if node is not None and node not in nodes:
-            nodes.add(node)
-            waiting += [earlier for earlier, _ in node.next_functions]
-    return nodes
-
-
 def holds_values(tensor: torch.Tensor) -> bool:
     return not (torch.nn.parameter.is_lazy(tensor) or tensor.is_meta)
 

@@ -1,9 +1,27 @@
-"""What a model and its optimizer tell of how the job's best rate will change with its length."""
+"""Describe a model and its optimizers, for the report and the forecast of the best rate."""
+
+from collections.abc import Iterable
 
 import torch
 
-from stabsearch.instrument.tensors import is_checkable, local_shard
+from stabsearch.core.worker_reports import OptimizerReport
+from stabsearch.hook.optimizer import Overrides
+from stabsearch.instrument.tensors import holds_values, is_checkable, local_shard
 from stabsearch.stats.shrinkage import shrinkage
+
+
+def parameter_count(weights: Iterable[torch.Tensor]) -> int:
+    return sum(weight.numel() for weight in weights if holds_values(weight))
+
+
+def optimizer_report(
+    optimizers: Iterable[torch.optim.Optimizer], options: list[str], overrides: Overrides
+) -> OptimizerReport:
+    return OptimizerReport(
+        classes=list(dict.fromkeys(type(each).__name__ for each in optimizers)),
+        options=options,
+        rewritten=sorted(overrides.rewritten),
+    )
 
 
 def is_normalised(model: torch.nn.Module) -> bool:

@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 
 from stabsearch.instrument.stored_values import PLAIN_TYPES, stored_parts
 from stabsearch.instrument.tensors import (
+    extremes,
     is_checkable,
     is_finite,
     is_flat_on_cpu,
@@ -89,6 +90,14 @@ class TensorWatcher:
 def first_nonfinite(tensors: Mapping[str, Tensor]) -> str | None:
     """Slow and exact: a norm can overflow though every value is finite."""
     return next((name for name, tensor in tensors.items() if not _is_finite(tensor)), None)
+
+
+def first_with_nan(tensors: Mapping[str, Tensor]) -> str | None:
+    """The name of a tensor that holds a NaN. Before training, an Inf may be a mask."""
+    floats = {name: tensor for name, tensor in tensors.items() if is_checkable(tensor)}
+    if joint_norm(floats.values()).isfinite():
+        return None
+    return next((name for name, tensor in floats.items() if extremes(tensor).isnan().any()), None)
 
 
 def _plain_tensors(tensors: Sequence[Tensor]) -> list[Tensor]:

@@ -3,7 +3,7 @@
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -13,10 +13,11 @@ from torch.overrides import TorchFunctionMode
 
 from stabsearch.core.worker_reports import WeightReport
 from stabsearch.instrument import ranks
-from stabsearch.instrument.gradients import UpdateWatcher, reached_only_by_side_terms
+from stabsearch.instrument.graph import graph_of
 from stabsearch.instrument.hooks import hooked
+from stabsearch.instrument.side_terms import reached_only_by_side_terms
 from stabsearch.instrument.sources import users_line
-from stabsearch.instrument.tensors import graph_of, local_shard, named_tensors
+from stabsearch.instrument.tensors import local_shard, named_tensors
 from stabsearch.instrument.watcher import named_parameters, weights_of
 
 # A smaller share of the weights may be cut off by design, as a router is by its argmax.
@@ -34,6 +35,7 @@ class WeightWatcher(TorchFunctionMode):
     def __init__(self, model: nn.Module, optimizers: Sequence[torch.optim.Optimizer]) -> None:
         super().__init__()
         self._model = model
+        self._optimizers = optimizers
         self._optimised = {w for optimizer in optimizers for w in weights_of(optimizer)}
         names: dict[torch.Tensor, str] = {w: name for name, w in self._model.named_parameters()}
         hidden = {w: name for name, w in _in_plain_containers(self._model) if w not in names}
@@ -54,21 +56,26 @@ class WeightWatcher(TorchFunctionMode):
         self._start: dict[torch.Tensor, float] = {}
         # Weights in no optimizer, whose module's input came from weights that are in one.
         self._after_trained: set[torch.Tensor] = set()
-        self._updates = UpdateWatcher(optimizers)
+        # Weights whose optimizer has stepped; and has done so with a gradient that was not zero.
+        self._stepped: set[torch.Tensor] = set()
+        self._stepped_with_gradient: set[torch.Tensor] = set()
         self._side_terms_only: list[str] = []
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Gradients are noted as they arrive, since a step may clear them before it ends."""
-        hooks = [
-            weight.register_post_accumulate_grad_hook(self._see_gradient)
-            for weight in {*self._names, *self._optimised}
-            if weight.requires_grad and weight.is_leaf and not is_lazy(weight)
-        ]
-        with hooked(self._model, self._enter, lambda *_: None), self._updates.watching(), self:
-            yield
-        for hook in hooks:
-            hook.remove()
+        """Watch one step. Gradients are noted as they arrive, since the step may clear them."""
+        with ExitStack() as stack:
+            for weight in {*self._names, *self._optimised}:
+                if weight.requires_grad and weight.is_leaf and not is_lazy(weight):
+                    hook = weight.register_post_accumulate_grad_hook(self._see_gradient)
+                    stack.enter_context(hook)
+            for optimizer in self._optimizers:
+                if hasattr(optimizer, "_optimizer_step_pre_hooks"):  # a wrapper takes no hooks
+                    # A closure computes gradients inside the step, which may also clear them.
+                    stack.enter_context(optimizer.register_step_pre_hook(self._see_update))
+                    stack.enter_context(optimizer.register_step_post_hook(self._see_update))
+            with hooked(self._model, self._enter, lambda *_: None), self:
+                yield
         self._start = self._start or self._sums()
 
     def report(self, loss_again: Callable[[], float]) -> WeightReport:
@@ -79,6 +86,8 @@ class WeightWatcher(TorchFunctionMode):
             self._under_no_grad,
             self._behind_checkpoint,
             self._after_trained,
+            self._stepped,
+            self._stepped_with_gradient,
         ):
             seen |= self._on_any_rank(seen)
         optimised = self._optimised
@@ -99,40 +108,65 @@ class WeightWatcher(TorchFunctionMode):
             # A backbone or a second tower is often frozen by leaving it out. A head is not.
             or (is_minor and self._after_trained & set(left_out))
         )
-        (report.left_out if by_mistake else report.perhaps_frozen).extend(self._named(left_out))
-        cut_off = [weight for weight in starved if weight in self._behind_checkpoint]
-        report.behind_checkpoint = bool(cut_off)
-        detached = [weight for weight in starved if weight not in self._under_no_grad]
-        flat = (optimised & with_gradient) - self._with_nonzero_gradient
-        zeros = [w for w in self._names if w in flat] if self._with_nonzero_gradient else []
-        for weights, least in ((detached, MATTERS), (zeros, MATTERS_WITH_ZEROS)):
-            sizeable = _count(weights) > CUT_OFF_SHARE * _count(list(optimised))
-            if not cut_off and sizeable and _affect_the_loss(weights, loss_again, least):
-                cut_off = weights
-        report.cut_off = self._named(cut_off)
+        if by_mistake:
+            report.left_out = self._named(left_out)
+        else:
+            report.perhaps_frozen = self._named(left_out)
+        behind_checkpoint = [weight for weight in starved if weight in self._behind_checkpoint]
+        report.behind_checkpoint = bool(behind_checkpoint)
+        report.cut_off = self._named(behind_checkpoint or self._cut_off(starved, loss_again))
         report.unused = [name for name in self._named(starved) if name not in report.cut_off]
-        zeroed = [w for each in self._updates.starved() for w in weights_of(each)]
-        report.zeroed = self._named([weight for weight in zeroed if weight in self._names])
+        report.zeroed = self._named(self._zeroed())
         report.side_terms_only = self._side_terms_only
         places = (line for weight, line in self._outside.items() if weight.grad is not None)
         report.outside = list(dict.fromkeys(filter(None, places)))
         return report
 
+    def _cut_off(
+        self, starved: list[torch.Tensor], loss_again: Callable[[], float]
+    ) -> list[torch.Tensor]:
+        """The weights that the loss depends on, though they get no gradient or only zeros."""
+        detached = [weight for weight in starved if weight not in self._under_no_grad]
+        flat = (self._optimised & self._with_gradient) - self._with_nonzero_gradient
+        zeros = [w for w in self._names if w in flat] if self._with_nonzero_gradient else []
+        for weights, least in ((detached, MATTERS), (zeros, MATTERS_WITH_ZEROS)):
+            is_sizeable = _count(weights) > CUT_OFF_SHARE * _count(list(self._optimised))
+            if is_sizeable and _affect_the_loss(weights, loss_again, least):
+                return weights
+        return []
+
+    def _zeroed(self) -> list[torch.Tensor]:
+        """The weights of each optimizer whose gradients are computed, and are gone by its step."""
+        given = self._with_nonzero_gradient & self._stepped
+        zeroed = []
+        for weights in map(weights_of, self._optimizers):
+            if given.intersection(weights) and self._stepped_with_gradient.isdisjoint(weights):
+                zeroed += [weight for weight in weights if weight in self._names]
+        return zeroed
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.Tensor.backward and args[0].numel() == 1:
             self._side_terms_only = reached_only_by_side_terms(args[0], self._names)
         for each in args:
-            is_weight = isinstance(each, nn.Parameter) and each.requires_grad
-            if is_weight and not any(
-                each in k for k in (self._names, self._optimised, self._outside)
-            ):
+            if not (isinstance(each, nn.Parameter) and each.requires_grad):
+                continue
+            if not (each in self._names or each in self._optimised or each in self._outside):
                 self._outside[each] = users_line(traceback.extract_stack())
         return func(*args, **(kwargs or {}))
 
     def _see_gradient(self, weight: torch.Tensor) -> None:
         self._with_gradient.add(weight)
-        if weight.grad is None or weight.grad.is_sparse or local_shard(weight.grad).any():
+        if weight.grad is None:  # an update inside the backward pass has already used it
             self._with_nonzero_gradient.add(weight)
+            self._stepped_with_gradient.add(weight)
+        elif not _is_zero(weight.grad):
+            self._with_nonzero_gradient.add(weight)
+
+    def _see_update(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        weights = weights_of(optimizer)
+        self._stepped.update(weights)
+        if not all(weight.grad is None or _is_zero(weight.grad) for weight in weights):
+            self._stepped_with_gradient.update(weights)
 
     def _on_any_rank(self, weights: set[torch.Tensor]) -> set[torch.Tensor]:
         """A router, or a shard, gives each rank its own view."""
@@ -160,6 +194,11 @@ class WeightWatcher(TorchFunctionMode):
             nodes = graph_of(tensor for _, tensor in named_tensors(inputs))
             if any(getattr(node, "variable", None) in self._optimised_in_pass for node in nodes):
                 self._after_trained |= left_out
+
+
+def _is_zero(gradient: torch.Tensor) -> bool:
+    values = gradient._values() if gradient.is_sparse else local_shard(gradient)
+    return not values.any()
 
 
 def _count(weights: Sequence[torch.Tensor]) -> int:

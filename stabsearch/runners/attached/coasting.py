@@ -13,10 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from stabsearch.instrument.graph import graph_of
 from stabsearch.instrument.hooks import uncompiled
 from stabsearch.instrument.passes import intercepted
 from stabsearch.instrument.tap import Tap
-from stabsearch.instrument.tensors import graph_of, is_sharded, map_tensors, named_tensors
+from stabsearch.instrument.tensors import is_sharded, map_tensors, named_tensors
 from stabsearch.instrument.watcher import weights_of
 
 MOST_OUTPUTS = 16

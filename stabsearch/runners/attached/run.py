@@ -4,12 +4,14 @@ import os
 import time
 from contextlib import ExitStack
 from functools import cached_property
+from statistics import median
 
 from torch import Tensor, nn
 
 from stabsearch.core.attachment import refusal
-from stabsearch.core.trial import Outcome, TrialSpec
+from stabsearch.core.trial import TrialSpec
 from stabsearch.instrument.discovery import Modules, as_one
+from stabsearch.instrument.endings import blame_training, note_error
 from stabsearch.instrument.failures import failure_of
 from stabsearch.instrument.tap import NO_OPTIMIZER, Listener, Tap
 from stabsearch.instrument.watcher import named_parameters
@@ -46,11 +48,10 @@ class Run(Listener):
         self.result = self.report.result
         self.durations: list[float] = []
         self.start_seconds = 0.0
-        self._trainer: int | None = None
+        self._training_pid: int | None = None
         self._is_delivered = False
         self.has_run_backward = False
         self._step_began = 0.0
-        self._knows_model = False
         # What the run has patched or hooked.
         self.changes = ExitStack()
         tap.listener = self
@@ -64,20 +65,22 @@ class Run(Listener):
 
     @cached_property
     def model(self) -> nn.Module:
+        if self.tap.model is not None:
+            return self.tap.model
         return as_one(self.modules.trained_by(self.tap.optimizers))
-
-    def adopt_model(self, model: nn.Module) -> None:
-        """It then need not be searched for."""
-        self.model = model
-        self._knows_model = True
 
     @property
     def parameters(self) -> dict[str, Tensor]:
         return named_parameters([self.model], self.tap.optimizers)
 
+    @property
+    def step_seconds(self) -> float:
+        """The median step's time. The first also sets things up, so it counts only if alone."""
+        return median(self.durations[1:] or self.durations)
+
     def optimizer_built(self) -> None:
-        if self._trainer != os.getpid():
-            self._trainer = os.getpid()
+        if self._training_pid != os.getpid():
+            self._training_pid = os.getpid()
             self.channel.begin()
         self._step_began = time.perf_counter()
 
@@ -85,8 +88,8 @@ class Run(Listener):
         if not self.has_run_backward:
             self.has_run_backward = True
             self.start_seconds = self.channel.seconds_without_imports()
-            self._trainer = self._trainer or os.getpid()
-            if self._knows_model:
+            self._training_pid = self._training_pid or os.getpid()
+            if self.tap.model is not None:
                 return
             vars(self).pop("model", None)  # gradients may show more of it
             if self.modules.has_deepspeed:
@@ -110,7 +113,7 @@ class Run(Listener):
 
     def exited(self, error: BaseException | None) -> None:
         """The script has ended first, with this error or with none."""
-        if self._is_delivered or self._trainer != os.getpid():
+        if self._is_delivered or self._training_pid != os.getpid():
             return
         self.report.has_exited = True
         if self.has_run_backward and not (self.tap.steps or self.tap.losses or error):
@@ -124,17 +127,6 @@ class Run(Listener):
         if error is None:
             return
         failure = failure_of(error)
-        result = self.result
-        result.detail = failure.detail
-        result.message = failure.message
-        result.steps = self.tap.steps + 1
-        if failure.refused_nan:
-            result.outcome = Outcome.NONFINITE
-            result.phase = "forward"
-        elif failure.out_of_memory:
-            result.outcome = Outcome.OOM
-        else:
-            result.outcome = Outcome.ERROR
-            result.where = failure.where
-            result.phase = failure.phase
-            result.crashed = self.tap.steps > 0
+        self.result.steps = self.tap.steps + 1
+        note_error(self.result, failure)
+        blame_training(self.result, failure, has_trained=self.tap.steps > 0)

@@ -4,11 +4,8 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
-import torch
-from torch import nn
-
 from stabsearch.instrument.hooks import uncompiled
-from stabsearch.instrument.passes import intercepted
+from stabsearch.instrument.passes import before_next_training_pass
 
 
 class StepScope:
@@ -22,18 +19,13 @@ class StepScope:
         self, around: Callable[[Any], AbstractContextManager[Any]], *, eager: bool
     ) -> None:
         """`around` is given the inputs of the next forward pass that has gradients on."""
-        waiting = ExitStack()
 
-        def enter(module: nn.Module, run: Callable[[], Any], inputs: Any) -> Any:
-            if torch.is_grad_enabled():
-                waiting.close()
-                self._stack.enter_context(around(inputs))
-            return run()
+        def enter(inputs: Any) -> None:
+            self._stack.enter_context(around(inputs))
 
         if eager:
             self._stack.enter_context(uncompiled())
-        waiting.enter_context(intercepted(enter))
-        self._stack.enter_context(waiting)
+        self._stack.enter_context(before_next_training_pass(enter))
         self.is_armed = True
 
     def close(self) -> None:

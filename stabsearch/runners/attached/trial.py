@@ -2,9 +2,8 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
-from statistics import median
 from typing import Any
 
 from torch import Tensor
@@ -14,13 +13,15 @@ from stabsearch.core.experiment import ABLATION_BATCHES
 from stabsearch.core.trial import Kind, Outcome, TrialSpec
 from stabsearch.core.worker_reports import Phase
 from stabsearch.instrument import ranks
+from stabsearch.instrument.endings import note_alarm, note_nonfinite
 from stabsearch.instrument.hooks import anything_is_compiled
 from stabsearch.instrument.movement import Movement
 from stabsearch.instrument.readings import Readings
 from stabsearch.instrument.tap import Tap
-from stabsearch.instrument.tensors import extremes, holds_values, is_finite, joint_norm
+from stabsearch.instrument.tensors import is_finite, joint_norm
+from stabsearch.instrument.traits import parameter_count
 from stabsearch.instrument.updates import UpdateNotes
-from stabsearch.instrument.watcher import TensorWatcher, first_nonfinite, weights_of
+from stabsearch.instrument.watcher import TensorWatcher, first_nonfinite, first_with_nan, weights_of
 from stabsearch.judging.alarm import Alarm, collapsed_scale
 from stabsearch.judging.curves import PART_PREFIX
 from stabsearch.judging.trial_judge import TrialJudge
@@ -80,9 +81,6 @@ class TrialRun(Run):
         """Whether the step is to run inside `around_step`."""
         return self._probe.wants(step) or self._ablates(step)
 
-    def around_step(self, inputs: Any) -> AbstractContextManager[None]:
-        return self._probing(inputs)
-
     @cached_property
     def _ablation(self) -> Ablation:
         return Ablation(self, self._probe.head)
@@ -99,7 +97,8 @@ class TrialRun(Run):
         return is_free and steps_left <= self._ablation.steps_wanted
 
     @contextmanager
-    def _probing(self, inputs: Any) -> Iterator[None]:
+    def around_step(self, inputs: Any) -> Iterator[None]:
+        """Run a step under the probes that are due, given its first pass's inputs."""
         step = self._step
         self._is_ablating = self._ablates(step)
         with ExitStack() as stack:
@@ -123,7 +122,8 @@ class TrialRun(Run):
             self._norm = None
             return
         gradients = [gradient for each in self._weights if (gradient := each.grad) is not None]
-        self._norm = norm = joint_norm(gradients)
+        norm = joint_norm(gradients)
+        self._norm = norm
         is_read = norm.is_cpu or self._probe.traces(self._step)
         if is_read and not self._bad_gradient and not math.isfinite(norm):
             self._bad_gradient = self._first_bad_gradient()
@@ -160,12 +160,12 @@ class TrialRun(Run):
         values = {name: sum(part[name] for part in parts) / len(parts) for name in parts[0]}
         self._values |= values
         if not math.isfinite(values[f"{PART_PREFIX}{number}"]):
-            self._check_weights(steps_ago=1)
+            self._check_weights(has_updated=False)
             self._fail("loss", "the loss", next((e for e in losses if not is_finite(e)), None))
         # A scaler absorbs bad gradients, and a script may mend them itself.
         is_suspect = not (math.isfinite(values.get(_NORM, 0.0)) or self.tap.scaler)
         if is_suspect and (still_bad := self._first_bad_gradient()):
-            self._check_weights(steps_ago=1)
+            self._check_weights(has_updated=False)
             self._fail("backward", *(self._bad_gradient or still_bad))
         if math.isfinite(values.get(_NORM, 0.0)):
             self._notes.before_update(self.tap.optimizers, self._step)
@@ -176,20 +176,19 @@ class TrialRun(Run):
         tap = self.tap
         result = self.result
         self.time_step()
-        result.steps = step = tap.steps
+        step = tap.steps
+        result.steps = step
         alarm = self._record(step)
         is_last = step >= self.spec.steps
         is_due = step < WEIGHTS_EVERY or not step % WEIGHTS_EVERY or self._probe.traces(step)
         if is_due or is_last:
-            self._check_weights(steps_ago=0, has_updated=True)
+            self._check_weights(has_updated=True)
         self._scope.close()
         alarm = alarm or ranks.first(self._probe.alarm)[0]
         if is_last and not alarm:
             alarm = self._judge.finish()
         if alarm:
-            result.outcome = alarm.outcome
-            result.detail = alarm.detail
-            result.loss_scale_collapsed = alarm.loss_scale_collapsed
+            note_alarm(result, alarm)
             self._end(self._bad_gradient[1] if self._bad_gradient else None)
         self._bad_gradient = None
         if is_last:
@@ -217,11 +216,13 @@ class TrialRun(Run):
         result.skipped_updates += self.tap.overflowed
         return self._judge.see_step(step, loss) or collapsed_scale(self.tap.loss_scale)
 
-    def _check_weights(self, *, steps_ago: int, has_updated: bool = False) -> None:
-        """Before an update, this step's own forward pass may have spoilt a buffer."""
-        if not (self.tap.steps or has_updated):
-            with_nan = (n for n, w in self.parameters.items() if extremes(w).isnan().any())
-            if name := next(with_nan, None):
+    def _check_weights(self, *, has_updated: bool) -> None:
+        """End the run if a weight or a buffer is not finite.
+
+        Buffers count only after an update, since this step's own forward pass may have spoilt one.
+        """
+        if not self.tap.steps:
+            if name := first_with_nan(self.parameters):
                 self._fail("init", name, self.parameters[name])
             return
         watcher = self._watcher
@@ -233,13 +234,8 @@ class TrialRun(Run):
             self._fail(phase, name, tensors[name], step=self.tap.steps)
 
     def _fail(self, phase: Phase, where: str, culprit: Tensor | None, step: int = 0) -> None:
-        result = self.result
-        result.outcome = Outcome.NONFINITE
-        result.phase = phase
-        result.where = where
-        result.steps = step or self._step
-        gradient = "the gradient of " if phase == "backward" else ""
-        result.detail = f"NaN or Inf in {gradient}{where}"
+        note_nonfinite(self.result, phase, where)
+        self.result.steps = step or self._step
         self._end(culprit)
 
     def _end(self, culprit: Tensor | None) -> None:
@@ -256,10 +252,10 @@ class TrialRun(Run):
         result = self.result
         self._scope.close()
         if self.durations:
-            result.step_seconds = median(self.durations[1:] or self.durations)
-        result.parameters = sum(w.numel() for w in self.parameters.values() if holds_values(w))
+            result.step_seconds = self.step_seconds
+        result.parameters = parameter_count(self.parameters.values())
         if result.outcome is Outcome.STABLE and self._movement:
-            result.movement, result.unmoved_share = self._movement.measure() or (None, None)
+            self._movement.record(result)
         self._probe.ended(culprit)
 
     def wind_up(self, error: BaseException | None) -> None:

@@ -8,21 +8,20 @@ from typing import Any
 
 import torch
 
-from stabsearch.core.attachment import Steering
 from stabsearch.core.errors import StabsearchError
 from stabsearch.core.trial import TrialSpec
 from stabsearch.hook.install import discard_writes, phase
 from stabsearch.hook.optimizer import Overrides, options_of
 from stabsearch.instrument import ranks
+from stabsearch.instrument.cures import Cures
 from stabsearch.instrument.randomness import seed_everything, seed_of_rank
-from stabsearch.instrument.steering import Steerer
 from stabsearch.instrument.watcher import named_parameters
 from stabsearch.runners.factory import memory, tf32
 from stabsearch.runners.factory.data import MicroBatch, steps_of
 from stabsearch.runners.factory.fallbacks import Fallbacks, fallbacks_for
 from stabsearch.runners.factory.loading import Factory
 from stabsearch.runners.factory.parallel import Replicas
-from stabsearch.runners.factory.placement import Placement, has_frozen_half
+from stabsearch.runners.factory.placement import Placement, placement_for
 from stabsearch.runners.factory.precision import Precision, make_current
 from stabsearch.runners.factory.prefetch import Prefetcher
 from stabsearch.runners.factory.schedule import Schedule, as_list
@@ -40,8 +39,7 @@ class Assembly:
     # The options that the optimizers had as they were built, and the cell's values for them.
     options: list[str]
     overrides: Overrides
-    # It applies the cell's cures.
-    steerer: Steerer
+    cures: Cures
     schedule: Schedule
     parameters: dict[str, torch.Tensor]
     replicas: Replicas
@@ -126,13 +124,12 @@ def assemble(
                 "`torch.optim.AdamW(model.parameters(), lr=trial.lr)`."
             )
     parameters = named_parameters([model], optimizers)
-    fallbacks.has_frozen_half = has_frozen_half(model, precision)
-    placement = Placement(precision, fallbacks.has_frozen_half and not fallbacks.widen_frozen)
+    placement = placement_for(model, precision, fallbacks)
     if ranks.rank():  # each has its own dropout and noise
         seed_everything(seed_of_rank(spec.seed, ranks.rank()))
-    steerer = Steerer(Steering(cures=dict(spec.settings.cell.cures)))
-    with placement.model(model, parameters.values()), closing(steerer.cures):
-        steerer.cures.attach(model)
+    cures = Cures(dict(spec.settings.cell.cures))
+    with placement.model(model, parameters.values()), closing(cures):
+        cures.attach(model)
         for optimizer in optimizers:
             if optimizer.state:
                 # Loading casts the state to match the weights; copying spares the checkpoint.
@@ -153,7 +150,7 @@ def assemble(
             optimizers=optimizers,
             options=options,
             overrides=overrides,
-            steerer=steerer,
+            cures=cures,
             schedule=schedule,
             parameters=parameters,
             replicas=Replicas(workload, parameters.values()),

@@ -1,40 +1,38 @@
 """The worker's side of the preflight: run a few steps, and note what the settings changed."""
 
-import dis
 import hashlib
-import inspect
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
 
-from stabsearch.core.errors import StabsearchError, suggest
+from stabsearch.core.errors import StabsearchError
 from stabsearch.core.trial import Kind, TrialResult, TrialSpec
-from stabsearch.core.worker_reports import DryRun, OptimizerReport
-from stabsearch.hook.optimizer import Overrides, options_of
+from stabsearch.core.worker_reports import DryRun
+from stabsearch.hook.optimizer import options_of
 from stabsearch.instrument import ranks
 from stabsearch.instrument.failures import failure_of
 from stabsearch.instrument.movement import sample_of
 from stabsearch.instrument.rates import rate_of
 from stabsearch.instrument.tap import Tap
-from stabsearch.instrument.tensors import (
-    holds_values,
-    is_quantized,
-    local_shard,
-    named_tensors,
+from stabsearch.instrument.tensors import holds_values, is_quantized, local_shard, named_tensors
+from stabsearch.instrument.traits import (
+    is_normalised,
+    is_pretrained,
+    optimizer_report,
+    shrinkage_of,
 )
-from stabsearch.instrument.traits import is_normalised, is_pretrained, shrinkage_of
 from stabsearch.runners.attached.run import Channel
 from stabsearch.runners.attached.trial import TrialRun
 from stabsearch.runners.factory import tf32
 from stabsearch.runners.factory.assembly import Assembly, call_factory
 from stabsearch.runners.factory.data import MicroBatch, is_map_style
 from stabsearch.runners.factory.held_out import try_held_out
-from stabsearch.runners.factory.loading import Factory
+from stabsearch.runners.factory.loading import Factory, unread_params
 from stabsearch.runners.factory.loop import Observer, OnStep, Sequel, run_trial
 from stabsearch.runners.factory.own_loop import OwnLoop
 from stabsearch.runners.factory.stepper import Stepper
@@ -47,25 +45,25 @@ MAX_SCHEDULE_STEPS = 5000
 def run_dry(
     factory: Factory, spec: TrialSpec, device: torch.device, on_step: OnStep
 ) -> TrialResult:
-    unread = _unread_params(factory, [name for name, _ in spec.settings.cell.params])
+    unread = unread_params(factory, [name for name, _ in spec.settings.cell.params])
     spec = replace(spec, kind=Kind.PREFLIGHT)
     return run_trial(factory, spec, device, on_step, lambda: _DryRunObserver(factory, unread))
 
 
 class _DryRunObserver(Observer):
-    def __init__(self, factory: Factory, unread_params: list[str]) -> None:
+    def __init__(self, factory: Factory, unread: list[str]) -> None:
         self._factory = factory
-        self._unread_params = unread_params
+        self._unread_params = unread
         self._rates: list[list[float]] = []
         self._shapes: list[list[int]] = []
         self._batch_size: int | None = None
         self._batch_size_if_fixed: int | None = None
         self._ranks_share_batches = False
+        self._at_start: dict[str, list[float] | None] = {}
         self._sequel: Sequel | None = None
 
     def assembled(self, assembly: Assembly) -> None:
-        trained = {name: each for name, each in assembly.parameters.items() if each.requires_grad}
-        self._at_start = {name: _values(weight) for name, weight in trained.items()}
+        self._at_start = _trained_values(assembly.parameters)
 
     def sequel(self) -> Sequel | None:
         return self._sequel
@@ -79,9 +77,8 @@ class _DryRunObserver(Observer):
 
     def run_own_loop(self, loop: OwnLoop, result: TrialResult) -> None:
         workload = loop.workload
-        spec = loop.spec
         weights = dict(workload.model.named_parameters())
-        at_start = {name: _values(each) for name, each in weights.items() if each.requires_grad}
+        self._at_start = _trained_values(weights)
         run = loop.run(_DryTrialRun, result)
         if not run.optimizers:
             return
@@ -92,30 +89,23 @@ class _DryRunObserver(Observer):
             )
         steerer = run.tap.steerer
         rates = [run.own_rates, steerer.lr_scale, steerer.steering.warmup_steps]
-        dry_run = DryRun(
-            environment={"device": result.device, "torch": str(torch.__version__)},
-            optimizer=type(run.optimizers[0]).__name__,
+        result.optimizers = optimizer_report(run.optimizers, run.options, steerer.overrides)
+        self._conclude(
+            loop,
+            weights,
+            run.optimizers[0],
+            result,
             own_scheduler=workload.loop.has_scheduler,
             launch=workload.launch,
             batch_size=None,
-            shared_weights=[],
-            kept_frozen_half=loop.placement.keeps_half,
-            widened_frozen_half=loop.fallbacks.widen_frozen,
-            unread_params=self._unread_params,
             data_size=workload.loop.data_size,
             has_validation=workload.loop.evaluates,
             validation_error=None,
             held_out_unit=1,
-            normalised=is_normalised(workload.model),
-            shrinkage=shrinkage_of(run.optimizers[0]),
             shapes=_digest(run.shapes),
             rates=_digest(rates),
             behaviour=_digest([result.curves, result.movement, str(workload.model), rates]),
         )
-        result.optimizers = _report_of(run.optimizers, run.options, steerer.overrides)
-        traces = {name: _Trace.of(weights[name], values) for name, values in at_start.items()}
-        build = partial(call_factory, self._factory, spec, loop.precision.device)
-        self._sequel = partial(_compare_with_twin, build, traces, dry_run, result)
 
     def _note_first(self, micro_batches: list[MicroBatch], *, is_ready: bool) -> None:
         named = named_tensors([each.batch for each in micro_batches])
@@ -148,34 +138,53 @@ class _DryRunObserver(Observer):
             for group in optimizer.param_groups
         ]
         behaviour = [result.curves, result.movement, str(assembly.workload.model), options]
-        dry_run = DryRun(
-            environment={"device": result.device, "torch": str(torch.__version__)},
-            optimizer=type(assembly.optimizers[0]).__name__,
+        result.optimizers = optimizer_report(
+            assembly.optimizers, assembly.options, assembly.overrides
+        )
+        self._conclude(
+            assembly,
+            assembly.parameters,
+            assembly.optimizers[0],
+            result,
             own_scheduler=assembly.workload.scheduler is not None,
             launch=None,
             batch_size=self._batch_size,
             batch_size_if_fixed=self._batch_size_if_fixed,
-            shared_weights=[],
             ranks_share_batches=self._ranks_share_batches,
-            kept_frozen_half=assembly.placement.keeps_half,
-            widened_frozen_half=assembly.fallbacks.widen_frozen,
-            unread_params=self._unread_params,
             data_size=_samples_in_epoch(workload, self._batch_size),
             has_validation=workload.validation is not None and not validation_error,
             validation_error=validation_error,
             held_out_unit=unit,
-            normalised=is_normalised(workload.model),
-            shrinkage=shrinkage_of(assembly.optimizers[0]),
             shapes=_digest(self._shapes) if self._shapes else None,
             rates=_digest(self._rates),
             behaviour=_digest([*behaviour, self._rates, assembly.max_grad_norm]),
         )
-        result.optimizers = _report_of(assembly.optimizers, assembly.options, assembly.overrides)
+
+    def _conclude(
+        self,
+        trial: Assembly | OwnLoop,
+        weights: Mapping[str, torch.Tensor],
+        optimizer: torch.optim.Optimizer,
+        result: TrialResult,
+        **of_the_loop: Any,
+    ) -> None:
+        """Complete the dry run's report, and leave the comparison with a twin for the sequel."""
+        dry_run = DryRun(
+            environment={"device": result.device, "torch": str(torch.__version__)},
+            optimizer=type(optimizer).__name__,
+            shared_weights=[],
+            kept_frozen_half=trial.placement.keeps_half,
+            widened_frozen_half=trial.fallbacks.widen_frozen,
+            unread_params=self._unread_params,
+            normalised=is_normalised(trial.workload.model),
+            shrinkage=shrinkage_of(optimizer),
+            **of_the_loop,
+        )
         traces = {
-            name: _Trace.of(assembly.parameters[name], None if result.worker_lost else at_start)
+            name: _Trace.of(weights[name], None if result.worker_lost else at_start)
             for name, at_start in self._at_start.items()
         }
-        build = partial(call_factory, self._factory, assembly.spec, assembly.precision.device)
+        build = partial(call_factory, self._factory, trial.spec, trial.precision.device)
         self._sequel = partial(_compare_with_twin, build, traces, dry_run, result)
 
 
@@ -193,9 +202,10 @@ class _DryTrialRun(TrialRun):
     def looks_at(self, step: int) -> bool:
         return step == 1
 
-    def around_step(self, inputs: Any) -> AbstractContextManager[None]:
+    @contextmanager
+    def around_step(self, inputs: Any) -> Iterator[None]:
         self.shapes += [list(tensor.shape) for _, tensor in named_tensors(inputs)]
-        return nullcontext()
+        yield
 
     def before_update(self, optimizer: torch.optim.Optimizer) -> None:
         if not self.optimizers:
@@ -205,14 +215,6 @@ class _DryTrialRun(TrialRun):
         groups = (group for each in self.optimizers for group in each.param_groups)
         self.own_rates.append(list(map(rate_of, groups)))
         super().before_update(optimizer)
-
-
-def _report_of(optimizers: list[Any], options: list[str], overrides: Overrides) -> OptimizerReport:
-    return OptimizerReport(
-        classes=list(dict.fromkeys(type(each).__name__ for each in optimizers)),
-        options=options,
-        rewritten=sorted(overrides.rewritten),
-    )
 
 
 @dataclass(frozen=True)
@@ -266,6 +268,10 @@ def _memory(weight: torch.Tensor) -> object:
     return local_shard(weight).untyped_storage()
 
 
+def _trained_values(weights: Mapping[str, torch.Tensor]) -> dict[str, list[float] | None]:
+    return {name: _values(weight) for name, weight in weights.items() if weight.requires_grad}
+
+
 def _values(weight: torch.Tensor) -> list[float] | None:
     if not holds_values(weight) or is_quantized(weight):
         return None
@@ -274,32 +280,3 @@ def _values(weight: torch.Tensor) -> list[float] | None:
 
 def _digest(value: Any) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
-
-
-def _unread_params(factory: Factory, names: list[str]) -> list[str]:
-    """Refuses params that the factory does not take, and lists those that it never reads."""
-    signature = inspect.signature(factory)
-    accepted = list(signature.parameters)[1:]
-    takes_any = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
-    for name in names:
-        if name not in accepted and not takes_any:
-            raise StabsearchError(
-                f"The factory has no argument '{name}'. Add it as a keyword argument, or correct "
-                f"its name in the config. {suggest(name, accepted)}"
-            )
-    try:
-        signature.bind(None, **dict.fromkeys(names))
-    except TypeError as error:
-        raise StabsearchError(
-            f"The factory cannot be called as `factory(trial, **params)`: {error}. It takes the "
-            "trial first; give its other arguments a default, or values under space.params."
-        ) from None
-    function = inspect.unwrap(factory)
-    if not inspect.isfunction(function) or "locals" in function.__code__.co_names:
-        return []
-    read = set(function.__code__.co_cellvars)
-    for instruction in dis.get_instructions(function):
-        if "LOAD_FAST" in instruction.opname:
-            value = instruction.argval
-            read.update(value if isinstance(value, tuple) else [value])
-    return [name for name in names if name in accepted and name not in read]

@@ -11,11 +11,12 @@ import torch
 
 from stabsearch.core.trial import SETTING_UP, TRIAL_RUNNING, Kind, Outcome, TrialResult, TrialSpec
 from stabsearch.instrument import ranks
+from stabsearch.instrument.endings import blame_training, note_alarm, note_error, note_nonfinite
 from stabsearch.instrument.failures import Failure, failure_of, skip_earlier_assertions
 from stabsearch.instrument.movement import Movement
 from stabsearch.instrument.objective import ObjectiveWatcher
 from stabsearch.instrument.peaks import Peaks, is_trend_step
-from stabsearch.instrument.tensors import holds_values
+from stabsearch.instrument.traits import parameter_count
 from stabsearch.instrument.updates import UpdateNotes
 from stabsearch.judging.alarm import Alarm, collapsed_scale
 from stabsearch.judging.curves import PART_PREFIX
@@ -126,7 +127,7 @@ def _errors_noted(result: TrialResult) -> Iterator[None]:
             yield
     except (Exception, SystemExit) as error:
         if not result.worker_lost:  # or it only follows from the first
-            _note_error(failure_of(error), result)
+            _note_failure(result, failure_of(error))
     finally:
         TRIAL_RUNNING.clear()
 
@@ -170,9 +171,7 @@ def _run(
         batches = []
         result.startup_seconds = time.perf_counter() - began
         if bad := nan_at_start(assembly):
-            result.outcome = Outcome.NONFINITE
-            result.phase = "init"
-            result.where = bad
+            note_nonfinite(result, "init", bad)
             result.detail = f"NaN in {bad}"
         elif spec.steps:
             steps = observer.steps(assembly)
@@ -183,7 +182,7 @@ def _run(
                 # The preflight has reported what raises here.
                 with suppress(Exception, SystemExit):
                     result.held_out_losses = held_out_losses(stepper, result)
-        result.parameters = sum(w.numel() for w in assembly.parameters.values() if holds_values(w))
+        result.parameters = parameter_count(assembly.parameters.values())
         observer.ended(stepper, result)
         result.extra_steps = stepper.extra_steps
     if batches:
@@ -203,36 +202,28 @@ def _train(
         with ranks.together():
             alarm = _take_steps(stepper, steps, observer, result, on_step)
     except NonFinite as found:
-        result.outcome, result.phase, result.detail = Outcome.NONFINITE, found.phase, str(found)
-        result.where = found.where
-        result.rank = found.rank
+        note_nonfinite(result, found.phase, found.where, found.rank)
         result.steps -= found.steps_ago
     except (Exception, SystemExit) as error:
-        _note_error(failure := failure_of(error), result)
+        failure = failure_of(error)
+        _note_failure(result, failure)
         stepper.assembly.replicas.reshard(interrupted=True)
-        if failure.refused_nan:
-            result.outcome = Outcome.NONFINITE
-            result.phase = "forward"
-        elif failure.out_of_memory or failure.is_refusal or not result.losses:
-            raise  # the setting cannot be run at all
-        else:
-            result.crashed = True
-            result.where = failure.where
-            result.phase = failure.phase
+        cannot_run = failure.out_of_memory or failure.is_refusal or not result.losses
+        if cannot_run and not failure.refused_nan:
+            raise
+        blame_training(result, failure, has_trained=True)
     else:
         if alarm:
-            result.outcome = alarm.outcome
-            result.detail = alarm.detail
-            result.loss_scale_collapsed = alarm.loss_scale_collapsed
+            note_alarm(result, alarm)
         else:
-            result.movement, result.unmoved_share = movement.measure() or (None, None)
+            movement.record(result)
 
 
-def _note_error(failure: Failure, result: TrialResult) -> None:
-    result.outcome = Outcome.OOM if failure.out_of_memory else Outcome.ERROR
-    place = "" if failure.rank is None else f"On rank {failure.rank}:\n"
-    result.detail = place + failure.detail
-    result.message = failure.message
+def _note_failure(result: TrialResult, failure: Failure) -> None:
+    """Note an error, with what it means for this worker and its ranks."""
+    note_error(result, failure)
+    if failure.rank is not None:
+        result.detail = f"On rank {failure.rank}:\n{result.detail}"
     result.rank = failure.rank
     result.worker_lost = failure.cuda_error
 
@@ -288,7 +279,9 @@ def _take_steps(
 
         judge.detector.may_rise |= sum(name.startswith(PART_PREFIX) for name in values) > 1
         alarm = judge.see_step(step, values["loss"]) or collapsed_scale(stepper.scale.value)
-        if alarm or (spread is not None and (alarm := output.see(spread))):
+        if not alarm and spread is not None:
+            alarm = output.see(spread)
+        if alarm:
             return alarm
     stepper.checks.check_weights()
     result.step_seconds = median(durations)

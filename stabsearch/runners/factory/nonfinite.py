@@ -8,16 +8,10 @@ from torch import Tensor
 
 from stabsearch.core.worker_reports import Phase
 from stabsearch.instrument import ranks
+from stabsearch.instrument.endings import describe_nonfinite
 from stabsearch.instrument.head import Head
-from stabsearch.instrument.tensors import (
-    extremes,
-    has_nan_or_overflow,
-    is_checkable,
-    is_finite,
-    joint_norm,
-    named_tensors,
-)
-from stabsearch.instrument.watcher import TensorWatcher, first_nonfinite
+from stabsearch.instrument.tensors import has_nan_or_overflow, is_finite, joint_norm, named_tensors
+from stabsearch.instrument.watcher import TensorWatcher, first_nonfinite, first_with_nan
 from stabsearch.runners.factory.assembly import Assembly
 from stabsearch.runners.factory.data import MicroBatch
 
@@ -30,9 +24,7 @@ class NonFinite(ranks.Unanimous):
     def __init__(
         self, phase: Phase, where: str, rank: int | None = None, *, steps_ago: int = 0
     ) -> None:
-        what = f"the gradient of {where}" if phase == "backward" else where
-        place = "" if rank is None else f" on rank {rank}"
-        super().__init__(f"NaN or Inf in {what}{place}")
+        super().__init__(describe_nonfinite(phase, where, rank))
         self.phase = phase
         self.where = where
         self.rank = rank
@@ -109,9 +101,6 @@ def _locate(micro_batches: Sequence[MicroBatch], head: Head) -> tuple[Phase, str
 
 
 def nan_at_start(assembly: Assembly) -> str | None:
-    """The name of a weight or buffer that holds a NaN before training. An Inf may be a mask."""
+    """The name of a weight or buffer that holds a NaN before training, on any rank."""
     named = assembly.parameters | dict(assembly.workload.model.named_buffers())
-    floats = {name: tensor for name, tensor in named.items() if is_checkable(tensor)}
-    suspects = {} if joint_norm(floats.values()).isfinite() else floats
-    found = (name for name, tensor in suspects.items() if extremes(tensor).isnan().any())
-    return ranks.first(next(found, None))[0]
+    return ranks.first(first_with_nan(named))[0]

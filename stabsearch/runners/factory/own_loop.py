@@ -18,7 +18,7 @@ from stabsearch.instrument.tap import Tap
 from stabsearch.runners.attached.order import Report
 from stabsearch.runners.attached.run import Channel, Run
 from stabsearch.runners.factory.fallbacks import Fallbacks
-from stabsearch.runners.factory.placement import Placement, has_frozen_half
+from stabsearch.runners.factory.placement import placement_for
 from stabsearch.runners.factory.precision import Precision
 from stabsearch.runners.factory.workload import FrameworkWorkload
 
@@ -61,9 +61,7 @@ class OwnLoop:
         self.fallbacks = fallbacks
         self.precision = Precision(spec.settings.cell.precision, device)
         is_own = self.precision.name == workload.loop.precision
-        fallbacks.has_frozen_half = not is_own and has_frozen_half(workload.model, self.precision)
-        keeps_half = fallbacks.has_frozen_half and not fallbacks.widen_frozen
-        self.placement = Placement(self.precision, keeps_half, casts=not is_own)
+        self.placement = placement_for(workload.model, self.precision, fallbacks, casts=not is_own)
 
     @contextmanager
     def placed(self) -> Iterator[None]:
@@ -96,21 +94,18 @@ class OwnLoop:
         began = time.perf_counter()
         with self.tapped() as tap, ExitStack() as stack:
             run = kind(tap, self.spec, _InProcess(self.on_step))
-            run.adopt_model(self.workload.model)
             stack.callback(run.close)
             try:
                 with suppress(_Ended), ranks.together():
                     self.workload.loop.fit(tap, self.spec, is_trial=True)
                     run.exited(None)
                     run.result.ended_early = run.report.has_exited
-                    run.result.stopped_early = True  # by a callback, or for want of data
+                    # By a callback, or for want of data.
+                    run.result.stopped_early = run.report.has_exited
             except (Exception, SystemExit) as error:
                 failure = failure_of(error)
-                if (
-                    failure.is_refusal
-                    or failure.cuda_error
-                    or not (tap.steps or failure.refused_nan)
-                ):
+                cannot_run = not (tap.steps or failure.refused_nan)
+                if cannot_run or failure.is_refusal or failure.cuda_error:
                     raise
                 run.exited(error)
         if tap.steps and not run.has_run_backward:
@@ -119,7 +114,6 @@ class OwnLoop:
         for field in fields(found):
             if field.name not in ("device", "warnings"):
                 setattr(result, field.name, getattr(found, field.name))
-        result.stopped_early &= result.ended_early
         if result.held_out_losses and self.spec.validation:
             result.extra_steps += self.spec.validation[0] / 3
         training = result.steps * (result.step_seconds or 0.0)

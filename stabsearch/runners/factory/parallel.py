@@ -14,6 +14,7 @@ from torch.nn.parameter import is_lazy
 
 from stabsearch.core.errors import StabsearchError
 from stabsearch.instrument import ranks
+from stabsearch.instrument.graph import graph_of
 from stabsearch.instrument.tensors import is_packed, is_sharded, joint_norm
 from stabsearch.runners.factory.workload import Workload
 
@@ -39,7 +40,8 @@ class Replicas:
         self._weights = set[Tensor]()
         self._in_ddp = set[Tensor]()
         self._with_buffers: list[nn.Module] = []
-        self._graph_seen = self._every_pass_communicates = False
+        self._graph_seen = False
+        self._every_pass_communicates = False
         # The gradients that have been averaged since the last update, each with its version.
         self._averaged: dict[Tensor, tuple[int, int]] = {}
         if ranks.world_size() == 1:
@@ -57,9 +59,13 @@ class Replicas:
         _broadcast([each for each in weights if each.requires_grad or type(each) is nn.Parameter])
         self.broadcast_buffers()
         sparse = {m.weight for m in model.modules() if getattr(m, "sparse", None) is True}
-        trained = [each for each in weights if each.requires_grad and each not in sparse]
+        trained = [
+            each
+            for each in weights
+            if each.requires_grad and type(each) is nn.Parameter and each not in sparse
+        ]
         # A custom step does not say which of its backward passes is the last.
-        if workload.step is None and (trained := [w for w in trained if type(w) is nn.Parameter]):
+        if workload.step is None and trained:
             self._ddp = DistributedDataParallel(_Weights(trained), find_unused_parameters=True)
             self._in_ddp = set(trained)
 
@@ -159,13 +165,7 @@ def _is_float8(tensor: Tensor) -> bool:
 
 
 def _is_reentrant(loss: Tensor) -> bool:
-    nodes = [loss.grad_fn]
-    seen = set()
-    while nodes:
-        if (node := nodes.pop()) is not None and node not in seen:
-            seen.add(node)
-            nodes += [earlier for earlier, _ in node.next_functions]
-    return any("CheckpointFunction" in node.name() for node in seen)
+    return any("CheckpointFunction" in node.name() for node in graph_of([loss]))
 
 
 def _refuse_unsupported(model: nn.Module) -> None:

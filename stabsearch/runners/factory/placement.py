@@ -20,10 +20,20 @@ from stabsearch.instrument.tensors import (
     is_sharded,
     map_tensors,
 )
+from stabsearch.runners.factory.fallbacks import Fallbacks
 from stabsearch.runners.factory.precision import Precision
 
 
-def has_frozen_half(model: nn.Module, precision: Precision) -> bool:
+def placement_for(
+    model: nn.Module, precision: Precision, fallbacks: Fallbacks, *, casts: bool = True
+) -> "Placement":
+    """Choose how to place a model, and tell the `fallbacks` whether it has a base to widen."""
+    fallbacks.has_frozen_half = casts and _has_frozen_half(model, precision)
+    keeps_half = fallbacks.has_frozen_half and not fallbacks.widen_frozen
+    return Placement(precision, keeps_half, casts)
+
+
+def _has_frozen_half(model: nn.Module, precision: Precision) -> bool:
     """Whether it is a half-precision or quantized base under weights that train in fp32.
 
     A model that is half throughout, in an fp32 trial, is simply asked to be fp32.
@@ -40,7 +50,7 @@ class Placement:
     # Frozen half-precision weights stay as they are, and so do half-precision inputs.
     keeps_half: bool
     # A framework in its own precision has every tensor left in its own type.
-    casts: bool = True
+    casts: bool
 
     def batch(self, batch: Any) -> Any:
         """A copy, which the user's code may change as it likes."""

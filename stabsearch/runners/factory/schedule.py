@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from stabsearch.core.trial import TrialSpec
+from stabsearch.instrument.rates import rate_of, warmup_factor
 from stabsearch.runners.factory.workload import Workload
 
 
@@ -45,7 +46,7 @@ class Schedule:
 
     @property
     def rates(self) -> list[float]:
-        return [float(group.get("lr") or 0.0) for group in self._groups]
+        return [rate_of(group) for group in self._groups]
 
     def advance(self, loss: float) -> None:
         self._taken += 1
@@ -67,17 +68,18 @@ class Schedule:
         while movers and self._taken < end:
             yield self.rates
             self._taken += 1
-            for move in movers if self._taken < end else ():
-                move()
+            if self._taken < end:
+                for move in movers:
+                    move()
             self._warm()
 
     def _warm(self) -> None:
         step = self._start + self._taken + 1
         warmup = self._spec.warmup_steps
         if step <= warmup:
-            start = self._spec.settings.cell.warmup_start
+            factor = warmup_factor(step, warmup, self._spec.settings.cell.warmup_start)
             for group, peak in self._peaks:
-                group["lr"] = peak * (start + (1 - start) * (step / warmup))
+                group["lr"] = peak * factor
 
 
 def _needs_loss(scheduler: Any) -> bool:

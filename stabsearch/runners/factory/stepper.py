@@ -11,10 +11,7 @@ from stabsearch.core.errors import StabsearchError
 from stabsearch.instrument import ranks
 from stabsearch.instrument.head import Head
 from stabsearch.instrument.readings import Readings, scalars_in
-from stabsearch.instrument.tensors import (
-    is_finite,
-    local_shard,
-)
+from stabsearch.instrument.tensors import is_finite, local_shard
 from stabsearch.instrument.watcher import weights_of
 from stabsearch.judging.curves import PART_PREFIX
 from stabsearch.runners.factory.assembly import Assembly
@@ -66,7 +63,7 @@ class Stepper:
         self.before_update: Callable[[Sequence[torch.optim.Optimizer], int], None] | None = None
         self.readings = Readings()
         # A custom step is being run only for its loss.
-        self.is_dry = False
+        self._is_loss_only = False
         self._micro_batches: Sequence[MicroBatch] = []
         self._values: dict[str, float] = {}
         # Of the weights after the last step. It waits for this step's read.
@@ -102,9 +99,10 @@ class Stepper:
             parts = (value for name, value in self._values.items() if name.startswith(PART_PREFIX))
             self._values.setdefault("loss", sum(parts))
         self.scale.end_step(overflowed=self.overflowed)
-        self.head.output, self.readings = None, Readings()
-        if self.assembly.steerer.cures:
-            self.assembly.steerer.cures.end_step(was_skipped=self.is_skipped)
+        self.head.output = None
+        self.readings = Readings()
+        if self.assembly.cures:
+            self.assembly.cures.end_step(was_skipped=self.is_skipped)
         self.assembly.replicas.broadcast_buffers()
         self._checksum = self.checks.end_step()
         return self._values
@@ -115,13 +113,13 @@ class Stepper:
         with self.outside_training():
             if self.assembly.workload.step is None:
                 return self._forward(micro_batch)["loss"]
-            self.is_dry = True
+            self._is_loss_only = True
             self.readings = Readings()
             try:
                 self._custom_step(micro_batch)
             finally:
                 named = self.readings.tensors()
-                self.is_dry = False
+                self._is_loss_only = False
                 self.readings = Readings()
         parts = [each for name in named if name.startswith(PART_PREFIX) for each in named[name]]
         first, *others = (each.detach().float() for each in named.get("loss", parts))
@@ -143,16 +141,13 @@ class Stepper:
         share = micro_batch.size / (self._step_size or usual)
         self.extra_steps += share if torch.is_grad_enabled() else share / 3
 
-    def note_loss(self, optimizer: torch.optim.Optimizer, loss: torch.Tensor) -> None:
-        """One of those that a custom step trains on."""
+    def backward_for(self, optimizer: torch.optim.Optimizer, loss: torch.Tensor) -> None:
+        """Compute one optimizer's gradients in a custom step, and spare those of the others."""
+        loss = scalars_in(loss)["loss"]
         if optimizer not in self.assembly.optimizers:
             raise StabsearchError("List every optimizer of the step in `Workload(optimizer=...)`.")
         self.readings.add(f"{PART_PREFIX}{self.assembly.optimizers.index(optimizer)}", loss)
-
-    def backward_for(self, optimizer: torch.optim.Optimizer, loss: torch.Tensor) -> None:
-        loss = scalars_in(loss)["loss"]
-        self.note_loss(optimizer, loss)
-        if self.is_dry:
+        if self._is_loss_only:
             return
         # Whatever an earlier loss left in this optimizer's gradients is not its own.
         for each in [optimizer] if self._pending else self.assembly.optimizers:
@@ -167,17 +162,14 @@ class Stepper:
         for weight, gradient in spared:
             weight.grad = gradient
         self._pending = [*others, optimizer]
-        self.average([optimizer])  # now, as in DDP: the step may read or clip its gradients
-
-    def average(self, optimizers: Sequence[torch.optim.Optimizer]) -> None:
-        if not self.is_dry and ranks.world_size() > 1:
-            self.assembly.replicas.average([w for each in optimizers for w in weights_of(each)])
+        # Now, as in DDP: the step may read or clip its gradients.
+        self.assembly.replicas.average(weights_of(optimizer))
 
     def update(self, optimizers: Sequence[torch.optim.Optimizer]) -> None:
-        if self.is_dry:
+        if self._is_loss_only:
             return
         weights = [weight for each in optimizers for weight in weights_of(each)]
-        self.average(optimizers)
+        self.assembly.replicas.average(weights)
         self.assembly.replicas.forget_averages()
         gradients = [weight.grad for weight in weights if weight.grad is not None]
         if self.scale.enabled:
@@ -203,26 +195,27 @@ class Stepper:
         if (limit := self.assembly.max_grad_norm) is not None and norm > limit:
             _multiply(gradients, limit / (norm + 1e-6))
         self.assembly.overrides.apply(optimizers)  # a custom step may have changed the groups
-        steerer = self.assembly.steerer
+        cures = self.assembly.cures
         step = self.steps - self.steps_undone
         for optimizer in optimizers:
-            if steerer.cures:
-                steerer.cured_update(optimizer.step, optimizer, self.assembly.optimizers, step)
+            if cures:
+                cures.update(optimizer.step, optimizer, self.assembly.optimizers, step)
             else:
                 optimizer.step()
         self._updated = True
 
     def _skips(self, optimizers: Sequence[torch.optim.Optimizer], norm: float) -> bool:
-        cures = self.assembly.steerer.cures
+        cures = self.assembly.cures
         if not cures.may_skip:
             return False
-        loss = sum(self._losses().values())
-        if self.scale.enabled and math.isfinite(loss) and not math.isfinite(norm):
-            return self.is_skipped  # an overflow, which lowers the loss scale
-        number = self.assembly.optimizers.index(optimizers[0])
-        self.is_skipped = self.is_skipped or cures.skips(self.steps, number, loss, norm)
-        for optimizer in optimizers if self.is_skipped else ():
-            optimizer.zero_grad()
+        if not self.is_skipped:
+            number = self.assembly.optimizers.index(optimizers[0])
+            loss = sum(self._losses().values())
+            has_scaler = self.scale.enabled
+            self.is_skipped = cures.skips(self.steps, number, loss, norm, has_scaler=has_scaler)
+        if self.is_skipped:
+            for optimizer in optimizers:
+                optimizer.zero_grad()
         return self.is_skipped
 
     def _recording(self, micro_batch: MicroBatch) -> AbstractContextManager[Any]:
