@@ -21,7 +21,8 @@ from stabsearch.instrument.rates import RateSwap, highest_rate, rate_of
 from stabsearch.instrument.tensors import LARGE_BUFFER, is_half, local_shard, map_tensors
 
 # A spike is measured against this many of the latest norms, once there are a few.
-USUAL_NORMS, FEWEST_NORMS = 100, 5
+USUAL_NORMS = 100
+FEWEST_NORMS = 5
 # After this many skips in a row the gradients are taken as they are, so no job idles for good.
 MOST_SKIPS_IN_A_ROW = 100
 
@@ -44,14 +45,14 @@ class Cures:
         return bool(self._values)
 
     def attach(self, model: nn.Module) -> None:
-        """Call it before the first forward pass."""
+        """Give the cures their model, before its first forward pass."""
         self._model = model
         if "fp32_module" in self._values:
             self._changes.enter_context(_in_fp32(model, self._values["fp32_module"]))
         self.end_step(was_skipped=False)
 
     def close(self) -> None:
-        """A frozen module may be shared with the next trial."""
+        """Put the model back as it was: a frozen module may be shared with the next trial."""
         self._changes.close()
         self._model = None
 
@@ -78,7 +79,7 @@ class Cures:
 
     @torch.no_grad()
     def end_step(self, *, was_skipped: bool) -> None:
-        """The forward pass of a skipped step may have spoilt running statistics."""
+        """Save the buffers, or restore them if a skipped step's pass may have spoilt them."""
         self._skips_in_a_row = self._skips_in_a_row + 1 if was_skipped else 0
         if not (self.may_skip and self._model is not None):
             return

@@ -32,7 +32,7 @@ class Modules:
         self._roots = [each for each in modules if id(each) not in inner]
 
     def trained_by(self, optimizers: Sequence[Optimizer]) -> list[nn.Module]:
-        """Those with a weight that an optimizer holds, or that has a gradient."""
+        """The modules with a weight that an optimizer holds, or that has a gradient."""
         held = {weight for each in optimizers for weight in weights_of(each)}
         trained = [
             root
@@ -50,7 +50,7 @@ class Modules:
         return kept
 
     def copies_of(self, models: Sequence[nn.Module]) -> list[nn.Module]:
-        """Those with the shapes of a model and weights of their own, such as its average."""
+        """The modules with a model's shapes and weights of their own, such as its average."""
         shapes = [_shapes(each) for each in models]
         own = {weight for each in models for weight in each.parameters()}
         alike = [root for root in self._roots if _shapes(root) in shapes]
@@ -62,7 +62,7 @@ def _shapes(module: nn.Module) -> list[Any]:
 
 
 def as_one(models: Sequence[nn.Module]) -> nn.Module:
-    """Several models are named by their classes."""
+    """Join several models into one module, in which each is named by its class."""
     if len(models) == 1:
         return models[0]
     named: dict[str, nn.Module] = {}
@@ -73,7 +73,7 @@ def as_one(models: Sequence[nn.Module]) -> nn.Module:
 
 
 def schedulers_of(optimizers: Sequence[Optimizer]) -> list[Any]:
-    """Without those that another one steps."""
+    """Find the optimizers' schedulers, without those that another scheduler steps."""
     found = [
         each
         for each in instances_of(LRScheduler)

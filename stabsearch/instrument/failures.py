@@ -34,15 +34,18 @@ _TAIL_BYTES = 2**16
 _log_start = 0
 # The phase of a step in which a function of this name runs, ours or torch's.
 _PHASES: dict[str, Phase] = {
-    **dict.fromkeys(["_from_samples", "_from_ready"], "input"),
-    **dict.fromkeys(["update", "advance"], "update"),
-    **dict.fromkeys(["backward", "backward_for"], "backward"),
+    "_from_samples": "input",
+    "_from_ready": "input",
+    "backward": "backward",
+    "backward_for": "backward",
+    "update": "update",
+    "advance": "update",
 }
 
 
 @dataclass(frozen=True, kw_only=True)
 class Failure:
-    """Plain data, so that the ranks of a trial can all come to the same outcome."""
+    """An exception as plain data, so that a trial's ranks can all come to the same outcome."""
 
     detail: str
     message: str
@@ -113,14 +116,14 @@ def _refuses_a_nan(error: BaseException, asserted: str | None) -> bool:
 
 
 def skip_earlier_assertions() -> None:
-    """At the start of a trial: the log also has those of the workers before this one."""
+    """Ignore what the worker's log holds so far, which has earlier workers' assertions too."""
     global _log_start
     with suppress(OSError):
         _log_start = _STANDARD_ERROR.stat().st_size
 
 
 def _failed_assertion() -> str | None:
-    """CUDA prints it to standard error, which is the worker's log. The device is dead by then."""
+    """Read a kernel's failed assertion from the worker's log, where CUDA prints it."""
     with suppress(OSError):
         if _STANDARD_ERROR.is_file():
             with _STANDARD_ERROR.open("rb") as log:

@@ -11,11 +11,12 @@ from stabsearch.core.worker_reports import LayerSpread
 from stabsearch.instrument.head import sampled_rows, spread_of
 from stabsearch.instrument.hooks import hooked
 
-LEAST_SAMPLES, LEAST_WIDTH = 4, 4
+LEAST_SAMPLES = 4
+LEAST_WIDTH = 4
 
 
 class Features:
-    """It is shown two passes: one before training, and one after."""
+    """Compares each layer's spread in two passes: one before training, and one after."""
 
     def __init__(self) -> None:
         self._passes: list[dict[nn.Module, tuple[str, float]]] = []
@@ -38,7 +39,7 @@ class Features:
             yield
 
     def report(self) -> list[LayerSpread]:
-        """In the order in which the layers ran."""
+        """Each layer's spread before and after, in the order in which the layers ran."""
         if len(self._passes) < 2:
             return []
         first, last = self._passes[0], self._passes[-1]
@@ -50,7 +51,7 @@ class Features:
 
 
 def _spread(rows: torch.Tensor) -> float:
-    """Vectors that differ only in their length are alike, as they are to a cosine."""
+    """The rows' spread. Those that differ only in their length are alike, as to a cosine."""
     if rows.shape[1] >= LEAST_WIDTH:
         rows = nn.functional.normalize(rows.float(), dim=1)
     return float(spread_of(rows))

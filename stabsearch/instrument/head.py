@@ -4,7 +4,7 @@ import math
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -13,12 +13,14 @@ from stabsearch.core.experiment import ABLATED_LAYERS
 from stabsearch.instrument.hooks import uncompiled
 from stabsearch.instrument.tensors import extremes, is_finite
 
-SPREAD_ROWS, SPREAD_COLUMNS = 256, 4096
+SPREAD_ROWS = 256
+SPREAD_COLUMNS = 4096
 # Of a larger output only a sample is kept: a job frees its logits before the backward pass.
 KEPT_WHOLE = 2**16
 SAMPLED_OUTPUTS = 512
 # The ablation's effect is large where there is one, so it takes few samples.
-ABLATED_SAMPLES, ABLATED_BATCHES = 32, 4
+ABLATED_SAMPLES = 32
+ABLATED_BATCHES = 4
 
 # What a layer's output is replaced with, given that output and the batch's size.
 Change = Callable[[torch.Tensor, int], torch.Tensor]
@@ -44,7 +46,7 @@ class Head:
 
     @property
     def is_compiled(self) -> bool:
-        """Then a pass that records it has to run eagerly."""
+        """Whether the head lies in compiled code, so that recording it takes an eager pass."""
         return bool(self.compiled_layers) and self.module in self.compiled_layers
 
     @contextmanager
@@ -87,11 +89,13 @@ class Head:
             return
         if torch._C._current_autograd_node() is not None:  # a checkpoint is running it again
             return
-        self.output, self._extremes, ran = output.detach(), None, self._ran
+        self.output = output.detach()
+        self._extremes = None
         if output.numel() > KEPT_WHOLE:
-            rows = sampled_rows(self.output, self.batch_size)
-            self.output, self._extremes = rows.clone(), extremes(self.output)
+            self._extremes = extremes(self.output)
+            self.output = sampled_rows(self.output, self.batch_size).clone()
         if not self._searched:
+            ran = self._ran
             ran[module] = ran.pop(module, False)
             output.register_hook(lambda _: ran.update({module: True}))
             callers = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
@@ -115,16 +119,6 @@ def layers_of(model: torch.nn.Module) -> list[torch.nn.Module]:
     return [module for module in model.modules() if module._parameters and not module._modules]
 
 
-def output_changed(
-    layer: torch.nn.Module, change: Change, batch_size: int, fired: list[bool]
-) -> AbstractContextManager[Any]:
-    def ablate(module: torch.nn.Module, inputs: Any, output: torch.Tensor) -> torch.Tensor:
-        fired.append(True)
-        return change(output, batch_size)
-
-    return layer.register_forward_hook(ablate)
-
-
 def others_mean(output: torch.Tensor, batch_size: int) -> torch.Tensor:
     """Give each sample the mean output of the others: at the head, a constant guess in effect."""
     dim = _batch_dim(output, batch_size)
@@ -145,7 +139,7 @@ def ablated_count(batch_size: int) -> int:
 
 
 def layers_to_ablate(model: torch.nn.Module, head: torch.nn.Module | None) -> list[torch.nn.Module]:
-    """The head may be one expert, so a diagnosis tries the first layer and some between too."""
+    """The head, the first layer and some between: the head alone may be just one expert."""
     layers = layers_of(model)
     spaced = layers[:: -math.ceil(len(layers) / ABLATED_LAYERS)] if layers else []
     return list(dict.fromkeys([*(each for each in layers if each is head), *layers[:1], *spaced]))

@@ -14,13 +14,13 @@ Hook = Callable[..., None]
 
 
 def uncompiled() -> AbstractContextManager[Any]:
-    """A compiled graph would skip a hook, or be compiled again for it."""
+    """Run compiled code eagerly. A compiled graph would skip a hook, or be compiled again."""
     stance = getattr(torch.compiler, "set_stance", None)  # from torch 2.6
     return stance("force_eager") if stance else nullcontext()
 
 
 def anything_is_compiled() -> bool:
-    """A new hook could set off a recompilation, which may take minutes."""
+    """Whether torch has compiled anything. A new hook could then cost minutes of compiling."""
     dynamo = sys.modules.get("torch._dynamo.utils")
     return bool(dynamo and dynamo.counters.get("stats", {}).get("calls_captured"))
 

@@ -57,7 +57,10 @@ def for_accelerators() -> AbstractContextManager[None]:
 
 
 def watching_samplers(device: torch.device) -> AbstractContextManager[None]:
-    """Samplers refuse a NaN and a negative number in the same words, so this notes which it was."""
+    """Note whether each sampler is given a NaN.
+
+    Samplers refuse a NaN and a negative number in the same words.
+    """
     global _sampled_nan
     _sampled_nan = torch.zeros((), dtype=torch.bool, device="cpu", pin_memory=device.type == "cuda")
     return registered(
@@ -82,7 +85,7 @@ def _sampler(operation: Any, position: int, keys: Any, *args: Any, **kwargs: Any
 def _binary_cross_entropy(
     keys: Any, given: Tensor, target: Tensor, weight: Tensor | None = None, reduction: int = 1
 ) -> Any:
-    """A NaN gives a NaN loss. CUDA would assert, which costs the worker and all that it loaded."""
+    """Give a NaN loss for a NaN. CUDA would assert, which costs the worker and all it loaded."""
     valid = (tensor.nan_to_num(0.5, 0.5, 0.5) for tensor in (given, target))
     loss = on_device(torch.ops.aten.binary_cross_entropy.default, keys, *valid, weight, reduction)
     zero_or_nan = (given + target) * 0
@@ -90,6 +93,6 @@ def _binary_cross_entropy(
 
 
 def _pack_padded_sequence(keys: Any, padded: Tensor, lengths: Tensor, batch_first: bool) -> Any:
-    """The lengths must be on the host, but a trial moves the whole batch."""
+    """Pack with the lengths back on the host, since a trial moves the whole batch."""
     operation = torch.ops.aten._pack_padded_sequence.default
     return on_device(operation, keys, padded, lengths.cpu(), batch_first)

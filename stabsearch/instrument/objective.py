@@ -59,7 +59,7 @@ class ObjectiveWatcher(TorchFunctionMode):
         self._given_a_draw: set[Any] = set()
 
     def see_loss(self, loss: Tensor) -> None:
-        """Before its backward pass, which frees the weights of its terms."""
+        """Examine a loss. Call it before the backward pass, which frees its terms' weights."""
         waiting = [(loss.grad_fn, False)]
         seen = set()
         while waiting and not self.is_surrogate:
@@ -131,7 +131,7 @@ def _tensors(value: Any) -> list[Tensor]:
 
 
 def _linear_inputs(node: Any) -> Iterable[Any]:
-    """Not a divisor, nor either of two factors that both have a gradient."""
+    """A node's inputs, but not a divisor, nor two factors that both have a gradient."""
     kind = kind_of(node)
     inputs = inputs_of(node)
     if kind == "Div":
@@ -140,14 +140,17 @@ def _linear_inputs(node: Any) -> Iterable[Any]:
 
 
 def _is_log_probability(node: Any) -> bool:
-    """A chosen action's probability counts too, since a ratio may be taken without logarithms."""
+    """Whether the node is a log-probability.
+
+    A chosen action's probability counts too, since a ratio may be taken without logarithms.
+    """
     kind = kind_of(node)
     is_picked = kind in _PICKS and any(kind_of(each) == "Softmax" for each in inputs_of(node))
     return is_picked or kind in _LOG_PROBABILITIES
 
 
 def _has_weights_of_both_signs(node: Any) -> bool:
-    """A product saves only the factor that the other's gradient needs."""
+    """Whether a product's constant factor, which is the only one it saves, has both signs."""
     if len(inputs_of(node)) > 1:
         return False
     for name in ("_saved_self", "_saved_other", "_saved_tensor"):

@@ -55,7 +55,7 @@ def before_next_training_pass(call: Callable[[Any], object]) -> Iterator[None]:
 
 
 def _is_a_model(module: nn.Module, thread: int) -> bool:
-    """Not a transform of the data, nor DDP's wrapper, which every rank must run alike."""
+    """Whether it is no transform of the data, nor DDP's wrapper, which all ranks run alike."""
     if threading.get_ident() != thread or isinstance(module, nn.parallel.DistributedDataParallel):
         return False
     return next(module.parameters(), None) is not None

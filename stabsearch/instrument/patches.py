@@ -34,7 +34,10 @@ _is_seeding = False
 
 
 def activate(tap: Tap | None, *, rank: int = 0, seeds: bool = True) -> None:
-    """With `seeds`, a job that is steered to a seed is given it now, in case it sets none."""
+    """Send torch's events to this tap, or to none.
+
+    With `seeds`, a job that is steered to a seed is given it now, in case it sets none.
+    """
     global _tap
     install()
     _tap = None
@@ -49,7 +52,7 @@ def activate(tap: Tap | None, *, rank: int = 0, seeds: bool = True) -> None:
 
 @functools.cache
 def install() -> None:
-    """Call it before other libraries are imported, since they may keep the functions they find."""
+    """Wrap torch. Call it before importing libraries, which may keep the functions they find."""
     torch.autograd.backward = _tapped_backward(torch.autograd.backward)
     _wrap(Optimizer, "__init__", _build_optimizer)
     _wrap(torch.amp.GradScaler, "scale", _scale)
@@ -163,7 +166,7 @@ def _update_scale(tap: Tap, original: Function, scaler: Any, *args: Any, **kwarg
 
 
 def _clip(tap: Tap, original: Function, parameters: Any, *args: Any, **kwargs: Any) -> Any:
-    """A norm that is swept takes the place of the job's own."""
+    """Clip to the swept norm, if there is one, in place of the job's own."""
     if limit := tap.steerer.steering.max_grad_norm:
         kwargs.pop("max_norm", None)
         args = (limit, *args[1:])

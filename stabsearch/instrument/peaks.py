@@ -26,7 +26,8 @@ _EXPONENTIALS = {"exp", "exp_", "expm1", "special_expm1", "cosh", "sinh"}
 # Products that a model may compute outside any layer.
 _PRODUCTS = {"matmul", "__matmul__", "mm", "bmm", "einsum", "linear"}
 # How often a long trial is sampled, and a replay.
-TREND_SAMPLES, REPLAY_SAMPLES = 24, 25
+TREND_SAMPLES = 24
+REPLAY_SAMPLES = 25
 # A sampled step is slow, so they are at least this far apart.
 LEAST_TREND_GAP = 10
 
@@ -55,10 +56,6 @@ class Peaks(TorchFunctionMode):
         with hooked(self._model, self._enter, self._leave), self:
             yield
 
-    def largest(self) -> dict[str, tuple[str, float]]:
-        """For each kind that was seen: the place, and the magnitude."""
-        return {kind: max(self._read(kind), key=itemgetter(1)) for kind in self._seen}
-
     def _read(self, kind: str) -> list[tuple[str, float]]:
         seen = self._seen.get(kind, [])
         if not seen:
@@ -69,21 +66,17 @@ class Peaks(TorchFunctionMode):
         return [(name, peak) for (name, _), peak in zip(seen, peaks, strict=True)]
 
     def record(self, step: int, result: TrialResult) -> None:
-        for name, (layer, value) in self.largest().items():
-            result.trends.setdefault(name, []).append([step, value])
-            result.trend_layers[name] = layer
+        for kind in self._seen:
+            layer, value = max(self._read(kind), key=itemgetter(1))
+            result.trends.setdefault(kind, []).append([step, value])
+            result.trend_layers[kind] = layer
 
     def record_in_replay(self, step: int, replay: Replay) -> None:
-        replay.activations = self.activations()
-        if logit := self.largest().get("attention_logit"):
-            replay.attention_logits[step] = logit
-
-    def activations(self) -> dict[str, float]:
-        """The largest output of each layer."""
-        largest: dict[str, float] = {}
-        for name, value in self._read("activation"):
-            largest[name] = max(value, largest.get(name, 0.0))
-        return largest
+        replay.activations = {}
+        for layer, value in self._read("activation"):
+            replay.activations[layer] = max(value, replay.activations.get(layer, 0.0))
+        if logits := self._read("attention_logit"):
+            replay.attention_logits[step] = max(logits, key=itemgetter(1))
 
     def _enter(self, name: str, module: torch.nn.Module, inputs: Any) -> None:
         self._running.append(name)
@@ -94,17 +87,15 @@ class Peaks(TorchFunctionMode):
         if module._modules:
             return
         with torch._C.DisableTorchFunction():
-            for _, tensor in named_tensors(output):
-                if tensor.is_floating_point() and tensor.numel() and not tensor.is_sparse:
-                    self._note("activation", name, tensor)
+            self._note_floats("activation", name, output)
             if getattr(output, "dtype", None) is torch.float16:
-                self._note_fp16(name, [output, inputs])
+                # Autocast turns the inputs of an fp16 operation into fp16 too.
+                self._note_floats("fp16_value", name, [output, inputs])
 
-    def _note_fp16(self, place: str, tensors: Any) -> None:
-        """Autocast turns the inputs of an fp16 operation into fp16 too."""
+    def _note_floats(self, kind: str, place: str, tensors: Any) -> None:
         for _, tensor in named_tensors(tensors):
             if tensor.is_floating_point() and tensor.numel() and not tensor.is_sparse:
-                self._note("fp16_value", place, tensor)
+                self._note(kind, place, tensor)
 
     def _note(self, kind: str, name: str, values: torch.Tensor) -> None:
         values = local_values(values)
@@ -118,7 +109,7 @@ class Peaks(TorchFunctionMode):
             self._note_arguments(func, name, args, kwargs)
         result = func(*args, **kwargs)
         if name in _PRODUCTS and getattr(result, "dtype", None) is torch.float16:
-            self._note_fp16(self._place(), result)
+            self._note_floats("fp16_value", self._place(), result)
         return result
 
     def _note_arguments(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> None:

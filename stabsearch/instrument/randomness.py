@@ -16,7 +16,7 @@ def seed_everything(seed: int) -> None:
 
 
 def seed_of_rank(seed: int, rank: int) -> int:
-    """Not `seed + rank`, which is the seed of another run's rank 0."""
+    """Derive a rank's seed. `seed + rank` would be the seed of another run's rank 0."""
     return (seed + rank * 0x9E3779B1) % 2**32 if rank else seed
 
 

@@ -67,7 +67,10 @@ def world_size() -> int:
 
 
 def need_replacing() -> bool:
-    """After a trial. Groups cannot safely be destroyed, since torch's caches keep their meshes."""
+    """Whether the ranks must be restarted after this trial.
+
+    Leaked groups cannot safely be destroyed, since torch's caches keep their meshes.
+    """
     global _usual_groups
     if _peers is None:
         return False
@@ -94,7 +97,7 @@ def mean(value: float) -> float:
 
 
 def first(value: T | None) -> tuple[T | None, int | None]:
-    """The lowest rank's that is not None; and that rank, unless every rank has one."""
+    """The lowest rank's value that is not None; and that rank, unless every rank has one."""
     found = [(each, at) for at, each in enumerate(gather(value)) if each is not None]
     if not found:
         return None, None

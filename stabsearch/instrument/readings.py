@@ -14,15 +14,12 @@ class Readings:
         self._waiting: list[tuple[str, Tensor, float]] = []
         # A step may return a tensor that was read with its update. Holding it keeps its id its own.
         self._known: dict[tuple[int, int], tuple[Tensor, float]] = {}
-        self._tensors: dict[str, list[Tensor]] = {}
+        self.tensors: dict[str, list[Tensor]] = {}
 
     def add(self, name: str, value: Tensor, share: float = 1.0) -> None:
-        """Values of one name add up."""
+        """Queue a value to be read. Values of one name add up."""
         self._waiting.append((name, value, share))
-        self._tensors.setdefault(name, []).append(value)
-
-    def tensors(self) -> dict[str, list[Tensor]]:
-        return self._tensors
+        self.tensors.setdefault(name, []).append(value)
 
     def read(self) -> dict[str, float]:
         """What has been added since the last call."""

@@ -14,7 +14,7 @@ _in_use: list[dist.Store] = []
 
 
 def signed_store(peers: Peers) -> dist.Store:
-    """Rank 0 keeps the values, and the others reach them over their links to it."""
+    """Make the store. Rank 0 keeps the values, and the others reach them over their links."""
     if peers.rendezvous.rank:
         _in_use.append(_RemoteStore(peers.store_links[0]))
         return _in_use[-1]

@@ -28,7 +28,10 @@ class Steerer:
         self._shares: dict[int, float] = {}
 
     def before_hooks(self, optimizer: Optimizer) -> None:
-        """The guard lowers the rate in one, which must hold where our warmup replaces the rate."""
+        """Note the rates before the optimizer's hooks run.
+
+        The guard lowers them in a hook, which must hold where our warmup replaces the job's.
+        """
         own_warmup = self.steering.own_warmup_steps
         if own_warmup and own_warmup != self.steering.warmup_steps:
             self._rates = [*map(rate_of, optimizer.param_groups)]

@@ -25,7 +25,8 @@ from stabsearch.instrument.tensors import joint_norm
 from stabsearch.instrument.watcher import weights_of
 
 # After this many backward passes no update is expected: with an optimizer, and without one.
-MOST_PASSES, MOST_PASSES_UNBUILT = 2048, 16
+MOST_PASSES = 2048
+MOST_PASSES_UNBUILT = 16
 NO_OPTIMIZER = "its weights are not updated by a torch.optim.Optimizer"
 
 
@@ -39,7 +40,7 @@ class Listener:
     def after_backward(self) -> None: ...
 
     def before_update(self, optimizer: Optimizer) -> None:
-        """Its gradients are complete, and its groups hold the job's own rates."""
+        """Called once the gradients are complete, while the groups hold the job's own rates."""
 
     def after_step(self) -> None: ...
 
@@ -83,7 +84,7 @@ class Tap:
 
     @property
     def optimizers(self) -> list[Optimizer]:
-        """In the order in which they were built, without any that another one wraps."""
+        """The job's optimizers in the order of their building, but for any that another wraps."""
         alive = [each for each in (built() for built in self._built) if each is not None]
         if len(alive) == 1:
             return alive
@@ -138,7 +139,7 @@ class Tap:
         self.listener.after_backward()
 
     def around_update(self, run: Callable[[], Any], optimizer: Optimizer) -> Any:
-        """Outside the optimizer's hooks, so that a step ends after them."""
+        """Run an optimizer's step with its hooks, and end the job's step if it is complete."""
         if self._is_updating:  # one optimizer's step may call another's
             return run()
         if is_capturing():
@@ -156,7 +157,7 @@ class Tap:
         return returned
 
     def update(self, step: Callable[..., Any], optimizer: Optimizer, *args: Any, **kw: Any) -> Any:
-        """Inside the optimizer's hooks, which therefore see the job's own rates."""
+        """Steer an update. This is inside the optimizer's hooks, so they see the job's rates."""
         if self._is_steering:
             return step(optimizer, *args, **kw)
         self._is_steering = True
@@ -182,7 +183,7 @@ class Tap:
         args: Any,
         kwargs: dict[str, Any],
     ) -> Any:
-        """The backward pass is in the closure, which may also set the rate. So it is run first."""
+        """Run the closure and then update: it holds the backward pass, and may set the rate."""
         waiting = [call_closure(closure)]
         self._prepare(optimizer)
         if self.skips_updates or self.is_skipped:
@@ -202,7 +203,7 @@ class Tap:
 
     @property
     def _step(self) -> int:
-        """The one that is under way, without those that a rewind has undone."""
+        """The step that is under way, without those that a rewind has undone."""
         return self.steps - self.steps_undone + 1
 
     def scaled(self, scaler: Any) -> None:
@@ -210,7 +211,7 @@ class Tap:
             self.scaler = scaler
 
     def around_scaled_update(self, run: Callable[[], Any], optimizer: Any) -> Any:
-        """A scaler may skip the update, and the step then ends when it has set its next scale."""
+        """Run a scaler's step, which may skip the update. The job's step ends at its next scale."""
         optimizer = getattr(optimizer, "optimizer", optimizer)
         number = self.number_of(optimizer)
         self._end_step_if_repeated(number)
@@ -241,7 +242,7 @@ class Tap:
                 self.listener.cannot_attach(NO_OPTIMIZER)
 
     def _claim_losses(self, number: int) -> bool:
-        """Whether a backward pass has run since the last update."""
+        """Give an optimizer the losses since the last update. Returns whether there were any."""
         losses = self._unclaimed
         self._unclaimed = []
         if losses:

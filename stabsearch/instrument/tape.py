@@ -41,7 +41,7 @@ class _Call:
 
 class Tape(TorchFunctionMode):
     def __init__(self, layers: Sequence[nn.Module], batch_size: int) -> None:
-        """It records what follows from the layers' outputs; with none, from any trained weight."""
+        """Record what follows from the layers' outputs; with none, from any trained weight."""
         super().__init__()
         self._layers = layers
         self._batch_size = batch_size
@@ -66,7 +66,7 @@ class Tape(TorchFunctionMode):
             self._loss = self._slots.get(loss)
 
     def loss(self, ablated: nn.Module | None = None, change: Change = others_mean) -> float:
-        """NaN where the calls cannot be repeated, or do not lead to the loss."""
+        """Compute the loss again. It is NaN if the calls cannot be repeated, or do not reach it."""
         has_run = ablated is None or any(call.function is ablated for call in self._calls)
         if self._loss is None or not has_run:
             return math.nan

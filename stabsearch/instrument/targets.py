@@ -13,7 +13,8 @@ from stabsearch.instrument.sources import users_line
 
 # Resizing a mask overshoots a little.
 SLACK = 0.25
-_UNIT, _POSITIVE = ("[0, 1]", 0.0, 1.0), ("[0, inf)", 0.0, torch.inf)
+_UNIT = ("[0, 1]", 0.0, 1.0)
+_POSITIVE = ("[0, inf)", 0.0, torch.inf)
 _RANGES = {
     F.binary_cross_entropy_with_logits: _UNIT,
     F.multilabel_soft_margin_loss: _UNIT,
@@ -63,7 +64,7 @@ class TargetWatcher(TorchFunctionMode):
         return func(*args, **kwargs)
 
     def _watched(self, func: Any, prediction: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
-        """Values such as -100 often mean "ignore", so only those that get a gradient count."""
+        """Note bad targets that get a gradient. Others, such as -100, often mean "ignore"."""
         domain, low, high = _RANGES[func]
         outside = (target < low - SLACK) | (target > high + SLACK)
         if not outside.any():

@@ -71,7 +71,7 @@ def is_half(tensor: torch.Tensor) -> bool:
 
 
 def is_packed(buffer: torch.Tensor) -> bool:
-    """Quantized weights that are kept as a buffer. They are large and never change."""
+    """Whether a buffer holds quantized weights, which are large and never change."""
     is_narrow = buffer.element_size() == 1 or buffer.dtype is torch.int32
     return is_quantized(buffer) or (is_narrow and buffer.numel() > LARGE_BUFFER)
 
@@ -105,12 +105,12 @@ def is_finite(tensor: torch.Tensor) -> bool:
 
 
 def has_nan_or_overflow(tensor: torch.Tensor) -> bool:
-    """Not -inf, which is usually a mask."""
+    """Whether it holds a NaN or +inf. A -inf is usually a mask."""
     return is_checkable(tensor) and not extremes(tensor)[1].item() < math.inf
 
 
 def is_checkable(tensor: torch.Tensor) -> bool:
-    """Quantized values have no NaN, or no kernel to find one."""
+    """Whether it can be searched for a NaN. Quantized values have none, or no kernel for it."""
     is_float = tensor.is_floating_point() or tensor.is_complex()
     is_frozen_code = not tensor.requires_grad and is_quantized(tensor)
     return is_float and holds_values(tensor) and tensor.element_size() > 1 and not is_frozen_code
@@ -148,7 +148,7 @@ def joint_norm(tensors: Iterable[torch.Tensor]) -> torch.Tensor:
 
 
 def _with_small_ones_joined(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    """On a CPU, each call into torch costs more than copying a small tensor does."""
+    """Join the small tensors on a CPU, where a call into torch costs more than copying one."""
     if len(tensors) < 3 or not tensors[0].is_cpu or set(map(type, tensors)) != {torch.Tensor}:
         return tensors
     small: list[torch.Tensor] = []

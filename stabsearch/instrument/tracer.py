@@ -80,7 +80,7 @@ class Tracer(TorchDispatchMode):
             yield
 
     def origin_of(self, tensor: torch.Tensor | None) -> Origin:
-        """Without a tensor, as when an operation raised, the latest origin stands in."""
+        """Where a bad tensor came from. With none, as when an operation raised, the latest."""
         self._place("loss")
         if tensor is None:
             made = (o for o in reversed(self._origins.values()) if o is not _RECEIVED)
@@ -133,28 +133,32 @@ class Tracer(TorchDispatchMode):
         bad = [] if name.startswith(_UNINITIALISED) else [t for t in outputs if _is_bad(t)]
         if bad:
             inherited, largest = before or self._read(inputs)
-            origin = next((each for each in inherited if not each.is_mask), None)
-            has_nan = any(bool(extremes(tensor).isnan().any()) for tensor in bad)
-            written_in = any(isinstance(a, float) and math.isinf(a) for a in args)
-            if origin is None and (inherited or written_in) and not has_nan:
-                origin = inherited[0] if inherited else self._new(name, bad[0], largest, args)
-                origin.is_mask = True
-            elif origin is None:
-                origin = self._new(name, bad[0], largest, args)
-                origin.from_mask = bool(inherited)
-                # Adding a mask overflows downwards, and does no harm.
-                if (
-                    bad[0].dtype is torch.float16
-                    and not inherited
-                    and local_shard(bad[0]).isposinf().any()
-                ):
-                    self._overflows.append(origin)
+            origin = self._origin_of_output(name, args, bad, inherited, largest)
             for tensor in bad:
                 self._origins[_key(tensor)] = origin
         return result
 
+    def _origin_of_output(
+        self, name: str, args: Any, bad: list[torch.Tensor], inherited: list[Origin], largest: float
+    ) -> Origin:
+        """Blame an operation's `bad` outputs on an input, on a mask, or else on the operation."""
+        if fault := next((each for each in inherited if not each.is_mask), None):
+            return fault
+        has_nan = any(bool(extremes(tensor).isnan().any()) for tensor in bad)
+        is_given_inf = any(isinstance(each, float) and math.isinf(each) for each in args)
+        if (inherited or is_given_inf) and not has_nan:
+            mask = inherited[0] if inherited else self._new(name, bad[0], largest, args)
+            mask.is_mask = True
+            return mask
+        origin = self._new(name, bad[0], largest, args)
+        origin.from_mask = bool(inherited)
+        # Adding a mask overflows downwards, and does no harm.
+        if bad[0].dtype is torch.float16 and not inherited and local_shard(bad[0]).isposinf().any():
+            self._overflows.append(origin)
+        return origin
+
     def _share(self, sent: list[torch.Tensor], buffers: list[torch.Tensor]) -> None:
-        """A collective ends later. Whatever it brings is this rank's fault only if it sent one."""
+        """Mark a collective's buffers. What it brings is this rank's fault only if it sent one."""
         own = (origin for origin in self._read(sent)[0] if not origin.is_mask)
         self._origins |= dict.fromkeys(map(_key, buffers), next(own, _RECEIVED))
         self._shared = set(map(_key, buffers))
@@ -175,7 +179,8 @@ class Tracer(TorchDispatchMode):
         stack = traceback.extract_stack()
         node: Any = torch._C._current_autograd_node()
         if node is not None:
-            origin.phase, origin.operation = "backward", node.name()
+            origin.phase = "backward"
+            origin.operation = node.name()
             stack_text = "".join(node.metadata.get("traceback_", []))
         else:
             stack_text = "".join(traceback.format_list(stack))
@@ -199,7 +204,7 @@ def _older(tensor: torch.Tensor) -> Origin:
 
 
 def _is_optimizer_step(frame: traceback.FrameSummary) -> bool:
-    """Torch wraps the `step` of every optimizer, so a user's own is found too."""
+    """Whether the frame is in torch.optim, which wraps the `step` of a user's optimizer too."""
     return is_torchs_file(frame.filename) and Path(frame.filename).parent.name == "optim"
 
 

@@ -29,7 +29,7 @@ def is_normalised(model: torch.nn.Module) -> bool:
 
 
 def is_pretrained(model: torch.nn.Module) -> bool:
-    """A new normalisation layer's gains are all equal, and a trained one's are not."""
+    """Whether most normalisation layers have uneven gains. A new layer's are all equal."""
     gains = [
         local_shard(weight).detach()
         for name, weight in model.named_parameters()

@@ -24,7 +24,7 @@ class UpdateNotes:
         self._updated: set[Tensor] = set()
 
     def before_update(self, optimizers: Sequence[Optimizer], step: int) -> None:
-        """The gradients must carry no loss scale but a fused optimizer's."""
+        """Note the options and state. Only a fused optimizer's gradients may still be scaled."""
         if self._is_first:
             self._is_first = False
             self._result.optimizer_options = values_of(optimizers)
@@ -34,7 +34,7 @@ class UpdateNotes:
                 self._note_first_updates(optimizer, step)
 
     def _note_first_updates(self, optimizer: Optimizer, step: int) -> None:
-        """A layer that is frozen at the checkpoint meets its state only later."""
+        """Note how each weight's state fits at its first update, which is late if it was frozen."""
         result = self._result
         for weight in weights_of(optimizer):
             if weight.grad is None or weight in self._updated:

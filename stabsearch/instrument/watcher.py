@@ -41,7 +41,7 @@ class TensorWatcher:
         self.refresh()
 
     def refresh(self) -> None:
-        """Walking the modules is slow, but layers may be unfrozen or replaced as a job goes."""
+        """Find the tensors again. It is slow, but a job may unfreeze or replace its layers."""
         named = named_parameters(self._models, self._optimizers)
         named = {name: weight for name, weight in named.items() if name not in self._masks}
         self.weights = {name: weight for name, weight in named.items() if weight.requires_grad}
@@ -69,7 +69,7 @@ class TensorWatcher:
         self._addresses = [view.data_ptr() for view in flat]
 
     def buffers(self) -> dict[str, Tensor]:
-        """Looked up each time, since a module may replace a buffer instead of changing it."""
+        """Look the buffers up, since a module may replace one instead of changing it."""
         found = {label: held[name] for label, (held, name) in self._buffers.items() if name in held}
         return {label: buffer for label, buffer in found.items() if buffer is not None}
 
@@ -88,7 +88,7 @@ class TensorWatcher:
 
 
 def first_nonfinite(tensors: Mapping[str, Tensor]) -> str | None:
-    """Slow and exact: a norm can overflow though every value is finite."""
+    """Name a tensor that is not finite. It is slow and exact, where a norm can overflow."""
     return next((name for name, tensor in tensors.items() if not _is_finite(tensor)), None)
 
 
@@ -122,7 +122,7 @@ def _holds_infinity(tensor: Tensor) -> bool:
 def named_parameters(
     models: Sequence[nn.Module], optimizers: Sequence[Optimizer]
 ) -> dict[str, Tensor]:
-    """The models', and those that only an optimizer knows, such as a loss's temperature."""
+    """The models' weights, and those that only an optimizer knows, such as a temperature."""
     names: dict[Tensor, str] = {}
     for prefix, model in _prefixed(models):
         for name, weight in model.named_parameters(prefix):

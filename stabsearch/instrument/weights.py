@@ -27,7 +27,8 @@ FROZEN_SHARE = 0.6
 NUDGE = 0.1
 # A nudge matters if it moves the loss by this share. Behind a layer that began at zero, gradients
 # are zero for some steps and a nudge does little. So weights with such gradients need more.
-MATTERS, MATTERS_WITH_ZEROS = 1e-5, 1e-2
+MATTERS = 1e-5
+MATTERS_WITH_ZEROS = 1e-2
 _TORCHS_OWN = vars(nn.Module()).keys()
 
 
@@ -79,7 +80,10 @@ class WeightWatcher(TorchFunctionMode):
         self._start = self._start or self._sums()
 
     def report(self, loss_again: Callable[[], float]) -> WeightReport:
-        """`loss_again` gives one batch's loss under the present weights, with the same noise."""
+        """Sort the weights that did not train by the reason.
+
+        `loss_again` gives one batch's loss under the present weights, with the same noise.
+        """
         for seen in (
             self._with_gradient,
             self._with_nonzero_gradient,
@@ -169,7 +173,7 @@ class WeightWatcher(TorchFunctionMode):
             self._stepped_with_gradient.update(weights)
 
     def _on_any_rank(self, weights: set[torch.Tensor]) -> set[torch.Tensor]:
-        """A router, or a shard, gives each rank its own view."""
+        """The union of the ranks' sets. A router, or a shard, gives each rank its own view."""
         flags = zip(self._all, *ranks.gather([each in weights for each in self._all]), strict=True)
         return {weight for weight, *found in flags if any(found)}
 

@@ -39,14 +39,14 @@ def overridden(instance: Any, base: type, names: Iterable[str]) -> list[str]:
 
 
 def precision_of(model: torch.nn.Module, setting: str) -> str:
-    """That of the framework's setting, unless the trained weights are in half precision."""
+    """The framework's precision `setting`, unless the trained weights are in half precision."""
     trained = [each for each in model.parameters() if each.requires_grad]
     kinds = {each.dtype for each in trained}
     return _HALVES.get(kinds.pop(), setting) if len(kinds) == 1 else setting
 
 
 def adopt(tap: Tap, optimizers: Iterable[Any]) -> None:
-    """For any that was built before the tap was there."""
+    """Tap any of the optimizers that was built before the tap was there."""
     for optimizer in optimizers:
         if optimizer not in tap.optimizers:
             vars(optimizer).pop("step", None)  # a scheduler's wrapper, around the untapped step

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from stabsearch.core.attachment import REFUSED
-from stabsearch.runners.attached import survey
+from stabsearch.runners.attached.rate_check import TINY_UPDATES
 
 
 @pytest.mark.slow
@@ -14,7 +14,7 @@ def test_the_real_warmup_and_the_decay_are_read(scripts, schedule):
     own = scripts.look(f"--schedule {schedule} --warmup 70 --steps 200 --lr 0.02", 200).survey
     assert (own.lr, own.warmup_steps, own.peaks) == (0.02, 70, [[0.02]])
     assert own.schedule.shape[-1] < 0.01 and own.schedule.shape[7] > 0.98
-    assert own.steps == survey.TINY_UPDATES
+    assert own.steps == TINY_UPDATES
 
 
 @pytest.mark.slow

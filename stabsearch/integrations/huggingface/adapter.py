@@ -54,7 +54,7 @@ def from_trainer(trainer: Any, trial: TrialContext) -> Workload:
 
 def _problems(trainer: Any, trial: TrialContext, transformers: Any) -> dict[str, Any]:
     args = trainer.args
-    optim = str(getattr(args.optim, "value", args.optim))
+    optim = _optimizer_name(args)
     as_a_command = "sweep the script as a command instead"
     return {
         "no `train_dataset`: pass one to the Trainer": (
@@ -82,6 +82,10 @@ def _problems(trainer: Any, trial: TrialContext, transformers: Any) -> dict[str,
     }
 
 
+def _optimizer_name(args: Any) -> str:
+    return str(getattr(args.optim, "value", args.optim))
+
+
 def _state_file(args: Any) -> Path:
     return Path(str(args.resume_from_checkpoint), "trainer_state.json")
 
@@ -105,10 +109,10 @@ class _TrainerLoop:
 
     def launch(self) -> dict[str, Any]:
         trainer = self._trainer
-        args = self._trainer.args
+        args = trainer.args
         builders = ["create_optimizer", "create_optimizer_and_scheduler"]
         builds_its_own = overridden(trainer, self._transformers.Trainer, builders)
-        is_adamw = str(getattr(args.optim, "value", args.optim)).startswith("adamw")
+        is_adamw = _optimizer_name(args).startswith("adamw")
         return {
             "style": "huggingface",
             "micro_batch_size": self._micro_batch_size,
@@ -136,8 +140,8 @@ class _TrainerLoop:
                 epoch = groups_in(batches, args.gradient_accumulation_steps)
                 steps = math.ceil(args.num_train_epochs * epoch)
         has_rate = not (self._has_own_optimizer or args.learning_rate is self._trial.lr)
-        has_warmup = args.lr_scheduler_type != "constant" and self._trainer.lr_scheduler is None
-        has_warmup = has_warmup and not self._checkpoint
+        is_constant = args.lr_scheduler_type == "constant"
+        has_warmup = self._trainer.lr_scheduler is None and not (is_constant or self._checkpoint)
         return Declared(
             lr=args.learning_rate if has_rate else None,
             warmup_steps=args.get_warmup_steps(steps or 0) if has_warmup else 0,
@@ -174,7 +178,7 @@ class _TrainerLoop:
         trainer.train(resume_from_checkpoint=self._checkpoint)
 
     def _take_settings(self) -> None:
-        """A job that resumes keeps its own schedule, batches and seed."""
+        """Apply the trial's settings. A job that resumes keeps its schedule, batches and seed."""
         trial = self._trial
         args = self._trainer.args
         if not self._checkpoint:
@@ -188,7 +192,7 @@ class _TrainerLoop:
     def _take_schedule_and_data(self) -> None:
         trainer = self._trainer
         trial = self._trial
-        args = self._trainer.args
+        args = trainer.args
         if args.lr_scheduler_type == "constant":  # which would ignore the warmup
             args.lr_scheduler_type = self._transformers.SchedulerType.CONSTANT_WITH_WARMUP
         own = args.per_device_train_batch_size, args.gradient_accumulation_steps
@@ -228,9 +232,9 @@ class _TrainerLoop:
         return model if isinstance(model, torch.nn.Module) else None
 
     def _renew_accelerator(self) -> None:
-        """It was made with the Trainer, for the device, precision and seed that it had then."""
+        """Make the accelerator again, for the trial's device, precision and seed."""
         trainer = self._trainer
-        args = self._trainer.args
+        args = trainer.args
         device = self._trial.device
         args.use_cpu = device.type == "cpu"
         args.dataloader_pin_memory &= not args.use_cpu
@@ -240,16 +244,17 @@ class _TrainerLoop:
         trainer.create_accelerator_and_postprocess()
         accelerator = trainer.accelerator
         if args.fp16 and args.use_cpu:  # a stand-in for what a GPU would do
-            accelerator.native_amp, accelerator.scaler = True, torch.amp.GradScaler("cpu")
+            accelerator.native_amp = True
+            accelerator.scaler = torch.amp.GradScaler("cpu")
         if (reference := self._reference_model) is not None:
             reference.forward = vars(reference).pop("_original_forward", reference.forward)
             vars(reference).pop("_is_accelerate_prepared", None)
             trainer.ref_model = accelerator.prepare_model(reference, evaluation_mode=True)
 
     def _only_train(self) -> None:
-        """A trial neither saves nor logs, and evaluates only if its schedule needs that."""
+        """Switch off saving and logging, and evaluation too unless the schedule needs it."""
         trainer = self._trainer
-        args = self._trainer.args
+        args = trainer.args
         never = self._transformers.IntervalStrategy.NO
         args.save_strategy = args.logging_strategy = never
         if args.lr_scheduler_type not in _EVALUATED_SCHEDULES:

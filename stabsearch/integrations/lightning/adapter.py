@@ -27,7 +27,7 @@ from stabsearch.integrations.framework import (
     samples_behind,
 )
 from stabsearch.integrations.lightning.loader import is_plain, reseed, resized
-from stabsearch.integrations.lightning.rates import peaks_of, rate_attribute, set_rate, was_given
+from stabsearch.integrations.lightning.rates import own_rate, peaks_of, set_rate, was_given
 from stabsearch.integrations.lightning.trainer import PRECISION_NAMES, trainer_like
 from stabsearch.runners.factory.workload import FrameworkWorkload, TrialContext, Workload
 
@@ -67,7 +67,7 @@ def from_lightning(
 
 
 def _package_of(module: Any) -> Any:
-    """Lightning ships under two names, and a module belongs to one of them."""
+    """Import the module's own Lightning, which ships under two names."""
     for base in type(module).__mro__:
         package, _, rest = base.__module__.partition(".core.")
         if base.__name__ == "LightningModule" and rest:
@@ -147,24 +147,17 @@ class _FitLoop:
             like and (like.max_steps > 0 or (like.max_epochs or 0) > 0) and steps < math.inf
         )
         size = loader.batch_size * trainer.accumulate_grad_batches if is_plain(loader) else None
-        name = rate_attribute(self._module)
-        # A rate that the module derives from its attribute is swept as the rate that it comes to.
-        peaks = peaks_of(trainer)
-        own_rate = self._attribute(name) if name and self._attribute(name) in peaks else max(peaks)
         return Declared(
-            lr=None if self._was_given_rate else float(own_rate) or None,
+            lr=None if self._was_given_rate else own_rate(self._module, trainer) or None,
             precision=self.precision,
             batch_size=size and size * trial.world_size,
             job_steps=int(steps) - self._steps_taken if has_length else None,
         )
 
-    def _attribute(self, name: str) -> float:
-        return float(vars(self._module).get(name) or self._module.hparams[name])
-
     def samples(self) -> Workload | None:
         module = self._module
-        takes_batches = "dataloader_iter" not in inspect.signature(module.training_step).parameters
-        if not (module.automatic_optimization and takes_batches):
+        parameters = inspect.signature(module.training_step).parameters
+        if "dataloader_iter" in parameters or not module.automatic_optimization:
             return None
         if self._trainer is None:
             self._prepare(is_trial=True)
@@ -172,13 +165,13 @@ class _FitLoop:
         trainer = self._trainer
         trainer.training = True
         vars(module)["log"] = lambda *args, **kwargs: None
-        indices = len(inspect.signature(module.training_step).parameters) - 1
+        index = [0] if len(parameters) > 1 else []
 
         def loss(model: Any, batch: Any) -> Any:
             batch = module._apply_batch_transfer_handler(
                 module._on_before_batch_transfer(batch), self._trial.device
             )
-            returned = module.training_step(batch, *[0] * min(indices, 1))
+            returned = module.training_step(batch, *index)
             return returned["loss"] if isinstance(returned, Mapping) else returned
 
         size = self._loader.batch_size if is_plain(self._loader) else None
@@ -204,7 +197,7 @@ class _FitLoop:
         module.configure_optimizers = configure_optimizers
 
     def _take_length(self) -> None:
-        """Schedules read it from the Trainer, in steps or in epochs."""
+        """Give the Trainer the job's length, in steps and in epochs, for schedules to read."""
         trainer = self._trainer
         steps = self._steps_taken + self._trial.job_steps
         loop = trainer.fit_loop
@@ -240,7 +233,7 @@ class _FitLoop:
         return loader
 
     def _begin(self, tap: Tap, spec: TrialSpec, *, is_trial: bool) -> None:
-        """Whatever the module's own optimizers and schedulers do not take is steered."""
+        """Steer whatever settings the module's own optimizers and schedulers did not take."""
         trainer = self._trainer
         trial = self._trial
         peaks = peaks_of(trainer)
@@ -248,7 +241,8 @@ class _FitLoop:
         adopt(tap, trainer.optimizers)
         configs = trainer.lr_scheduler_configs
         is_hard_coded = not (self._was_given_rate or any(peak is trial.lr for peak in peaks))
-        tap.steerer.lr_scale *= trial.lr / float(max(peaks)) if is_hard_coded else 1.0
+        if is_hard_coded:
+            tap.steerer.lr_scale *= trial.lr / float(max(peaks))
         if not configs:
             tap.steerer.steering = replace(
                 tap.steerer.steering,

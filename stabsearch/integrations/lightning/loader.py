@@ -3,12 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from torch.utils.data import (
-    BatchSampler,
-    DataLoader,
-    DistributedSampler,
-    IterableDataset,
-)
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
 from stabsearch.integrations.framework import overridden
 
@@ -44,12 +39,13 @@ def resized(loader: Any, batch_size: int) -> Any:
 
 
 def reseed(loader: Any, seed: int) -> None:
-    """A loader with a seeded generator of its own would give every trial the same order."""
+    """Seed the loaders' own generators, which would give every trial the same order."""
     several = list(loader.values()) if isinstance(loader, Mapping) else loader
     several = getattr(several, "flattened", several)
     for each in several if isinstance(several, list | tuple) else [loader]:
         for source in (each, getattr(each, "sampler", None)):
-            if hasattr(generator := getattr(source, "generator", None), "manual_seed"):
-                generator.manual_seed(seed)  # type: ignore[union-attr]
+            generator: Any = getattr(source, "generator", None)
+            if hasattr(generator, "manual_seed"):
+                generator.manual_seed(seed)
             if isinstance(source, DistributedSampler):
                 source.seed = seed

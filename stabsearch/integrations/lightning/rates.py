@@ -24,18 +24,28 @@ def _holds(value: Any, lr: float, *, depth: int) -> bool:
     return any(_holds(item, lr, depth=depth - 1) for item in inner if item is not None)
 
 
-def rate_attribute(module: Any) -> str | None:
+def _rate_attribute(module: Any) -> str | None:
     holders = (vars(module), module.hparams)
     return next((n for n in RATE_NAMES if any(isinstance(h.get(n), float) for h in holders)), None)
 
 
 def set_rate(module: Any, lr: float) -> str | None:
     """Set the module's `lr` or `learning_rate`. Gives the name, if it has one."""
-    if name := rate_attribute(module):
+    if name := _rate_attribute(module):
         for holder in (vars(module), module.hparams):
             if isinstance(holder.get(name), float):
                 holder[name] = lr
     return name
+
+
+def own_rate(module: Any, trainer: Any) -> float:
+    """The module's rate. One that it derives from its attribute is the rate that it comes to."""
+    peaks = peaks_of(trainer)
+    if name := _rate_attribute(module):
+        rate = float(vars(module).get(name) or module.hparams[name])
+        if rate in peaks:
+            return rate
+    return float(max(peaks))
 
 
 def peaks_of(trainer: Any) -> list[Any]:

@@ -50,7 +50,7 @@ _ONLOOKERS = (
 def trainer_like(
     pl: Any, like: Any, trial: TrialContext, precision: str | None, *, is_trial: bool
 ) -> Any:
-    """`like` is the user's Trainer, if any. A `precision` of None keeps its own."""
+    """Build a Trainer after `like`, the user's if any. A `precision` of None keeps its own."""
     kept = _KEPT if is_trial else _KEPT + _KEPT_IN_A_JOB
     options: dict[str, Any] = {n: getattr(like, n) for n in kept} if like else {"max_epochs": -1}
     callbacks = list(like.callbacks) if like else []
@@ -68,7 +68,8 @@ def trainer_like(
     # The plain environment, so that a SLURM allocation is not taken for a distributed job.
     plugins = [import_module(f"{pl.__name__}.plugins.environments").LightningEnvironment()]
     theirs = {ours: name for name, ours in PRECISION_NAMES.items()}
-    name = theirs.get(precision, "32-true") if precision else like.precision if like else "32-true"
+    own = like.precision if like else "32-true"
+    name = theirs.get(precision, "32-true") if precision else own
     if name == "16-mixed" and trial.device.type == "cpu":  # a stand-in for what a GPU would do
         plugins.append(pl.plugins.MixedPrecision(name, "cpu", torch.amp.GradScaler("cpu")))
     else:

@@ -42,7 +42,9 @@ class Ablation:
         size = self._head.batch_size
         batches = ablated_count(size) if size else ABLATED_BATCHES
         wanted = ABLATION_BATCHES if self._tries_layers else batches
-        return wanted - len(self._gains) + (self._head.module is None)
+        if self._head.module is None:  # finding it takes a step
+            wanted += 1
+        return wanted - len(self._gains)
 
     def around(self, inputs: Any) -> AbstractContextManager[Any]:
         size = batch_size_of(inputs)
@@ -58,15 +60,18 @@ class Ablation:
             self._tape.end_at(loss)
 
     def before_update(self) -> None:
-        tape, self._tape, tap = self._tape, None, self._run.tap
-        if tape:
-            passes = sum(map(len, tap.losses.values())) / tap.loss_scale
-            intact = tape.loss()
-            self._intact.append(passes * intact)
-            self._gains.append([passes * (tape.loss(each) - intact) for each in self._layers])
-            if self._tries_layers:
-                self._run.result.extra_steps += len(self._layers) / 3
-            if self._tries_layers and len(self._gains) <= SCRAMBLED_BATCHES:
+        tape = self._tape
+        if tape is None:
+            return
+        self._tape = None
+        tap = self._run.tap
+        passes = sum(map(len, tap.losses.values())) / tap.loss_scale
+        intact = tape.loss()
+        self._intact.append(passes * intact)
+        self._gains.append([passes * (tape.loss(each) - intact) for each in self._layers])
+        if self._tries_layers:
+            self._run.result.extra_steps += len(self._layers) / 3
+            if len(self._gains) <= SCRAMBLED_BATCHES:
                 self._scrambled += [(intact, tape.loss(each, scrambled)) for each in self._layers]
 
     def sum_up(self) -> None:

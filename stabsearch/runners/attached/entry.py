@@ -16,9 +16,9 @@ import torch.distributed as dist
 from stabsearch.hook.attach import ImportLog
 from stabsearch.instrument import patches
 from stabsearch.instrument.tap import Tap
+from stabsearch.runners.attached.loop_variables import LoopVariables
 from stabsearch.runners.attached.order import ORDER, PROGRESS, REPORT, Order, Report
 from stabsearch.runners.attached.run import Channel, Run
-from stabsearch.runners.attached.skipped import LoopVariables
 from stabsearch.runners.attached.survey import SurveyRun
 from stabsearch.runners.attached.trial import TrialRun
 
@@ -62,7 +62,7 @@ class _FolderChannel(Channel):
         threading.Thread(target=self._beat, args=arguments, daemon=True).start()
 
     def _beat(self, progress: int, thread: int) -> None:
-        """A long evaluation is no hang, so forward passes that move on count too."""
+        """Keep writing the progress. Forward passes count too, since an evaluation is no hang."""
         moves = 0
         place = None
         while frame := sys._current_frames().get(thread):
@@ -71,13 +71,18 @@ class _FolderChannel(Channel):
             )
             earlier = place
             place = (id(frame), frame.f_lasti)
-            moves += is_in_pass and place != earlier
+            if is_in_pass and place != earlier:
+                moves += 1
             del frame
-            if dist.is_available() and dist.is_initialized():
-                with suppress(ValueError):  # the group has just been destroyed
-                    self._place = dist.get_rank(), dist.get_world_size()
+            self._note_rank()
             os.pwrite(progress, b"%d %d " % (self._tap.steps, moves), 0)
             time.sleep(HEARTBEAT_SECONDS)
+
+    def _note_rank(self) -> None:
+        """Note the rank and the world's size, while the script's process group is there."""
+        if dist.is_available() and dist.is_initialized():
+            with suppress(ValueError):  # the group has just been destroyed
+                self._place = dist.get_rank(), dist.get_world_size()
 
     def on_step(self, step: int) -> None:
         self._loop.see_step(step)
@@ -86,8 +91,7 @@ class _FolderChannel(Channel):
         return time.monotonic() - self._imports.began - self._imports.seconds
 
     def deliver(self, report: Report) -> None:
-        if dist.is_available() and dist.is_initialized():
-            self._place = dist.get_rank(), dist.get_world_size()
+        self._note_rank()
         report.left_a_bad_loss = report.has_exited and self._loop.hold_a_bad_loss()
         report.rank, report.world_size = self._place
         report.python = sys.executable
@@ -102,5 +106,5 @@ class _FolderChannel(Channel):
             os.write(1, mark)
 
     def stop(self) -> None:
-        """The worker ends the process. An exception would run the script's own saving."""
+        """Wait for the worker to end the process. An exception would run the script's saving."""
         threading.Event().wait()

@@ -21,7 +21,7 @@ class HuggingFace:
 
     @property
     def steps_left(self) -> int | None:
-        """During a step, and with that step."""
+        """The steps that remain, with the one that is under way."""
         return int(self.trainer.state.max_steps - self.trainer.state.global_step)
 
     @property
@@ -29,9 +29,9 @@ class HuggingFace:
         return self.trainer.eval_dataset is not None
 
     def held_out_loss(self, batches: int) -> float | None:
-        """On about as many samples as that many training steps have."""
+        """Evaluate on about as many samples as that many training steps have."""
         trainer = self.trainer
-        args = self.trainer.args
+        args = trainer.args
         data = trainer.eval_dataset
         data = next(iter(data.values())) if isinstance(data, dict) else data
         wanted = batches * args.train_batch_size * args.gradient_accumulation_steps

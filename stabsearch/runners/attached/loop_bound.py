@@ -23,7 +23,8 @@ _BOUND = re.compile(
 # A counter must have moved this far to show how many steps its unit is.
 _LEAST_COUNT = 5
 # Settings lie at most this deep, as in `self.config.max_iters`, in holders of at most this size.
-_DEPTH, _MOST_ENTRIES = 2, 1000
+_DEPTH = 2
+_MOST_ENTRIES = 1000
 _NOT_HOLDERS = (ModuleType, FunctionType, type, Tensor, nn.Module, Optimizer)
 _NOT_THE_SCRIPTS = (
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib")),
@@ -69,7 +70,7 @@ class LoopBound:
 
 
 def _whole_numbers() -> dict[tuple[str, ...], int]:
-    """Those that the script's running functions can see, by the names that lead to each."""
+    """The integers that the script's running functions can see, by the names leading to each."""
     found: dict[tuple[str, ...], int] = {}
     for frame, _ in traceback.walk_stack(sys._getframe()):
         if not frame.f_code.co_filename.startswith(_NOT_THE_SCRIPTS):
@@ -91,7 +92,7 @@ def _numbers_in(
 
 
 def _entries_of(value: Any) -> Mapping[Any, Any]:
-    """Without running any of its code, which a lazy object or a proxy would do."""
+    """An object's entries, read without running the code of a lazy object or a proxy."""
     if issubclass(type(value), dict):
         return dict.copy(value) if dict.__len__(value) <= _MOST_ENTRIES else {}
     try:

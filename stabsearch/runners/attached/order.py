@@ -6,10 +6,13 @@ from stabsearch.core.attachment import Imports, Steering
 from stabsearch.core.trial import TrialResult, TrialSpec
 
 # Files in the trial's folder. Each process has its own, named by its id, of the last two kinds.
-ORDER, PROGRESS, REPORT = "order", "progress-", "report-"
+ORDER = "order"
+PROGRESS = "progress-"
+REPORT = "report-"
 # Written among the script's output, where the order of things matters: before and after the
 # evaluation that follows a trial's last step.
-WAITING_MARK, EVALUATED_MARK = b"\0stabsearch waits\0", b"\0stabsearch evaluated\0"
+WAITING_MARK = b"\0stabsearch waits\0"
+EVALUATED_MARK = b"\0stabsearch evaluated\0"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -29,14 +29,16 @@ from stabsearch.judging.output import OutputSpread
 from stabsearch.runners.attached.run import Run
 
 # The output's spread is read this often, and at the second pace once it looks dead.
-SPREAD_EVERY, DEAD_SPREAD_EVERY = 32, 4
+SPREAD_EVERY = 32
+DEAD_SPREAD_EVERY = 4
 # The kind of loss is read in this many steps. Draws are followed in one, once it is known whether
 # anything is compiled.
-OBJECTIVE_STEPS, FOLLOWED_STEP = 8, 2
+OBJECTIVE_STEPS = 8
+FOLLOWED_STEP = 2
 
 
 class Probe:
-    """That of an ordinary trial. It leaves a compiled model alone, whose numbers it would alter."""
+    """An ordinary trial's probe. It leaves a compiled model alone, or its numbers would change."""
 
     def __init__(self, run: Run) -> None:
         self.run = run
@@ -50,7 +52,7 @@ class Probe:
         return Head(self.run.model)
 
     def before_step(self, step: int) -> None:
-        """A rollout may come before the step's first pass that has gradients on."""
+        """Follow the model's draws from here: a rollout may precede the first training pass."""
         self._following.close()
         if step == FOLLOWED_STEP and not anything_is_compiled():
             self._following.enter_context(self._objective)
@@ -59,10 +61,8 @@ class Probe:
 
     def wants(self, step: int) -> bool:
         """Whether `around` is to be entered at the step's first forward pass."""
-        return step > 1 and self._looks_at(step) and not anything_is_compiled()
-
-    def _looks_at(self, step: int) -> bool:
-        return self._reads_spread(step) or is_trend_step(self.run.spec, step)
+        is_due = self._reads_spread(step) or is_trend_step(self.run.spec, step)
+        return step > 1 and is_due and not anything_is_compiled()
 
     def _reads_spread(self, step: int) -> bool:
         return step % (DEAD_SPREAD_EVERY if self._output.looks_dead else SPREAD_EVERY) == 2
@@ -92,7 +92,7 @@ class Probe:
     def before_first_update(self) -> None: ...
 
     def ended(self, culprit: Tensor | None) -> None:
-        """`culprit` is the tensor that was not finite, if that ended the run."""
+        """Complete the result. `culprit` is the tensor that was not finite, if that ended it."""
         self._following.close()
 
 
@@ -156,7 +156,7 @@ class ReplayProbe(Probe):
 
 
 class AuditProbe(Probe):
-    """It begins at the second step, since only gradients show all of the model."""
+    """An audit's probe. It watches weights from step 2, once gradients show the whole model."""
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
@@ -190,7 +190,8 @@ class AuditProbe(Probe):
                 stack.enter_context(tracer.following(inputs))
             stack.enter_context(head.recording(batch_size_of(inputs)))
             yield
-        self._audit.swallowed, self._audit.output = tracer.swallowed(), head.sample()
+        self._audit.swallowed = tracer.swallowed()
+        self._audit.output = head.sample()
 
     def see_loss(self, loss: Tensor) -> None:
         if self._tape:
@@ -200,7 +201,8 @@ class AuditProbe(Probe):
         super().ended(culprit)
         result = self.run.result
         own = self.run.spec.own
-        result.audit = audit = self._audit
+        audit = self._audit
+        result.audit = audit
         audit.bad_target = self._targets.found
         audit.squashed_twice = self._targets.squashed_twice
         if own:

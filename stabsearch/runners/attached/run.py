@@ -22,10 +22,10 @@ class Channel:
     """The way back to the worker."""
 
     def begin(self) -> None:
-        """This process is one that trains."""
+        """Announce that this process is one that trains."""
 
     def seconds_without_imports(self) -> float:
-        """Since the script began."""
+        """The time since the script began, less its imports."""
         return 0.0
 
     def on_step(self, step: int) -> None: ...
@@ -112,7 +112,7 @@ class Run(Listener):
             self.channel.deliver(self.report)
 
     def exited(self, error: BaseException | None) -> None:
-        """The script has ended first, with this error or with none."""
+        """Report on a script that has ended first, with this error or with none."""
         if self._is_delivered or self._training_pid != os.getpid():
             return
         self.report.has_exited = True

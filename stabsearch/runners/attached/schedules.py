@@ -78,7 +78,7 @@ class ScheduleReader:
             self._moves.append((self.steps, self._position))
 
     def pace(self, steps_per_epoch: int | None) -> tuple[int, int] | None:
-        """The schedulers are stepped once in so many steps, and then so many times."""
+        """The steps between the schedulers' moves, and how far each move takes them."""
         if not self.is_scheduled or self._is_open:
             return None
         if len(self._moves) > 1:
@@ -128,8 +128,10 @@ class ScheduleReader:
         )
 
     def _guessed_shape(self, job_steps: int | None) -> list[float]:
-        """A decay that has begun is taken to go on, along a line or a cosine. It moves the best
-        rate, and no limit rests on it."""
+        """Continue a decay that has begun, along a line or a cosine.
+
+        The guess moves the best rate, and no limit rests on it.
+        """
         rates = np.array([highest for _, highest in self._extremes[self._peak_step - 1 :]])
         if not (job_steps and len(rates) > 2 and rates[0] > rates[len(rates) // 2] > rates[-1]):
             return []
@@ -143,7 +145,7 @@ class ScheduleReader:
 
 
 def _total_of(scheduler: Any) -> int:
-    """0 where it states none. A warmup's length is no total."""
+    """The scheduler's length, or 0 where it states none. A warmup's length is no total."""
     if isinstance(scheduler, lr_scheduler.SequentialLR):
         last = _total_of(scheduler._schedulers[-1])
         return last and scheduler._milestones[-1] + last

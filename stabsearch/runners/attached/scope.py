@@ -9,7 +9,7 @@ from stabsearch.instrument.passes import before_next_training_pass
 
 
 class StepScope:
-    """It opens late and closes at the update, so that no hook is on a model that is being saved."""
+    """Spans a step from its first pass to its update, so that no hook is on a saved model."""
 
     def __init__(self) -> None:
         self._stack = ExitStack()

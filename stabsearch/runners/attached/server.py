@@ -31,7 +31,10 @@ Request = dict[str, Any]
 
 
 def main(attach: Any, install: Any, descriptor: int) -> None:
-    """`attach` and `install` are the hook's modules, as this Python loaded them at its start."""
+    """Import the libraries and serve trials. A script's fork goes on to run it.
+
+    `attach` and `install` are the hook's modules, as this Python loaded them at its start.
+    """
     worker = socket.socket(fileno=descriptor)
     worker.set_inheritable(False)
     imports, _ = _receive(worker)
@@ -65,7 +68,7 @@ def _receive(worker: socket.socket) -> tuple[Any, list[int]]:
 
 
 def _import(imports: Imports) -> dict[str, str]:
-    """Gives the variables that the libraries set as they were imported."""
+    """Import the libraries, and return the environment variables that they set."""
     gc.disable()  # collecting among objects that never die is a quarter of the time
     # Asking CUDA itself whether there is a GPU would spoil it for every fork.
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"

@@ -1,13 +1,12 @@
 """The first look at a script: whether its rate can be steered, and what its own settings are.
 
-A few steps are taken at a rate too small to matter. The loop then coasts, which shows its schedule,
-its evaluations and perhaps its end.
+A few steps are taken at a rate too small to matter. The loop is then fast-forwarded, which shows
+its schedule, its evaluations and perhaps its end.
 """
 
 import math
 import time
 from dataclasses import replace
-from statistics import median
 from typing import Any
 
 import torch
@@ -17,32 +16,34 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from stabsearch.core.attachment import Survey
 from stabsearch.core.trial import TrialSpec
-from stabsearch.core.worker_reports import OptimizerReport, ScheduleReport
+from stabsearch.core.worker_reports import ScheduleReport
 from stabsearch.hook.optimizer import options_of
 from stabsearch.instrument.discovery import instances_of
-from stabsearch.instrument.movement import sample_of
 from stabsearch.instrument.rates import rate_of
 from stabsearch.instrument.tap import Tap
-from stabsearch.instrument.tensors import holds_values
-from stabsearch.instrument.traits import is_normalised, is_pretrained, shrinkage_of
+from stabsearch.instrument.traits import (
+    is_normalised,
+    is_pretrained,
+    optimizer_report,
+    parameter_count,
+    shrinkage_of,
+)
 from stabsearch.instrument.watcher import weights_of
 from stabsearch.mapping.space import usual_limit
-from stabsearch.runners.attached.coasting import Coasting
+from stabsearch.runners.attached.fast_forward import FastForward
 from stabsearch.runners.attached.frameworks import Framework, running_framework
 from stabsearch.runners.attached.loop_bound import LoopBound
 from stabsearch.runners.attached.order import WAITING_MARK
+from stabsearch.runners.attached.rate_check import MOST_STEPS, RateCheck
 from stabsearch.runners.attached.run import Channel, Run
 from stabsearch.runners.attached.schedules import ScheduleReader
 
-TINY_SCALE = 1e-9
-# The updates at that scale, and the most steps that a loss scale may take to let them through.
-TINY_UPDATES, MOST_STEPS = 5, 30
-# Weights have moved if they changed by this share of their size.
-MOVED = 1e-6
-# It coasts for this share of the job's time, or these seconds, and at least these steps.
-COASTING_SHARE, COASTING_SECONDS, COASTING_STEPS = 0.01, (2.0, 60.0), 10
+# It fast-forwards for this share of the job's time, or these seconds, and at least these steps.
+FAST_FORWARD_SHARE = 0.01
+FAST_FORWARD_SECONDS = (2.0, 60.0)
+FAST_FORWARD_STEPS = 10
 UNKNOWN_JOB_SECONDS = 500.0
-# Where nothing states the length, it coasts this much longer in the hope of reaching the end.
+# Where nothing states the length, it goes on this much longer in the hope of reaching the end.
 SECONDS_TO_FIND_THE_END = 30.0
 _HALVES = {torch.float16: "fp16", torch.bfloat16: "bf16"}
 
@@ -51,7 +52,7 @@ class SurveyRun(Run):
     def __init__(self, tap: Tap, spec: TrialSpec, channel: Channel) -> None:
         """A `job_steps` of 0 asks for the job's length too."""
         super().__init__(tap, spec, channel)
-        tap.steerer.lr_scale = TINY_SCALE
+        self._rate_check = RateCheck(self)
         # For each optimizer, the group that its rate is read from, and that rate as it was built.
         self._built_rates: dict[int, tuple[int, float]] = {}
         self._optimizers: dict[int, Optimizer] = {}
@@ -65,15 +66,13 @@ class SurveyRun(Run):
         self._bound: tuple[int, str] | None = None
         self._seeks_the_end = False
         self._autocast_types: set[torch.dtype] = set()
-        self._updates = 0
-        self._samples: dict[Tensor, Tensor] = {}
-        # How far each optimizer's weights moved at the tiny scale, if they did.
-        self._tiny_moves: dict[int, float] = {}
+        self._is_pretrained = False
+        # Each loader's iterator, with a step and the batches that it had given by then.
         self._loaders: dict[Any, tuple[int, int]] = {}
         self._steps_per_epoch: int | None = None
-        self._coasting: Coasting | None = None
-        self._coasting_until = math.inf
-        # Of each step that coasted: its passes that led to no loss, and their cost.
+        self._fast_forward: FastForward | None = None
+        self._deadline = math.inf
+        # Of each step that was fast-forwarded: its passes that led to no loss, and their cost.
         self._idle: list[tuple[int, float]] = []
         self._note_autocasts()
 
@@ -94,8 +93,8 @@ class SurveyRun(Run):
             self._built_rates.setdefault(self.tap.number_of(optimizer), _built_rate(optimizer))
 
     def before_backward(self, loss: Tensor) -> None:
-        if self._coasting:
-            self._coasting.see_loss(loss)
+        if self._fast_forward:
+            self._fast_forward.see_loss(loss)
 
     def before_update(self, optimizer: Optimizer) -> None:
         number = self.tap.number_of(optimizer)
@@ -110,12 +109,16 @@ class SurveyRun(Run):
         if not self._schedule:
             self._begin()
         assert self._schedule
-        if not self._coasting:
+        if not self._fast_forward:
             self.time_step()
             self._schedule.see_step()
-            self._test_the_rate()
+            self._rate_check.see_step(self._optimizers)
+            if self._rate_check.updates == 2:
+                self._count_an_epoch()
+            if self._rate_check.has_passed:
+                self._begin_fast_forward()
             return
-        self._idle.append(self._coasting.end_step())
+        self._idle.append(self._fast_forward.end_step())
         self._schedule.see_step(after_evaluation=self._idle[-1][0] > min(self._idle)[0])
         is_past_the_job = 0 < self.spec.job_steps < self.tap.steps
         if is_past_the_job or (self._has_seen_enough() and not self._goes_on_to_the_end()):
@@ -134,66 +137,31 @@ class SurveyRun(Run):
             if hasattr(loader._index_sampler, "__len__") and hasattr(loader._dataset, "__len__"):
                 self._loaders[loader] = self.tap.steps, loader._num_yielded
 
-    def _test_the_rate(self) -> None:
-        """Weights that move at the tiny scale are given one update at the full rate, to compare."""
-        tap = self.tap
-        self._updates += not tap.overflowed
-        if self._updates == 2:
-            self._count_an_epoch()
-        before = self._samples
-        weights = [w for w in self.parameters.values() if w.requires_grad and holds_values(w)]
-        self._samples = {weight: sample_of(weight).float() for weight in weights}
-        if tap.steps < MOST_STEPS and (self._updates < TINY_UPDATES or tap.overflowed):
-            return
-
-        def move_of(own: list[Tensor]) -> float:
-            pairs = [(before[weight], self._samples[weight]) for weight in own if weight in before]
-            change = sum(float((new - old).abs().sum()) for old, new in pairs)
-            return change / (sum(float(old.abs().sum()) for old, _ in pairs) or 1.0)
-
-        moves = {number: move_of(weights_of(each)) for number, each in self._optimizers.items()}
-        held = {weight for each in tap.optimizers for weight in weights_of(each)}
-        if move_of([w for w in weights if w not in held and w.grad is not None]) > MOVED:
-            self.cannot_attach("some of its weights are updated outside its torch optimizers")
-        for number, move in self._tiny_moves.items():
-            if move > moves[number] / 2:
-                name = type(self._optimizers[number]).__name__
-                self.cannot_attach(f"{name} does not take its rate from its param_groups")
-        if not self._tiny_moves and any(move > MOVED for move in moves.values()):
-            self._tiny_moves = {number: move for number, move in moves.items() if move > MOVED}
-            tap.steerer.lr_scale = 1.0
-        else:
-            self._coast()
-
     def _count_an_epoch(self) -> None:
         for loader, (step, drawn) in self._loaders.items():
             if (batches := loader._num_yielded - drawn) > 0:
                 self._steps_per_epoch = math.ceil(len(loader) * (self.tap.steps - step) / batches)
         self._loaders = {}
 
-    def _coast(self) -> None:
+    def _begin_fast_forward(self) -> None:
         self.result.steps = self.tap.steps
-        job_seconds = self.spec.job_steps * self._step_seconds or UNKNOWN_JOB_SECONDS
-        least, most = COASTING_SECONDS
-        seconds = min(max(least, COASTING_SHARE * job_seconds), most)
+        job_seconds = self.spec.job_steps * self.step_seconds or UNKNOWN_JOB_SECONDS
+        least, most = FAST_FORWARD_SECONDS
+        seconds = min(max(least, FAST_FORWARD_SHARE * job_seconds), most)
         # A framework states its length, and evaluates when it is asked to.
-        self._coasting_until = time.thread_time() + (0.0 if self._framework else seconds)
-        self._coasting = Coasting(self.tap, skips_evaluation=True, on_pass=self._end_if_late)
-        self.changes.callback(self._coasting.close)
+        self._deadline = time.thread_time() + (0.0 if self._framework else seconds)
+        self._fast_forward = FastForward(self.tap, skips_evaluation=True, on_pass=self._end_if_late)
+        self.changes.callback(self._fast_forward.close)
         self.channel.mark(WAITING_MARK)
 
     @property
     def _tested_steps(self) -> int | None:
         return self.spec.experiment.audit_for if self.spec.experiment else None
 
-    @property
-    def _step_seconds(self) -> float:
-        return median(self.durations[1:] or self.durations)
-
     def _has_seen_enough(self) -> bool:
         schedule = self._schedule
         assert schedule
-        if len(self._idle) < COASTING_STEPS or time.thread_time() < self._coasting_until:
+        if len(self._idle) < FAST_FORWARD_STEPS or time.thread_time() < self._deadline:
             return False
         if schedule.pace(self._steps_per_epoch) and (self.spec.job_steps or self._stated_steps):
             return True
@@ -213,13 +181,14 @@ class SurveyRun(Run):
         if self.spec.job_steps or self._bound or (pace and schedule.stated_steps(pace)):
             return False
         self._seeks_the_end = True
-        self._coasting_until = time.thread_time() + SECONDS_TO_FIND_THE_END
+        self._deadline = time.thread_time() + SECONDS_TO_FIND_THE_END
         return True
 
     def _end_if_late(self) -> None:
-        """What follows the loop, such as sampling, may take long."""
-        if time.thread_time() > self._coasting_until + COASTING_SECONDS[0] and not self._framework:
-            self._coasting_until = -math.inf
+        """End the survey in mid-step: what follows the loop, such as sampling, may take long."""
+        is_late = time.thread_time() > self._deadline + FAST_FORWARD_SECONDS[0]
+        if is_late and not self._framework:
+            self._deadline = -math.inf
             if self._has_seen_enough():
                 self._end()
 
@@ -231,6 +200,7 @@ class SurveyRun(Run):
 
     @property
     def _built(self) -> tuple[int, float]:
+        """The first optimizer's entry in `_built_rates`."""
         return self._built_rates.get(min(self._optimizers), (0, 0.0))
 
     def _end(self) -> None:
@@ -239,23 +209,23 @@ class SurveyRun(Run):
         self.channel.stop()
 
     def wind_up(self, error: BaseException | None) -> None:
-        """A script that fails while it coasts may only have failed for that."""
-        if self._coasting or (self._schedule and error is None):
+        """Sum up a script that has ended first. An error may only be due to fast-forwarding."""
+        if self._fast_forward or (self._schedule and error is None):
             self._sum_up(has_ended=error is None)
         else:
             super().wind_up(error)
 
     def _sum_up(self, *, has_ended: bool) -> None:
         schedule = self._schedule
-        first = next(iter(self._optimizers.values()))
+        optimizers = list(self._optimizers.values())
+        first = optimizers[0]
         assert schedule
         pace = None if has_ended else schedule.pace(self._steps_per_epoch)
         own_steps, source = self._length(pace, has_ended=has_ended)
         job_steps = self.spec.job_steps or own_steps
         if pace and job_steps:
-            schedule.play(
-                min(job_steps, own_steps or job_steps) if self._framework else job_steps, pace
-            )
+            last_step = min(job_steps, own_steps) if self._framework and own_steps else job_steps
+            schedule.play(last_step, pace)
         lr = self._built[1] or self._first_peak
         if not lr > 0:
             self.cannot_attach(f"{type(first).__name__} has no learning rate to scale")
@@ -273,10 +243,8 @@ class SurveyRun(Run):
             length_source=source,
             length_is_named=self._bound is not None and source.endswith(f"`{self._bound[1]}`"),
             steps_per_epoch=self._steps_per_epoch,
-            optimizers=OptimizerReport(
-                classes=list(dict.fromkeys(type(e).__name__ for e in self._optimizers.values())),
-                options=options_of(self._optimizers.values()),
-                rewritten=sorted(self.tap.steerer.overrides.rewritten),
+            optimizers=optimizer_report(
+                optimizers, options_of(optimizers), self.tap.steerer.overrides
             ),
             normalised=is_normalised(self.model),
             pretrained=self._is_pretrained,
@@ -286,14 +254,14 @@ class SurveyRun(Run):
             evaluation_steps=0.0 if self._framework else self._evaluation_steps(),
             longest_wait=0 if self._framework else self.tap.steps,
             idle_passes=min(self._idle, default=(0, 0.0))[0],
-            step_seconds=self._step_seconds,
-            start_seconds=max(0.0, self.start_seconds - self._step_seconds),
+            step_seconds=self.step_seconds,
+            start_seconds=max(0.0, self.start_seconds - self.step_seconds),
             steps=self.result.steps or self.tap.steps,
-            parameters=sum(w.numel() for w in self.parameters.values() if holds_values(w)),
+            parameters=parameter_count(self.parameters.values()),
         )
 
     def _with_stages(self, report: ScheduleReport) -> ScheduleReport:
-        """A later stage at a higher rate is a rise that no trial reaches, as a schedule's is."""
+        """Report a later stage's higher rate as a rise that no trial reaches."""
         assert self._schedule
         peaks = self._schedule.peaks
         tested = self._tested_steps or 0
@@ -315,8 +283,8 @@ class SurveyRun(Run):
 
     def _evaluation_steps(self) -> float:
         costs = [cost for _, cost in self._idle]
-        if self._coasting:
-            costs.append(self._coasting.end_step()[1])  # one may have followed the last step
+        if self._fast_forward:
+            costs.append(self._fast_forward.end_step()[1])  # one may have followed the last step
         return max(costs, default=0.0) - min(costs[:-1], default=0.0)
 
     def _precision(self) -> str:
@@ -335,7 +303,7 @@ def _harshness(optimizer: Optimizer, rates: list[float]) -> float:
 
 
 def _built_rate(optimizer: Optimizer) -> tuple[int, float]:
-    """Its `lr` argument, unless every group has a rate of its own."""
+    """The group and rate of its `lr` argument, unless every group has a rate of its own."""
     rates = [rate_of(group) for group in optimizer.param_groups]
     given = float(optimizer.defaults.get("lr") or 0)
     rate = given if given in rates else next(filter(None, rates), rates[0])

@@ -26,7 +26,7 @@ from stabsearch.judging.alarm import Alarm, collapsed_scale
 from stabsearch.judging.curves import PART_PREFIX
 from stabsearch.judging.trial_judge import TrialJudge
 from stabsearch.runners.attached.ablation import Ablation
-from stabsearch.runners.attached.aftermath import Aftermath
+from stabsearch.runners.attached.evaluation import FinalEvaluation
 from stabsearch.runners.attached.probes import probe_for
 from stabsearch.runners.attached.run import Channel, Run
 from stabsearch.runners.attached.scope import StepScope
@@ -36,6 +36,11 @@ WEIGHTS_EVERY = 16
 # On a CPU the gradients' norm costs a fortieth of a small step, so a calm run has it this often.
 CPU_NORM_EVERY = 4
 _NORM = "grad_norm"
+
+
+def is_measured(spec: TrialSpec) -> bool:
+    """Whether a run that ends well is ablated and evaluated."""
+    return spec.kind not in (Kind.PREFLIGHT, Kind.SEEDS)
 
 
 class TrialRun(Run):
@@ -62,7 +67,7 @@ class TrialRun(Run):
 
     @property
     def _step(self) -> int:
-        """The one that is under way."""
+        """The step that is under way."""
         return self.tap.steps + 1
 
     def optimizer_built(self) -> None:
@@ -85,13 +90,9 @@ class TrialRun(Run):
     def _ablation(self) -> Ablation:
         return Ablation(self, self._probe.head)
 
-    @property
-    def _is_measured(self) -> bool:
-        return self.spec.kind not in (Kind.PREFLIGHT, Kind.SEEDS)
-
     def _ablates(self, step: int) -> bool:
         steps_left = self.spec.steps - step + 1
-        if not (self._is_measured and step > 1 and steps_left <= ABLATION_BATCHES + 1):
+        if not (is_measured(self.spec) and step > 1 and steps_left <= ABLATION_BATCHES + 1):
             return False
         is_free = not (anything_is_compiled() or self._probe.traces(step))
         return is_free and steps_left <= self._ablation.steps_wanted
@@ -114,7 +115,7 @@ class TrialRun(Run):
             self._ablation.see_loss(loss)
 
     def after_backward(self) -> None:
-        """Which pass is the last is not known, and by the update the gradients may be clipped."""
+        """Measure the gradients. Any pass may be the last, and the update sees them clipped."""
         super().after_backward()
         if not self._weights:
             self._weights = [weight for each in self.tap.optimizers for weight in weights_of(each)]
@@ -241,9 +242,9 @@ class TrialRun(Run):
     def _end(self, culprit: Tensor | None) -> None:
         self._sum_up(culprit)
         self._has_ended = True
-        if self.result.outcome is Outcome.STABLE and self._is_measured:
+        if self.result.outcome is Outcome.STABLE and is_measured(self.spec):
             steps = self._ablation.steps_wanted if anything_is_compiled() else 0
-            Aftermath(self, self._ablation, steps).begin()
+            FinalEvaluation(self, self._ablation, steps).begin()
         else:
             self.deliver()
             self.channel.stop()

@@ -159,7 +159,10 @@ def assemble(
 
 
 def _enter_training_mode(model: torch.nn.Module) -> None:
-    """Pretrained models load in evaluation mode, but some parts are put there on purpose."""
+    """Put the model in training mode, but for the parts that were taken out on purpose.
+
+    Pretrained models load in evaluation mode.
+    """
     deliberate = [
         child
         for parent in model.modules()

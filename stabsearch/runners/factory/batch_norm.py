@@ -14,7 +14,8 @@ from stabsearch.runners.factory.data import MicroBatch, pass_size
 from stabsearch.runners.factory.fixed_batches import draw, loss_of
 from stabsearch.runners.factory.stepper import Stepper
 
-SAMPLES, MAX_BATCHES = 128, 4
+SAMPLES = 128
+MAX_BATCHES = 4
 # A run is short if it is under this many times the steps that the statistics average over.
 SHORT_RUN = 50
 

@@ -52,16 +52,23 @@ MATMULS = """
 
 _AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)
 _KEY = "AutocastCPU"
+_CASTABLE = (torch.float16, torch.bfloat16, torch.float32)
 
 
 @contextmanager
 def cuda_rules_on_cpu(half: torch.dtype) -> Iterator[None]:
+    # oneDNN is slow in fp16, or raises.
+    with _onednn(allowed=half is torch.bfloat16), registered(_kernels(half)):
+        yield
+
+
+@contextmanager
+def _onednn(*, allowed: bool) -> Iterator[None]:
     backend: Any = torch.backends.mkldnn
     was_enabled = backend.enabled
-    backend.enabled = was_enabled and half is torch.bfloat16  # it is slow in fp16, or raises
+    backend.enabled = was_enabled and allowed
     try:
-        with registered(_kernels(half)):
-            yield
+        yield
     finally:
         backend.enabled = was_enabled
 
@@ -88,11 +95,7 @@ def _operations(names: list[str]) -> Iterator[tuple[str, Any]]:
 
 
 def _is_castable(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.dtype in (
-        torch.float16,
-        torch.bfloat16,
-        torch.float32,
-    )
+    return isinstance(value, torch.Tensor) and value.dtype in _CASTABLE
 
 
 def _cast(value: Any, dtype: torch.dtype) -> Any:
@@ -111,13 +114,8 @@ def _autocast(operation: Any, dtype: torch.dtype | None, *args: Any, **kwargs: A
 
 def _recur_in_fp16(operation: Any, *args: Any, **kwargs: Any) -> Any:
     """oneDNN has no fp16 LSTM on most CPUs, and raises where torch's own kernel works."""
-    backend: Any = torch.backends.mkldnn
-    was_enabled = backend.enabled
-    backend.enabled = False
-    try:
+    with _onednn(allowed=False):
         return _autocast(operation, torch.float16, *args, **kwargs)
-    finally:
-        backend.enabled = was_enabled
 
 
 def _refuse_as_cuda_does(*args: Any, **kwargs: Any) -> None:

@@ -110,8 +110,9 @@ def _from_samples(
 
 
 def _own_part(samples: list[Any]) -> list[Any]:
-    """As in DistributedSampler, a short last batch repeats samples until the parts are equal."""
-    if (count := ranks.world_size()) == 1:
+    """This rank's samples. A short last batch repeats some, as in DistributedSampler."""
+    count = ranks.world_size()
+    if count == 1:
         return samples
     padded = groups_in(len(samples), count) * count
     return list(itertools.islice(itertools.cycle(samples), ranks.rank(), padded, count))
@@ -155,7 +156,7 @@ def _endless(batches: Any, layout: Layout) -> Iterator[Any]:
 
 
 def _from_ready(workload: Workload, batch_size: int) -> Iterator[list[MicroBatch]]:
-    """With accumulation, a loader may yield whole batches to split, or micro-batches to gather."""
+    """Steps from ready batches. Whole ones may be split, and micro-batches gathered."""
     micro = workload.micro_batch_size
     layout = Layout(workload, {batch_size, micro or batch_size}, strict=micro is not None)
     batches = (

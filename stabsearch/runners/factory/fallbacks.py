@@ -23,7 +23,7 @@ class Fallbacks:
     has_frozen_half: bool = False
 
     def adopt(self, result: TrialResult) -> bool:
-        """Whether one that is not yet in use may cure this run."""
+        """Switch on a fallback that may cure this run. Returns whether there was one."""
         if result.outcome is not Outcome.ERROR or result.worker_lost:
             return False
         if not self.retain_graph and _GRAPH_WAS_FREED.search(result.message):
@@ -40,7 +40,7 @@ _learnt: dict[object, Fallbacks] = {}
 
 
 def fallbacks_for(factory: Factory, cell: Cell) -> Fallbacks:
-    """A worker has one factory, and remembers what it needs from trial to trial."""
+    """What the factory has needed in this cell so far. A worker has one factory."""
     global _factory
     if factory is not _factory:
         _factory = factory

@@ -7,14 +7,16 @@ model or a loss keeps state.
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import ExitStack, suppress
+from functools import partial
 from statistics import fmean
+from typing import Any
 
 import torch
 
 from stabsearch.core.trial import TrialResult, TrialSpec
 from stabsearch.instrument import ranks
-from stabsearch.instrument.head import Change, ablated_count, others_mean, output_changed
+from stabsearch.instrument.head import Change, ablated_count, others_mean
 from stabsearch.instrument.hooks import uncompiled
 from stabsearch.instrument.randomness import borrowed_randomness, seed_of_rank
 from stabsearch.judging.curves import read
@@ -57,7 +59,7 @@ def measure_trained(
 def _evaluate_trained(
     stepper: Stepper, steps: Iterator[list[MicroBatch]], result: TrialResult
 ) -> list[MicroBatch]:
-    """With no reward, `evaluate` takes the place of a loss that says nothing."""
+    """Score a run that has no reward by `evaluate`, in place of a loss that says nothing."""
     if stepper.assembly.workload.evaluate is None or rewards_of(result):
         return []
     try:
@@ -76,7 +78,7 @@ def measure_untrained(
     result: TrialResult,
     on_step: Callable[[int], None],
 ) -> None:
-    """The same seed builds the same model again, which spares keeping a copy of its weights."""
+    """Measure the untrained model. Its seed builds it again, which spares keeping a copy."""
     after = result.losses_after
     result.losses_after = []
     with (
@@ -103,19 +105,30 @@ def losses_of(
     ablated: torch.nn.Module | None = None,
     change: Change = others_mean,
 ) -> list[float]:
-    """NaN for a batch that cannot be run: the trial went well, and can be judged without it."""
+    """Each batch's loss, with `change` applied to the output of the `ablated` layer.
+
+    It is NaN for a batch that cannot be run: the trial went well, and can be judged without it.
+    """
+    has_ablated = False
+
+    def ablate(size: int, module: torch.nn.Module, inputs: Any, output: Any) -> torch.Tensor:
+        nonlocal has_ablated
+        has_ablated = True
+        return change(output, size)
+
     losses = []
-    fired = list[bool]()
     for seed, batch in enumerate(batches, stepper.assembly.spec.seed):
-        with (
-            nullcontext() if ablated is None else output_changed(ablated, change, batch.size, fired)
-        ):
+        with ExitStack() as stack:
+            if ablated is not None:
+                stack.enter_context(ablated.register_forward_hook(partial(ablate, batch.size)))
             loss = loss_of(stepper, batch, seed, gradients=False)
             # A gradient penalty, or a physics loss, differentiates inside its forward pass.
-            losses.append(
-                loss_of(stepper, batch, seed, gradients=True) if math.isnan(loss) else loss
-            )
-    return losses if ablated is None or all(ranks.gather(bool(fired))) else [math.nan] * len(losses)
+            if math.isnan(loss):
+                loss = loss_of(stepper, batch, seed, gradients=True)
+        losses.append(loss)
+    if ablated is not None and not all(ranks.gather(has_ablated)):
+        return [math.nan] * len(losses)
+    return losses
 
 
 def loss_of(stepper: Stepper, batch: MicroBatch, seed: int, *, gradients: bool) -> float:

@@ -27,7 +27,7 @@ JUDGING_BATCHES = 8
 
 
 def held_out_losses(stepper: Stepper, result: TrialResult) -> list[float | None]:
-    """A loss that says nothing of the training data says nothing of other data either."""
+    """Each held-out batch's loss; none where the loss says nothing of the model's quality."""
     workload = stepper.assembly.workload
     wanted = stepper.assembly.spec.validation
     is_telling = workload.evaluate is not None or not has_surrogate_loss(result)
@@ -60,7 +60,7 @@ def _batch_losses(stepper: Stepper, wanted: tuple[int, int]) -> list[float | Non
 
 
 def try_held_out(stepper: Stepper) -> int:
-    """For the preflight: it raises what a trial would. Gives the size of a ready batch, or 1."""
+    """Evaluate one batch, raising what a trial would. Gives a ready batch's size, or 1."""
     workload = stepper.assembly.workload
     wanted = stepper.assembly.spec.validation
     if workload.validation is None or not wanted:
@@ -73,7 +73,7 @@ def try_held_out(stepper: Stepper) -> int:
 
 @contextmanager
 def _evaluating(model: torch.nn.Module) -> Iterator[None]:
-    """One seed for every run, so that a shuffled loader or a noisy loss treats them alike."""
+    """Evaluate under one seed, so that a shuffled loader or a noisy loss treats runs alike."""
     with ranks.together(), borrowed_randomness(0), evaluation_mode(model), uncompiled():
         yield
 
@@ -81,9 +81,13 @@ def _evaluating(model: torch.nn.Module) -> Iterator[None]:
 def _losses(stepper: Stepper, count: int, size: int) -> Iterator[tuple[float, int]]:
     """The loss and the samples of one batch on every rank, for as long as each has one."""
     batches = _batches(stepper.assembly, count, size)
-    while all(ranks.gather((own := next(batches, None)) is not None)) and own:
+    while True:
+        own = next(batches, None)
+        if not all(ranks.gather(own is not None)):
+            return
+        assert own
         batch, counts = own
-        parts = ranks.gather((_loss(stepper, batch), batch.size * counts))
+        parts = ranks.gather((_loss(stepper, batch), batch.size if counts else 0))
         total = sum(samples for _, samples in parts)
         yield sum(loss * (samples / total) for loss, samples in parts if samples), total
 
@@ -93,7 +97,7 @@ def _is_batched(source: Any) -> bool:
 
 
 def _batches(assembly: Assembly, count: int, size: int) -> Iterator[tuple[MicroBatch, bool]]:
-    """This rank's, each with whether it counts."""
+    """This rank's held-out batches, each with whether it counts."""
     workload = assembly.workload
     source = workload.validation
     size = min(size, (workload.micro_batch_size or size) * ranks.world_size())
@@ -117,7 +121,7 @@ def _batches(assembly: Assembly, count: int, size: int) -> Iterator[tuple[MicroB
 
 
 def _dealt(loader: Any) -> Iterator[tuple[Any, bool]]:
-    """Ranks take a loader's batches in turn. One that is left without still has to run a pass."""
+    """Deal a loader's batches to the ranks. One that is left without still runs a pass."""
     is_split = isinstance(getattr(loader, "sampler", None), DistributedSampler)
     own, count = (0, 1) if is_split else (ranks.rank(), ranks.world_size())
     batches = (batch for batch in _shuffled(loader))
@@ -126,7 +130,7 @@ def _dealt(loader: Any) -> Iterator[tuple[Any, bool]]:
 
 
 def _shuffled(loader: Any) -> Any:
-    """Held-out data is often sorted by its label, so its first batches are no fair part of it."""
+    """Shuffle a loader that is in order, since held-out data is often sorted by its label."""
     in_order = type(loader) is DataLoader and type(loader.sampler) is SequentialSampler
     if not (in_order and loader.batch_size):
         return loader

@@ -48,7 +48,7 @@ class Layout:
         self.size_if_fixed: int | None = None
 
     def read_from(self, source: Any) -> None:
-        """A DataLoader that batches by a size says how many samples its batches have."""
+        """Learn from the source, if it is a DataLoader, how many samples its batches have."""
         if isinstance(source, DataLoader) and source.batch_size:
             self._loader = source
             if source.collate_fn is default_collate:
@@ -180,16 +180,14 @@ class Layout:
             samples = [self._loader.dataset[index] for index in range(size)]
             self._learn(self._loader.collate_fn(samples), size)
 
-    def _fields(self, batch: Any, size: int | None) -> list[tuple[str, Any]]:
-        found: list[tuple[str, Any]] = []
-
-        def visit(name: str, value: Any) -> None:
-            if (parts := self._inner_fields(name, value, size)) is None:
-                found.append((name, value))
-            for key, part in (parts or {}).items():
-                visit(f"{name}[{key!r}]", part)
-
-        visit("batch", batch)
+    def _fields(self, value: Any, size: int | None, name: str = "batch") -> list[tuple[str, Any]]:
+        """Each field of a batch, with the expression that reaches it."""
+        parts = self._inner_fields(name, value, size)
+        if parts is None:
+            return [(name, value)]
+        found = []
+        for key, part in parts.items():
+            found += self._fields(part, size, f"{name}[{key!r}]")
         return found
 
     def _mapped(self, change: Callable[[str, Any], Any], value: Any, size: int, name: str) -> Any:
@@ -201,7 +199,7 @@ class Layout:
         return _rebuilt(value, changed)
 
     def _inner_fields(self, name: str, value: Any, size: int | None) -> dict[Any, Any] | None:
-        """None for what is itself a field, such as a tensor or a list with an item a sample."""
+        """A container's parts. None for a field, such as a tensor or a list of samples."""
         if name in self._axes:
             return None
         if _is_uniform(value) and len(value) == size:
@@ -223,7 +221,7 @@ def _parts(value: Any) -> dict[Any, Any] | None:
 
 
 def _rebuilt(container: Any, parts: dict[Any, Any]) -> Any:
-    """Its class is kept, since a tokenizer's output is also read by attribute."""
+    """A container of the same class with these parts: a tokenizer's is read by attribute."""
     if hasattr(container, "_fields"):
         return type(container)(*parts.values())
     if isinstance(container, list | tuple):
@@ -240,7 +238,7 @@ def _rebuilt(container: Any, parts: dict[Any, Any]) -> Any:
 
 
 def _lengths(field: Any) -> tuple[int, ...]:
-    """Of the axes that could be the samples'."""
+    """The lengths of the axes that could be the samples'."""
     if isinstance(field, PackedSequence):
         return (int(field.batch_sizes[0]),)
     if isinstance(field, torch.Tensor) and field.is_nested:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from stabsearch.core.trial import SETTING_UP, TRIAL_RUNNING, Kind, Outcome, TrialResult, TrialSpec
+from stabsearch.core.trial import SETTING_UP, TRIAL_RUNNING, Outcome, TrialResult, TrialSpec
 from stabsearch.instrument import ranks
 from stabsearch.instrument.endings import blame_training, note_alarm, note_error, note_nonfinite
 from stabsearch.instrument.failures import Failure, failure_of, skip_earlier_assertions
@@ -23,7 +23,7 @@ from stabsearch.judging.curves import PART_PREFIX
 from stabsearch.judging.output import OutputSpread
 from stabsearch.judging.policy import JUDGING
 from stabsearch.judging.trial_judge import TrialJudge
-from stabsearch.runners.attached.trial import TrialRun
+from stabsearch.runners.attached.trial import TrialRun, is_measured
 from stabsearch.runners.factory import memory, tf32
 from stabsearch.runners.factory.assembly import Assembly, call_factory, ready
 from stabsearch.runners.factory.batch_norm import refresh_batch_norm
@@ -40,7 +40,8 @@ from stabsearch.runners.factory.stepper import Stepper
 from stabsearch.runners.factory.warning_log import keeping_warnings
 from stabsearch.runners.factory.workload import FrameworkWorkload, Workload
 
-SPREAD_EVERY, COMPILED_SPREAD_EVERY = 4, 64
+SPREAD_EVERY = 4
+COMPILED_SPREAD_EVERY = 64
 
 OnStep = Callable[[int], None]
 # Work that calls the factory again. It waits until the trial's own model has been freed.
@@ -51,7 +52,7 @@ class Observer:
     """Looks on while a trial runs. Ordinary trials use this one, which does nothing."""
 
     def assembled(self, assembly: Assembly) -> None:
-        """Before the first step."""
+        """Called before the first step."""
 
     def steps(self, assembly: Assembly) -> Iterator[list[MicroBatch]]:
         return assembly.steps(assembly.workload, assembly.spec.seed)
@@ -61,14 +62,14 @@ class Observer:
         return nullcontext()
 
     def ended(self, stepper: Stepper, result: TrialResult) -> None:
-        """After the last step, however the trial ended."""
+        """Called after the last step, however the trial ended."""
 
     def run_own_loop(self, loop: OwnLoop, result: TrialResult) -> None:
-        """In place of all of the above, for a framework."""
+        """Run a framework's loop. None of the methods above is then called."""
         loop.run(TrialRun, result)
 
     def sequel(self) -> Sequel | None:
-        """It must hold on to nothing of the trial's model."""
+        """Work for after the trial, if any. It must hold on to nothing of the trial's model."""
         return None
 
 
@@ -79,7 +80,7 @@ def run_trial(
     on_step: OnStep = lambda step: None,
     observe: Callable[[], Observer] = Observer,
 ) -> TrialResult:
-    """Never raises: whatever happens is an outcome."""
+    """Train one trial. It never raises: whatever happens is an outcome."""
     started = time.perf_counter()
     fallbacks = fallbacks_for(factory, spec.settings.cell)
     while True:
@@ -133,7 +134,7 @@ def _errors_noted(result: TrialResult) -> Iterator[None]:
 
 
 def _still_works(device: torch.device) -> bool:
-    """A pass whose errors are ignored, as a scan's are, may have spoilt a GPU's context."""
+    """Whether the device answers. A pass whose errors were ignored may have spoilt it."""
     try:
         return device.type == "cpu" or bool(torch.ones((), device=device))
     except RuntimeError:
@@ -176,7 +177,7 @@ def _run(
         elif spec.steps:
             steps = observer.steps(assembly)
             _train(stepper, steps, observer, result, on_step)
-            if result.outcome is Outcome.STABLE and spec.kind not in (Kind.PREFLIGHT, Kind.SEEDS):
+            if result.outcome is Outcome.STABLE and is_measured(spec):
                 batches = measure_trained(stepper, steps, result)
                 refresh_batch_norm(stepper, steps)
                 # The preflight has reported what raises here.
@@ -229,8 +230,11 @@ def _note_failure(result: TrialResult, failure: Failure) -> None:
 
 
 def _reads_spread(step: int, stepper: Stepper, output: OutputSpread) -> bool:
-    """Reading a compiled model's output costs an eager step. So it is read seldom until it looks
-    dead, and once more while there is still time to confirm that."""
+    """Whether to read the output's spread in this step.
+
+    For a compiled model that costs an eager step. So it is read seldom until it looks dead, and
+    once more while there is still time to confirm that.
+    """
     if step % SPREAD_EVERY != 1:
         return False
     readings_left = (stepper.assembly.spec.steps - step) // SPREAD_EVERY + 1

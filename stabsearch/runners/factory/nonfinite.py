@@ -32,7 +32,7 @@ class NonFinite(ranks.Unanimous):
 
 
 class FiniteChecks:
-    """Every rank must make the same calls, since a value that is bad on one is bad on all."""
+    """Finds NaN and Inf. Every rank must make the same calls: bad on one is bad on all."""
 
     def __init__(self, assembly: Assembly) -> None:
         self._parameters = assembly.parameters
@@ -68,7 +68,7 @@ class FiniteChecks:
             raise NonFinite(phase, name, steps_ago=steps_ago)
 
     def check_last_update(self) -> None:
-        """Not the buffers: this step's own forward pass may have spoilt those."""
+        """Check the weights. Not the buffers: this step's own pass may have spoilt those."""
         if name := self._find(self.watcher.weights):
             raise NonFinite("update", name, steps_ago=1)
 

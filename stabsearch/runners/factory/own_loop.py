@@ -65,7 +65,7 @@ class OwnLoop:
 
     @contextmanager
     def placed(self) -> Iterator[None]:
-        """Only fp16 follows CUDA's rules on a CPU, where the frameworks would not run it."""
+        """Place the model. On a CPU only fp16, which frameworks refuse, follows CUDA's rules."""
         model = self.workload.model
         name = self.precision.name
         with (

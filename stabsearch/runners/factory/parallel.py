@@ -77,7 +77,7 @@ class Replicas:
             )
 
     def last_backward(self, loss: Tensor) -> None:
-        """Under DDP, gradients are averaged while the rest are still being computed."""
+        """Run a step's last backward pass, during which DDP averages the gradients."""
         checkpointed = not (self._ddp is None or self._graph_seen) and _is_reentrant(loss)
         has_graph, reentrant = zip(*ranks.gather((loss.requires_grad, checkpointed)), strict=True)
         self._graph_seen = True
@@ -88,7 +88,7 @@ class Replicas:
             (loss if self._ddp is None else self._ddp(loss)).backward()
 
     def average(self, weights: Sequence[Tensor]) -> None:
-        """The gradients that nothing else has averaged."""
+        """Average the gradients that nothing else has averaged."""
         if not self._weights:
             return
         left = [
@@ -112,13 +112,13 @@ class Replicas:
         self._averaged.clear()
 
     def broadcast_buffers(self) -> None:
-        """As in DDP, rank 0's running statistics stand for all."""
+        """Give every rank the running statistics of rank 0, as DDP does."""
         if self._with_buffers:
             buffers = (each for module in self._with_buffers for each in module.buffers(False))
             _broadcast([buffer for buffer in buffers if not is_packed(buffer)])
 
     def reshard(self, *, interrupted: bool = False) -> None:
-        """After a pass with no backward, `fully_shard` still has the root's weights gathered."""
+        """Free the root's weights, which `fully_shard` keeps after a pass with no backward."""
         for module in self._sharded:
             if interrupted:
                 with suppress(Exception):  # only a root that has run has a state to reset

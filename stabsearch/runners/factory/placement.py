@@ -53,7 +53,7 @@ class Placement:
     casts: bool
 
     def batch(self, batch: Any) -> Any:
-        """A copy, which the user's code may change as it likes."""
+        """A copy of the batch on the device, which the user's code may change as it likes."""
         device = self.precision.device
 
         def place(tensor: Tensor) -> Tensor:
@@ -72,7 +72,7 @@ class Placement:
 
     @contextmanager
     def model(self, model: nn.Module, parameters: Iterable[Tensor]) -> Iterator[None]:
-        """A frozen base may serve many trials, so its weights and buffers are put back."""
+        """Move and cast the model. Buffers and frozen weights are put back for the next trial."""
         weights = [each for each in parameters if not is_lazy(each)]
         device = self.precision.device
         self._refuse_changing_ddp(model)
@@ -173,5 +173,5 @@ class _Buffer:
 
 
 def _is_plain(weight: Tensor) -> bool:
-    """Libraries for quantizing and sharding use classes of their own."""
+    """Whether it is torch's own class. Libraries for quantizing and sharding use others."""
     return type(weight) in (nn.Parameter, Tensor)

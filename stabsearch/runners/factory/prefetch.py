@@ -19,7 +19,7 @@ _IN_USE = 3
 
 
 def release_batches(*, keep: int = _IN_USE) -> None:
-    """For when the device has just answered."""
+    """Let go of the older batches. Call it only when the device has just answered."""
     del _held[: max(0, len(_held) - keep)]
 
 
@@ -56,7 +56,7 @@ class Prefetcher:
         return taken
 
     def _pinned(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Only from pinned memory does a copy to the GPU leave the host free."""
+        """Pin a tensor for a GPU, since only then does its copy leave the host free."""
         if not (self._device.type == "cuda" and tensor.is_cpu and tensor.layout is torch.strided):
             return tensor
         # Pinning keeps the strides: a slice would take its whole span, and an expansion overlap.

@@ -59,7 +59,7 @@ class Schedule:
     def play(self) -> Iterator[list[float]]:
         """The rates of the job's remaining steps, without training."""
         # A scheduler that waits for a plateau holds its rate, since there is no loss to give it.
-        movers = [getattr(s, "skip_step", s.step) for s in self._schedulers if not _needs_loss(s)]
+        movers = [each for each in self._schedulers if not _needs_loss(each)]
         # In a job that resumes, `job_steps` may count from the checkpoint or from the very start.
         done = max(
             [self._start, *(getattr(s, "last_epoch", 0) - self._taken for s in self._schedulers)]
@@ -69,8 +69,8 @@ class Schedule:
             yield self.rates
             self._taken += 1
             if self._taken < end:
-                for move in movers:
-                    move()
+                for scheduler in movers:
+                    scheduler.step()
             self._warm()
 
     def _warm(self) -> None:

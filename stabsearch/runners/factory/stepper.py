@@ -22,7 +22,8 @@ from stabsearch.runners.factory.precision import LossScale
 from stabsearch.runners.factory.prefetch import release_batches
 
 # Names among a step's readings that no user's curve can have.
-_CHECKSUM, _NORM = " checksum", " norm"
+_CHECKSUM = " checksum"
+_NORM = " norm"
 
 
 class StepContext:
@@ -45,7 +46,7 @@ class StepContext:
 
 
 class Stepper:
-    """Numbers wait on the device until the update, so a step reads the device once."""
+    """Takes steps. Numbers wait on the device until the update, so a step reads it once."""
 
     def __init__(self, assembly: Assembly, on_pass: Callable[[], None] = lambda: None) -> None:
         """`on_pass` hears of each pass outside the loop, whose silence would look like a hang."""
@@ -118,7 +119,7 @@ class Stepper:
             try:
                 self._custom_step(micro_batch)
             finally:
-                named = self.readings.tensors()
+                named = self.readings.tensors
                 self._is_loss_only = False
                 self.readings = Readings()
         parts = [each for name in named if name.startswith(PART_PREFIX) for each in named[name]]
@@ -266,7 +267,7 @@ class Stepper:
         returned = self.assembly.workload.step(
             StepContext(self), self.assembly.place(micro_batch.batch)
         )
-        if not any(name.startswith(PART_PREFIX) for name in self.readings.tensors()):
+        if not any(name.startswith(PART_PREFIX) for name in self.readings.tensors):
             raise StabsearchError("`step` never called ctx.backward(loss, optimizer).")
         for name, value in scalars_in(returned, need_loss=False).items():
             self.readings.add(name, value)
@@ -299,11 +300,11 @@ class Stepper:
         for name, value in self._losses().items():
             if not (math.isfinite(value) or self.is_skipped):
                 self._check_last_update()
-                losses = self.readings.tensors().get(name, [])
+                losses = self.readings.tensors.get(name, [])
                 raise self.checks.bad_loss(losses, self._micro_batches, self.head)
 
     def _check_last_update(self) -> None:
-        """A bad loss or gradient may only follow from weights that the last step broke."""
+        """Check the last step's weights, from which a bad loss or gradient may only follow."""
         if not self._updated:
             self.checks.check_last_update()
 

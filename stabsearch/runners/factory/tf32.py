@@ -8,7 +8,7 @@ import torch
 
 
 def set_flags(*, matmul: bool, convolutions: bool) -> None:
-    """Whatever the factory set, and through whichever flags."""
+    """Allow or forbid tf32, whatever the factory set and through whichever flags."""
     for holder in _new_flags():
         holder.fp32_precision = "none"
     torch.set_float32_matmul_precision("highest")
@@ -35,7 +35,7 @@ def flags_restored() -> Iterator[None]:
 
 
 def _new_flags() -> list[Any]:
-    """From torch 2.9. Each parent comes before its children, which it overwrites."""
+    """The holders of torch 2.9's flags. Each parent precedes the children that it overwrites."""
     backends: Any = torch.backends
     if not hasattr(backends, "fp32_precision"):
         return []

@@ -15,7 +15,7 @@ _WARNINGS_FILE = warnings.formatwarning.__code__.co_filename
 
 @contextmanager
 def keeping_warnings(kept: list[str]) -> Iterator[None]:
-    """They are still printed, and the user's filters still hold."""
+    """Add torch's warnings to `kept`. They are still printed, and the user's filters hold."""
     with warnings.catch_warnings():
         show = warnings.showwarning
 

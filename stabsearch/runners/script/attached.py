@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
-from stabsearch.core.attachment import REFUSED
+from stabsearch.core.attachment import REFUSED, Survey
 from stabsearch.core.command import Command
 from stabsearch.core.trial import Outcome, TrialResult, TrialSpec
 from stabsearch.hook import attach
@@ -58,7 +58,8 @@ class AttachedRunner:
         with sandbox_for(self._command, self._directory, spec, self._protection, scratch) as box:
             reports = scratch / "reports"
             reports.mkdir()
-            order = self._order_for(spec)
+            steering = steering_for(spec, self._command.placeholders)
+            order = Order(spec=replace(spec, libraries=None), steering=steering)
             (reports / ORDER).write_bytes(pickle.dumps(order))
             if forks and spec.libraries and not self._server:
                 self._server = ImportServer(spec.libraries, box)
@@ -72,10 +73,6 @@ class AttachedRunner:
                 result.libraries = portable(follower.reports[0], box)
             box.complete(result, follower.said)
         return result
-
-    def _order_for(self, spec: TrialSpec) -> Order:
-        steering = steering_for(spec, self._command.placeholders)
-        return Order(spec=replace(spec, libraries=None), steering=steering)
 
     def _started(self, box: Sandbox, reports: Path, *, forks: bool) -> Job:
         environment = box.environment | {
@@ -109,19 +106,21 @@ def _result_of(
         result.extra_steps += spec.validation[0] / 3
     result.seconds = time.monotonic() - began
     result.startup_seconds = max(0.0, result.seconds - result.steps * (result.step_seconds or 0.0))
-    if survey := result.survey:
-        was_cut_short = exit_code or said.stopped_early or follower.ended_on_nans
-        has_ended_well = not was_cut_short or survey.length_source != "its loop"
-        if not has_ended_well:  # its schedule was seen only as far as it got
-            schedule = replace(survey.schedule, spent_after=None, level_after=None)
-            survey = replace(survey, schedule=schedule)
-        result.survey = replace(
-            survey,
-            job_steps=survey.job_steps if has_ended_well else None,
-            evaluates=survey.evaluates
-            or (survey.longest_wait > 0 and follower.held_out is not None),
-        )
+    if result.survey:
+        result.survey = _completed(result.survey, follower, exit_code)
     return result
+
+
+def _completed(survey: Survey, follower: Follower, exit_code: int | None) -> Survey:
+    """Add what shows only from outside: a printed held-out loss, and how the loop ended."""
+    if survey.longest_wait > 0 and follower.held_out is not None:
+        survey = replace(survey, evaluates=True)
+    was_cut_short = exit_code or follower.said.stopped_early or follower.ended_on_nans
+    if was_cut_short and survey.length_source == "its loop":
+        # Its schedule was seen only as far as it got.
+        schedule = replace(survey.schedule, spent_after=None, level_after=None)
+        survey = replace(survey, job_steps=None, schedule=schedule)
+    return survey
 
 
 def _merged(reports: list[Report]) -> TrialResult:
@@ -140,7 +139,7 @@ def _merged(reports: list[Report]) -> TrialResult:
 
 
 def _lateness(report: Report) -> tuple[int, bool, bool]:
-    """A bad loss on one rank reaches the others as bad gradients, or as a lost connection."""
+    """Order the ranks' failures. A bad loss reaches other ranks as bad gradients or an error."""
     result = report.result
     return result.steps, not result.outcome.failed, result.phase == "backward"
 

@@ -25,7 +25,7 @@ def trial_environment(trial_dir: Path, port: int) -> dict[str, str]:
 
 
 def search_path() -> str:
-    """It ends with our own virtual environment, which may be in use without being activated."""
+    """PATH, ending with our virtual environment, which may be in use without being activated."""
     return os.pathsep.join([os.environ.get("PATH", ""), str(Path(sys.executable).parent)])
 
 

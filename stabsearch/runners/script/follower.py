@@ -62,11 +62,11 @@ class Follower:
 
     @property
     def ended_on_nans(self) -> bool:
-        """By its variables, or else by what it printed."""
+        """Whether its last loss was not finite, by its variables or by what it printed."""
         return any(each.left_a_bad_loss for each in self.reports) or self.said.ended_on_nans
 
     def follow(self, job: Job) -> None:
-        """Until there is nothing more to learn from it."""
+        """Read the job until there is nothing more to learn from it."""
         while (output := job.read(POLL_SECONDS)) is not None:
             for _, chunk in output:
                 self._read_output(chunk)

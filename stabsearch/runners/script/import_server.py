@@ -39,13 +39,12 @@ class ImportServer:
     def __init__(self, libraries: Libraries, box: Sandbox) -> None:
         """Waits for the imports. Every later trial must have the same path for its folder."""
         self._socket, theirs = socket.socketpair()
-        environment = {"PYTHONUNBUFFERED": "1"}
         with theirs:
             self._process = Supervised(
                 [libraries.python, "-c", _START, str(theirs.fileno())],
                 pass_fds=[theirs.fileno()],
                 cwd=box.directory,
-                env=os.environ | box.environment | environment,
+                env=os.environ | box.environment | {"PYTHONUNBUFFERED": "1"},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,

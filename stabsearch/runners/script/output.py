@@ -64,7 +64,7 @@ class Output:
                 self._rewards.setdefault(found[0], []).append(float(found[1]))
 
     def note_rewards(self, result: TrialResult) -> None:
-        """Those under the name that was printed most often, which is taken to be at even steps."""
+        """Record the rewards of the name that was printed most often, spread over the steps."""
         rewards = max(self._rewards.values(), key=len, default=[])
         positions = len(result.curves.get("loss", ()))
         by_position = defaultdict(list)
@@ -126,6 +126,6 @@ def _place(path: str, line: str) -> str:
 
 
 def _is_of_the_job(path: str) -> bool:
-    """The script's own warnings and torch's may be about its training, unlike a parser's."""
+    """Whether a warning is the script's own or torch's, and so may be about its training."""
     _, is_installed, inside = path.rpartition("-packages/")
     return not is_installed or inside.startswith("torch/")

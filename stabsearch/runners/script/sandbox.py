@@ -49,7 +49,7 @@ def sandbox_for(
     protection: Protection,
     scratch: Path | None = None,
 ) -> Iterator[Sandbox]:
-    """`scratch` is a path for the trial's folder. It is made, and afterwards removed."""
+    """Set up a trial's folder, command and port. The folder, `scratch` if given, is removed."""
     with (
         tempfile.TemporaryDirectory(prefix="ss-", ignore_cleanup_errors=True) as temporary,
         own_port() as port,
@@ -78,7 +78,7 @@ def values_of(spec: TrialSpec) -> dict[str, Any]:
 
 
 def filled_command(command: Command, values: dict[str, Any], scratch: Path) -> list[str]:
-    """Each template keeps its file's name, by which a script may tell its format."""
+    """Fill in the command and its templates, which keep their names and so their formats."""
     paths = {t.name: scratch / "templates" / t.name / t.filename for t in command.templates}
     for template in command.templates:
         paths[template.name].parent.mkdir(parents=True)

@@ -6,7 +6,7 @@ from stabsearch.core.trial import TrialSpec
 
 
 def steering_for(spec: TrialSpec, placeholders: set[str]) -> Steering:
-    """What the command passes as an argument is left to the script."""
+    """What to change from inside. What the command passes as an argument is left to it."""
     cell = spec.settings.cell
     own = spec.own
     seed_offset = 0 if "seed" in placeholders else (spec.seed - OWN_SEED) % 2**31

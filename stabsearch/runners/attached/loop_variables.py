@@ -1,6 +1,7 @@
-"""A script that skips its NaN losses, or leaves its loop at one, never calls `backward` on it.
+"""Find a NaN loss in a script's own variables.
 
-All that the tap sees is a script that ends early. Its loop's variables still hold that loss.
+A script that skips such a loss, or leaves its loop at one, never calls `backward` on it. So all
+that the tap sees is a script that ends early.
 """
 
 import sys
@@ -17,7 +18,7 @@ class LoopVariables:
         self._frames: list[FrameType] = []
 
     def see_step(self, step: int) -> None:
-        """The loop's frames are those that the first two steps share."""
+        """Find the loop's frames, which are those that the first two steps share."""
         if step <= 2:
             frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
             self._frames = [each for each in frames if step == 1 or each in self._frames]

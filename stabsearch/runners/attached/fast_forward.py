@@ -23,7 +23,7 @@ from stabsearch.instrument.watcher import weights_of
 MOST_OUTPUTS = 16
 
 
-class Coasting:
+class FastForward:
     def __init__(
         self, tap: Tap, *, skips_evaluation: bool, on_pass: Callable[[], None] = lambda: None
     ) -> None:
