@@ -4,7 +4,7 @@ Such a loss is a sum of log-probabilities, and either of two things gives it awa
 with both signs, as advantages do. Or they are of what the model itself has just drawn at random.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from enum import Flag, auto
 from typing import Any
@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
+from stabsearch.instrument.graph import inputs_of, kind_of
 from stabsearch.instrument.tape import is_in_place
 
 # What may lie between the loss and its log-probabilities. PPO clips a ratio of them.
@@ -58,7 +59,7 @@ class ObjectiveWatcher(TorchFunctionMode):
         self._given_a_draw: set[Any] = set()
 
     def see_loss(self, loss: Tensor) -> None:
-        """Before its backward pass, which frees the weights of its terms."""
+        """Examine a loss. Call it before the backward pass, which frees its terms' weights."""
         waiting = [(loss.grad_fn, False)]
         seen = set()
         while waiting and not self.is_surrogate:
@@ -121,11 +122,6 @@ class ObjectiveWatcher(TorchFunctionMode):
         return source
 
 
-def kind_of(node: Any) -> str:
-    """The operation that a node of the graph differentiates, such as "Mul"."""
-    return str(node.name().partition("Backward")[0])
-
-
 def _is_a_layers_weight(tensor: Tensor) -> bool:
     return isinstance(tensor, nn.Parameter) and not is_lazy(tensor) and tensor.dim() > 1
 
@@ -134,29 +130,28 @@ def _tensors(value: Any) -> list[Tensor]:
     return [each for each in tree_leaves(value) if isinstance(each, Tensor)]
 
 
-def inputs_of(node: Any) -> Iterator[Any]:
-    return (each for each, _ in node.next_functions if each is not None)
-
-
 def _linear_inputs(node: Any) -> Iterable[Any]:
-    """Not a divisor, nor either of two factors that both have a gradient."""
+    """A node's inputs, but not a divisor, nor two factors that both have a gradient."""
     kind = kind_of(node)
-    inputs = list(inputs_of(node))
+    inputs = inputs_of(node)
     if kind == "Div":
         return [node.next_functions[0][0]]
     return [] if kind in ("Mul", "Dot") and len(inputs) > 1 else inputs
 
 
 def _is_log_probability(node: Any) -> bool:
-    """A chosen action's probability counts too, since a ratio may be taken without logarithms."""
+    """Whether the node is a log-probability.
+
+    A chosen action's probability counts too, since a ratio may be taken without logarithms.
+    """
     kind = kind_of(node)
     is_picked = kind in _PICKS and any(kind_of(each) == "Softmax" for each in inputs_of(node))
     return is_picked or kind in _LOG_PROBABILITIES
 
 
 def _has_weights_of_both_signs(node: Any) -> bool:
-    """A product saves only the factor that the other's gradient needs."""
-    if len(list(inputs_of(node))) > 1:
+    """Whether a product's constant factor, which is the only one it saves, has both signs."""
+    if len(inputs_of(node)) > 1:
         return False
     for name in ("_saved_self", "_saved_other", "_saved_tensor"):
         with suppress(AttributeError, RuntimeError):

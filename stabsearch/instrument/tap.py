@@ -6,27 +6,27 @@ A step ends once every optimizer that takes part has updated. At first those are
 built. If one updates twice before the others have, those that did update are the ones from then on.
 """
 
-import math
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from torch import Tensor, is_grad_enabled, nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from stabsearch.core.attachment import Steering
 from stabsearch.instrument.discovery import Modules, as_one
 from stabsearch.instrument.hooks import is_capturing
-from stabsearch.instrument.passes import intercepted
+from stabsearch.instrument.passes import before_next_training_pass
 from stabsearch.instrument.sources import call_closure
 from stabsearch.instrument.steering import Steerer
 from stabsearch.instrument.tensors import joint_norm
 from stabsearch.instrument.watcher import weights_of
 
 # After this many backward passes no update is expected: with an optimizer, and without one.
-MOST_PASSES, MOST_PASSES_UNBUILT = 2048, 16
+MOST_PASSES = 2048
+MOST_PASSES_UNBUILT = 16
 NO_OPTIMIZER = "its weights are not updated by a torch.optim.Optimizer"
 
 
@@ -40,7 +40,7 @@ class Listener:
     def after_backward(self) -> None: ...
 
     def before_update(self, optimizer: Optimizer) -> None:
-        """Its gradients are complete, and its groups hold the job's own rates."""
+        """Called once the gradients are complete, while the groups hold the job's own rates."""
 
     def after_step(self) -> None: ...
 
@@ -84,7 +84,7 @@ class Tap:
 
     @property
     def optimizers(self) -> list[Optimizer]:
-        """In the order in which they were built, without any that another one wraps."""
+        """The job's optimizers in the order of their building, but for any that another wraps."""
         alive = [each for each in (built() for built in self._built) if each is not None]
         if len(alive) == 1:
             return alive
@@ -102,20 +102,17 @@ class Tap:
         self.number_of(optimizer)
         if self._awaits_model:
             self._awaits_model = False
-            self._waiting.enter_context(intercepted(self._at_first_pass))
+            self._waiting.enter_context(before_next_training_pass(self._attach_cures))
         self.listener.optimizer_built()
 
     def close(self) -> None:
         self._waiting.close()
         self.steerer.cures.close()
 
-    def _at_first_pass(self, module: nn.Module, run: Callable[[], Any], inputs: Any) -> Any:
-        """By the first pass that trains, the job has loaded its checkpoint."""
-        if is_grad_enabled():
-            self._waiting.close()
-            found = [self.model] if self.model else Modules().trained_by(self.optimizers)
-            self.steerer.cures.attach(as_one(found))
-        return run()
+    def _attach_cures(self, inputs: Any) -> None:
+        """Give the cures the model. By its first training pass, a job has loaded its checkpoint."""
+        found = [self.model] if self.model else Modules().trained_by(self.optimizers)
+        self.steerer.cures.attach(as_one(found))
 
     def backward(self, run: Callable[..., Any], tensors: Any, *args: Any, **kwargs: Any) -> None:
         if self._is_in_backward:  # a re-entrant checkpoint runs one inside another
@@ -124,9 +121,10 @@ class Tap:
         given = [tensors] if isinstance(tensors, Tensor) else list(tensors)
         losses = [each for each in given if isinstance(each, Tensor) and each.numel() == 1]
         self._count_pass()
-        for loss in () if self._repeats_closure else losses:
-            self._unclaimed.append(loss.detach().reshape(()) if loss.dim() else loss.detach())
-            self.listener.before_backward(loss)
+        if not self._repeats_closure:
+            for loss in losses:
+                self._unclaimed.append(loss.detach().reshape(()) if loss.dim() else loss.detach())
+                self.listener.before_backward(loss)
         if self.stand_in_gradients is None:
             self._is_in_backward = True
             try:
@@ -141,7 +139,7 @@ class Tap:
         self.listener.after_backward()
 
     def around_update(self, run: Callable[[], Any], optimizer: Optimizer) -> Any:
-        """Outside the optimizer's hooks, so that a step ends after them."""
+        """Run an optimizer's step with its hooks, and end the job's step if it is complete."""
         if self._is_updating:  # one optimizer's step may call another's
             return run()
         if is_capturing():
@@ -159,7 +157,7 @@ class Tap:
         return returned
 
     def update(self, step: Callable[..., Any], optimizer: Optimizer, *args: Any, **kw: Any) -> Any:
-        """Inside the optimizer's hooks, which therefore see the job's own rates."""
+        """Steer an update. This is inside the optimizer's hooks, so they see the job's rates."""
         if self._is_steering:
             return step(optimizer, *args, **kw)
         self._is_steering = True
@@ -185,7 +183,7 @@ class Tap:
         args: Any,
         kwargs: dict[str, Any],
     ) -> Any:
-        """The backward pass is in the closure, which may also set the rate. So it is run first."""
+        """Run the closure and then update: it holds the backward pass, and may set the rate."""
         waiting = [call_closure(closure)]
         self._prepare(optimizer)
         if self.skips_updates or self.is_skipped:
@@ -201,11 +199,11 @@ class Tap:
     def _apply(self, update: Callable[[], Any], optimizer: Optimizer) -> Any:
         if not self.steerer.cures:
             return update()
-        return self.steerer.cured_update(update, optimizer, self.optimizers, self._step)
+        return self.steerer.cures.update(update, optimizer, self.optimizers, self._step)
 
     @property
     def _step(self) -> int:
-        """The one that is under way, without those that a rewind has undone."""
+        """The step that is under way, without those that a rewind has undone."""
         return self.steps - self.steps_undone + 1
 
     def scaled(self, scaler: Any) -> None:
@@ -213,7 +211,7 @@ class Tap:
             self.scaler = scaler
 
     def around_scaled_update(self, run: Callable[[], Any], optimizer: Any) -> Any:
-        """A scaler may skip the update, and the step then ends when it has set its next scale."""
+        """Run a scaler's step, which may skip the update. The job's step ends at its next scale."""
         optimizer = getattr(optimizer, "optimizer", optimizer)
         number = self.number_of(optimizer)
         self._end_step_if_repeated(number)
@@ -244,7 +242,7 @@ class Tap:
                 self.listener.cannot_attach(NO_OPTIMIZER)
 
     def _claim_losses(self, number: int) -> bool:
-        """Whether a backward pass has run since the last update."""
+        """Give an optimizer the losses since the last update. Returns whether there were any."""
         losses = self._unclaimed
         self._unclaimed = []
         if losses:
@@ -258,9 +256,9 @@ class Tap:
             return
         loss = sum(map(float, self.losses.get(number, ())))
         norm = float(self._norms.get(number, 0.0)) / self.loss_scale
-        if self.scaler and math.isfinite(loss) and not math.isfinite(norm):
-            return  # an overflow, which the scaler skips
-        self.is_skipped = self.is_skipped or cures.skips(self.steps + 1, number, loss, norm)
+        if not self.is_skipped:
+            has_scaler = self.scaler is not None
+            self.is_skipped = cures.skips(self.steps + 1, number, loss, norm, has_scaler=has_scaler)
         if self.is_skipped:
             optimizer.zero_grad()
 

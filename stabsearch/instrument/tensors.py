@@ -62,22 +62,6 @@ def named_tensors(value: Any, name: str = "batch") -> Iterator[tuple[str, torch.
             yield from named_tensors(getattr(value, field.name), f"{name}.{field.name}")
 
 
-def graph_of(tensors: Iterable[torch.Tensor]) -> set[Any]:
-    """The nodes that a backward pass from these tensors would reach."""
-    return nodes_under(tensor.grad_fn for tensor in tensors)
-
-
-def nodes_under(tops: Iterable[Any]) -> set[Any]:
-    nodes: set[Any] = set()
-    waiting = list(tops)
-    while waiting:
-        node = waiting.pop()
-        if node is not None and node not in nodes:
-            nodes.add(node)
-            waiting += [earlier for earlier, _ in node.next_functions]
-    return nodes
-
-
 def holds_values(tensor: torch.Tensor) -> bool:
     return not (torch.nn.parameter.is_lazy(tensor) or tensor.is_meta)
 
@@ -87,7 +71,7 @@ def is_half(tensor: torch.Tensor) -> bool:
 
 
 def is_packed(buffer: torch.Tensor) -> bool:
-    """Quantized weights that are kept as a buffer. They are large and never change."""
+    """Whether a buffer holds quantized weights, which are large and never change."""
     is_narrow = buffer.element_size() == 1 or buffer.dtype is torch.int32
     return is_quantized(buffer) or (is_narrow and buffer.numel() > LARGE_BUFFER)
 
@@ -121,12 +105,12 @@ def is_finite(tensor: torch.Tensor) -> bool:
 
 
 def has_nan_or_overflow(tensor: torch.Tensor) -> bool:
-    """Not -inf, which is usually a mask."""
+    """Whether it holds a NaN or +inf. A -inf is usually a mask."""
     return is_checkable(tensor) and not extremes(tensor)[1].item() < math.inf
 
 
 def is_checkable(tensor: torch.Tensor) -> bool:
-    """Quantized values have no NaN, or no kernel to find one."""
+    """Whether it can be searched for a NaN. Quantized values have none, or no kernel for it."""
     is_float = tensor.is_floating_point() or tensor.is_complex()
     is_frozen_code = not tensor.requires_grad and is_quantized(tensor)
     return is_float and holds_values(tensor) and tensor.element_size() > 1 and not is_frozen_code
@@ -164,7 +148,7 @@ def joint_norm(tensors: Iterable[torch.Tensor]) -> torch.Tensor:
 
 
 def _with_small_ones_joined(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    """On a CPU, each call into torch costs more than copying a small tensor does."""
+    """Join the small tensors on a CPU, where a call into torch costs more than copying one."""
     if len(tensors) < 3 or not tensors[0].is_cpu or set(map(type, tensors)) != {torch.Tensor}:
         return tensors
     small: list[torch.Tensor] = []

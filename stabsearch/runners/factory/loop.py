@@ -9,20 +9,21 @@ from typing import Any
 
 import torch
 
-from stabsearch.core.trial import SETTING_UP, TRIAL_RUNNING, Kind, Outcome, TrialResult, TrialSpec
+from stabsearch.core.trial import SETTING_UP, TRIAL_RUNNING, Outcome, TrialResult, TrialSpec
 from stabsearch.instrument import ranks
+from stabsearch.instrument.endings import blame_training, note_alarm, note_error, note_nonfinite
 from stabsearch.instrument.failures import Failure, failure_of, skip_earlier_assertions
 from stabsearch.instrument.movement import Movement
 from stabsearch.instrument.objective import ObjectiveWatcher
 from stabsearch.instrument.peaks import Peaks, is_trend_step
-from stabsearch.instrument.tensors import holds_values
+from stabsearch.instrument.traits import parameter_count
 from stabsearch.instrument.updates import UpdateNotes
 from stabsearch.judging.alarm import Alarm, collapsed_scale
 from stabsearch.judging.curves import PART_PREFIX
 from stabsearch.judging.output import OutputSpread
 from stabsearch.judging.policy import JUDGING
 from stabsearch.judging.trial_judge import TrialJudge
-from stabsearch.runners.attached.trial import TrialRun
+from stabsearch.runners.attached.trial import TrialRun, is_measured
 from stabsearch.runners.factory import memory, tf32
 from stabsearch.runners.factory.assembly import Assembly, call_factory, ready
 from stabsearch.runners.factory.batch_norm import refresh_batch_norm
@@ -39,7 +40,8 @@ from stabsearch.runners.factory.stepper import Stepper
 from stabsearch.runners.factory.warning_log import keeping_warnings
 from stabsearch.runners.factory.workload import FrameworkWorkload, Workload
 
-SPREAD_EVERY, COMPILED_SPREAD_EVERY = 4, 64
+SPREAD_EVERY = 4
+COMPILED_SPREAD_EVERY = 64
 
 OnStep = Callable[[int], None]
 # Work that calls the factory again. It waits until the trial's own model has been freed.
@@ -50,7 +52,7 @@ class Observer:
     """Looks on while a trial runs. Ordinary trials use this one, which does nothing."""
 
     def assembled(self, assembly: Assembly) -> None:
-        """Before the first step."""
+        """Called before the first step."""
 
     def steps(self, assembly: Assembly) -> Iterator[list[MicroBatch]]:
         return assembly.steps(assembly.workload, assembly.spec.seed)
@@ -60,14 +62,14 @@ class Observer:
         return nullcontext()
 
     def ended(self, stepper: Stepper, result: TrialResult) -> None:
-        """After the last step, however the trial ended."""
+        """Called after the last step, however the trial ended."""
 
     def run_own_loop(self, loop: OwnLoop, result: TrialResult) -> None:
-        """In place of all of the above, for a framework."""
+        """Run a framework's loop. None of the methods above is then called."""
         loop.run(TrialRun, result)
 
     def sequel(self) -> Sequel | None:
-        """It must hold on to nothing of the trial's model."""
+        """Work for after the trial, if any. It must hold on to nothing of the trial's model."""
         return None
 
 
@@ -78,7 +80,7 @@ def run_trial(
     on_step: OnStep = lambda step: None,
     observe: Callable[[], Observer] = Observer,
 ) -> TrialResult:
-    """Never raises: whatever happens is an outcome."""
+    """Train one trial. It never raises: whatever happens is an outcome."""
     started = time.perf_counter()
     fallbacks = fallbacks_for(factory, spec.settings.cell)
     while True:
@@ -126,13 +128,13 @@ def _errors_noted(result: TrialResult) -> Iterator[None]:
             yield
     except (Exception, SystemExit) as error:
         if not result.worker_lost:  # or it only follows from the first
-            _note_error(failure_of(error), result)
+            _note_failure(result, failure_of(error))
     finally:
         TRIAL_RUNNING.clear()
 
 
 def _still_works(device: torch.device) -> bool:
-    """A pass whose errors are ignored, as a scan's are, may have spoilt a GPU's context."""
+    """Whether the device answers. A pass whose errors were ignored may have spoilt it."""
     try:
         return device.type == "cpu" or bool(torch.ones((), device=device))
     except RuntimeError:
@@ -170,20 +172,18 @@ def _run(
         batches = []
         result.startup_seconds = time.perf_counter() - began
         if bad := nan_at_start(assembly):
-            result.outcome = Outcome.NONFINITE
-            result.phase = "init"
-            result.where = bad
+            note_nonfinite(result, "init", bad)
             result.detail = f"NaN in {bad}"
         elif spec.steps:
             steps = observer.steps(assembly)
             _train(stepper, steps, observer, result, on_step)
-            if result.outcome is Outcome.STABLE and spec.kind not in (Kind.PREFLIGHT, Kind.SEEDS):
+            if result.outcome is Outcome.STABLE and is_measured(spec):
                 batches = measure_trained(stepper, steps, result)
                 refresh_batch_norm(stepper, steps)
                 # The preflight has reported what raises here.
                 with suppress(Exception, SystemExit):
                     result.held_out_losses = held_out_losses(stepper, result)
-        result.parameters = sum(w.numel() for w in assembly.parameters.values() if holds_values(w))
+        result.parameters = parameter_count(assembly.parameters.values())
         observer.ended(stepper, result)
         result.extra_steps = stepper.extra_steps
     if batches:
@@ -203,43 +203,38 @@ def _train(
         with ranks.together():
             alarm = _take_steps(stepper, steps, observer, result, on_step)
     except NonFinite as found:
-        result.outcome, result.phase, result.detail = Outcome.NONFINITE, found.phase, str(found)
-        result.where = found.where
-        result.rank = found.rank
+        note_nonfinite(result, found.phase, found.where, found.rank)
         result.steps -= found.steps_ago
     except (Exception, SystemExit) as error:
-        _note_error(failure := failure_of(error), result)
+        failure = failure_of(error)
+        _note_failure(result, failure)
         stepper.assembly.replicas.reshard(interrupted=True)
-        if failure.refused_nan:
-            result.outcome = Outcome.NONFINITE
-            result.phase = "forward"
-        elif failure.out_of_memory or failure.is_refusal or not result.losses:
-            raise  # the setting cannot be run at all
-        else:
-            result.crashed = True
-            result.where = failure.where
-            result.phase = failure.phase
+        cannot_run = failure.out_of_memory or failure.is_refusal or not result.losses
+        if cannot_run and not failure.refused_nan:
+            raise
+        blame_training(result, failure, has_trained=True)
     else:
         if alarm:
-            result.outcome = alarm.outcome
-            result.detail = alarm.detail
-            result.loss_scale_collapsed = alarm.loss_scale_collapsed
+            note_alarm(result, alarm)
         else:
-            result.movement, result.unmoved_share = movement.measure() or (None, None)
+            movement.record(result)
 
 
-def _note_error(failure: Failure, result: TrialResult) -> None:
-    result.outcome = Outcome.OOM if failure.out_of_memory else Outcome.ERROR
-    place = "" if failure.rank is None else f"On rank {failure.rank}:\n"
-    result.detail = place + failure.detail
-    result.message = failure.message
+def _note_failure(result: TrialResult, failure: Failure) -> None:
+    """Note an error, with what it means for this worker and its ranks."""
+    note_error(result, failure)
+    if failure.rank is not None:
+        result.detail = f"On rank {failure.rank}:\n{result.detail}"
     result.rank = failure.rank
     result.worker_lost = failure.cuda_error
 
 
 def _reads_spread(step: int, stepper: Stepper, output: OutputSpread) -> bool:
-    """Reading a compiled model's output costs an eager step. So it is read seldom until it looks
-    dead, and once more while there is still time to confirm that."""
+    """Whether to read the output's spread in this step.
+
+    For a compiled model that costs an eager step. So it is read seldom until it looks dead, and
+    once more while there is still time to confirm that.
+    """
     if step % SPREAD_EVERY != 1:
         return False
     readings_left = (stepper.assembly.spec.steps - step) // SPREAD_EVERY + 1
@@ -288,7 +283,9 @@ def _take_steps(
 
         judge.detector.may_rise |= sum(name.startswith(PART_PREFIX) for name in values) > 1
         alarm = judge.see_step(step, values["loss"]) or collapsed_scale(stepper.scale.value)
-        if alarm or (spread is not None and (alarm := output.see(spread))):
+        if not alarm and spread is not None:
+            alarm = output.see(spread)
+        if alarm:
             return alarm
     stepper.checks.check_weights()
     result.step_seconds = median(durations)

@@ -14,6 +14,7 @@ from torch.nn.parameter import is_lazy
 
 from stabsearch.core.errors import StabsearchError
 from stabsearch.instrument import ranks
+from stabsearch.instrument.graph import graph_of
 from stabsearch.instrument.tensors import is_packed, is_sharded, joint_norm
 from stabsearch.runners.factory.workload import Workload
 
@@ -39,7 +40,8 @@ class Replicas:
         self._weights = set[Tensor]()
         self._in_ddp = set[Tensor]()
         self._with_buffers: list[nn.Module] = []
-        self._graph_seen = self._every_pass_communicates = False
+        self._graph_seen = False
+        self._every_pass_communicates = False
         # The gradients that have been averaged since the last update, each with its version.
         self._averaged: dict[Tensor, tuple[int, int]] = {}
         if ranks.world_size() == 1:
@@ -57,9 +59,13 @@ class Replicas:
         _broadcast([each for each in weights if each.requires_grad or type(each) is nn.Parameter])
         self.broadcast_buffers()
         sparse = {m.weight for m in model.modules() if getattr(m, "sparse", None) is True}
-        trained = [each for each in weights if each.requires_grad and each not in sparse]
+        trained = [
+            each
+            for each in weights
+            if each.requires_grad and type(each) is nn.Parameter and each not in sparse
+        ]
         # A custom step does not say which of its backward passes is the last.
-        if workload.step is None and (trained := [w for w in trained if type(w) is nn.Parameter]):
+        if workload.step is None and trained:
             self._ddp = DistributedDataParallel(_Weights(trained), find_unused_parameters=True)
             self._in_ddp = set(trained)
 
@@ -71,7 +77,7 @@ class Replicas:
             )
 
     def last_backward(self, loss: Tensor) -> None:
-        """Under DDP, gradients are averaged while the rest are still being computed."""
+        """Run a step's last backward pass, during which DDP averages the gradients."""
         checkpointed = not (self._ddp is None or self._graph_seen) and _is_reentrant(loss)
         has_graph, reentrant = zip(*ranks.gather((loss.requires_grad, checkpointed)), strict=True)
         self._graph_seen = True
@@ -82,7 +88,7 @@ class Replicas:
             (loss if self._ddp is None else self._ddp(loss)).backward()
 
     def average(self, weights: Sequence[Tensor]) -> None:
-        """The gradients that nothing else has averaged."""
+        """Average the gradients that nothing else has averaged."""
         if not self._weights:
             return
         left = [
@@ -106,13 +112,13 @@ class Replicas:
         self._averaged.clear()
 
     def broadcast_buffers(self) -> None:
-        """As in DDP, rank 0's running statistics stand for all."""
+        """Give every rank the running statistics of rank 0, as DDP does."""
         if self._with_buffers:
             buffers = (each for module in self._with_buffers for each in module.buffers(False))
             _broadcast([buffer for buffer in buffers if not is_packed(buffer)])
 
     def reshard(self, *, interrupted: bool = False) -> None:
-        """After a pass with no backward, `fully_shard` still has the root's weights gathered."""
+        """Free the root's weights, which `fully_shard` keeps after a pass with no backward."""
         for module in self._sharded:
             if interrupted:
                 with suppress(Exception):  # only a root that has run has a state to reset
@@ -159,13 +165,7 @@ def _is_float8(tensor: Tensor) -> bool:
 
 
 def _is_reentrant(loss: Tensor) -> bool:
-    nodes = [loss.grad_fn]
-    seen = set()
-    while nodes:
-        if (node := nodes.pop()) is not None and node not in seen:
-            seen.add(node)
-            nodes += [earlier for earlier, _ in node.next_functions]
-    return any("CheckpointFunction" in node.name() for node in seen)
+    return any("CheckpointFunction" in node.name() for node in graph_of([loss]))
 
 
 def _refuse_unsupported(model: nn.Module) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from stabsearch.core.trial import TrialSpec
+from stabsearch.instrument.rates import rate_of, warmup_factor
 from stabsearch.runners.factory.workload import Workload
 
 
@@ -45,7 +46,7 @@ class Schedule:
 
     @property
     def rates(self) -> list[float]:
-        return [float(group.get("lr") or 0.0) for group in self._groups]
+        return [rate_of(group) for group in self._groups]
 
     def advance(self, loss: float) -> None:
         self._taken += 1
@@ -58,7 +59,7 @@ class Schedule:
     def play(self) -> Iterator[list[float]]:
         """The rates of the job's remaining steps, without training."""
         # A scheduler that waits for a plateau holds its rate, since there is no loss to give it.
-        movers = [getattr(s, "skip_step", s.step) for s in self._schedulers if not _needs_loss(s)]
+        movers = [each for each in self._schedulers if not _needs_loss(each)]
         # In a job that resumes, `job_steps` may count from the checkpoint or from the very start.
         done = max(
             [self._start, *(getattr(s, "last_epoch", 0) - self._taken for s in self._schedulers)]
@@ -67,17 +68,18 @@ class Schedule:
         while movers and self._taken < end:
             yield self.rates
             self._taken += 1
-            for move in movers if self._taken < end else ():
-                move()
+            if self._taken < end:
+                for scheduler in movers:
+                    scheduler.step()
             self._warm()
 
     def _warm(self) -> None:
         step = self._start + self._taken + 1
         warmup = self._spec.warmup_steps
         if step <= warmup:
-            start = self._spec.settings.cell.warmup_start
+            factor = warmup_factor(step, warmup, self._spec.settings.cell.warmup_start)
             for group, peak in self._peaks:
-                group["lr"] = peak * (start + (1 - start) * (step / warmup))
+                group["lr"] = peak * factor
 
 
 def _needs_loss(scheduler: Any) -> bool:
