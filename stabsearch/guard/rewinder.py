@@ -32,8 +32,6 @@ from stabsearch.guard.unhooked_updates import UnhookedUpdates
 from stabsearch.instrument.hooks import is_capturing
 from stabsearch.judging.alarm import Alarm
 
-__all__ = ["Rewind", "Rewinder"]
-
 # What would not stop the job is rewound this many times in a row, and then taken as intended.
 MILD_TRIES = 3
 _NO_HOOKS = "its updates run no hooks, as under a CUDA graph"

@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import TrainerCallback
 
 from stabsearch.core.errors import StabsearchError
-from stabsearch.guard.rewinder import Rewind
+from stabsearch.guard.history import Rewind
 from stabsearch.guard.step_judge import StepJudge, TrainingBroke
 from stabsearch.runners.attached.frameworks import running_framework
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 from torch.optim.swa_utils import AveragedModel
 
-from stabsearch.guard.rewinder import Rewind
+from stabsearch.guard.history import Rewind
 from stabsearch.guard.step_judge import StepJudge
 
 # The two packages hold the same code, but neither takes the other's callbacks.

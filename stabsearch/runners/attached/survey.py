@@ -227,6 +227,7 @@ class SurveyRun(Run):
             last_step = min(job_steps, own_steps) if self._framework and own_steps else job_steps
             schedule.play(last_step, pace)
         lr = self._built[1] or self._first_peak
+        is_named = self._bound is not None and source.endswith(f"`{self._bound[1]}`")
         if not lr > 0:
             self.cannot_attach(f"{type(first).__name__} has no learning rate to scale")
         weight = weights_of(first)[0]
@@ -241,7 +242,7 @@ class SurveyRun(Run):
             schedule=self._with_stages(schedule.report(job_steps, self._tested_steps)),
             job_steps=own_steps,
             length_source=source,
-            length_is_named=self._bound is not None and source.endswith(f"`{self._bound[1]}`"),
+            length_is_named=is_named and not self.spec.job_steps,
             steps_per_epoch=self._steps_per_epoch,
             optimizers=optimizer_report(
                 optimizers, options_of(optimizers), self.tap.steerer.overrides
