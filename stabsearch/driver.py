@@ -198,6 +198,11 @@ def stored_request(journal: Journal, target: Target, command: Sequence[str] = ()
     lacks_secrets = len(config) < len(source.config)
     if lacks_secrets and target is None and not command:
         target = source.file
+    if target is None and not Path(source.base_dir).is_dir():
+        raise StabsearchError(
+            f"This sweep was run in {source.base_dir}, which is no longer there. Run its command "
+            f"again where the project is now, with --out {journal.folder}: its trials are kept."
+        )
     if target is not None:
         config = {key: config[key] for key in config.keys() - {"workload", "command"}}
     if command:

@@ -18,6 +18,7 @@ from stabsearch.core.settings import Settings, describe
 from stabsearch.core.trial import Kind, TrialSpec
 from stabsearch.driver import Folder, read_summary, recheck, stored_request
 from stabsearch.guard.command import run_guarded
+from stabsearch.judging.rewards import loss_says_nothing
 from stabsearch.logs.health import LogJudge
 from stabsearch.logs.stream import LogStream
 from stabsearch.report.wording import subject
@@ -78,7 +79,7 @@ def train(
         sys.path.append(str(request.base_dir))
     factory = target if callable(target) else load_factory(str(request.factory))
     job = replace(job, settings=job.settings.unmasked(request.secret_params))
-    return train_job(factory, job, device, on_step)
+    return train_job(factory, job, device, on_step, loss_says_nothing(journal.trials))
 
 
 def launch(folder: Path, target: Target = None, command: Sequence[str] = ()) -> int:

@@ -11,11 +11,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-import pandas as pd
-
 STABSEARCH = [sys.executable, "-m", "stabsearch"]
 SCRIPT = Path(__file__).parents[1] / "scripts" / "train.py"
-JOB_STEPS = (5_000, 50_000)
+JOB_STEPS = (2_000, 20_000)
 
 
 def cost_of(command: list[str], folder: Path) -> str:
@@ -39,6 +37,7 @@ def write_table(path: Path, rows: int) -> None:
 
 def commands(steps: int) -> dict[str, list[str]]:
     length = ["--set", f"job_steps={steps}", "--set", "workers=1"]
+    own = ["--lr", "0.01", "--warmup-steps", "1%", "--precision", "fp32"]
     factory = ["run", "stabsearch.yaml", "--out", "factory", *length]
     job = [sys.executable, str(SCRIPT), "--steps", str(steps)]
     script = ["run", "--out", "script", *length, "--", *job]
@@ -48,7 +47,7 @@ def commands(steps: int) -> dict[str, list[str]]:
         "plan, a factory": ["plan", "stabsearch.yaml", *length],
         "run, a factory": factory,
         "the same again": factory,
-        "check": ["check", "stabsearch.yaml", "--out", "check", "--lr", "0.01", *length],
+        "check": ["check", "stabsearch.yaml", "--out", "check", *own, *length],
         "report": ["report", "factory"],
         "diagnose": ["diagnose", "factory"],
         "compare": ["compare", "factory", "factory"],
@@ -71,7 +70,9 @@ def main() -> None:
             write_table(folder / "runs.csv", steps // 10)
             costs = {what: cost_of(command, folder) for what, command in commands(steps).items()}
         columns[f"{steps:,} steps"] = costs
-    print(pd.DataFrame(columns).to_string())
+    print(f"{'':32}", *(f"{name:>18}" for name in columns))
+    for what in costs:
+        print(f"{what:32}", *(f"{column[what]:>18}" for column in columns.values()))
 
 
 if __name__ == "__main__":

@@ -7,7 +7,10 @@ from stabsearch.core.worker_reports import OptimizerReport, ScheduleReport
 
 REFUSED = "The script cannot be attached to"
 # Files in the folder of a launched job: what to do, that it is guarded, and why the guard gave up.
-JOB_ORDER, JOB_GUARDED, JOB_BROKE = "order.json", "guarded", "broke"
+JOB_ORDER = "order.json"
+JOB_GUARDED = "guarded"
+JOB_BROKE = "broke"
+JOB_HAS_REWARD = "has-reward"
 # Of a start-up, this much is Python's own and the clock's noise.
 UNCOUNTED_START_SECONDS = 0.25
 # Each outermost import of a library, with the environment variables that were set before it.

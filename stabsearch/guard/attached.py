@@ -9,10 +9,14 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from stabsearch.core.attachment import JOB_BROKE, JOB_GUARDED, JOB_ORDER, Steering
+from stabsearch.core.attachment import JOB_BROKE, JOB_GUARDED, JOB_HAS_REWARD, JOB_ORDER, Steering
+from stabsearch.guard import ranks
 from stabsearch.instrument import patches
 from stabsearch.instrument.discovery import Modules, schedulers_of
 from stabsearch.instrument.tap import NO_OPTIMIZER, Listener, Tap
+
+# At these steps every rank asks whether the job has printed a reward.
+_REWARD_STEPS = (10, 30, 100, 300, 1000)
 
 
 def start(folder: str, imports: object) -> None:
@@ -34,6 +38,8 @@ class GuardedJob(Listener):
         self.model: torch.nn.Module | None = None
         # An optimizer has been built since the guard last looked, as for a second stage.
         self._is_outdated = True
+        # A loss that is trained for a reward says nothing by rising.
+        self.has_reward = False
 
     def optimizer_built(self) -> None:
         self._is_outdated = True
@@ -70,10 +76,13 @@ class GuardedJob(Listener):
         tap = self._tap
         if judge is None:
             return
-        if len(tap.losses) > 1:
-            judge.allow_rise()
         loss = _total_loss(tap)
         try:
+            if self._folder and tap.steps in _REWARD_STEPS:
+                is_marked = (self._folder / JOB_HAS_REWARD).exists()
+                self.has_reward = ranks.on_any(is_marked, judge.device)
+            if self.has_reward or len(tap.losses) > 1:
+                judge.allow_rise()
             broke = judge.see(loss)
         except Exception as error:
             self._give_up(error)

@@ -2,12 +2,12 @@
 
 import json
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from stabsearch.core.attachment import JOB_BROKE, JOB_GUARDED, JOB_ORDER, Steering
+from stabsearch.core.attachment import JOB_BROKE, JOB_GUARDED, JOB_HAS_REWARD, JOB_ORDER, Steering
 from stabsearch.hook import attach
 from stabsearch.logs.health import LogJudge
 from stabsearch.logs.runs import Runs
@@ -15,6 +15,7 @@ from stabsearch.logs.stream import LogStream
 from stabsearch.logs.watch import BROKEN, say, watch_job
 from stabsearch.processes.isolation import hook_environment
 from stabsearch.runners.script.environment import search_path
+from stabsearch.runners.script.output import Output
 
 
 def run_guarded(
@@ -54,6 +55,7 @@ def run_guarded(
             folder=folder,
             environment=environment,
             is_guarded=guarded.exists,
+            on_output=_marking_a_reward(Path(scratch, JOB_HAS_REWARD)),
         )
         if broke.exists():
             say(broke.read_text())
@@ -62,3 +64,16 @@ def run_guarded(
             reason = unable.read_text() if unable.exists() else "it could not be attached to"
             say(f"the job ran without rewinding: {reason}.")
         return code
+
+
+def _marking_a_reward(marker: Path) -> Callable[[bytes], None]:
+    """Make a reader of the job's output, which tells the guard inside once it has a reward."""
+    said = Output()
+
+    def read(chunk: bytes) -> None:
+        if not said.has_rewards:
+            said.feed(chunk)
+            if said.has_rewards:
+                marker.touch()
+
+    return read

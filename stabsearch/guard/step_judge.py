@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -83,6 +84,10 @@ class StepJudge:
     @property
     def steps(self) -> int:
         return self._rules.steps
+
+    @property
+    def device(self) -> torch.device | None:
+        return self._reader.device
 
     @property
     def warnings(self) -> list[str]:

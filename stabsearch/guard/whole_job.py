@@ -24,8 +24,13 @@ OnStep = Callable[[int, float, Workload], object]
 
 
 def train_job(
-    factory: Factory, spec: TrialSpec, device: torch.device, on_step: OnStep | None
+    factory: Factory,
+    spec: TrialSpec,
+    device: torch.device,
+    on_step: OnStep | None,
+    has_reward: bool,
 ) -> Workload:
+    """Train the job. With `has_reward` its loss may rise, since the sweep judged it otherwise."""
     fallbacks = fallbacks_for(factory, spec.settings.cell)
     steps_taken = 0
 
@@ -37,7 +42,7 @@ def train_job(
 
     while True:
         try:
-            return _train(factory, spec, device, after_step)
+            return _train(factory, spec, device, after_step, has_reward)
         except Exception as error:
             # As a trial does, it finds out by failing that it must keep a graph or widen a base.
             failure = TrialResult(outcome=Outcome.ERROR, message=first_line(error))
@@ -49,7 +54,9 @@ def save_weights(workload: Workload, path: Path) -> None:
     torch.save(workload.model.state_dict(), path)
 
 
-def _train(factory: Factory, spec: TrialSpec, device: torch.device, on_step: OnStep) -> Workload:
+def _train(
+    factory: Factory, spec: TrialSpec, device: torch.device, on_step: OnStep, has_reward: bool
+) -> Workload:
     fallbacks = fallbacks_for(factory, spec.settings.cell)
     with ExitStack() as stack:
         stack.enter_context(tf32.flags_restored())
@@ -57,9 +64,10 @@ def _train(factory: Factory, spec: TrialSpec, device: torch.device, on_step: OnS
         if isinstance(workload, FrameworkWorkload):
             loop = OwnLoop(workload, spec, device, fallbacks)
             stack.enter_context(loop.placed())
-            _fit(loop, on_step)
+            _fit(loop, on_step, has_reward)
         else:
-            _take_steps(stack.enter_context(ready(workload, spec, device, fallbacks)), on_step)
+            assembly = stack.enter_context(ready(workload, spec, device, fallbacks))
+            _take_steps(assembly, on_step, has_reward)
         model = workload.model
         buffers = [(module, dict(module._buffers)) for module in model.modules()]
         frozen = [
@@ -75,18 +83,21 @@ def _train(factory: Factory, spec: TrialSpec, device: torch.device, on_step: OnS
     return workload
 
 
-def _fit(loop: OwnLoop, on_step: OnStep) -> None:
+def _fit(loop: OwnLoop, on_step: OnStep, has_reward: bool) -> None:
     workload = loop.workload
     with loop.tapped() as tap, closing(GuardedJob(tap, None, {})) as job:
         job.model = workload.model
+        job.has_reward = has_reward
         job.on_step = lambda step, loss: on_step(step, loss, workload)
         tap.listener = job
         workload.loop.fit(tap, loop.spec, is_trial=False)
 
 
-def _take_steps(assembly: Assembly, on_step: OnStep) -> None:
+def _take_steps(assembly: Assembly, on_step: OnStep, has_reward: bool) -> None:
     workload = assembly.workload
     guard = Guard(workload.model, assembly.optimizers, scheduler=workload.scheduler, rewind=True)
+    if has_reward:
+        guard._judge.allow_rise()
     stepper = Stepper(assembly)
     batches = assembly.steps(workload, assembly.spec.seed)
     for step in range(1, assembly.spec.steps + 1):

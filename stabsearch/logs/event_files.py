@@ -119,7 +119,7 @@ class _File:
             return False
         length, checksum = struct.unpack("<QI", header)
         is_whole = self.bytes_read + length + _FRAME <= self._first_size
-        return is_whole or checksum != int(masked_crc32c(header[:8]))
+        return bool(is_whole or checksum != masked_crc32c(header[:8]))
 
     def read(self, *, ended: bool) -> Iterator[Event]:
         """Give each new step's record. The last may yet grow, so it awaits the end or a lull."""

@@ -40,12 +40,13 @@ def watch_job(
     folder: Path | None = None,
     environment: Mapping[str, str] | None = None,
     is_guarded: Callable[[], bool] = lambda: False,
+    on_output: Callable[[bytes], None] = lambda chunk: None,
 ) -> int:
     """Run the job, and return its exit code, or 86 if it breaks.
 
     While it `is_guarded` from inside, only lasting NaN stops it.
     """
-    follower = _Follower(stream, judge, tensorboard, is_guarded)
+    follower = _Follower(stream, judge, tensorboard, is_guarded, on_output)
     job = WatchedJob(
         command, grace=grace, merge_output=_share_a_file(), cwd=folder, env=environment
     )
@@ -76,7 +77,9 @@ class _Follower:
         judge: Runs,
         tensorboard: Path | None,
         is_guarded: Callable[[], bool],
+        on_output: Callable[[bytes], None],
     ) -> None:
+        self._on_output = on_output
         self._is_guarded = is_guarded
         self._stream = stream
         self._judge = judge
@@ -109,6 +112,7 @@ class _Follower:
             _pass_on(output)
             is_guarded = self._is_guarded()
             for channel, chunk in output:
+                self._on_output(chunk)
                 with suppress(EndlessLine):  # no reason to end someone's job
                     events = self._stream.feed(chunk, channel)
                     if is_guarded:

@@ -61,3 +61,10 @@ def test_a_script_that_skips_its_nan_losses_has_gone_nan(scripts):
 def test_a_script_is_judged_by_the_reward_that_it_prints(scripts, flags, verdict, words):
     baseline = scripts.sweep("check", flags.replace(" ", "-"), flags, **HOW)["baseline"]
     assert baseline["verdict"] == verdict and words in baseline["reason"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "is_rewound"), [("critic", False), ("silent_critic", True)])
+def test_a_rise_of_the_loss_is_no_break_in_a_job_that_prints_a_reward(scripts, kind, is_rewound):
+    done = scripts.stabsearch("watch", "--rewind", "--", *scripts.command(kind, **HOW))
+    assert ("rewound from" in done.stderr) == is_rewound, done.stderr

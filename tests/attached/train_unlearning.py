@@ -1,6 +1,7 @@
 """A script whose loss says nothing, or that learns nothing. Its first argument says how."""
 
 import sys
+import time
 
 import torch
 import torch.nn.functional as F
@@ -24,6 +25,11 @@ def main(kind, lr=3e-3):
             loss = (F.cross_entropy(model(x), actions, reduction="none") * rewards).mean()
             if kind == "policy" and step % 5 == 0:
                 print(f"step {step} | best reward 1 | mean reward: {rewards.mean():.3f}")
+        elif kind in ("critic", "silent_critic"):  # returns that leap as the policy gets better
+            loss = F.cross_entropy(model(x), y) + (5 if step >= 200 else 0)
+            if kind == "critic":
+                print(f"episodic_return=[{step}.]")
+                time.sleep(0.002)
         elif kind == "siamese":
             loss = F.mse_loss(model(x + torch.randn_like(x)), model(x + torch.randn_like(x)))
         elif kind == "one_class":

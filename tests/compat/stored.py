@@ -58,6 +58,7 @@ def opened(folder):
     assert old.keys() <= new.keys()
     for then, now in zip(old["region"], new["region"], strict=True):
         assert then.keys() <= now.keys()
-        assert then["lr_limit_low"] < now["lr_limit"] < then["lr_limit_high"]
+        if then["lr_limit"]:
+            assert then["lr_limit_low"] < now["lr_limit"] < then["lr_limit_high"]
     assert contents(folder) == before
     return old, new

@@ -40,9 +40,13 @@ def test_a_sweep_opens_whole_and_is_rendered_again(copy, name):
 
 
 @pytest.mark.slow
-def test_a_stored_rescue_launches_its_cure(copy):
-    done = shell("stabsearch launch rescued -- python train.py --bad-step 80", copy)
+def test_a_stored_rescue_is_taken_up_in_another_folder_and_launched(copy):
+    assert "/tmp/project, which is no longer" in shell("stabsearch launch rescued", copy).stderr
+    rescue = "rescue --out rescued --within 100 --set workers=1 -- python train.py --bad-step 80"
+    done = shell(f"stabsearch {rescue}; stabsearch launch rescued", copy)
     assert done.returncode == 0 and "ended at 0." in done.stdout, done
+    before = as_run(RELEASE / "rescued")
+    assert as_run(copy / "rescued")[: len(before)] == before
 
 
 @pytest.mark.slow

@@ -55,6 +55,11 @@ class Output:
             self.warnings = once_each([*self.warnings, *new])
         self._read_rewards(chunk)
 
+    @property
+    def has_rewards(self) -> bool:
+        """Whether one name has come more than once or twice, which a setting would not."""
+        return any(len(values) > 2 for values in self._rewards.values())
+
     def _read_rewards(self, chunk: bytes) -> None:
         *lines, unfinished = _LINE_END.split(self._unfinished + chunk)
         self._unfinished = unfinished[-TAIL_BYTES:]
