@@ -227,7 +227,8 @@ def _judge(
             return replace(stable, outcome=Outcome.COLLAPSED, detail=detail, failed_step=step)
         if _overshot(run, reference):
             return _dead(stable, run, reference)
-    if not is_on_its_way and any(_too_slow(run, reference) for reference in behind):
+    is_slow = any(_too_slow(run, reference) for reference in behind)
+    if is_slow and not is_on_its_way:
         detail = "healthy, but too slow to learn in this many steps"
         if reading.final - reading.first > margin_of_error(reading.error):
             detail = f"the loss rose from {reading.first:.3g} to {reading.final:.3g}"
@@ -247,7 +248,7 @@ def _judge(
             f"reached {theirs:.3g} at lr {format_rate(better.trial.lr)}"
         )
         stable = replace(stable, outdone_by=better.trial, detail=detail)
-    return replace(stable, learns=learns)
+    return replace(stable, learns=learns, is_yet_to_learn=is_slow)
 
 
 def _held_against(judged: Judgement, run: Run, wider: Sequence[Reference]) -> Judgement:

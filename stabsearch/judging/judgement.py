@@ -19,6 +19,8 @@ class Judgement(Ending):
     reference: Reference | None = None
     # Whether others can be judged by it: its loss fell, and it is known to use its input.
     learns: bool = False
+    # It has learnt nothing so far, but a faster run shows that its job goes far enough.
+    is_yet_to_learn: bool = False
     # Whether some comparable run's loss fell, so that not learning means something.
     progress_judged: bool = False
     # A run at a lower rate that did clearly better, which makes this one degraded.

@@ -41,7 +41,7 @@ def test_facts_that_release_0_1_kept_as_text_become_fields(phase, detail, where,
 
 @pytest.mark.parametrize(
     "folder",
-    sorted(path.parent for path in (ROOT / "tests/compat").rglob("study.log")),
+    sorted(path.parent for path in ROOT.glob("tests/compat/release_0_[12]/**/study.log")),
     ids=lambda folder: str(folder.relative_to(ROOT / "tests/compat")),
 )
 def test_a_folder_of_format_1_says_the_same_once_it_is_rewritten(folder, tmp_path):

@@ -154,7 +154,8 @@ def dead_seed(case: Case) -> Diagnosis | None:
         for lr in rates:
             spec = replace(case.spec(steps=steps), settings=best.cell.at(lr), seed=best.spec.seed)
             judged = case.must_judge(replace(spec, seed=own.seed))
-            if judged.outcome not in (Outcome.COLLAPSED, Outcome.STALLED):
+            is_dead = judged.outcome in (Outcome.COLLAPSED, Outcome.STALLED)
+            if not (is_dead or judged.is_yet_to_learn):
                 return None
     if not case.must_judge(spec).learns:
         return None
