@@ -67,6 +67,12 @@ def test_what_lies_off_the_scale_is_drawn_beyond_it_and_named(summary_of):
         assert min(heights, default=top) >= top and heights.count(top) <= 1  # no plateau is drawn
 
 
+def test_a_run_that_failed_does_not_flatten_the_curves_that_were_raced(summary_of):
+    climbed = replace(finished(curve(2.3, 2.3, 20)), outcome=Outcome.DIVERGED)
+    (chart,) = race_plot(summary_of([*bracketing(0.02), trial(0.05, climbed)])).charts
+    assert chart.y.high < 4
+
+
 def test_the_race_shows_the_pick_and_the_failures_and_says_why_a_leader_was_passed_over(summary_of):
     pick = trial(0.001, finished(curve(2.3, 1.0, 0.8)))
     counts = {"runs": 1, "failures": 0, "steps": 100, "risk_upper_95": 0.95}

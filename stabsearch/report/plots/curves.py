@@ -51,7 +51,12 @@ def curves_chart(summary: Summary, title: str, x_label: str, curves: Sequence[Cu
     smoothed = [(curve, _smoothed(_readings(summary, curve.trial), x.high)) for curve in curves]
     smoothed = [(curve, points) for curve, points in smoothed if points]
     name = "reward" if summary.by_reward else "training loss"
-    y = value_scale(name, _in_view([points for _, points in smoothed], x.high))
+    values = _in_view([points for _, points in smoothed], x.high)
+    healthy = [value for curve, points in smoothed if not curve.trial.failed for _, value in points]
+    if healthy and summary.command != "rescue":  # where the break itself is the subject
+        top = max(healthy) + (max(healthy) - min(healthy)) / 2
+        values = [value for value in values if value <= top] or values
+    y = value_scale(name, values)
     items: list[Item] = []
     for curve, points in smoothed:
         trial = curve.trial
