@@ -43,7 +43,9 @@ class BestRates:
         self._job_steps = self._plan.steps_of_job(cell)
         self._law = priors.law_for(has_traits=self._space.facts.normalised is not None)
         points = [point for runs in self._ranked_runs() for point in self._points_of(runs)]
-        if all(point.ranking.is_noise for point in points):
+        # Where runs lowered their loss, a tie shows that the rates are near the best one.
+        tie_tells = evidence.seen_to_learn and not evidence.loss_says_nothing
+        if not tie_tells and all(point.ranking.is_noise for point in points):
             points = []
         self.held_out = any(point.ranking.held_out for point in points)
         if not (self.held_out or evidence.progress_judged):

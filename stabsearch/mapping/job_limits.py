@@ -44,8 +44,8 @@ class Limits:
             *self._start_of(cell), short.model.seed_sd, trial, runs, unseen=self._unseen
         )
         self._growth_limit = growth_limit(evidence, cell)
-        has_failed = any(o.failed for o in short.observations) or any(r.failed for r in runs)
-        self.is_bounded = has_failed or self._growth_limit < math.inf
+        self.has_failed = any(run.failed for run in [*short.observations, *runs])
+        self.is_bounded = self.has_failed or self._growth_limit < math.inf
         # The longest that a run of the cell has been seen to last.
         lasted = [t.result.steps for t in self.trials if not evidence.judgements[t].failed]
         self.reached = min(max(self._job_steps, length), max([length, *lasted]))
@@ -161,7 +161,7 @@ class Limits:
         unlikely = self.model.log_rate_at(FORECAST.accepted_risk, self.job)
         margin = self._job_limit(FORECAST.margin_quantile) - math.log2(FORECAST.min_margin)
         safe = min(unlikely + self._shift, margin, self._growth_limit - Z_95 * GROWTH_LIMIT_SD)
-        if self.is_bounded or not self.trials:
+        if self.has_failed or not self.trials:
             return safe
         # With no failure the limit is only a guess, and may lie just above the highest survivor.
         raced = (

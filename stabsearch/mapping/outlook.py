@@ -88,8 +88,11 @@ class Outlook:
             if trial.cell.params == self.cell.params and judged.outcome is Outcome.STABLE
         ]
         alive = set(stable).intersection(evidence.beyond_a_guess) or set(stable)
-        if not self.limits.is_bounded:
-            # This is then the only bound, so it rests on the longer runs that clearly learnt.
+        # A wrecked fine-tune may still use its input, through the weights that are frozen.
+        judged = evidence.judgements
+        alive = {t for t in alive if judged[t].learns or not judged[t].outdone_by} or alive
+        if not self.limits.has_failed:
+            # No failure then bounds the rate, so this rests on the longer runs that clearly learnt.
             alive = set(filter(evidence.is_long, alive.intersection(evidence.learners))) or alive
         reached = (trial.lr * 2 ** -self._plan.octaves_below_peak(trial.spec) for trial in alive)
         return max(reached, default=math.inf)
