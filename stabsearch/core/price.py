@@ -19,6 +19,7 @@ class Price(BaseModel):
     stages: list[Stage]
     steps: int
     # The most that a slow start, or explaining and fixing a failure, may add to that default.
+    # One run to confirm a second pick may follow.
     steps_on_top: int = 0
     share_of_job: float
     seconds: float

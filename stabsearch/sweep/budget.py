@@ -153,6 +153,12 @@ class Budget:
         if self._share_on_top:
             self._added = min(self._most_added, self._added + max(0.0, cost - self.left))
 
+    def guarantee(self, cost: float) -> None:
+        """Within `on_top`: let more come on top of the default, until this much is left."""
+        if self._share_on_top and self.job:
+            lacking = max(0.0, cost - self.left) / PLANNING.usable
+            self._share_on_top += lacking / self._price_of_job(self.job)
+
     def start_again(self) -> None:
         """For a race in another cell, after a fault has ruled out the first."""
         self.extend((1 - PLANNING.wide_search_share) * self.total())

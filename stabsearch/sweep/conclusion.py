@@ -6,7 +6,7 @@ from typing import Any
 from stabsearch.config.plan import Plan
 from stabsearch.core.settings import PRECISIONS, Cell, Settings, format_rate
 from stabsearch.core.summary import Conclusion, Horizon
-from stabsearch.core.trial import Outcome, Trial
+from stabsearch.core.trial import Kind, Outcome, Trial
 from stabsearch.diagnosis.causes.growth_faults import coming_break, forecast
 from stabsearch.mapping.evidence import Evidence
 from stabsearch.mapping.forecast import forecast_of
@@ -16,6 +16,7 @@ from stabsearch.mapping.outlook import Outlook
 from stabsearch.mapping.policy import SEARCH
 from stabsearch.mapping.region import region_of
 from stabsearch.sweep.context import Sweep
+from stabsearch.sweep.policy import PLANNING
 from stabsearch.sweep.price import say_budget_is_too_small
 from stabsearch.sweep.target import why_target_cannot_run
 from stabsearch.sweep.verdict import (
@@ -135,9 +136,20 @@ def _forecast(sweep: Sweep, conclusion: Conclusion) -> None:
         return
     outlook = Outlook(evidence, cell)
     is_unconfirmed = why_target_cannot_run(sweep, cell) if plan.check else not lr
-    guess = outlook.pick() if is_unconfirmed else None
+    guess = _best_guess(outlook) if is_unconfirmed else None
     conclusion.forecast = forecast_of(outlook, lr or guess, conclusion.horizons.get(cell))
     conclusion.forecast.lr_unconfirmed = guess
+
+
+def _best_guess(outlook: Outlook) -> float | None:
+    """The pick, below any whose confirmation showed that it is too high."""
+    too_high = [
+        trial.lr
+        for trial, judged in outlook.evidence.judgements.items()
+        if trial.cell == outlook.cell and trial.spec.kind is Kind.CONFIRM
+        if judged.failed or judged.outdone_by
+    ]
+    return outlook.pick(high=min(too_high, default=math.inf) / PLANNING.back_off)
 
 
 def _own_up_to_undiagnosed(sweep: Sweep, conclusion: Conclusion) -> None:

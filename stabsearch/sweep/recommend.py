@@ -36,8 +36,16 @@ def recommend(sweep: Sweep, cell: Cell, conclusion: Conclusion, *, has_fallback:
     sweep.meter.begin("Confirming", sweep.plan.confirm_count(cell) * sweep.plan.confirm_steps)
     attempts = PLANNING.most_attempts // 2 if has_fallback else PLANNING.most_attempts
     sweep.budget.extend(price_of_confirmation(sweep, cell))
+    picks: list[Settings] = []
+
+    def run(pick: Settings) -> list[Trial]:
+        picks.append(pick)
+        if len(picks) == 2:  # one more run costs far less than a sweep with no answer
+            sweep.budget.guarantee(price_of_confirmation(sweep, cell))
+        return confirm(sweep, pick, Kind.CONFIRM)
+
     try:
-        verdict = find_rate(sweep, cell, lambda each: confirm(sweep, each, Kind.CONFIRM), attempts)
+        verdict = find_rate(sweep, cell, run, attempts)
     except OutOfBudget:
         say_budget_is_too_small(conclusion, sweep.plan)
         return
