@@ -37,7 +37,7 @@ def call(connection: HTTPConnection, path: str, body: dict[str, Any] | None = No
 
 def fill(port: int) -> list[str]:
     connection = HTTPConnection("127.0.0.1", port)
-    request = {"workload": "starter", "set": {"job_steps": 3_000_000, "workers": 1}}
+    request = {"workload": "starter", "set": {"job_steps": 2_000_000, "workers": 1}}
     ids = []
     for number in range(SWEEPS):
         ids.append(call(connection, "sweeps", request)["id"])
