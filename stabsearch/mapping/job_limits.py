@@ -44,7 +44,7 @@ class Limits:
             *self._start_of(cell), short.model.seed_sd, trial, runs, unseen=self._unseen
         )
         self._growth_limit = growth_limit(evidence, cell)
-        self.has_failed = any(run.failed for run in [*short.observations, *runs])
+        self.has_failed = any(o.failed for o in short.observations) or any(r.failed for r in runs)
         self.is_bounded = self.has_failed or self._growth_limit < math.inf
         # The longest that a run of the cell has been seen to last.
         lasted = [t.result.steps for t in self.trials if not evidence.judgements[t].failed]
