@@ -6,7 +6,6 @@ from dataclasses import replace
 import numpy as np
 
 from stabsearch.config.defaults import make_plan
-from stabsearch.config.lengths import DEFAULT_SHARE
 from stabsearch.config.schema import validate
 from stabsearch.core.facts import Facts
 from stabsearch.core.settings import Cell
@@ -95,16 +94,11 @@ class Oracle:
         return [self._waiting.pop(0)]
 
 
-def sweep_of(folder, answer, trials=(), *, slots=1, default_budget=False, **config):
+def sweep_of(folder, answer, trials=(), *, slots=1, **config):
     """A sweep past its preflight, and the list of all that it goes on to run."""
     journal, plan, oracle = Journal(folder, writable=True), plan_of(**config), Oracle(answer, slots)
-    if default_budget:
-        plan = replace(plan, default_share=DEFAULT_SHARE).with_lengths()
     journal.plan = plan
-    sweep = Sweep(Pool(plan, oracle, Meter(plan, oracle, [], 0)), journal, trials)
-    if default_budget:
-        sweep.budget.open(plan)
-    return sweep, oracle.specs
+    return Sweep(Pool(plan, oracle, Meter(plan, oracle, [], 0)), journal, trials), oracle.specs
 
 
 def limit_at(limit, octaves_per_doubling=0.0):

@@ -23,7 +23,9 @@ def recommended(folder, *, most_turned_down):
             final = 5.8 if len(picks) <= most_turned_down else 5.28
         return finished(curve(6.8, final, final, steps=spec.steps), input_gain=6.0 - final)
 
-    sweep, _ = sweep_of(folder, answer, default_budget=True, job_steps=1500)
+    # With no length of a trial given, the default budget applies.
+    sweep, _ = sweep_of(folder, answer, job_steps=1500, trial_steps=None)
+    sweep.budget.open(sweep.plan)
     sweep.run_affordable([race_spec(sweep, CELL.at(lr), 200) for lr in RACE])
     with sweep.budget.on_top():
         sweep.budget.spent += sweep.budget.left - 1.1 * price_of_confirmation(sweep, CELL)
