@@ -3,7 +3,10 @@
 It goes by the job's own process group. `instrument/ranks.py` goes by sockets that only a trial has.
 """
 
+import atexit
+import functools
 import os
+import time
 from typing import TypeVar
 
 import torch
@@ -40,6 +43,7 @@ def mean(values: list[float], device: torch.device | None) -> list[float]:
         return values
     shared = torch.tensor(values, dtype=torch.float64, device=_collective_device(device))
     dist.all_reduce(shared)
+    _pause_at_exit()
     return (shared / dist.get_world_size()).tolist()
 
 
@@ -56,6 +60,16 @@ def _collective_device(model: torch.device | None) -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
+@functools.cache
+def _pause_at_exit() -> None:
+    """Let Gloo's thread free the last collective's tensor before Python shuts down.
+
+    The thread needs the GIL for that, and aborts the process if it is too late to get it.
+    Neither a barrier nor `destroy_process_group` prevents this.
+    """
+    atexit.register(time.sleep, 0.2)
+
+
 def gather(value: T, device: torch.device | None) -> list[T]:
     if not _is_distributed():
         return [value]
@@ -63,6 +77,7 @@ def gather(value: T, device: torch.device | None) -> list[T]:
     device = _collective_device(device)
     with torch.cuda.device(device if device.type == "cuda" else -1):  # objects go by the current
         dist.all_gather_object(values, value)
+    _pause_at_exit()
     return values
 
 

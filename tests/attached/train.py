@@ -1,10 +1,12 @@
 """A plain training script, with switches for the ways in which real ones differ."""
 
 import argparse
+import atexit
 import contextlib
 import json
 import math
 import os
+import time
 from pathlib import Path
 
 import torch
@@ -30,6 +32,7 @@ args = parser.parse_args()
 
 if is_distributed := "RANK" in os.environ:
     dist.init_process_group("gloo")
+    atexit.register(time.sleep, 0.2)  # Gloo can abort a script that ends right on a collective
 rank = int(os.environ.get("RANK", 0))
 torch.set_num_threads(1)
 source = torch.Generator().manual_seed(0)

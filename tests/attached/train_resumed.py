@@ -1,9 +1,11 @@
 """An fp16 job under a loss scaler, whose checkpoint is followed by one NaN batch."""
 
 import argparse
+import atexit
 import json
 import math
 import os
+import time
 
 import torch
 import torch.distributed as dist
@@ -20,6 +22,7 @@ net = nn.Sequential(nn.Linear(8, 16), nn.BatchNorm1d(16), nn.ReLU(), nn.Linear(1
 model = net
 if "RANK" in os.environ:
     dist.init_process_group("gloo")
+    atexit.register(time.sleep, 0.2)  # Gloo can abort a script that ends right on a collective
     model = nn.parallel.DistributedDataParallel(net)
 optimizer = torch.optim.AdamW(net.parameters(), 3e-3)
 scaler = torch.amp.GradScaler("cpu", init_scale=256.0)

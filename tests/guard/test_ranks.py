@@ -62,15 +62,18 @@ except ss.TrainingBroke as error:
 """
 
 
-def test_a_nan_on_one_rank_rewinds_or_stops_both(tmp_path):
-    (tmp_path / "job.py").write_text(RANKS)
+def under_torchrun(source, folder, ranks=2, **env):
+    (folder / "job.py").write_text(source)
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
     address = ["--master-addr=127.0.0.1", f"--master-port={port}", "--local-addr=127.0.0.1"]
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    env = {"STABSEARCH_TRIAL_FILE": "trial", "GLOO_SOCKET_IFNAME": loopback}
-    with Job([*launcher, *address, "job.py"], cwd=tmp_path, env=env) as job:
+    env["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    return Job([*launcher, *address, "job.py"], cwd=folder, env=env)
+
+
+def test_a_nan_on_one_rank_rewinds_or_stops_both(tmp_path):
+    with under_torchrun(RANKS, tmp_path, STABSEARCH_TRIAL_FILE="trial") as job:
         while job.read() is not None:
             pass
         assert job.exit_code == 1
@@ -81,3 +84,21 @@ def test_a_nan_on_one_rank_rewinds_or_stops_both(tmp_path):
             assert not psutil.pid_exists(int(pid))
     records = [json.loads(line) for line in (tmp_path / "trial").read_text().splitlines()]
     assert [math.isnan(record["loss"]) for record in records] == [False] * 4 + [True]
+
+
+ENDS_ON_A_STEP = """
+import sys, torch, torch.distributed as dist, stabsearch as ss
+dist.init_process_group("gloo")
+model = torch.nn.Linear(2, 1)
+guard = ss.Guard(model, torch.optim.SGD(model.parameters(), lr=0.01))
+sys.setswitchinterval(60)  # Gloo's thread then waits for the GIL until Python shuts down
+for _ in range(5):
+    guard.step(1.0)
+"""
+
+
+def test_a_job_that_ends_on_a_guarded_step_exits_cleanly(tmp_path):
+    with under_torchrun(ENDS_ON_A_STEP, tmp_path, ranks=4) as job:
+        while job.read() is not None:
+            pass
+        assert job.exit_code == 0
