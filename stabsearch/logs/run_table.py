@@ -85,9 +85,9 @@ def _read(text: str, renamed: Mapping[str, str]) -> tuple[list[FinishedRun], lis
             lacking.append(row)
         else:
             runs.append(_run(row))
-    if unfinished and not runs:
+    if unfinished and all(run.loss == math.inf for run in runs):
         raise ValueError(
-            f"no run has finished, by its status ({_tally(unfinished)}). Write `finished` or "
+            f"no run has finished well, by its status ({_tally(unfinished)}). Write `finished` or "
             "`diverged` there, or rename the column if it means something else"
         )
     if not runs:

@@ -185,6 +185,7 @@ def test_what_a_table_cannot_show_is_said(forecast, text, words):
         (table(), [*AT, "--at", "batch_size=8"], "the table has no such column"),
         (table(), ["--at", "sise=8"], "Did you mean 'size'?"),
         (with_status(word="running"), AT, "no run has finished"),
+        ("lr,loss,status\n0.1,2,fertig\n0.2,1,fertig\n0.4,nan,diverged", [], "status (2 fertig)"),
         (table(rates=RATES[:1]), AT, "Add runs at other rates"),
     ],
 )
